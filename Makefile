@@ -1,0 +1,56 @@
+# `make run` and `make test` work on a fresh machine: they set up $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+SOURCES := $(shell find allreduce csrc -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+CPP := $(filter csrc/%,$(SOURCES))
+
+# cuda12 or cuda13 as the driver allows, or nothing without a GPU.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+CUDA_EXTRA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+
+# Installs the package with extras. The build folder is kept, so only changed C++ is compiled again.
+install = $(PIP) --no-build-isolation --config-settings=build-dir=$(abspath $(VENV))/build '.$(if $1,[$1])'
+comma := ,
+
+.PHONY: run test lint format clean
+
+run: $(VENV)/installed
+	$(BIN)/allreduce bench -n 2 -b 1K -e 16M -f 4
+
+test: $(VENV)/installed $(VENV)/test-tools
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed $(VENV)/test-tools $(VENV)/lint-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/lint-tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+clean:
+	rm -rf $(VENV)
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip scikit-build-core cmake ninja
+	touch $@
+
+$(VENV)/installed: $(SOURCES) | $(VENV)/created
+	@echo "Installing allreduce; compiling its CPU kernels takes a minute or two."
+	$(call install,$(CUDA_EXTRA))
+	@# A second MPI would shadow the machine's own, so the wheel is only for machines with none.
+	$(BIN)/python -P allreduce/cli/which_mpi.py >/dev/null 2>&1 || $(call install,mpich)
+	touch $@
+
+$(VENV)/test-tools: pyproject.toml | $(VENV)/installed
+	$(call install,test$(comma)$(or $(CUDA_EXTRA),nvrtc))
+	touch $@
+
+$(VENV)/lint-tools: pyproject.toml | $(VENV)/installed
+	$(call install,lint)
+	touch $@

@@ -1,0 +1,273 @@
+"""What the package knows of NumPy, CuPy and PyTorch: their arrays, dtypes and streams.
+
+It never imports CuPy or PyTorch on its own: a caller who holds their arrays has done so.
+"""
+
+import ctypes
+import functools
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    dtype.name: dtype
+    for dtype in map(np.dtype, ("f4", "f2", ml_dtypes.bfloat16, "f8", "i4", "i8", "u1"))
+}
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+
+# All that a call's plan depends on, cheap to read and to hash: the array's library, device,
+# dtype, shape and strides as that library gives them, and its address modulo `_ALIGNMENT`.
+Form = tuple["Library", Any, Any, tuple[int, ...], tuple[int, ...], int]
+
+_ALIGNMENT = 64
+_MOST_ELEMENTS_TO_ENUMERATE = 1 << 24
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """An array in the package's own terms."""
+
+    library: "Library"
+    gpu: int | None
+    dtype: str
+    count: int
+    axes: tuple[tuple[int, int], ...]  # Extent and stride in bytes; merged, the fastest first.
+    misalignment: int
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        return self.axes == ((self.count, self.itemsize),)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Raw memory for a library to wrap. The arrays keep this object, and so `owner`, alive."""
+
+    address: int
+    nbytes: int
+    gpu: int | None
+    owner: object
+
+    def _interface(self, for_gpu: bool) -> dict[str, Any]:
+        if for_gpu != (self.gpu is not None):
+            raise AttributeError("the buffer lies on the other kind of device")
+        data = (self.address, False)
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._interface(for_gpu=False)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._interface(for_gpu=True)
+
+
+class Library(Protocol):
+    strides_count_elements: bool
+
+    def inspect(self, array: Any) -> tuple[int, Form]:
+        """Return the array's address and form. This runs on every call."""
+
+    def gpu_index(self, device: Any) -> int | None: ...
+
+    def current_stream(self, gpu: int) -> int: ...
+
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+        """Return an array over the start of a buffer."""
+
+
+class _NumPy:
+    strides_count_elements = False
+
+    def inspect(self, array: Any) -> tuple[int, Form]:
+        if not array.flags.writeable:
+            raise ValueError("the array is read-only, and allreduce writes its result in place")
+        try:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
+        except (TypeError, ValueError):  # Strided, empty or bfloat16.
+            address = array.ctypes.data
+        return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+
+    def gpu_index(self, device: None) -> None:
+        return None
+
+    def current_stream(self, gpu: int) -> int:
+        raise TypeError("NumPy has no streams")
+
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.ndarray(shape, DTYPES[dtype], np.asarray(buffer).data)
+
+
+class _CuPy:
+    strides_count_elements = False
+
+    def inspect(self, array: Any) -> tuple[int, Form]:
+        address = array.data.ptr
+        gpu = array.data.device_id
+        return address, (self, gpu, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+
+    def gpu_index(self, device: int) -> int:
+        return device
+
+    def current_stream(self, gpu: int) -> int:
+        stream: int = sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
+        return stream
+
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+        cupy = sys.modules["cupy"]
+        memory = cupy.cuda.UnownedMemory(buffer.address, buffer.nbytes, buffer, buffer.gpu)
+        return cupy.ndarray(shape, DTYPES[dtype], cupy.cuda.MemoryPointer(memory, 0))
+
+
+class _PyTorch:
+    strides_count_elements = True
+
+    def inspect(self, array: Any) -> tuple[int, Form]:
+        if array.layout is not sys.modules["torch"].strided or array.is_nested:
+            raise TypeError("sparse and nested tensors are not supported; pass a dense tensor")
+        if array.is_neg():
+            raise ValueError("the tensor is a lazily negated view; call resolve_neg() first")
+        address = array.data_ptr()
+        if not address and array.numel():
+            raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
+        form = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
+        return address, form
+
+    def gpu_index(self, device: Any) -> int | None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"tensors on '{device}' are not supported, only on cpu and cuda")
+        return int(device.index) if device.type == "cuda" else None
+
+    def current_stream(self, gpu: int) -> int:
+        # What PyTorch's own compiler calls; the public way builds an object for each call.
+        stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
+        return stream
+
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+        torch = sys.modules["torch"]
+        if buffer.gpu is None:
+            raw = torch.from_numpy(np.asarray(buffer))
+        else:
+            raw = torch.as_tensor(buffer, device=torch.device("cuda", buffer.gpu))
+        nbytes = math.prod(shape) * DTYPES[dtype].itemsize
+        return raw[:nbytes].view(getattr(torch, dtype)).view(shape).detach()
+
+
+NUMPY: Library = _NumPy()
+CUPY: Library = _CuPy()
+PYTORCH: Library = _PyTorch()
+
+
+_libraries: dict[type, Library] = {}
+
+
+def library_of(array: Any) -> Library:
+    kind = type(array)
+    return _libraries.get(kind) or _libraries.setdefault(kind, _find_library(kind))
+
+
+def _find_library(kind: type) -> Library:
+    def derives_from(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if derives_from("numpy.ma", "MaskedArray"):
+        raise TypeError("masked arrays are not supported: the mask would be ignored")
+    if issubclass(kind, np.ndarray):
+        return NUMPY
+    if derives_from("cupy", "ndarray"):
+        return CUPY
+    if derives_from("torch", "Tensor"):
+        return PYTORCH
+    raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
+
+
+def place_of(array: Any) -> tuple[Library, int | None]:
+    """Return an array's library, and its GPU's index if it has one."""
+    library = library_of(array)
+    if library is NUMPY:
+        return library, None
+    return library, library.gpu_index(array.data.device_id if library is CUPY else array.device)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Return the key in `DTYPES` of a NumPy or PyTorch dtype, or of what NumPy takes for one."""
+    if type(dtype).__module__ == "torch":
+        name = str(dtype).removeprefix("torch.")
+    else:
+        dtype = np.dtype(dtype)
+        name = dtype.name
+        if not dtype.isnative:
+            raise TypeError(f"the byte order of {dtype.str} is not native; convert it with astype")
+    if name not in DTYPES:
+        raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    return name
+
+
+def describe(form: Form) -> ArrayInfo:
+    """Check that an array of this form can be written in place, and describe it."""
+    library, device, dtype, shape, strides, misalignment = form
+    name, gpu = dtype_name(dtype), library.gpu_index(device)
+    itemsize, count = DTYPES[name].itemsize, math.prod(shape)
+    if gpu is not None and not library.strides_count_elements:
+        offsets = [stride for extent, stride in zip(shape, strides, strict=True) if extent > 1]
+        if any(offset % itemsize for offset in (misalignment, *offsets)):
+            raise ValueError(f"the GPU array's elements are not aligned to their {itemsize} bytes")
+    if library.strides_count_elements:
+        strides = tuple(stride * itemsize for stride in strides)
+    axes = _merge_axes(shape, strides) if count > 1 else ((count, itemsize),)
+    if _may_overlap(axes, itemsize):
+        raise ValueError(
+            f"the array's elements overlap in memory (shape {tuple(shape)}, strides {strides}), "
+            "as after a broadcast or expand; pass a copy"
+        )
+    return ArrayInfo(library, gpu, name, count, axes, misalignment)
+
+
+def stream_handle(stream: Any) -> int:
+    """Return the raw handle of a CuPy or PyTorch stream, or the handle itself."""
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
+        raise TypeError(f"stream must be a CuPy or PyTorch stream or a raw handle, not {stream!r}")
+    return handle
+
+
+def _merge_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    axes: list[tuple[int, int]] = []
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent == 1:
+            continue
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = (axes[-1][0] * extent, axes[-1][1])
+        else:
+            axes.append((extent, stride))
+    return tuple(axes)
+
+
+def _may_overlap(axes: tuple[tuple[int, int], ...], itemsize: int) -> bool:
+    span = itemsize
+    for extent, stride in sorted(axes, key=lambda axis: abs(axis[1])):
+        if abs(stride) < span:
+            break
+        span += (extent - 1) * abs(stride)
+    else:
+        return False
+    # Axes that interleave may still miss each other, which only their offsets can show.
+    if math.prod(extent for extent, _ in axes) > _MOST_ELEMENTS_TO_ENUMERATE:
+        return True
+    offsets = functools.reduce(
+        np.add.outer, (np.arange(extent) * stride for extent, stride in axes)
+    )
+    return bool(np.diff(np.sort(offsets, axis=None)).min() < itemsize)

@@ -1,0 +1,1 @@
+"""Verified sweeps, their peers, their stored results, and plots."""

@@ -1,0 +1,75 @@
+"""A benchmark's results, and the JSON file that stores them."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = "allreduce-bench"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    size: int  # In bytes, on each rank.
+    count: int
+    dtype: str
+    op: str
+    path: str
+    time_us: float
+    algbw: float  # In GB/s, as nccl-tests defines these two.
+    busbw: float
+    wrong: int | None  # Over all ranks; None if results were not checked.
+    peer_time_us: float | None
+
+
+@dataclass(frozen=True)
+class Results:
+    ranks: int
+    hardware: str
+    method: str
+    peer: str | None
+    rows: list[Row]
+
+    def to_json(self) -> str:
+        document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(document, indent=1) + "\n"
+
+
+def load_results(path: Path) -> Results:
+    """Read a file of `allreduce bench --json`. Raises OSError, or ValueError with the cause."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by `allreduce bench --json`")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {document.get('version')}; this release reads {VERSION}"
+        )
+    try:
+        fields = _fields_of(Results, document)
+        rows = [Row(**_fields_of(Row, row)) for row in fields["rows"]]
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    times = [time for row in rows for time in (row.time_us, row.peer_time_us) if time is not None]
+    if not all(0 < time < math.inf for time in times):
+        raise ValueError(f"{path} is damaged: a time is not a positive number")
+    return Results(**{**fields, "rows": rows})
+
+
+def _fields_of(kind: type[Row | Results], record: Any) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise ValueError("a row is not an object")
+    fields = {}
+    for field in dataclasses.fields(kind):
+        value = record.get(field.name)
+        expected: Any = list if field.name == "rows" else field.type
+        # JSON tools may write 2.0 as 2.
+        if not (isinstance(value, expected) or (type(value) is int and isinstance(0.0, expected))):
+            raise ValueError(f"'{field.name}' is {'missing' if value is None else repr(value)}")
+        fields[field.name] = value
+    return fields

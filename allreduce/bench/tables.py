@@ -1,0 +1,58 @@
+"""Results as text. As in nccl-tests, every line but a row of figures starts with '#'."""
+
+import statistics
+from collections.abc import Sequence
+
+from allreduce.bench.results import Results, Row
+from allreduce.bench.speedups import Speedup
+
+_COLUMNS = "{:>12} {:>12} {:>9} {:>6} {:>10} {:>8} {:>8} {:>7} {:>8}"
+_PEER_COLUMNS = " {:>10} {:>8}"
+_COMPARE_COLUMNS = "{:>12} {:>9} {:>6} {:>12} {:>12} {:>9}"
+
+
+def sweep_heading(results: Results, peer_label: str | None) -> str:
+    names = _COLUMNS.format(
+        "size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong", "path"
+    )
+    units = _COLUMNS.format("(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "", "")
+    lines = [f" allreduce bench: {results.ranks} ranks on {results.hardware}", f" {results.method}"]
+    if peer_label:
+        lines.append(f" ratio: the time of {results.peer} over ours")
+        names += _PEER_COLUMNS.format(peer_label, "ratio")
+        units += _PEER_COLUMNS.format("(us)", "")
+    return "\n".join(f"#{line}".rstrip() for line in (*lines, names[1:], units[1:]))
+
+
+def sweep_row(row: Row) -> str:
+    figures = (f"{figure:.2f}" for figure in (row.time_us, row.algbw, row.busbw))
+    wrong = "N/A" if row.wrong is None else row.wrong
+    text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, row.path)
+    if row.peer_time_us is not None:
+        ratio = row.peer_time_us / row.time_us
+        text += _PEER_COLUMNS.format(f"{row.peer_time_us:.2f}", f"{ratio:.2f}")
+    return text
+
+
+def sweep_summary(rows: Sequence[Row]) -> str:
+    lines = []
+    if ratios := [row.peer_time_us / row.time_us for row in rows if row.peer_time_us]:
+        lines.append(_spread("ratio", ratios))
+    if all(row.wrong is not None for row in rows):
+        wrong = sum(row.wrong or 0 for row in rows)
+        lines.append(f"# wrong elements: {wrong} {'FAILED' if wrong else 'OK'}")
+    return "\n".join(lines) or "# results were not checked"
+
+
+def comparison(speedups: Sequence[Speedup], labels: tuple[str, str]) -> str:
+    names = _COMPARE_COLUMNS.format("size (B)", "type", "redop", "A (us)", "B (us)", "speed-up")
+    lines = [f"# A: {labels[0]}", f"# B: {labels[1]}", f"#{names[1:]}"]
+    for each in speedups:
+        figures = (f"{figure:.2f}" for figure in (each.before_us, each.after_us, each.ratio))
+        lines.append(_COMPARE_COLUMNS.format(each.size, each.dtype, each.op, *figures))
+    return "\n".join((*lines, _spread("speed-up of B", [each.ratio for each in speedups])))
+
+
+def _spread(name: str, ratios: Sequence[float]) -> str:
+    mean = statistics.geometric_mean(ratios)
+    return f"# {name}: geometric mean {mean:.2f}, from {min(ratios):.2f} to {max(ratios):.2f}"

@@ -1,0 +1,30 @@
+"""The `allreduce` command."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from allreduce.cli import bench, compare, run
+from allreduce.cli.flags import Parser, UsageError
+from allreduce.errors import AllreduceError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    parser = Parser(prog="allreduce", description="Run and measure allreduce jobs.")
+    parser.add_argument("--version", action="version", version=metadata.version("allreduce"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in (("run", run), ("bench", bench), ("compare", compare)):
+        summary = str(command.__doc__).splitlines()[0]
+        subparser = commands.add_parser(name, help=summary, description=command.__doc__)
+        command.add_flags(subparser)
+        subparser.set_defaults(execute=command.execute, command_line=arguments)
+    try:
+        flags = parser.parse_args(arguments)
+        return int(flags.execute(flags))
+    except (UsageError, AllreduceError) as error:
+        print(f"allreduce: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,68 @@
+"""Print the speed-ups between two saved benchmarks.
+
+With one file, it compares that run with the peer it was timed against.
+"""
+
+import argparse
+from pathlib import Path
+
+from allreduce.bench import speedups, tables
+from allreduce.bench.results import Results, load_results
+from allreduce.cli.flags import UsageError, output_file
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", metavar="A.json", type=Path, help="from `allreduce bench --json`")
+    parser.add_argument("second", metavar="B.json", type=Path, nargs="?")
+    parser.add_argument(
+        "--plot",
+        type=output_file,
+        nargs="?",
+        const=Path("compare.png"),
+        metavar="FILE",
+        help="draw the times and speed-ups, as PNG, SVG or PDF (compare.png)",
+    )
+
+
+def execute(flags: argparse.Namespace) -> int:
+    first = last = _load(flags.first)
+    if flags.second:
+        last = _load(flags.second)
+        pairs = speedups.between_runs(first, last)
+        if not pairs:
+            raise UsageError(f"{flags.first} and {flags.second} share no size, type and op")
+        names = (str(flags.first), str(flags.second))
+    else:
+        pairs = speedups.over_peer(first)
+        if not pairs:
+            raise UsageError(f"{flags.first} was run without --vs; name a second file")
+        names = (str(first.peer), "allreduce")
+    labels = (f"{names[0]} ({_setting(first)})", f"{names[1]} ({_setting(last)})")
+    print(tables.comparison(pairs, labels))
+    if flags.plot:
+        _plot(pairs, names, _setting(last), flags.plot)
+    return 0
+
+
+def _setting(results: Results) -> str:
+    return f"{results.ranks} ranks on {results.hardware}"
+
+
+def _load(path: Path) -> Results:
+    try:
+        return load_results(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _plot(pairs: list[speedups.Speedup], names: tuple[str, str], title: str, target: Path) -> None:
+    try:
+        from allreduce.bench.plot import draw
+    except ImportError:
+        raise UsageError("--plot needs Matplotlib: pip install 'allreduce[plot]'") from None
+    try:
+        draw(pairs, names, title, target)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot draw {target}: {error}") from None

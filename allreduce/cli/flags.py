@@ -1,0 +1,104 @@
+"""Reading the command line: every mistake becomes one line that names its cause."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import NoReturn
+
+from allreduce.arrays import DTYPES
+from allreduce.paths.select import OPS
+
+_DTYPE_ALIASES = {
+    "float32": ("float", "f32", "fp32"),
+    "float16": ("half", "f16", "fp16"),
+    "bfloat16": ("bf16",),
+    "float64": ("double", "f64", "fp64"),
+    "int32": ("int", "i32"),
+    "int64": ("i64",),
+    "uint8": ("u8",),
+}
+
+
+class UsageError(Exception):
+    """A bad flag or file."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} up")
+        return int(text)
+
+    return parse
+
+
+def size(text: str) -> int:
+    """As in nccl-tests, K, M and G are powers of 1024, however they are spelt."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])i?)?b?", text.strip().lower())
+    nbytes = match and Fraction(match[1]) * 1024 ** " kmg".index(match[2] or " ")
+    if nbytes is None or nbytes.denominator != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1048576, 1M or 1MiB")
+    return int(nbytes)
+
+
+def dtypes(text: str) -> list[str]:
+    names = {alias: name for name in DTYPES for alias in (name, *_DTYPE_ALIASES[name])}
+    return _choices(text, names, "type")
+
+
+def ops(text: str) -> list[str]:
+    return _choices(text, {op: op for op in OPS}, "op")
+
+
+def output_file(text: str) -> Path:
+    """Refuse a file that cannot be written now, rather than after the work."""
+    path = Path(text)
+    try:
+        if path.is_dir():
+            raise argparse.ArgumentTypeError(f"{path} is a folder")
+        if not path.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise argparse.ArgumentTypeError(f"{path} cannot be written")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None
+    return path
+
+
+def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -> None:
+    parser.add_argument(
+        "-n",
+        "-np",
+        "--ranks",
+        type=at_least(1),
+        metavar="N",
+        required=ranks_required,
+        help="how many ranks to start on this machine",
+    )
+    parser.add_argument(
+        "--no-mps",
+        action="store_true",
+        help="start no MPS daemon when ranks share a GPU; they then take turns, slowly",
+    )
+
+
+def _choices(text: str, names: dict[str, str], kind: str) -> list[str]:
+    """Read "all", or a list with commas."""
+    known = list(dict.fromkeys(names.values()))
+    words = [word.strip() for word in text.lower().split(",")]
+    if words == ["all"]:
+        return known
+    for word in words:
+        if word not in names:
+            raise argparse.ArgumentTypeError(
+                f"unknown {kind} {word!r}; use {', '.join(known)}, all"
+            )
+    return list(dict.fromkeys(names[word] for word in words))

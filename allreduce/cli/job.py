@@ -1,0 +1,47 @@
+"""Starts the ranks of a job on this machine, and sees it to its end."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from allreduce.cli.mpirun import find_launcher
+from allreduce.cli.mps import mps_if_sharing
+
+_STOP_SECONDS = 3
+
+
+def run_job(ranks: int, python_arguments: Sequence[str], *, mps: bool) -> int:
+    """Run Python with these arguments on every rank, and return the job's exit code."""
+    launcher = find_launcher()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit_cleanly)
+    with contextlib.ExitStack() as stack:
+        variables = stack.enter_context(mps_if_sharing(ranks)) if mps else {}
+        job = subprocess.Popen(
+            [*launcher.command(ranks), sys.executable, *python_arguments],
+            env=os.environ | launcher.environment() | variables,
+        )
+        try:
+            code = job.wait()
+        finally:
+            _stop(job)
+    return code if code >= 0 else 128 - code
+
+
+def _exit_cleanly(number: int, frame: FrameType | None) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def _stop(job: subprocess.Popen[bytes]) -> None:
+    job.terminate()
+    try:
+        job.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        job.kill()
+        job.wait()

@@ -1,0 +1,1 @@
+"""The CPU and the GPU: memory, compiling, launching and streams."""

@@ -1,0 +1,99 @@
+"""The CPU as a device: shared memory that has no name, and the kernels built with the package."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+from allreduce.devices import layout, native
+from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce.errors import SetupError
+
+
+class HostMemory:
+    """A mapping of a `memfd`, which leaves no file behind however the process ends."""
+
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        self._descriptor = descriptor
+        self._close = weakref.finalize(self, os.close, descriptor)
+        # Through libc, because Python's mmap would keep a descriptor open for each mapping.
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, self.address, nbytes).atexit = False
+
+    def export(self) -> str:
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def stop_exporting(self) -> None:
+        self._close()
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Cpu:
+    gpu: int | None = None
+    pack_bytes = layout.CPU_PACK_BYTES
+    lockstep_lanes = 1
+
+    def __init__(self) -> None:
+        self._kernels = native.kernels(native.best_instruction_set())
+
+    def team_size(self, kernel: str) -> int:
+        return 1
+
+    def allocate(self, nbytes: int) -> HostMemory:
+        installed_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        # A memfd is not refused for its size: reserving it would summon the out-of-memory killer.
+        if nbytes > installed_bytes:
+            raise SetupError(
+                f"cannot allocate {nbytes:,} bytes of shared memory: "
+                f"the machine has {installed_bytes:,}"
+            )
+        try:
+            descriptor = os.memfd_create("allreduce")
+            memory = HostMemory(descriptor, nbytes)
+            os.fchmod(descriptor, 0o600)
+            # Reserved now, so that a shortage is an error here and not a SIGBUS later.
+            os.posix_fallocate(descriptor, 0, nbytes)
+        except OSError as error:
+            raise SetupError(
+                f"cannot allocate {nbytes:,} bytes of shared memory: {error}"
+            ) from None
+        return memory
+
+    def attach(self, handle: str, nbytes: int) -> HostMemory:
+        try:
+            memory = HostMemory(os.open(handle, os.O_RDWR), nbytes)
+        except OSError as error:
+            raise SetupError(f"cannot map a peer's shared memory: {error}") from None
+        memory.stop_exporting()
+        return memory
+
+    def clear(self, address: int, nbytes: int) -> None:
+        ctypes.memset(address, 0, nbytes)
+
+    def read(self, address: int, nbytes: int) -> bytes:
+        return ctypes.string_at(address, nbytes)
+
+    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
+        run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
+        kernel = self._kernels.find_kernel(
+            layout.Kernel[spec.kernel], layout.DType[spec.dtype], layout.Op[spec.op]
+        )
+        if kernel is None:
+            raise SetupError(f"the CPU has no kernel '{spec.kernel}'")
+
+        def launch(stream: int) -> None:
+            run_kernel(kernel, parameter)
+
+        return launch
+
+    def run(self, launch: Launch) -> None:
+        launch(0)

@@ -1,0 +1,167 @@
+"""One GPU as a device: memory that peers can map, and kernels compiled at first use."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from allreduce.devices import compiler, layout
+from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce.devices.driver import Context, CudaError, checked
+from allreduce.errors import SetupError
+
+# Smaller allocations share a page with others, which a handle would expose as well.
+_PAGE_BYTES = 2 << 20
+_OLDEST_ARCHITECTURE = 70
+
+
+def _release_with(
+    owner: object, context: Context, release: Callable[[Any], Any], item: Any
+) -> None:
+    """Call `release(item)` when `owner` is collected."""
+
+    def run() -> None:
+        with context.aside():
+            release(item)
+
+    weakref.finalize(owner, run).atexit = False
+
+
+class GpuMemory:
+    def __init__(self, context: Context, address: int, release: Callable[[int], Any]) -> None:
+        self.address = address
+        self._context = context
+        _release_with(self, context, release, address)
+
+    def export(self) -> str:
+        with self._context.aside():
+            handle = checked(cu.cuIpcGetMemHandle(self.address))
+        return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE).hex()
+
+    def stop_exporting(self) -> None:
+        """A CUDA handle cannot be withdrawn; only the job's own ranks are told it."""
+
+
+class PinnedMemory:
+    """Host memory, page-locked and mapped at `address` on the GPU while this object lives."""
+
+    def __init__(self, context: Context, owner: object, host_address: int, nbytes: int) -> None:
+        def unpin(address: int, keep_mapped: object = owner) -> None:
+            cu.cuMemHostUnregister(address)
+
+        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        try:
+            with context.aside():
+                checked(cu.cuMemHostRegister(host_address, nbytes, flags))
+                _release_with(self, context, unpin, host_address)
+                self.address = int(checked(cu.cuMemHostGetDevicePointer(host_address, 0)))
+        except CudaError as error:
+            raise SetupError(f"cannot page-lock {nbytes:,} bytes of memory: {error}") from None
+
+
+class Gpu:
+    pack_bytes = layout.GPU_PACK_BYTES
+    lockstep_lanes = layout.WARP_SIZE
+
+    def __init__(self, index: int) -> None:
+        checked(cu.cuInit(0))
+        self.gpu: int | None = index
+        self.index = index
+        self._device = checked(cu.cuDeviceGet(index))
+        self.name: str = checked(cu.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        self.architecture = 10 * major + minor
+        if self.architecture < _OLDEST_ARCHITECTURE:
+            raise SetupError(f"{self.name} has compute capability {major}.{minor}; 7.0 is needed")
+        driver_version = checked(cu.cuDriverGetVersion())
+        # Before CUDA 12.3, graphs cannot capture a dependent launch, and MPS cannot be asked for.
+        self._launches_early = major >= 9 and driver_version >= 12_030
+        self.under_mps = driver_version >= 12_030 and bool(self._attribute("MPS_ENABLED"))
+        self.context = Context(self._device)
+        self._functions: dict[KernelSpec, Any] = {}
+        with self.context.aside():
+            stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream = int(stream)
+        _release_with(self, self.context, cu.cuStreamDestroy, stream)
+
+    def team_size(self, kernel: str) -> int:
+        return compiler.team_size(kernel)
+
+    def allocate(self, nbytes: int) -> GpuMemory:
+        with self.context.aside():
+            try:
+                address = checked(cu.cuMemAlloc(-(-nbytes // _PAGE_BYTES) * _PAGE_BYTES))
+            except CudaError as error:
+                free = cu.cuMemGetInfo()[1] or 0
+                raise SetupError(
+                    f"cannot allocate {nbytes:,} bytes on GPU {self.index}, "
+                    f"which has {free:,} free: {error}"
+                ) from None
+        return GpuMemory(self.context, int(address), cu.cuMemFree)
+
+    def attach(self, handle: str, nbytes: int) -> GpuMemory:
+        raw = cu.CUipcMemHandle()
+        ctypes.memmove(raw.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        try:
+            with self.context.aside():
+                address = checked(cu.cuIpcOpenMemHandle(raw, flags))
+        except CudaError as error:
+            raise SetupError(f"cannot map a peer's GPU memory: {error}") from None
+        return GpuMemory(self.context, int(address), cu.cuIpcCloseMemHandle)
+
+    def pin(self, owner: object, address: int, nbytes: int) -> PinnedMemory:
+        return PinnedMemory(self.context, owner, address, nbytes)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self.run(lambda stream: checked(cu.cuMemsetD8Async(address, 0, nbytes, stream)))
+
+    def read(self, address: int, nbytes: int) -> bytes:
+        copy = ctypes.create_string_buffer(nbytes)
+        target = ctypes.addressof(copy)
+        self.run(lambda stream: checked(cu.cuMemcpyDtoHAsync(target, address, nbytes, stream)))
+        return copy.raw
+
+    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
+        """The launch needs the context to be current."""
+        function = self.load(spec)
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
+        config.blockDimX, config.blockDimY = self.team_size(spec.kernel), grid.teams_per_block
+        config.blockDimZ = 1
+        # Only small calls gain; early blocks of a large one would crowd onto busy multiprocessors.
+        if self._launches_early and spec.kernel in compiler.STAMPED_KERNELS:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        parameters = (ctypes.POINTER(type(call)) * 1)(ctypes.pointer(call))
+
+        def launch(stream: int) -> None:
+            config.hStream = stream
+            checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+
+        return launch
+
+    def run(self, launch: Launch) -> None:
+        with self.context.aside():
+            launch(self.stream)
+            checked(cu.cuStreamSynchronize(self.stream))
+
+    def load(self, spec: KernelSpec) -> Any:
+        if spec not in self._functions:
+            code = compiler.cubin(spec, self.architecture)
+            with self.context.aside():
+                module = checked(cu.cuModuleLoadData(code))
+                _release_with(self, self.context, cu.cuModuleUnload, module)
+                self._functions[spec] = checked(cu.cuModuleGetFunction(module, b"allreduce_kernel"))
+        return self._functions[spec]
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(cu.cuDeviceGetAttribute(attribute, self._device)))

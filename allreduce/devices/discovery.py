@@ -1,0 +1,49 @@
+"""Which GPUs this process sees, found without CuPy, so that its absence can be explained."""
+
+import ctypes
+import functools
+import importlib.util
+import uuid
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+def visible_gpus() -> list[str]:
+    """Return the UUID of each GPU, by its index in this process."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    uuids = []
+    for index in range(count.value):
+        raw = ctypes.create_string_buffer(16)
+        driver.cuDeviceGetUuid_v2(raw, index)
+        uuids.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    return uuids
+
+
+def cuda_extra() -> str:
+    """Return the extra of this package that suits the driver."""
+    driver, version = _driver(), ctypes.c_int(13_000)
+    if driver is not None:
+        driver.cuDriverGetVersion(ctypes.byref(version))
+    return "cuda13" if version.value >= 13_000 else "cuda12"
+
+
+def advise_install(what: str) -> str:
+    return f"{what} is not installed; install the extra: pip install 'allreduce[{cuda_extra()}]'"
+
+
+def missing_gpu_package() -> str | None:
+    """Say what to install, if a package that GPU pipelines need is missing."""
+    if importlib.util.find_spec("cupy") is None:
+        return advise_install("CuPy")
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        return advise_install("cuda-bindings")
+    return None

@@ -1,0 +1,65 @@
+"""The constants, enums and structs of `csrc/layout.h`, read from that file so they cannot drift."""
+
+import ctypes
+import enum
+import re
+from typing import Any
+
+from allreduce.devices.files import installed
+
+SOURCES = installed("csrc")
+
+_INTEGERS = {
+    "u8": ctypes.c_uint8,
+    "u16": ctypes.c_uint16,
+    "u32": ctypes.c_uint32,
+    "u64": ctypes.c_uint64,
+    "i32": ctypes.c_int32,
+    "i64": ctypes.c_int64,
+}
+
+
+def _parse(header: str) -> dict[str, Any]:
+    text = re.sub(r"//.*", "", header)
+    found: dict[str, Any] = {
+        name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", text)
+    }
+    types: dict[str, Any] = dict(_INTEGERS)
+    for name, base, body in re.findall(r"enum class (\w+) : (\w+) \{(.*?)\};", text, re.DOTALL):
+        found[name] = enum.IntEnum(name, re.findall(r"\w+", body), start=0)
+        types[name] = types[base]
+    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):
+        fields = []
+        for kind, pointer, field, extents in re.findall(r"(\w+)(\*?) (\w+)(\S*);", body):
+            ctype = ctypes.c_uint64 if pointer else types[kind]
+            for extent in reversed(re.findall(r"\w+", extents)):
+                ctype *= int(found.get(extent, extent))
+            fields.append((field, ctype))
+        found[name] = types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+    return found
+
+
+_LAYOUT = _parse((SOURCES / "layout.h").read_text(encoding="utf-8"))
+
+MAX_RANKS: int = _LAYOUT["kMaxRanks"]
+MAX_AXES: int = _LAYOUT["kMaxAxes"]
+CPU_PACK_BYTES: int = _LAYOUT["kCpuPackBytes"]
+GPU_PACK_BYTES: int = _LAYOUT["kGpuPackBytes"]
+WARP_SIZE: int = _LAYOUT["kWarpSize"]
+NOTE_BYTES: int = _LAYOUT["kNoteBytes"]
+
+Arithmetic = _LAYOUT["Arithmetic"]
+Collective = _LAYOUT["Collective"]
+DType = _LAYOUT["DType"]
+Fault = _LAYOUT["Fault"]
+Kernel = _LAYOUT["Kernel"]
+Op = _LAYOUT["Op"]
+Path = _LAYOUT["Path"]
+Target = _LAYOUT["Target"]
+
+Call = _LAYOUT["Call"]
+ChannelHead = _LAYOUT["ChannelHead"]
+Header = _LAYOUT["Header"]
+Log = _LAYOUT["Log"]
+Signature = _LAYOUT["Signature"]
+Status = _LAYOUT["Status"]

@@ -1,0 +1,50 @@
+"""The exceptions of a job gone wrong. Bad arguments raise TypeError or ValueError instead."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+
+class AllreduceError(RuntimeError):
+    """A fault of the job. `ranks` lists the ranks at fault, where they are known."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class MismatchError(AllreduceError):
+    """The ranks made different calls. No array was changed."""
+
+
+class PeerTimeoutError(AllreduceError):
+    """A rank did not answer by the deadline."""
+
+
+class PeerLostError(AllreduceError):
+    """A rank died, or left its pipeline while others still needed it."""
+
+
+class SetupError(AllreduceError):
+    """A pipeline, or something that a call needs, could not be set up."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 3", "ranks 0-2, 5", or "a peer" for none."""
+    ordered = sorted(ranks)
+    if not ordered:
+        return "a peer"
+    runs = []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        runs.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(runs)}"
+
+
+def list_by_rank(texts: Mapping[int, str]) -> str:
+    """Return one indented line for each distinct text, headed by the ranks that have it."""
+    heads = {
+        text: name_ranks(rank for rank in texts if texts[rank] == text) + ":"
+        for text in texts.values()
+    }
+    width = max(map(len, heads.values()))
+    return "\n".join(f"  {head:{width}} {text}" for text, head in heads.items())

@@ -1,0 +1,1 @@
+"""Who the ranks are, how they agree, and how they notice a fault."""

@@ -1,0 +1,79 @@
+"""How a process with pipelines ends.
+
+Finalising MPI waits for every rank, so after a fault it could wait for ever. The job is then
+aborted instead, with a non-zero exit code.
+"""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+
+# An abort kills the peers, so they first get a moment to show their own errors.
+_GRACE_SECONDS = 0.5
+
+_open: list[Callable[[str, bool], None]] = []
+_owner: int | None = None
+_must_abort = False
+
+
+def watch(leave: Callable[[str, bool], None]) -> None:
+    """Call `leave(reason, hurry)` at exit, unless `forget` is called first."""
+    _register()
+    _open.append(leave)
+
+
+def forget(leave: Callable[[str, bool], None]) -> None:
+    _open.remove(leave)
+
+
+def abort_job_at_exit() -> None:
+    global _must_abort
+    _register()
+    _must_abort = True
+
+
+def describe_exception(error: BaseException) -> str:
+    return f"raised {type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _register() -> None:
+    global _owner
+    if _owner is None:
+        _owner = os.getpid()
+        atexit.register(_at_exit)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """Return the exception that is ending the program. Test runners and prompts set it too."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+def _at_exit() -> None:
+    if os.getpid() != _owner:  # A forked child is no rank.
+        return
+    error = _uncaught_exception()
+    try:
+        for leave in _open.copy():
+            leave(describe_exception(error) if error else "exited", error is not None)
+    finally:
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi is not None and (_must_abort or error):
+            _abort_job(mpi.Is_initialized() and not mpi.Is_finalized())
+
+
+def _abort_job(mpi_is_running: bool) -> None:
+    from mpi4py import MPI, run
+
+    if mpi_is_running and MPI.COMM_WORLD.size == 1:
+        return
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(_GRACE_SECONDS)
+    if not mpi_is_running:
+        os._exit(1)
+    run.set_abort_status(1)

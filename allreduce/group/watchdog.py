@@ -1,0 +1,56 @@
+"""The thread that notices faults while the program is busy. It never calls CUDA or MPI."""
+
+import threading
+from typing import Protocol
+
+from allreduce.errors import AllreduceError, PeerLostError, name_ranks
+from allreduce.group.ledger import Ledger
+from allreduce.group.monitor import Monitor
+
+_PERIOD_SECONDS = 0.1
+
+
+class Ward(Protocol):
+    """Work that cannot read the abort word, and so needs watching."""
+
+    def inspect(self) -> None:
+        """Declare a fault if the work has failed or is overdue."""
+
+    def abort(self) -> None:
+        """Begin to end the work, without blocking."""
+
+
+class Watchdog:
+    def __init__(self, monitor: Monitor, ledger: Ledger) -> None:
+        self.wards: list[Ward] = []
+        self._monitor = monitor
+        self._ledger = ledger
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="allreduce-watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._monitor.fault():
+            if self._stopping.wait(_PERIOD_SECONDS):
+                return
+            try:
+                self._inspect()
+            except Exception as error:
+                rank = self._monitor.rank
+                message = f"the watchdog of rank {rank} failed: {error!r}"
+                self._monitor.declare(AllreduceError(message, [rank]))
+        for ward in self.wards:
+            ward.abort()
+
+    def _inspect(self) -> None:
+        control = self._monitor.control
+        if dead := [rank for place, rank in enumerate(control.ranks) if control.has_died(place)]:
+            message = f"{name_ranks(dead)} died. Look for the cause in its output; restart the job."
+            self._monitor.declare(PeerLostError(message, dead))
+        self._ledger.audit()
+        for ward in self.wards:
+            ward.inspect()

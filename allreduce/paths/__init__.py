@@ -1,0 +1,1 @@
+"""The ways a call can take, and the choice between them."""

@@ -1,0 +1,1 @@
+"""Memory that every rank can address: `peer` on GPUs, `shared` on the CPU."""

@@ -1,0 +1,75 @@
+"""How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
+
+import ctypes
+from dataclasses import dataclass
+
+from allreduce.devices import layout
+from allreduce.devices.compiler import TEAMS_PER_BLOCK
+
+DEFAULT_MAX_BLOCKS = 32
+MOST_BLOCKS = 64
+
+_KIB = 1 << 10
+_MIB = 1 << 20
+_CPU_TILE_BYTES = 512 * _KIB
+_GPU_WORKSPACE_BYTES = 48 * _MIB
+# Tiles that are in flight together should fit the GPU's L2 cache; beyond it they cost 40% more.
+_GPU_TILES_BYTES = 16 * _MIB
+_GPU_LARGEST_TILE_BYTES = 128 * _KIB
+_GPU_RING_SLICE_BYTES = 32 * _KIB
+_GPU_SLOT_UNIT_BYTES = layout.WARP_SIZE * layout.GPU_PACK_BYTES
+
+
+@dataclass(frozen=True)
+class Geometry:
+    ranks: int
+    blocks: int
+    teams_per_block: int
+    stamped_slice_bytes: int
+    twoshot_slice_bytes: int
+    ring_slice_bytes: int
+
+    @property
+    def flagged_slot_bytes(self) -> int:
+        return max(self.twoshot_slice_bytes, self.ring_slice_bytes)
+
+    @property
+    def channel_bytes(self) -> int:
+        """Two banks, with a slot of each kind for every rank. Stamps double the data."""
+        slots = 2 * self.ranks * (2 * self.stamped_slice_bytes + self.flagged_slot_bytes)
+        return ctypes.sizeof(layout.ChannelHead) + slots
+
+    @property
+    def channels(self) -> int:
+        return self.blocks * self.teams_per_block
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.channels * self.channel_bytes
+
+
+def cpu_geometry(ranks: int) -> Geometry:
+    slice_bytes = _power_of_two_below(_CPU_TILE_BYTES // ranks)
+    return Geometry(ranks, 1, 1, 4 * _KIB, slice_bytes, slice_bytes)
+
+
+def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
+    channels = blocks * TEAMS_PER_BLOCK
+    tile = min(_GPU_LARGEST_TILE_BYTES, _GPU_TILES_BYTES // (ranks_per_gpu * channels))
+    stamped = max(4 * _KIB, _power_of_two_below(32 * _KIB // ranks))
+    slot_pair = (_GPU_WORKSPACE_BYTES // channels - ctypes.sizeof(layout.ChannelHead)) // (
+        2 * ranks
+    )
+    room = _power_of_two_below(slot_pair - 2 * stamped)
+    twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
+    ring = min(room, _GPU_RING_SLICE_BYTES)
+    return Geometry(ranks, blocks, TEAMS_PER_BLOCK, stamped, twoshot, ring)
+
+
+def resident_blocks(multiprocessors: int, ranks_per_gpu: int, most: int) -> int:
+    """Return a rank's blocks: those that wait for each other must all be running at once."""
+    return min(most, _power_of_two_below(max(1, multiprocessors // ranks_per_gpu)))
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << number.bit_length() - 1

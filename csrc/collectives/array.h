@@ -1,0 +1,131 @@
+// A caller's array as a run of packs in logical order, whatever its alignment and strides.
+#pragma once
+
+#include "platform/platform.h"
+
+namespace allreduce {
+
+INLINE i64 element_offset(const Array& array, u64 index) {
+  const u32 slowest = array.axis_count - 1;
+  i64 offset = 0;
+  NO_UNROLL
+  for (u32 i = 0; i < slowest; ++i) {
+    offset += i64(index % array.axes[i].extent) * array.axes[i].stride;
+    index /= array.axes[i].extent;
+  }
+  return offset + i64(index) * array.axes[slowest].stride;
+}
+
+// How many of an array's `packs` lie at or after `first`, as far as a 32-bit index reaches.
+INLINE u32 packs_from(u64 first, u64 packs) {
+  const u64 left = first < packs ? packs - first : 0;
+  return left >> 32 ? ~u32{0} : u32(left);
+}
+
+// A view shows an array from its pack `first` on; past the end it loads 0 and stores nothing.
+// `Bits` is the unsigned type of an element's size. Which view a rank uses is its own affair: the
+// protocol is the same.
+
+// An aligned, contiguous array of whole packs. It needs no function call, so it spills no register.
+template <class Bits>
+class DenseView {
+ public:
+  static constexpr bool kMayHaveTail = false;
+
+  INLINE DenseView(const Array& array, u8* base, u64 first)
+      : packs_(reinterpret_cast<Pack*>(base) + first),
+        whole_packs_(packs_from(first, array.count * sizeof(Bits) / sizeof(Pack))) {}
+
+  INLINE Pack load(u32 index) const {
+    return index < whole_packs_ ? load_streaming(packs_ + index) : Pack{};
+  }
+
+  INLINE void store(u32 index, const Pack& pack) const {
+    if (index < whole_packs_) store_streaming(packs_ + index, pack);
+  }
+
+ private:
+  Pack* packs_;
+  u32 whole_packs_;
+};
+
+// Any array.
+template <class Bits>
+class StridedView {
+ public:
+  static constexpr bool kMayHaveTail = true;
+
+  INLINE StridedView(const Array& array, u8* base, u64 first)
+      : array_(array), base_(base), first_(first) {
+    const bool contiguous = array.axis_count == 1 && array.axes[0].stride == sizeof(Bits);
+    const bool aligned = reinterpret_cast<u64>(base) % kPackAlignment == 0;
+    whole_packs_ = contiguous && aligned ? packs_from(first, array.count / kElements) : 0;
+  }
+
+  INLINE Pack load(u32 index) const {
+    if (index < whole_packs_) return load_streaming(base_ + (first_ + index) * sizeof(Pack));
+    return gather(array_, base_, first_ + index);
+  }
+
+  INLINE void store(u32 index, const Pack& pack) const {
+    if (index < whole_packs_) {
+      store_streaming(base_ + (first_ + index) * sizeof(Pack), pack);
+    } else {
+      scatter(array_, base_, first_ + index, pack);
+    }
+  }
+
+ private:
+  static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+  using Elements = Several<Bits, kElements>;
+
+  static OUTLINE Pack gather(const Array& array, const u8* base, u64 index) {
+    Elements elements{};
+    UNROLL
+    for (int i = 0; i < kElements; ++i) {
+      if (index * kElements + i >= array.count) break;
+      elements[i] = read<Bits>(base + element_offset(array, index * kElements + i));
+    }
+    return bit_cast<Pack>(elements);
+  }
+
+  static OUTLINE void scatter(const Array& array, u8* base, u64 index, Pack pack) {
+    const Elements elements = bit_cast<Elements>(pack);
+    UNROLL
+    for (int i = 0; i < kElements; ++i) {
+      if (index * kElements + i >= array.count) break;
+      write(base + element_offset(array, index * kElements + i), elements[i]);
+    }
+  }
+
+  const Array& array_;
+  u8* base_;
+  u64 first_;
+  u32 whole_packs_;
+};
+
+// How many steps of a loop to start together, if each loads `packs` packs.
+INLINE constexpr int unroll_for(int packs) {
+  return packs < kPacksInFlight ? kPacksInFlight / packs : 1;
+}
+
+// The team runs `load(i, loaded)`, then `store(i, loaded)`, for each i below `count`. A thread
+// issues `kUnroll` loads before its first store, which is what hides the latency of memory.
+template <class Loaded, int kUnroll = unroll_for(sizeof(Loaded) / sizeof(Pack)), class Load,
+          class Store>
+INLINE void transfer(u32 count, Load load, Store store) {
+  NO_UNROLL
+  for (u32 first = lane(); first < count; first += kUnroll * kTeamSize) {
+    Loaded loaded[kUnroll];
+    UNROLL
+    for (int i = 0; i < kUnroll; ++i) {
+      if (i == 0 || first + i * kTeamSize < count) load(first + i * kTeamSize, loaded[i]);
+    }
+    UNROLL
+    for (int i = 0; i < kUnroll; ++i) {
+      if (i == 0 || first + i * kTeamSize < count) store(first + i * kTeamSize, loaded[i]);
+    }
+  }
+}
+
+}  // namespace allreduce

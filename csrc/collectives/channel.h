@@ -1,0 +1,230 @@
+// A channel joins one team on each rank. It has its own counter, headers, flags and slots, so
+// teams never wait for each other, and one moves data while another waits for its peers.
+//
+// A *step* is one exchange. All ranks count steps alike, so a step's number is its flag; its low
+// 32 bits are the *stamp* that travels in one word with 32 bits of data.
+#pragma once
+
+#include "collectives/wait.h"
+
+namespace allreduce {
+
+constexpr int kLinesPerPack = 2 * sizeof(Pack) / sizeof(Line);
+
+INLINE u64 stamped(u32 data, u64 step) {
+  return step << 32 | data;
+}
+
+INLINE bool has_stamp(u64 word, u64 step) {
+  return u32(word >> 32) == u32(step);
+}
+
+// Tells the host why this channel failed, unless another channel, or the host, knew it first.
+COLD void report_fault(const Call& call, u32 parity) {
+  const u64 failure = load_word(workspace_failure(call));
+  if (failure >> 32 != team_index() || Fault(u32(failure)) == Fault::aborted) return;
+  const ChannelHead* head = channel_head(call, call.rank, team_index());
+  Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
+  report.missing = u32(load_word(&head->missing));
+  report.call = load_word(&head->calls) + 1;
+  NO_UNROLL
+  for (u32 peer = 0; peer < call.ranks; ++peer) {
+    Several<u32, sizeof(Signature) / sizeof(u32)> words;
+    UNROLL
+    for (u32 i = 0; i < sizeof(Signature) / sizeof(u32); ++i) {
+      words[i] = u32(load_word(&head->headers[parity][peer][i]));
+    }
+    report.signatures[peer] = bit_cast<Signature>(words);
+  }
+  store_release(reinterpret_cast<u32*>(&report.fault), u32(failure));
+  store_release(call.abort, u32{1});
+}
+
+class Channel {
+ public:
+  const Call& call;
+  const int rank;
+  const int ranks;
+
+  INLINE explicit Channel(const Call& call)
+      : call(call), rank(call.rank), ranks(rank_count(call)) {}
+
+  INLINE u64 step() const { return step_; }
+  INLINE void advance() { ++step_; }
+
+  // False once a wait of this thread has failed.
+  INLINE bool healthy() const { return healthy_; }
+
+  template <class Poll>
+  INLINE void wait(Poll poll) {
+    healthy_ = healthy_ && wait_for(call, poll);
+  }
+
+  // The first pack of this channel's tile of `slices` slices in a round.
+  INLINE u64 tile(u32 round, int slices) const {
+    return (u64{round} * team_count() + team_index()) * slices * call.slice_packs;
+  }
+
+  // Peers are numbered from 0 to R-2 in rank order, so that a loop over them skips nothing.
+  INLINE int peer(int number) const { return number + (number >= rank); }
+
+  // Each rank has two banks of slots of each kind, with a slot for every rank in a bank.
+  INLINE Line* stamped_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
+    const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.stamped_slot_packs + line;
+    return at<Line>(owner, sizeof(ChannelHead) + lines * sizeof(Line));
+  }
+
+  INLINE Pack* flagged_slot(int owner, u32 bank, u32 slot, u32 pack) const {
+    const u32 stamped_packs = 2 * ranks * 2 * call.stamped_slot_packs;
+    const u32 packs = stamped_packs + (bank * ranks + slot) * call.flagged_slot_packs + pack;
+    return at<Pack>(owner, sizeof(ChannelHead) + packs * sizeof(Pack));
+  }
+
+  // Claims the channel and posts our header. False if the workspace has failed.
+  INLINE bool open() {
+    const u64 counter = team_broadcast(lane() == 0 ? claim() : 0);
+    if (counter & kBusy) return false;
+    opened_ = true;
+    parity_ = (counter & kOdd) != 0;
+    step_ = first_step_ = counter / kStep;
+    for_header_words([&](int peer, int word) {
+      u64* address = &head(peer)->headers[parity_][rank][word];
+      const u64 value = stamped(header_word(word), first_step_ + 1);
+      // Peers may go on to read a symmetric array, so its header also publishes its contents.
+      call.header.location ? store_release(address, value) : store_word(address, value);
+    });
+    return true;
+  }
+
+  // Waits for every header. No array may be written before this has returned true.
+  INLINE bool agree() {
+    if (agreed_) return healthy_;
+    bool same = true;
+    for_header_words([&](int peer, int word) {
+      u64 value = 0;
+      wait([&] {
+        value = load_word(&head(rank)->headers[parity_][peer][word]);
+        return has_stamp(value, first_step_ + 1) ? 0 : 1u << peer;
+      });
+      same &= word >= kSignatureWords || u32(value) == header_word(word);
+    });
+    agreed_ = team_all(healthy_ && same);
+    if (!agreed_) {
+      if (team_all(healthy_) && lane() == 0) record_fault(call, Fault::mismatch, 0);
+      healthy_ = false;
+    }
+    return agreed_;
+  }
+
+  // After `agree`: whether every rank passed the same place in the symmetric heap.
+  INLINE bool same_location() const {
+    bool same = true;
+    for_header_words([&](int peer, int word) {
+      same &= u32(load_acquire(&head(rank)->headers[parity_][peer][word])) == header_word(word);
+    });
+    return team_all(same);
+  }
+
+  // Ends a step, and publishes all that the team wrote to `count` ranks, from `first` on.
+  INLINE void signal(int first, int count) {
+    advance();
+    team_sync();
+    NO_UNROLL
+    for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
+      if (peer != rank) store_release(&head(peer)->flags[rank].step, step_);
+    }
+  }
+
+  // Waits until `count` ranks, from `first` on, have signalled the step that we last did.
+  INLINE bool await(int first, int count) {
+    NO_UNROLL
+    for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
+      if (peer == rank) continue;
+      wait([&] { return load_acquire(&head(rank)->flags[peer].step) >= step_ ? 0 : 1u << peer; });
+    }
+    return healthy_ = team_all(healthy_);
+  }
+
+  INLINE bool barrier() {
+    signal(0, ranks);
+    return await(0, ranks);
+  }
+
+  // Every thread of the team must get here, failed or not.
+  INLINE void close() {
+    if (!opened_) return;
+    healthy_ = team_all(healthy_);
+    if (healthy_ && step_ >> kEpochBits != first_step_ >> kEpochBits) restamp();
+    if (lane() != 0) return;
+    if (healthy_) {
+      increment(&head(rank)->calls);
+      store_word(&head(rank)->counter, step_ * kStep + (parity_ ? 0 : kOdd));
+    } else {
+      report_fault(call, parity_);
+    }
+  }
+
+ private:
+  static constexpr u64 kBusy = 1;
+  static constexpr u64 kOdd = 2;
+  static constexpr u64 kStep = 4;
+  static constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
+  static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
+
+  // Offsets stay 32-bit until the last addition, which saves registers.
+  template <class Value>
+  INLINE Value* at(int owner, u32 offset) const {
+    return reinterpret_cast<Value*>(call.workspaces[owner] +
+                                    (team_index() * call.channel_bytes + offset));
+  }
+
+  INLINE ChannelHead* head(int owner) const { return channel_head(call, owner, team_index()); }
+
+  INLINE u32 header_word(int word) const {
+    return read<u32>(reinterpret_cast<const u8*>(&call.header) + word * sizeof(u32));
+  }
+
+  template <class Visit>
+  INLINE void for_header_words(Visit visit) const {
+    NO_UNROLL
+    for (u32 i = lane(); i < u32(ranks) * kHeaderWords; i += kTeamSize) {
+      if (i % kHeaderWords * sizeof(u32) < sizeof(Header))
+        visit(i / kHeaderWords, i % kHeaderWords);
+    }
+  }
+
+  // The counter, with kBusy set if this kernel must not run.
+  INLINE u64 claim() const {
+    const u64 failure = load_word(workspace_failure(call));
+    const u64 counter = fetch_or(&head(rank)->counter, kBusy);
+    if (failure) return kBusy;
+    if (counter & kBusy) {
+      record_fault(call, Fault::overlap, 0);
+      report_fault(call, 0);
+    }
+    return counter;
+  }
+
+  // Stamps repeat every 2^32 steps. Renewing them all once an epoch keeps a word that no call has
+  // touched since from passing for a fresh one. The barriers keep peers from writing meanwhile.
+  INLINE void restamp() {
+    if (!barrier()) return;
+    const u64 word = stamped(0, step_);
+    const Line* end = stamped_slot(rank, 2, 0);
+    NO_UNROLL
+    for (Line* line = stamped_slot(rank, 0, 0) + lane(); line < end; line += kTeamSize) {
+      store_line(line, {{word, word}});
+    }
+    barrier();
+  }
+
+  u64 first_step_ = 0;
+  u64 step_ = 0;
+  // Two sets of headers suffice: no rank starts call n+2 before every peer has ended call n.
+  u32 parity_ = 0;
+  bool opened_ = false;
+  bool agreed_ = false;
+  bool healthy_ = true;
+};
+
+}  // namespace allreduce

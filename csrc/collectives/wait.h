@@ -1,0 +1,62 @@
+// The one wait. It ends when its peers are heard from, and else at an abort or the deadline.
+#pragma once
+
+#include "platform/platform.h"
+
+namespace allreduce {
+
+INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
+  return reinterpret_cast<ChannelHead*>(call.workspaces[rank] + channel * call.channel_bytes);
+}
+
+INLINE u64* workspace_failure(const Call& call) {
+  return &channel_head(call, call.rank, 0)->failure;
+}
+
+// Fails the workspace for good. Only its first fault is kept: the others follow from it.
+COLD void record_fault(const Call& call, Fault fault, u32 missing) {
+  fetch_or(&channel_head(call, call.rank, team_index())->missing, missing);
+  set_if_zero(workspace_failure(call), u64{team_index()} << 32 | u32(fault));
+}
+
+// Why a wait for the ranks in `missing` should end, if it should. This reads host memory.
+COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
+  if (load_word(workspace_failure(call)) || load_acquire(call.abort)) return Fault::aborted;
+  NO_UNROLL
+  for (u32 peer = 0; peer < call.ranks; ++peer) {
+    if ((missing >> peer & 1) && load_acquire(&call.statuses[peer].departed)) {
+      return Fault::departed;
+    }
+  }
+  if (interrupted()) return Fault::interrupted;
+  // Signed, because the GPU's clock can be set back.
+  return i64(clock_ns() - since_ns) > i64(call.timeout_ns) ? Fault::timeout : Fault::none;
+}
+
+// Polls until `poll()`, which returns a bit for each rank still missing, gives 0. On a fault it
+// returns false; it never traps, which would ruin the caller's CUDA context.
+template <class Poll>
+INLINE bool wait_for(const Call& call, Poll poll) {
+  Fault fault = Fault::none;
+  u64 since_ns = 0;
+  NO_UNROLL
+  for (u64 spins = 1;; ++spins) {
+    const u32 missing = poll();
+    if (missing == 0) return true;
+    // The poll above came after the fault was seen: a peer may deliver, then leave.
+    if (fault != Fault::none) {
+      record_fault(call, fault, missing);
+      return false;
+    }
+    if (spins % kSpinsPerCheck == 0) {
+      if (since_ns == 0) since_ns = clock_ns();
+      fault = reason_to_stop(call, missing, since_ns);
+      if (fault == Fault::interrupted) break;
+    }
+    pause(spins);
+  }
+  record_fault(call, Fault::interrupted, 0);
+  return false;
+}
+
+}  // namespace allreduce

@@ -1,0 +1,148 @@
+// Every layout that Python and C++ share. allreduce/devices/layout.py reads this file, so keep to
+// integer constants, enums without values, and structs with one field a line.
+#pragma once
+
+namespace allreduce {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+constexpr int kMaxRanks = 16;
+constexpr int kMaxAxes = 32;
+constexpr int kCpuPackBytes = 128;
+constexpr int kGpuPackBytes = 16;
+constexpr int kWarpSize = 32;
+constexpr int kHeaderWords = 8;
+constexpr int kEpochBits = 30;
+constexpr int kLogEntries = 4096;
+constexpr int kNoteBytes = 3072;
+
+enum class Collective : u8 { allreduce, barrier, empty, close, refused };
+enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
+enum class Op : u8 { sum, avg, min, max };
+enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
+enum class Target : u8 { cpu, gpu };
+enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, aborted };
+
+// How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
+enum class Arithmetic : u8 { native, widened, ordered };
+
+enum class Kernel : u8 {
+  oneshot,
+  twoshot_stamped,
+  twoshot_flagged,
+  ring,
+  stage,
+  unstage,
+  stage_wide,
+  unstage_wide,
+  fold,
+  divide,
+  probe,
+  mark
+};
+
+// What all ranks must agree on for a call.
+struct Signature {
+  u64 count;
+  Collective collective;
+  DType dtype;
+  Op op;
+  Path path;
+  Arithmetic arithmetic;
+  Target target;
+  u16 channels;
+};
+
+struct Header {
+  Signature signature;
+  // Ranks may differ here; staging is skipped only if all give the same value, and not 0. For
+  // two-shot it is the array's place in the symmetric heap; for nccl, 1 if the array is contiguous.
+  u64 location;
+};
+
+struct Axis {
+  u64 extent;
+  i64 stride;  // In bytes.
+};
+
+struct Array {
+  u8* base;
+  u64 count;
+  u64 axis_count;
+  Axis axes[kMaxAxes];  // The fastest first.
+};
+
+// A cache line to itself, so that polling one flag does not slow the writer of another.
+struct Flag {
+  u64 step;
+  u64 padding[7];
+};
+
+// The start of each channel's part of a workspace. Its stamped and its flagged slots follow.
+struct ChannelHead {
+  u64 counter;  // Steps made, times 4; plus 2 after an odd number of calls; plus 1 during a call.
+  u64 calls;
+  u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
+  u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
+  u64 padding[12];
+  u64 probes[kMaxRanks];
+  u64 headers[2][kMaxRanks][kHeaderWords];
+  Flag flags[kMaxRanks];
+};
+
+// Why a kernel gave up.
+struct Report {
+  Fault fault;
+  u32 missing;
+  u64 call;
+  Signature signatures[kMaxRanks];
+};
+
+// One rank's part of the node's control block, which lies in shared host memory.
+struct Status {
+  u32 departed;
+  u32 note_bytes;
+  u64 nccl_entered;     // The GPU's clock when the running NCCL call began, or 0.
+  Report reports[2];    // By Target.
+  u8 note[kNoteBytes];  // A fault that the host found, as JSON.
+};
+
+struct LogEntry {
+  u64 number;
+  u64 header[3];
+};
+
+struct Log {
+  u64 posted;
+  u64 padding[7];
+  LogEntry entries[kLogEntries];
+};
+
+// The one parameter of every kernel. Small calls touch only its first few cache lines.
+struct Call {
+  Header header;
+  u32 rank;
+  u32 ranks;
+  u32 rounds;
+  u32 slice_packs;
+  u32 stamped_slot_packs;
+  u32 flagged_slot_packs;
+  u32 channel_bytes;
+  u8* workspaces[kMaxRanks];
+  Array array;
+  u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
+  u32* abort;
+  Status* statuses;
+  u64 timeout_ns;
+  u8* buffer;  // The staging kernels move `bytes` bytes between here and `offset` in the array.
+  u64 offset;
+  u64 bytes;
+  u64 token;  // What `probe` writes; for `mark`, whether NCCL is being entered.
+};
+
+}  // namespace allreduce

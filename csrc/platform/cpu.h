@@ -1,0 +1,272 @@
+// The CPU target: a team is one thread, and a pack is a few SIMD registers.
+#pragma once
+
+#include <sched.h>
+#include <string.h>
+#include <time.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define OUTLINE inline __attribute__((noinline))
+#define COLD OUTLINE
+#define UNROLL
+#define NO_UNROLL
+#define FOR_PARTS(part) _Pragma("GCC unroll 8") for (int part = 0; part < kParts; ++part)
+
+#include "platform/bits.h"
+
+namespace allreduce {
+
+// Threads.
+
+constexpr int kTeamSize = 1;
+constexpr int kLockstepLanes = 1;
+constexpr int kRankCapacity = kMaxRanks;
+constexpr int kPacksInFlight = 1;  // The processor overlaps loads by itself.
+
+INLINE int rank_count(const Call& call) {
+  return call.ranks;
+}
+
+INLINE u32 lane() {
+  return 0;
+}
+
+INLINE u32 team_index() {
+  return 0;
+}
+
+INLINE u32 team_count() {
+  return 1;
+}
+
+INLINE void team_sync() {}
+
+INLINE bool team_all(bool vote) {
+  return vote;
+}
+
+INLINE u64 team_broadcast(u64 value) {
+  return value;
+}
+
+INLINE void admit_next_kernel() {}
+
+// Plain memory.
+
+#ifdef __AVX2__
+constexpr int kSimdBytes = 32;
+#else
+constexpr int kSimdBytes = 16;
+#endif
+
+// Several registers, so that finding a pack's address costs little beside moving it.
+constexpr int kParts = kCpuPackBytes / kSimdBytes;
+
+template <class Number>
+struct Vector {
+  typedef Number Simd __attribute__((vector_size(kSimdBytes)));
+  Simd parts[kParts];
+};
+
+using Pack = Vector<u32>;
+
+constexpr int kPackAlignment = 1;
+
+template <class Value>
+INLINE Value read(const void* address) {
+  Value value;
+  memcpy(&value, address, sizeof(Value));
+  return value;
+}
+
+template <class Value>
+INLINE void write(void* address, const Value& value) {
+  memcpy(address, &value, sizeof(Value));
+}
+
+INLINE Pack load_streaming(const void* address) {
+  Pack pack;
+  FOR_PARTS (i)
+    pack.parts[i] = read<Pack::Simd>(static_cast<const u8*>(address) + i * kSimdBytes);
+  return pack;
+}
+
+INLINE void store_streaming(void* address, const Pack& pack) {
+  FOR_PARTS (i)
+    write(static_cast<u8*>(address) + i * kSimdBytes, pack.parts[i]);
+}
+
+INLINE Pack load_slot(const Pack* address) {
+  return load_streaming(address);
+}
+
+INLINE void store_slot(Pack* address, const Pack& pack) {
+  store_streaming(address, pack);
+}
+
+// Atomic memory. Words are release/acquire as well: on the GPU the end of a kernel orders one
+// call before the next, and here nothing else would.
+
+template <class Value>
+INLINE Value load_acquire(const Value* address) {
+  return __atomic_load_n(address, __ATOMIC_ACQUIRE);
+}
+
+template <class Value>
+INLINE void store_release(Value* address, Value value) {
+  __atomic_store_n(address, value, __ATOMIC_RELEASE);
+}
+
+INLINE u64 load_word(const u64* address) {
+  return load_acquire(address);
+}
+
+INLINE void store_word(u64* address, u64 word) {
+  store_release(address, word);
+}
+
+INLINE Line load_line(const Line* address) {
+  return {{load_word(&address->words[0]), load_word(&address->words[1])}};
+}
+
+INLINE void store_line(Line* address, const Line& line) {
+  store_word(&address->words[0], line.words[0]);
+  store_word(&address->words[1], line.words[1]);
+}
+
+INLINE u64 fetch_or(u64* address, u64 bits) {
+  return __atomic_fetch_or(address, bits, __ATOMIC_ACQ_REL);
+}
+
+INLINE void increment(u64* address) {
+  __atomic_fetch_add(address, 1, __ATOMIC_RELAXED);
+}
+
+INLINE void set_if_zero(u64* address, u64 value) {
+  u64 zero = 0;
+  __atomic_compare_exchange_n(address, &zero, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
+
+// Waiting.
+
+constexpr u32 kSpinsPerCheck = 256;
+
+OUTLINE u64 clock_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * u64{1'000'000'000} + now.tv_nsec;
+}
+
+// Spins briefly, then yields, since ranks may outnumber cores, and at last sleeps.
+OUTLINE void pause(u64 spins) {
+  if (spins < 128) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  } else if (spins < 16384) {
+    sched_yield();
+  } else {
+    const timespec nap{0, 50'000};
+    nanosleep(&nap, nullptr);
+  }
+}
+
+// Whether the user wants the wait to end. The program that runs the kernels defines it.
+bool interrupted();
+
+// Arithmetic.
+
+// Applies a function of numbers to each element of some vectors, a register at a time.
+template <class Function, class Number, class... Others>
+INLINE Vector<Number> elementwise(Function function, const Vector<Number>& first,
+                                  const Others&... others) {
+  Vector<Number> result;
+  FOR_PARTS (i)
+    result.parts[i] = function(first.parts[i], others.parts[i]...);
+  return result;
+}
+
+template <class Floats>
+INLINE auto sign_bit(Floats floats) {
+  return bit_cast<decltype(floats < floats)>(floats) < 0;
+}
+
+// A pack of 16-bit floats, widened. The order of its elements is private to each format.
+using Widened = Several<Vector<float>, 2>;
+
+#ifdef __F16C__
+
+INLINE Widened widen_float16(const Pack& pack) {
+  Widened wide;
+  FOR_PARTS (i) {
+    const __m256i halves = bit_cast<__m256i>(pack.parts[i]);
+    wide[0].parts[i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    wide[1].parts[i] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  }
+  return wide;
+}
+
+INLINE Pack narrow_float16(const Widened& wide) {
+  Pack pack;
+  FOR_PARTS (i) {
+    const __m128i low = _mm256_cvtps_ph(wide[0].parts[i], _MM_FROUND_TO_NEAREST_INT);
+    const __m128i high = _mm256_cvtps_ph(wide[1].parts[i], _MM_FROUND_TO_NEAREST_INT);
+    pack.parts[i] = bit_cast<Pack::Simd>(_mm256_set_m128i(high, low));
+  }
+  return pack;
+}
+
+#else
+
+INLINE float widen_float16(u16 half) {
+  const u32 magnitude = u32{half & 0x7FFFu} << 13;
+  // Scaling moves the exponent from one bias to the other, and normalises subnormals.
+  const u32 finite = bit_cast<u32>(bit_cast<float>(magnitude) * 0x1p112f);
+  const u32 bits = (half & 0x7C00) == 0x7C00 ? magnitude | 0x7F800000 : finite;
+  return bit_cast<float>(bits | u32{half & 0x8000u} << 16);
+}
+
+INLINE u16 narrow_float16(float value) {
+  const u32 sign = bit_cast<u32>(value) >> 16 & 0x8000;
+  const float magnitude = __builtin_fabsf(value);
+  if (magnitude != magnitude) return 0x7FFF;
+  if (magnitude >= 65520.0f) return sign | 0x7C00;
+  // Floats just above 0.5 are as far apart as F16's subnormals, so the addition does the rounding.
+  if (magnitude < 0x1p-14f) return sign | (bit_cast<u32>(magnitude + 0.5f) - bit_cast<u32>(0.5f));
+  const u32 rebiased = bit_cast<u32>(magnitude) - (112u << 23);
+  return sign | (rebiased + 0xFFF + (rebiased >> 13 & 1)) >> 13;
+}
+
+constexpr int kHalves = sizeof(Pack) / sizeof(u16);
+
+OUTLINE Widened widen_float16(const Pack& pack) {
+  const auto halves = bit_cast<Several<u16, kHalves> >(pack);
+  Several<float, kHalves> floats;
+  for (int i = 0; i < kHalves; ++i) {
+    floats[i] = widen_float16(halves[i]);
+  }
+  return bit_cast<Widened>(floats);
+}
+
+OUTLINE Pack narrow_float16(const Widened& wide) {
+  const auto floats = bit_cast<Several<float, kHalves> >(wide);
+  Several<u16, kHalves> halves;
+  for (int i = 0; i < kHalves; ++i) {
+    halves[i] = narrow_float16(floats[i]);
+  }
+  return bit_cast<Pack>(halves);
+}
+
+#endif
+
+// Rounds the bits of two floats, and joins them in one word.
+INLINE Pack::Simd narrow_bfloat16(Pack::Simd low, Pack::Simd high) {
+  return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
+}
+
+}  // namespace allreduce

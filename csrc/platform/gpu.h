@@ -1,0 +1,261 @@
+// The GPU target. It includes no CUDA header, so NVRTC alone compiles it, and quickly.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define OUTLINE __device__ __noinline__
+#define COLD INLINE  // Even a call that is never made costs registers.
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+#include "platform/bits.h"
+
+namespace allreduce {
+
+// Threads.
+
+constexpr int kTeamSize = ALLREDUCE_TEAM_SIZE;
+constexpr int kBlockSize = ALLREDUCE_BLOCK_SIZE;
+constexpr int kLockstepLanes = kWarpSize;
+constexpr int kRankCapacity = ALLREDUCE_RANKS;
+constexpr int kPacksInFlight = 4096 / kBlockSize;  // More would spill registers.
+
+// A constant, so that loops over the ranks unroll and their loads overlap.
+INLINE int rank_count(const Call&) {
+  return ALLREDUCE_RANKS;
+}
+
+INLINE u32 lane() {
+  return threadIdx.x;
+}
+
+// Consecutive teams lie in different blocks, which spreads a small call over multiprocessors.
+INLINE u32 team_index() {
+  return threadIdx.y * gridDim.x + blockIdx.x;
+}
+
+INLINE u32 team_count() {
+  return blockDim.y * gridDim.x;
+}
+
+INLINE void team_sync() {
+  asm volatile("barrier.sync %0, %1;" ::"r"(threadIdx.y), "n"(kTeamSize) : "memory");
+}
+
+INLINE bool team_all(bool vote) {
+  u32 all;
+  asm volatile(
+      "{ .reg .pred vote, all;"
+      "  setp.ne.u32 vote, %1, 0;"
+      "  barrier.red.and.pred all, %2, %3, vote;"
+      "  selp.u32 %0, 1, 0, all; }"
+      : "=r"(all)
+      : "r"(u32{vote}), "r"(threadIdx.y), "n"(kTeamSize)
+      : "memory");
+  return all;
+}
+
+// Lane 0's value. A kernel may call this only once: nothing guards the cell against reuse.
+INLINE u64 team_broadcast(u64 value) {
+  __shared__ u64 cells[kBlockSize / kTeamSize];
+  if (lane() == 0) cells[threadIdx.y] = value;
+  team_sync();
+  return cells[threadIdx.y];
+}
+
+// Programmatic dependent launch. A kernel may start while the one before it in its stream still
+// runs, and must touch no memory before `await_previous_kernel`.
+
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Plain memory.
+
+template <class Number>
+struct alignas(kGpuPackBytes) Vector : Several<Number, kGpuPackBytes / sizeof(Number)> {};
+
+using Pack = Vector<u32>;
+
+constexpr int kPackAlignment = sizeof(Pack);
+
+template <class Value>
+INLINE Value read(const void* address) {
+  return *static_cast<const Value*>(address);
+}
+
+template <class Value>
+INLINE void write(void* address, const Value& value) {
+  *static_cast<Value*>(address) = value;
+}
+
+// Callers' arrays pass through once, so they are first to leave L2, and the slots stay in it.
+INLINE Pack load_streaming(const void* address) {
+  Pack pack;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack[0]), "=r"(pack[1]), "=r"(pack[2]), "=r"(pack[3])
+               : "l"(address));
+  return pack;
+}
+
+INLINE void store_streaming(void* address, const Pack& pack) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack[0]),
+               "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
+}
+
+INLINE Pack load_slot(const Pack* address) {
+  Pack pack;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack[0]), "=r"(pack[1]), "=r"(pack[2]), "=r"(pack[3])
+               : "l"(address));
+  return pack;
+}
+
+INLINE void store_slot(Pack* address, const Pack& pack) {
+  asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack[0]),
+               "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
+}
+
+// Atomic memory, at system scope.
+
+INLINE u64 load_word(const u64* address) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(address));
+  return word;
+}
+
+INLINE void store_word(u64* address, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(word));
+}
+
+INLINE Line load_line(const Line* address) {
+  Line line;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(line.words[0]), "=l"(line.words[1])
+               : "l"(address));
+  return line;
+}
+
+INLINE void store_line(Line* address, const Line& line) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(line.words[0]),
+               "l"(line.words[1]));
+}
+
+INLINE u32 load_acquire(const u32* address) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+INLINE u64 load_acquire(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+INLINE void store_release(u32* address, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+INLINE void store_release(u64* address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// Read-modify-write, on this rank's own workspace only: PCIe need not carry atomics.
+
+INLINE u64 fetch_or(u64* address, u64 bits) {
+  return atomicOr(address, bits);
+}
+
+INLINE void increment(u64* address) {
+  atomicAdd(address, u64{1});
+}
+
+INLINE void set_if_zero(u64* address, u64 value) {
+  atomicCAS(address, u64{0}, value);
+}
+
+// Waiting.
+
+constexpr u32 kSpinsPerCheck = 1024;
+
+INLINE u64 clock_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+INLINE void pause(u64) {}
+
+INLINE bool interrupted() {
+  return false;
+}
+
+// Arithmetic.
+
+// Applies a function of numbers to each element of some vectors.
+template <class Function, class Number, class... Others>
+INLINE Vector<Number> elementwise(Function function, Vector<Number> first, Others... others) {
+  UNROLL
+  for (u32 i = 0; i < sizeof(Pack) / sizeof(Number); ++i) {
+    first[i] = function(first[i], others[i]...);
+  }
+  return first;
+}
+
+INLINE bool sign_bit(float value) {
+  return bit_cast<i32>(value) < 0;
+}
+
+INLINE bool sign_bit(double value) {
+  return bit_cast<i64>(value) < 0;
+}
+
+// A pack of 16-bit floats, widened. The order of its elements is private to each format.
+using Widened = Several<Vector<float>, 2>;
+
+INLINE Widened widen_float16(const Pack& pack) {
+  Widened wide;
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(wide[0][i]), "=f"(wide[1][i])
+        : "r"(pack[i]));
+  }
+  return wide;
+}
+
+INLINE Pack narrow_float16(const Widened& wide) {
+  Pack pack;
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(pack[i])
+        : "f"(wide[0][i]), "f"(wide[1][i]));
+  }
+  return pack;
+}
+
+// Rounds the bits of two floats, and joins them in one word.
+INLINE u32 narrow_bfloat16(u32 low, u32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+      : "=r"(pair)
+      : "f"(bit_cast<float>(high)), "f"(bit_cast<float>(low)));
+  return pair;
+#else
+  return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
+#endif
+}
+
+}  // namespace allreduce

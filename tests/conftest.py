@@ -1,0 +1,82 @@
+import contextlib
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import kernels, reference
+from support.job import Job
+
+from allreduce.cli.mps import mps_if_sharing
+from allreduce.devices import discovery
+
+MOST_RANKS = 8
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="run the tests that need 4 GiB a rank")
+
+
+@functools.cache
+def why_no_gpu():
+    return discovery.missing_gpu_package() if discovery.visible_gpus() else "there is no GPU"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs --huge")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def warm_kernels():
+    """Compile on all cores now what the ranks would compile one kernel at a time."""
+    from allreduce.devices.cuda import Gpu
+
+    sums = [(dtype, "sum") for dtype in reference.DTYPES]
+    others = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)[1:]]
+    specs = kernels.collective_specs(sums, (2, 3, 4, 8)) + kernels.collective_specs(others, [3])
+    kernels.compile_all(specs, Gpu(0).architecture)
+
+
+@pytest.fixture(scope="session")
+def running_jobs():
+    """The jobs that tests share, by device and size, and the environment of GPU jobs."""
+    jobs = {}
+    with contextlib.ExitStack() as stack:
+        yield jobs, functools.cache(lambda: stack.enter_context(mps_if_sharing(MOST_RANKS)))
+        for job in jobs.values():
+            job.close()
+
+
+@pytest.fixture
+def job(request, running_jobs):
+    """`job(n)` is a running job of n ranks, with GPUs if the test is marked for them."""
+    jobs, gpu_environment = running_jobs
+    on_gpu = request.node.get_closest_marker("gpu") is not None
+    if on_gpu:
+        request.getfixturevalue("warm_kernels")
+
+    def get(size):
+        key = (on_gpu, size)
+        if key in jobs and not jobs[key].is_healthy:
+            jobs.pop(key).close()
+        if key not in jobs:
+            jobs[key] = Job(size, gpu_environment() if on_gpu else None)
+        return jobs[key]
+
+    return get

@@ -1,0 +1,1 @@
+"""What the tests share: real jobs, guarded arrays, and an independent reference."""

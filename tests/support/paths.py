@@ -1,0 +1,38 @@
+"""The pairs of device and path that exist, as pytest parameters."""
+
+import pytest
+
+from support.ranks import can_run, kept_pipe
+
+OURS = ("oneshot", "twoshot", "ring")
+NO_NCCL = "NCCL cannot run here"
+
+
+def on_devices(*paths):
+    cpu = [pytest.param("cpu", path) for path in paths if path != "nccl"]
+    gpu = [pytest.param("gpu", path, marks=pytest.mark.gpu) for path in paths]
+    return pytest.mark.parametrize(("device", "path"), cpu + gpu)
+
+
+every_path = on_devices("auto", *OURS, "nccl", "mpi")
+our_paths = on_devices(*OURS)
+
+
+def require_torch(device):
+    torch = pytest.importorskip("torch")
+    if device == "gpu" and not torch.backends.cuda.is_built():
+        pytest.skip("this PyTorch has no CUDA")
+
+
+def run_on_path(job, function, device, path, *arguments):
+    """Run `function(pipe, path, ...)` on the kept pipeline. All ranks must return the same."""
+    results = job.run(_with_pipe, function, device, path, arguments)
+    if results[0] == NO_NCCL:
+        pytest.skip(NO_NCCL)
+    assert all(result == results[0] for result in results), "the ranks got different bits"
+    return results[0]
+
+
+def _with_pipe(function, device, path, arguments):
+    pipe = kept_pipe(device)
+    return function(pipe, path, *arguments) if can_run(pipe, path) else NO_NCCL

@@ -1,0 +1,148 @@
+"""What a test's function uses on a rank: pipelines, and arrays of each library between guards."""
+
+import functools
+import hashlib
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+import allreduce
+from allreduce import arrays
+from allreduce.pipeline import parts_of
+from support import reference
+
+GUARD = 64  # Elements on each side: a whole number of packs, so the array stays aligned.
+_seeds = itertools.count()
+
+
+def next_seed():
+    """Fresh for each call, and the same on every rank."""
+    return next(_seeds)
+
+
+def world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def open_pipe(device, comm=None, **options):
+    """A new pipeline on "cpu" or "gpu". Ranks go round the GPUs that there are."""
+    options.setdefault("timeout", 60)
+    pipe = allreduce.Pipeline(comm, device="cpu" if device == "cpu" else None, **options)
+    assert (pipe.device == "cpu") == (device == "cpu")
+    if device == "gpu":
+        import cupy
+
+        cupy.cuda.Device(pipe.device).use()
+    return pipe
+
+
+@functools.cache
+def kept_pipe(device, reproducible=False):
+    """A pipeline that serves many tests."""
+    return open_pipe(device, reproducible=reproducible)
+
+
+def can_run(pipe, path):
+    return path != "nccl" or parts_of(pipe).topology.nccl_problem is None
+
+
+def workspace_of(pipe):
+    return parts_of(pipe).workspaces["shared" if pipe.device == "cpu" else "peer"]
+
+
+def channel_memory(pipe):
+    """This rank's workspace as an array of bytes, a row for each channel."""
+    workspace = workspace_of(pipe)
+    geometry, own = workspace.geometry, workspace.region.own
+    buffer = arrays.Buffer(own.address, geometry.workspace_bytes, workspace.device.gpu, own)
+    library = arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY
+    return library.wrap(buffer, (geometry.channels, geometry.channel_bytes), "uint8")
+
+
+def upload(pipe, values, library="default"):
+    """Copy a NumPy array to the pipeline's device."""
+    values = np.array(values, order="C")
+    if library == "torch":
+        import torch
+
+        tensor = torch.from_numpy(values.view(f"i{values.itemsize}"))
+        tensor = tensor.view(getattr(torch, values.dtype.name))
+        return tensor if pipe.device == "cpu" else tensor.to(f"cuda:{pipe.device}")
+    if pipe.device == "cpu" or library == "numpy":
+        return values
+    import cupy
+
+    return cupy.asarray(values)
+
+
+def download(array):
+    if type(array).__module__.startswith("torch"):
+        import torch
+
+        name = str(array.dtype).removeprefix("torch.")
+        bits = array.detach().view(getattr(torch, f"int{8 * array.element_size()}"))
+        return bits.cpu().numpy().view(reference.numpy_dtype(name)).copy()
+    return array.copy() if isinstance(array, np.ndarray) else array.get()
+
+
+def assign(array, values):
+    """Overwrite a contiguous NumPy or CuPy array, in the order of the current stream."""
+    if isinstance(array, np.ndarray):
+        array[...] = values
+    else:
+        array.set(np.ascontiguousarray(values))
+
+
+class Case:
+    """One call's data: every rank's input, and this rank's as a view of a guarded array."""
+
+    def __init__(self, pipe, inputs, *, library="default", view=None, length=None):
+        """`view` picks this rank's elements, in the inputs' shape, from a 1-d array of `length`."""
+        self.pipe, self.inputs = pipe, inputs
+        own = inputs[pipe.rank]
+        length = own.size if length is None else length
+        self._pick = lambda whole: (view or (lambda flat: flat.reshape(own.shape)))(
+            whole[GUARD : GUARD + length]
+        )
+        self._before = np.full(length + 2 * GUARD, 77, own.dtype)
+        self._pick(self._before)[...] = own
+        self._whole = upload(pipe, self._before, library)
+        self.array = self._pick(self._whole)
+
+    @classmethod
+    def random(cls, pipe, shape, dtype="float32", **options):
+        return cls(pipe, reference.random_inputs(next_seed(), pipe.size, shape, dtype), **options)
+
+    def reduce(self, op="sum", path="auto"):
+        """Make the call, check it, and return a digest that must be the same on every rank."""
+        assert self.pipe.allreduce(self.array, op, path=path) is self.array
+        self.pipe.synchronize()
+        return self.check(op, path)
+
+    def check(self, op="sum", path="auto"):
+        after = download(self._whole)
+        result = self._pick(after).copy()
+        reference.assert_reduced(result, self.inputs, op, path)
+        self._pick(after)[...] = self._pick(self._before)
+        assert after.tobytes() == self._before.tobytes(), "elements outside the array changed"
+        return hashlib.sha256(result.tobytes()).hexdigest()
+
+    def assert_untouched(self):
+        assert download(self._whole).tobytes() == self._before.tobytes()
+
+
+def catch(kind, function, *arguments, **keywords):
+    """Return the exception that a call must raise, and the seconds that it took."""
+    start = time.monotonic()
+    with pytest.raises(kind) as caught:
+        function(*arguments, **keywords)
+    return caught.value, time.monotonic() - start
+
+
+def reduce_now(pipe, array, op="sum", **keywords):
+    pipe.allreduce(array, op, **keywords)
+    pipe.synchronize()

@@ -1,0 +1,83 @@
+"""Inputs, and the right results, in plain NumPy. This uses nothing of the package."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+DTYPES = (*FLOATS, "int32", "int64", "uint8")
+
+
+def ops_for(dtype):
+    return ("sum", "avg", "min", "max") if dtype in FLOATS else ("sum", "min", "max")
+
+
+def numpy_dtype(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def random_inputs(seed, ranks, shape, dtype):
+    """One array for each rank. Floats span magnitudes, so that the order of a sum shows."""
+    generator = np.random.default_rng(seed)
+    full = (ranks, *np.atleast_1d(shape).astype(int))
+    if dtype in FLOATS:
+        values = generator.standard_normal(full) * 2.0 ** generator.integers(-6, 6, full)
+    else:
+        limits = np.iinfo(dtype)
+        values = generator.integers(limits.min, limits.max, full, dtype, endpoint=True)
+    values = values.astype(numpy_dtype(dtype))
+    return [values[rank, ...] for rank in range(ranks)]
+
+
+def reduce_in_order(inputs, op):
+    dtype = inputs[0].dtype
+    wide = [each.astype(np.float32) if dtype.itemsize == 2 else each for each in inputs]
+    combine = {"sum": np.add, "avg": np.add, "min": _minimum, "max": _maximum}[op]
+    with np.errstate(all="ignore"):
+        total = functools.reduce(combine, wide)
+        if op == "avg":
+            total = total / total.dtype.type(len(inputs))
+        return np.asarray(total).astype(dtype)
+
+
+def same_bits(left, right):
+    """Elementwise. Any NaN stands for any other."""
+    unsigned = f"u{left.dtype.itemsize}"
+    with np.errstate(invalid="ignore"):
+        return (left.view(unsigned) == right.view(unsigned)) | ((left != left) & (right != right))
+
+
+def assert_reduced(result, inputs, op="sum", path="auto"):
+    """Check the promise of a path: rank order, some ring order, or NCCL's own rounding."""
+    expected = reduce_in_order(inputs, op)
+    assert result.shape == expected.shape
+    right = same_bits(result, expected)
+    if path == "ring":
+        for first in range(1, len(inputs)):
+            right |= same_bits(result, reduce_in_order(inputs[first:] + inputs[:first], op))
+    elif path == "nccl" and op in ("sum", "avg") and result.dtype.name in FLOATS:
+        with np.errstate(invalid="ignore"):
+            magnitude = sum(np.abs(each.astype(np.float64)) for each in inputs)
+            error = np.abs(result.astype(np.float64) - expected.astype(np.float64))
+        limits = ml_dtypes.finfo(result.dtype)
+        bound = len(inputs) * float(limits.eps) * magnitude + float(limits.smallest_subnormal)
+        right |= np.isfinite(magnitude) & (error <= bound)
+    wrong = np.flatnonzero(~right)
+    assert wrong.size == 0, (
+        f"{op} of {result.dtype}{list(result.shape)} by {path}: {wrong.size} wrong, first at "
+        f"{wrong[0]}: {result.flat[wrong[0]]} for {expected.flat[wrong[0]]}"
+    )
+
+
+def _minimum(left, right):
+    return np.where((left == right) & np.signbit(right), right, _of_equals(np.minimum, left, right))
+
+
+def _maximum(left, right):
+    return np.where((left == right) & np.signbit(left), right, _of_equals(np.maximum, left, right))
+
+
+def _of_equals(function, left, right):
+    """NumPy leaves open which of 0.0 and -0.0 it returns."""
+    return np.where(left == right, left, function(left, right))

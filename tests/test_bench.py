@@ -1,0 +1,179 @@
+"""`allreduce bench` and `allreduce compare`."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from support.commands import ALLREDUCE, run, write_script
+from support.job import TESTS
+
+from allreduce.cli import flags, main
+from allreduce.cli.mpirun import find_launcher
+
+SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
+STORED = TESTS / "data" / "bench-v1.json"
+
+
+def figures(output):
+    return [line.split() for line in output.splitlines() if not line.startswith("#")]
+
+
+def test_table_and_json(tmp_path, device):
+    peer = ["--vs", "mpi"] if device == "cpu" else ["--vs", "copy", "-G", "2", "--empty"]
+    command = ["bench", "-n", 3, *SHORT, "-d", "f32,int", "--device", device, *peer]
+    outcome = run([*ALLREDUCE, *command, "--json", "out.json"], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    assert "\x1b" not in outcome.stdout + outcome.stderr
+    assert ("CPU" if device == "cpu" else "blocks a rank") in outcome.stdout.splitlines()[0]
+    stored = json.loads((tmp_path / "out.json").read_text())
+    assert (stored["version"], stored["ranks"]) == (1, 3)
+    assert [row["size"] for row in stored["rows"]] == [1024, 8192, 65536] * 2
+    for printed, row in zip(figures(outcome.stdout), stored["rows"], strict=True):
+        size, count, dtype, op, time, _, _, wrong, path, _, ratio = printed
+        assert (int(size), int(count), dtype) == (row["size"], row["size"] // 4, row["dtype"])
+        assert (op, wrong, path) == ("sum", "0", row["path"])
+        assert float(time) == pytest.approx(row["time_us"], abs=0.01)
+        assert float(ratio) == pytest.approx(row["peer_time_us"] / row["time_us"], abs=0.01)
+        assert row["busbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3 * 4 / 3)
+
+
+def under_mpirun(folder, *arguments):
+    launcher = find_launcher()
+    command = [*launcher.command(2), sys.executable, *arguments, *SHORT, "--device", "cpu"]
+    return run(command, folder, **launcher.environment())
+
+
+def test_under_the_users_own_mpirun(tmp_path):
+    arguments = ("-d", "all", "-o", "all", "--path", "ring", "--json")
+    rows = json.loads(under_mpirun(tmp_path, "-m", "allreduce", "bench", *arguments).stdout)["rows"]
+    assert len(rows) == 3 * 25
+    assert {(row["path"], row["wrong"]) for row in rows} == {("ring", 0)}
+
+
+def test_a_wrong_element_on_any_rank_fails_the_run(tmp_path):
+    script = """
+        import sys
+        from allreduce import Pipeline
+        from allreduce.cli import main
+
+        right = Pipeline.allreduce
+
+        def wrong(pipe, array, *arguments, **keywords):
+            right(pipe, array, *arguments, **keywords)
+            if pipe.rank == 1 and array.size == 2048:
+                array[-1] += 1
+            return array
+
+        Pipeline.allreduce = wrong
+        sys.exit(main(["bench", *sys.argv[1:]]))
+    """
+    outcome = under_mpirun(tmp_path, write_script(tmp_path, script))
+    assert outcome.returncode == 1
+    assert [row[7] for row in figures(outcome.stdout)] == ["0", "1", "0"]
+    assert "FAILED" in outcome.stdout
+
+
+def test_progress_shows_on_a_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*ALLREDUCE, "bench", "-n", "2", *SHORT, "--device", "cpu"],
+        cwd=tmp_path,
+        env=os.environ | {"TERM": "xterm"},
+        stdin=subprocess.DEVNULL,
+        stdout=theirs,
+        stderr=theirs,
+        timeout=60,
+        check=True,
+    )
+    shown = os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert b"measuring" in shown
+
+
+@pytest.mark.parametrize("text", ["1M", "1MiB", "1m", "1048576", "1024k", "1 MB", "1048576B"])
+def test_spellings_of_a_size(text):
+    assert flags.size(text) == 1 << 20
+
+
+def test_spellings_of_a_type():
+    assert flags.dtypes("half,float16,F16") == ["float16"]
+    assert flags.dtypes("float, bf16") == ["float32", "bfloat16"]
+
+
+def assert_refused(capsys, arguments, cause):
+    assert main(list(map(str, arguments))) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-b", "lots"], "'lots' is not a size"),
+        (["-b", "0.3K"], "not a size"),
+        (["-b", "2M", "-e", "1M"], "larger than -e"),
+        (["-f", "1"], "from 2 up"),
+        (["-d", "fp8"], "unknown type 'fp8'"),
+        (["-o", "prod"], "unknown op 'prod'"),
+        (["-d", "int32", "-o", "avg"], "floating-point"),
+        (["-d", "bf16", "--vs", "mpi"], "no such types"),
+        (["--device", "cpu", "--vs", "nccl"], "needs a GPU"),
+        (["--device", "cpu", "-G", "1"], "needs a GPU"),
+        (["--json", "no/such/folder.json"], "does not exist"),
+        (["--fast"], "--fast"),
+    ],
+)
+def test_bad_bench_flags(capsys, arguments, cause):
+    assert_refused(capsys, ["bench", *arguments], cause)
+
+
+def changed_copy(folder, change, encoding="utf-8"):
+    document = json.loads(STORED.read_text())
+    change(document)
+    (folder / "b.json").write_text(json.dumps(document), encoding=encoding)
+    return folder / "b.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_compare_two_runs(tmp_path, capsys, encoding):
+    def halve_and_shorten(document):
+        document["rows"] = [{**row, "time_us": row["time_us"] / 2} for row in document["rows"][1:]]
+
+    faster = changed_copy(tmp_path, halve_and_shorten, encoding)
+    assert main(["compare", str(STORED), str(faster)]) == 0
+    rows = figures(capsys.readouterr().out)
+    assert [(row[0], row[-1]) for row in rows] == [("8192", "2.00"), ("65536", "2.00")]
+
+
+def test_compare_with_the_peer_and_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["compare", str(STORED), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert "# A: MPI_Allreduce" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert_refused(capsys, ["compare", STORED, "--plot", tmp_path / "plot.doc"], "cannot draw")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda document: document.update(version=2), "format version 2"),
+        (lambda document: document.pop("format"), "was not written by"),
+        (lambda document: document.update(rows=[]), "share no size"),
+        (lambda document: document.update(rows=[3]), "not an object"),
+        (lambda document: document["rows"][0].pop("size"), "'size' is missing"),
+        (lambda document: document["rows"][0].update(time_us="fast"), "'time_us' is 'fast'"),
+        (lambda document: document["rows"][0].update(time_us=0), "not a positive number"),
+    ],
+)
+def test_damaged_files(tmp_path, capsys, change, cause):
+    assert_refused(capsys, ["compare", STORED, changed_copy(tmp_path, change)], cause)
+
+
+def test_files_that_are_not_results(tmp_path, capsys):
+    assert_refused(capsys, ["compare", STORED, tmp_path / "none.json"], "No such file")
+    (tmp_path / "cut.json").write_bytes(STORED.read_bytes()[:100])
+    assert_refused(capsys, ["compare", STORED, tmp_path / "cut.json"], "is not JSON")

@@ -1,0 +1,80 @@
+"""The GPU kernels compile, which needs NVRTC but no GPU, and their cache can be trusted."""
+
+from unittest import mock
+
+import pytest
+from support import kernels, reference
+
+from allreduce import SetupError
+from allreduce.devices import compiler, layout
+from allreduce.devices.base import KernelSpec
+
+pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
+
+REDUCTIONS = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)]
+# Every dtype and every op, once.
+COVERING = list(
+    zip(reference.DTYPES, ["max", "avg", "sum", "min", "sum", "max", "min"], strict=True)
+)
+PROBE = KernelSpec("probe")
+
+
+def local_specs(reductions):
+    specs = [PROBE, KernelSpec("mark")]
+    for dtype, op in reductions:
+        specs += [KernelSpec(kernel, dtype) for kernel in ("stage", "unstage")]
+        specs.append(KernelSpec("fold", dtype, op))
+        if dtype.endswith("16") and op in ("sum", "avg"):
+            specs += [KernelSpec("stage_wide", dtype), KernelSpec("unstage_wide", dtype, op)]
+        elif op == "avg":
+            specs.append(KernelSpec("divide", dtype, op))
+    return list(dict.fromkeys(specs))
+
+
+def assert_compile(specs, architecture):
+    assert {spec.kernel for spec in specs} == set(layout.Kernel.__members__)
+    for code in kernels.compile_all(specs, architecture):
+        assert code.startswith(b"\x7fELF")
+
+
+def test_every_kernel_compiles_for_hopper():
+    specs = kernels.collective_specs(REDUCTIONS, [3]) + local_specs(REDUCTIONS)
+    specs += kernels.collective_specs([("bfloat16", "sum")], [2, 8, 16], views=[True])
+    assert_compile(specs, 90)
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+def test_a_covering_subset_compiles_for_other_gpus(architecture):
+    specs = local_specs([*COVERING[1:3], ("float32", "avg")])
+    for index, (dtype, op) in enumerate(COVERING):
+        for kernel in kernels.COLLECTIVES[index % 2 :: 2]:
+            specs.append(KernelSpec(kernel, dtype, op, 2 + index, dense=index % 4 < 2))
+    assert_compile(specs, architecture)
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_CACHE_DIR", str(tmp_path / "cache"))
+    with mock.patch.object(compiler, "_compile", wraps=compiler._compile) as counted:
+        yield counted
+
+
+def test_the_cache_is_used_unless_an_entry_is_damaged(tmp_path, compilations):
+    code = compiler.cubin(PROBE, 90)
+    assert compiler.cubin(PROBE, 90) == code
+    assert compilations.call_count == 1
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert len(compiler.cubin(PROBE, 90)) == len(code)
+    assert compilations.call_count == 2
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, compilations, caplog):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    assert compiler.cubin(PROBE, 90).startswith(b"\x7fELF")
+    assert "ALLREDUCE_CACHE_DIR" in caplog.text
+
+
+def test_a_compiler_error_shows_its_log(compilations):
+    with pytest.raises(SetupError, match="gpu-architecture"):
+        compiler.cubin(PROBE, 1)

@@ -1,0 +1,156 @@
+"""Ranks that disagree all raise MismatchError, soon, with their arrays untouched."""
+
+import time
+
+import numpy as np
+import pytest
+from support import reference
+from support.job import Job
+from support.paths import NO_NCCL, on_devices
+from support.ranks import Case, can_run, catch, kept_pipe, open_pipe, reduce_now, world
+
+from allreduce import MismatchError
+
+
+def own_case(pipe, count=8, dtype="float32", library="default"):
+    inputs = reference.random_inputs(1, 1, count, dtype) * pipe.size
+    return Case(pipe, inputs, library=library)
+
+
+def disagree(device, path, usual, odd):
+    """The last rank makes the calls `odd`, and the others `usual`."""
+    if not can_run(kept_pipe(device), odd[0].get("path", path)):
+        return NO_NCCL
+    pipe = open_pipe(device, path=path)
+    calls = odd if pipe.rank == pipe.size - 1 else usual
+    cases = [
+        own_case(pipe, **{key: call[key] for key in call.keys() - {"op", "path"}}) for call in calls
+    ]
+
+    def make_calls():
+        for call, case in zip(calls, cases, strict=True):
+            pipe.allreduce(case.array, call.get("op", "sum"), path=call.get("path"))
+        pipe.synchronize()
+
+    error, seconds = catch(MismatchError, make_calls)
+    catch(MismatchError, pipe.barrier)  # It stays failed.
+    pipe.close()
+    for case in cases:
+        case.assert_untouched()
+    with open_pipe(device) as fresh:
+        Case.random(fresh, 8).reduce()
+    return str(error), error.ranks, seconds
+
+
+def check_disagreement(job, device, path, usual, odd, words):
+    results = job(3).run(disagree, device, path, usual, odd)
+    if NO_NCCL in results:
+        pytest.skip(NO_NCCL)
+    for message, ranks, seconds in results:
+        lines = message.splitlines()
+        assert lines[0] == "ranks disagree on call 1"
+        assert lines[1].startswith("  ranks 0-1: ")
+        assert lines[2].startswith("  rank 2:    ")
+        assert words[0] in lines[1]
+        assert words[1] in lines[2]
+        assert ranks == [2]
+        assert seconds < 10  # Far from the deadline of 60, with room for a kernel to compile.
+
+
+@on_devices("auto", "oneshot", "ring", "nccl", "mpi")
+@pytest.mark.parametrize(
+    ("usual", "odd", "words"),
+    [
+        ([{"count": 409600}], [{"count": 409598}], ("float32[409600]", "float32[409598]")),
+        ([{"count": 8}], [{"count": 1 << 24}], ("[8]", "[16777216]")),
+        ([{"count": 1 << 22}], [{"count": 0}], ("[4194304]", "[0]")),
+        ([{"dtype": "float16"}], [{"dtype": "bfloat16"}], (" float16", " bfloat16")),
+        ([{"op": "sum"}], [{"op": "max"}], ("sum", "max")),
+        ([{"count": 8}, {"count": 16}], [{"count": 16}, {"count": 8}], ("[8]", "[16]")),
+    ],
+    ids=["count", "size class", "empty", "dtype", "op", "order"],
+)
+def test_different_calls(job, device, path, usual, odd, words):
+    check_disagreement(job, device, path, usual, odd, words)
+
+
+@on_devices("twoshot", "ring", "nccl", "mpi")
+def test_different_paths(job, device, path):
+    words = ("by oneshot", f"by {path}")
+    check_disagreement(job, device, "oneshot", [{}], [{"path": path}], words)
+
+
+@pytest.mark.gpu
+def test_different_devices(job):
+    words = ("on the GPU", "on the CPU")
+    check_disagreement(job, "gpu", "auto", [{}], [{"library": "numpy"}], words)
+
+
+def stray(device, action):
+    pipe = open_pipe(device)
+    case = own_case(pipe)
+
+    def skip_a_call():
+        catch(TypeError, pipe.allreduce, "oops")
+        reduce_now(pipe, case.array)
+
+    def skip_a_call_and_dawdle():
+        catch(TypeError, pipe.allreduce, "oops")
+        time.sleep(2.5)
+        pipe.synchronize()
+
+    actions = {
+        "skip": skip_a_call,
+        "dawdle": skip_a_call_and_dawdle,
+        "barrier": pipe.barrier,
+        "empty": lambda: pipe.empty(8, "float32"),
+        "close": pipe.close,
+    }
+    own = actions[action] if pipe.rank == 1 else lambda: reduce_now(pipe, case.array)
+    error, seconds = catch(MismatchError, own)
+    pipe.close()
+    case.assert_untouched()
+    return str(error), error.ranks, seconds
+
+
+@pytest.mark.parametrize(
+    ("action", "word"),
+    [
+        ("skip", "refused"),
+        ("dawdle", "refused"),
+        ("barrier", "barrier"),
+        ("empty", "empty float32[8]"),
+        ("close", "close"),
+    ],
+)
+def test_one_rank_does_something_else(job, device, action, word):
+    results = job(3).run(stray, device, action)
+    for message, ranks, _ in results:
+        assert word in message.splitlines()[2]
+        assert ranks == [1]
+    assert results[0][2] < 2
+
+
+def disagree_unchecked(device):
+    with open_pipe(device, check=False) as pipe:
+        Case.random(pipe, 1000).reduce(path="mpi")
+        array = np.ones(8)
+        path = "mpi" if pipe.rank else "oneshot"
+        return catch(MismatchError, pipe.allreduce, array, path=path)[0].ranks
+
+
+def test_without_the_check_the_watchdog_still_notices(device):
+    with Job(2) as own_job:  # An MPI request is left hanging, so no other test should follow.
+        assert own_job.run(disagree_unchecked, device) == [[0, 1], [0, 1]]
+
+
+def close_with_an_unseen_fault():
+    pipe = open_pipe("gpu")
+    pipe.allreduce(own_case(pipe, 8 + 4 * world().rank).array)
+    catch(MismatchError, pipe.close)
+    pipe.close()
+
+
+@pytest.mark.gpu
+def test_close_raises_a_fault_that_nothing_else_did(job):
+    job(2).run(close_with_an_unseen_fault)

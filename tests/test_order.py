@@ -1,0 +1,149 @@
+"""Long runs, counters that wrap, threads, and pipelines side by side."""
+
+import ctypes
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import reference
+from support.paths import OURS
+from support.ranks import (
+    Case,
+    assign,
+    channel_memory,
+    download,
+    kept_pipe,
+    open_pipe,
+    upload,
+    world,
+)
+
+from allreduce.devices import layout
+
+EPOCH = 1 << 30
+
+
+def steps_of(pipe):
+    offset = layout.ChannelHead.counter.offset
+    return channel_memory(pipe)[:, offset : offset + 8].view(np.uint64)
+
+
+def jump_to(pipe, step):
+    """Set every channel's step, as if calls too small to touch most slots had been made."""
+    pipe.barrier()
+    counters = steps_of(pipe)
+    counters[...] = (counters & np.uint64(3)) | np.uint64(step << 2)
+    download(counters)  # Waits for the GPU.
+    pipe.barrier()
+
+
+def wrap_counters(device, path):
+    with open_pipe(device) as pipe:
+        count = 2000 if device == "cpu" else 1 << 17  # Enough for every channel.
+        for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
+            jump_to(pipe, boundary - 3)
+            for _ in range(4):
+                Case.random(pipe, count * pipe.size).reduce(path=path)
+        assert download(steps_of(pipe)).min() >> 2 > 1 << 32
+
+
+@pytest.mark.parametrize("path", OURS)
+def test_counters_wrap(job, device, path):
+    job(3).run(wrap_counters, device, path)
+
+
+def meet_a_stamp_of_long_ago(device):
+    with open_pipe(device) as pipe:
+        jump_to(pipe, 100)
+        Case.random(pipe, 1000).reduce(path="oneshot")
+        for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
+            jump_to(pipe, boundary - 1)
+            Case.random(pipe, 1).reduce(path="oneshot")
+        jump_to(pipe, (1 << 32) + 100)
+        words = download(channel_memory(pipe)[0, ctypes.sizeof(layout.ChannelHead) :]).view("u4")
+        assert 101 not in words[1::2], "a word would pass for one of the next step"
+        world().Barrier()
+        Case.random(pipe, 1000).reduce(path="oneshot")
+
+
+def test_a_stale_stamp_never_passes_for_a_fresh_one(job, device):
+    job(2).run(meet_a_stamp_of_long_ago, device)
+
+
+def make_mixed_calls(device, batches):
+    pipe = kept_pipe(device)
+    shared, private = random.Random(5), random.Random(pipe.rank)
+    counts = [0, 1, 33, 1024, 5000, 20_000, 100_000 if device == "cpu" else 700_000]
+    pool_size = 10 * counts[-1]
+    pools = [upload(pipe, np.zeros(pool_size, np.int32)), pipe.empty(pool_size, "int32")]
+    for _ in range(batches):
+        # A batch's calls follow each other unsynchronised, on parts of the pools that may overlap.
+        pattern = np.random.default_rng(shared.getrandbits(32)).integers(0, 2**31, pool_size, "i4")
+        expected = [pattern * np.int32(pipe.rank + 1) for _ in pools]
+        is_fresh = [np.ones(pool_size, bool) for _ in pools]
+        plan = []
+        for pool, values in zip(pools, expected, strict=True):
+            assign(pool, values)
+        for _ in range(100):
+            pool, count = shared.randrange(2), shared.choice(counts)
+            start = shared.randrange((pool_size - count) // 32) * 32
+            part = slice(start, start + count)
+            plan.append((pools[pool][part], shared.choice(OURS)))
+            first_sum = pattern[part] * np.int32(pipe.size * (pipe.size + 1) // 2)
+            later_sum = expected[pool][part] * np.int32(pipe.size)
+            expected[pool][part] = np.where(is_fresh[pool][part], first_sum, later_sum)
+            is_fresh[pool][part] = False
+        for array, path in plan:
+            if private.random() < 0.03:
+                time.sleep(private.random() / 1000)
+            pipe.allreduce(array, path=path)
+        pipe.synchronize()
+        for pool, values in zip(pools, expected, strict=True):
+            assert np.array_equal(download(pool), values)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_mixed_calls_with_random_delays(job, device, ranks):
+    job(ranks).run(make_mixed_calls, device, 24 // ranks)
+
+
+def call_from_threads(device):
+    pipe = kept_pipe(device)
+    arrays = [upload(pipe, np.ones(5000, np.int64)) for _ in range(40)]
+
+    def work(own):
+        for array in own:
+            pipe.allreduce(array)
+
+    threads = [threading.Thread(target=work, args=(arrays[start::2],)) for start in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    pipe.synchronize()
+    return {int(value) for array in arrays for value in np.unique(download(array))}
+
+
+def test_calls_from_two_threads_take_turns(job, device):
+    assert job(3).run(call_from_threads, device) == [{3}] * 3
+
+
+def use_split_communicators(device):
+    half = world().Split(world().rank % 2, -world().rank)
+    with open_pipe(device) as whole, open_pipe(device, half) as part:
+        assert (part.rank, part.size) == (half.rank, 2)
+        for seed in range(5):
+            inputs = reference.random_inputs([seed, world().rank % 2], 2, 3000, "float32")
+            cases = Case(part, inputs), Case.random(whole, 3000)
+            for case in cases:
+                case.pipe.allreduce(case.array)
+            for case in cases:
+                case.pipe.synchronize()
+                case.check()
+    half.Free()
+
+
+def test_pipelines_are_independent(job, device):
+    job(4).run(use_split_communicators, device)

@@ -1,0 +1,145 @@
+"""Real jobs that are told they run on machines we lack."""
+
+import contextlib
+import logging
+from unittest import mock
+
+import numpy as np
+import pytest
+from support import reference
+from support.paths import NO_NCCL
+from support.ranks import (
+    Case,
+    can_run,
+    catch,
+    download,
+    kept_pipe,
+    open_pipe,
+    reduce_now,
+    upload,
+    world,
+)
+
+from allreduce import MismatchError, SetupError
+from allreduce.group.topology import Topology
+from allreduce.pipeline import parts_of
+from allreduce.transport.workspace import Workspace
+
+
+def on_two_nodes():
+    return mock.patch("allreduce.rank.node_name", return_value=f"node {world().rank % 2}")
+
+
+def dropping_writes():
+    """Rank 1's probes never reach rank 0's GPU."""
+    new_call = Workspace.new_call
+
+    def misdirect(workspace):
+        call = new_call(workspace)
+        if world().rank == 1 and workspace.device.gpu is not None:
+            call.workspaces[0] = call.workspaces[1]
+        return call
+
+    return mock.patch.object(Workspace, "new_call", misdirect)
+
+
+def check_promises(pipe):
+    """Return the path of a large call, having checked what `auto` promises on any path."""
+    for count in (1, 5_000_003):
+        array = upload(
+            pipe, np.full(count, [256, 1, 1][pipe.rank], reference.numpy_dtype("bfloat16"))
+        )
+        reduce_now(pipe, array)
+        assert (download(array) == 258).all()
+    Case.random(pipe, 1001, "int64").reduce()
+    Case.random(pipe, 1001, "float16").reduce("max")
+    large = Case.random(pipe, 4_500_001)
+    path = pipe.explain(large.array).path
+    pipe.allreduce(large.array, "avg")
+    pipe.barrier()
+    large.check("avg", "auto" if parts_of(pipe).options.reproducible else path)
+    symmetric = pipe.empty(5, "float32")
+    symmetric[:] = 1
+    reduce_now(pipe, symmetric)
+    assert download(symmetric).tolist() == [3] * 5
+    return path
+
+
+def span_nodes(device, options):
+    with on_two_nodes(), open_pipe(device, **options) as pipe:
+        array = upload(pipe, np.ones(8))
+        assert "spans 2 nodes" in pipe.explain(array).reason
+        assert "spans 2 nodes" in str(catch(SetupError, pipe.allreduce, array, path="ring")[0])
+        return check_promises(pipe), device == "gpu" and can_run(pipe, "nccl")
+
+
+@pytest.mark.parametrize("options", [{}, {"reproducible": True}, {"check": False}], ids=str)
+def test_a_job_on_two_nodes(job, device, options):
+    for path, has_nccl in job(3).run(span_nodes, device, options):
+        assert path == ("nccl" if has_nccl else "mpi")
+
+
+def disagree_across_nodes(device, skips):
+    with on_two_nodes(), open_pipe(device) as pipe:
+        case = Case.random(pipe, 8)
+        is_odd = pipe.rank == 1
+        if is_odd and skips:
+            catch(TypeError, pipe.allreduce, None)
+        error, _ = catch(MismatchError, pipe.allreduce, case.array[is_odd and not skips :])
+        case.assert_untouched()
+    return error.ranks
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_mismatch_across_nodes(job, device, skips):
+    assert job(3).run(disagree_across_nodes, device, skips) == [[1]] * 3
+
+
+@contextlib.contextmanager
+def logged_warnings():
+    with mock.patch.object(logging.getLogger("allreduce"), "warning") as warning:
+        yield warning.call_args_list
+
+
+def fail_the_proof():
+    with dropping_writes(), logged_warnings() as warnings:
+        error, _ = catch(SetupError, open_pipe, "gpu", transport="peer")
+        assert "writes from rank 1 did not arrive" in str(error)
+        pipe = open_pipe("gpu")
+    with pipe:
+        assert "did not arrive" in pipe.explain(upload(pipe, np.ones(8))).reason
+        assert check_promises(pipe) == ("nccl" if can_run(pipe, "nccl") else "mpi")
+    return len(warnings)
+
+
+@pytest.mark.gpu
+def test_dropped_writes_make_all_ranks_fall_back_with_one_warning(job):
+    assert job(3).run(fail_the_proof) == [1, 0, 0]
+
+
+def fail_the_cpu_proof():
+    with (
+        mock.patch.object(Workspace, "_write_probes") if world().rank else contextlib.nullcontext()
+    ):
+        error, _ = catch(SetupError, open_pipe, "cpu")
+    return str(error)
+
+
+def test_the_proof_can_fail(job):
+    for message in job(2).run(fail_the_cpu_proof):
+        assert "writes from rank 1 did not arrive" in message
+
+
+def pretend_gpus_are_distinct():
+    if not can_run(kept_pipe("gpu"), "nccl"):
+        return NO_NCCL
+    with open_pipe("gpu") as pipe, mock.patch.object(Topology, "ranks_per_gpu", 1):
+        return check_promises(pipe)
+
+
+@pytest.mark.gpu
+def test_large_float32_goes_to_nccl_between_distinct_gpus(job):
+    paths = job(3).run(pretend_gpus_are_distinct)
+    if NO_NCCL in paths:
+        pytest.skip(NO_NCCL)
+    assert paths == ["nccl"] * 3
