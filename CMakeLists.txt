@@ -18,6 +18,8 @@ function(add_native_library name source)
 endfunction()
 
 add_native_library(control csrc/host/control.cpp)
+add_native_library(queue csrc/host/queue.cpp)
+target_link_libraries(queue PRIVATE ${CMAKE_DL_LIBS})
 add_native_library(kernels_baseline csrc/cpu_entry.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_native_library(kernels_avx2 csrc/cpu_entry.cpp -mavx2 -mf16c -mtune=haswell)

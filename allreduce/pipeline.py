@@ -14,10 +14,9 @@ from allreduce.group.mpi import Group
 from allreduce.group.signatures import make_header
 from allreduce.group.world import find_communicator
 from allreduce.options import Options, max_blocks_from_environment
-from allreduce.paths.plan import Plan
 from allreduce.paths.select import Choice
 from allreduce.planner import Planner
-from allreduce.rank import HURRY_SECONDS, Rank
+from allreduce.rank import HURRY_SECONDS, Rank, RefusalError
 
 Array = TypeVar("Array")
 Result = TypeVar("Result")
@@ -57,6 +56,7 @@ class Pipeline:
         self._planner = Planner(self._parts)
         self._place = (group.rank, group.size)
         self._device: int | str = self._parts.gpu.index if self._parts.gpu else "cpu"
+        self._abort_word = self._parts.monitor.control.abort_word
         self._lock = threading.RLock()
         self._is_open = True
         self._in_call = False
@@ -147,70 +147,43 @@ class Pipeline:
     def _collective(self, call: Callable[..., Result], *arguments: Any) -> Result:
         """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
         with self._lock:
-            self._require_open()
-            self._require_no_call()
-            monitor = self._parts.monitor
-            if monitor.control.abort_word.value:
-                monitor.check()
+            if self._in_call or not self._is_open or self._abort_word.value:
+                self._require_open()
+                self._require_no_call()
+                self._parts.monitor.check()
             self._in_call = True
             try:
                 return call(*arguments)
-            except _RefusedError as refusal:
+            except RefusalError as refusal:
                 reason = refusal.reason
             except BaseException as error:
                 self._parts.fail_with(error)
                 raise
             finally:
                 self._in_call = False
-            raise reason
-
-    def _refuse(self, reason: Exception) -> "_RefusedError":
-        self._parts.ledger.refuse()
-        return _RefusedError(reason)
+            try:
+                raise reason
+            finally:
+                del reason  # Else a cycle through its traceback would keep the arguments alive.
 
     def _allreduce(self, x: Any, op: str, path: str | None, stream: Any) -> None:
         parts = self._parts
         try:
             library = arrays.library_of(x)
             address, form = library.inspect(x)
-            array, plan = self._planner.prepare(form, op, path)
-            if stream is None:
-                handle = 0 if array.gpu is None else library.current_stream(array.gpu)
-            elif array.gpu is None:
-                raise ValueError("a stream was given, but the array is on the CPU")
-            else:
-                handle = arrays.stream_handle(stream)
+            gpu, submit = self._planner.prepare(form, op, path)
+            chosen = current = 0 if gpu is None else library.current_stream(gpu)
+            if stream is not None:
+                if gpu is None:
+                    raise ValueError("a stream was given, but the array is on the CPU")
+                chosen = arrays.stream_handle(stream)
         except Exception as error:
-            raise self._refuse(error) from None
-
-        if array.gpu is None:
-            plan.run(address, 0, self._announce(plan))
-            if parts.monitor.control.abort_word.value:
-                parts.monitor.check()
-            return
-        streams = parts.streams
-        assert streams is not None
-        with streams.context:
-            if not streams.is_capturing(handle):
-                alike = self._announce(plan)
-                streams.follow(handle)
-                plan.run(address, handle, alike)
-                streams.record(handle, None if stream is None else x)
-            elif plan.capturable:
-                plan.run(address, handle, self._announce(plan, captured=True))
-            else:
-                raise self._refuse(ValueError("the mpi path cannot be captured in a CUDA graph"))
-
-    def _announce(self, plan: Plan, captured: bool = False) -> bool:
-        """Enter a call in the ledger. Return whether all ranks are known to have its header."""
-        ledger = self._parts.ledger
-        if not plan.checks_itself and self._parts.check:
-            return ledger.meet(plan.header)
-        if ledger.refusals:
-            ledger.settle()
-        if ledger.audits and not captured:
-            ledger.post(plan.header)
-        return False
+            raise parts.refuse(error) from None
+        if parts.ledger.refusals:
+            parts.ledger.settle()
+        submit(address, chosen)
+        if chosen != current and self.size > 1:
+            parts.streams.keep_until_done(x, chosen)
 
     def _empty(self, shape: Any, dtype: Any, like: Any) -> Any:
         try:
@@ -223,13 +196,13 @@ class Pipeline:
             else:
                 library, gpu = arrays.NUMPY, None
         except Exception as error:
-            raise self._refuse(error) from None
+            raise self._parts.refuse(error) from None
         count, on_gpu = math.prod(extents), gpu is not None
         self._meet(make_header("empty", count=count, dtype=name, on_gpu=on_gpu))
         try:
             buffer = self._parts.allocate(max(count, 1) * arrays.DTYPES[name].itemsize, on_gpu)
         except SetupError as error:
-            raise _RefusedError(error) from None  # On every rank, so they are still in step.
+            raise RefusalError(error) from None  # On every rank, so they are still in step.
         return library.wrap(buffer, extents, name)
 
     def _synchronize(self) -> None:
@@ -266,7 +239,7 @@ class Pipeline:
         self._is_open = False
         exiting.forget(self._leave)
         parts = self._parts
-        del self._parts, self._planner
+        del self._parts, self._planner, self._abort_word
         parts.release(reason)
 
     def _require_open(self) -> None:
@@ -282,13 +255,6 @@ def parts_of(pipe: Pipeline) -> Rank:
     """For the package's own tools and tests, which need more than the public interface."""
     pipe._require_open()
     return pipe._parts
-
-
-class _RefusedError(Exception):
-    """Carries an error that left the pipeline usable, past the handler that would fail it."""
-
-    def __init__(self, reason: Exception) -> None:
-        self.reason = reason
 
 
 def _extents(shape: Any) -> tuple[int, ...]:

@@ -39,6 +39,13 @@ logger = logging.getLogger("allreduce")
 HURRY_SECONDS = 1.0
 
 
+class RefusalError(Exception):
+    """Carries an error that left the pipeline usable, past the handler that would fail it."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
+
+
 class Rank:
     def __init__(self, group: Group, options: Options) -> None:
         """Collective. Raises SetupError on every rank, or on none."""
@@ -60,7 +67,7 @@ class Rank:
         )
         self.workspaces: dict[str, Workspace] = {}
         self.heaps: dict[str, SymmetricHeap] = {}
-        self.streams: StreamOrder | None = None
+        self._streams: StreamOrder | None = None
         self.nccl: NcclLink | None = None
         self._watchdog = Watchdog(self.monitor, self.ledger)
         group.wait = self.monitor.wait
@@ -73,6 +80,11 @@ class Rank:
             if isinstance(error, AllreduceError) and not isinstance(error, SetupError):
                 raise SetupError(f"set-up failed: {error}", error.ranks) from error
             raise
+
+    @property
+    def streams(self) -> "StreamOrder":
+        assert self._streams is not None, "only a job in which every rank has a GPU has streams"
+        return self._streams
 
     @functools.cached_property
     def mpi_buffers(self) -> MpiBuffers:
@@ -94,9 +106,13 @@ class Rank:
 
     def finish_stream(self, stream: int) -> None:
         streams = self.streams
-        assert streams is not None
         becomes_true(lambda: self.monitor.fault() or streams.is_stream_idle(stream), math.inf)
         self.monitor.check()
+
+    def refuse(self, reason: Exception) -> RefusalError:
+        """Let peers know that a call had bad arguments, and return what to raise."""
+        self.ledger.refuse()
+        return RefusalError(reason)
 
     def fail_because(self, reason: str) -> None:
         """Fail the pipeline for a reason of this rank's own, such as "raised KeyError"."""
@@ -146,17 +162,18 @@ class Rank:
             workspace.region.detach()
         for heap in self.heaps.values():
             heap.detach()
-        if self.streams:
-            self.streams.close()
+        if self._streams:
+            self._streams.close()
 
     def _idleness(self) -> Callable[[], bool]:
         """Return a test of whether the calls queued so far have ended."""
-        if self.streams is None:
+        streams = self._streams
+        if streams is None:
             return lambda: True
-        if not self.streams.has_captured:
-            return self.streams.is_idle
-        errand = Errand(self.streams.finish_replays)
-        return lambda: errand.is_done() and errand.result() is None
+        if not streams.has_captured:
+            return streams.is_idle
+        errand = Errand(streams.finish_replays)
+        return lambda: errand.is_done() and errand.result() is None and streams.is_idle()
 
     def _set_up_cpu(self) -> None:
         if self.group.size > 1 and not kernel_obstacle(self.topology, on_gpu=False):
@@ -170,7 +187,7 @@ class Rank:
             return
         from allreduce.devices.streams import StreamOrder
 
-        self.streams = StreamOrder(gpu.context)
+        self._streams = StreamOrder(gpu.context, control.own_log)
         self._pinned_control = group.together(
             lambda: gpu.pin(control.memory, control.address, control.gpu_visible_bytes)
         )

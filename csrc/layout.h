@@ -145,4 +145,21 @@ struct Call {
   u64 token;  // What `probe` writes; for `mark`, whether NCCL is being entered.
 };
 
+// A GPU kernel, ready to launch.
+struct Launch {
+  u8* config;  // A CUlaunchConfig.
+  u8* function;
+  Call* call;
+};
+
+// The order of a pipeline's GPU calls.
+struct Queue {
+  u8* context;
+  u8* last_call;  // An event, recorded after each eager call.
+  u8* last_stream;
+  Log* log;
+  u32 is_capturing;  // Of the latest call's stream.
+  u32 has_captured;
+};
+
 }  // namespace allreduce

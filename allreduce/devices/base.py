@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from allreduce.arrays import ArrayInfo
+from allreduce.devices.layout import MAX_AXES
+
 # Starts a kernel on a stream, with its `Call` as it is then. The CPU runs it to its end.
 Launch = Callable[[int], None]
 
@@ -24,6 +27,15 @@ class Grid(NamedTuple):
     @property
     def teams(self) -> int:
         return self.blocks * self.teams_per_block
+
+
+def describe_array(call: Any, array: ArrayInfo) -> None:
+    """Write an array's count and strides into a kernel's parameter."""
+    if len(array.axes) > MAX_AXES:
+        raise ValueError(f"the array has more than {MAX_AXES} strided axes; pass a copy")
+    call.array.count = array.count
+    call.array.axis_count = len(array.axes)
+    call.array.axes[: len(array.axes)] = array.axes
 
 
 class Memory(Protocol):

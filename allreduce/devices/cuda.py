@@ -7,9 +7,9 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from allreduce.devices import compiler, layout
+from allreduce.devices import compiler, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
-from allreduce.devices.driver import Context, CudaError, checked
+from allreduce.devices.driver import Context, CudaError, checked, raise_error
 from allreduce.errors import SetupError
 
 # Smaller allocations share a page with others, which a handle would expose as well.
@@ -59,6 +59,26 @@ class PinnedMemory:
                 self.address = int(checked(cu.cuMemHostGetDevicePointer(host_address, 0)))
         except CudaError as error:
             raise SetupError(f"cannot page-lock {nbytes:,} bytes of memory: {error}") from None
+
+
+class GpuLaunch:
+    """A kernel with its grid and its parameter."""
+
+    def __init__(self, config: Any, function: Any, call: Any) -> None:
+        self._config, self._call, self._stream = config, call, 0
+        self._launch = layout.Launch(config.getPtr(), int(function), ctypes.addressof(call))
+        self._address = ctypes.addressof(self._launch)
+
+    def on(self, stream: int) -> int:
+        """Choose the stream, and return the address of the `Launch` for native code."""
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        return self._address
+
+    def __call__(self, stream: int) -> None:
+        """This needs the context to be current."""
+        if status := native.queue().launch_kernel(self.on(stream)):
+            raise_error(status)
 
 
 class Gpu:
@@ -127,8 +147,7 @@ class Gpu:
         self.run(lambda stream: checked(cu.cuMemcpyDtoHAsync(target, address, nbytes, stream)))
         return copy.raw
 
-    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
-        """The launch needs the context to be current."""
+    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> GpuLaunch:
         function = self.load(spec)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
@@ -140,13 +159,7 @@ class Gpu:
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        parameters = (ctypes.POINTER(type(call)) * 1)(ctypes.pointer(call))
-
-        def launch(stream: int) -> None:
-            config.hStream = stream
-            checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
-
-        return launch
+        return GpuLaunch(config, function, call)
 
     def run(self, launch: Launch) -> None:
         with self.context.aside():

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
@@ -16,9 +16,13 @@ class CudaError(AllreduceError):
 def checked(result: tuple[Any, ...]) -> Any:
     """Return the value of a driver call, or raise its error."""
     if result[0]:
-        name, meaning = cu.cuGetErrorName(result[0])[1], cu.cuGetErrorString(result[0])[1]
-        raise CudaError(f"{name.decode()}: {meaning.decode()}")
+        raise_error(result[0])
     return result[-1]
+
+
+def raise_error(status: int) -> NoReturn:
+    code = cu.CUresult(status)
+    raise CudaError(f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}")
 
 
 class Context:
@@ -28,10 +32,10 @@ class Context:
     """
 
     def __init__(self, device: Any) -> None:
-        self._handle = checked(cu.cuDevicePrimaryCtxRetain(device))
+        self.handle = int(checked(cu.cuDevicePrimaryCtxRetain(device)))
 
     def __enter__(self) -> None:
-        checked(cu.cuCtxPushCurrent(self._handle))
+        checked(cu.cuCtxPushCurrent(self.handle))
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()

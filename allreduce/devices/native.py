@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-from ctypes import c_bool, c_char_p, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from allreduce.devices.files import installed
 
 
-def _load(name: str, **functions: tuple[Any, ...]) -> ctypes.PyDLL:
+def _load(name: str, *, keeps_gil: bool, **functions: tuple[Any, ...]) -> ctypes.CDLL:
     """Load a library, given each function's result type and argument types."""
-    # A PyDLL keeps the GIL, which is quicker for short calls; `run_kernel` lets go of it itself.
-    library = ctypes.PyDLL(str(installed("lib") / f"lib{name}.so"))
+    library = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(str(installed("lib") / f"lib{name}.so"))
     for function, (result, *arguments) in functions.items():
         getattr(library, function).restype = result
         getattr(library, function).argtypes = arguments
@@ -19,9 +18,10 @@ def _load(name: str, **functions: tuple[Any, ...]) -> ctypes.PyDLL:
 
 
 @functools.cache
-def control() -> ctypes.PyDLL:
+def control() -> ctypes.CDLL:
     return _load(
         "control",
+        keeps_gil=True,
         read_flag=(c_uint32, c_void_p),
         write_flag=(None, c_void_p, c_uint32),
         log_post=(c_uint64, c_void_p, c_char_p),
@@ -32,14 +32,27 @@ def control() -> ctypes.PyDLL:
     )
 
 
+@functools.cache
+def queue() -> ctypes.CDLL:
+    return _load(
+        "queue",
+        keeps_gil=False,  # A launch blocks while the stream is full, and the watchdog must run.
+        queue_enter=(c_int, c_void_p, c_void_p),
+        queue_leave=(c_int, c_void_p, c_void_p),
+        launch_kernel=(c_int, c_void_p),
+        queue_kernel=(c_int, c_void_p, c_void_p, c_void_p),
+    )
+
+
 def best_instruction_set() -> str:
     return "avx2" if control().has_avx2() else "baseline"
 
 
 @functools.cache
-def kernels(instruction_set: str) -> ctypes.PyDLL:
+def kernels(instruction_set: str) -> ctypes.CDLL:
     return _load(
         f"kernels_{instruction_set}",
+        keeps_gil=True,  # `run_kernel` lets go of it itself, and takes it to look for signals.
         find_kernel=(c_void_p, c_uint8, c_uint8, c_uint8),
         run_kernel=(None, c_void_p, c_void_p),
     )

@@ -1,70 +1,83 @@
 """Keeps a pipeline's eager GPU calls in host order, whichever streams they are queued on."""
 
+import contextlib
+import ctypes
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from allreduce.devices.driver import Context, checked
-
-_PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
+from allreduce.devices import layout, native
+from allreduce.devices.cuda import GpuLaunch
+from allreduce.devices.driver import Context, checked, raise_error
 
 
 class StreamOrder:
-    """`is_capturing`, `follow` and `record` need the context to be current."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self._last_stream: int | None = None
+    def __init__(self, context: Context, log: int) -> None:
+        """`log` is the address of this rank's log of calls."""
+        self._context = context
         self._borrowed: deque[tuple[Any, object]] = deque()
         self._spare_events: list[Any] = []
-        self.has_captured = False
         with context.aside():
             self._last_call = _new_event()
+        self._queue = layout.Queue(context=context.handle, last_call=int(self._last_call), log=log)
+        self._queue_address = ctypes.addressof(self._queue)
+        self._native = native.queue()
 
-    def is_capturing(self, stream: int) -> bool:
-        capturing = bool(checked(cu.cuStreamIsCapturing(stream)))
-        self.has_captured |= capturing
-        return capturing
+    @property
+    def has_captured(self) -> bool:
+        return bool(self._queue.has_captured)
 
-    def follow(self, stream: int) -> None:
-        """Order what is next queued on `stream` after the last call."""
-        if stream != self._last_stream or stream == _PER_THREAD_STREAM:
-            checked(cu.cuStreamWaitEvent(stream, self._last_call, 0))
-            self._last_stream = stream
+    def queue_kernel(self, launch: GpuLaunch, stream: int) -> None:
+        """Queue a call that is one kernel, and log it unless it is being captured."""
+        if status := self._native.queue_kernel(self._queue_address, launch.on(stream), stream):
+            raise_error(status)
 
-    def record(self, stream: int, borrowed: object = None) -> None:
-        """Note the end of a call, and keep the array `borrowed` alive until then.
+    @contextlib.contextmanager
+    def queue_call(self, stream: int) -> Iterator[bool]:
+        """Make one call of whatever is queued inside. Yields whether the stream is capturing."""
+        with self._context:
+            if status := self._native.queue_enter(self._queue_address, stream):
+                raise_error(status)
+            try:
+                yield bool(self._queue.is_capturing)
+            finally:
+                status = self._native.queue_leave(self._queue_address, stream)
+            if status:
+                raise_error(status)
+
+    def keep_until_done(self, array: object, stream: int) -> None:
+        """Keep the array of the call just queued alive until that call has ended.
 
         An allocator reuses memory in the order of the array's own stream, and knows of no other.
         """
-        checked(cu.cuEventRecord(self._last_call, stream))
-        if self._borrowed or borrowed is not None:
-            with self.context.aside():
-                self._return_borrowed()
-                if borrowed is not None:
-                    event = self._spare_events.pop() if self._spare_events else _new_event()
-                    checked(cu.cuEventRecord(event, stream))
-                    self._borrowed.append((event, borrowed))
+        if self._queue.is_capturing:
+            return
+        with self._context.aside():
+            self._return_borrowed()
+            event = self._spare_events.pop() if self._spare_events else _new_event()
+            checked(cu.cuEventRecord(event, stream))
+            self._borrowed.append((event, array))
 
     def is_idle(self) -> bool:
         """Whether every eager call has ended."""
-        with self.context.aside():
+        with self._context.aside():
             idle = _has_passed(self._last_call)
             self._return_borrowed()
         return idle
 
     def is_stream_idle(self, stream: int) -> bool:
-        with self.context.aside():
+        with self._context.aside():
             return _is_ready(cu.cuStreamQuery(stream))
 
     def finish_replays(self) -> None:
         """Block until the GPU is idle: graphs may be replaying on streams that we never saw."""
-        with self.context:
+        with self._context:
             checked(cu.cuCtxSynchronize())
 
     def close(self) -> None:
-        with self.context.aside():
+        with self._context.aside():
             for event in (self._last_call, *self._spare_events, *dict(self._borrowed)):
                 cu.cuEventDestroy(event)
         self._borrowed.clear()

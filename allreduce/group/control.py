@@ -39,6 +39,10 @@ class ControlBlock:
         self.statuses = (layout.Status * len(ranks)).from_address(self.address + STATUSES_OFFSET)
         self.logs = (layout.Log * len(ranks)).from_address(self.address + self.gpu_visible_bytes)
 
+    @property
+    def own_log(self) -> int:
+        return ctypes.addressof(self.logs[self.place])
+
     def is_aborted(self) -> bool:
         return bool(self._native.read_flag(self.address))
 

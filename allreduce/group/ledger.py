@@ -3,7 +3,6 @@
 `post` adds a call and does not wait. `meet` waits until every rank has posted it, and compares.
 """
 
-import ctypes
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -78,9 +77,8 @@ class SharedLedger(Ledger):
 
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(monitor)
-        self._control = control = monitor.control
-        own_log = ctypes.c_void_p(ctypes.addressof(control.logs[control.place]))
-        self.post = functools.partial(native.control().log_post, own_log)
+        self._control = monitor.control
+        self.post = functools.partial(native.control().log_post, monitor.control.own_log)
         self._audited = 0
 
     def close(self) -> None:

@@ -2,18 +2,14 @@
 
 from allreduce.arrays import ArrayInfo
 from allreduce.devices import layout
-from allreduce.devices.base import KernelSpec
+from allreduce.devices.base import KernelSpec, describe_array
 from allreduce.group.signatures import make_header
-from allreduce.paths.plan import describe_array
 from allreduce.paths.tiling import choose_tiling
 from allreduce.transport.heap import SymmetricHeap
 from allreduce.transport.workspace import Workspace
 
 
 class KernelPlan:
-    checks_itself = True
-    capturable = True
-
     def __init__(
         self, array: ArrayInfo, op: str, path: str, workspace: Workspace, heap: SymmetricHeap
     ) -> None:
@@ -39,12 +35,12 @@ class KernelPlan:
         self._nbytes = array.nbytes
         dense = is_packed and array.nbytes % device.pack_bytes == 0
         spec = KernelSpec(tiling.kernel, array.dtype, op, geometry.ranks, dense)
-        self._launch = device.prepare(spec, tiling.grid, call)
+        self.launch = device.prepare(spec, tiling.grid, call)
 
-    def run(self, address: int, stream: int, alike: bool) -> None:
+    def aim(self, address: int) -> None:
+        """Point the next launch at the array at `address`."""
         self._array.base = address
         if self._heap is not None:
             location, twins = self._heap.locate(address, self._nbytes) or (0, [])
             self._call.header.location = location
             self._call.peer_arrays[: len(twins)] = twins
-        self._launch(stream)

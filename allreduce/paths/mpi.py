@@ -38,9 +38,6 @@ class MpiBuffers:
 
 
 class MpiPlan:
-    checks_itself = False
-    capturable = False
-
     def __init__(
         self,
         array: ArrayInfo,
@@ -64,7 +61,7 @@ class MpiPlan:
         self._fold = Stager(cpu, "fold", array, op, group.size)
         self._unstage = Stager(gpu or cpu, "unstage", array, op, group.size)
 
-    def run(self, address: int, stream: int, alike: bool) -> None:
+    def run(self, address: int, stream: int) -> None:
         ranks = self._group.size
         for offset, slice_bytes in sliced_chunks(self._nbytes, BUFFER_BYTES, ranks):
             self._stage(stream, address, offset, self._staged, ranks * slice_bytes)

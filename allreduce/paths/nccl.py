@@ -9,9 +9,6 @@ _DIVIDE_BYTES = 1 << 32  # A staging kernel counts packs in 32 bits.
 
 
 class NcclPlan:
-    checks_itself = False
-    capturable = True
-
     def __init__(self, array: ArrayInfo, op: str, arithmetic: str, link: NcclLink) -> None:
         self.header = make_header(
             "allreduce",
@@ -39,6 +36,7 @@ class NcclPlan:
         self._divide = stager("divide") if arithmetic == "native" and op == "avg" else None
 
     def run(self, address: int, stream: int, alike: bool) -> None:
+        """`alike`: every rank is known to have this very header."""
         link, array = self._link, self._array
         link.connect()
         link.mark(stream, entering=True)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from allreduce.arrays import ArrayInfo
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec
-from allreduce.paths.plan import describe_array
+from allreduce.devices.base import Device, Grid, KernelSpec, describe_array
 
 # Staged lengths are padded to whole packs, on either kind of device.
 UNIT_BYTES = max(layout.CPU_PACK_BYTES, layout.GPU_PACK_BYTES)

@@ -5,15 +5,15 @@
 
 namespace allreduce {
 
-INLINE i64 element_offset(const Array& array, u64 index) {
+OUTLINE i64 offset_in(const Array& array, u64 element) {
   const u32 slowest = array.axis_count - 1;
   i64 offset = 0;
   NO_UNROLL
   for (u32 i = 0; i < slowest; ++i) {
-    offset += i64(index % array.axes[i].extent) * array.axes[i].stride;
-    index /= array.axes[i].extent;
+    offset += i64(element % array.axes[i].extent) * array.axes[i].stride;
+    element /= array.axes[i].extent;
   }
-  return offset + i64(index) * array.axes[slowest].stride;
+  return offset + i64(element) * array.axes[slowest].stride;
 }
 
 // How many of an array's `packs` lie at or after `first`, as far as a 32-bit index reaches.
@@ -64,38 +64,61 @@ class StridedView {
 
   INLINE Pack load(u32 index) const {
     if (index < whole_packs_) return load_streaming(base_ + (first_ + index) * sizeof(Pack));
-    return gather(array_, base_, first_ + index);
+    const Run run = run_at(index);
+    return run.count ? gather(base_, run) : Pack{};
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
-    if (index < whole_packs_) {
-      store_streaming(base_ + (first_ + index) * sizeof(Pack), pack);
-    } else {
-      scatter(array_, base_, first_ + index, pack);
-    }
+    if (index < whole_packs_) return store_streaming(base_ + (first_ + index) * sizeof(Pack), pack);
+    const Run run = run_at(index);
+    if (run.count) scatter(base_, run, pack);
   }
 
  private:
   static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
   using Elements = Several<Bits, kElements>;
 
-  static OUTLINE Pack gather(const Array& array, const u8* base, u64 index) {
-    Elements elements{};
-    UNROLL
-    for (int i = 0; i < kElements; ++i) {
-      if (index * kElements + i >= array.count) break;
-      elements[i] = read<Bits>(base + element_offset(array, index * kElements + i));
+  // The elements of one pack. With one axis nothing is read through `array`: on the GPU, reading a
+  // kernel's parameter through a pointer is as slow as reading memory.
+  struct Run {
+    u64 first;
+    i64 stride;
+    const Array* array;  // Null for one axis.
+    u32 count;
+
+    // Calls `visit(i, offset)` for each element. The two loops keep the common one short.
+    template <class Visit>
+    INLINE void for_each(Visit visit) const {
+      if (array == nullptr) {
+        UNROLL
+        for (u32 i = 0; i < kElements; ++i) {
+          if (i < count) visit(i, i64(first + i) * stride);
+        }
+      } else {
+        UNROLL
+        for (u32 i = 0; i < kElements; ++i) {
+          if (i < count) visit(i, offset_in(*array, first + i));
+        }
+      }
     }
+  };
+
+  INLINE Run run_at(u32 index) const {
+    const u64 first = (first_ + index) * kElements;
+    const u64 left = first < array_.count ? array_.count - first : 0;
+    return {first, array_.axes[0].stride, array_.axis_count == 1 ? nullptr : &array_,
+            u32(left < kElements ? left : kElements)};
+  }
+
+  static OUTLINE Pack gather(const u8* base, Run run) {
+    Elements elements{};
+    run.for_each([&](u32 i, i64 offset) { elements[i] = read<Bits>(base + offset); });
     return bit_cast<Pack>(elements);
   }
 
-  static OUTLINE void scatter(const Array& array, u8* base, u64 index, Pack pack) {
+  static OUTLINE void scatter(u8* base, Run run, Pack pack) {
     const Elements elements = bit_cast<Elements>(pack);
-    UNROLL
-    for (int i = 0; i < kElements; ++i) {
-      if (index * kElements + i >= array.count) break;
-      write(base + element_offset(array, index * kElements + i), elements[i]);
-    }
+    run.for_each([&](u32 i, i64 offset) { write(base + offset, elements[i]); });
   }
 
   const Array& array_;

@@ -1,4 +1,5 @@
 // Two ways for every rank to hand a slice to every other: `send`, `deliver`, then `receive`.
+// The step that answers one is `reply`, `deliver`, then `receive_replies`.
 //
 // Steps alternate between two banks of slots. Two suffice: a rank sends step n+2 only after it has
 // received step n+1, which each peer sent after it had read step n. So the first step may leave
@@ -74,6 +75,9 @@ struct StampedMailbox {
     });
   }
 
+  INLINE void reply(int peer, u32 index, const Pack& pack) const { send(peer, index, pack); }
+  INLINE void receive_replies(u32 index, PeerPacks& packs) const { receive(index, packs); }
+
   // Whether what `receive` gave may be used.
   INLINE bool intact() const { return channel.healthy(); }
 
@@ -85,13 +89,14 @@ struct StampedMailbox {
 };
 
 // Plain data, then one released flag for the whole slice. For large messages.
+// Questions use bank 0 and replies bank 1, or the very slots of their questions.
 struct FlaggedMailbox {
   Channel& channel;
 
   static constexpr int unroll(int packs) { return unroll_for(packs); }
 
   INLINE void send(int peer, u32 index, const Pack& pack) const {
-    store_slot(channel.flagged_slot(peer, (channel.step() + 1) % 2, channel.rank, index), pack);
+    store_slot(question(channel.rank, peer, index), pack);
   }
 
   INLINE bool deliver() const {
@@ -101,12 +106,29 @@ struct FlaggedMailbox {
 
   INLINE void receive(u32 index, PeerPacks& packs) const {
     for_peers(channel, [&](int number, int peer) {
-      packs[number] =
-          load_slot(channel.flagged_slot(channel.rank, channel.step() % 2, peer, index));
+      packs[number] = load_slot(question(peer, channel.rank, index));
+    });
+  }
+
+  INLINE void reply(int peer, u32 index, const Pack& pack) const {
+    store_slot(answer(channel.rank, peer, index), pack);
+  }
+
+  INLINE void receive_replies(u32 index, PeerPacks& packs) const {
+    for_peers(channel, [&](int number, int peer) {
+      packs[number] = load_slot(answer(peer, channel.rank, index));
     });
   }
 
   INLINE bool intact() const { return true; }
+
+  INLINE Pack* question(int from, int to, u32 index) const {
+    return channel.flagged_slot(to, 0, from, index);
+  }
+
+  INLINE Pack* answer(int from, int to, u32 index) const {
+    return kReplyInPlace ? question(to, from, index) : channel.flagged_slot(to, 1, from, index);
+  }
 };
 
 // Reduces the slice at `first` in `tile` with those that peers have delivered, writes the result

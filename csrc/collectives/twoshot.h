@@ -31,12 +31,13 @@ INLINE void twoshot_staged(Channel& channel) {
 
     reduce_delivered<Reduction>(
         mailbox, tile, slice_of(channel.rank), [&](u32 index, const Pack& result) {
-          for_peers(channel, [&](int, int peer) { mailbox.send(peer, index, result); });
+          for_peers(channel, [&](int, int peer) { mailbox.reply(peer, index, result); });
         });
     if (!mailbox.deliver()) return;
 
     transfer<PeerPacks, Mailbox::unroll(kPeerCapacity)>(
-        call.slice_packs, [&](u32 index, PeerPacks& packs) { mailbox.receive(index, packs); },
+        call.slice_packs,
+        [&](u32 index, PeerPacks& packs) { mailbox.receive_replies(index, packs); },
         [&](u32 index, const PeerPacks& packs) {
           if (!mailbox.intact()) return;
           for_peers(channel, [&](int number, int peer) {

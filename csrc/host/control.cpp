@@ -1,11 +1,8 @@
 // What Python cannot do to the control block by itself: read and write it in a defined order.
-#include "platform/platform.h"
+#include "host/log.h"
 
 namespace allreduce {
 namespace {
-
-constexpr int kEntryWords = sizeof(Header) / sizeof(u64);
-static_assert(sizeof(LogEntry::header) == sizeof(Header));
 
 // Such calls are left to compare their own headers on the GPU.
 bool is_gpu_kernel(const Signature& signature) {
@@ -25,29 +22,12 @@ extern "C" void write_flag(u32* flag, u32 value) {
   store_release(flag, value);
 }
 
-// Appends a call to this rank's log, and returns its number, counted from 1.
 extern "C" u64 log_post(Log* log, const u8* header) {
-  const u64 number = log->posted + 1;
-  LogEntry& entry = log->entries[number % kLogEntries];
-  store_word(&entry.number, 0);
-  for (int i = 0; i < kEntryWords; ++i) {
-    store_word(&entry.header[i], read<u64>(header + i * sizeof(u64)));
-  }
-  store_word(&entry.number, number);
-  store_word(&log->posted, number);
-  return number;
+  return append(*log, header);
 }
 
-// False if the call is not logged yet, or so long ago that its entry has been reused.
 extern "C" bool log_read(const Log* log, u64 number, Header* header) {
-  const LogEntry& entry = log->entries[number % kLogEntries];
-  if (load_word(&entry.number) != number) return false;
-  Several<u64, kEntryWords> words;
-  for (int i = 0; i < kEntryWords; ++i) {
-    words[i] = load_word(&entry.header[i]);
-  }
-  *header = bit_cast<Header>(words);
-  return load_word(&entry.number) == number;
+  return look_up(*log, number, *header);
 }
 
 // How many calls every rank has logged.
@@ -66,9 +46,9 @@ extern "C" u64 log_find_mismatch(const Log* logs, u32 ranks, u64 first, u64 last
   if (last >= first + kLogEntries) first = last - kLogEntries + 1;
   for (u64 number = first; number <= last; ++number) {
     Header lowest, other;
-    if (!log_read(logs, number, &lowest)) continue;
+    if (!look_up(logs[0], number, lowest)) continue;
     for (u32 rank = 1; rank < ranks; ++rank) {
-      if (!log_read(logs + rank, number, &other)) continue;
+      if (!look_up(logs[rank], number, other)) continue;
       if (memcmp(&lowest.signature, &other.signature, sizeof(Signature)) == 0) continue;
       if (with_gpu_kernels || !is_gpu_kernel(lowest.signature) || !is_gpu_kernel(other.signature)) {
         return number;

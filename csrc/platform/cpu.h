@@ -74,6 +74,8 @@ struct Vector {
 using Pack = Vector<u32>;
 
 constexpr int kPackAlignment = 1;
+// A reply that overwrites its question moves half as many cache lines between cores.
+constexpr bool kReplyInPlace = true;
 
 template <class Value>
 INLINE Value read(const void* address) {

@@ -85,6 +85,8 @@ struct alignas(kGpuPackBytes) Vector : Several<Number, kGpuPackBytes / sizeof(Nu
 using Pack = Vector<u32>;
 
 constexpr int kPackAlignment = sizeof(Pack);
+// Links between GPUs carry writes better than reads, so a reply is written to its reader's memory.
+constexpr bool kReplyInPlace = false;
 
 template <class Value>
 INLINE Value read(const void* address) {

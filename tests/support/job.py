@@ -13,7 +13,7 @@ from pathlib import Path
 from allreduce.cli.mpirun import find_launcher
 
 TESTS = Path(__file__).parents[1]
-DEADLINE = 120
+DEADLINE = int(os.environ.get("TEST_DEADLINE", "120"))  # Seconds, for anything a test starts.
 DIED = "died"
 
 # NCCL must stay on loopback, and eight ranks need not start a BLAS pool each.

@@ -1,0 +1,79 @@
+// Queues GPU calls in host order. It is native because an eager call needs five driver calls, and
+// from Python they would cost more than the kernel. Every function returns a CUresult.
+#include <dlfcn.h>
+
+#include "host/log.h"
+
+namespace allreduce {
+namespace {
+
+// Found at run time, so that the package builds and loads on machines without CUDA.
+template <class... Parameters>
+auto driver_function(const char* name) {
+  void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  return reinterpret_cast<int (*)(Parameters...)>(dlsym(driver, name));
+}
+
+using Handle = u8*;
+
+struct Driver {
+  int (*current_context)(Handle*) = driver_function<Handle*>("cuCtxGetCurrent");
+  int (*push_context)(Handle) = driver_function<Handle>("cuCtxPushCurrent_v2");
+  int (*pop_context)(Handle*) = driver_function<Handle*>("cuCtxPopCurrent_v2");
+  int (*is_capturing)(Handle, u32*) = driver_function<Handle, u32*>("cuStreamIsCapturing");
+  int (*wait)(Handle, Handle, u32) = driver_function<Handle, Handle, u32>("cuStreamWaitEvent");
+  int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
+  int (*launch)(Handle, Handle, void*,
+                void*) = driver_function<Handle, Handle, void*, void*>("cuLaunchKernelEx");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+// One handle that means another stream in each thread.
+bool is_per_thread(Handle stream) {
+  return reinterpret_cast<u64>(stream) == 2;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// These three need the context to be current.
+
+// Finds out whether `stream` is capturing; if not, orders it after the last call.
+extern "C" int queue_enter(Queue* queue, Handle stream) {
+  if (const int error = driver().is_capturing(stream, &queue->is_capturing)) return error;
+  queue->has_captured |= queue->is_capturing;
+  if (queue->is_capturing || (stream == queue->last_stream && !is_per_thread(stream))) return 0;
+  queue->last_stream = stream;
+  return driver().wait(stream, queue->last_call, 0);
+}
+
+extern "C" int queue_leave(Queue* queue, Handle stream) {
+  return queue->is_capturing ? 0 : driver().record(queue->last_call, stream);
+}
+
+extern "C" int launch_kernel(Launch* launch) {
+  return driver().launch(launch->config, launch->function, &launch->call, nullptr);
+}
+
+// A whole call of one kernel, which leaves the caller's context as it was.
+extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
+  Handle callers = nullptr;
+  driver().current_context(&callers);
+  const bool switches = callers != queue->context;
+  if (const int error = switches ? driver().push_context(queue->context) : 0) return error;
+  int error = queue_enter(queue, stream);
+  if (!error && !queue->is_capturing) append(*queue->log, &launch->call->header);
+  if (!error) error = launch_kernel(launch);
+  if (!error) error = queue_leave(queue, stream);
+  if (switches) driver().pop_context(&callers);
+  return error;
+}
+
+#pragma GCC visibility pop
+
+}  // namespace allreduce
