@@ -134,7 +134,6 @@ struct Call {
   u32 flagged_slot_packs;
   u32 channel_bytes;
   u8* workspaces[kMaxRanks];
-  Array array;
   u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
   u32* abort;
   Status* statuses;
@@ -143,6 +142,7 @@ struct Call {
   u64 offset;
   u64 bytes;
   u64 token;  // What `probe` writes; for `mark`, whether NCCL is being entered.
+  Array array;
 };
 
 // A GPU kernel, ready to launch.

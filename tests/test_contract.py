@@ -12,7 +12,7 @@ from support.ranks import Case
 
 
 def reduce_sizes(pipe, path, dtype, op):
-    # Odd and whole packs, small and large: each takes another kernel or view.
+    # Small and large, in whole packs and not: each takes another kernel or branch.
     large = (1100 << 10 if pipe.device == "cpu" else 5 << 20) // pipe.size
     counts = (5, 4096, large // reference.numpy_dtype(dtype).itemsize // 64 * 64)
     return [Case.random(pipe, count, dtype).reduce(op, path) for count in (*counts, counts[2] + 3)]

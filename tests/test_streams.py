@@ -221,6 +221,25 @@ def test_an_array_on_another_stream_is_kept_until_its_call_ends(job):
     assert job(2).run(drop_the_array_in_flight) == [[7], [7]]
 
 
+def borrow_many_arrays():
+    import cupy
+
+    pipe, stream, pool = kept_pipe("gpu"), new_stream(), cupy.get_default_memory_pool()
+    before, most = pool.used_bytes(), 0
+    for _ in range(100):
+        pipe.allreduce(cupy.empty(1 << 20, cupy.float32), stream=stream)
+        stream.synchronize()
+        most = max(most, pool.used_bytes() - before)
+    pipe.synchronize()
+    return most >> 20, pool.used_bytes() <= before
+
+
+def test_borrowed_arrays_are_given_back(job):
+    for mebibytes, is_all_returned in job(2).run(borrow_many_arrays):
+        assert mebibytes <= 32
+        assert is_all_returned
+
+
 def use_pytorch_streams_and_graphs():
     import torch
 

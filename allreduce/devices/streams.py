@@ -12,11 +12,17 @@ from allreduce.devices import layout, native
 from allreduce.devices.cuda import GpuLaunch
 from allreduce.devices.driver import Context, checked, raise_error
 
+# Borrowed arrays share an event in batches: one each would cost small calls more than their launch.
+_BATCH_ARRAYS = 64
+_BATCH_BYTES = 16 << 20
+
 
 class StreamOrder:
     def __init__(self, context: Context, log: int) -> None:
         """`log` is the address of this rank's log of calls."""
         self._context = context
+        self._batch: dict[int, object] = {}
+        self._batch_bytes = 0
         self._borrowed: deque[tuple[Any, object]] = deque()
         self._spare_events: list[Any] = []
         with context.aside():
@@ -47,24 +53,31 @@ class StreamOrder:
             if status:
                 raise_error(status)
 
-    def keep_until_done(self, array: object, stream: int) -> None:
-        """Keep the array of the call just queued alive until that call has ended.
+    def keep_until_done(self, array: Any, stream: int) -> None:
+        """Keep the array of the call just queued alive at least until that call has ended.
 
         An allocator reuses memory in the order of the array's own stream, and knows of no other.
         """
-        if self._queue.is_capturing:
+        if self._queue.is_capturing or id(array) in self._batch:
+            return
+        self._batch[id(array)] = array
+        self._batch_bytes += array.nbytes
+        if len(self._batch) < _BATCH_ARRAYS and self._batch_bytes < _BATCH_BYTES:
             return
         with self._context.aside():
             self._return_borrowed()
             event = self._spare_events.pop() if self._spare_events else _new_event()
             checked(cu.cuEventRecord(event, stream))
-            self._borrowed.append((event, array))
+        self._borrowed.append((event, self._batch))
+        self._batch, self._batch_bytes = {}, 0
 
     def is_idle(self) -> bool:
         """Whether every eager call has ended."""
         with self._context.aside():
             idle = _has_passed(self._last_call)
             self._return_borrowed()
+        if idle:
+            self._batch, self._batch_bytes = {}, 0
         return idle
 
     def is_stream_idle(self, stream: int) -> bool:

@@ -30,10 +30,9 @@ class KernelPlan:
         describe_array(call, array)
         self._array = call.array
 
-        is_packed = array.contiguous and array.misalignment % device.pack_bytes == 0
-        self._heap = heap if is_packed and tiling.kernel == "twoshot_flagged" else None
+        dense = array.contiguous and array.misalignment % device.pack_bytes == 0
+        self._heap = heap if dense and tiling.kernel == "twoshot_flagged" else None
         self._nbytes = array.nbytes
-        dense = is_packed and array.nbytes % device.pack_bytes == 0
         spec = KernelSpec(tiling.kernel, array.dtype, op, geometry.ranks, dense)
         self.launch = device.prepare(spec, tiling.grid, call)
 

@@ -62,7 +62,7 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     )
     room = _power_of_two_below(slot_pair - 2 * stamped)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
-    ring = min(room, _GPU_RING_SLICE_BYTES)
+    ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
     return Geometry(ranks, blocks, TEAMS_PER_BLOCK, stamped, twoshot, ring)
 
 

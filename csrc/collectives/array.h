@@ -26,35 +26,44 @@ INLINE u32 packs_from(u64 first, u64 packs) {
 // `Bits` is the unsigned type of an element's size. Which view a rank uses is its own affair: the
 // protocol is the same.
 
-// An aligned, contiguous array of whole packs. It needs no function call, so it spills no register.
+// An aligned, contiguous array on the GPU. It needs no function call, so it spills no register.
 template <class Bits>
 class DenseView {
  public:
-  static constexpr bool kMayHaveTail = false;
-
   INLINE DenseView(const Array& array, u8* base, u64 first)
       : packs_(reinterpret_cast<Pack*>(base) + first),
-        whole_packs_(packs_from(first, array.count * sizeof(Bits) / sizeof(Pack))) {}
+        packs_left_(packs_from(first, (array.count + kElements - 1) / kElements)),
+        whole_packs_(packs_from(first, array.count / kElements)),
+        tail_(array.count % kElements) {}
 
+  // A short last pack is loaded whole. Being aligned, it cannot reach another page.
   INLINE Pack load(u32 index) const {
-    return index < whole_packs_ ? load_streaming(packs_ + index) : Pack{};
+    return index < packs_left_ ? load_streaming(packs_ + index) : Pack{};
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
-    if (index < whole_packs_) store_streaming(packs_ + index, pack);
+    if (index < whole_packs_) return store_streaming(packs_ + index, pack);
+    if (index >= packs_left_) return;
+    const auto elements = bit_cast<Several<Bits, kElements>>(pack);
+    UNROLL
+    for (u32 i = 0; i < kElements - 1; ++i) {
+      if (i < tail_) write(reinterpret_cast<Bits*>(packs_ + index) + i, elements[i]);
+    }
   }
 
  private:
+  static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+
   Pack* packs_;
+  u32 packs_left_;
   u32 whole_packs_;
+  u32 tail_;
 };
 
 // Any array.
 template <class Bits>
 class StridedView {
  public:
-  static constexpr bool kMayHaveTail = true;
-
   INLINE StridedView(const Array& array, u8* base, u64 first)
       : array_(array), base_(base), first_(first) {
     const bool contiguous = array.axis_count == 1 && array.axes[0].stride == sizeof(Bits);

@@ -90,7 +90,7 @@ INLINE void twoshot_direct(Channel& channel) {
           }
         });
   }
-  const bool has_tail = View::kMayHaveTail && call.array.count % Reduction::kElements != 0;
+  const bool has_tail = call.array.count % Reduction::kElements != 0;
   if (has_tail && channel.rank == 0 && team_index() == 0 && lane() == 0) {
     reduce_tail<Reduction, View>(call, whole_packs);
   }
