@@ -7,11 +7,13 @@ and a slice for each rank otherwise.
 from dataclasses import dataclass
 
 from allreduce.devices.base import Device, Grid
+from allreduce.devices.compiler import STAMPED_KERNELS
 from allreduce.transport.geometry import Geometry
 
 # Two-shot sends stamped words while the ranks' arrays together are no larger than this.
 GPU_STAMPED_BYTES = 4 << 20
 CPU_STAMPED_BYTES = 2 << 10
+_FEWEST_PACKS_A_TEAM = 64
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ def choose_tiling(path: str, nbytes: int, device: Device, geometry: Geometry) ->
     # An empty array still takes a round, in which the headers are compared.
     packs = max(1, _divide_up(nbytes, device.pack_bytes * slices_per_tile))
 
-    # As few teams as give each thread one pack of a slice.
     teams = min(geometry.channels, _divide_up(packs, team_size))
+    if kernel in STAMPED_KERNELS:
+        # With no fence to pay for each team, spreading a small call over more blocks is quicker.
+        teams = max(teams, min(geometry.blocks, _divide_up(packs, _FEWEST_PACKS_A_TEAM)))
     blocks = min(geometry.blocks, teams)
     grid = Grid(blocks, _divide_up(teams, blocks))
 

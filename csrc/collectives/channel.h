@@ -87,7 +87,7 @@ class Channel {
     opened_ = true;
     parity_ = (counter & kOdd) != 0;
     step_ = first_step_ = counter / kStep;
-    for_header_words([&](int peer, int word) {
+    for_header_words([&](int, int peer, int word) {
       u64* address = &head(peer)->headers[parity_][rank][word];
       const u64 value = stamped(header_word(word), first_step_ + 1);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
@@ -96,30 +96,34 @@ class Channel {
     return true;
   }
 
-  // Waits for every header. No array may be written before this has returned true.
-  INLINE bool agree() {
-    if (agreed_) return healthy_;
+  // A wait that, the first time, also waits for every header and compares it: polling both at once
+  // saves a trip to memory. The whole team must take part that first time, and no array may be
+  // written unless the channel is healthy afterwards.
+  template <class Poll>
+  INLINE void wait_and_agree(Poll poll) {
     bool same = true;
-    for_header_words([&](int peer, int word) {
-      u64 value = 0;
-      wait([&] {
-        value = load_word(&head(rank)->headers[parity_][peer][word]);
-        return has_stamp(value, first_step_ + 1) ? 0 : 1u << peer;
-      });
-      same &= word >= kSignatureWords || u32(value) == header_word(word);
+    wait([&] {
+      HeaderWords words;
+      if (!has_compared_) load_headers(words);
+      u32 missing = poll();
+      if (!has_compared_) missing |= compare_headers(words, same);
+      return same ? missing : 0;  // A rank that disagrees may never send what `poll` awaits.
     });
-    agreed_ = team_all(healthy_ && same);
-    if (!agreed_) {
-      if (team_all(healthy_) && lane() == 0) record_fault(call, Fault::mismatch, 0);
-      healthy_ = false;
-    }
-    return agreed_;
+    if (has_compared_) return;
+    has_compared_ = true;
+    if (!same) declare_mismatch();
+    healthy_ = team_all(healthy_);
+  }
+
+  INLINE bool agree() {
+    if (!has_compared_) wait_and_agree([] { return 0u; });
+    return healthy_;
   }
 
   // After `agree`: whether every rank passed the same place in the symmetric heap.
   INLINE bool same_location() const {
     bool same = true;
-    for_header_words([&](int peer, int word) {
+    for_header_words([&](int, int peer, int word) {
       same &= u32(load_acquire(&head(rank)->headers[parity_][peer][word])) == header_word(word);
     });
     return team_all(same);
@@ -169,6 +173,7 @@ class Channel {
   static constexpr u64 kOdd = 2;
   static constexpr u64 kStep = 4;
   static constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
+  using HeaderWords = Several<u64, (kRankCapacity * kHeaderWords - 1) / kTeamSize + 1>;
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
 
   // Offsets stay 32-bit until the last addition, which saves registers.
@@ -184,13 +189,44 @@ class Channel {
     return read<u32>(reinterpret_cast<const u8*>(&call.header) + word * sizeof(u32));
   }
 
+  // Calls `visit(turn, peer, word)` for this thread's share of the words of all headers.
   template <class Visit>
   INLINE void for_header_words(Visit visit) const {
-    NO_UNROLL
-    for (u32 i = lane(); i < u32(ranks) * kHeaderWords; i += kTeamSize) {
-      if (i % kHeaderWords * sizeof(u32) < sizeof(Header))
-        visit(i / kHeaderWords, i % kHeaderWords);
+    UNROLL
+    for (int turn = 0; turn * kTeamSize < ranks * kHeaderWords; ++turn) {
+      const u32 place = turn * kTeamSize + lane();
+      const int peer = place / kHeaderWords, word = place % kHeaderWords;
+      if (peer < ranks && word * sizeof(u32) < sizeof(Header)) visit(turn, peer, word);
     }
+  }
+
+  INLINE void load_headers(HeaderWords& words) const {
+    for_header_words([&](int turn, int peer, int word) {
+      words[turn] = load_word(&head(rank)->headers[parity_][peer][word]);
+    });
+  }
+
+  // Returns the ranks whose words have not come, and clears `same` if one that has differs.
+  INLINE u32 compare_headers(const HeaderWords& words, bool& same) const {
+    u32 missing = 0;
+    for_header_words([&](int turn, int peer, int word) {
+      const bool has_come = has_stamp(words[turn], first_step_ + 1);
+      missing |= u32(!has_come) << peer;
+      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == header_word(word);
+    });
+    return missing;
+  }
+
+  // Waits until the report can show every rank's call. The fault then ends the team's other waits.
+  INLINE void declare_mismatch() {
+    NO_UNROLL
+    for (int i = 0; i < ranks * kSignatureWords; ++i) {
+      const int peer = i / kSignatureWords;
+      const u64* word = &head(rank)->headers[parity_][peer][i % kSignatureWords];
+      wait([&] { return u32(!has_stamp(load_word(word), first_step_ + 1)) << peer; });
+    }
+    if (healthy_) record_fault(call, Fault::mismatch, 0);
+    healthy_ = false;
   }
 
   // The counter, with kBusy set if this kernel must not run.
@@ -223,7 +259,7 @@ class Channel {
   // Two sets of headers suffice: no rank starts call n+2 before every peer has ended call n.
   u32 parity_ = 0;
   bool opened_ = false;
-  bool agreed_ = false;
+  bool has_compared_ = false;
   bool healthy_ = true;
 };
 

@@ -1,7 +1,7 @@
 // Two ways for every rank to hand a slice to every other: `send`, `deliver`, then `receive`.
 // The step that answers one is `reply`, `deliver`, then `receive_replies`.
 //
-// Steps alternate between two banks of slots. Two suffice: a rank sends step n+2 only after it has
+// Two banks of slots suffice: a rank sends step n+2 only after it has
 // received step n+1, which each peer sent after it had read step n. So the first step may leave
 // before the headers are checked, and the check costs no round trip.
 #pragma once
@@ -47,15 +47,17 @@ struct StampedMailbox {
 
   INLINE bool deliver() const {
     channel.advance();
-    const bool agreed = channel.agree();
-    // Not before: until our peers' blocks are running, the next kernel's could take their place.
-    admit_next_kernel();
-    return agreed;
+    return channel.healthy();
+  }
+
+  // The first receive also compares the headers, so every lane makes it, even with no pack to get.
+  INLINE u32 receive_count() const {
+    return channel.call.slice_packs < kTeamSize ? kTeamSize : channel.call.slice_packs;
   }
 
   INLINE void receive(u32 index, PeerPacks& packs) const {
     const u64 step = channel.step();
-    channel.wait([&] {
+    channel.wait_and_agree([&] {
       u32 missing = 0;
       for_peers(channel, [&](int number, int peer) {
         const Line* lines = channel.stamped_slot(channel.rank, step % 2, peer, first_line(index));
@@ -71,15 +73,19 @@ struct StampedMailbox {
         packs[number] = bit_cast<Pack>(words);
         missing |= u32(!fresh) << peer;
       });
-      return missing;
+      return index < channel.call.slice_packs ? missing : 0;
     });
+    // Not before: until our peers' blocks are running, the next kernel's could take their place.
+    admit_next_kernel();
   }
 
   INLINE void reply(int peer, u32 index, const Pack& pack) const { send(peer, index, pack); }
   INLINE void receive_replies(u32 index, PeerPacks& packs) const { receive(index, packs); }
 
   // Whether what `receive` gave may be used.
-  INLINE bool intact() const { return channel.healthy(); }
+  INLINE bool intact(u32 index) const {
+    return channel.healthy() && index < channel.call.slice_packs;
+  }
 
   // The lines of a warp's packs interleave, so that neighbouring threads write neighbouring lines.
   static INLINE u32 first_line(u32 index) {
@@ -120,7 +126,8 @@ struct FlaggedMailbox {
     });
   }
 
-  INLINE bool intact() const { return true; }
+  INLINE u32 receive_count() const { return channel.call.slice_packs; }
+  INLINE bool intact(u32) const { return true; }
 
   INLINE Pack* question(int from, int to, u32 index) const {
     return channel.flagged_slot(to, 0, from, index);
@@ -141,13 +148,13 @@ INLINE void reduce_delivered(const Mailbox& mailbox, const View& tile, u32 first
   };
   const Channel& channel = mailbox.channel;
   transfer<Operands, Mailbox::unroll(kRankCapacity)>(
-      channel.call.slice_packs,
+      mailbox.receive_count(),
       [&](u32 index, Operands& operands) {
         operands.own = tile.load(first + index);
         mailbox.receive(index, operands.received);
       },
       [&](u32 index, const Operands& operands) {
-        if (!mailbox.intact()) return;
+        if (!mailbox.intact(index)) return;
         // Each index is a constant once this is unrolled, so the packs stay in registers.
         const Pack result = Reduction::in_rank_order(channel.ranks, [&](int rank) {
           Pack pack = operands.own;

@@ -39,7 +39,7 @@ INLINE void twoshot_staged(Channel& channel) {
         call.slice_packs,
         [&](u32 index, PeerPacks& packs) { mailbox.receive_replies(index, packs); },
         [&](u32 index, const PeerPacks& packs) {
-          if (!mailbox.intact()) return;
+          if (!mailbox.intact(index)) return;
           for_peers(channel, [&](int number, int peer) {
             tile.store(slice_of(peer) + index, packs[number]);
           });
