@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import threading
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -21,6 +22,7 @@ from allreduce.rank import HURRY_SECONDS, Rank, RefusalError
 Array = TypeVar("Array")
 Result = TypeVar("Result")
 
+_MOST_AXES = 64  # NumPy's limit, and CuPy's.
 _BARRIER = make_header("barrier")
 
 
@@ -48,11 +50,17 @@ class Pipeline:
         reproducible: bool = False,
         check: bool = True,
     ) -> None:
+        exiting.install()
         options = Options(
             device, path, transport, timeout, reproducible, check, max_blocks_from_environment()
         )
         group = Group(find_communicator(comm), timeout)
-        self._parts = Rank(group, options)
+        try:
+            self._parts = Rank(group, options)
+        except BaseException:
+            group.close()
+            raise
+        self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
         self._planner = Planner(self._parts)
         self._place = (group.rank, group.size)
         self._device: int | str = self._parts.gpu.index if self._parts.gpu else "cpu"
@@ -112,7 +120,7 @@ class Pipeline:
         Raises a fault that has not been raised yet. Closing again does nothing.
         """
         with self._lock:
-            if not self._is_open:
+            if not self._is_open or os.getpid() != self._pid:
                 return
             self._require_no_call()
             monitor = self._parts.monitor
@@ -138,6 +146,8 @@ class Pipeline:
             self.close()
         else:
             is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if isinstance(error, SystemExit) and error.code:  # The exit hook cannot see these.
+                exiting.abort_job_at_exit(error.code if isinstance(error.code, int) else 1)
             self._leave(exiting.describe_exception(error), hurry=not is_clean_exit)
 
     def __repr__(self) -> str:
@@ -220,7 +230,7 @@ class Pipeline:
     def _leave(self, reason: str, hurry: bool) -> None:
         """Close without the other ranks. Only those that still need this one are failed."""
         parts = self._parts if self._is_open else None
-        if parts is None:
+        if parts is None or os.getpid() != self._pid:
             return
         if not self._lock.acquire(timeout=HURRY_SECONDS):
             parts.fail_because(reason)  # Ends the call that another thread is waiting in.
@@ -230,7 +240,7 @@ class Pipeline:
                 if not parts.drain(HURRY_SECONDS if hurry else math.inf):
                     parts.fail_because(reason)
             except BaseException as error:
-                parts.fail_with(error)
+                parts.fail_because(exiting.describe_exception(error))
             self._release(reason)
         finally:
             self._lock.release()
@@ -264,6 +274,6 @@ def _extents(shape: Any) -> tuple[int, ...]:
         raise TypeError(f"shape must be an integer or a sequence of them, not {shape!r}") from None
     if any(extent < 0 for extent in extents):
         raise ValueError(f"shape must not be negative, but is {extents}")
-    if math.prod(max(extent, 1) for extent in extents) >> 56:
+    if len(extents) > _MOST_AXES or math.prod(max(extent, 1) for extent in extents) >> 56:
         raise ValueError(f"shape {extents} is too large")
     return extents

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from allreduce.arrays import Buffer
 from allreduce.devices import discovery
 from allreduce.devices.base import Device
-from allreduce.devices.cpu import Cpu
+from allreduce.devices.cpu import Cpu, require_memory
 from allreduce.errors import AllreduceError, PeerLostError, SetupError
 from allreduce.group import exiting
 from allreduce.group.control import ControlBlock
@@ -21,6 +21,7 @@ from allreduce.group.mpi import Group
 from allreduce.group.topology import Member, Topology, node_name
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.group.watchdog import Watchdog
+from allreduce.group.world import launcher_local_rank
 from allreduce.options import Options
 from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
@@ -54,7 +55,8 @@ class Rank:
         self.cpu = group.together(Cpu)
         nodes = group.gather(node_name())
         neighbours = [rank for rank, node in enumerate(nodes) if node == nodes[group.rank]]
-        self.gpu = group.together(lambda: _open_gpu(options.device, neighbours.index(group.rank)))
+        local_rank = _local_rank(group, neighbours)
+        self.gpu = group.together(lambda: _open_gpu(options.device, local_rank))
         uuids = group.gather(self.gpu and discovery.visible_gpus()[self.gpu.index])
         self.topology = Topology(tuple(map(Member, nodes, uuids)))
         # If one rank compares on the host, all must take part.
@@ -63,7 +65,9 @@ class Rank:
         self.monitor = Monitor(ControlBlock(group, self.cpu, neighbours), options.timeout)
         is_one_node = self.topology.node_count == 1
         self.ledger: Ledger = (
-            SharedLedger(self.monitor) if is_one_node else MpiLedger(self.monitor, group)
+            SharedLedger(self.monitor, self.check)
+            if is_one_node
+            else MpiLedger(self.monitor, group)
         )
         self.workspaces: dict[str, Workspace] = {}
         self.heaps: dict[str, SymmetricHeap] = {}
@@ -92,6 +96,8 @@ class Rank:
 
     def allocate(self, nbytes: int, on_gpu: bool) -> Buffer:
         """Collective. Where our kernels cannot run, peers have no use for the memory."""
+        if not on_gpu:
+            self.group.together(lambda: require_memory(nbytes, len(self.monitor.control.ranks)))
         if heap := self.heaps.get("peer" if on_gpu else "shared"):
             return heap.allocate(nbytes)
         device: Device = self.gpu if on_gpu and self.gpu else self.cpu
@@ -120,11 +126,14 @@ class Rank:
         self.monitor.declare(PeerLostError(f"rank {rank} {reason} during a call", [rank]))
 
     def fail_with(self, error: BaseException) -> None:
-        """Fail the pipeline because `error` broke off a call, and is on its way to the caller."""
+        """Fail the pipeline because `error` broke off a call. Raises a fault that caused it."""
         if isinstance(error, AllreduceError):
             self.monitor.declare(error)
-        else:
-            self.fail_because(exiting.describe_exception(error))
+        elif isinstance(error, Exception):
+            # A peer's death may first show as an error of MPI or NCCL, and explains it better.
+            self.monitor.look_for_deaths()
+            self.monitor.check()
+        self.fail_because(exiting.describe_exception(error))
         self.monitor.was_raised = True
 
     def release(self, reason: str) -> None:
@@ -172,7 +181,11 @@ class Rank:
             return lambda: True
         if not streams.has_captured:
             return streams.is_idle
-        errand = Errand(streams.finish_replays)
+        try:
+            errand = Errand(streams.finish_replays)
+        except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
+            streams.finish_replays()
+            return streams.is_idle
         return lambda: errand.is_done() and errand.result() is None and streams.is_idle()
 
     def _set_up_cpu(self) -> None:
@@ -222,6 +235,13 @@ class Rank:
             raise SetupError(f"{named} needs a GPU, and this pipeline is on the CPU")
         on_gpu = needs_gpu or (transport == "auto" and not self.topology.ranks_without_gpu)
         choose_path(Request(0, "float32", on_gpu, "sum", path, transport), self.topology)
+
+
+def _local_rank(group: Group, neighbours: list[int]) -> int:
+    """The launcher's count keeps pipelines on parts of a job from all starting at GPU 0."""
+    told: list[int] = group.gather(launcher_local_rank())
+    is_credible = len({told[rank] for rank in neighbours} - {None}) == len(neighbours)
+    return told[group.rank] if is_credible else neighbours.index(group.rank)
 
 
 def _open_gpu(device: int | str | None, local_rank: int) -> "Gpu | None":

@@ -21,7 +21,7 @@ constexpr int kEpochBits = 30;
 constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
 
-enum class Collective : u8 { allreduce, barrier, empty, close, refused };
+enum class Collective : u8 { allreduce, barrier, empty, close, refused, left };
 enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
 enum class Op : u8 { sum, avg, min, max };
 enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
@@ -155,8 +155,8 @@ struct Launch {
 // The order of a pipeline's GPU calls.
 struct Queue {
   u8* context;
-  u8* last_call;  // An event, recorded after each eager call.
-  u8* last_stream;
+  u8* last_call;    // An event, recorded after each eager call.
+  u64 last_stream;  // Its id plus 1.
   Log* log;
   u32 is_capturing;  // Of the latest call's stream.
   u32 has_captured;

@@ -115,6 +115,7 @@ def misuse_pipeline(device):
         errors = [
             catch(ValueError, pipe.allreduce, array, path="ring"),
             catch(ValueError, pipe.empty, (2, -1), "float32"),
+            catch(ValueError, pipe.empty, [1] * 70, "float32"),
             catch(TypeError, pipe.empty, 2.5, "float32"),
             catch(TypeError, pipe.empty, 2, "complex64"),
             catch(TypeError, pipe.empty, 2, "float32", like=[]),
@@ -127,7 +128,16 @@ def misuse_pipeline(device):
 
 
 def test_misuse_of_the_other_methods(job, device):
-    causes = ("reproducible", "negative", "shape must", "complex64", "not list", "closed", "closed")
+    causes = (
+        "reproducible",
+        "negative",
+        "too large",
+        "shape must",
+        "complex64",
+        "not list",
+        "closed",
+        "closed",
+    )
     for cause, message in zip(causes, job(2).run(misuse_pipeline, device)[0], strict=True):
         assert cause in message
 
@@ -184,6 +194,8 @@ import allreduce, numpy
 pipe = allreduce.Pipeline(device="cpu")
 print(pipe.size, pipe.allreduce(numpy.ones(1)))
 """
+WITH_WORLD = "import allreduce; from mpi4py import MPI; allreduce.Pipeline(MPI.COMM_WORLD)"
+UNDER_SRUN = "import os, mpi4py.MPI; os.environ['PMI_SIZE'] = '1'"
 WITHOUT_MPI = "import sys; sys.modules['mpi4py'] = None"
 
 
@@ -193,12 +205,40 @@ def test_without_a_launcher_the_world_is_one(tmp_path, prelude):
 
 
 @pytest.mark.parametrize(
-    ("prelude", "cause"), [("", "did not join them"), (WITHOUT_MPI, "'allreduce[mpich]'")]
+    ("code", "cause"),
+    [
+        (ALONE, "did not join them"),
+        (UNDER_SRUN + ALONE, "did not join them"),
+        (WITHOUT_MPI + ALONE, "'allreduce[mpich]'"),
+        (WITH_WORLD, "did not join them"),
+    ],
+    ids=["default", "nested launchers", "no MPI", "named world"],
 )
-def test_a_launcher_that_mpi_did_not_join(tmp_path, prelude, cause):
-    outcome = commands.run([sys.executable, "-c", prelude + ALONE], tmp_path, WORLD_SIZE="2")
+def test_a_launcher_that_mpi_did_not_join(tmp_path, code, cause):
+    outcome = commands.run([sys.executable, "-c", code], tmp_path, WORLD_SIZE="2")
     assert "SetupError: torchrun" in outcome.stderr
     assert cause in outcome.stderr
+
+
+def choose_gpu_in_half_the_job():
+    half = world().Split(world().rank // 2)
+    with mock.patch("allreduce.rank._open_gpu", return_value=None) as open_gpu:
+        allreduce.Pipeline(half).close()
+    half.Free()
+    return open_gpu.call_args.args[1]
+
+
+def test_parts_of_a_job_default_to_different_gpus(job):
+    assert job(4).run(choose_gpu_in_half_the_job) == [0, 1, 2, 3]
+
+
+def fail_set_up_more_often_than_mpi_has_communicators():
+    for _ in range(2100):
+        catch(allreduce.SetupError, allreduce.Pipeline, device=99)
+
+
+def test_a_failed_set_up_frees_its_communicator(job):
+    job(2).run(fail_set_up_more_often_than_mpi_has_communicators)
 
 
 def test_errors_keep_their_ranks_when_pickled():

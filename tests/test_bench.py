@@ -114,6 +114,7 @@ def assert_refused(capsys, arguments, cause):
     ("arguments", "cause"),
     [
         (["-b", "lots"], "'lots' is not a size"),
+        (["-b", "99999999999G"], "more than any machine"),
         (["-b", "0.3K"], "not a size"),
         (["-b", "2M", "-e", "1M"], "larger than -e"),
         (["-f", "1"], "from 2 up"),

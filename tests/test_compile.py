@@ -76,5 +76,10 @@ def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, compilations, cap
 
 
 def test_a_compiler_error_shows_its_log(compilations):
-    with pytest.raises(SetupError, match="gpu-architecture"):
+    with pytest.raises(SetupError, match="no_such_kernel"):
+        compiler.cubin(KernelSpec("no_such_kernel"), 90)
+
+
+def test_a_gpu_too_old_for_this_nvrtc_names_the_extra(compilations):
+    with pytest.raises(SetupError, match="cuda12"):
         compiler.cubin(PROBE, 1)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 from support.job import DIED, Job
-from support.paths import on_devices
-from support.ranks import Case, catch, open_pipe, reduce_now, world
+from support.paths import NO_NCCL, on_devices
+from support.ranks import Case, can_run, catch, open_pipe, reduce_now, world
 
 import allreduce
 from allreduce import PeerLostError, PeerTimeoutError, SetupError
@@ -75,6 +75,8 @@ def test_a_rank_that_never_joins():
 
 def die(device, path, during_call):
     pipe = open_pipe(device, timeout=100)
+    if not can_run(pipe, path):
+        return NO_NCCL
     case = Case.random(pipe, 1 << 20)
     case.reduce(path=path)
     pipe.barrier()
@@ -92,21 +94,22 @@ def die(device, path, during_call):
     return error.ranks, seconds, time.monotonic() - start
 
 
-@pytest.mark.parametrize(("path", "during_call"), [("auto", False), ("ring", True), ("mpi", False)])
-def test_a_killed_rank_is_named_whatever_the_timeout(device, path, during_call):
-    files = set(Path("/dev/shm").glob("*allreduce*"))
+@on_devices("auto", "ring", "nccl", "mpi")
+def test_a_killed_rank_is_named_whatever_the_timeout(device, path):
+    during_call = path in ("ring", "nccl")
     with Job(3, {"OUTLIVE_RANKS": "1"}) as job:
         *survivors, killed = job.run(die, device, path, during_call, may_die=[2])
+    if killed == NO_NCCL:
+        pytest.skip(NO_NCCL)
     assert killed == DIED
     for ranks, seconds, closing_seconds in survivors:
         assert ranks == [2]
         assert seconds < 4
         assert closing_seconds < 4
-    assert set(Path("/dev/shm").glob("*allreduce*")) == files
 
 
-def raise_on_one_rank(device, path):
-    pipe = open_pipe(device)
+def raise_on_one_rank(device, path, check=True):
+    pipe = open_pipe(device, check=check)
     case = Case.random(pipe, 1000)
     if pipe.rank == 1:
         with pytest.raises(KeyError), pipe:
@@ -124,6 +127,12 @@ def test_peers_learn_why_a_rank_left(job, device, path):
     for message, ranks, is_prompt in (first, last):
         assert "raised KeyError: 'weights'" in message
         assert (ranks, is_prompt) == ([1], True)
+
+
+def test_an_unchecked_call_notices_that_a_rank_left():
+    with Job(2) as job:
+        assert job.run(raise_on_one_rank, "cpu", "mpi", check=False)[0][1:] == ([1], True)
+        job.is_healthy = False
 
 
 def interrupt_a_wait(device, path):

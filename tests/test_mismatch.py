@@ -1,5 +1,6 @@
 """Ranks that disagree all raise MismatchError, soon, with their arrays untouched."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -142,6 +143,19 @@ def disagree_unchecked(device):
 def test_without_the_check_the_watchdog_still_notices(device):
     with Job(2) as own_job:  # An MPI request is left hanging, so no other test should follow.
         assert own_job.run(disagree_unchecked, device) == [[0, 1], [0, 1]]
+
+
+def disagree_unchecked_within_a_pack():
+    with open_pipe("cpu", check=False) as pipe:
+        with contextlib.suppress(MismatchError):  # The watchdog may be quicker than the call.
+            pipe.allreduce(np.ones(8 + pipe.rank, np.float32), path="mpi")
+        return str(catch(MismatchError, pipe.barrier)[0])
+
+
+def test_a_barrier_vouches_for_unchecked_calls():
+    with Job(2) as own_job:
+        for message in own_job.run(disagree_unchecked_within_a_pack):
+            assert "arrays may have changed" in message
 
 
 def close_with_an_unseen_fault():

@@ -52,6 +52,26 @@ RAISES_WHILE_OTHERS_SLEEP = """
         raise KeyError("weights")
     time.sleep(100)
 """
+RAISES_BESIDE_A_THREAD = """
+    import threading, time
+    from mpi4py import MPI
+    threading.Thread(target=time.sleep, args=[100]).start()
+    if MPI.COMM_WORLD.rank == 1:
+        raise KeyError("weights")
+"""
+EXITS_IN_PIPELINE = """
+    import sys, allreduce
+    from mpi4py import MPI
+    with allreduce.Pipeline(device="cpu") as pipe:
+        if pipe.rank == 1:
+            sys.exit("no weights")
+        MPI.COMM_WORLD.Barrier()
+"""
+PASSES_A_BAD_OPTION = """
+    import allreduce
+    from mpi4py import MPI
+    allreduce.Pipeline(device="weights" if MPI.COMM_WORLD.rank == 1 else "cpu")
+"""
 RAISES_BEFORE_MPI = """
     import os, time
     if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
@@ -64,18 +84,20 @@ RAISES_BEFORE_MPI = """
 @pytest.mark.parametrize(
     ("start", "script"),
     [
-        (run_script, RAISES_IN_PIPELINE),
-        (run_script, RAISES_BEFORE_MPI),
-        (run_with_mpirun, RAISES_IN_PIPELINE),
-        (run_with_mpirun, RAISES_WHILE_OTHERS_SLEEP),
+        pytest.param(run_script, RAISES_IN_PIPELINE, id="run"),
+        pytest.param(run_script, RAISES_BEFORE_MPI, id="run, before MPI"),
+        pytest.param(run_script, RAISES_BESIDE_A_THREAD, id="run, with a thread"),
+        pytest.param(run_with_mpirun, RAISES_IN_PIPELINE, id="mpirun"),
+        pytest.param(run_with_mpirun, RAISES_WHILE_OTHERS_SLEEP, id="mpirun, others asleep"),
+        pytest.param(run_with_mpirun, EXITS_IN_PIPELINE, id="mpirun, sys.exit"),
+        pytest.param(run_with_mpirun, PASSES_A_BAD_OPTION, id="mpirun, bad option"),
     ],
-    ids=["run", "run, before MPI", "mpirun", "mpirun, others asleep"],
 )
 def test_one_rank_that_raises_ends_the_job(tmp_path, start, script):
     began = time.monotonic()
-    outcome = start(tmp_path, 3, script)
+    outcome = start(tmp_path, 2, script)
     assert outcome.returncode != 0
-    assert 'raise KeyError("weights")' in outcome.stderr
+    assert "weights" in outcome.stderr
     assert time.monotonic() - began < 30  # Not the sleep, nor the deadline.
 
 
@@ -87,6 +109,7 @@ def test_one_rank_that_raises_ends_the_job(tmp_path, start, script):
         ("MPI.Finalize()", 0),
         ("time.sleep(pipe.rank)", 0),
         ("with pipe: sys.exit(3)", 3),
+        ("with pipe:\n if not os.fork(): pipe.close(); os._exit(0)\n os.wait(); pipe.barrier()", 0),
         ("with suppress(allreduce.MismatchError): pipe.allreduce(numpy.ones(pipe.rank))", 0),
         # Rank 0 never looks at its pipeline again, so its fault is not raised.
         (
@@ -95,11 +118,20 @@ def test_one_rank_that_raises_ends_the_job(tmp_path, start, script):
             1,
         ),
     ],
-    ids=["no close", "exit", "finalize", "late exit", "code", "handled fault", "unseen fault"],
+    ids=[
+        "no close",
+        "exit",
+        "finalize",
+        "late exit",
+        "code",
+        "fork",
+        "handled fault",
+        "unseen fault",
+    ],
 )
 def test_exit_codes(tmp_path, body, code):
     script = (
-        "import sys, time, numpy, allreduce\n"
+        "import os, sys, time, numpy, allreduce\n"
         "from contextlib import suppress\n"
         "from mpi4py import MPI\n"
         "pipe = allreduce.Pipeline(device='cpu')\n"

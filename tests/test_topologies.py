@@ -20,7 +20,7 @@ from support.ranks import (
     world,
 )
 
-from allreduce import MismatchError, SetupError
+from allreduce import MismatchError, PeerLostError, SetupError
 from allreduce.group.topology import Topology
 from allreduce.pipeline import parts_of
 from allreduce.transport.workspace import Workspace
@@ -93,6 +93,22 @@ def disagree_across_nodes(device, skips):
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_mismatch_across_nodes(job, device, skips):
     assert job(3).run(disagree_across_nodes, device, skips) == [[1]] * 3
+
+
+def leave_across_nodes(others_go_on):
+    with on_two_nodes():
+        pipe = open_pipe("cpu")
+    if pipe.rank == 1:
+        with contextlib.suppress(KeyError), pipe:
+            raise KeyError
+        return None
+    with pipe:
+        return catch(PeerLostError, pipe.barrier)[0].ranks if others_go_on else None
+
+
+def test_a_rank_that_leaves_is_named_across_nodes(job):
+    assert job(3).run(leave_across_nodes, others_go_on=True) == [[1], None, [1]]
+    assert job(3).run(leave_across_nodes, others_go_on=False) == [None] * 3
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from allreduce.arrays import DTYPES
 from allreduce.bench.data import Data, array_module
 from allreduce.bench.peers import peer_call
 from allreduce.bench.results import Row
-from allreduce.bench.timers import Call, Timer, gpu_timer, host_timer
+from allreduce.bench.timers import Call, Timer, captured, gpu_timer, host_timer
 from allreduce.pipeline import Pipeline, parts_of
 
 SAMPLES = 7
@@ -71,14 +71,15 @@ def run_sweep(pipe: Pipeline, sweep: Sweep) -> Iterator[Row]:
 
 def _measure(pipe: Pipeline, sweep: Sweep, data: Data, op: str) -> Row:
     array, path = data.array, sweep.path
+    calls: list[Call] = [lambda: pipe.allreduce(array, op, path=path)]
+    verified = captured(calls[0], 1) if sweep.graph_launches else calls[0]
     wrong = np.zeros(1, np.int64)
     for seed in range(sweep.checks):
         data.fill(seed)
-        pipe.allreduce(array, op, path=path)
+        verified()
         pipe.synchronize()
         wrong += data.count_wrong(seed, op)
 
-    calls: list[Call] = [lambda: pipe.allreduce(array, op, path=path)]
     if sweep.peer:
         calls.append(peer_call(sweep.peer, pipe, array, op))
     timers = [_make_timer(pipe, sweep, call, array) for call in calls]

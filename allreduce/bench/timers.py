@@ -20,6 +20,20 @@ def host_timer(call: Call, iterations: int) -> Timer:
     return measure
 
 
+def captured(call: Call, repeats: int) -> Call:
+    """Return a call that launches a graph of these calls, on the current stream."""
+    import cupy
+
+    stream = cupy.cuda.get_current_stream()
+    stream.begin_capture()
+    try:
+        for _ in range(repeats):
+            call()
+    finally:
+        launch: Call = stream.end_capture().launch
+    return launch
+
+
 def gpu_timer(pipe: Pipeline, call: Call, iterations: int, graph_launches: int) -> Timer:
     """Time on the current stream: eager calls, or launches of a graph of `iterations` calls."""
     import cupy
@@ -28,13 +42,8 @@ def gpu_timer(pipe: Pipeline, call: Call, iterations: int, graph_launches: int) 
     start, stop = cupy.cuda.Event(), cupy.cuda.Event()
     step, steps, calls = call, iterations, iterations
     if graph_launches:
-        stream.begin_capture()
-        try:
-            for _ in range(iterations):
-                call()
-        finally:
-            graph = stream.end_capture()
-        step, steps, calls = graph.launch, graph_launches, graph_launches * iterations
+        step, steps = captured(call, iterations), graph_launches
+        calls *= graph_launches
 
     def measure() -> float:
         step()

@@ -25,6 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
+    if flags.plot and flags.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"cannot draw {flags.plot}: its name must end in .png, .svg or .pdf")
     first = last = _load(flags.first)
     if flags.second:
         last = _load(flags.second)
@@ -64,5 +66,5 @@ def _plot(pairs: list[speedups.Speedup], names: tuple[str, str], title: str, tar
         raise UsageError("--plot needs Matplotlib: pip install 'allreduce[plot]'") from None
     try:
         draw(pairs, names, title, target)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise UsageError(f"cannot draw {target}: {error}") from None

@@ -46,6 +46,8 @@ def size(text: str) -> int:
     nbytes = match and Fraction(match[1]) * 1024 ** " kmg".index(match[2] or " ")
     if nbytes is None or nbytes.denominator != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1048576, 1M or 1MiB")
+    if nbytes >= 1 << 48:
+        raise argparse.ArgumentTypeError(f"{text} is more than any machine holds")
     return int(nbytes)
 
 

@@ -4,13 +4,17 @@ Else the rank would wait in MPI's finalisation for peers that are waiting for it
 """
 
 import json
+import os
 import runpy
 import sys
+import threading
 import traceback
 from pathlib import Path
 from types import TracebackType
 
 from mpi4py.run import set_abort_status
+
+_EXIT_SECONDS = 4
 
 
 def main() -> None:
@@ -25,7 +29,17 @@ def main() -> None:
             from mpi4py import MPI  # noqa: F401
 
             set_abort_status(error if isinstance(error, SystemExit | KeyboardInterrupt) else 1)
+            # The abort comes at exit, which a thread of the script's could put off for ever.
+            timer = threading.Timer(_EXIT_SECONDS, _exit_now)
+            timer.daemon = True
+            timer.start()
         raise
+
+
+def _exit_now() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)  # Launchers end a job whose rank exits without finalising MPI.
 
 
 def _show_from_script(

@@ -36,6 +36,7 @@ def cubin(spec: KernelSpec, architecture: int) -> bytes:
         stored = b""
     code = stored[_DIGEST_BYTES:]
     if stored[:_DIGEST_BYTES] != hashlib.sha256(code).digest():
+        _require_support(architecture)
         code = _compile([*options, f"--include-path={SOURCES}"])
         _store(entry, hashlib.sha256(code).digest() + code)
     return code
@@ -77,6 +78,16 @@ def _toolchain_digest() -> str:
     for source in sorted(SOURCES.rglob("*.*")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
+
+
+def _require_support(architecture: int) -> None:
+    known = _nvrtc().nvrtcGetSupportedArchs()[1]
+    if architecture not in known:
+        remedy = "install 'allreduce[cuda12]'" if architecture < min(known) else "upgrade it"
+        version = ".".join(map(str, _nvrtc().nvrtcVersion()[1:]))
+        raise SetupError(
+            f"NVRTC {version} cannot compile for this GPU (sm_{architecture}); {remedy}"
+        )
 
 
 def _compile(options: list[str]) -> bytes:

@@ -37,6 +37,16 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+def require_memory(nbytes: int, ranks: int) -> None:
+    """A memfd is not refused for its size: reserving it would summon the out-of-memory killer."""
+    installed_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if nbytes * ranks > installed_bytes:
+        raise SetupError(
+            f"cannot allocate {nbytes:,} bytes for each of {ranks} ranks: "
+            f"the machine has {installed_bytes:,}"
+        )
+
+
 class Cpu:
     gpu: int | None = None
     pack_bytes = layout.CPU_PACK_BYTES
@@ -49,13 +59,6 @@ class Cpu:
         return 1
 
     def allocate(self, nbytes: int) -> HostMemory:
-        installed_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        # A memfd is not refused for its size: reserving it would summon the out-of-memory killer.
-        if nbytes > installed_bytes:
-            raise SetupError(
-                f"cannot allocate {nbytes:,} bytes of shared memory: "
-                f"the machine has {installed_bytes:,}"
-            )
         try:
             descriptor = os.memfd_create("allreduce")
             memory = HostMemory(descriptor, nbytes)

@@ -15,12 +15,11 @@ _GRACE_SECONDS = 0.5
 
 _open: list[Callable[[str, bool], None]] = []
 _owner: int | None = None
-_must_abort = False
+_abort_status = 0
 
 
 def watch(leave: Callable[[str, bool], None]) -> None:
     """Call `leave(reason, hurry)` at exit, unless `forget` is called first."""
-    _register()
     _open.append(leave)
 
 
@@ -28,17 +27,18 @@ def forget(leave: Callable[[str, bool], None]) -> None:
     _open.remove(leave)
 
 
-def abort_job_at_exit() -> None:
-    global _must_abort
-    _register()
-    _must_abort = True
+def abort_job_at_exit(status: int = 1) -> None:
+    global _abort_status
+    install()
+    _abort_status = _abort_status or status
 
 
 def describe_exception(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _register() -> None:
+def install() -> None:
+    """From now on, an uncaught exception aborts the job."""
     global _owner
     if _owner is None:
         _owner = os.getpid()
@@ -62,7 +62,7 @@ def _at_exit() -> None:
             leave(describe_exception(error) if error else "exited", error is not None)
     finally:
         mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is not None and (_must_abort or error):
+        if mpi is not None and (_abort_status or error):
             _abort_job(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
@@ -71,9 +71,11 @@ def _abort_job(mpi_is_running: bool) -> None:
 
     if mpi_is_running and MPI.COMM_WORLD.size == 1:
         return
+    if not mpi_is_running and not _abort_status:  # The exception gives its own exit code.
+        return
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(_GRACE_SECONDS)
     if not mpi_is_running:
-        os._exit(1)
-    run.set_abort_status(1)
+        os._exit(_abort_status)
+    run.set_abort_status(_abort_status or 1)

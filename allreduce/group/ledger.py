@@ -4,12 +4,13 @@
 """
 
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from allreduce.devices import native
-from allreduce.errors import MismatchError
+from allreduce.errors import MismatchError, PeerLostError, name_ranks
 from allreduce.group import signatures
 from allreduce.group.monitor import Monitor
 from allreduce.group.mpi import Group
@@ -18,6 +19,8 @@ from allreduce.group.waiting import becomes_true
 
 _REFUSED = signatures.make_header("refused")
 _CLOSE = signatures.make_header("close")
+_LEFT = signatures.make_header("left")
+_RELAY_SECONDS = 1.0
 _MOST_UNSETTLED = 256  # Well within the length of a log.
 
 
@@ -75,8 +78,11 @@ class SharedLedger(Ledger):
 
     audits = True
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, meets_libraries: bool) -> None:
+        """`meets_libraries`: whether nccl and mpi calls are compared before they start."""
         super().__init__(monitor)
+        self._meets_libraries = meets_libraries
+        self._audit_lock = threading.Lock()
         self._control = monitor.control
         self.post = functools.partial(native.control().log_post, monitor.control.own_log)
         self._audited = 0
@@ -90,13 +96,23 @@ class SharedLedger(Ledger):
             return all(map(self._control.has_departed, self._yet_to_post(number)))
 
         self._monitor.wait(is_done, "close()", lambda: self._yet_to_post(number))
+        self._audit_now()
         self._judge(number, self._control.headers(number))
 
     def audit(self) -> None:
-        first, self._audited = self._audited + 1, self._control.common_calls()
-        if number := self._control.find_mismatch(first, self._audited, with_gpu_kernels=False):
-            headers = self._control.headers(number)
-            self._monitor.declare(signatures.mismatch(f"call {number}", headers))
+        control = self._control
+        with self._audit_lock:
+            first, self._audited = self._audited + 1, control.common_calls()
+            if number := control.find_mismatch(first, self._audited, with_gpu_kernels=False):
+                headers, in_time = control.headers(number), self._meets_libraries
+                self._monitor.declare(
+                    signatures.mismatch(f"call {number}", headers, in_time=in_time)
+                )
+        # Kernels notice a departed peer themselves, but MPI and NCCL would wait for it.
+        for place in filter(control.has_departed, range(len(control.ranks))):
+            number = control.logs[place].posted + 1
+            if control.headers(number).get(control.place, _CLOSE) not in (_CLOSE, _REFUSED):
+                self._monitor.declare(self._monitor.departed([place], f"call {number}"))
 
     def leave(self, seconds: float) -> None:
         """Peers see that from the control block."""
@@ -107,7 +123,14 @@ class SharedLedger(Ledger):
             f"call {number}",
             lambda: self._yet_to_post(number),
         )
+        self._audit_now()
         return self._control.headers(number)
+
+    def _audit_now(self) -> None:
+        """A meeting vouches for the unchecked calls before it."""
+        if not self._meets_libraries:
+            self.audit()
+            self._monitor.check()
 
     def _yet_to_post(self, number: int) -> list[int]:
         return [place for place, log in enumerate(self._control.logs) if log.posted < number]
@@ -139,7 +162,7 @@ class MpiLedger(Ledger):
 
     def leave(self, seconds: float) -> None:
         if not self._is_closed and self._group.is_running() and not self._monitor.fault():
-            self.post(_CLOSE)
+            self.post(_LEFT)
         requests = [request for request, _, _ in self._pending.values()]
         if not (
             self._group.is_running()
@@ -154,15 +177,21 @@ class MpiLedger(Ledger):
         return self._posted
 
     def _collect(self, number: int) -> dict[int, bytes]:
-        request, _, headers = self._pending[number]
+        request, own, gathered = self._pending[number]
         try:
             self._monitor.wait(request.Test, f"call {number}")
-        except MismatchError:
+        except (MismatchError, PeerLostError):
             # A neighbour got the result first. Other nodes may get theirs only through us.
-            becomes_true(request.Test, self._monitor.timeout)
+            becomes_true(request.Test, _RELAY_SECONDS)
             raise
         del self._pending[number]
-        return {
-            rank: bytes(headers[rank * HEADER_BYTES : (rank + 1) * HEADER_BYTES])
+        headers = {
+            rank: bytes(gathered[rank * HEADER_BYTES : (rank + 1) * HEADER_BYTES])
             for rank in range(self._group.size)
         }
+        left = [rank for rank, header in headers.items() if header == _LEFT]
+        if left and own != _CLOSE:
+            message = f"{name_ranks(left)} left before call {number}. Look for why in its output."
+            self._monitor.declare(PeerLostError(message, left))
+            self._monitor.check()
+        return {rank: header for rank, header in headers.items() if rank not in left}

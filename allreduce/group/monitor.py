@@ -59,17 +59,23 @@ class Monitor:
             departed = list(filter(self.control.has_departed, awaited() if awaited else ()))
             # Asked again, since a peer may deliver and then leave.
             if departed and not is_done():
-                self.declare(self._departed(departed, activity))
+                self.declare(self.departed(departed, activity))
         self.declare(self.timed_out(awaited() if awaited else (), activity))
         self.check()
+
+    def look_for_deaths(self) -> None:
+        if dead := self._dead_ranks():
+            message = f"{name_ranks(dead)} died. Look for the cause in its output; restart the job."
+            self.declare(PeerLostError(message, dead))
 
     def ends_job(self) -> bool:
         """Whether the job must be aborted at exit: a fault went unseen, or MPI could hang on it."""
         fault = self.fault()
         if fault is None:
             return False
-        is_peer_dead = any(map(self.control.has_died, range(len(self.control.ranks))))
-        return not self.was_raised or isinstance(fault, PeerTimeoutError) or is_peer_dead
+        return (
+            not self.was_raised or isinstance(fault, PeerTimeoutError) or bool(self._dead_ranks())
+        )
 
     def timed_out(self, places: Iterable[int], activity: str) -> PeerTimeoutError:
         ranks = [self.control.ranks[place] for place in places]
@@ -79,13 +85,17 @@ class Monitor:
             ranks,
         )
 
-    def _departed(self, places: list[int], activity: str) -> PeerLostError:
+    def departed(self, places: list[int], activity: str) -> PeerLostError:
         reasons = {
             self.control.ranks[place]: self.control.note(place).get("text", "") for place in places
         }
         return PeerLostError(
             f"{name_ranks(reasons)} left before {activity}\n{errors.list_by_rank(reasons)}", reasons
         )
+
+    def _dead_ranks(self) -> list[int]:
+        control = self.control
+        return [rank for place, rank in enumerate(control.ranks) if control.has_died(place)]
 
     def _adopt(self, error: AllreduceError) -> None:
         self._fault = error
@@ -119,7 +129,7 @@ class Monitor:
                 # A rank that timed out itself was only passing the delay on.
                 return self.timed_out([peer for peer in missing if peer not in reports], call)
             case "departed":
-                return self._departed(list(filter(self.control.has_departed, missing)), call)
+                return self.departed(list(filter(self.control.has_departed, missing)), call)
             case "interrupted":
                 return PeerLostError(f"rank {rank} was interrupted in {call}", [rank])
         return AllreduceError(

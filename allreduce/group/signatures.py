@@ -36,15 +36,16 @@ def make_header(
     return bytes(layout.Header(signature, location))
 
 
-def mismatch(call: str, headers: Mapping[int, bytes]) -> MismatchError:
+def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -> MismatchError:
     """Return the error for ranks whose headers differ. It blames those outside the majority."""
     signatures = {rank: header[:SIGNATURE_BYTES] for rank, header in headers.items()}
     commonest, votes = Counter(signatures.values()).most_common(1)[0]
     has_majority = 2 * votes > len(signatures)
     table = list_by_rank({rank: _in_words(signature) for rank, signature in signatures.items()})
+    outcome = "No array was changed." if in_time else "With check=False, arrays may have changed."
     return MismatchError(
         f"ranks disagree on {call}\n{table}\n"
-        "Every rank must make the same calls in the same order. No array was changed.",
+        f"Every rank must make the same calls in the same order. {outcome}",
         (rank for rank in signatures if not has_majority or signatures[rank] != commonest),
     )
 

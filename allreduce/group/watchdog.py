@@ -3,7 +3,7 @@
 import threading
 from typing import Protocol
 
-from allreduce.errors import AllreduceError, PeerLostError, name_ranks
+from allreduce.errors import AllreduceError
 from allreduce.group.ledger import Ledger
 from allreduce.group.monitor import Monitor
 
@@ -47,10 +47,7 @@ class Watchdog:
             ward.abort()
 
     def _inspect(self) -> None:
-        control = self._monitor.control
-        if dead := [rank for place, rank in enumerate(control.ranks) if control.has_died(place)]:
-            message = f"{name_ranks(dead)} died. Look for the cause in its output; restart the job."
-            self._monitor.declare(PeerLostError(message, dead))
+        self._monitor.look_for_deaths()
         self._ledger.audit()
         for ward in self.wards:
             ward.inspect()

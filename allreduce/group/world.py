@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from allreduce.errors import SetupError
@@ -20,44 +21,55 @@ _LAUNCHERS = {
     "WORLD_SIZE": "torchrun or its like",
     "SLURM_STEP_NUM_TASKS": "srun",
 }
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 
 def launcher_and_size() -> tuple[str, int] | None:
-    """Return the launcher that started this process, if one did, and how many it started."""
-    for variable, launcher in _LAUNCHERS.items():
-        if os.environ.get(variable, "").isdecimal():
-            return launcher, int(os.environ[variable])
-    return None
+    """Return the launcher that started this process, if one did, and how many it started.
+
+    Of launchers within each other, such as torchrun under srun, that is the one with the most.
+    """
+    found = [(_LAUNCHERS[variable], size) for variable, size in _numbers_in(_LAUNCHERS)]
+    return max(found, key=lambda launcher: launcher[1], default=None)
+
+
+def launcher_local_rank() -> int | None:
+    """Return this process's place among all of the job's on its node, if the launcher tells."""
+    return next((rank for _, rank in _numbers_in(_LOCAL_RANKS)), None)
 
 
 def find_communicator(comm: Any) -> Any:
     """Return `comm`, checked, or by default MPI's world; None for a lone process without MPI."""
-    if comm is not None:
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is None or not isinstance(comm, mpi.Intracomm):
-            raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
-        if comm == mpi.COMM_NULL:
-            raise ValueError("comm is MPI.COMM_NULL: this process is no member of it")
-        _require_running(mpi)
-        return comm
-
     launcher, started = launcher_and_size() or (None, 1)
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        if started == 1:
-            return None
-        raise SetupError(f"{launcher} started {started} processes, but {NO_MPI}") from error
-    _require_running(MPI)
-    if MPI.COMM_WORLD.size == 1 and started > 1:
+    if comm is None:
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            if started == 1:
+                return None
+            raise SetupError(f"{launcher} started {started} processes, but {NO_MPI}") from error
+        comm = MPI.COMM_WORLD
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(comm, mpi.Intracomm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    if comm == mpi.COMM_NULL:
+        raise ValueError("comm is MPI.COMM_NULL: this process is no member of it")
+    if not mpi.Is_initialized() or mpi.Is_finalized():
+        raise SetupError("MPI is not running: it was never initialised, or has been finalised")
+    if started > 1 and mpi.COMM_WORLD.size == 1 and comm != mpi.COMM_SELF:
         raise SetupError(
-            f"{launcher} started {started} processes, but mpi4py's MPI ({MPI.get_vendor()[0]}) did "
+            f"{launcher} started {started} processes, but mpi4py's MPI ({mpi.get_vendor()[0]}) did "
             "not join them, so each would sum alone. Start the job with `allreduce run` or that "
             "MPI's own mpirun; or pass MPI.COMM_SELF if alone is what you want."
         )
-    return MPI.COMM_WORLD
+    return comm
 
 
-def _require_running(mpi: Any) -> None:
-    if not mpi.Is_initialized() or mpi.Is_finalized():
-        raise SetupError("MPI is not running: it was never initialised, or has been finalised")
+def _numbers_in(variables: Iterable[str]) -> list[tuple[str, int]]:
+    return [(name, int(text)) for name in variables if (text := os.getenv(name, "")).isdecimal()]

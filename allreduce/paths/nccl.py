@@ -43,7 +43,7 @@ class NcclPlan:
         if self._fold:
             self._reduce_in_rank_order(self._fold, address, stream)
         elif self._arithmetic == "native" and alike and array.contiguous:
-            link.comm.allReduce(address, address, array.count, self._dtype, self._op, stream)
+            self._allreduce(address, array.count, stream)
         else:
             self._reduce_staged(address, stream)
         if self._divide:
@@ -51,30 +51,36 @@ class NcclPlan:
                 self._divide(stream, address, offset, 0, nbytes)
         link.mark(stream, entering=False)
 
+    def _allreduce(self, address: int, count: int, stream: int) -> None:
+        with self._link.use() as comm:
+            comm.allReduce(address, address, count, self._dtype, self._op, stream)
+
     def _reduce_staged(self, address: int, stream: int) -> None:
         scratch = self._link.scratch.address
         growth = 2 if self._arithmetic == "widened" else 1
         for offset, nbytes in chunks(self._array.nbytes, SCRATCH_BYTES // growth):
             self._stage(stream, address, offset, scratch, nbytes)
             count = padded(nbytes) // self._array.itemsize
-            self._link.comm.allReduce(scratch, scratch, count, self._dtype, self._op, stream)
+            self._allreduce(scratch, count, stream)
             self._unstage(stream, address, offset, scratch, nbytes)
 
     def _reduce_in_rank_order(self, fold: Stager, address: int, stream: int) -> None:
         """NCCL only moves bytes: swap slices, reduce our own, gather the results."""
-        nccl, comm, ranks = nccl_module(), self._link.comm, self._link.ranks
+        nccl, ranks = nccl_module(), self._link.ranks
         outgoing = self._link.scratch.address
         incoming = outgoing + SCRATCH_BYTES // 2
         for offset, slice_bytes in sliced_chunks(self._array.nbytes, SCRATCH_BYTES // 2, ranks):
             self._stage(stream, address, offset, outgoing, ranks * slice_bytes)
-            nccl.groupStart()
-            try:
-                for peer in range(ranks):
-                    start = peer * slice_bytes
-                    comm.send(outgoing + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
-                    comm.recv(incoming + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
-            finally:
-                nccl.groupEnd()
+            with self._link.use() as comm:
+                nccl.groupStart()
+                try:
+                    for peer in range(ranks):
+                        start = peer * slice_bytes
+                        comm.send(outgoing + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
+                        comm.recv(incoming + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
+                finally:
+                    nccl.groupEnd()
             fold(stream, 0, 0, incoming, slice_bytes)
-            comm.allGather(incoming, outgoing, slice_bytes, nccl.NCCL_UINT8, stream)
+            with self._link.use() as comm:
+                comm.allGather(incoming, outgoing, slice_bytes, nccl.NCCL_UINT8, stream)
             self._unstage(stream, address, offset, outgoing, ranks * slice_bytes)

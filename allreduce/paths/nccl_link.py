@@ -3,10 +3,14 @@
 Its init, first call, abort and destroy can each block for ever, so they run as errands.
 """
 
+import contextlib
+import ctypes
 import logging
 import os
+import threading
 import time
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from allreduce.devices import layout
@@ -25,6 +29,7 @@ logger = logging.getLogger("allreduce")
 
 SCRATCH_BYTES = 16 << 20
 _FIRST_VERSION_TO_SHARE_A_GPU = 23_000
+_CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 
 
@@ -75,6 +80,7 @@ class NcclLink:
         self._mark = layout.Call(rank=monitor.control.place, statuses=control + STATUSES_OFFSET)
         self._running = (0, 0.0)  # The GPU's mark of a call, and when the watchdog first saw it.
         self._teardown: Errand | None = None
+        self._in_use = threading.Lock()
 
     def connect(self) -> None:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
@@ -91,6 +97,13 @@ class NcclLink:
         except nccl_module().NcclError as error:
             message = f"NCCL's set-up failed: {error}. NCCL_DEBUG=WARN shows why."
             raise SetupError(message, [self._group.rank]) from error
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[Any]:
+        """Lend the communicator, unless a fault means that it is being freed."""
+        with self._in_use:
+            self._monitor.check()
+            yield self.comm
 
     def mark(self, stream: int, entering: bool) -> None:
         """Queue the note by which the watchdog times NCCL's work, in graph replays too."""
@@ -134,8 +147,14 @@ class NcclLink:
 
     def _begin_teardown(self, method: str) -> None:
         def tear_down() -> None:
+            # A call that does not return in time is stuck inside NCCL, and needs the abort.
+            if self._in_use.acquire(timeout=_CALL_SECONDS):
+                self._in_use.release()
             with self.gpu.context.aside():
                 getattr(self.comm, method)()
 
         if self.comm is not None and self._teardown is None:
-            self._teardown = Errand(tear_down)
+            try:
+                self._teardown = Errand(tear_down)
+            except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.comm))  # Collecting could block.

@@ -1,4 +1,4 @@
-// Queues GPU calls in host order. It is native because an eager call needs five driver calls, and
+// Queues GPU calls in host order. It is native because an eager call needs six driver calls, and
 // from Python they would cost more than the kernel. Every function returns a CUresult.
 #include <dlfcn.h>
 
@@ -21,6 +21,7 @@ struct Driver {
   int (*push_context)(Handle) = driver_function<Handle>("cuCtxPushCurrent_v2");
   int (*pop_context)(Handle*) = driver_function<Handle*>("cuCtxPopCurrent_v2");
   int (*is_capturing)(Handle, u32*) = driver_function<Handle, u32*>("cuStreamIsCapturing");
+  int (*stream_id)(Handle, u64*) = driver_function<Handle, u64*>("cuStreamGetId");
   int (*wait)(Handle, Handle, u32) = driver_function<Handle, Handle, u32>("cuStreamWaitEvent");
   int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
   int (*launch)(Handle, Handle, void*,
@@ -30,11 +31,6 @@ struct Driver {
 const Driver& driver() {
   static const Driver functions;
   return functions;
-}
-
-// One handle that means another stream in each thread.
-bool is_per_thread(Handle stream) {
-  return reinterpret_cast<u64>(stream) == 2;
 }
 
 }  // namespace
@@ -47,8 +43,12 @@ bool is_per_thread(Handle stream) {
 extern "C" int queue_enter(Queue* queue, Handle stream) {
   if (const int error = driver().is_capturing(stream, &queue->is_capturing)) return error;
   queue->has_captured |= queue->is_capturing;
-  if (queue->is_capturing || (stream == queue->last_stream && !is_per_thread(stream))) return 0;
-  queue->last_stream = stream;
+  if (queue->is_capturing) return 0;
+  // A handle may be reused, and the per-thread stream has one for all threads; ids are unique.
+  u64 id = 0;
+  if (const int error = driver().stream_id(stream, &id)) return error;
+  if (id + 1 == queue->last_stream) return 0;
+  queue->last_stream = id + 1;
   return driver().wait(stream, queue->last_call, 0);
 }
 
