@@ -75,6 +75,16 @@ def test_different_calls(job, device, path, usual, odd, words):
     check_disagreement(job, device, path, usual, odd, words)
 
 
+@on_devices("oneshot", "twoshot")
+@pytest.mark.parametrize("counts", [(4096, 8), (8, 0), (100, 1 << 22)], ids=str)
+def test_two_ranks_whose_data_never_comes(job, device, path, counts):
+    """Two ranks poll for headers and data at once."""
+    calls = ([{"count": count}] for count in counts)
+    for _, ranks, seconds in job(2).run(disagree, device, path, *calls):
+        assert ranks == [0, 1]
+        assert seconds < 10
+
+
 @on_devices("twoshot", "ring", "nccl", "mpi")
 def test_different_paths(job, device, path):
     words = ("by oneshot", f"by {path}")

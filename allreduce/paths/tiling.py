@@ -13,7 +13,7 @@ from allreduce.transport.geometry import Geometry
 # Two-shot sends stamped words while the ranks' arrays together are no larger than this.
 GPU_STAMPED_BYTES = 4 << 20
 CPU_STAMPED_BYTES = 2 << 10
-_FEWEST_PACKS_A_TEAM = 64
+_FEWEST_PACKS_A_TEAM = 128
 
 
 @dataclass(frozen=True)

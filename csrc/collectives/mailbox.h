@@ -47,18 +47,23 @@ struct StampedMailbox {
 
   INLINE bool deliver() const {
     channel.advance();
-    return channel.healthy();
+    return compares_on_receive() ? channel.healthy() : channel.agree();
   }
 
-  // The first receive also compares the headers, so every lane makes it, even with no pack to get.
+  // With more peers, polling all their data in vain costs more than the trip that it saves.
+  INLINE bool compares_on_receive() const { return channel.ranks == 2; }
+
+  // Comparing the headers takes every lane, even one with no pack to receive.
   INLINE u32 receive_count() const {
-    return channel.call.slice_packs < kTeamSize ? kTeamSize : channel.call.slice_packs;
+    const u32 packs = channel.call.slice_packs;
+    return compares_on_receive() && packs < kTeamSize ? kTeamSize : packs;
   }
 
   INLINE void receive(u32 index, PeerPacks& packs) const {
     const u64 step = channel.step();
-    channel.wait_and_agree([&] {
+    const auto poll = [&] {
       u32 missing = 0;
+      if (compares_on_receive() && index >= channel.call.slice_packs) return missing;
       for_peers(channel, [&](int number, int peer) {
         const Line* lines = channel.stamped_slot(channel.rank, step % 2, peer, first_line(index));
         Words words;
@@ -73,8 +78,9 @@ struct StampedMailbox {
         packs[number] = bit_cast<Pack>(words);
         missing |= u32(!fresh) << peer;
       });
-      return index < channel.call.slice_packs ? missing : 0;
-    });
+      return missing;
+    };
+    compares_on_receive() ? channel.wait_and_agree(poll) : channel.wait(poll);
     // Not before: until our peers' blocks are running, the next kernel's could take their place.
     admit_next_kernel();
   }

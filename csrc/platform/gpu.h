@@ -37,16 +37,20 @@ INLINE u32 team_count() {
   return blockDim.y * gridDim.x;
 }
 
+// Polling splits a warp, and only an aligned barrier rejoins it. Its pieces would else run the next
+// loop one after another, at a cost of up to a quarter of the bandwidth.
 INLINE void team_sync() {
-  asm volatile("barrier.sync %0, %1;" ::"r"(threadIdx.y), "n"(kTeamSize) : "memory");
+  __syncwarp();
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(threadIdx.y), "n"(kTeamSize) : "memory");
 }
 
 INLINE bool team_all(bool vote) {
+  __syncwarp();
   u32 all;
   asm volatile(
       "{ .reg .pred vote, all;"
       "  setp.ne.u32 vote, %1, 0;"
-      "  barrier.red.and.pred all, %2, %3, vote;"
+      "  barrier.red.and.aligned.pred all, %2, %3, vote;"
       "  selp.u32 %0, 1, 0, all; }"
       : "=r"(all)
       : "r"(u32{vote}), "r"(threadIdx.y), "n"(kTeamSize)
