@@ -123,7 +123,7 @@ struct Log {
   LogEntry entries[kLogEntries];
 };
 
-// The one parameter of every kernel. Small calls touch only its first few cache lines.
+// The one parameter of every kernel.
 struct Call {
   Header header;
   u32 rank;
