@@ -5,7 +5,7 @@ import numbers
 import os
 from dataclasses import dataclass
 
-from allreduce.paths.select import PATHS, TRANSPORTS
+from allreduce.paths.select import PATHS, TRANSPORTS, require_order
 from allreduce.transport.geometry import DEFAULT_MAX_BLOCKS, MOST_BLOCKS
 
 
@@ -35,8 +35,7 @@ class Options:
         for name in ("reproducible", "check"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if self.reproducible and self.path == "ring":
-            raise ValueError("path 'ring' adds in ring order, which reproducible=True forbids")
+        require_order(self.path, self.reproducible)
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -68,9 +68,14 @@ def choose_path(request: Request, topology: Topology) -> Choice:
         return _fall_back(request, topology, obstacle)
     if request.path == "auto":
         return _choose_by_size(request, topology, transport)
-    if request.path == "ring" and request.reproducible:
-        raise ValueError("path 'ring' adds in ring order, which reproducible=True forbids")
+    require_order(request.path, request.reproducible)
     return Choice(request.path, transport, "it was asked for")
+
+
+def require_order(path: str, reproducible: bool) -> None:
+    """Refuse a path that cannot add in rank order, if that is required."""
+    if reproducible and path == "ring":
+        raise ValueError("path 'ring' adds in ring order, which reproducible=True forbids")
 
 
 def kernel_obstacle(topology: Topology, on_gpu: bool) -> str | None:
