@@ -23,11 +23,18 @@ LAYERS = [
     "pipeline",
     "bench",
     "cli",
+    "testing",
 ]
 
 
 def test_importing_loads_no_heavy_library(tmp_path):
-    code = "import sys, allreduce; print({'cupy', 'cuda', 'mpi4py', 'torch'} & set(sys.modules))"
+    heavy = {"cupy", "cuda", "mpi4py", "torch", "pytest"}
+    code = f"import sys, allreduce.testing; print({heavy} & set(sys.modules))"
+    assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
+
+
+def test_the_pytest_plugin_loads_nothing_until_it_is_used(tmp_path):
+    code = "import sys, _allreduce_pytest; print({'allreduce', 'numpy'} & set(sys.modules))"
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
 
 

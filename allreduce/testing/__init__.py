@@ -1,0 +1,10 @@
+"""Runs functions on several ranks of this machine, be it with many GPUs, one, or none.
+
+Only the names exported here, and the pytest fixture `allreduce_job`, are public.
+"""
+
+from allreduce.testing.failures import RankError
+from allreduce.testing.job import Job, run_on_ranks
+from allreduce.testing.placement import devices
+
+__all__ = ["Job", "RankError", "devices", "run_on_ranks"]

@@ -1,0 +1,175 @@
+"""`Job`: ranks that stay up and run functions; and `run_on_ranks`, for just one function."""
+
+import contextlib
+import numbers
+import os
+import signal
+import sys
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
+
+from allreduce.cli.mps import mps_if_sharing
+from allreduce.pipeline import Pipeline
+from allreduce.testing import folder, shipping
+from allreduce.testing.answers import Answers
+from allreduce.testing.failures import rank_error
+from allreduce.testing.placement import call_with_pipeline, checked_ranks
+from allreduce.testing.processes import Processes
+
+Result = TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Arguments = TypeVarTuple("Arguments")
+
+DEFAULT_DEADLINE = 300.0
+_QUIT_SECONDS = 10
+_OUTPUT_CHARACTERS = 10_000  # The most that an error quotes.
+
+
+class Job:
+    """An MPI job on this machine, whose ranks run one function after another.
+
+    Args:
+        ranks: How many processes to start.
+        deadline: The seconds that each function may take.
+        environment: Variables for the ranks, on top of this process's own.
+        mps: Run a private MPS daemon if there are more ranks than GPUs.
+    """
+
+    def __init__(
+        self,
+        ranks: int,
+        *,
+        deadline: float = DEFAULT_DEADLINE,
+        environment: Mapping[str, str] | None = None,
+        mps: bool = True,
+    ) -> None:
+        self._size = checked_ranks(ranks)
+        self._deadline = _checked_deadline(deadline)
+        self._is_spoilt = False
+        with contextlib.ExitStack() as stack:
+            variables = stack.enter_context(mps_if_sharing(self._size)) if mps else {}
+            self._processes = Processes(stack, self._size, {**variables, **(environment or {})})
+            # A job that is never closed ends when it is collected, or at exit.
+            self._end = weakref.finalize(self, _close_in_owner, stack.pop_all(), os.getpid())
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether it is fit for more functions. Set it to False if one left the ranks unfit."""
+        is_whole = self._end.alive and all(map(self._processes.is_alive, range(self._size)))
+        return is_whole and not self._is_spoilt
+
+    @is_healthy.setter
+    def is_healthy(self, value: bool) -> None:
+        self._is_spoilt = not value
+
+    def run(
+        self,
+        function: Callable[Parameters, Result],
+        /,
+        *arguments: Parameters.args,
+        **keywords: Parameters.kwargs,
+    ) -> list[Result]:
+        """Call `function(*arguments, **keywords)` on every rank; return the results in rank order.
+
+        Raises RankError, and ends the job, if a rank raises, dies or misses the deadline.
+        """
+        __tracebackhide__ = True  # pytest then shows the ranks' tracebacks, not this code.
+        results = self._call(shipping.pack_call(function, *arguments, **keywords))
+        return [results[rank] for rank in range(self._size)]
+
+    def run_with_pipeline(
+        self,
+        function: Callable[[Pipeline, *Arguments], Result],
+        /,
+        *arguments: *Arguments,
+        **options: Any,
+    ) -> list[Result]:
+        """As `run`, but call `function(pipe, *arguments)` with a new `Pipeline(**options)`.
+
+        The pipeline's GPU is the current one. It is synchronized and closed afterwards.
+        """
+        __tracebackhide__ = True
+        return self.run(call_with_pipeline, function, arguments, options)
+
+    def close(self) -> None:
+        """End every rank. Closing again does nothing."""
+        try:
+            if self.is_healthy:  # Then the ranks can run their exit handlers and finalise MPI.
+                self._processes.notify_all(folder.QUIT)
+                for rank in range(self._size):
+                    self._processes.send_signal(rank, signal.SIGCONT)
+                self._processes.await_ranks(_QUIT_SECONDS)
+        finally:
+            self._end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Job of {self._size} ranks{'' if self._end.alive else ', closed'}>"
+
+    def _call(self, call: bytes, may_die: Collection[int] = ()) -> dict[int, Any]:
+        """Return the results by rank. A rank that may die, and did, has none."""
+        __tracebackhide__ = True
+        if not self._end.alive:
+            raise ValueError("the job is closed, or was ended by a failure")
+        self._processes.files.call.write_bytes(call)
+        try:
+            self._processes.notify_all(folder.CALL)
+            answers = Answers(self._processes, self._deadline, may_die)
+        except BaseException:  # Such as Ctrl-C, which leaves the ranks in mid-call.
+            try:
+                sys.stdout.write(self._processes.new_output())
+            finally:
+                self._end()
+            raise
+        output = self._processes.new_output()
+        if answers.failures:
+            self._end()
+            raise rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:])
+        sys.stdout.write(output)
+        return answers.results
+
+
+def run_on_ranks(
+    function: Callable[[Pipeline, *Arguments], Result],
+    ranks: int,
+    /,
+    *arguments: *Arguments,
+    deadline: float = DEFAULT_DEADLINE,
+    environment: Mapping[str, str] | None = None,
+    mps: bool = True,
+    **options: Any,
+) -> list[Result]:
+    """Call `function(pipe, *arguments)` in `ranks` new processes; return the results in rank order.
+
+    `pipe` is the rank's `Pipeline(**options)`. The other keywords are those of `Job`.
+    Raises RankError if a rank raises, dies or misses the deadline.
+    """
+    __tracebackhide__ = True
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {function!r}")
+    mps = mps and options.get("device") != "cpu"
+    with Job(ranks, deadline=deadline, environment=environment, mps=mps) as job:
+        return job.run_with_pipeline(function, *arguments, **options)
+
+
+def _checked_deadline(deadline: object) -> float:
+    if not isinstance(deadline, numbers.Real) or isinstance(deadline, bool):
+        raise TypeError(f"deadline must be a number of seconds, not {deadline!r}")
+    if not float(deadline) > 0:
+        raise ValueError(f"deadline must be positive, not {deadline!r}")
+    return float(deadline)
+
+
+def _close_in_owner(stack: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must not end its parent's job.
+        stack.close()

@@ -1,0 +1,53 @@
+"""The program of a rank: runs the functions that it is sent, until it is told to quit."""
+
+import faulthandler
+import os
+import socket
+import sys
+import traceback
+
+from allreduce.errors import PeerLostError, PeerTimeoutError
+from allreduce.testing import folder, placement, shipping
+
+
+def main() -> None:
+    files = folder.Folder(sys.argv[1])
+    link = socket.socket(fileno=int(sys.argv[2]))
+    link.set_inheritable(False)
+    from mpi4py import MPI
+
+    rank = MPI.COMM_WORLD.rank
+    # Never closed, so that a crash at exit is recorded too. After MPI, which sets its own handlers.
+    stacks = os.open(files.stacks(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(stacks)
+    faulthandler.register(folder.STACK_SIGNAL, stacks)
+    link.send(f"{folder.READY} {rank} {os.getpid()}".encode())
+    while link.recv(folder.NOTICE_BYTES).decode() == folder.CALL:
+        notice, answer = _answer(files.call.read_bytes())
+        files.answer(rank).write_bytes(answer)
+        link.send(notice.encode())
+
+
+def _answer(call: bytes) -> tuple[str, bytes]:
+    what = "could not load the function or its arguments"
+    try:
+        function = shipping.unpack_call(call)
+        what = "raised an exception"
+        result = function()
+        what = f"returned a {type(result).__name__} that cannot be pickled"
+        return folder.RETURNED, shipping.pack_result(result)
+    except BaseException as error:
+        is_by_peer = isinstance(error, PeerLostError | PeerTimeoutError)
+        text = f"{what}\n{_format_from_function(error)}".encode(errors="backslashreplace")
+        return folder.FAILED_BY_PEER if is_by_peer else folder.FAILED, text
+
+
+def _format_from_function(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename in (__file__, placement.__file__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+if __name__ == "__main__":
+    main()
