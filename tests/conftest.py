@@ -4,12 +4,10 @@ import functools
 import pytest
 from hypothesis import HealthCheck, settings
 from support import kernels, reference
-from support.job import Job
+from support.job import DEADLINE, Job
 
-from allreduce.cli.mps import mps_if_sharing
 from allreduce.devices import discovery
-
-MOST_RANKS = 8
+from allreduce.testing.pool import JobPool
 
 settings.register_profile(
     "seeded",
@@ -54,29 +52,15 @@ def warm_kernels():
 
 
 @pytest.fixture(scope="session")
-def running_jobs():
-    """The jobs that tests share, by device and size, and the environment of GPU jobs."""
-    jobs = {}
-    with contextlib.ExitStack() as stack:
-        yield jobs, functools.cache(lambda: stack.enter_context(mps_if_sharing(MOST_RANKS)))
-        for job in jobs.values():
-            job.close()
+def job_pool():
+    with contextlib.closing(JobPool(Job)) as pool:
+        yield pool
 
 
 @pytest.fixture
-def job(request, running_jobs):
+def job(request, job_pool):
     """`job(n)` is a running job of n ranks, with GPUs if the test is marked for them."""
-    jobs, gpu_environment = running_jobs
     on_gpu = request.node.get_closest_marker("gpu") is not None
     if on_gpu:
         request.getfixturevalue("warm_kernels")
-
-    def get(size):
-        key = (on_gpu, size)
-        if key in jobs and not jobs[key].is_healthy:
-            jobs.pop(key).close()
-        if key not in jobs:
-            jobs[key] = Job(size, gpu_environment() if on_gpu else None)
-        return jobs[key]
-
-    return get
+    return functools.partial(job_pool.get, deadline=DEADLINE, mps=on_gpu)
