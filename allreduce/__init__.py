@@ -1,6 +1,7 @@
 """A multi-GPU allreduce that is fast, exact, never hangs, and runs without a GPU too.
 
-Only the names exported here are public; the submodules may change in any release.
+Only the names exported here and by `allreduce.testing` are public; the other submodules
+may change in any release.
 """
 
 from allreduce.errors import (
@@ -10,10 +11,12 @@ from allreduce.errors import (
     PeerTimeoutError,
     SetupError,
 )
+from allreduce.local import LocalPipeline
 from allreduce.pipeline import Pipeline
 
 __all__ = [
     "AllreduceError",
+    "LocalPipeline",
     "MismatchError",
     "PeerLostError",
     "PeerTimeoutError",

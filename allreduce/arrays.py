@@ -31,7 +31,6 @@ _MOST_ELEMENTS_TO_ENUMERATE = 1 << 24
 class ArrayInfo:
     """An array in the package's own terms."""
 
-    library: "Library"
     gpu: int | None
     dtype: str
     count: int
@@ -78,7 +77,7 @@ class Buffer:
 class Library(Protocol):
     strides_count_elements: bool
 
-    def inspect(self, array: Any) -> tuple[int, Form]:
+    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
         """Return the array's address and form. This runs on every call."""
 
     def gpu_index(self, device: Any) -> int | None: ...
@@ -92,12 +91,12 @@ class Library(Protocol):
 class _NumPy:
     strides_count_elements = False
 
-    def inspect(self, array: Any) -> tuple[int, Form]:
-        if not array.flags.writeable:
-            raise ValueError("the array is read-only, and allreduce writes its result in place")
+    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
+        if writes and not array.flags.writeable:
+            raise ValueError("the array is read-only, and the result is written to it")
         try:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
-        except (TypeError, ValueError):  # Strided, empty or bfloat16.
+        except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
             address = array.ctypes.data
         return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
 
@@ -114,7 +113,7 @@ class _NumPy:
 class _CuPy:
     strides_count_elements = False
 
-    def inspect(self, array: Any) -> tuple[int, Form]:
+    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
         address = array.data.ptr
         gpu = array.data.device_id
         return address, (self, gpu, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
@@ -135,7 +134,7 @@ class _CuPy:
 class _PyTorch:
     strides_count_elements = True
 
-    def inspect(self, array: Any) -> tuple[int, Form]:
+    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
         if array.layout is not sys.modules["torch"].strided or array.is_nested:
             raise TypeError("sparse and nested tensors are not supported; pass a dense tensor")
         if array.is_neg():
@@ -216,8 +215,8 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def describe(form: Form) -> ArrayInfo:
-    """Check that an array of this form can be written in place, and describe it."""
+def describe(form: Form, writes: bool = True) -> ArrayInfo:
+    """Check that an array of this form can be read, and if need be written, and describe it."""
     library, device, dtype, shape, strides, misalignment = form
     name, gpu = dtype_name(dtype), library.gpu_index(device)
     itemsize, count = DTYPES[name].itemsize, math.prod(shape)
@@ -228,15 +227,25 @@ def describe(form: Form) -> ArrayInfo:
     if library.strides_count_elements:
         strides = tuple(stride * itemsize for stride in strides)
     axes = _merge_axes(shape, strides) if count > 1 else ((count, itemsize),)
-    if _may_overlap(axes, itemsize):
+    if writes and _may_overlap(axes, itemsize):
         raise ValueError(
             f"the array's elements overlap in memory (shape {tuple(shape)}, strides {strides}), "
             "as after a broadcast or expand; pass a copy"
         )
-    return ArrayInfo(library, gpu, name, count, axes, misalignment)
+    return ArrayInfo(gpu, name, count, axes, misalignment)
 
 
-def stream_handle(stream: Any) -> int:
+def streams_for(library: Library, gpu: int | None, stream: Any) -> tuple[int, int]:
+    """Return the current stream of an array's library, and the stream of a call on the array."""
+    if gpu is None:
+        if stream is not None:
+            raise ValueError("a stream was given, but the array is on the CPU")
+        return 0, 0
+    current = library.current_stream(gpu)
+    return current, current if stream is None else _stream_handle(stream)
+
+
+def _stream_handle(stream: Any) -> int:
     """Return the raw handle of a CuPy or PyTorch stream, or the handle itself."""
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:

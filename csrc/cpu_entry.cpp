@@ -19,43 +19,78 @@ constexpr u64 kSignalCheckNs = 50'000'000;
 thread_local void* python_thread;
 thread_local u64 signals_checked_ns;
 
-template <Kernel kKernel, DType kDType, Op kOp>
+template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 __attribute__((flatten)) void entry(const Call& __restrict call) {
-  run<kKernel, kDType, kOp, StridedView>(call);
+  using Chosen = Reduction<kDType, kWire>;
+  run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
 }
 
-template <Kernel kKernel, DType kDType>
-Entry find_op(Op op) {
-  // Copies do no arithmetic, so one of each serves every op.
-  if constexpr (kKernel != Kernel::stage && kKernel != Kernel::unstage) {
-    if (op == Op::min) return entry<kKernel, kDType, Op::min>;
-    if (op == Op::max) return entry<kKernel, kDType, Op::max>;
-    if constexpr (kDType <= DType::float64) {
-      if (op == Op::avg) return entry<kKernel, kDType, Op::avg>;
+// Each of these turns one more field of a signature into a template argument, and returns null for
+// a value that makes no sense.
+
+template <Kernel kKernel, Collective kCollective>
+struct Finder {
+  static constexpr bool kOnlyMoves =
+      kKernel == Kernel::stage || kKernel == Kernel::unstage || kKernel == Kernel::copy ||
+      kCollective == Collective::broadcast || kCollective == Collective::allgather;
+  static constexpr bool kTakesWires =
+      kCollective == Collective::allreduce && kKernel != Kernel::copy;
+
+  template <DType kDType>
+  static Entry by_wire(const Signature& signature) {
+    if constexpr (kTakesWires && kDType == DType::float32) {
+      if (signature.wire == Wire::bf16) return entry<kKernel, kCollective, kDType, Wire::bf16>;
     }
+    if constexpr (kTakesWires && kDType <= DType::bfloat16) {
+      if (signature.wire == Wire::q8_0) return entry<kKernel, kCollective, kDType, Wire::q8_0>;
+    }
+    // Bytes that are only moved travel as the first dtype of their size.
+    constexpr bool kIsAlias = kOnlyMoves && (kDType == DType::bfloat16 || kDType == DType::int32 ||
+                                             kDType == DType::int64);
+    if constexpr (!kIsAlias) {
+      if (signature.wire == Wire::exact) return entry<kKernel, kCollective, kDType, Wire::exact>;
+    }
+    return nullptr;
   }
-  return entry<kKernel, kDType, Op::sum>;
+
+  static Entry by_dtype(const Signature& signature) {
+    switch (signature.dtype) {
+      case DType::float32:
+        return by_wire<DType::float32>(signature);
+      case DType::float16:
+        return by_wire<DType::float16>(signature);
+      case DType::bfloat16:
+        return by_wire<DType::bfloat16>(signature);
+      case DType::float64:
+        return by_wire<DType::float64>(signature);
+      case DType::int32:
+        return by_wire<DType::int32>(signature);
+      case DType::int64:
+        return by_wire<DType::int64>(signature);
+      case DType::uint8:
+        return by_wire<DType::uint8>(signature);
+    }
+    return nullptr;
+  }
+};
+
+template <Kernel kKernel>
+Entry for_allreduce(const Signature& signature) {
+  return Finder<kKernel, Collective::allreduce>::by_dtype(signature);
 }
 
 template <Kernel kKernel>
-Entry find_dtype(DType dtype, Op op) {
-  switch (dtype) {
-    case DType::float32:
-      return find_op<kKernel, DType::float32>(op);
-    case DType::float16:
-      return find_op<kKernel, DType::float16>(op);
-    case DType::bfloat16:
-      return find_op<kKernel, DType::bfloat16>(op);
-    case DType::float64:
-      return find_op<kKernel, DType::float64>(op);
-    case DType::int32:
-      return find_op<kKernel, DType::int32>(op);
-    case DType::int64:
-      return find_op<kKernel, DType::int64>(op);
-    case DType::uint8:
-      return find_op<kKernel, DType::uint8>(op);
+Entry by_collective(const Signature& signature) {
+  switch (signature.collective) {
+    case Collective::broadcast:
+      return Finder<kKernel, Collective::broadcast>::by_dtype(signature);
+    case Collective::allgather:
+      return Finder<kKernel, Collective::allgather>::by_dtype(signature);
+    case Collective::reduce_scatter:
+      return Finder<kKernel, Collective::reduce_scatter>::by_dtype(signature);
+    default:
+      return for_allreduce<kKernel>(signature);
   }
-  return nullptr;
 }
 
 }  // namespace
@@ -73,22 +108,30 @@ bool interrupted() {
 #pragma GCC visibility push(default)
 
 // Null for the kernels that only the nccl path uses.
-extern "C" Entry find_kernel(Kernel kernel, DType dtype, Op op) {
+extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
   switch (kernel) {
-    case Kernel::oneshot:
-      return find_dtype<Kernel::oneshot>(dtype, op);
+    case Kernel::oneshot_stamped:
+      return by_collective<Kernel::oneshot_stamped>(*signature);
+    case Kernel::oneshot_flagged:
+      return by_collective<Kernel::oneshot_flagged>(*signature);
     case Kernel::twoshot_stamped:
-      return find_dtype<Kernel::twoshot_stamped>(dtype, op);
+      return for_allreduce<Kernel::twoshot_stamped>(*signature);
     case Kernel::twoshot_flagged:
-      return find_dtype<Kernel::twoshot_flagged>(dtype, op);
+      return for_allreduce<Kernel::twoshot_flagged>(*signature);
     case Kernel::ring:
-      return find_dtype<Kernel::ring>(dtype, op);
+      return by_collective<Kernel::ring>(*signature);
     case Kernel::stage:
-      return find_dtype<Kernel::stage>(dtype, op);
+      return for_allreduce<Kernel::stage>(*signature);
     case Kernel::unstage:
-      return find_dtype<Kernel::unstage>(dtype, op);
+      return for_allreduce<Kernel::unstage>(*signature);
     case Kernel::fold:
-      return find_dtype<Kernel::fold>(dtype, op);
+      return for_allreduce<Kernel::fold>(*signature);
+    case Kernel::accumulate:
+      return for_allreduce<Kernel::accumulate>(*signature);
+    case Kernel::copy:
+      return for_allreduce<Kernel::copy>(*signature);
+    case Kernel::meet:
+      return meet;
     case Kernel::probe:
       return probe;
     default:

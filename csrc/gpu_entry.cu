@@ -3,8 +3,17 @@
 
 using namespace allreduce;
 
+using Chosen = Reduction<DType::ALLREDUCE_DTYPE, Wire::ALLREDUCE_WIRE>;
+
+// No larger than its arrays need: a launch copies all of it.
+struct Parameter {
+  Call call;
+  u8 arrays[ALLREDUCE_ARRAY_BYTES];
+};
+
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
-    allreduce_kernel(const __grid_constant__ Call call) {
+    allreduce_kernel(const __grid_constant__ Parameter parameter) {
   await_previous_kernel();
-  run<Kernel::ALLREDUCE_KERNEL, DType::ALLREDUCE_DTYPE, Op::ALLREDUCE_OP, ALLREDUCE_VIEW>(call);
+  run<Kernel::ALLREDUCE_KERNEL, Collective::ALLREDUCE_COLLECTIVE, Chosen, ALLREDUCE_VIEW<Chosen>>(
+      parameter.call);
 }

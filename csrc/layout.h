@@ -12,36 +12,57 @@ using i32 = int;
 using i64 = long long;
 
 constexpr int kMaxRanks = 16;
-constexpr int kMaxAxes = 32;
 constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
 constexpr int kWarpSize = 32;
+constexpr int kQ8Elements = 32;
+constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
 constexpr int kEpochBits = 30;
 constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
 
-enum class Collective : u8 { allreduce, barrier, empty, close, refused, left };
+// Those that move arrays come first.
+enum class Collective : u8 {
+  allreduce,
+  allreduce_many,
+  broadcast,
+  allgather,
+  reduce_scatter,
+  barrier,
+  empty,
+  close,
+  refused,
+  left
+};
 enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
 enum class Op : u8 { sum, avg, min, max };
 enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
+enum class Wire : u8 { exact, bf16, q8_0 };
 enum class Target : u8 { cpu, gpu };
 enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, aborted };
 
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
+// The parts of a call that the copy engines carry, for its `meet` kernels.
+enum class Phase : u8 { opening, transfer, closing };
+
 enum class Kernel : u8 {
-  oneshot,
+  oneshot_stamped,
+  oneshot_flagged,
   twoshot_stamped,
   twoshot_flagged,
   ring,
+  meet,
   stage,
   unstage,
   stage_wide,
   unstage_wide,
   fold,
+  accumulate,
   divide,
+  copy,
   probe,
   mark
 };
@@ -52,10 +73,13 @@ struct Signature {
   Collective collective;
   DType dtype;
   Op op;
+  Wire wire;
   Path path;
   Arithmetic arithmetic;
   Target target;
-  u16 channels;
+  u8 by_copy_engines;
+  u32 channels;
+  u32 detail;  // A broadcast's root, or a digest of a list's counts and dtypes.
 };
 
 struct Header {
@@ -70,11 +94,13 @@ struct Axis {
   i64 stride;  // In bytes.
 };
 
+// An array that is cut into a *segment* for each rank has the `count` of one segment.
 struct Array {
   u8* base;
   u64 count;
-  u64 axis_count;
-  Axis axes[kMaxAxes];  // The fastest first.
+  u64 first_unit;  // In a list, where each array begins at a whole unit.
+  u32 axis_count;
+  u32 axes_offset;  // The bytes from here to its axes, which come fastest first.
 };
 
 // A cache line to itself, so that polling one flag does not slow the writer of another.
@@ -83,13 +109,17 @@ struct Flag {
   u64 padding[7];
 };
 
-// The start of each channel's part of a workspace. Its stamped and its flagged slots follow.
-struct ChannelHead {
+// What a rank keeps to itself about a channel. It lies on its device, where atomics work.
+struct ChannelState {
   u64 counter;  // Steps made, times 4; plus 2 after an odd number of calls; plus 1 during a call.
   u64 calls;
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
   u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
   u64 padding[12];
+};
+
+// The start of each channel's part of a workspace. Its stamped and its flagged slots follow.
+struct ChannelHead {
   u64 probes[kMaxRanks];
   u64 headers[2][kMaxRanks][kHeaderWords];
   Flag flags[kMaxRanks];
@@ -114,7 +144,7 @@ struct Status {
 
 struct LogEntry {
   u64 number;
-  u64 header[3];
+  u64 header[4];
 };
 
 struct Log {
@@ -123,26 +153,34 @@ struct Log {
   LogEntry entries[kLogEntries];
 };
 
-// The one parameter of every kernel.
+// The one parameter of every kernel. Its arrays follow it, and then their axes.
 struct Call {
   Header header;
   u32 rank;
   u32 ranks;
   u32 rounds;
-  u32 slice_packs;
+  u32 slice_units;
   u32 stamped_slot_packs;
   u32 flagged_slot_packs;
   u32 channel_bytes;
+  u32 is_pinned;  // The workspaces are host memory.
+  ChannelState* states;
   u8* workspaces[kMaxRanks];
   u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
   u32* abort;
   Status* statuses;
   u64 timeout_ns;
-  u8* buffer;  // The staging kernels move `bytes` bytes between here and `offset` in the array.
+  u64 token;  // What `probe` writes; the Phase of `meet`; whether `mark` enters NCCL.
+
+  // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
+  u8* buffer;
+  u8* own;  // Where `fold` finds this rank's slice, and where it and `accumulate` put the result.
   u64 offset;
-  u64 bytes;
-  u64 token;  // What `probe` writes; for `mark`, whether NCCL is being entered.
-  Array array;
+  u32 units;
+  u32 segments;
+  u32 hop;  // For `accumulate`: how many ranks have added to the sum.
+
+  u32 array_count;
 };
 
 // A GPU kernel, ready to launch.

@@ -222,7 +222,7 @@ def test_a_launcher_that_mpi_did_not_join(tmp_path, code, cause):
 
 def choose_gpu_in_half_the_job():
     half = world().Split(world().rank // 2)
-    with mock.patch("allreduce.rank._open_gpu", return_value=None) as open_gpu:
+    with mock.patch("allreduce.core.placement._open_gpu", return_value=None) as open_gpu:
         allreduce.Pipeline(half).close()
     half.Free()
     return open_gpu.call_args.args[1]

@@ -1,5 +1,6 @@
 """The GPU kernels compile, which needs NVRTC but no GPU, and their cache can be trusted."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -20,15 +21,35 @@ PROBE = KernelSpec("probe")
 
 
 def local_specs(reductions):
-    specs = [PROBE, KernelSpec("mark")]
+    specs = [
+        PROBE,
+        KernelSpec("mark"),
+        KernelSpec("meet", ranks=3, pinned=True),
+        KernelSpec("copy"),
+    ]
     for dtype, op in reductions:
         specs += [KernelSpec(kernel, dtype) for kernel in ("stage", "unstage")]
-        specs.append(KernelSpec("fold", dtype, op))
+        specs += [KernelSpec(kernel, dtype, op) for kernel in ("fold", "accumulate")]
         if dtype.endswith("16") and op in ("sum", "avg"):
             specs += [KernelSpec("stage_wide", dtype), KernelSpec("unstage_wide", dtype, op)]
         elif op == "avg":
             specs.append(KernelSpec("divide", dtype, op))
     return list(dict.fromkeys(specs))
+
+
+def spread_over_kernels(variants):
+    """Give each variant to another kernel, view and rank count, in turn."""
+    turns = zip(
+        variants,
+        itertools.cycle(kernels.COLLECTIVES),
+        itertools.cycle(["dense", "strided", "dense"]),
+        itertools.cycle([2, 3, 4, 8, 3, 2, 16]),
+        strict=False,
+    )
+    return [
+        KernelSpec(kernel, ranks=ranks, **{"view": view, **variant})
+        for variant, kernel, view, ranks in turns
+    ]
 
 
 def assert_compile(specs, architecture):
@@ -37,19 +58,28 @@ def assert_compile(specs, architecture):
         assert code.startswith(b"\x7fELF")
 
 
-def test_every_kernel_compiles_for_hopper():
-    specs = kernels.collective_specs(REDUCTIONS, [3]) + local_specs(REDUCTIONS)
-    specs += kernels.collective_specs([("bfloat16", "sum")], [2, 8, 16], views=[True])
+def test_every_kernel_and_every_variant_compiles_for_hopper():
+    variants = [{"dtype": dtype, "op": op} for dtype, op in REDUCTIONS]
+    variants += [{"pinned": True}] * len(kernels.COLLECTIVES)
+    variants += [{"view": view} for view in ("list", "long list")]
+    specs = spread_over_kernels(variants) + local_specs([*COVERING[1:4], ("float32", "avg")])
+    wires = [("bf16", "float32"), ("q8_0", "float32"), ("q8_0", "float16"), ("q8_0", "bfloat16")]
+    for (wire, dtype), kernel in zip(wires, kernels.COLLECTIVES[1:], strict=True):
+        specs += [
+            KernelSpec(kernel, dtype, "avg", 2, wire=wire),
+            KernelSpec("fold", dtype, wire=wire),
+        ]
+    for collective in ("broadcast", "allgather", "reduce_scatter"):
+        for kernel in ("oneshot_stamped", "oneshot_flagged", "ring"):
+            specs.append(KernelSpec(kernel, ranks=3, collective=collective))
     assert_compile(specs, 90)
 
 
 @pytest.mark.parametrize("architecture", [75, 120])
 def test_a_covering_subset_compiles_for_other_gpus(architecture):
-    specs = local_specs([*COVERING[1:3], ("float32", "avg")])
-    for index, (dtype, op) in enumerate(COVERING):
-        for kernel in kernels.COLLECTIVES[index % 2 :: 2]:
-            specs.append(KernelSpec(kernel, dtype, op, 2 + index, dense=index % 4 < 2))
-    assert_compile(specs, architecture)
+    specs = spread_over_kernels({"dtype": dtype, "op": op} for dtype, op in COVERING[:6])
+    specs += local_specs([("bfloat16", "avg"), ("float32", "avg")])
+    assert_compile([*specs, KernelSpec("stage", "float16", wire="q8_0")], architecture)
 
 
 @pytest.fixture

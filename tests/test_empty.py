@@ -115,7 +115,7 @@ def test_an_array_outlives_its_pipeline(job, device):
 
 def count_live_allocations(device):
     with open_pipe(device) as pipe:
-        heap = parts_of(pipe).heaps["peer" if device == "gpu" else "shared"]
+        heap = parts_of(pipe).transports.heaps["peer" if device == "gpu" else "shared"]
         kept = pipe.empty(COUNT, "float32")
         if pipe.rank:
             del kept  # Rank 0 still has its own, so none may be freed.

@@ -97,7 +97,7 @@ def die(device, path, during_call):
 @on_devices("auto", "ring", "nccl", "mpi")
 def test_a_killed_rank_is_named_whatever_the_timeout(device, path):
     during_call = path in ("ring", "nccl")
-    with Job(3, {"OUTLIVE_RANKS": "1"}) as job:
+    with Job(3) as job:
         *survivors, killed = job.run(die, device, path, during_call, may_die=[2])
     if killed == NO_NCCL:
         pytest.skip(NO_NCCL)
@@ -154,24 +154,25 @@ def test_ctrl_c_ends_a_wait(job, device, path):
     assert job(2).run(interrupt_a_wait, device, path) == [[0], [0]]
 
 
-def resources_after_cycles(device, cycles):
-    def cycle():
-        with open_pipe(device) as pipe:
-            array = pipe.empty(1000, "float32")
-            pipe.allreduce(array)
-            pipe.allreduce(array, path="mpi")
+def open_and_close(device):
+    with open_pipe(device) as pipe:
+        array = pipe.empty(1000, "float32")
+        pipe.allreduce(array)
+        pipe.allreduce(array, path="mpi")
 
+
+def resources_after(cycle, device, cycles):
     def resources():
         world().Barrier()
         mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
         descriptors = len(list(Path("/proc/self/fd").iterdir()))
         return mappings, descriptors, threading.active_count(), used_gpu_mebibytes(device)
 
-    cycle()
+    cycle(device)
     gc.collect()  # What earlier tests left; the cycles must not need it.
     before = resources()
     for _ in range(cycles):
-        cycle()
+        cycle(device)
     return before, resources()
 
 
@@ -186,6 +187,8 @@ def used_gpu_mebibytes(device):
 
 
 def test_closing_leaves_nothing_behind(job, device):
-    for before, after in job(2).run(resources_after_cycles, device, 200 if device == "cpu" else 40):
+    for before, after in job(2).run(
+        resources_after, open_and_close, device, 200 if device == "cpu" else 40
+    ):
         assert after[:3] == before[:3]
         assert after[3] < before[3] + 32  # One workspace is more.

@@ -13,6 +13,7 @@ from support.ranks import (
     Case,
     assign,
     channel_memory,
+    channel_states,
     download,
     kept_pipe,
     open_pipe,
@@ -26,8 +27,8 @@ EPOCH = 1 << 30
 
 
 def steps_of(pipe):
-    offset = layout.ChannelHead.counter.offset
-    return channel_memory(pipe)[:, offset : offset + 8].view(np.uint64)
+    offset = layout.ChannelState.counter.offset
+    return channel_states(pipe)[:, offset : offset + 8].view(np.uint64)
 
 
 def jump_to(pipe, step):
@@ -41,7 +42,7 @@ def jump_to(pipe, step):
 
 def wrap_counters(device, path):
     with open_pipe(device) as pipe:
-        count = 2000 if device == "cpu" else 1 << 17  # Enough for every channel.
+        count = 2000 if pipe.device == "cpu" else 1 << 17  # Enough for every channel.
         for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
             jump_to(pipe, boundary - 3)
             for _ in range(4):
@@ -57,7 +58,7 @@ def test_counters_wrap(job, device, path):
 def meet_a_stamp_of_long_ago(device):
     with open_pipe(device) as pipe:
         jump_to(pipe, 100)
-        Case.random(pipe, 1000).reduce(path="oneshot")
+        Case.random(pipe, 250).reduce(path="oneshot")
         for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
             jump_to(pipe, boundary - 1)
             Case.random(pipe, 1).reduce(path="oneshot")
@@ -65,7 +66,7 @@ def meet_a_stamp_of_long_ago(device):
         words = download(channel_memory(pipe)[0, ctypes.sizeof(layout.ChannelHead) :]).view("u4")
         assert 101 not in words[1::2], "a word would pass for one of the next step"
         world().Barrier()
-        Case.random(pipe, 1000).reduce(path="oneshot")
+        Case.random(pipe, 250).reduce(path="oneshot")
 
 
 def test_a_stale_stamp_never_passes_for_a_fresh_one(job, device):

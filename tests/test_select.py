@@ -3,16 +3,20 @@
 import types
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allreduce import SetupError
+from allreduce.arrays import ArrayInfo
 from allreduce.devices import compiler
 from allreduce.group.topology import Member, Topology
+from allreduce.paths.mpi import BUFFER_BYTES
 from allreduce.paths.nccl_link import SCRATCH_BYTES
 from allreduce.paths.select import Request, choose_path, nccl_arithmetic
+from allreduce.paths.task import Task
 from allreduce.paths.tiling import choose_tiling
-from allreduce.transport.geometry import MOST_BLOCKS, gpu_geometry, resident_blocks
+from allreduce.paths.tuning import Band, Way
+from allreduce.transport.geometry import MOST_BLOCKS, gpu_geometry, pinned_geometry, resident_blocks
 
 
 def machine(gpus, nodes=None, **problems):
@@ -20,12 +24,28 @@ def machine(gpus, nodes=None, **problems):
     return Topology(tuple(map(Member, nodes, gpus)), **problems)
 
 
-DISTINCT = machine("0123")
+def linked(gpus, nvlinks=(), peer_access=True, **problems):
+    """One node. `nvlinks` are the groups of GPUs that NVLink joins."""
+    members = []
+    for gpu in gpus:
+        nvlinked = next((group.replace(gpu, "") for group in nvlinks if gpu in group), "")
+        unreachable = "" if peer_access else gpus.replace(gpu, "")
+        members.append(Member("a", gpu, tuple(nvlinked), tuple(unreachable)))
+    return Topology(tuple(members), **problems)
+
+
+DISTINCT = linked("0123", ["0123"])
+NVSWITCH = linked("01234567", ["01234567"])
+NVLINK_PAIRS = linked("0123", ["01", "23"])
+CONSUMER = linked("01", peer_access=False)
+FOUR_CONSUMER = linked("0123", peer_access=False)
 SHARED = machine("0000")
-TWO_NODES = machine("0123", "aabb")
+TWO_NODES = machine("01234567", "aaaabbbb")
+UNEQUAL_NODES = machine("01234", "aaaab")
 NO_PEER = machine("01", peer_problem="writes were dropped")
+NO_PINNED = linked("01", peer_access=False, pinned_problem="memory cannot be locked")
 NO_NCCL = machine("0123", nccl_problem="NCCL is missing")
-NEITHER = machine("01", peer_problem="writes were dropped", nccl_problem="NCCL is missing")
+NOTHING = machine("01", peer_problem="dropped", pinned_problem="locked", nccl_problem="missing")
 CROWDED = machine([None] * 17)
 LARGE = 1 << 24
 
@@ -47,9 +67,20 @@ LARGE = 1 << 24
         (NO_NCCL, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
         (TWO_NODES, Request(8, "float32", True), "nccl", None, "spans 2 nodes"),
         (TWO_NODES, Request(8, "float32", False), "mpi", None, "spans 2 nodes"),
-        (NO_PEER, Request(8, "float32", True), "nccl", None, "dropped"),
+        (UNEQUAL_NODES, Request(8, "bfloat16", True), "nccl", None, "spans 2 nodes"),
+        (NVSWITCH, Request(16384, "float32", True), "oneshot", "peer", "small"),
+        (NVSWITCH, Request(LARGE, "float32", True, wire="q8_0"), "twoshot", "peer", "large"),
+        (NVSWITCH, Request(LARGE, "uint8", True, collective="allgather"), "nccl", None, "large"),
+        (SHARED, Request(LARGE, "uint8", True, collective="broadcast"), "ring", "peer", "once"),
+        (NVLINK_PAIRS, Request(1024, "float32", True), "oneshot", "peer", "small"),
+        (NVLINK_PAIRS, Request(16384, "float32", True), "twoshot", "peer", "large"),
+        (CONSUMER, Request(LARGE, "float32", True), "oneshot", "pinned", "0-1 have no peer access"),
+        (FOUR_CONSUMER, Request(LARGE, "float32", True), "twoshot", "pinned", "no peer access"),
+        (CONSUMER, Request(8, "float32", True, path="ring"), "ring", "pinned", "no peer access"),
+        (NO_PEER, Request(8, "float32", True), "oneshot", "pinned", "dropped"),
+        (NO_PINNED, Request(8, "float32", True), "nccl", None, "access, and memory cannot be"),
         (NO_PEER, Request(8, "float32", False), "oneshot", "shared", "small"),
-        (NEITHER, Request(8, "float32", True), "mpi", None, "dropped, and NCCL is missing"),
+        (NOTHING, Request(8, "float32", True), "mpi", None, "dropped, and locked, and missing"),
         (CROWDED, Request(8, "float32", False), "mpi", None, "at most 16"),
     ],
 )
@@ -64,6 +95,9 @@ def test_choices(topology, call, path, transport, reason):
     [
         (TWO_NODES, Request(8, "float32", True, path="ring"), SetupError, "spans 2 nodes"),
         (NO_PEER, Request(8, "float32", True, transport="peer"), SetupError, "dropped"),
+        (CONSUMER, Request(8, "float32", True, transport="peer"), SetupError, "no peer access"),
+        (NO_PINNED, Request(8, "float32", True, transport="pinned"), SetupError, "locked"),
+        (TWO_NODES, Request(8, "float32", True, transport="pinned"), SetupError, "spans 2"),
         (NO_NCCL, Request(8, "float32", True, path="nccl"), SetupError, "NCCL is missing"),
         (DISTINCT, Request(8, "float32", True, transport="shared"), ValueError, "cannot carry"),
         (machine(["0", None]), Request(8, "float32", True), SetupError, "rank 1 has none"),
@@ -84,10 +118,48 @@ def test_what_was_named_is_never_substituted(topology, call, kind, cause):
         (Request(8, "float32", True, "min"), "ordered"),
         (Request(8, "float32", True, path="nccl", reproducible=True), "ordered"),
         (Request(8, "int32", True, "min", reproducible=True), "native"),
+        (Request(8, "float32", True, path="nccl", wire="bf16"), "ordered"),
+        (Request(8, "bfloat16", True, collective="reduce_scatter"), "ordered"),
+        (Request(8, "bfloat16", True, reproducible=True, collective="broadcast"), "native"),
     ],
 )
 def test_how_nccl_adds(call, arithmetic):
     assert nccl_arithmetic(call) == arithmetic
+
+
+def test_links():
+    assert [NVLINK_PAIRS.link(0, other) for other in range(4)] == ["same", "nvlink", "pcie", "pcie"]
+    assert (CONSUMER.link(0, 1), UNEQUAL_NODES.link(3, 4)) == ("host", "network")
+
+
+def test_the_copy_engines_take_large_pinned_messages():
+    assert choose_path(Request(LARGE * 4, "float32", True), CONSUMER).copy_engines
+    assert not choose_path(Request(1024, "float32", True), CONSUMER).copy_engines
+    assert not choose_path(Request(LARGE * 4, "float32", True), SHARED).copy_engines
+
+
+TUNING = {
+    ("peer", "float32"): [
+        Band(0, (Way("twoshot"), Way("oneshot"))),
+        Band(4096, (Way("mpi"), Way("nccl"), Way("ring"), Way("oneshot"))),
+    ]
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "path"),
+    [
+        (Request(1023, "float32", True), "twoshot"),
+        (Request(1024, "float32", True), "nccl"),
+        (Request(1024, "float32", True, transport="peer"), "ring"),
+        (Request(1024, "float32", True, reproducible=True), "oneshot"),
+        (Request(4096, "float32", True, wire="bf16"), "oneshot"),
+        (Request(1024, "float32", True, path="twoshot"), "twoshot"),
+        (Request(8, "bfloat16", True), "oneshot"),
+    ],
+)
+def test_a_tuning_table_never_overrides_a_promise(call, path):
+    assert choose_path(call, DISTINCT, TUNING).path == path
 
 
 GPU = types.SimpleNamespace(gpu=0, pack_bytes=16, lockstep_lanes=32, team_size=compiler.team_size)
@@ -102,22 +174,35 @@ def test_every_gpu_workspace_fits_64_mib():
                 assert geometry.twoshot_slice_bytes % 512 == geometry.ring_slice_bytes % 512 == 0
 
 
+def test_pinned_memory_is_bounded():
+    for ranks in range(2, 17):
+        for blocks in range(1, MOST_BLOCKS + 1):
+            assert pinned_geometry(ranks, blocks).workspace_bytes + 2 * BUFFER_BYTES < 127 << 20
+
+
+@settings(max_examples=400)
 @given(
     path=st.sampled_from(["oneshot", "twoshot", "ring"]),
-    nbytes=st.integers(0, 1 << 38) | st.integers(0, 1 << 23),
+    count=st.integers(0, 1 << 36) | st.integers(0, 1 << 21),
+    wire=st.sampled_from(["exact", "bf16", "q8_0"]),
+    is_pinned=st.booleans(),
     ranks=st.integers(2, 16),
     multiprocessors=st.integers(16, 200),
     most=st.integers(1, MOST_BLOCKS),
 )
-def test_a_tiling_covers_the_array_and_fits_the_gpu(path, nbytes, ranks, multiprocessors, most):
-    geometry = gpu_geometry(ranks, ranks, resident_blocks(multiprocessors, ranks, most))
-    tiling = choose_tiling(path, nbytes, GPU, geometry)
-    slice_bytes, slices = tiling.slice_packs * 16, 1 if path == "oneshot" else ranks
-    is_stamped = tiling.kernel in compiler.STAMPED_KERNELS
-    assert tiling.rounds * tiling.grid.teams * slices * slice_bytes >= max(1, nbytes)
-    assert slice_bytes <= (
-        geometry.stamped_slice_bytes if is_stamped else geometry.flagged_slot_bytes
-    )
+def test_a_tiling_covers_the_array_and_fits_the_gpu(
+    path, count, wire, is_pinned, ranks, multiprocessors, most
+):
+    blocks = resident_blocks(multiprocessors, ranks, most)
+    geometry = pinned_geometry(ranks, blocks) if is_pinned else gpu_geometry(ranks, ranks, blocks)
+    task = Task("allreduce", (ArrayInfo(0, "float32", count, ((count, 4),), 0),), wire=wire)
+    tiling, coding = choose_tiling(task, path, GPU, geometry), task.coding(16)
+    slices = tiling.rounds * tiling.grid.teams * (1 if path == "oneshot" else ranks)
+    assert slices * tiling.slice_units * coding.elements >= max(1, count)
+    if tiling.kernel in compiler.STAMPED_KERNELS:
+        assert tiling.slice_units * coding.stamped_bytes <= 2 * geometry.stamped_slice_bytes
+    else:
+        assert tiling.slice_units * coding.nbytes <= geometry.flagged_slot_bytes
     assert tiling.grid.teams <= geometry.channels
     assert tiling.grid.blocks * ranks <= multiprocessors
     assert tiling.rounds < 1 << 32

@@ -7,7 +7,8 @@ from support.paths import every_path, on_devices, require_torch, run_on_path
 from support.ranks import Case, download, reduce_now, upload, workspace_of
 
 from allreduce.bench.data import array_module
-from allreduce.paths import mpi, nccl_link, select, tiling
+from allreduce.devices.base import KernelSpec
+from allreduce.paths import mpi, nccl_link, select
 
 
 def edges_in_bytes(pipe, path):
@@ -17,16 +18,16 @@ def edges_in_bytes(pipe, path):
     workspace, on_cpu = workspace_of(pipe), pipe.device == "cpu"
     geometry, pack = workspace.geometry, workspace.device.pack_bytes
     oneshot = select.CPU_ONESHOT_BYTES if on_cpu else select.GPU_ONESHOT_BYTES
-    stamped = (tiling.CPU_STAMPED_BYTES if on_cpu else tiling.GPU_STAMPED_BYTES) // pipe.size
+    stamped = geometry.stamped_limit_bytes // pipe.size
     if path == "auto":
         return {oneshot // (pipe.size - 1), stamped}
     slices = 1 if path == "oneshot" else pipe.size
     kernel, slot = {
-        "oneshot": ("oneshot", geometry.stamped_slice_bytes),
+        "oneshot": ("oneshot_stamped", geometry.twoshot_slice_bytes),
         "twoshot": ("twoshot_stamped", geometry.twoshot_slice_bytes),
         "ring": ("ring", geometry.ring_slice_bytes),
     }[path]
-    row = workspace.device.team_size(kernel) * pack * slices
+    row = workspace.device.team_size(KernelSpec(kernel)) * pack * slices
     return {pack, stamped, row, row * geometry.blocks, slot * slices * geometry.channels}
 
 

@@ -27,16 +27,18 @@ from allreduce.transport.workspace import Workspace
 
 
 def on_two_nodes():
-    return mock.patch("allreduce.rank.node_name", return_value=f"node {world().rank % 2}")
+    """Unequal ones, with three ranks. NCCL is not told."""
+    return mock.patch("allreduce.core.placement.node_name", return_value=f"node {world().rank % 2}")
 
 
-def dropping_writes():
-    """Rank 1's probes never reach rank 0's GPU."""
+def dropping_writes(*transports):
+    """Rank 1's probes never reach rank 0."""
     new_call = Workspace.new_call
 
     def misdirect(workspace):
         call = new_call(workspace)
-        if world().rank == 1 and workspace.device.gpu is not None:
+        transport = "pinned" if workspace.geometry.is_pinned else "peer"
+        if world().rank == 1 and workspace.device.gpu is not None and transport in transports:
             call.workspaces[0] = call.workspaces[1]
         return call
 
@@ -117,20 +119,23 @@ def logged_warnings():
         yield warning.call_args_list
 
 
-def fail_the_proof():
-    with dropping_writes(), logged_warnings() as warnings:
-        error, _ = catch(SetupError, open_pipe, "gpu", transport="peer")
+def fail_the_proof(transports):
+    with dropping_writes(*transports), logged_warnings() as warnings:
+        error, _ = catch(SetupError, open_pipe, "gpu", transport=transports[-1])
         assert "writes from rank 1 did not arrive" in str(error)
         pipe = open_pipe("gpu")
     with pipe:
-        assert "did not arrive" in pipe.explain(upload(pipe, np.ones(8))).reason
-        assert check_promises(pipe) == ("nccl" if can_run(pipe, "nccl") else "mpi")
-    return len(warnings)
+        choice = pipe.explain(upload(pipe, np.ones(8)))
+        assert "did not arrive" in choice.reason
+        library = "nccl" if can_run(pipe, "nccl") else "mpi"
+        assert check_promises(pipe) == ("twoshot" if choice.transport else library)
+    return choice.transport, len(warnings)
 
 
 @pytest.mark.gpu
 def test_dropped_writes_make_all_ranks_fall_back_with_one_warning(job):
-    assert job(3).run(fail_the_proof) == [1, 0, 0]
+    assert job(3).run(fail_the_proof, ["peer"]) == [("pinned", 1), ("pinned", 0), ("pinned", 0)]
+    assert job(3).run(fail_the_proof, ["peer", "pinned"]) == [(None, 2), (None, 0), (None, 0)]
 
 
 def fail_the_cpu_proof():

@@ -35,8 +35,7 @@ def peer_call(peer: str, pipe: Pipeline, array: Any, op: str) -> Call:
 
 
 def _nccl(pipe: Pipeline, array: Any, op: str) -> Call:
-    link = parts_of(pipe).nccl
-    assert link is not None
+    link = parts_of(pipe).nccl_link
     link.connect()
     address, stream = array.data.ptr, array_module(pipe).cuda.get_current_stream().ptr
     dtype = nccl_dtype(array.dtype.name)

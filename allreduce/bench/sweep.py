@@ -47,7 +47,7 @@ def describe_hardware(pipe: Pipeline) -> str:
     if parts.topology.ranks_per_gpu > 1:
         how = "under MPS" if parts.gpu.under_mps else "without MPS, so they take turns: very slow"
         text += f"; {parts.topology.ranks_per_gpu} ranks share a GPU {how}"
-    if workspace := parts.workspaces.get("peer"):
+    if workspace := parts.transports.workspaces.get("peer"):
         text += f"; at most {workspace.geometry.blocks} blocks a rank"
     return text
 

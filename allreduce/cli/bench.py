@@ -19,10 +19,10 @@ from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError, at_least
 from allreduce.cli.job import run_job
+from allreduce.core.options import make_options
 from allreduce.devices import discovery
 from allreduce.errors import SetupError
 from allreduce.group.world import launcher_and_size
-from allreduce.options import max_blocks_from_environment
 from allreduce.paths.select import PATHS, Request, choose_path
 from allreduce.pipeline import Pipeline, parts_of
 
@@ -88,7 +88,7 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
         raise UsageError("-G cannot be used with mpi: a CUDA graph cannot capture it")
     _require_gpu_if_needed(flags)
     try:
-        max_blocks_from_environment()
+        make_options()
     except ValueError as error:
         raise UsageError(str(error)) from None
     return Sweep(

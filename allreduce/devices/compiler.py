@@ -4,32 +4,36 @@ import functools
 import hashlib
 import logging
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from allreduce.devices.base import KernelSpec
 from allreduce.devices.discovery import advise_install
-from allreduce.devices.layout import SOURCES
+from allreduce.devices.files import cache_folder, replace_whole
+from allreduce.devices.layout import SOURCES, WARP_SIZE
+from allreduce.devices.parameter import VIEWS
 from allreduce.errors import SetupError
 
 logger = logging.getLogger("allreduce")
 
 TEAMS_PER_BLOCK = 2
-STAMPED_KERNELS = ("oneshot", "twoshot_stamped")
+STAMPED_KERNELS = ("oneshot_stamped", "twoshot_stamped")
+_PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def team_size(kernel: str) -> int:
-    # A stamped receive holds two lines from every peer, so its threads need twice the registers.
-    return 256 if kernel in STAMPED_KERNELS else 512
+def team_size(spec: KernelSpec) -> int:
+    if spec.kernel == "meet":
+        return WARP_SIZE
+    # Two lines from every peer, or a block of values, take a thread twice the registers.
+    return 256 if spec.kernel in STAMPED_KERNELS or spec.wire == "q8_0" else 512
 
 
 def cubin(spec: KernelSpec, architecture: int) -> bytes:
     """Return a kernel's machine code, from the cache if it is there and whole."""
     options = _options(spec, architecture)
     key = hashlib.sha256("\0".join((_toolchain_digest(), *options)).encode()).hexdigest()
-    entry = _cache_folder() / f"{spec.kernel}-{key[:32]}.cubin"
+    entry = cache_folder() / f"{spec.kernel}-{key[:32]}.cubin"
     try:
         stored = entry.read_bytes()
     except OSError:
@@ -43,14 +47,21 @@ def cubin(spec: KernelSpec, architecture: int) -> bytes:
 
 
 def _options(spec: KernelSpec, architecture: int) -> list[str]:
+    block_size = team_size(spec) * TEAMS_PER_BLOCK
+    packs_a_unit = {"exact": 1, "bf16": 2, "q8_0": 8}[spec.wire]
     macros = {
         "KERNEL": spec.kernel,
+        "COLLECTIVE": spec.collective,
         "DTYPE": spec.dtype,
         "OP": spec.op,
+        "WIRE": spec.wire,
         "RANKS": spec.ranks,
-        "VIEW": "DenseView" if spec.dense else "StridedView",
-        "TEAM_SIZE": team_size(spec.kernel),
-        "BLOCK_SIZE": team_size(spec.kernel) * TEAMS_PER_BLOCK,
+        "PINNED": int(spec.pinned),
+        "VIEW": VIEWS[spec.view].name,
+        "ARRAY_BYTES": VIEWS[spec.view].array_bytes,
+        "TEAM_SIZE": team_size(spec),
+        "BLOCK_SIZE": block_size,
+        "PACKS_IN_FLIGHT": _PACKS_IN_FLIGHT_A_BLOCK // block_size // packs_a_unit,
     }
     return [
         f"--gpu-architecture=sm_{architecture}",
@@ -108,20 +119,9 @@ def _compile(options: list[str]) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("ALLREDUCE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "allreduce").expanduser()
-
-
 def _store(entry: Path, content: bytes) -> None:
-    """Write an entry whole or not at all: many ranks may write the same one at once."""
     try:
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft = Path(scratch, entry.name)
-            draft.write_bytes(content)
-            draft.replace(entry)
+        replace_whole(entry, content)
     except OSError as error:
         _warn_uncached(entry.parent, error.strerror)
 

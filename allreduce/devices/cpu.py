@@ -1,5 +1,6 @@
 """The CPU as a device: shared memory that has no name, and the kernels built with the package."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -51,11 +52,12 @@ class Cpu:
     gpu: int | None = None
     pack_bytes = layout.CPU_PACK_BYTES
     lockstep_lanes = 1
+    context = contextlib.nullcontext()
 
     def __init__(self) -> None:
         self._kernels = native.kernels(native.best_instruction_set())
 
-    def team_size(self, kernel: str) -> int:
+    def team_size(self, spec: KernelSpec) -> int:
         return 1
 
     def allocate(self, nbytes: int) -> HostMemory:
@@ -79,19 +81,28 @@ class Cpu:
         memory.stop_exporting()
         return memory
 
+    def adopt(self, memory: HostMemory) -> HostMemory:
+        return memory
+
     def clear(self, address: int, nbytes: int) -> None:
         ctypes.memset(address, 0, nbytes)
 
     def read(self, address: int, nbytes: int) -> bytes:
         return ctypes.string_at(address, nbytes)
 
+    def write(self, address: int, content: bytes) -> None:
+        ctypes.memmove(address, content, len(content))
+
     def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
         run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
-        kernel = self._kernels.find_kernel(
-            layout.Kernel[spec.kernel], layout.DType[spec.dtype], layout.Op[spec.op]
+        signature = layout.Signature(
+            collective=layout.Collective[spec.collective],
+            dtype=layout.DType[spec.dtype],
+            wire=layout.Wire[spec.wire],
         )
+        kernel = self._kernels.find_kernel(layout.Kernel[spec.kernel], ctypes.byref(signature))
         if kernel is None:
-            raise SetupError(f"the CPU has no kernel '{spec.kernel}'")
+            raise SetupError(f"the CPU has no kernel for {spec}")
 
         def launch(stream: int) -> None:
             run_kernel(kernel, parameter)

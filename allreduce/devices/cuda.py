@@ -1,64 +1,20 @@
 """One GPU as a device: memory that peers can map, and kernels compiled at first use."""
 
 import ctypes
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from allreduce.devices import compiler, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
-from allreduce.devices.driver import Context, CudaError, checked, raise_error
+from allreduce.devices.cpu import HostMemory
+from allreduce.devices.driver import Context, CudaError, checked, require_success
+from allreduce.devices.gpu_memory import GpuMemory, PinnedMemory
 from allreduce.errors import SetupError
 
 # Smaller allocations share a page with others, which a handle would expose as well.
 _PAGE_BYTES = 2 << 20
 _OLDEST_ARCHITECTURE = 70
-
-
-def _release_with(
-    owner: object, context: Context, release: Callable[[Any], Any], item: Any
-) -> None:
-    """Call `release(item)` when `owner` is collected."""
-
-    def run() -> None:
-        with context.aside():
-            release(item)
-
-    weakref.finalize(owner, run).atexit = False
-
-
-class GpuMemory:
-    def __init__(self, context: Context, address: int, release: Callable[[int], Any]) -> None:
-        self.address = address
-        self._context = context
-        _release_with(self, context, release, address)
-
-    def export(self) -> str:
-        with self._context.aside():
-            handle = checked(cu.cuIpcGetMemHandle(self.address))
-        return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE).hex()
-
-    def stop_exporting(self) -> None:
-        """A CUDA handle cannot be withdrawn; only the job's own ranks are told it."""
-
-
-class PinnedMemory:
-    """Host memory, page-locked and mapped at `address` on the GPU while this object lives."""
-
-    def __init__(self, context: Context, owner: object, host_address: int, nbytes: int) -> None:
-        def unpin(address: int, keep_mapped: object = owner) -> None:
-            cu.cuMemHostUnregister(address)
-
-        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-        try:
-            with context.aside():
-                checked(cu.cuMemHostRegister(host_address, nbytes, flags))
-                _release_with(self, context, unpin, host_address)
-                self.address = int(checked(cu.cuMemHostGetDevicePointer(host_address, 0)))
-        except CudaError as error:
-            raise SetupError(f"cannot page-lock {nbytes:,} bytes of memory: {error}") from None
 
 
 class GpuLaunch:
@@ -77,8 +33,7 @@ class GpuLaunch:
 
     def __call__(self, stream: int) -> None:
         """This needs the context to be current."""
-        if status := native.queue().launch_kernel(self.on(stream)):
-            raise_error(status)
+        require_success(native.queue().launch_kernel(self.on(stream)))
 
 
 class Gpu:
@@ -90,7 +45,8 @@ class Gpu:
         self.gpu: int | None = index
         self.index = index
         self._device = checked(cu.cuDeviceGet(index))
-        self.name: str = checked(cu.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self.name: str = _text(checked(cu.cuDeviceGetName(256, self._device)))
+        self.bus_id: str = _text(checked(cu.cuDeviceGetPCIBusId(32, self._device)))
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
@@ -107,10 +63,10 @@ class Gpu:
         with self.context.aside():
             stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.stream = int(stream)
-        _release_with(self, self.context, cu.cuStreamDestroy, stream)
+        self.context.release_with(self, cu.cuStreamDestroy, stream)
 
-    def team_size(self, kernel: str) -> int:
-        return compiler.team_size(kernel)
+    def team_size(self, spec: KernelSpec) -> int:
+        return compiler.team_size(spec)
 
     def allocate(self, nbytes: int) -> GpuMemory:
         with self.context.aside():
@@ -135,8 +91,17 @@ class Gpu:
             raise SetupError(f"cannot map a peer's GPU memory: {error}") from None
         return GpuMemory(self.context, int(address), cu.cuIpcCloseMemHandle)
 
-    def pin(self, owner: object, address: int, nbytes: int) -> PinnedMemory:
-        return PinnedMemory(self.context, owner, address, nbytes)
+    def adopt(self, memory: GpuMemory) -> GpuMemory:
+        if memory.context.handle != self.context.handle:
+            with self.context.aside():
+                (status,) = cu.cuCtxEnablePeerAccess(memory.context.handle, 0)
+            if status != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+                require_success(status)
+        return memory
+
+    def pin(self, host: HostMemory, nbytes: int) -> PinnedMemory:
+        """Page-lock the start of some host memory."""
+        return PinnedMemory(self.context, host, nbytes)
 
     def clear(self, address: int, nbytes: int) -> None:
         self.run(lambda stream: checked(cu.cuMemsetD8Async(address, 0, nbytes, stream)))
@@ -144,14 +109,19 @@ class Gpu:
     def read(self, address: int, nbytes: int) -> bytes:
         copy = ctypes.create_string_buffer(nbytes)
         target = ctypes.addressof(copy)
-        self.run(lambda stream: checked(cu.cuMemcpyDtoHAsync(target, address, nbytes, stream)))
+        self.run(lambda stream: checked(cu.cuMemcpyAsync(target, address, nbytes, stream)))
         return copy.raw
+
+    def write(self, address: int, content: bytes) -> None:
+        copy = ctypes.create_string_buffer(content)
+        source, nbytes = ctypes.addressof(copy), len(content)
+        self.run(lambda stream: checked(cu.cuMemcpyHtoDAsync(address, source, nbytes, stream)))
 
     def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> GpuLaunch:
         function = self.load(spec)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
-        config.blockDimX, config.blockDimY = self.team_size(spec.kernel), grid.teams_per_block
+        config.blockDimX, config.blockDimY = self.team_size(spec), grid.teams_per_block
         config.blockDimZ = 1
         # Only small calls gain; early blocks of a large one would crowd onto busy multiprocessors.
         if self._launches_early and spec.kernel in compiler.STAMPED_KERNELS:
@@ -171,10 +141,14 @@ class Gpu:
             code = compiler.cubin(spec, self.architecture)
             with self.context.aside():
                 module = checked(cu.cuModuleLoadData(code))
-                _release_with(self, self.context, cu.cuModuleUnload, module)
+                self.context.release_with(self, cu.cuModuleUnload, module)
                 self._functions[spec] = checked(cu.cuModuleGetFunction(module, b"allreduce_kernel"))
         return self._functions[spec]
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(cu.cuDeviceGetAttribute(attribute, self._device)))
+
+
+def _text(padded: bytes) -> str:
+    return padded.partition(b"\0")[0].decode()

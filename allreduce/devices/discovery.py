@@ -28,6 +28,13 @@ def visible_gpus() -> list[str]:
     return uuids
 
 
+def can_access_peer(index: int, peer: int) -> bool:
+    driver, can = _driver(), ctypes.c_int()
+    if driver is not None:
+        driver.cuDeviceCanAccessPeer(ctypes.byref(can), index, peer)
+    return bool(can.value)
+
+
 def cuda_extra() -> str:
     """Return the extra of this package that suits the driver."""
     driver, version = _driver(), ctypes.c_int(13_000)

@@ -1,8 +1,9 @@
-"""The CUDA driver's errors and contexts. Importing this needs cuda-bindings."""
+"""The CUDA driver's errors, events and contexts. Importing this needs cuda-bindings."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -15,14 +16,30 @@ class CudaError(AllreduceError):
 
 def checked(result: tuple[Any, ...]) -> Any:
     """Return the value of a driver call, or raise its error."""
-    if result[0]:
-        raise_error(result[0])
+    require_success(result[0])
     return result[-1]
 
 
-def raise_error(status: int) -> NoReturn:
-    code = cu.CUresult(status)
-    raise CudaError(f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}")
+def require_success(status: int) -> None:
+    if status:
+        code = cu.CUresult(status)
+        raise CudaError(f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}")
+
+
+def is_ready(result: tuple[Any, ...]) -> bool:
+    """Return the answer of a query."""
+    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    checked(result)
+    return True
+
+
+def new_event() -> Any:
+    return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def has_passed(event: Any) -> bool:
+    return is_ready(cu.cuEventQuery(event))
 
 
 class Context:
@@ -50,3 +67,12 @@ class Context:
                 yield
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def release_with(self, owner: object, release: Callable[[Any], Any], item: Any) -> None:
+        """Call `release(item)` when `owner` is collected."""
+
+        def run() -> None:
+            with self.aside():
+                release(item)
+
+        weakref.finalize(owner, run).atexit = False

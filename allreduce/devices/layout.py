@@ -42,10 +42,11 @@ def _parse(header: str) -> dict[str, Any]:
 _LAYOUT = _parse((SOURCES / "layout.h").read_text(encoding="utf-8"))
 
 MAX_RANKS: int = _LAYOUT["kMaxRanks"]
-MAX_AXES: int = _LAYOUT["kMaxAxes"]
 CPU_PACK_BYTES: int = _LAYOUT["kCpuPackBytes"]
 GPU_PACK_BYTES: int = _LAYOUT["kGpuPackBytes"]
 WARP_SIZE: int = _LAYOUT["kWarpSize"]
+Q8_ELEMENTS: int = _LAYOUT["kQ8Elements"]
+Q8_BYTES: int = _LAYOUT["kQ8Bytes"]
 NOTE_BYTES: int = _LAYOUT["kNoteBytes"]
 
 Arithmetic = _LAYOUT["Arithmetic"]
@@ -55,10 +56,15 @@ Fault = _LAYOUT["Fault"]
 Kernel = _LAYOUT["Kernel"]
 Op = _LAYOUT["Op"]
 Path = _LAYOUT["Path"]
+Phase = _LAYOUT["Phase"]
 Target = _LAYOUT["Target"]
+Wire = _LAYOUT["Wire"]
 
+Array = _LAYOUT["Array"]
+Axis = _LAYOUT["Axis"]
 Call = _LAYOUT["Call"]
 ChannelHead = _LAYOUT["ChannelHead"]
+ChannelState = _LAYOUT["ChannelState"]
 Header = _LAYOUT["Header"]
 Launch = _LAYOUT["Launch"]
 Log = _LAYOUT["Log"]

@@ -53,6 +53,6 @@ def kernels(instruction_set: str) -> ctypes.CDLL:
     return _load(
         f"kernels_{instruction_set}",
         keeps_gil=True,  # `run_kernel` lets go of it itself, and takes it to look for signals.
-        find_kernel=(c_void_p, c_uint8, c_uint8, c_uint8),
+        find_kernel=(c_void_p, c_uint8, c_void_p),
         run_kernel=(None, c_void_p, c_void_p),
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 from allreduce.devices import layout, native
 from allreduce.devices.cpu import Cpu
-from allreduce.group.mpi import Group
+from allreduce.group.base import Group
 from allreduce.group.processes import birth_of
 
 STATUSES_OFFSET = 128
@@ -61,7 +61,7 @@ class ControlBlock:
 
     def has_died(self, place: int) -> bool:
         pid, birth = self._processes[place]
-        return bool(birth_of(pid) != birth) and not self.has_departed(place)
+        return pid != os.getpid() and birth_of(pid) != birth and not self.has_departed(place)
 
     def note(self, place: int) -> dict[str, Any]:
         length = self._native.read_flag(self._field(place, "note_bytes"))

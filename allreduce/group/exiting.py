@@ -16,6 +16,7 @@ _GRACE_SECONDS = 0.5
 _open: list[Callable[[str, bool], None]] = []
 _owner: int | None = None
 _abort_status = 0
+_has_unseen_fault = False
 
 
 def watch(leave: Callable[[str, bool], None]) -> None:
@@ -24,13 +25,29 @@ def watch(leave: Callable[[str, bool], None]) -> None:
 
 
 def forget(leave: Callable[[str, bool], None]) -> None:
-    _open.remove(leave)
+    if leave in _open:
+        _open.remove(leave)
+
+
+def leave_for(error: BaseException, leave: Callable[[str, bool], None]) -> None:
+    """Leave a pipeline whose `with` block an exception has ended."""
+    is_clean_exit = isinstance(error, SystemExit) and not error.code
+    if isinstance(error, SystemExit) and error.code:  # The exit hook cannot see these.
+        abort_job_at_exit(error.code if isinstance(error.code, int) else 1)
+    leave(describe_exception(error), not is_clean_exit)
 
 
 def abort_job_at_exit(status: int = 1) -> None:
     global _abort_status
     install()
     _abort_status = _abort_status or status
+
+
+def fail_process_at_exit() -> None:
+    """For a fault among the ranks of this one process, which the program never saw."""
+    global _has_unseen_fault
+    _has_unseen_fault = True
+    abort_job_at_exit()
 
 
 def describe_exception(error: BaseException) -> str:
@@ -62,19 +79,26 @@ def _at_exit() -> None:
             leave(describe_exception(error) if error else "exited", error is not None)
     finally:
         mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is not None and (_abort_status or error):
-            _abort_job(mpi.Is_initialized() and not mpi.Is_finalized())
+        is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+        if mpi is None or (is_running and mpi.COMM_WORLD.size == 1):
+            if _has_unseen_fault and not error:
+                _flush()
+                os._exit(_abort_status)
+        elif _abort_status or error:
+            _abort_job(is_running)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
 
 
 def _abort_job(mpi_is_running: bool) -> None:
-    from mpi4py import MPI, run
+    from mpi4py import run
 
-    if mpi_is_running and MPI.COMM_WORLD.size == 1:
-        return
     if not mpi_is_running and not _abort_status:  # The exception gives its own exit code.
         return
-    sys.stdout.flush()
-    sys.stderr.flush()
+    _flush()
     time.sleep(_GRACE_SECONDS)
     if not mpi_is_running:
         os._exit(_abort_status)

@@ -13,7 +13,7 @@ from allreduce.devices import native
 from allreduce.errors import MismatchError, PeerLostError, name_ranks
 from allreduce.group import signatures
 from allreduce.group.monitor import Monitor
-from allreduce.group.mpi import Group
+from allreduce.group.mpi import MpiGroup
 from allreduce.group.signatures import HEADER_BYTES, SIGNATURE_BYTES
 from allreduce.group.waiting import becomes_true
 
@@ -64,7 +64,7 @@ class Ledger(ABC):
 
     @abstractmethod
     def _collect(self, number: int) -> dict[int, bytes]:
-        """Wait for every rank's header of a call."""
+        """Wait for every rank's header of a call. Where all are equal, one may stand for them."""
 
     def _judge(self, number: int, headers: dict[int, bytes]) -> bool:
         if len({header[:SIGNATURE_BYTES] for header in headers.values()}) > 1:
@@ -141,7 +141,7 @@ class MpiLedger(Ledger):
 
     audits = False
 
-    def __init__(self, monitor: Monitor, group: Group) -> None:
+    def __init__(self, monitor: Monitor, group: MpiGroup) -> None:
         """Collective."""
         super().__init__(monitor)
         self._group = group
@@ -185,6 +185,8 @@ class MpiLedger(Ledger):
             becomes_true(request.Test, _RELAY_SECONDS)
             raise
         del self._pending[number]
+        if gathered == own * self._group.size:  # Much quicker, with a thousand ranks.
+            return {self._group.rank: own}
         headers = {
             rank: bytes(gathered[rank * HEADER_BYTES : (rank + 1) * HEADER_BYTES])
             for rank in range(self._group.size)

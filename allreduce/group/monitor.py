@@ -11,6 +11,7 @@ from allreduce.errors import AllreduceError, PeerLostError, PeerTimeoutError, na
 from allreduce.group import signatures
 from allreduce.group.control import ControlBlock
 from allreduce.group.waiting import polls
+from allreduce.group.worker import is_on_worker
 
 logger = logging.getLogger("allreduce")
 
@@ -34,8 +35,13 @@ class Monitor:
 
     def check(self) -> None:
         if fault := self.fault():
-            self.was_raised = True
+            self.note_raised()
             raise type(fault)(str(fault), fault.ranks)
+
+    def note_raised(self) -> None:
+        """What is raised on one of our own threads has not reached the program yet."""
+        if not is_on_worker():
+            self.was_raised = True
 
     def declare(self, error: AllreduceError) -> None:
         """Fail the pipeline on every rank of the node, unless it has failed already."""

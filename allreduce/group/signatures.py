@@ -17,10 +17,13 @@ def make_header(
     count: int = 0,
     dtype: str = "float32",
     op: str = "sum",
+    wire: str = "exact",
     path: str = "oneshot",
     arithmetic: str = "native",
     on_gpu: bool = False,
+    by_copy_engines: bool = False,
     channels: int = 0,
+    detail: int = 0,
     location: int = 0,
 ) -> bytes:
     signature = layout.Signature(
@@ -28,10 +31,13 @@ def make_header(
         collective=layout.Collective[collective],
         dtype=layout.DType[dtype],
         op=layout.Op[op],
+        wire=layout.Wire[wire],
         path=layout.Path[path],
         arithmetic=layout.Arithmetic[arithmetic],
         target=layout.Target["gpu" if on_gpu else "cpu"],
+        by_copy_engines=by_copy_engines,
         channels=channels,
+        detail=detail,
     )
     return bytes(layout.Header(signature, location))
 
@@ -59,9 +65,21 @@ def _in_words(raw: bytes) -> str:
         return "a call that was refused for its arguments"
     if collective == "empty":
         return f"empty {array} on the {device}"
-    if collective != "allreduce":
+    if signature.collective >= layout.Collective.barrier:
         return collective
-    path = layout.Path(signature.path).name
+    op = layout.Op(signature.op).name
+    call = {
+        "allreduce": f"{op} {array}",
+        "allreduce_many": f"{op} {array} of a list with digest {signature.detail:08x}",
+        "broadcast": f"{array} from rank {signature.detail}",
+        "allgather": f"{array} a rank",
+        "reduce_scatter": f"{op} {array} a rank",
+    }[collective]
+    way = layout.Path(signature.path).name
     if signature.arithmetic:
-        path += f" ({layout.Arithmetic(signature.arithmetic).name})"
-    return f"allreduce {layout.Op(signature.op).name} {array} on the {device}, by {path}"
+        way += f" ({layout.Arithmetic(signature.arithmetic).name})"
+    if signature.by_copy_engines:
+        way += " (copy engines)"
+    if signature.wire:
+        way += f", as {layout.Wire(signature.wire).name}"
+    return f"{collective} {call} on the {device}, by {way}"

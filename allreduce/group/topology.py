@@ -1,23 +1,31 @@
 """Where the ranks run, as plain data, so that machines we lack can be described."""
 
 import hashlib
+import itertools
 import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+# "same" is one GPU; "pcie" has peer access, and "host" only the node's memory.
+Link = Literal["same", "nvlink", "pcie", "host", "network"]
 
 
 @dataclass(frozen=True)
 class Member:
     node: str
     gpu: str | None = None  # A UUID: an index means different GPUs in different processes.
+    nvlinked: tuple[str, ...] = ()  # The GPUs that it reaches over NVLink.
+    unreachable: tuple[str, ...] = ()  # The GPUs of its node to which it has no peer access.
 
 
 @dataclass(frozen=True)
 class Topology:
     members: tuple[Member, ...]
-    peer_problem: str | None = None  # Why GPUs of one node cannot write each other's memory.
+    peer_problem: str | None = None  # Why the peer transport is not used, whatever the links.
+    pinned_problem: str | None = None  # Why the pinned transport failed, if it was tried.
     nccl_problem: str | None = None  # Why NCCL cannot be used.
 
     @property
@@ -37,9 +45,41 @@ class Topology:
         """The most ranks that share one GPU."""
         return max(Counter(member.gpu for member in self.members if member.gpu).values(), default=0)
 
+    @property
+    def neighbours_per_gpu(self) -> int:
+        """The same, counting only ranks of one node."""
+        places = Counter((member.node, member.gpu) for member in self.members if member.gpu)
+        return max(places.values(), default=0)
+
+    def neighbours_of(self, rank: int) -> list[int]:
+        """Return the ranks of a rank's node, itself included."""
+        node = self.members[rank].node
+        return [other for other, member in enumerate(self.members) if member.node == node]
+
+    def link(self, first: int, second: int) -> Link:
+        """Say what joins two ranks."""
+        one, other = self.members[first], self.members[second]
+        if one.node != other.node:
+            return "network"
+        if one.gpu is None or other.gpu is None:
+            return "host"
+        if one.gpu == other.gpu:
+            return "same"
+        if other.gpu in one.unreachable or one.gpu in other.unreachable:
+            return "host"
+        return "nvlink" if other.gpu in one.nvlinked else "pcie"
+
+    def pairs_joined_by(self, link: Link) -> list[tuple[int, int]]:
+        pairs = itertools.combinations(range(self.size), 2)
+        return [pair for pair in pairs if self.link(*pair) == link]
+
 
 def node_name() -> str:
-    """Name this node. Processes share one only if they can see each other's `/proc` entries."""
+    """Name this node. Processes share one only if they can see each other's `/proc` entries.
+
+    Those that NCCL is told to treat as on different hosts are so for us too.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     identity = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
+    identity += os.environ.get("NCCL_HOSTID", "")
     return f"{socket.gethostname()}/{hashlib.sha256(identity.encode()).hexdigest()[:12]}"

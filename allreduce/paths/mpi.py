@@ -1,85 +1,92 @@
-"""The mpi path. MPI has no bfloat16 and promises no order, so it moves bytes and we add them:
-the ranks swap slices, each reduces its own in rank order, and all gather the results.
-"""
+"""The mpi path. MPI has no bfloat16 and promises no order, so it only moves bytes."""
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from allreduce.arrays import ArrayInfo
+from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
-from allreduce.group.mpi import Group
-from allreduce.group.signatures import make_header
-from allreduce.paths.staging import Stager, sliced_chunks
+from allreduce.group.base import Group
+from allreduce.paths.relay import ROUTES, Relay, route_of
+from allreduce.paths.staging import Staging
+from allreduce.paths.steps import Steps
+from allreduce.paths.task import Task
 
 if TYPE_CHECKING:
-    from allreduce.devices.cuda import Gpu, PinnedMemory
+    from allreduce.devices.cuda import Gpu
+    from allreduce.devices.gpu_memory import PinnedMemory
 
 BUFFER_BYTES = 2 << 20
+_SMALLEST_SLICE_BYTES = 16 << 10
 
 
 class MpiBuffers:
     """An outgoing and an incoming buffer. MPI never sees a caller's array."""
 
-    def __init__(self, cpu: Cpu, gpu: "Gpu | None") -> None:
+    def __init__(self, cpu: Cpu, gpu: "Gpu | None", ranks: int) -> None:
         self._gpu = gpu
-        self._memory = cpu.allocate(2 * BUFFER_BYTES)
-        self._memory.stop_exporting()
-        self.outgoing_address = self._memory.address
-        self.incoming_address = self._memory.address + BUFFER_BYTES
-        both = memoryview((ctypes.c_uint8 * (2 * BUFFER_BYTES)).from_address(self._memory.address))
-        self.outgoing, self.incoming = both.cast("B")[:BUFFER_BYTES], both.cast("B")[BUFFER_BYTES:]
+        self.nbytes = max(BUFFER_BYTES, ranks * _SMALLEST_SLICE_BYTES)
+        self.memory = cpu.allocate(2 * self.nbytes)
+        self.memory.stop_exporting()
+        raw = (ctypes.c_uint8 * (2 * self.nbytes)).from_address(self.memory.address)
+        both = memoryview(raw).cast("B")
+        self.outgoing, self.incoming = both[: self.nbytes], both[self.nbytes :]
 
     @functools.cached_property
-    def pinned_outgoing(self) -> "PinnedMemory":
+    def pinned(self) -> "PinnedMemory":
         assert self._gpu is not None
-        return self._gpu.pin(self._memory, self.outgoing_address, BUFFER_BYTES)
+        return self._gpu.pin(self.memory, 2 * self.nbytes)
 
 
 class MpiPlan:
+    """It is its own lane. Its exchanges block, so it has no steps for others to take."""
+
     def __init__(
         self,
-        array: ArrayInfo,
-        op: str,
+        task: Task,
         group: Group,
-        cpu: Cpu,
-        gpu: "Gpu | None",
+        device: "Cpu | Gpu",
         buffers: MpiBuffers,
         finish_stream: Callable[[int], None],
     ) -> None:
-        """`gpu` is given for a GPU array; `finish_stream` blocks until a stream of it is idle."""
-        self.header = make_header(
-            "allreduce", count=array.count, dtype=array.dtype, op=op, path="mpi", on_gpu=bool(gpu)
-        )
-        self._nbytes = array.nbytes
+        """`finish_stream` blocks until a GPU stream is idle."""
+        self.header = task.header("mpi")
+        self.stream = 0
+        self.outgoing = (buffers.pinned if task.on_gpu else buffers.memory).address
+        self.incoming = self.outgoing + buffers.nbytes
         self._group = group
         self._buffers = buffers
-        self._finish_stream = finish_stream if gpu else None
-        self._staged = buffers.pinned_outgoing.address if gpu else buffers.outgoing_address
-        self._stage = Stager(gpu or cpu, "stage", array, op, group.size)
-        self._fold = Stager(cpu, "fold", array, op, group.size)
-        self._unstage = Stager(gpu or cpu, "unstage", array, op, group.size)
+        self._finish_stream = finish_stream if task.on_gpu else None
+        route = route_of(task)
+        template = layout.Call(rank=group.rank, ranks=group.size)
+        self._staging = Staging(task, device, template, ROUTES[route].kernels)
+        self._relay = Relay(task, route, self._staging, group.rank, group.size)
 
-    def run(self, address: int, stream: int) -> None:
-        ranks = self._group.size
-        for offset, slice_bytes in sliced_chunks(self._nbytes, BUFFER_BYTES, ranks):
-            self._stage(stream, address, offset, self._staged, ranks * slice_bytes)
-            self._finish(stream)
-            self._reduce_outgoing(slice_bytes)
-            self._unstage(stream, address, offset, self._staged, ranks * slice_bytes)
-        # The next call may be on the CPU, and would overwrite the buffer at once.
-        self._finish(stream)
+    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+        self.stream = stream
+        self._staging.aim(addresses)
+        yield from self._relay.steps([self], self._buffers.nbytes // self._group.size)
+        # The next call may be on the CPU, and would overwrite the buffers at once.
+        self._finish_kernels()
 
-    def _reduce_outgoing(self, slice_bytes: int) -> None:
-        group, buffers = self._group, self._buffers
-        outgoing = buffers.outgoing[: group.size * slice_bytes]
-        incoming = buffers.incoming[: group.size * slice_bytes]
-        group.complete(group.comm.Ialltoall(outgoing, incoming), "an mpi call", buffers)
-        self._fold(0, 0, 0, buffers.incoming_address, slice_bytes)
-        gather = group.comm.Iallgather(incoming[:slice_bytes], outgoing)
-        group.complete(gather, "an mpi call", buffers)
+    def swap(self, slice_bytes: int) -> Steps:
+        self._finish_kernels()
+        buffers, end = self._buffers, self._group.size * slice_bytes
+        self._group.swap_slices(buffers.outgoing[:end], buffers.incoming[:end], buffers)
+        yield from ()
 
-    def _finish(self, stream: int) -> None:
+    def gather(self, slice_bytes: int) -> Steps:
+        self._finish_kernels()
+        end = self._group.size * slice_bytes
+        self._group.gather_slices(self._buffers.outgoing[:end], self._buffers)
+        yield from ()
+
+    def spread(self, nbytes: int, root: int) -> Steps:
+        self._finish_kernels()
+        self._group.spread(self._buffers.outgoing[:nbytes], root, self._buffers)
+        yield from ()
+
+    def _finish_kernels(self) -> None:
         if self._finish_stream:
-            self._finish_stream(stream)
+            self._finish_stream(self.stream)

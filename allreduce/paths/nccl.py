@@ -1,86 +1,131 @@
 """The nccl path. Every rank must make the same NCCL calls, whatever its own array's strides."""
 
-from allreduce.arrays import ArrayInfo
-from allreduce.group.signatures import make_header
-from allreduce.paths.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
-from allreduce.paths.staging import Stager, chunks, padded, sliced_chunks
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-_DIVIDE_BYTES = 1 << 32  # A staging kernel counts packs in 32 bits.
+from allreduce.devices import layout
+from allreduce.paths.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
+from allreduce.paths.relay import ROUTES, Relay, route_of
+from allreduce.paths.staging import Staging
+from allreduce.paths.steps import Step, Steps
+from allreduce.paths.task import Task
+
+
+class NcclCalls(Step):
+    """Calls of a communicator that NCCL must get at once."""
+
+    def __init__(self, link: NcclLink, make: Callable[[Any], None]) -> None:
+        self._link = link
+        self._make = make
+
+    def take_alone(self) -> None:
+        self.take_together([self])
+
+    @classmethod
+    def take_together(cls, steps: Sequence[Self]) -> None:
+        nccl = nccl_module()
+        with contextlib.ExitStack() as stack:
+            comms = [stack.enter_context(step._link.use()) for step in steps]
+            nccl.groupStart()
+            stack.callback(nccl.groupEnd)
+            for step, comm in zip(steps, comms, strict=True):
+                step._make(comm)
+
+
+class NcclLane:
+    """NCCL as a carrier of bytes."""
+
+    def __init__(self, link: NcclLink, stream: int) -> None:
+        self.stream = stream
+        self.outgoing = link.scratch.address
+        self.incoming = self.outgoing + SCRATCH_BYTES // 2
+        self._link = link
+        self._byte = nccl_dtype("uint8")
+
+    def swap(self, slice_bytes: int) -> Steps:
+        def send_and_receive(comm: Any) -> None:
+            for peer in range(self._link.ranks):
+                if peer != self._link.rank:
+                    start = peer * slice_bytes
+                    comm.send(self.outgoing + start, slice_bytes, self._byte, peer, self.stream)
+                    comm.recv(self.incoming + start, slice_bytes, self._byte, peer, self.stream)
+
+        yield NcclCalls(self._link, send_and_receive)
+
+    def gather(self, slice_bytes: int) -> Steps:
+        own = self.outgoing + self._link.rank * slice_bytes
+        arguments = (own, self.outgoing, slice_bytes, self._byte, self.stream)
+        yield NcclCalls(self._link, lambda comm: comm.allGather(*arguments))
+
+    def spread(self, nbytes: int, root: int) -> Steps:
+        arguments = (self.outgoing, self.outgoing, nbytes, self._byte, root, self.stream)
+        yield NcclCalls(self._link, lambda comm: comm.broadcast(*arguments))
 
 
 class NcclPlan:
-    def __init__(self, array: ArrayInfo, op: str, arithmetic: str, link: NcclLink) -> None:
-        self.header = make_header(
-            "allreduce",
-            count=array.count,
-            dtype=array.dtype,
-            op=op,
-            path="nccl",
-            arithmetic=arithmetic,
-            on_gpu=True,
-            location=array.contiguous,
-        )
-        self._array = array
-        self._arithmetic = arithmetic
+    def __init__(self, task: Task, arithmetic: str, link: NcclLink) -> None:
+        is_contiguous = all(array.contiguous for array in task.arrays)
+        self.header = task.header("nccl", arithmetic=arithmetic, location=is_contiguous)
+        self._task = task
         self._link = link
+        self._may_go_direct = arithmetic == "native" and is_contiguous and not task.is_list
         # NCCL's own average scales each term, where ours divides the sum.
-        self._op = nccl_op("sum" if op == "avg" else op)
-        self._dtype = nccl_dtype("float32" if arithmetic == "widened" else array.dtype)
+        self._op = nccl_op("sum" if task.op == "avg" else task.op)
+        self._divides = arithmetic == "native" and task.op == "avg"
+        self._is_widened = arithmetic == "widened"
+        self._dtype = nccl_dtype("float32" if self._is_widened else task.dtype)
 
-        def stager(kernel: str) -> Stager:
-            return Stager(link.gpu, kernel, array, op, link.ranks)
+        route = route_of(task)
+        is_relayed = arithmetic == "ordered" or route != "twoshot"
+        self._copies = ("stage_wide", "unstage_wide") if self._is_widened else ("stage", "unstage")
+        kernels = ROUTES[route].kernels if is_relayed else self._copies
+        template = layout.Call(rank=link.rank, ranks=link.ranks)
+        self._staging = Staging(task, link.gpu, template, kernels + ("divide",) * self._divides)
+        self._relay = (
+            Relay(task, route, self._staging, link.rank, link.ranks) if is_relayed else None
+        )
 
-        suffix = "_wide" if arithmetic == "widened" else ""
-        self._stage, self._unstage = stager(f"stage{suffix}"), stager(f"unstage{suffix}")
-        self._fold = stager("fold") if arithmetic == "ordered" else None
-        self._divide = stager("divide") if arithmetic == "native" and op == "avg" else None
-
-    def run(self, address: int, stream: int, alike: bool) -> None:
-        """`alike`: every rank is known to have this very header."""
-        link, array = self._link, self._array
+    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+        link = self._link
         link.connect()
         link.mark(stream, entering=True)
-        if self._fold:
-            self._reduce_in_rank_order(self._fold, address, stream)
-        elif self._arithmetic == "native" and alike and array.contiguous:
-            self._allreduce(address, array.count, stream)
+        self._staging.aim(addresses)
+        if self._may_go_direct and alike:
+            yield NcclCalls(link, lambda comm: self._call_directly(comm, addresses, stream))
+            self._divide(stream)
+        elif self._relay:
+            yield from self._relay.steps([NcclLane(link, stream)], SCRATCH_BYTES // 2 // link.ranks)
         else:
-            self._reduce_staged(address, stream)
-        if self._divide:
-            for offset, nbytes in chunks(array.nbytes, _DIVIDE_BYTES):
-                self._divide(stream, address, offset, 0, nbytes)
+            yield from self._allreduce_staged(stream)
+            self._divide(stream)
         link.mark(stream, entering=False)
 
-    def _allreduce(self, address: int, count: int, stream: int) -> None:
-        with self._link.use() as comm:
-            comm.allReduce(address, address, count, self._dtype, self._op, stream)
+    def _call_directly(self, comm: Any, addresses: Sequence[int], stream: int) -> None:
+        task, part, whole = self._task, addresses[0], addresses[-1]
+        count, dtype = task.arrays[0].count, self._dtype
+        if task.collective == "broadcast":
+            comm.broadcast(part, part, count, dtype, task.detail, stream)
+        elif task.collective == "allgather":
+            comm.allGather(part, whole, count, dtype, stream)
+        elif task.collective == "reduce_scatter":
+            comm.reduceScatter(whole, part, count, dtype, self._op, stream)
+        else:
+            comm.allReduce(part, part, count, dtype, self._op, stream)
 
-    def _reduce_staged(self, address: int, stream: int) -> None:
-        scratch = self._link.scratch.address
-        growth = 2 if self._arithmetic == "widened" else 1
-        for offset, nbytes in chunks(self._array.nbytes, SCRATCH_BYTES // growth):
-            self._stage(stream, address, offset, scratch, nbytes)
-            count = padded(nbytes) // self._array.itemsize
-            self._allreduce(scratch, count, stream)
-            self._unstage(stream, address, offset, scratch, nbytes)
+    def _allreduce_staged(self, stream: int) -> Steps:
+        staging, scratch = self._staging, self._link.scratch.address
+        stage, unstage = self._copies
+        for offset, units in staging.chunks(SCRATCH_BYTES // (2 if self._is_widened else 1)):
+            staging.launch(stage, stream, units, offset=offset, buffer=scratch)
+            yield self._allreduce(scratch, units * staging.coding.elements, stream)
+            staging.launch(unstage, stream, units, offset=offset, buffer=scratch)
 
-    def _reduce_in_rank_order(self, fold: Stager, address: int, stream: int) -> None:
-        """NCCL only moves bytes: swap slices, reduce our own, gather the results."""
-        nccl, ranks = nccl_module(), self._link.ranks
-        outgoing = self._link.scratch.address
-        incoming = outgoing + SCRATCH_BYTES // 2
-        for offset, slice_bytes in sliced_chunks(self._array.nbytes, SCRATCH_BYTES // 2, ranks):
-            self._stage(stream, address, offset, outgoing, ranks * slice_bytes)
-            with self._link.use() as comm:
-                nccl.groupStart()
-                try:
-                    for peer in range(ranks):
-                        start = peer * slice_bytes
-                        comm.send(outgoing + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
-                        comm.recv(incoming + start, slice_bytes, nccl.NCCL_UINT8, peer, stream)
-                finally:
-                    nccl.groupEnd()
-            fold(stream, 0, 0, incoming, slice_bytes)
-            with self._link.use() as comm:
-                comm.allGather(incoming, outgoing, slice_bytes, nccl.NCCL_UINT8, stream)
-            self._unstage(stream, address, offset, outgoing, ranks * slice_bytes)
+    def _allreduce(self, address: int, count: int, stream: int) -> NcclCalls:
+        arguments = (address, address, count, self._dtype, self._op, stream)
+        return NcclCalls(self._link, lambda comm: comm.allReduce(*arguments))
+
+    def _divide(self, stream: int) -> None:
+        if self._divides:
+            for offset, units in self._staging.chunks():
+                self._staging.launch("divide", stream, units, offset=offset)

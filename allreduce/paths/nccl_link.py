@@ -5,6 +5,7 @@ Its init, first call, abort and destroy can each block for ever, so they run as 
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import threading
@@ -16,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.discovery import advise_install
+from allreduce.devices.parameter import Parameter
 from allreduce.errors import PeerLostError, SetupError
+from allreduce.group.base import Group
 from allreduce.group.control import STATUSES_OFFSET
 from allreduce.group.monitor import Monitor
-from allreduce.group.mpi import Group
 from allreduce.group.waiting import Errand, becomes_true
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ _CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 
 
+@functools.cache
 def nccl_module() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # CuPy's advice on a missing NCCL; we give our own.
@@ -72,12 +75,15 @@ class NcclLink:
         `shared_blocks` is how many blocks a rank may use, given if ranks share a GPU.
         """
         self.gpu = gpu
+        self.rank = group.rank
         self.ranks = group.size
         self.comm: Any = None
         self._group = group
         self._monitor = monitor
         self._shared_blocks = shared_blocks
-        self._mark = layout.Call(rank=monitor.control.place, statuses=control + STATUSES_OFFSET)
+        self._mark = Parameter(
+            layout.Call(rank=monitor.control.place, statuses=control + STATUSES_OFFSET)
+        ).call
         self._running = (0, 0.0)  # The GPU's mark of a call, and when the watchdog first saw it.
         self._teardown: Errand | None = None
         self._in_use = threading.Lock()

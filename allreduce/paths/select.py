@@ -3,35 +3,49 @@
 from dataclasses import dataclass
 
 from allreduce.arrays import DTYPES, FLOATS
-from allreduce.devices.layout import MAX_RANKS
+from allreduce.devices.layout import GPU_PACK_BYTES, MAX_RANKS
 from allreduce.errors import SetupError, name_ranks
 from allreduce.group.topology import Topology
+from allreduce.paths.task import REDUCTIONS, Coding
+from allreduce.paths.tuning import Tuning, Way, ranking_for
 
 OUR_PATHS = ("oneshot", "twoshot", "ring")
 PATHS = ("auto", *OUR_PATHS, "nccl", "mpi")
-TRANSPORTS = ("auto", "peer", "shared")
+GPU_TRANSPORTS = ("peer", "pinned")  # In the order of the fallback.
+TRANSPORTS = ("auto", *GPU_TRANSPORTS, "shared")
 OPS = ("sum", "avg", "min", "max")
 
 # One-shot wins while a rank sends no more than this to all its peers together.
 GPU_ONESHOT_BYTES = 512 << 10
+PCIE_ONESHOT_BYTES = 32 << 10
 CPU_ONESHOT_BYTES = 512
 # Above this, NCCL is trusted to drive the links between GPUs better: ours are not measured there.
 NCCL_FLOAT32_BYTES = 4 << 20
+# From here on, the copy engines carry the pinned transport faster than a kernel.
+COPY_ENGINE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class Request:
-    count: int
+    count: int  # For allgather and reduce_scatter, of one rank's part.
     dtype: str
     on_gpu: bool
     op: str = "sum"
     path: str = "auto"
     transport: str = "auto"
     reproducible: bool = False
+    collective: str = "allreduce"
+    wire: str = "exact"
 
     @property
     def nbytes(self) -> int:
-        return self.count * DTYPES[self.dtype].itemsize
+        """On the wire."""
+        coding = Coding.of(self.dtype, self.wire, GPU_PACK_BYTES)
+        return self.count * coding.nbytes // coding.elements
+
+    @property
+    def is_allreduce(self) -> bool:
+        return self.collective in ("allreduce", "allreduce_many")
 
 
 @dataclass(frozen=True)
@@ -41,9 +55,10 @@ class Choice:
     path: str
     transport: str | None
     reason: str
+    copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
 
 
-def choose_path(request: Request, topology: Topology) -> Choice:
+def choose_path(request: Request, topology: Topology, tuning: Tuning | None = None) -> Choice:
     """Return the fastest path that keeps the call's promises, and the reason."""
     if request.on_gpu and (lacking := topology.ranks_without_gpu):
         raise SetupError(f"the array is on a GPU, but {name_ranks(lacking)} has none", lacking)
@@ -55,21 +70,14 @@ def choose_path(request: Request, topology: Topology) -> Choice:
     if request.path in ("nccl", "mpi"):
         return Choice(request.path, None, "it was asked for")
 
-    transport = "peer" if request.on_gpu else "shared"
-    if request.transport not in ("auto", transport):
-        device = "GPU" if request.on_gpu else "CPU"
-        raise ValueError(f"transport '{request.transport}' cannot carry an array on the {device}")
-    if obstacle := kernel_obstacle(topology, request.on_gpu):
-        if request.path != "auto" or request.transport != "auto":
-            named = (
-                f"path '{request.path}'" if request.path != "auto" else f"transport '{transport}'"
-            )
-            raise SetupError(f"{named} cannot run: {obstacle}")
-        return _fall_back(request, topology, obstacle)
-    if request.path == "auto":
-        return _choose_by_size(request, topology, transport)
-    require_order(request.path, request.reproducible)
-    return Choice(request.path, transport, "it was asked for")
+    transport, obstacles = _choose_transport(request, topology)
+    if transport is None:
+        return _fall_back(request, topology, ", and ".join(obstacles))
+    require_order(request.path, request.reproducible and request.collective in REDUCTIONS)
+    way, reason = _choose_way(request, topology, transport, tuning or {})
+    if obstacles:
+        reason += f"; through pinned memory, since {obstacles[0]}"
+    return Choice(way.path, transport if way.path in OUR_PATHS else None, reason, way.copy_engines)
 
 
 def require_order(path: str, reproducible: bool) -> None:
@@ -78,26 +86,50 @@ def require_order(path: str, reproducible: bool) -> None:
         raise ValueError("path 'ring' adds in ring order, which reproducible=True forbids")
 
 
-def kernel_obstacle(topology: Topology, on_gpu: bool) -> str | None:
-    """Say why our kernels cannot run, if they cannot."""
+def transport_obstacle(topology: Topology, transport: str) -> str | None:
+    """Say why our kernels cannot run over a transport, if they cannot."""
     if topology.node_count > 1:
         return f"the job spans {topology.node_count} nodes"
     if topology.size > MAX_RANKS:
         return f"the node has {topology.size} ranks, and our kernels take at most {MAX_RANKS}"
-    return topology.peer_problem if on_gpu else None
+    if transport == "peer" and (apart := topology.pairs_joined_by("host")):
+        return f"the GPUs of {name_ranks(apart[0])} have no peer access"
+    return {"peer": topology.peer_problem, "pinned": topology.pinned_problem}.get(transport)
 
 
 def nccl_arithmetic(request: Request) -> str:
     """Say how the nccl path must add to keep the call's promises."""
-    if request.dtype not in FLOATS:
+    if request.dtype not in FLOATS or request.collective not in REDUCTIONS:
         return "native"
-    if request.reproducible or request.op in ("min", "max"):  # NCCL's min and max drop NaN.
+    # NCCL's min and max drop NaN.
+    if request.reproducible or request.op in ("min", "max") or request.wire != "exact":
         return "ordered"
-    is_narrow = DTYPES[request.dtype].itemsize == 2
-    return "widened" if is_narrow and (request.path == "auto" or request.op == "avg") else "native"
+    if DTYPES[request.dtype].itemsize > 2 or (request.path == "nccl" and request.op == "sum"):
+        return "native"
+    return "widened" if request.is_allreduce else "ordered"
+
+
+def _choose_transport(request: Request, topology: Topology) -> tuple[str | None, list[str]]:
+    """Return the first transport that works, if any does, and why those before it do not."""
+    candidates = GPU_TRANSPORTS if request.on_gpu else ("shared",)
+    if request.transport not in ("auto", *candidates):
+        device = "GPU" if request.on_gpu else "CPU"
+        raise ValueError(f"transport '{request.transport}' cannot carry an array on the {device}")
+    obstacles: list[str] = []
+    for transport in candidates if request.transport == "auto" else [request.transport]:
+        obstacle = transport_obstacle(topology, transport)
+        if obstacle is None:
+            return transport, obstacles
+        if obstacle not in obstacles:
+            obstacles.append(obstacle)
+    return None, obstacles
 
 
 def _fall_back(request: Request, topology: Topology, obstacle: str) -> Choice:
+    if request.path != "auto":
+        raise SetupError(f"path '{request.path}' cannot run: {obstacle}")
+    if request.transport != "auto":
+        raise SetupError(f"transport '{request.transport}' cannot run: {obstacle}")
     if not request.on_gpu:
         return Choice("mpi", None, obstacle)
     if topology.nccl_problem:
@@ -105,19 +137,62 @@ def _fall_back(request: Request, topology: Topology, obstacle: str) -> Choice:
     return Choice("nccl", None, obstacle)
 
 
-def _choose_by_size(request: Request, topology: Topology, transport: str) -> Choice:
+def _choose_way(
+    request: Request, topology: Topology, transport: str, tuning: Tuning
+) -> tuple[Way, str]:
+    ranking = ranking_for(tuning, transport, DTYPES[request.dtype].itemsize, request.nbytes)
+    for way in ranking if request.is_allreduce else ():
+        if _is_allowed(way, request, topology):
+            is_named = request.path != "auto"
+            return way, "it was asked for" if is_named else "the tuning table found it quickest"
+    if request.path == "auto":
+        path, reason = _choose_by_size(request, topology, transport)
+    else:
+        path, reason = request.path, "it was asked for"
+    has_route = request.is_allreduce or path != "ring"
+    is_large = ranking[0].copy_engines if ranking else request.nbytes >= COPY_ENGINE_BYTES
+    return Way(path, transport == "pinned" and has_route and is_large), reason
+
+
+def _is_allowed(way: Way, request: Request, topology: Topology) -> bool:
+    if request.path != "auto":
+        return way.path == request.path
+    if way.path == "nccl":
+        return _nccl_may_replace_ours(request, topology)
+    if way.path == "mpi":  # It cannot be captured.
+        return request.transport == "auto" and not request.on_gpu
+    # A ring would round a lossy wire at every hop.
+    return way.path != "ring" or (not request.reproducible and request.wire == "exact")
+
+
+def _nccl_may_replace_ours(request: Request, topology: Topology) -> bool:
+    is_free = request.on_gpu and request.transport == "auto" and topology.nccl_problem is None
+    return is_free and topology.size > 1 and nccl_arithmetic(request) != "ordered"
+
+
+def _choose_by_size(request: Request, topology: Topology, transport: str) -> tuple[str, str]:
     if (
-        request.on_gpu
-        and request.transport == "auto"
-        and request.dtype == "float32"
+        transport == "peer"
+        and (request.dtype == "float32" or request.collective not in REDUCTIONS)
         and request.nbytes > NCCL_FLOAT32_BYTES
-        and topology.size > 1
         and topology.ranks_per_gpu == 1
-        and topology.nccl_problem is None
-        and nccl_arithmetic(request) == "native"
+        and _nccl_may_replace_ours(request, topology)
     ):
-        return Choice("nccl", None, "large float32 between distinct GPUs, where NCCL is proven")
-    limit = GPU_ONESHOT_BYTES if request.on_gpu else CPU_ONESHOT_BYTES
-    if request.nbytes * (topology.size - 1) <= limit:
-        return Choice("oneshot", transport, "a small message, for which one step is quickest")
-    return Choice("twoshot", transport, "a large message, for which fewer bytes are quickest")
+        return "nccl", "a large message between distinct GPUs, where NCCL is proven"
+    is_small = request.nbytes * (topology.size - 1) <= _oneshot_bytes(topology, transport)
+    if request.collective == "broadcast" and transport == "peer" and not is_small:
+        return "ring", "a large broadcast, which the root then sends only once"
+    if not request.is_allreduce:
+        return "oneshot", "one step moves no more bytes than several"
+    if transport == "pinned" and topology.size == 2:
+        return "oneshot", "two ranks, for which one step moves no more bytes than two"
+    if is_small:
+        return "oneshot", "a small message, for which one step is quickest"
+    return "twoshot", "a large message, for which fewer bytes are quickest"
+
+
+def _oneshot_bytes(topology: Topology, transport: str) -> int:
+    if transport == "shared":
+        return CPU_ONESHOT_BYTES
+    crosses_pcie = transport == "pinned" or topology.pairs_joined_by("pcie")
+    return PCIE_ONESHOT_BYTES if crosses_pcie else GPU_ONESHOT_BYTES

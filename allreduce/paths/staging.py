@@ -1,49 +1,63 @@
-"""The local kernels of the nccl and mpi paths, whose libraries move only dense buffers."""
+"""The local kernels of calls whose bytes are moved for us, which takes dense buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from allreduce.arrays import ArrayInfo
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec, describe_array
+from allreduce.devices.base import Device, Grid, Launch
+from allreduce.paths.task import Task, divide_up, round_up
 
-# Staged lengths are padded to whole packs, on either kind of device.
-UNIT_BYTES = max(layout.CPU_PACK_BYTES, layout.GPU_PACK_BYTES)
 _MOST_BLOCKS = 256
+_MOST_BYTES = 1 << 32  # A kernel counts units in 32 bits.
 
 
-class Stager:
-    """One of the kernels of `staging.h`, ready for one form of array."""
+class Staging:
+    """Some kernels of `staging.h`, ready for one task."""
 
-    def __init__(self, device: Device, kernel: str, array: ArrayInfo, op: str, ranks: int) -> None:
-        self._call = layout.Call(ranks=ranks)
-        describe_array(self._call, array)
-        # Kernels that only copy or widen serve every op.
-        spec = KernelSpec(kernel, array.dtype, "sum" if kernel in _COPIES else op)
-        blocks = array.nbytes // (device.pack_bytes * device.team_size(kernel)) + 1
-        self._launch = device.prepare(spec, Grid(min(blocks, _MOST_BLOCKS), 1), self._call)
+    def __init__(
+        self,
+        task: Task,
+        device: Device,
+        template: Any,
+        kernels: Iterable[str],
+        most_blocks: int = _MOST_BLOCKS,
+    ) -> None:
+        """`template` is a `Call` with the rank and the number of ranks."""
+        self.coding = task.coding(device.pack_bytes)
+        self.units = task.units(self.coding)
+        self._parameter = task.parameter(template, self.coding)
+        self._call = self._parameter.call
+        self._call.header.signature.op = layout.Op[task.op]
+        self._launches: dict[str, Launch] = {}
+        for kernel in kernels:
+            spec = task.spec(kernel, "strided" if kernel == "fold" else self._parameter.view)
+            blocks = min(most_blocks, self.units // device.team_size(spec) + 1)
+            self._launches[kernel] = device.prepare(spec, Grid(blocks, 1), self._call)
 
-    def __call__(self, stream: int, address: int, offset: int, buffer: int, nbytes: int) -> None:
-        """Work on `nbytes` bytes, padded, at `offset` in the array at `address` and in `buffer`."""
+    def aim(self, addresses: Sequence[int]) -> None:
+        self._parameter.aim(addresses)
+
+    def launch(
+        self,
+        kernel: str,
+        stream: int,
+        units: int,
+        *,
+        offset: int = 0,
+        buffer: int = 0,
+        own: int = 0,
+        segments: int = 0,
+        hop: int = 0,
+    ) -> None:
+        """The numbers are those of `Call`."""
         call = self._call
-        call.array.base, call.offset = address, offset
-        call.buffer, call.bytes = buffer, padded(nbytes)
-        self._launch(stream)
+        call.units, call.offset, call.buffer = units, offset, buffer
+        call.own, call.segments, call.hop = own, segments, hop
+        self._launches[kernel](stream)
 
-
-_COPIES = ("stage", "stage_wide", "unstage")
-
-
-def padded(nbytes: int) -> int:
-    return -(-nbytes // UNIT_BYTES) * UNIT_BYTES
-
-
-def chunks(nbytes: int, most: int) -> Iterator[tuple[int, int]]:
-    """Yield the offset and the length of each chunk."""
-    for offset in range(0, nbytes, most):
-        yield offset, min(most, nbytes - offset)
-
-
-def sliced_chunks(nbytes: int, buffer_bytes: int, ranks: int) -> Iterator[tuple[int, int]]:
-    """Yield the offset of each chunk that fits a buffer, and the length of its `ranks` slices."""
-    for offset, length in chunks(nbytes, buffer_bytes // (ranks * UNIT_BYTES) * ranks * UNIT_BYTES):
-        yield offset, padded(-(-length // ranks))
+    def chunks(self, slice_bytes: int = _MOST_BYTES, slices: int = 1) -> Iterator[tuple[int, int]]:
+        """Yield the first unit of each chunk, and the units in each of its slices."""
+        group = self.coding.group
+        most = max(1, slice_bytes // (self.coding.nbytes * group)) * group
+        for offset in range(0, self.units, most * slices):
+            yield offset, min(most, round_up(divide_up(self.units - offset, slices), group))

@@ -1,19 +1,18 @@
 """Cuts a message up for our kernels. Nothing here may depend on what only one rank knows.
 
-In each *round*, every channel reduces one *tile* of the array. A tile is one *slice* for one-shot,
-and a slice for each rank otherwise.
+In each *round*, every channel handles one *tile* of the array. A tile is a *slice* for each rank in
+a two-shot or ring allreduce, and one slice otherwise.
 """
 
+import math
 from dataclasses import dataclass
 
 from allreduce.devices.base import Device, Grid
 from allreduce.devices.compiler import STAMPED_KERNELS
+from allreduce.paths.task import Task, divide_up, round_up
 from allreduce.transport.geometry import Geometry
 
-# Two-shot sends stamped words while the ranks' arrays together are no larger than this.
-GPU_STAMPED_BYTES = 4 << 20
-CPU_STAMPED_BYTES = 2 << 10
-_FEWEST_PACKS_A_TEAM = 128
+_FEWEST_UNITS_A_TEAM = 128
 
 
 @dataclass(frozen=True)
@@ -21,39 +20,34 @@ class Tiling:
     kernel: str
     grid: Grid
     rounds: int
-    slice_packs: int
+    slice_units: int
 
 
-def choose_tiling(path: str, nbytes: int, device: Device, geometry: Geometry) -> Tiling:
-    kernel, slot_bytes = _choose_kernel(path, nbytes, device, geometry)
-    team_size = device.team_size(kernel)
-    slices_per_tile = 1 if path == "oneshot" else geometry.ranks
+def choose_tiling(task: Task, path: str, device: Device, geometry: Geometry) -> Tiling:
+    coding = task.coding(device.pack_bytes)
+    is_allreduce = task.collective in ("allreduce", "allreduce_many")
+    # The other collectives are each one half of two-shot, which is one shot.
+    algorithm = "oneshot" if path == "twoshot" and not is_allreduce else path
+    slices_per_tile = geometry.ranks if is_allreduce and path != "oneshot" else 1
+
+    if algorithm == "ring":
+        kernel, slot_units = "ring", geometry.ring_slice_bytes // coding.nbytes
+    elif task.units(coding) * coding.nbytes * geometry.ranks <= geometry.stamped_limit_bytes:
+        kernel = f"{algorithm}_stamped"
+        slot_units = 2 * geometry.stamped_slice_bytes // coding.stamped_bytes
+    else:
+        kernel, slot_units = f"{algorithm}_flagged", geometry.twoshot_slice_bytes // coding.nbytes
+
     # An empty array still takes a round, in which the headers are compared.
-    packs = max(1, _divide_up(nbytes, device.pack_bytes * slices_per_tile))
-
-    teams = min(geometry.channels, _divide_up(packs, team_size))
+    units = max(1, divide_up(task.units(coding), slices_per_tile))
+    teams = min(geometry.channels, divide_up(units, device.team_size(task.spec(kernel, "strided"))))
     if kernel in STAMPED_KERNELS:
         # With no fence to pay for each team, spreading a small call over more blocks is quicker.
-        teams = max(teams, min(geometry.blocks, _divide_up(packs, _FEWEST_PACKS_A_TEAM)))
+        teams = max(teams, min(geometry.blocks, divide_up(units, _FEWEST_UNITS_A_TEAM)))
     blocks = min(geometry.blocks, teams)
-    grid = Grid(blocks, _divide_up(teams, blocks))
+    grid = Grid(blocks, divide_up(teams, blocks))
 
-    packs_per_team = _divide_up(packs, grid.teams)
-    rounds = _divide_up(packs_per_team, slot_bytes // device.pack_bytes)
-    warps = _divide_up(packs_per_team, rounds * device.lockstep_lanes)
-    return Tiling(kernel, grid, rounds, warps * device.lockstep_lanes)
-
-
-def _choose_kernel(path: str, nbytes: int, device: Device, geometry: Geometry) -> tuple[str, int]:
-    if path == "oneshot":
-        return "oneshot", geometry.stamped_slice_bytes
-    if path == "ring":
-        return "ring", geometry.ring_slice_bytes
-    limit = CPU_STAMPED_BYTES if device.gpu is None else GPU_STAMPED_BYTES
-    if nbytes * geometry.ranks <= limit:
-        return "twoshot_stamped", geometry.stamped_slice_bytes
-    return "twoshot_flagged", geometry.twoshot_slice_bytes
-
-
-def _divide_up(number: int, divisor: int) -> int:
-    return -(-number // divisor)
+    group = math.lcm(device.lockstep_lanes, coding.group)
+    units_per_team = divide_up(units, grid.teams)
+    rounds = divide_up(units_per_team, slot_units // group * group)
+    return Tiling(kernel, grid, rounds, round_up(divide_up(units_per_team, rounds), group))

@@ -1,1 +1,1 @@
-"""Memory that every rank can address: `peer` on GPUs, `shared` on the CPU."""
+"""Memory that every rank can address: `peer` or `pinned` for GPUs, `shared` on the CPU."""

@@ -1,6 +1,7 @@
 """How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
 
 import ctypes
+import dataclasses
 from dataclasses import dataclass
 
 from allreduce.devices import layout
@@ -28,6 +29,15 @@ class Geometry:
     stamped_slice_bytes: int
     twoshot_slice_bytes: int
     ring_slice_bytes: int
+    # Words are stamped while the ranks' arrays together are no larger than this.
+    stamped_limit_bytes: int
+    # The copy engines' slots, two for each lane, follow the channels. Only `pinned` has them.
+    copy_lanes: int = 0
+    copy_slot_bytes: int = 0
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.copy_lanes > 0
 
     @property
     def flagged_slot_bytes(self) -> int:
@@ -44,13 +54,21 @@ class Geometry:
         return self.blocks * self.teams_per_block
 
     @property
-    def workspace_bytes(self) -> int:
+    def states_bytes(self) -> int:
+        return self.channels * ctypes.sizeof(layout.ChannelState)
+
+    @property
+    def channels_bytes(self) -> int:
         return self.channels * self.channel_bytes
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.channels_bytes + 2 * self.copy_lanes * self.copy_slot_bytes
 
 
 def cpu_geometry(ranks: int) -> Geometry:
     slice_bytes = _power_of_two_below(_CPU_TILE_BYTES // ranks)
-    return Geometry(ranks, 1, 1, 4 * _KIB, slice_bytes, slice_bytes)
+    return Geometry(ranks, 1, 1, 4 * _KIB, slice_bytes, slice_bytes, 2 * _KIB)
 
 
 def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
@@ -63,7 +81,16 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     room = _power_of_two_below(slot_pair - 2 * stamped)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    return Geometry(ranks, blocks, TEAMS_PER_BLOCK, stamped, twoshot, ring)
+    return Geometry(ranks, blocks, TEAMS_PER_BLOCK, stamped, twoshot, ring, 4 * _MIB)
+
+
+def pinned_geometry(ranks: int, blocks: int) -> Geometry:
+    return dataclasses.replace(
+        gpu_geometry(ranks, 1, blocks),
+        stamped_limit_bytes=128 * _KIB,
+        copy_lanes=4,
+        copy_slot_bytes=4 * _MIB,
+    )
 
 
 def resident_blocks(multiprocessors: int, ranks_per_gpu: int, most: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from allreduce.arrays import Buffer
 from allreduce.devices.base import Device
-from allreduce.group.mpi import Group
+from allreduce.group.base import Group
 from allreduce.transport.region import Region
 
 

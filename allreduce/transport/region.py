@@ -1,18 +1,26 @@
 """One allocation on each rank, all of them mapped by every rank."""
 
-from allreduce.devices.base import Device
-from allreduce.group.mpi import Group
+from typing import Any
+
+from allreduce.devices.base import Allocator, Memory
+from allreduce.group.base import Group
 
 
 class Region:
-    def __init__(self, group: Group, device: Device, nbytes: int) -> None:
+    def __init__(self, group: Group, allocator: Allocator, nbytes: int) -> None:
         """Collective. If any rank fails, all raise SetupError."""
-        self.own = group.together(lambda: device.allocate(nbytes))
-        handles = group.gather(group.together(self.own.export))
+        self.own = group.together(lambda: allocator.allocate(nbytes))
+        offers = group.gather(self.own if group.in_one_process else group.together(self.own.export))
+
+        def map_in(offer: Any) -> Memory:
+            if group.in_one_process:
+                return allocator.adopt(offer)
+            return allocator.attach(offer, nbytes)
+
         self._mappings = group.together(
             lambda: [
-                self.own if rank == group.rank else device.attach(handle, nbytes)
-                for rank, handle in enumerate(handles)
+                self.own if rank == group.rank else map_in(offer)
+                for rank, offer in enumerate(offers)
             ]
         )
         self.own.stop_exporting()

@@ -5,10 +5,11 @@ import secrets
 from typing import Any
 
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec
+from allreduce.devices.base import Allocator, Device, Grid, KernelSpec
+from allreduce.devices.parameter import Parameter
 from allreduce.errors import SetupError, name_ranks
+from allreduce.group.base import Group
 from allreduce.group.control import STATUSES_OFFSET
-from allreduce.group.mpi import Group
 from allreduce.transport.geometry import Geometry
 from allreduce.transport.region import Region
 
@@ -16,21 +17,25 @@ PROBE = KernelSpec("probe")
 
 
 class Workspace:
-    def __init__(self, group: Group, device: Device, geometry: Geometry, control: int) -> None:
+    def __init__(
+        self, group: Group, device: Device, allocator: Allocator, geometry: Geometry, control: int
+    ) -> None:
         """Collective. `control` is the control block's address, as the device sees it."""
         self.device = device
         self.geometry = geometry
-        self.region = Region(group, device, geometry.workspace_bytes)
         self._group = group
         self._control = control
-        group.together(lambda: device.clear(self.region.own.address, geometry.workspace_bytes))
+        self.states = group.together(lambda: device.allocate(geometry.states_bytes))
+        self.states.stop_exporting()
+        self.region = Region(group, allocator, geometry.workspace_bytes)
+        group.together(self._clear)
         # Some boards advertise peer access, and then drop the writes.
         tokens = group.gather(secrets.randbits(63) + 1)
         group.together(lambda: self._write_probes(tokens[group.rank]))
         group.together(lambda: self._read_probes(tokens))
 
     def new_call(self) -> Any:
-        """Return a kernel parameter with all that does not depend on the array."""
+        """Return a `Call` with all that does not depend on the array."""
         geometry = self.geometry
         call = layout.Call(
             rank=self._group.rank,
@@ -38,6 +43,8 @@ class Workspace:
             stamped_slot_packs=geometry.stamped_slice_bytes // self.device.pack_bytes,
             flagged_slot_packs=geometry.flagged_slot_bytes // self.device.pack_bytes,
             channel_bytes=geometry.channel_bytes,
+            is_pinned=geometry.is_pinned,
+            states=self.states.address,
             abort=self._control,
             statuses=self._control + STATUSES_OFFSET,
             timeout_ns=int(min(self._group.timeout * 1e9, 2**62)),
@@ -45,8 +52,12 @@ class Workspace:
         call.workspaces[: self._group.size] = self.region.addresses
         return call
 
+    def _clear(self) -> None:
+        self.device.clear(self.states.address, self.geometry.states_bytes)
+        self.device.clear(self.region.own.address, self.geometry.channels_bytes)
+
     def _write_probes(self, token: int) -> None:
-        call = self.new_call()
+        call = Parameter(self.new_call()).call
         call.token = token
         self.device.run(self.device.prepare(PROBE, Grid(1, 1), call))
 

@@ -1,39 +1,54 @@
-// A caller's array as a run of packs in logical order, whatever its alignment and strides.
+// Callers' arrays as runs of units in logical order, whatever their alignment and strides.
 #pragma once
 
 #include "platform/platform.h"
 
 namespace allreduce {
 
+INLINE const Array& array_of(const Call& call, u32 index = 0) {
+  return reinterpret_cast<const Array*>(&call + 1)[index];
+}
+
+INLINE const Axis* axes_of(const Array& array) {
+  return reinterpret_cast<const Axis*>(reinterpret_cast<const u8*>(&array) + array.axes_offset);
+}
+
 OUTLINE i64 offset_in(const Array& array, u64 element) {
+  const Axis* axes = axes_of(array);
   const u32 slowest = array.axis_count - 1;
   i64 offset = 0;
   NO_UNROLL
   for (u32 i = 0; i < slowest; ++i) {
-    offset += i64(element % array.axes[i].extent) * array.axes[i].stride;
-    element /= array.axes[i].extent;
+    offset += i64(element % axes[i].extent) * axes[i].stride;
+    element /= axes[i].extent;
   }
-  return offset + i64(element) * array.axes[slowest].stride;
+  return offset + i64(element) * axes[slowest].stride;
 }
 
-// How many of an array's `packs` lie at or after `first`, as far as a 32-bit index reaches.
-INLINE u32 packs_from(u64 first, u64 packs) {
-  const u64 left = first < packs ? packs - first : 0;
+// How many of an array's `units` lie at or after `first`, as far as a 32-bit index reaches.
+INLINE u32 units_from(u64 first, u64 units) {
+  const u64 left = first < units ? units - first : 0;
   return left >> 32 ? ~u32{0} : u32(left);
 }
 
-// A view shows an array from its pack `first` on; past the end it loads 0 and stores nothing.
-// `Bits` is the unsigned type of an element's size. Which view a rank uses is its own affair: the
-// protocol is the same.
+// A view shows an array in a `Format`, from its unit `first` on; past the end it loads 0 and stores
+// nothing. Which view a rank uses is its own affair: the protocol is the same. `Single` is the view
+// of its kind for one array at any address.
 
-// An aligned, contiguous array on the GPU. It needs no function call, so it spills no register.
-template <class Bits>
+// An aligned, contiguous array on the GPU, in an exact format. It needs no function call, so it
+// spills no register.
+template <class Format>
 class DenseView {
  public:
+  using Single = DenseView;
+
+  INLINE DenseView(const Call& call, u64 first)
+      : DenseView(array_of(call), array_of(call).base, first) {}
+
   INLINE DenseView(const Array& array, u8* base, u64 first)
       : packs_(reinterpret_cast<Pack*>(base) + first),
-        packs_left_(packs_from(first, (array.count + kElements - 1) / kElements)),
-        whole_packs_(packs_from(first, array.count / kElements)),
+        packs_left_(units_from(first, (array.count + kElements - 1) / kElements)),
+        whole_packs_(units_from(first, array.count / kElements)),
         tail_(array.count % kElements) {}
 
   // A short last pack is loaded whole. Being aligned, it cannot reach another page.
@@ -52,7 +67,9 @@ class DenseView {
   }
 
  private:
+  using Bits = typename Format::Bits;
   static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+  static_assert(Format::kIsExact);
 
   Pack* packs_;
   u32 packs_left_;
@@ -60,104 +77,195 @@ class DenseView {
   u32 tail_;
 };
 
-// Any array.
-template <class Bits>
+// The elements of one chunk, wherever they lie. With one axis nothing is read through `array`: on
+// the GPU, reading a kernel's parameter through a pointer is as slow as reading memory.
+template <class Bits, class Chunk>
+struct Scattered {
+  static constexpr int kElements = sizeof(Chunk) / sizeof(Bits);
+  using Elements = Several<Bits, kElements>;
+
+  u8* base;
+  u64 first;
+  i64 stride;
+  const Array* array;  // Null for one axis.
+  u32 count;
+
+  static OUTLINE Chunk gather(Scattered place) {
+    Elements elements{};
+    place.for_each([&](u32 i, const u8* address) { elements[i] = read<Bits>(address); });
+    return bit_cast<Chunk>(elements);
+  }
+
+  static OUTLINE void scatter(Scattered place, Chunk chunk) {
+    const Elements elements = bit_cast<Elements>(chunk);
+    place.for_each([&](u32 i, u8* address) { write(address, elements[i]); });
+  }
+
+  // The two loops keep the common one short.
+  template <class Visit>
+  INLINE void for_each(Visit visit) const {
+    if (array == nullptr) {
+      UNROLL
+      for (u32 i = 0; i < kElements; ++i) {
+        if (i < count) visit(i, base + i64(first + i) * stride);
+      }
+    } else {
+      UNROLL
+      for (u32 i = 0; i < kElements; ++i) {
+        if (i < count) visit(i, base + offset_in(*array, first + i));
+      }
+    }
+  }
+};
+
+// Any array, or one segment of it.
+template <class Format>
 class StridedView {
  public:
-  INLINE StridedView(const Array& array, u8* base, u64 first)
-      : array_(array), base_(base), first_(first) {
-    const bool contiguous = array.axis_count == 1 && array.axes[0].stride == sizeof(Bits);
-    const bool aligned = reinterpret_cast<u64>(base) % kPackAlignment == 0;
-    whole_packs_ = contiguous && aligned ? packs_from(first, array.count / kElements) : 0;
+  using Single = StridedView;
+  using Unit = typename Format::Unit;
+
+  INLINE StridedView(const Call& call, u64 first)
+      : StridedView(array_of(call), array_of(call).base, first) {}
+
+  INLINE StridedView(const Array& array, u8* base, u64 first, u32 segment = 0)
+      : array_(array), base_(base), first_(first), skipped_(segment * array.count) {
+    u8* start = base + skipped_ * sizeof(Bits);
+    const bool contiguous = array.axis_count == 1 && axes_of(array)->stride == sizeof(Bits);
+    const bool aligned = reinterpret_cast<u64>(start) % kPackAlignment == 0;
+    chunks_ = start + first * sizeof(Chunk);
+    whole_chunks_ = contiguous && aligned ? units_from(first, array.count / kElements) : 0;
   }
 
-  INLINE Pack load(u32 index) const {
-    if (index < whole_packs_) return load_streaming(base_ + (first_ + index) * sizeof(Pack));
-    const Run run = run_at(index);
-    return run.count ? gather(base_, run) : Pack{};
+  INLINE bool is_whole(u32 index) const { return index < whole_chunks_; }
+
+  INLINE Unit load(u32 index) const {
+    return Format::encode(is_whole(index) ? load_whole(index) : load_scattered(index));
   }
 
-  INLINE void store(u32 index, const Pack& pack) const {
-    if (index < whole_packs_) return store_streaming(base_ + (first_ + index) * sizeof(Pack), pack);
-    const Run run = run_at(index);
-    if (run.count) scatter(base_, run, pack);
+  INLINE void store(u32 index, const Unit& unit) const {
+    const Chunk chunk = Format::decode(unit);
+    is_whole(index) ? store_whole(index, chunk) : store_scattered(index, chunk);
+  }
+
+ protected:
+  using Bits = typename Format::Bits;
+  using Chunk = typename Format::Chunk;
+  using Place = Scattered<Bits, Chunk>;
+  static constexpr int kElements = Place::kElements;
+  static constexpr int kPacks = sizeof(Chunk) / sizeof(Pack);
+
+  INLINE Chunk load_whole(u32 index) const {
+    const u8* address = chunks_ + u64{index} * sizeof(Chunk);
+    if constexpr (kPacks == 0) {
+      return read<Chunk>(address);
+    } else {
+      Several<Pack, kPacks> packs;
+      ALWAYS_UNROLL
+      for (int i = 0; i < kPacks; ++i) {
+        packs[i] = load_streaming(address + i * sizeof(Pack));
+      }
+      return bit_cast<Chunk>(packs);
+    }
+  }
+
+  INLINE void store_whole(u32 index, const Chunk& chunk) const {
+    u8* address = chunks_ + u64{index} * sizeof(Chunk);
+    if constexpr (kPacks == 0) {
+      write(address, chunk);
+    } else {
+      const auto packs = bit_cast<Several<Pack, kPacks>>(chunk);
+      ALWAYS_UNROLL
+      for (int i = 0; i < kPacks; ++i) {
+        store_streaming(address + i * sizeof(Pack), packs[i]);
+      }
+    }
+  }
+
+  INLINE Chunk load_scattered(u32 index) const {
+    const Place place = place_of(index);
+    return place.count ? Place::gather(place) : Chunk{};
+  }
+
+  // An array of stride 0 stands for a rank that only contributes the op's identity.
+  INLINE void store_scattered(u32 index, const Chunk& chunk) const {
+    const Place place = place_of(index);
+    if (place.count && place.stride) Place::scatter(place, chunk);
   }
 
  private:
-  static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
-  using Elements = Several<Bits, kElements>;
-
-  // The elements of one pack. With one axis nothing is read through `array`: on the GPU, reading a
-  // kernel's parameter through a pointer is as slow as reading memory.
-  struct Run {
-    u64 first;
-    i64 stride;
-    const Array* array;  // Null for one axis.
-    u32 count;
-
-    // Calls `visit(i, offset)` for each element. The two loops keep the common one short.
-    template <class Visit>
-    INLINE void for_each(Visit visit) const {
-      if (array == nullptr) {
-        UNROLL
-        for (u32 i = 0; i < kElements; ++i) {
-          if (i < count) visit(i, i64(first + i) * stride);
-        }
-      } else {
-        UNROLL
-        for (u32 i = 0; i < kElements; ++i) {
-          if (i < count) visit(i, offset_in(*array, first + i));
-        }
-      }
-    }
-  };
-
-  INLINE Run run_at(u32 index) const {
+  INLINE Place place_of(u32 index) const {
     const u64 first = (first_ + index) * kElements;
     const u64 left = first < array_.count ? array_.count - first : 0;
-    return {first, array_.axes[0].stride, array_.axis_count == 1 ? nullptr : &array_,
-            u32(left < kElements ? left : kElements)};
-  }
-
-  static OUTLINE Pack gather(const u8* base, Run run) {
-    Elements elements{};
-    run.for_each([&](u32 i, i64 offset) { elements[i] = read<Bits>(base + offset); });
-    return bit_cast<Pack>(elements);
-  }
-
-  static OUTLINE void scatter(u8* base, Run run, Pack pack) {
-    const Elements elements = bit_cast<Elements>(pack);
-    run.for_each([&](u32 i, i64 offset) { write(base + offset, elements[i]); });
+    return {base_, skipped_ + first, axes_of(array_)->stride,
+            array_.axis_count == 1 ? nullptr : &array_, u32(left < kElements ? left : kElements)};
   }
 
   const Array& array_;
   u8* base_;
+  u8* chunks_;
   u64 first_;
-  u32 whole_packs_;
+  u64 skipped_;
+  u32 whole_chunks_;
 };
 
-// How many steps of a loop to start together, if each loads `packs` packs.
-INLINE constexpr int unroll_for(int packs) {
-  return packs < kPacksInFlight ? kPacksInFlight / packs : 1;
-}
+// All of a call's arrays, one after another. Only units beyond the one at `first` need a search.
+template <class Format>
+class ListView : StridedView<Format> {
+ public:
+  using Single = StridedView<Format>;
+  using Unit = typename Format::Unit;
 
-// The team runs `load(i, loaded)`, then `store(i, loaded)`, for each i below `count`. A thread
-// issues `kUnroll` loads before its first store, which is what hides the latency of memory.
-template <class Loaded, int kUnroll = unroll_for(sizeof(Loaded) / sizeof(Pack)), class Load,
-          class Store>
-INLINE void transfer(u32 count, Load load, Store store) {
-  NO_UNROLL
-  for (u32 first = lane(); first < count; first += kUnroll * kTeamSize) {
-    Loaded loaded[kUnroll];
-    UNROLL
-    for (int i = 0; i < kUnroll; ++i) {
-      if (i == 0 || first + i * kTeamSize < count) load(first + i * kTeamSize, loaded[i]);
-    }
-    UNROLL
-    for (int i = 0; i < kUnroll; ++i) {
-      if (i == 0 || first + i * kTeamSize < count) store(first + i * kTeamSize, loaded[i]);
-    }
+  INLINE ListView(const Call& call, u64 first) : ListView(call, first, member_at(call, first)) {}
+
+  INLINE Unit load(u32 index) const {
+    return Format::encode(this->is_whole(index) ? this->load_whole(index)
+                                                : load_elsewhere(call_, first_ + index));
   }
+
+  INLINE void store(u32 index, const Unit& unit) const {
+    const Chunk chunk = Format::decode(unit);
+    this->is_whole(index) ? this->store_whole(index, chunk)
+                          : store_elsewhere(call_, first_ + index, chunk);
+  }
+
+ private:
+  using Chunk = typename Format::Chunk;
+
+  INLINE ListView(const Call& call, u64 first, const Array& member)
+      : StridedView<Format>(member, member.base, first - member.first_unit),
+        call_(call),
+        first_(first) {}
+
+  // The last array that begins at or before a unit.
+  static INLINE const Array& member_at(const Call& call, u64 unit) {
+    u32 low = 0;
+    NO_UNROLL
+    for (u32 count = call.array_count; count > 1; count -= count / 2) {
+      if (array_of(call, low + count / 2).first_unit <= unit) low += count / 2;
+    }
+    return array_of(call, low);
+  }
+
+  static COLD Chunk load_elsewhere(const Call& call, u64 unit) {
+    const ListView view(call, unit);
+    return view.is_whole(0) ? view.load_whole(0) : view.load_scattered(0);
+  }
+
+  static COLD void store_elsewhere(const Call& call, u64 unit, Chunk chunk) {
+    const ListView view(call, unit);
+    view.is_whole(0) ? view.store_whole(0, chunk) : view.store_scattered(0, chunk);
+  }
+
+  const Call& call_;
+  u64 first_;
+};
+
+// allgather and reduce_scatter have two arrays: this rank's part, and the whole that it is part of.
+template <class Format>
+INLINE StridedView<Format> segment_view(const Call& call, int segment, u64 first) {
+  const Array& whole = array_of(call, call.array_count - 1);
+  return {whole, whole.base, first, u32(segment)};
 }
 
 }  // namespace allreduce

@@ -9,6 +9,13 @@
 
 namespace allreduce {
 
+// Whose workspace holds what `sender` has to say to everyone, `reader` among them. A peer's GPU is
+// written better than read, so each reader gets a copy. Host memory is equally far from all, so the
+// sender writes once.
+INLINE int keeper(const Call& call, int sender, int reader) {
+  return is_pinned(call) ? sender : reader;
+}
+
 constexpr int kLinesPerPack = 2 * sizeof(Pack) / sizeof(Line);
 
 INLINE u64 stamped(u32 data, u64 step) {
@@ -23,12 +30,12 @@ INLINE bool has_stamp(u64 word, u64 step) {
 COLD void report_fault(const Call& call, u32 parity) {
   const u64 failure = load_word(workspace_failure(call));
   if (failure >> 32 != team_index() || Fault(u32(failure)) == Fault::aborted) return;
-  const ChannelHead* head = channel_head(call, call.rank, team_index());
   Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
-  report.missing = u32(load_word(&head->missing));
-  report.call = load_word(&head->calls) + 1;
+  report.missing = u32(load_word(&channel_state(call)->missing));
+  report.call = load_word(&channel_state(call)->calls) + 1;
   NO_UNROLL
   for (u32 peer = 0; peer < call.ranks; ++peer) {
+    const ChannelHead* head = channel_head(call, keeper(call, peer, call.rank), team_index());
     Several<u32, sizeof(Signature) / sizeof(u32)> words;
     UNROLL
     for (u32 i = 0; i < sizeof(Signature) / sizeof(u32); ++i) {
@@ -60,13 +67,16 @@ class Channel {
     healthy_ = healthy_ && wait_for(call, poll);
   }
 
-  // The first pack of this channel's tile of `slices` slices in a round.
+  // The first unit of this channel's tile of `slices` slices in a round.
   INLINE u64 tile(u32 round, int slices) const {
-    return (u64{round} * team_count() + team_index()) * slices * call.slice_packs;
+    return (u64{round} * team_count() + team_index()) * slices * call.slice_units;
   }
 
   // Peers are numbered from 0 to R-2 in rank order, so that a loop over them skips nothing.
   INLINE int peer(int number) const { return number + (number >= rank); }
+
+  // Ranks that visit their peers in this order do not all crowd on the same one.
+  INLINE int ahead(int distance) const { return (rank + distance) % ranks; }
 
   // Each rank has two banks of slots of each kind, with a slot for every rank in a bank.
   INLINE Line* stamped_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
@@ -74,26 +84,29 @@ class Channel {
     return at<Line>(owner, sizeof(ChannelHead) + lines * sizeof(Line));
   }
 
-  INLINE Pack* flagged_slot(int owner, u32 bank, u32 slot, u32 pack) const {
+  INLINE Pack* flagged_slot(int owner, u32 bank, u32 slot) const {
     const u32 stamped_packs = 2 * ranks * 2 * call.stamped_slot_packs;
-    const u32 packs = stamped_packs + (bank * ranks + slot) * call.flagged_slot_packs + pack;
+    const u32 packs = stamped_packs + (bank * ranks + slot) * call.flagged_slot_packs;
     return at<Pack>(owner, sizeof(ChannelHead) + packs * sizeof(Pack));
   }
 
   // Claims the channel and posts our header. False if the workspace has failed.
   INLINE bool open() {
-    const u64 counter = team_broadcast(lane() == 0 ? claim() : 0);
-    if (counter & kBusy) return false;
-    opened_ = true;
-    parity_ = (counter & kOdd) != 0;
-    step_ = first_step_ = counter / kStep;
+    if (!begin(lane() == 0 ? claim() : 0)) return false;
     for_header_words([&](int, int peer, int word) {
+      if (peer != keeper(call, rank, peer)) return;
       u64* address = &head(peer)->headers[parity_][rank][word];
       const u64 value = stamped(header_word(word), first_step_ + 1);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
       call.header.location ? store_release(address, value) : store_word(address, value);
     });
     return true;
+  }
+
+  // Goes on with a call that an earlier kernel opened, and left by `suspend`.
+  INLINE bool resume() {
+    has_compared_ = true;
+    return begin(load_word(workspace_failure(call)) ? kBusy : load_word(&state()->counter) ^ kBusy);
   }
 
   // A wait that, the first time, also waits for every header and compares it: polling both at once
@@ -124,7 +137,7 @@ class Channel {
   INLINE bool same_location() const {
     bool same = true;
     for_header_words([&](int, int peer, int word) {
-      same &= u32(load_acquire(&head(rank)->headers[parity_][peer][word])) == header_word(word);
+      same &= u32(load_acquire(header_from(peer) + word)) == header_word(word);
     });
     return team_all(same);
   }
@@ -133,6 +146,10 @@ class Channel {
   INLINE void signal(int first, int count) {
     advance();
     team_sync();
+    if (is_pinned(call)) {
+      if (lane() == 0) store_release(&head(rank)->flags[rank].step, step_);
+      return;
+    }
     NO_UNROLL
     for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
       if (peer != rank) store_release(&head(peer)->flags[rank].step, step_);
@@ -144,7 +161,8 @@ class Channel {
     NO_UNROLL
     for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
       if (peer == rank) continue;
-      wait([&] { return load_acquire(&head(rank)->flags[peer].step) >= step_ ? 0 : 1u << peer; });
+      const u64* flag = &head(keeper(call, peer, rank))->flags[peer].step;
+      wait([&] { return load_acquire(flag) >= step_ ? 0 : 1u << peer; });
     }
     return healthy_ = team_all(healthy_);
   }
@@ -156,16 +174,14 @@ class Channel {
 
   // Every thread of the team must get here, failed or not.
   INLINE void close() {
-    if (!opened_) return;
-    healthy_ = team_all(healthy_);
-    if (healthy_ && step_ >> kEpochBits != first_step_ >> kEpochBits) restamp();
-    if (lane() != 0) return;
-    if (healthy_) {
-      increment(&head(rank)->calls);
-      store_word(&head(rank)->counter, step_ * kStep + (parity_ ? 0 : kOdd));
-    } else {
-      report_fault(call, parity_);
-    }
+    if (!end()) return;
+    increment(&state()->calls);
+    store_word(&state()->counter, step_ * kStep + (parity_ ? 0 : kOdd));
+  }
+
+  // Like `close`, but the call goes on, and the channel stays claimed.
+  INLINE void suspend() {
+    if (end()) store_word(&state()->counter, step_ * kStep + (parity_ ? kOdd : 0) + kBusy);
   }
 
  private:
@@ -185,6 +201,32 @@ class Channel {
 
   INLINE ChannelHead* head(int owner) const { return channel_head(call, owner, team_index()); }
 
+  INLINE ChannelState* state() const { return channel_state(call); }
+
+  INLINE const u64* header_from(int peer) const {
+    return head(keeper(call, peer, rank))->headers[parity_][peer];
+  }
+
+  // Takes lane 0's counter, in which kBusy forbids this kernel to run.
+  INLINE bool begin(u64 counter) {
+    counter = team_broadcast(counter);
+    if (counter & kBusy) return false;
+    opened_ = true;
+    parity_ = (counter & kOdd) != 0;
+    step_ = first_step_ = counter / kStep;
+    return true;
+  }
+
+  // True on the one thread that is to store the counter, unless the channel has failed.
+  INLINE bool end() {
+    if (!opened_) return false;
+    healthy_ = team_all(healthy_);
+    if (healthy_ && step_ >> kEpochBits != first_step_ >> kEpochBits) restamp();
+    if (lane() != 0) return false;
+    if (!healthy_) report_fault(call, parity_);
+    return healthy_;
+  }
+
   INLINE u32 header_word(int word) const {
     return read<u32>(reinterpret_cast<const u8*>(&call.header) + word * sizeof(u32));
   }
@@ -201,9 +243,8 @@ class Channel {
   }
 
   INLINE void load_headers(HeaderWords& words) const {
-    for_header_words([&](int turn, int peer, int word) {
-      words[turn] = load_word(&head(rank)->headers[parity_][peer][word]);
-    });
+    for_header_words(
+        [&](int turn, int peer, int word) { words[turn] = load_word(header_from(peer) + word); });
   }
 
   // Returns the ranks whose words have not come, and clears `same` if one that has differs.
@@ -222,7 +263,7 @@ class Channel {
     NO_UNROLL
     for (int i = 0; i < ranks * kSignatureWords; ++i) {
       const int peer = i / kSignatureWords;
-      const u64* word = &head(rank)->headers[parity_][peer][i % kSignatureWords];
+      const u64* word = header_from(peer) + i % kSignatureWords;
       wait([&] { return u32(!has_stamp(load_word(word), first_step_ + 1)) << peer; });
     }
     if (healthy_) record_fault(call, Fault::mismatch, 0);
@@ -232,7 +273,7 @@ class Channel {
   // The counter, with kBusy set if this kernel must not run.
   INLINE u64 claim() const {
     const u64 failure = load_word(workspace_failure(call));
-    const u64 counter = fetch_or(&head(rank)->counter, kBusy);
+    const u64 counter = fetch_or(&state()->counter, kBusy);
     if (failure) return kBusy;
     if (counter & kBusy) {
       record_fault(call, Fault::overlap, 0);

@@ -20,39 +20,90 @@ INLINE void mark(const Call& call) {
   if (lane() == 0) store_word(&call.statuses[call.rank].nccl_entered, call.token ? clock_ns() : 0);
 }
 
-template <Kernel kKernel, class Reduction, class View>
-INLINE void run_collective(const Call& call) {
+// Where ranks wait for each other while the copy engines move the data. The channel stays claimed
+// from the first of a call's meetings to the last, so that calls which overlap are caught.
+INLINE void meet(const Call& call) {
+  const Phase phase = Phase(call.token);
   Channel channel(call);
-  if constexpr (kKernel == Kernel::oneshot) {
-    oneshot<Reduction, View>(channel);
+  if (phase == Phase::opening) {
+    if (channel.open() && channel.agree()) channel.advance();
+  } else if (channel.resume() && phase == Phase::transfer) {
+    channel.barrier();
+  }
+  phase == Phase::closing ? channel.close() : channel.suspend();
+}
+
+template <Collective kCollective, class Reduction, class View, class Mailbox>
+INLINE void oneshot(Channel& channel) {
+  if constexpr (kCollective == Collective::broadcast) {
+    oneshot_broadcast<View, Mailbox>(channel);
+  } else if constexpr (kCollective == Collective::allgather) {
+    oneshot_allgather<Reduction, View, Mailbox>(channel);
+  } else if constexpr (kCollective == Collective::reduce_scatter) {
+    oneshot_reduce_scatter<Reduction, View, Mailbox>(channel);
+  } else {
+    oneshot_allreduce<Reduction, View, Mailbox>(channel);
+  }
+}
+
+template <Collective kCollective, class Reduction, class View>
+INLINE void ring(Channel& channel) {
+  if constexpr (kCollective == Collective::broadcast) {
+    ring_broadcast<View>(channel);
+  } else if constexpr (kCollective == Collective::allgather) {
+    ring_allgather<Reduction, View>(channel);
+  } else if constexpr (kCollective == Collective::reduce_scatter) {
+    ring_reduce_scatter<Reduction, View>(channel);
+  } else {
+    ring_allreduce<Reduction, View>(channel);
+  }
+}
+
+template <Kernel kKernel, Collective kCollective, class Reduction, class View>
+INLINE void run_collective(const Call& call) {
+  using Unit = typename Reduction::Unit;
+  Channel channel(call);
+  if constexpr (kKernel == Kernel::oneshot_stamped) {
+    oneshot<kCollective, Reduction, View, StampedMailbox<Unit>>(channel);
+  } else if constexpr (kKernel == Kernel::oneshot_flagged) {
+    oneshot<kCollective, Reduction, View, FlaggedMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_stamped) {
     twoshot_stamped<Reduction, View>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_flagged) {
     twoshot_flagged<Reduction, View>(channel);
   } else {
     static_assert(kKernel == Kernel::ring);
-    ring<Reduction, View>(channel);
+    ring<kCollective, Reduction, View>(channel);
   }
   channel.close();
 }
 
-template <Kernel kKernel, DType kDType, Op kOp, template <class> class View>
+template <Kernel kKernel, Collective kCollective, class Reduction, class View>
 INLINE void run(const Call& call) {
-  using Chosen = Reduction<kDType, kOp>;
-  if constexpr (kKernel == Kernel::stage || kKernel == Kernel::stage_wide) {
-    stage<Chosen, kKernel == Kernel::stage_wide>(call);
-  } else if constexpr (kKernel == Kernel::unstage || kKernel == Kernel::unstage_wide) {
-    unstage<Chosen, kKernel == Kernel::unstage_wide>(call);
+  if constexpr (kKernel == Kernel::meet) {
+    meet(call);
+  } else if constexpr (kKernel == Kernel::stage) {
+    stage<Reduction, View>(call);
+  } else if constexpr (kKernel == Kernel::unstage) {
+    unstage<Reduction, View>(call);
+  } else if constexpr (kKernel == Kernel::stage_wide) {
+    stage_wide<Reduction, View>(call);
+  } else if constexpr (kKernel == Kernel::unstage_wide) {
+    unstage_wide<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::fold) {
-    fold<Chosen>(call);
+    fold<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::accumulate) {
+    accumulate<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::divide) {
-    divide<Chosen>(call);
+    divide<Reduction, View>(call);
+  } else if constexpr (kKernel == Kernel::copy) {
+    copy<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::probe) {
     probe(call);
   } else if constexpr (kKernel == Kernel::mark) {
     mark(call);
   } else {
-    run_collective<kKernel, Chosen, View<typename Chosen::Bits>>(call);
+    run_collective<kKernel, kCollective, Reduction, View>(call);
   }
 }
 

@@ -1,21 +1,26 @@
-// Two ways for every rank to hand a slice to every other: `send`, `deliver`, then `receive`.
-// The step that answers one is `reply`, `deliver`, then `receive_replies`.
+// Two ways for every rank to hand a slice to every other: `send` one to each peer or `publish` one
+// to all, then `deliver`, then receive. The step that answers one is `reply`, `deliver`, then
+// `receive_replies`.
 //
 // Two banks of slots suffice: a rank sends step n+2 only after it has
 // received step n+1, which each peer sent after it had read step n. So the first step may leave
 // before the headers are checked, and the check costs no round trip.
 #pragma once
 
-#include "collectives/array.h"
 #include "collectives/channel.h"
-#include "collectives/reduction.h"
+#include "collectives/slots.h"
+#include "collectives/transfer.h"
 
 namespace allreduce {
 
 constexpr int kPeerCapacity = kRankCapacity - 1;
 
-// One pack from each peer, by the peer's number.
-using PeerPacks = Several<Pack, kPeerCapacity>;
+// One unit from each peer, by the peer's number.
+template <class Unit>
+using PeerUnits = Several<Unit, kPeerCapacity>;
+
+// Whether a slice was sent to one reader, or published to all.
+enum class Mail { sent, published };
 
 // Calls `visit(number, rank)` for each peer.
 template <class Visit>
@@ -26,23 +31,39 @@ INLINE void for_peers(const Channel& channel, Visit visit) {
   }
 }
 
+// Calls `visit(owner)` for each workspace that is to hold what this rank publishes.
+template <class Visit>
+INLINE void for_keepers(const Channel& channel, Visit visit) {
+  if (is_pinned(channel.call)) return visit(channel.rank);
+  for_peers(channel, [&](int, int peer) { visit(peer); });
+}
+
+INLINE int owner_of(const Channel& channel, Mail mail, int sender) {
+  return mail == Mail::published ? keeper(channel.call, sender, channel.rank) : channel.rank;
+}
+
 // Every word carries its own stamp: twice the bytes, but no fence. For small messages.
+template <class Unit>
 struct StampedMailbox {
-  using Words = Several<u32, sizeof(Pack) / sizeof(u32)>;
+  static constexpr bool kIsStamped = true;
   Channel& channel;
 
   // A receive is a wait, and waits cannot overlap.
   static constexpr int unroll(int) { return 1; }
 
-  INLINE void send(int peer, u32 index, const Pack& pack) const {
+  INLINE void send(int peer, u32 index, const Unit& unit) const {
     const u64 step = channel.step() + 1;
     Line* lines = channel.stamped_slot(peer, step % 2, channel.rank, first_line(index));
-    const Words words = bit_cast<Words>(pack);
+    const Words words = bit_cast<Words>(unit);
     UNROLL
-    for (int i = 0; i < kLinesPerPack; ++i) {
-      const Line line{{stamped(words[2 * i], step), stamped(words[2 * i + 1], step)}};
+    for (int i = 0; i < kLines; ++i) {
+      const Line line{{stamped(words[2 * i], step), stamped(words[second_word(i)], step)}};
       store_line(lines + i * kLockstepLanes, line);
     }
+  }
+
+  INLINE void publish(u32 index, const Unit& unit) const {
+    for_keepers(channel, [&](int owner) { send(owner, index, unit); });
   }
 
   INLINE bool deliver() const {
@@ -53,31 +74,18 @@ struct StampedMailbox {
   // With more peers, polling all their data in vain costs more than the trip that it saves.
   INLINE bool compares_on_receive() const { return channel.ranks == 2; }
 
-  // Comparing the headers takes every lane, even one with no pack to receive.
+  // Comparing the headers takes every lane, even one with no unit to receive.
   INLINE u32 receive_count() const {
-    const u32 packs = channel.call.slice_packs;
-    return compares_on_receive() && packs < kTeamSize ? kTeamSize : packs;
+    const u32 units = channel.call.slice_units;
+    return compares_on_receive() && units < kTeamSize ? kTeamSize : units;
   }
 
-  INLINE void receive(u32 index, PeerPacks& packs) const {
-    const u64 step = channel.step();
+  INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
     const auto poll = [&] {
       u32 missing = 0;
-      if (compares_on_receive() && index >= channel.call.slice_packs) return missing;
-      for_peers(channel, [&](int number, int peer) {
-        const Line* lines = channel.stamped_slot(channel.rank, step % 2, peer, first_line(index));
-        Words words;
-        bool fresh = true;
-        UNROLL
-        for (int i = 0; i < kLinesPerPack; ++i) {
-          const Line line = load_line(lines + i * kLockstepLanes);
-          words[2 * i] = u32(line.words[0]);
-          words[2 * i + 1] = u32(line.words[1]);
-          fresh &= has_stamp(line.words[0], step) & has_stamp(line.words[1], step);
-        }
-        packs[number] = bit_cast<Pack>(words);
-        missing |= u32(!fresh) << peer;
-      });
+      if (compares_on_receive() && index >= channel.call.slice_units) return missing;
+      for_peers(channel,
+                [&](int number, int peer) { missing |= look(mail, peer, index, units[number]); });
       return missing;
     };
     compares_on_receive() ? channel.wait_and_agree(poll) : channel.wait(poll);
@@ -85,30 +93,70 @@ struct StampedMailbox {
     admit_next_kernel();
   }
 
-  INLINE void reply(int peer, u32 index, const Pack& pack) const { send(peer, index, pack); }
-  INLINE void receive_replies(u32 index, PeerPacks& packs) const { receive(index, packs); }
-
-  // Whether what `receive` gave may be used.
-  INLINE bool intact(u32 index) const {
-    return channel.healthy() && index < channel.call.slice_packs;
+  // What one rank has published. The headers must have been compared.
+  INLINE void receive_from(int sender, u32 index, Unit& unit) const {
+    channel.wait([&] { return look(Mail::published, sender, index, unit); });
+    admit_next_kernel();
   }
 
-  // The lines of a warp's packs interleave, so that neighbouring threads write neighbouring lines.
+  INLINE void reply(u32 index, const Unit& unit) const { publish(index, unit); }
+
+  INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
+    receive(Mail::published, index, units);
+  }
+
+  // Whether what was received may be used.
+  INLINE bool intact(u32 index) const {
+    return channel.healthy() && index < channel.call.slice_units;
+  }
+
+ private:
+  static constexpr int kWords = sizeof(Unit) / sizeof(u32);
+  static constexpr int kLines = (kWords + 1) / 2;
+  using Words = Several<u32, kWords>;
+
+  // An odd last word fills its line twice.
+  static INLINE constexpr int second_word(int line) { return 2 * line + (2 * line + 1 < kWords); }
+
+  // The lines of a warp's units interleave, so that neighbouring threads write neighbouring lines.
   static INLINE u32 first_line(u32 index) {
     const u32 within_warp = index % kLockstepLanes;
-    return (index - within_warp) * kLinesPerPack + within_warp;
+    return (index - within_warp) * kLines + within_warp;
+  }
+
+  // Reads a unit, and returns its sender's bit if it has not come whole.
+  INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
+    const u64 step = channel.step();
+    const int owner = owner_of(channel, mail, sender);
+    const Line* lines = channel.stamped_slot(owner, step % 2, sender, first_line(index));
+    Words words;
+    bool fresh = true;
+    UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      const Line line = load_line(lines + i * kLockstepLanes);
+      words[2 * i] = u32(line.words[0]);
+      words[second_word(i)] = u32(line.words[1]);
+      fresh &= has_stamp(line.words[0], step) & has_stamp(line.words[1], step);
+    }
+    unit = bit_cast<Unit>(words);
+    return u32(!fresh) << sender;
   }
 };
 
 // Plain data, then one released flag for the whole slice. For large messages.
-// Questions use bank 0 and replies bank 1, or the very slots of their questions.
+template <class Unit>
 struct FlaggedMailbox {
+  static constexpr bool kIsStamped = false;
   Channel& channel;
 
-  static constexpr int unroll(int packs) { return unroll_for(packs); }
+  static constexpr int unroll(int units) { return unroll_for(units); }
 
-  INLINE void send(int peer, u32 index, const Pack& pack) const {
-    store_slot(question(channel.rank, peer, index), pack);
+  INLINE void send(int peer, u32 index, const Unit& unit) const {
+    store_unit(slot(peer, channel.step() + 1, channel.rank), index, unit);
+  }
+
+  INLINE void publish(u32 index, const Unit& unit) const {
+    for_keepers(channel, [&](int owner) { send(owner, index, unit); });
   }
 
   INLINE bool deliver() const {
@@ -116,60 +164,68 @@ struct FlaggedMailbox {
     return channel.agree() && channel.await(0, channel.ranks);
   }
 
-  INLINE void receive(u32 index, PeerPacks& packs) const {
+  INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
     for_peers(channel, [&](int number, int peer) {
-      packs[number] = load_slot(question(peer, channel.rank, index));
+      load_unit(slot(owner_of(channel, mail, peer), channel.step(), peer), index, units[number]);
     });
   }
 
-  INLINE void reply(int peer, u32 index, const Pack& pack) const {
-    store_slot(answer(channel.rank, peer, index), pack);
+  INLINE void receive_from(int sender, u32 index, Unit& unit) const {
+    const int owner = owner_of(channel, Mail::published, sender);
+    load_unit(slot(owner, channel.step(), sender), index, unit);
   }
 
-  INLINE void receive_replies(u32 index, PeerPacks& packs) const {
-    for_peers(channel, [&](int number, int peer) {
-      packs[number] = load_slot(answer(peer, channel.rank, index));
+  INLINE void reply(u32 index, const Unit& unit) const {
+    if (!replies_in_place()) return publish(index, unit);
+    for_peers(channel, [&](int, int peer) {
+      store_unit(slot(channel.rank, channel.step(), peer), index, unit);
     });
   }
 
-  INLINE u32 receive_count() const { return channel.call.slice_packs; }
+  INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
+    if (!replies_in_place()) return receive(Mail::published, index, units);
+    for_peers(channel, [&](int number, int peer) {
+      load_unit(slot(peer, channel.step() - 1, channel.rank), index, units[number]);
+    });
+  }
+
+  INLINE u32 receive_count() const { return channel.call.slice_units; }
   INLINE bool intact(u32) const { return true; }
 
-  INLINE Pack* question(int from, int to, u32 index) const {
-    return channel.flagged_slot(to, 0, from, index);
-  }
+ private:
+  // A reply then overwrites its question, whose sender is the next to write that slot.
+  INLINE bool replies_in_place() const { return kReplyInPlace && !is_pinned(channel.call); }
 
-  INLINE Pack* answer(int from, int to, u32 index) const {
-    return kReplyInPlace ? question(to, from, index) : channel.flagged_slot(to, 1, from, index);
+  INLINE Pack* slot(int owner, u64 step, int sender) const {
+    return channel.flagged_slot(owner, step % 2, sender);
   }
 };
 
-// Reduces the slice at `first` in `tile` with those that peers have delivered, writes the result
-// back, and passes each pack of it to `forward(index, pack)`.
-template <class Reduction, class Mailbox, class View, class Forward>
-INLINE void reduce_delivered(const Mailbox& mailbox, const View& tile, u32 first, Forward forward) {
+// Reduces the slices that peers have delivered with this rank's, of which `own(index)` gives a
+// unit, and passes each unit of the result to `finish(index, unit)`.
+template <class Reduction, class Mailbox, class Own, class Finish>
+INLINE void reduce_delivered(const Mailbox& mailbox, Mail mail, Own own, Finish finish) {
+  using Unit = typename Reduction::Unit;
   struct Operands {
-    Pack own;
-    PeerPacks received;
+    Unit own;
+    PeerUnits<Unit> received;
   };
   const Channel& channel = mailbox.channel;
   transfer<Operands, Mailbox::unroll(kRankCapacity)>(
       mailbox.receive_count(),
       [&](u32 index, Operands& operands) {
-        operands.own = tile.load(first + index);
-        mailbox.receive(index, operands.received);
+        operands.own = own(index);
+        mailbox.receive(mail, index, operands.received);
       },
       [&](u32 index, const Operands& operands) {
         if (!mailbox.intact(index)) return;
-        // Each index is a constant once this is unrolled, so the packs stay in registers.
-        const Pack result = Reduction::in_rank_order(channel.ranks, [&](int rank) {
-          Pack pack = operands.own;
-          if (rank < kPeerCapacity && rank < channel.rank) pack = operands.received[rank];
-          if (rank > 0 && rank > channel.rank) pack = operands.received[rank - 1];
-          return pack;
-        });
-        forward(index, result);
-        tile.store(first + index, result);
+        // Each index is a constant once this is unrolled, so the units stay in registers.
+        finish(index, Reduction::in_rank_order(channel.call, [&](int rank) {
+                 Unit unit = operands.own;
+                 if (rank < kPeerCapacity && rank < channel.rank) unit = operands.received[rank];
+                 if (rank > 0 && rank > channel.rank) unit = operands.received[rank - 1];
+                 return unit;
+               }));
       });
 }
 

@@ -1,35 +1,117 @@
-// One-shot: every rank sends its whole array to every peer, and each adds them all up.
-// One step, (R-1) x size bytes a rank: the least latency.
+// One-shot: every rank hands its data straight to those that need it, in one step.
+// For allreduce that is the whole array to every peer, and each adds them all: the least latency.
 #pragma once
 
+#include "collectives/array.h"
 #include "collectives/mailbox.h"
 
 namespace allreduce {
 
-template <class Reduction, class View>
-INLINE void oneshot(Channel& channel) {
+template <class Reduction, class View, class Mailbox>
+INLINE void oneshot_allreduce(Channel& channel) {
+  using Unit = typename Reduction::Unit;
   const Call& call = channel.call;
-  const StampedMailbox mailbox{channel};
-  const auto tile_of = [&](u32 round) {
-    return View(call.array, call.array.base, channel.tile(round, 1));
-  };
+  const Mailbox mailbox{channel};
   // Loaded while the channel opens, so that the two trips to memory overlap.
-  const Pack first = tile_of(0).load(lane());
+  constexpr bool kLoadsEarly = Mailbox::kIsStamped && Reduction::kIsExact;
+  const Unit early = kLoadsEarly ? View(call, channel.tile(0, 1)).load(lane()) : Unit{};
   if (!channel.open()) return;
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    const View tile = tile_of(round);
-    transfer<Pack, 1>(
-        call.slice_packs,
-        [&](u32 index, Pack& pack) {
-          pack = round == 0 && index == lane() ? first : tile.load(index);
+    const View tile(call, channel.tile(round, 1));
+    transfer<Unit, Mailbox::unroll(1)>(
+        call.slice_units,
+        [&](u32 index, Unit& unit) {
+          unit = kLoadsEarly && round == 0 && index == lane() ? early : tile.load(index);
         },
-        [&](u32 index, const Pack& pack) {
-          for_peers(channel, [&](int, int peer) { mailbox.send(peer, index, pack); });
-        });
+        [&](u32 index, const Unit& unit) { mailbox.publish(index, unit); });
     if (!mailbox.deliver()) return;
-    reduce_delivered<Reduction>(mailbox, tile, 0, [](u32, const Pack&) {});
+    reduce_delivered<Reduction>(
+        mailbox, Mail::published, [&](u32 index) { return tile.load(index); },
+        [&](u32 index, const Unit& result) { tile.store(index, result); });
+  }
+}
+
+template <class Reduction, class View, class Mailbox>
+INLINE void oneshot_reduce_scatter(Channel& channel) {
+  const Call& call = channel.call;
+  const Mailbox mailbox{channel};
+  if (!channel.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    NO_UNROLL
+    for (int distance = 1; distance < channel.ranks; ++distance) {
+      const int peer = channel.ahead(distance);
+      const auto segment = segment_view<Reduction>(call, peer, first);
+      transfer<Pack>(
+          call.slice_units, [&](u32 index, Pack& pack) { pack = segment.load(index); },
+          [&](u32 index, const Pack& pack) { mailbox.send(peer, index, pack); });
+    }
+    if (!mailbox.deliver()) return;
+    const auto own = segment_view<Reduction>(call, channel.rank, first);
+    const View part(call, first);
+    reduce_delivered<Reduction>(
+        mailbox, Mail::sent, [&](u32 index) { return own.load(index); },
+        [&](u32 index, const Pack& result) { part.store(index, result); });
+  }
+}
+
+template <class Mailbox, class View>
+INLINE void publish_slice(const Mailbox& mailbox, const View& source) {
+  transfer<Pack>(
+      mailbox.channel.call.slice_units, [&](u32 index, Pack& pack) { pack = source.load(index); },
+      [&](u32 index, const Pack& pack) { mailbox.publish(index, pack); });
+}
+
+template <class Mailbox, class View>
+INLINE void receive_slice(const Mailbox& mailbox, int sender, const View& target) {
+  transfer<Pack, Mailbox::unroll(1)>(
+      mailbox.channel.call.slice_units,
+      [&](u32 index, Pack& pack) { mailbox.receive_from(sender, index, pack); },
+      [&](u32 index, const Pack& pack) {
+        if (mailbox.intact(index)) target.store(index, pack);
+      });
+}
+
+template <class Format, class View, class Mailbox>
+INLINE void oneshot_allgather(Channel& channel) {
+  const Call& call = channel.call;
+  const Mailbox mailbox{channel};
+  if (!channel.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    const View part(call, first);
+    publish_slice(mailbox, part);
+    if (!mailbox.deliver() || !channel.agree()) return;
+    copy_slice(call.slice_units, part, segment_view<Format>(call, channel.rank, first));
+    NO_UNROLL
+    for (int distance = 1; distance < channel.ranks; ++distance) {
+      const int peer = channel.ahead(distance);
+      receive_slice(mailbox, peer, segment_view<Format>(call, peer, first));
+    }
+  }
+}
+
+template <class View, class Mailbox>
+INLINE void oneshot_broadcast(Channel& channel) {
+  const Call& call = channel.call;
+  const Mailbox mailbox{channel};
+  const int root = call.header.signature.detail;
+  if (!channel.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    // The root gets no stamps back, so nothing else tells it that a slot has been read.
+    if (Mailbox::kIsStamped && round > 0 && !channel.barrier()) return;
+    const View tile(call, channel.tile(round, 1));
+    if (channel.rank == root) publish_slice(mailbox, tile);
+    if (!mailbox.deliver() || !channel.agree()) return;
+    if (channel.rank != root) receive_slice(mailbox, root, tile);
   }
 }
 

@@ -5,11 +5,22 @@
 
 namespace allreduce {
 
-// A format says how a pack becomes a *total*, the vectors in which it is added, and back.
+// A *chunk* is the elements of an array that a thread takes at once, and a *unit* is what travels
+// for them. A format says how a unit becomes a *total*, the vectors in which it is added, and back.
 // `Bits` is the unsigned type of an element's size.
 
+// The array's own bytes travel.
+struct ExactFormat {
+  using Chunk = Pack;
+  using Unit = Pack;
+  static constexpr bool kIsExact = true;
+
+  static INLINE Unit encode(const Chunk& chunk) { return chunk; }
+  static INLINE Chunk decode(const Unit& unit) { return unit; }
+};
+
 template <class Element, class Unsigned>
-struct PlainFormat {
+struct PlainFormat : ExactFormat {
   using Number = Element;
   using Bits = Unsigned;
   using Total = Several<Vector<Number>, 1>;
@@ -18,13 +29,14 @@ struct PlainFormat {
   static INLINE Pack narrow(const Total& total) { return bit_cast<Pack>(total[0]); }
 };
 
-struct HalfFormat {
+struct HalfFormat : ExactFormat {
   using Number = float;
   using Bits = u16;
   using Total = Widened;
 };
 
-template <DType>
+// The lossy wires are in wire.h.
+template <DType, Wire = Wire::exact>
 struct Format;
 
 template <>
@@ -59,52 +71,86 @@ struct Format<DType::bfloat16> : HalfFormat {
   }
 };
 
-template <DType kDType, Op kOp>
-struct Reduction : Format<kDType> {
-  using Base = Format<kDType>;
+template <DType kDType, Wire kWire>
+struct Reduction : Format<kDType, kWire> {
+  using Base = Format<kDType, kWire>;
   using Bits = typename Base::Bits;
   using Number = typename Base::Number;
   using Total = typename Base::Total;
-  static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+  using Unit = typename Base::Unit;
+  // How an unfinished sum travels round a ring. A lossy wire would save little if it sent totals.
+  using Partial = typename Choose<Base::kIsExact, Total, Unit>::Type;
   static constexpr int kWidth = sizeof(Total) / sizeof(Pack);
   static constexpr bool kIsFloat = Number(0.5) != 0;
 
-  static INLINE Total combine(const Total& total, const Pack& pack) {
-    const Total next = Base::widen(pack);
+  static INLINE Total combine(const Call& call, const Total& total, const Unit& unit) {
+    const Total next = Base::widen(unit);
     Total combined;
-    combined[0] = apply(total[0], next[0]);
-    if constexpr (kWidth == 2) combined[1] = apply(total[1], next[1]);
+    ALWAYS_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      combined[i] = apply(op_of(call), total[i], next[i]);
+    }
     return combined;
   }
 
-  static INLINE Pack finish(Total total, int ranks) {
-    if constexpr (kOp == Op::avg) {
-      const auto divide = [ranks](auto sum) { return sum / Number(ranks); };
-      total[0] = elementwise(divide, total[0]);
-      if constexpr (kWidth == 2) total[1] = elementwise(divide, total[1]);
+  static INLINE Unit finish(const Call& call, Total total) {
+    if constexpr (kIsFloat) {
+      if (op_of(call) == Op::avg) {
+        const Number ranks = rank_count(call);
+        ALWAYS_UNROLL
+        for (int i = 0; i < kWidth; ++i) {
+          total[i] = elementwise([ranks](auto sum) { return sum / ranks; }, total[i]);
+        }
+      }
     }
     return Base::narrow(total);
   }
 
-  // ((x0 + x1) + x2) + ..., where `pack_of(r)` is xr. It starts from x0, not 0, to keep -0.0.
-  template <class PackOf>
-  static INLINE Pack in_rank_order(int ranks, PackOf pack_of) {
-    Total total = Base::widen(pack_of(0));
+  // ((x0 + x1) + x2) + ..., where `unit_of(r)` is xr. It starts from x0, not 0, to keep -0.0.
+  template <class UnitOf>
+  static INLINE Unit in_rank_order(const Call& call, UnitOf unit_of) {
+    Total total = Base::widen(unit_of(0));
     UNROLL
-    for (int rank = 1; rank < ranks; ++rank) {
-      total = combine(total, pack_of(rank));
+    for (int rank = 1; rank < rank_count(call); ++rank) {
+      total = combine(call, total, unit_of(rank));
     }
-    return finish(total, ranks);
+    return finish(call, total);
+  }
+
+  static INLINE Partial first_partial(const Unit& unit) {
+    if constexpr (Base::kIsExact) {
+      return Base::widen(unit);
+    } else {
+      return unit;
+    }
+  }
+
+  static INLINE Partial to_partial(const Total& total) {
+    if constexpr (Base::kIsExact) {
+      return total;
+    } else {
+      return Base::narrow(total);
+    }
+  }
+
+  static INLINE Total from_partial(const Partial& partial) {
+    if constexpr (Base::kIsExact) {
+      return partial;
+    } else {
+      return Base::widen(partial);
+    }
   }
 
  private:
   using Numbers = Vector<Number>;
 
-  static INLINE Numbers apply(const Numbers& lefts, const Numbers& rights) {
+  static INLINE Numbers apply(Op op, const Numbers& lefts, const Numbers& rights) {
+    if constexpr (Base::kIsExact) {
+      if (op == Op::min) return extremes<Op::min>(lefts, rights);
+      if (op == Op::max) return extremes<Op::max>(lefts, rights);
+    }
     const auto add = [](auto left, auto right) { return left + right; };
-    if constexpr (kOp == Op::min || kOp == Op::max) {
-      return elementwise([](auto left, auto right) { return extreme(left, right); }, lefts, rights);
-    } else if constexpr (kIsFloat) {
+    if constexpr (kIsFloat) {
       return elementwise(add, lefts, rights);
     } else {  // As unsigned, where wrapping is defined.
       return bit_cast<Numbers>(
@@ -112,8 +158,14 @@ struct Reduction : Format<kDType> {
     }
   }
 
+  template <Op kOp>
+  static INLINE Numbers extremes(const Numbers& lefts, const Numbers& rights) {
+    return elementwise([](auto left, auto right) { return extreme<kOp>(left, right); }, lefts,
+                       rights);
+  }
+
   // IEEE 754's minimum and maximum: NaN wins, and -0.0 is below 0.0, so order cannot matter.
-  template <class Value>
+  template <Op kOp, class Value>
   static INLINE Value extreme(Value left, Value right) {
     auto take_right = kOp == Op::min ? right < left : right > left;
     if constexpr (kIsFloat) {

@@ -1,10 +1,12 @@
-// Ring: a reduce-scatter, then an allgather, each slice hopping from a rank to the next.
-// 2 steps a tile, 2 (R-1)/R x size bytes a rank, over one link. Channels run out of step
-// with each other, which keeps that link busy.
+// Ring: slices hop from each rank to the next, over one link. An allreduce is a reduce-scatter and
+// an allgather, 2 steps a tile. Channels run out of step with each other, which keeps the
+// link busy.
 #pragma once
 
 #include "collectives/array.h"
 #include "collectives/channel.h"
+#include "collectives/slots.h"
+#include "collectives/transfer.h"
 
 namespace allreduce {
 
@@ -12,98 +14,186 @@ namespace allreduce {
 // reached us round the ring, so the next rank has sent step n-R+1, and hence has read step n-R.
 class RingLink {
  public:
-  INLINE explicit RingLink(Channel& channel) : channel_(channel) {}
+  Channel& channel;
 
-  INLINE void send(u32 index, const Pack& pack, int bank = 0) const {
-    store_slot(channel_.flagged_slot(after(channel_.rank), bank, after(slot_), index), pack);
+  INLINE explicit RingLink(Channel& channel) : channel(channel) {}
+
+  // The headers also show that every peer has ended its last call, so all slots are free.
+  INLINE bool open() const { return channel.open() && channel.agree(); }
+
+  // The next call may write these slots before it has seen our header.
+  INLINE void close() const { channel.barrier(); }
+
+  template <class Value>
+  INLINE void send(u32 index, const Value& value) const {
+    const int next = after(channel.rank), slot = after(slot_);
+    store_partial(channel.flagged_slot(next, 0, slot), channel.flagged_slot(next, 1, slot), index,
+                  value);
   }
 
-  INLINE Pack receive(u32 index, int bank = 0) const {
-    return load_slot(channel_.flagged_slot(channel_.rank, bank, slot_, index));
-  }
-
-  // A total of 16-bit floats is two vectors, and takes both banks.
-  template <class Numbers, int kWidth>
-  INLINE void send_total(u32 index, const Several<Numbers, kWidth>& total) const {
-    send(index, bit_cast<Pack>(total[0]));
-    if constexpr (kWidth == 2) send(index, bit_cast<Pack>(total[1]), 1);
-  }
-
-  template <class Numbers, int kWidth>
-  INLINE void receive_total(u32 index, Several<Numbers, kWidth>& total) const {
-    total[0] = bit_cast<Numbers>(receive(index));
-    if constexpr (kWidth == 2) total[1] = bit_cast<Numbers>(receive(index, 1));
+  template <class Value>
+  INLINE void receive(u32 index, Value& value) const {
+    load_partial(channel.flagged_slot(channel.rank, 0, slot_),
+                 channel.flagged_slot(channel.rank, 1, slot_), index, value);
   }
 
   INLINE bool hop() {
     slot_ = after(slot_);
-    channel_.signal(after(channel_.rank), 1);
-    return channel_.await(before(channel_.rank), 1);
+    channel.signal(after(channel.rank), 1);
+    return channel.await(before(channel.rank), 1);
   }
 
-  INLINE int after(int place) const { return place + 1 == channel_.ranks ? 0 : place + 1; }
-  INLINE int before(int place) const { return (place == 0 ? channel_.ranks : place) - 1; }
+  INLINE int after(int place) const { return place + 1 == channel.ranks ? 0 : place + 1; }
+  INLINE int before(int place) const { return (place == 0 ? channel.ranks : place) - 1; }
 
  private:
-  Channel& channel_;
   int slot_ = 0;
 };
 
-template <class Reduction, class View>
-INLINE void ring(Channel& channel) {
-  using Total = typename Reduction::Total;
+// Sends `slice` on its way, and adds this rank's part to each slice that comes by. The last of
+// them, the one after `slice`, goes to `finish(view, index, unit)`.
+template <class Reduction, class ViewOf, class Finish>
+INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish finish) {
+  using Unit = typename Reduction::Unit;
   struct Operands {
-    Total partial;
-    Pack own;
+    typename Reduction::Partial partial;
+    Unit own;
   };
+  const Call& call = link.channel.call;
+  const u32 units = call.slice_units;
+  const auto first = view_of(slice);
+  transfer<Unit>(
+      units, [&](u32 index, Unit& own) { own = first.load(index); },
+      [&](u32 index, const Unit& own) { link.send(index, Reduction::first_partial(own)); });
+
+  NO_UNROLL
+  for (int hops_left = link.channel.ranks - 2; hops_left >= 0; --hops_left) {
+    if (!link.hop()) return false;
+    slice = link.before(slice);
+    const auto view = view_of(slice);
+    transfer<Operands>(
+        units,
+        [&](u32 index, Operands& operands) {
+          operands.own = view.load(index);
+          link.receive(index, operands.partial);
+        },
+        [&](u32 index, const Operands& operands) {
+          const auto total =
+              Reduction::combine(call, Reduction::from_partial(operands.partial), operands.own);
+          if (hops_left > 0) return link.send(index, Reduction::to_partial(total));
+          finish(view, index, Reduction::finish(call, total));
+        });
+  }
+  return true;
+}
+
+// After this rank has sent `slice`: stores the others as they come, and passes them on.
+template <class Unit, class ViewOf>
+INLINE bool gather_round_ring(RingLink& link, int slice, ViewOf view_of) {
+  NO_UNROLL
+  for (int hops_left = link.channel.ranks - 2; hops_left >= 0; --hops_left) {
+    if (!link.hop()) return false;
+    slice = link.before(slice);
+    const auto view = view_of(slice);
+    transfer<Unit>(
+        link.channel.call.slice_units, [&](u32 index, Unit& unit) { link.receive(index, unit); },
+        [&](u32 index, const Unit& unit) {
+          if (hops_left > 0) link.send(index, unit);
+          view.store(index, unit);
+        });
+  }
+  return true;
+}
+
+template <class Reduction, class View>
+INLINE void ring_allreduce(Channel& channel) {
+  using Unit = typename Reduction::Unit;
   const Call& call = channel.call;
   RingLink link(channel);
-  // The headers also show that every peer has ended its last call, so all slots are free.
-  if (!channel.open() || !channel.agree()) return;
+  if (!link.open()) return;
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    int slice = channel.rank;
-    const View tile(call.array, call.array.base, channel.tile(round, channel.ranks));
-    const auto place = [&](u32 index) { return slice * call.slice_packs + index; };
-
-    transfer<Pack>(
-        call.slice_packs, [&](u32 index, Pack& own) { own = tile.load(place(index)); },
-        [&](u32 index, const Pack& own) { link.send_total(index, Reduction::widen(own)); });
-
-    NO_UNROLL
-    for (int hops_left = channel.ranks - 2; hops_left >= 0; --hops_left) {
-      if (!link.hop()) return;
-      slice = link.before(slice);
-      transfer<Operands>(
-          call.slice_packs,
-          [&](u32 index, Operands& operands) {
-            operands.own = tile.load(place(index));
-            link.receive_total(index, operands.partial);
-          },
-          [&](u32 index, const Operands& operands) {
-            const Total total = Reduction::combine(operands.partial, operands.own);
-            if (hops_left > 0) return link.send_total(index, total);
-            const Pack result = Reduction::finish(total, channel.ranks);
-            link.send(index, result);
-            tile.store(place(index), result);
-          });
-    }
-
-    NO_UNROLL
-    for (int hops_left = channel.ranks - 2; hops_left >= 0; --hops_left) {
-      if (!link.hop()) return;
-      slice = link.before(slice);
-      transfer<Pack>(
-          call.slice_packs, [&](u32 index, Pack& result) { result = link.receive(index); },
-          [&](u32 index, const Pack& result) {
-            if (hops_left > 0) link.send(index, result);
-            tile.store(place(index), result);
-          });
-    }
+    const u64 tile = channel.tile(round, channel.ranks);
+    const auto view_of = [&](int slice) { return View(call, tile + slice * call.slice_units); };
+    const auto finish = [&](const View& view, u32 index, const Unit& result) {
+      link.send(index, result);
+      view.store(index, result);
+    };
+    if (!reduce_round_ring<Reduction>(link, channel.rank, view_of, finish)) return;
+    if (!gather_round_ring<Unit>(link, link.after(channel.rank), view_of)) return;
   }
-  // The next call may be a two-shot, which writes these slots before it has seen our header.
-  channel.barrier();
+  link.close();
+}
+
+template <class Reduction, class View>
+INLINE void ring_reduce_scatter(Channel& channel) {
+  const Call& call = channel.call;
+  RingLink link(channel);
+  if (!link.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    const View part(call, first);
+    const auto view_of = [&](int slice) { return segment_view<Reduction>(call, slice, first); };
+    const auto finish = [&](const auto&, u32 index, const Pack& sum) { part.store(index, sum); };
+    if (!reduce_round_ring<Reduction>(link, link.before(channel.rank), view_of, finish)) return;
+  }
+  link.close();
+}
+
+template <class Format, class View>
+INLINE void ring_allgather(Channel& channel) {
+  const Call& call = channel.call;
+  RingLink link(channel);
+  if (!link.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    const auto view_of = [&](int slice) { return segment_view<Format>(call, slice, first); };
+    const View part(call, first);
+    const auto own = view_of(channel.rank);
+    transfer<Pack>(
+        call.slice_units, [&](u32 index, Pack& pack) { pack = part.load(index); },
+        [&](u32 index, const Pack& pack) {
+          link.send(index, pack);
+          own.store(index, pack);
+        });
+    if (!gather_round_ring<Pack>(link, channel.rank, view_of)) return;
+  }
+  link.close();
+}
+
+// Tiles follow each other down the chain from the root. Every rank takes part in every hop, even
+// with nothing to pass on, since that is what frees the slots.
+template <class View>
+INLINE void ring_broadcast(Channel& channel) {
+  const Call& call = channel.call;
+  RingLink link(channel);
+  const int distance =
+      (channel.rank + channel.ranks - call.header.signature.detail) % channel.ranks;
+  if (!link.open()) return;
+
+  NO_UNROLL
+  for (u32 step = 0; step < call.rounds + channel.ranks - 1; ++step) {
+    if (step > 0 && !link.hop()) return;
+    const u32 round = step - distance;
+    if (round >= call.rounds) continue;
+    const View tile(call, channel.tile(round, 1));
+    transfer<Pack>(
+        call.slice_units,
+        [&](u32 index, Pack& pack) {
+          if (distance > 0) return link.receive(index, pack);
+          pack = tile.load(index);
+        },
+        [&](u32 index, const Pack& pack) {
+          if (distance < channel.ranks - 1) link.send(index, pack);
+          if (distance > 0) tile.store(index, pack);
+        });
+  }
+  link.close();
 }
 
 }  // namespace allreduce

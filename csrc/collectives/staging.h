@@ -1,73 +1,128 @@
-// The local work of the nccl and mpi paths, whose libraries move dense buffers. No kernel here
-// waits.
+// The local work of calls whose bytes NCCL, MPI or the copy engines move, in dense buffers. No
+// kernel here waits.
 #pragma once
 
 #include "collectives/array.h"
+#include "collectives/slots.h"
+#include "collectives/wait.h"
 
 namespace allreduce {
 
 template <class Visit>
-INLINE void for_staged_packs(const Call& call, Visit visit) {
+INLINE void for_staged_units(const Call& call, Visit visit) {
   const u32 stride = team_count() * kTeamSize;
-  for (u32 i = team_index() * kTeamSize + lane(); i < call.bytes / sizeof(Pack); i += stride) {
+  NO_UNROLL
+  for (u32 i = team_index() * kTeamSize + lane(); i < call.units; i += stride) {
     visit(i);
   }
 }
 
-template <class Reduction>
-INLINE StridedView<typename Reduction::Bits> staged_part(const Call& call) {
-  return {call.array, call.array.base, call.offset / sizeof(Pack)};
+template <class Unit>
+INLINE u8* staged_slice(const Call& call, u32 slice) {
+  return call.buffer + u64{slice} * call.units * kUnitBytes<Unit>;
 }
 
-// Copies part of the array to the buffer; if `kWide`, as totals.
-template <class Reduction, bool kWide>
+// Calls `visit(view, slice)` for the array and the buffer, or for each segment and its slice.
+template <class Format, class View, class Visit>
+INLINE void for_segments(const Call& call, Visit visit) {
+  if (call.segments == 0) return visit(View(call, call.offset), call.buffer);
+  if constexpr (Format::kIsExact) {
+    NO_UNROLL
+    for (u32 segment = 0; segment < call.segments; ++segment) {
+      visit(segment_view<Format>(call, segment, call.offset), staged_slice<Pack>(call, segment));
+    }
+  }
+}
+
+template <class Format, class View>
 INLINE void stage(const Call& call) {
-  using Total = typename Reduction::Total;
-  const auto array = staged_part<Reduction>(call);
-  for_staged_packs(call, [&](u32 index) {
-    const Pack pack = array.load(index);
-    if constexpr (kWide) {
-      write(call.buffer + index * sizeof(Total), Reduction::widen(pack));
-    } else {
-      write(call.buffer + index * sizeof(Pack), pack);
-    }
+  for_segments<Format, View>(call, [&](const auto& view, u8* slice) {
+    for_staged_units(call, [&](u32 index) { store_unit(slice, index, view.load(index)); });
   });
 }
 
-// Copies the buffer back; if `kWide`, it holds totals, which are rounded on the way.
-template <class Reduction, bool kWide>
+template <class Format, class View>
 INLINE void unstage(const Call& call) {
-  using Total = typename Reduction::Total;
-  const auto array = staged_part<Reduction>(call);
-  for_staged_packs(call, [&](u32 index) {
-    Pack pack;
-    if constexpr (kWide) {
-      const Total total = read<Total>(call.buffer + index * sizeof(Total));
-      pack = Reduction::finish(total, call.ranks);
-    } else {
-      pack = read<Pack>(call.buffer + index * sizeof(Pack));
-    }
-    array.store(index, pack);
+  // Copies cannot be called off, so after a fault it is here that the array is spared.
+  if (call.states && load_word(workspace_failure(call))) return;
+  for_segments<Format, View>(call, [&](const auto& view, const u8* slice) {
+    for_staged_units(call, [&](u32 index) {
+      typename Format::Unit unit;
+      load_unit(slice, index, unit);
+      view.store(index, unit);
+    });
   });
 }
 
-// The buffer holds a slice of `bytes` bytes from each rank. Their reduction replaces the first.
+// Stages totals, for NCCL to add.
+template <class Reduction, class View>
+INLINE void stage_wide(const Call& call) {
+  const View view(call, call.offset);
+  for_staged_units(call, [&](u32 index) {
+    const auto total = Reduction::widen(view.load(index));
+    write(call.buffer + index * sizeof(total), total);
+  });
+}
+
+template <class Reduction, class View>
+INLINE void unstage_wide(const Call& call) {
+  using Total = typename Reduction::Total;
+  const View view(call, call.offset);
+  for_staged_units(call, [&](u32 index) {
+    const Total total = read<Total>(call.buffer + index * sizeof(Total));
+    view.store(index, Reduction::finish(call, total));
+  });
+}
+
+// The buffer holds a slice from each peer. Their reduction with our own replaces that.
 template <class Reduction>
 INLINE void fold(const Call& call) {
-  for_staged_packs(call, [&](u32 index) {
-    u8* first = call.buffer + index * sizeof(Pack);
-    write(first, Reduction::in_rank_order(
-                     call.ranks, [&](int rank) { return read<Pack>(first + rank * call.bytes); }));
+  using Unit = typename Reduction::Unit;
+  for_staged_units(call, [&](u32 index) {
+    store_unit(call.own, index, Reduction::in_rank_order(call, [&](u32 rank) {
+                 Unit unit;
+                 load_unit(rank == call.rank ? call.own : staged_slice<Unit>(call, rank), index,
+                           unit);
+                 return unit;
+               }));
+  });
+}
+
+// One hop of a ring: adds part of the array to the partial sum in the buffer, if there is one yet.
+template <class Reduction, class View>
+INLINE void accumulate(const Call& call) {
+  const View view(call, call.offset);
+  u8* const second = staged_slice<Pack>(call, 1);
+  for_staged_units(call, [&](u32 index) {
+    const auto own = view.load(index);
+    auto partial = Reduction::first_partial(own);
+    if (call.hop > 0) {
+      load_partial(call.buffer, second, index, partial);
+      const auto total = Reduction::combine(call, Reduction::from_partial(partial), own);
+      if (call.hop == call.ranks - 1) {
+        return store_unit(call.own, index, Reduction::finish(call, total));
+      }
+      partial = Reduction::to_partial(total);
+    }
+    store_partial(call.buffer, second, index, partial);
   });
 }
 
 // Turns part of an array of sums into averages.
-template <class Reduction>
+template <class Reduction, class View>
 INLINE void divide(const Call& call) {
-  const auto array = staged_part<Reduction>(call);
-  for_staged_packs(call, [&](u32 index) {
-    array.store(index, Reduction::finish(Reduction::widen(array.load(index)), call.ranks));
+  const View view(call, call.offset);
+  for_staged_units(call, [&](u32 index) {
+    view.store(index, Reduction::finish(call, Reduction::widen(view.load(index))));
   });
+}
+
+// The whole of allgather and reduce_scatter for a world of one.
+template <class Format, class View>
+INLINE void copy(const Call& call) {
+  const View source(call, call.offset);
+  const auto target = segment_view<Format>(call, 0, call.offset);
+  for_staged_units(call, [&](u32 index) { target.store(index, source.load(index)); });
 }
 
 }  // namespace allreduce

@@ -9,13 +9,17 @@ INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
   return reinterpret_cast<ChannelHead*>(call.workspaces[rank] + channel * call.channel_bytes);
 }
 
+INLINE ChannelState* channel_state(const Call& call) {
+  return call.states + team_index();
+}
+
 INLINE u64* workspace_failure(const Call& call) {
-  return &channel_head(call, call.rank, 0)->failure;
+  return &call.states->failure;
 }
 
 // Fails the workspace for good. Only its first fault is kept: the others follow from it.
 COLD void record_fault(const Call& call, Fault fault, u32 missing) {
-  fetch_or(&channel_head(call, call.rank, team_index())->missing, missing);
+  fetch_or(&channel_state(call)->missing, missing);
   set_if_zero(workspace_failure(call), u64{team_index()} << 32 | u32(fault));
 }
 

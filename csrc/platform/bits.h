@@ -13,6 +13,16 @@ struct Several {
   INLINE const Value& operator[](int index) const { return values[index]; }
 };
 
+template <bool kFirst, class First, class Second>
+struct Choose {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Choose<false, First, Second> {
+  using Type = Second;
+};
+
 struct alignas(16) Line {
   u64 words[2];
 };

@@ -13,7 +13,8 @@
 #define COLD OUTLINE
 #define UNROLL
 #define NO_UNROLL
-#define FOR_PARTS(part) _Pragma("GCC unroll 8") for (int part = 0; part < kParts; ++part)
+#define ALWAYS_UNROLL _Pragma("GCC unroll 8")
+#define FOR_PARTS(part) ALWAYS_UNROLL for (int part = 0; part < kParts; ++part)
 
 #include "platform/bits.h"
 
@@ -28,6 +29,15 @@ constexpr int kPacksInFlight = 1;  // The processor overlaps loads by itself.
 
 INLINE int rank_count(const Call& call) {
   return call.ranks;
+}
+
+INLINE Op op_of(const Call& call) {
+  return call.header.signature.op;
+}
+
+// Only tests say so, to run the pinned transport's protocol without a GPU.
+INLINE bool is_pinned(const Call& call) {
+  return call.is_pinned;
 }
 
 INLINE u32 lane() {
@@ -202,6 +212,14 @@ INLINE auto sign_bit(Floats floats) {
 using Widened = Several<Vector<float>, 2>;
 
 #ifdef __F16C__
+
+INLINE float widen_float16(u16 half) {
+  return _cvtsh_ss(half);
+}
+
+INLINE u16 narrow_float16(float value) {
+  return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+}
 
 INLINE Widened widen_float16(const Pack& pack) {
   Widened wide;

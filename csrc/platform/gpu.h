@@ -5,6 +5,7 @@
 #define OUTLINE __device__ __noinline__
 #define COLD INLINE  // Even a call that is never made costs registers.
 #define UNROLL _Pragma("unroll")
+#define ALWAYS_UNROLL UNROLL
 #define NO_UNROLL _Pragma("unroll 1")
 
 #include "platform/bits.h"
@@ -16,12 +17,21 @@ namespace allreduce {
 constexpr int kTeamSize = ALLREDUCE_TEAM_SIZE;
 constexpr int kBlockSize = ALLREDUCE_BLOCK_SIZE;
 constexpr int kLockstepLanes = kWarpSize;
-constexpr int kRankCapacity = ALLREDUCE_RANKS;
-constexpr int kPacksInFlight = 4096 / kBlockSize;  // More would spill registers.
+constexpr int kRankCapacity = ALLREDUCE_RANKS ? ALLREDUCE_RANKS : kMaxRanks;
+constexpr int kPacksInFlight = ALLREDUCE_PACKS_IN_FLIGHT;
 
-// A constant, so that loops over the ranks unroll and their loads overlap.
-INLINE int rank_count(const Call&) {
-  return ALLREDUCE_RANKS;
+// These are constants, so that loops over the ranks unroll and their loads overlap. A local kernel
+// is compiled for 0 ranks, which stands for any number.
+INLINE int rank_count(const Call& call) {
+  return ALLREDUCE_RANKS ? ALLREDUCE_RANKS : call.ranks;
+}
+
+INLINE Op op_of(const Call&) {
+  return Op::ALLREDUCE_OP;
+}
+
+INLINE bool is_pinned(const Call&) {
+  return ALLREDUCE_PINNED;
 }
 
 INLINE u32 lane() {
@@ -249,6 +259,18 @@ INLINE Pack narrow_float16(const Widened& wide) {
         : "f"(wide[0][i]), "f"(wide[1][i]));
   }
   return pack;
+}
+
+INLINE float widen_float16(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+INLINE u16 narrow_float16(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
 }
 
 // Rounds the bits of two floats, and joins them in one word.

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from allreduce.devices import compiler
 from allreduce.devices.base import KernelSpec
 
-COLLECTIVES = ("oneshot", "twoshot_stamped", "twoshot_flagged", "ring")
+COLLECTIVES = ("oneshot_stamped", "oneshot_flagged", "twoshot_stamped", "twoshot_flagged", "ring")
 
 
-def collective_specs(reductions, rank_counts, views=(True, False)):
+def collective_specs(reductions, rank_counts, views=("dense", "strided"), **fields):
     return [
-        KernelSpec(kernel, dtype, op, ranks, dense)
+        KernelSpec(kernel, dtype, op, ranks, view, **fields)
         for kernel in COLLECTIVES
         for dtype, op in reductions
         for ranks in rank_counts
-        for dense in views
+        for view in views
     ]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import pinned
 from support.ranks import can_run, kept_pipe
 
 OURS = ("oneshot", "twoshot", "ring")
@@ -14,6 +15,21 @@ def on_devices(*paths):
     return pytest.mark.parametrize(("device", "path"), cpu + gpu)
 
 
+def _pinned(*paths):
+    return [
+        pytest.param(kind, path, marks=() if kind.startswith("cpu") else pytest.mark.gpu)
+        for kind in pinned.KINDS
+        for path in paths
+    ]
+
+
+def on_pinned(*paths):
+    return pytest.mark.parametrize(("device", "path"), _pinned(*paths))
+
+
+every_way = pytest.mark.parametrize(
+    ("device", "path"), [*on_devices("auto", *OURS, "nccl", "mpi").args[1], *_pinned(*OURS)]
+)
 every_path = on_devices("auto", *OURS, "nccl", "mpi")
 our_paths = on_devices(*OURS)
 

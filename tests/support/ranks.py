@@ -11,7 +11,7 @@ import pytest
 import allreduce
 from allreduce import arrays
 from allreduce.pipeline import parts_of
-from support import reference
+from support import pinned, reference
 
 GUARD = 64  # Elements on each side: a whole number of packs, so the array stays aligned.
 _seeds = itertools.count()
@@ -29,11 +29,16 @@ def world():
 
 
 def open_pipe(device, comm=None, **options):
-    """A new pipeline on "cpu" or "gpu". Ranks go round the GPUs that there are."""
+    """A new pipeline on "cpu" or "gpu", or one of `pinned.KINDS`. Ranks go round the GPUs."""
     options.setdefault("timeout", 60)
-    pipe = allreduce.Pipeline(comm, device="cpu" if device == "cpu" else None, **options)
-    assert (pipe.device == "cpu") == (device == "cpu")
-    if device == "gpu":
+    on_cpu = device.startswith("cpu")
+    if device in pinned.KINDS and not on_cpu:
+        options["transport"] = "pinned"
+    pipe = allreduce.Pipeline(comm, device="cpu" if on_cpu else None, **options)
+    assert (pipe.device == "cpu") == on_cpu
+    if device in pinned.KINDS:
+        pinned.force(pipe, device)
+    if not on_cpu:
         import cupy
 
         cupy.cuda.Device(pipe.device).use()
@@ -51,7 +56,8 @@ def can_run(pipe, path):
 
 
 def workspace_of(pipe):
-    return parts_of(pipe).workspaces["shared" if pipe.device == "cpu" else "peer"]
+    workspaces = parts_of(pipe).transports.workspaces
+    return workspaces["shared"] if pipe.device == "cpu" else [*workspaces.values()][-1]
 
 
 def channel_memory(pipe):
@@ -61,6 +67,15 @@ def channel_memory(pipe):
     buffer = arrays.Buffer(own.address, geometry.workspace_bytes, workspace.device.gpu, own)
     library = arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY
     return library.wrap(buffer, (geometry.channels, geometry.channel_bytes), "uint8")
+
+
+def channel_states(pipe):
+    """The same for what this rank keeps to itself."""
+    workspace = workspace_of(pipe)
+    geometry, states = workspace.geometry, workspace.states
+    buffer = arrays.Buffer(states.address, geometry.states_bytes, workspace.device.gpu, states)
+    library = arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY
+    return library.wrap(buffer, (geometry.states_bytes,), "uint8").reshape(geometry.channels, -1)
 
 
 def upload(pipe, values, library="default"):
@@ -76,7 +91,8 @@ def upload(pipe, values, library="default"):
         return values
     import cupy
 
-    return cupy.asarray(values)
+    with cupy.cuda.Device(pipe.device):
+        return cupy.asarray(values)
 
 
 def download(array):
@@ -124,12 +140,17 @@ class Case:
         return self.check(op, path)
 
     def check(self, op="sum", path="auto"):
+        result = self.result()
+        reference.assert_reduced(result, self.inputs, op, path)
+        return hashlib.sha256(result.tobytes()).hexdigest()
+
+    def result(self):
+        """What the array holds now. Nothing around it may have changed."""
         after = download(self._whole)
         result = self._pick(after).copy()
-        reference.assert_reduced(result, self.inputs, op, path)
         self._pick(after)[...] = self._pick(self._before)
         assert after.tobytes() == self._before.tobytes(), "elements outside the array changed"
-        return hashlib.sha256(result.tobytes()).hexdigest()
+        return result
 
     def assert_untouched(self):
         assert download(self._whole).tobytes() == self._before.tobytes()

@@ -4,34 +4,38 @@ import dataclasses
 import functools
 import logging
 import math
-import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 from allreduce.arrays import Buffer
-from allreduce.devices import discovery
+from allreduce.core.options import Options
+from allreduce.core.placement import place
+from allreduce.core.transports import Transports
 from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu, require_memory
 from allreduce.errors import AllreduceError, PeerLostError, SetupError
 from allreduce.group import exiting
+from allreduce.group.base import Group
 from allreduce.group.control import ControlBlock
 from allreduce.group.ledger import Ledger, MpiLedger, SharedLedger
 from allreduce.group.monitor import Monitor
-from allreduce.group.mpi import Group
-from allreduce.group.topology import Member, Topology, node_name
+from allreduce.group.mpi import MpiGroup
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.group.watchdog import Watchdog
-from allreduce.group.world import launcher_local_rank
-from allreduce.options import Options
+from allreduce.group.worker import Worker
+from allreduce.paths.copy_engines import CopyEngines
 from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
-from allreduce.paths.select import Request, choose_path, kernel_obstacle
-from allreduce.transport.geometry import cpu_geometry, gpu_geometry, resident_blocks
-from allreduce.transport.heap import SymmetricHeap
-from allreduce.transport.workspace import PROBE, Workspace
+from allreduce.paths.select import GPU_TRANSPORTS, Request, choose_path
+from allreduce.paths.tuning import Tuning
+from allreduce.transport.geometry import (
+    resident_blocks,
+)
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
+    from allreduce.devices.side_streams import SideStreams
     from allreduce.devices.streams import StreamOrder
 
 logger = logging.getLogger("allreduce")
@@ -53,31 +57,29 @@ class Rank:
         self.group = group
         self.options = options
         self.cpu = group.together(Cpu)
-        nodes = group.gather(node_name())
-        neighbours = [rank for rank, node in enumerate(nodes) if node == nodes[group.rank]]
-        local_rank = _local_rank(group, neighbours)
-        self.gpu = group.together(lambda: _open_gpu(options.device, local_rank))
-        uuids = group.gather(self.gpu and discovery.visible_gpus()[self.gpu.index])
-        self.topology = Topology(tuple(map(Member, nodes, uuids)))
+        self.gpu, self.topology = place(group, options.device)
+        self.tuning: Tuning = {}
         # If one rank compares on the host, all must take part.
         self.check = any(group.gather(options.check))
 
+        neighbours = self.topology.neighbours_of(group.rank)
         self.monitor = Monitor(ControlBlock(group, self.cpu, neighbours), options.timeout)
-        is_one_node = self.topology.node_count == 1
         self.ledger: Ledger = (
-            SharedLedger(self.monitor, self.check)
-            if is_one_node
-            else MpiLedger(self.monitor, group)
+            MpiLedger(self.monitor, group)
+            if isinstance(group, MpiGroup) and self.topology.node_count > 1
+            else SharedLedger(self.monitor, self.check)
         )
-        self.workspaces: dict[str, Workspace] = {}
-        self.heaps: dict[str, SymmetricHeap] = {}
+        self._worker: Worker | None = None
+        self.background: Future[Any] | None = None  # The last call given to the worker.
+        self.transports = Transports(group, self.cpu)
         self._streams: StreamOrder | None = None
-        self.nccl: NcclLink | None = None
+        self._nccl: NcclLink | None = None
         self._watchdog = Watchdog(self.monitor, self.ledger)
         group.wait = self.monitor.wait
         try:
-            self._set_up_cpu()
-            self._set_up_gpu()
+            self.transports.open_shared(self.topology, self.monitor.control.address)
+            if self.gpu and not self.topology.ranks_without_gpu:
+                self._set_up_gpu(self.gpu)
             group.together(self._require_named_options)
         except BaseException as error:
             self.release("could not set up its pipeline")
@@ -90,15 +92,35 @@ class Rank:
         assert self._streams is not None, "only a job in which every rank has a GPU has streams"
         return self._streams
 
+    @property
+    def nccl_link(self) -> NcclLink:
+        assert self._nccl is not None, "only a job in which every rank has a GPU has NCCL"
+        return self._nccl
+
     @functools.cached_property
     def mpi_buffers(self) -> MpiBuffers:
-        return MpiBuffers(self.cpu, self.gpu)
+        return MpiBuffers(self.cpu, self.gpu, self.group.size)
+
+    @functools.cached_property
+    def copy_engines(self) -> CopyEngines:
+        workspace = self.transports.workspaces["pinned"]
+        return CopyEngines(workspace, self._side_streams(workspace.geometry.copy_lanes))
+
+    @functools.cached_property
+    def own_stream(self) -> "SideStreams":
+        """For the calls that do not run on the caller's."""
+        return self._side_streams(1)
+
+    def run_in_background(self, call: Callable[[], None]) -> Future[Any]:
+        self._worker = self._worker or Worker()
+        self.background = self._worker.submit(call)
+        return self.background
 
     def allocate(self, nbytes: int, on_gpu: bool) -> Buffer:
         """Collective. Where our kernels cannot run, peers have no use for the memory."""
         if not on_gpu:
             self.group.together(lambda: require_memory(nbytes, len(self.monitor.control.ranks)))
-        if heap := self.heaps.get("peer" if on_gpu else "shared"):
+        if heap := self.transports.heaps.get("peer" if on_gpu else "shared"):
             return heap.allocate(nbytes)
         device: Device = self.gpu if on_gpu and self.gpu else self.cpu
         memory = self.group.together(lambda: device.allocate(nbytes))
@@ -106,9 +128,12 @@ class Rank:
         return Buffer(memory.address, nbytes, device.gpu, memory)
 
     def drain(self, seconds: float = math.inf) -> bool:
-        """Wait for queued GPU calls to end, or for a fault. Each of them has its own deadline."""
-        is_idle = self._idleness()
-        return becomes_true(lambda: self.monitor.fault() or is_idle(), seconds)
+        """Wait for queued calls to end, or for a fault. Each of them has its own deadline."""
+        is_idle, background = self._idleness(), self.background
+        return becomes_true(
+            lambda: self.monitor.fault() or ((not background or background.done()) and is_idle()),
+            seconds,
+        )
 
     def finish_stream(self, stream: int) -> None:
         streams = self.streams
@@ -134,21 +159,23 @@ class Rank:
             self.monitor.look_for_deaths()
             self.monitor.check()
         self.fail_because(exiting.describe_exception(error))
-        self.monitor.was_raised = True
+        self.monitor.note_raised()
 
     def release(self, reason: str) -> None:
         """Free everything. The calls must have ended, or the pipeline have failed."""
+        if self._worker:
+            self._worker.stop()
         self._watchdog.stop()
         self.ledger.leave(HURRY_SECONDS)
-        if self.nccl and self.monitor.fault():
-            self.nccl.abort()
+        if self._nccl and self.monitor.fault():
+            self._nccl.abort()
         try:
             is_idle = becomes_true(self._idleness(), HURRY_SECONDS)
         except AllreduceError as error:
             logger.warning("the GPU cannot be used any more: %s", error)
             is_idle = False
-        if self.nccl:
-            self.nccl.close()
+        if self._nccl:
+            self._nccl.close()
         if is_idle:
             self._detach()
         else:
@@ -156,21 +183,19 @@ class Rank:
             self.group.keep_for_ever(self)
         control = self.monitor.control
         control.depart({"text": reason})
-        if "peer" in self.workspaces:
+        # Other processes must unmap our GPU memory before we free it.
+        if "peer" in self.transports.workspaces and not self.group.in_one_process:
             places = range(len(control.ranks))
             becomes_true(
                 lambda: all(control.has_departed(i) or control.has_died(i) for i in places),
                 HURRY_SECONDS,
             )
-        if self.monitor.ends_job():
+        if self.monitor.ends_job() and not self.group.in_one_process:
             exiting.abort_job_at_exit()
         self.group.close()
 
     def _detach(self) -> None:
-        for workspace in self.workspaces.values():
-            workspace.region.detach()
-        for heap in self.heaps.values():
-            heap.detach()
+        self.transports.detach()
         if self._streams:
             self._streams.close()
 
@@ -188,80 +213,41 @@ class Rank:
             return streams.is_idle
         return lambda: errand.is_done() and errand.result() is None and streams.is_idle()
 
-    def _set_up_cpu(self) -> None:
-        if self.group.size > 1 and not kernel_obstacle(self.topology, on_gpu=False):
-            geometry, control = cpu_geometry(self.group.size), self.monitor.control.address
-            self.workspaces["shared"] = Workspace(self.group, self.cpu, geometry, control)
-            self.heaps["shared"] = SymmetricHeap(self.group, self.cpu)
-
-    def _set_up_gpu(self) -> None:
-        group, gpu, control = self.group, self.gpu, self.monitor.control
-        if gpu is None or self.topology.ranks_without_gpu:
-            return
+    def _set_up_gpu(self, gpu: "Gpu") -> None:
         from allreduce.devices.streams import StreamOrder
 
+        group, control, topology = self.group, self.monitor.control, self.topology
         self._streams = StreamOrder(gpu.context, control.own_log)
         self._pinned_control = group.together(
-            lambda: gpu.pin(control.memory, control.address, control.gpu_visible_bytes)
+            lambda: gpu.pin(control.memory, control.gpu_visible_bytes)
         )
-        address, sharers = self._pinned_control.address, self.topology.ranks_per_gpu
-        problems = group.gather(group.together(lambda: nccl_problem(sharers)))
-        self._note(nccl_problem=next(filter(None, problems), None))
+        address, sharers = self._pinned_control.address, topology.ranks_per_gpu
+        problems = group.gather(group.together(lambda: nccl_problem(topology.neighbours_per_gpu)))
+        topology = dataclasses.replace(topology, nccl_problem=next(filter(None, problems), None))
         own_blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks)
         blocks = min(group.gather(own_blocks))
-        self.nccl = NcclLink(group, self.monitor, gpu, address, blocks if sharers > 1 else None)
-        self._watchdog.wards.append(self.nccl)
-        if group.size == 1 or kernel_obstacle(self.topology, on_gpu=True):
-            return
-        group.together(lambda: gpu.load(PROBE))  # A compiler's failure is no reason to fall back.
-        try:
-            geometry = gpu_geometry(group.size, sharers, blocks)
-            self.workspaces["peer"] = Workspace(group, gpu, geometry, address)
-            self.heaps["peer"] = SymmetricHeap(group, gpu)
-        except SetupError as error:
-            self._note(peer_problem=f"the peer transport failed its proof ({_one_line(error)})")
-            if group.rank == 0 and self.options.transport == "auto":
-                logger.warning("%s; falling back", self.topology.peer_problem)
+        self._nccl = NcclLink(group, self.monitor, gpu, address, blocks if sharers > 1 else None)
+        self._watchdog.wards.append(self._nccl)
+        asked = self.options.transport
+        self.topology = self.transports.open_for_gpu(topology, gpu, asked, blocks, address)
 
-    def _note(self, **problems: str | None) -> None:
-        self.topology = dataclasses.replace(self.topology, **problems)  # type: ignore[arg-type]
+    def _side_streams(self, count: int) -> "SideStreams":
+        from allreduce.devices.side_streams import SideStreams
+
+        assert self.gpu is not None
+        return SideStreams(self.gpu.context, count)
 
     def _require_named_options(self) -> None:
         """A default path or transport that cannot run is an error now, not at the first call."""
         path, transport = self.options.path, self.options.transport
-        needs_gpu = path == "nccl" or transport == "peer"
+        needs_gpu = path == "nccl" or transport in GPU_TRANSPORTS
         if needs_gpu and self.gpu is None:
-            named = "path 'nccl'" if path == "nccl" else "transport 'peer'"
+            named = "path 'nccl'" if path == "nccl" else f"transport '{transport}'"
             raise SetupError(f"{named} needs a GPU, and this pipeline is on the CPU")
         on_gpu = needs_gpu or (transport == "auto" and not self.topology.ranks_without_gpu)
-        choose_path(Request(0, "float32", on_gpu, "sum", path, transport), self.topology)
-
-
-def _local_rank(group: Group, neighbours: list[int]) -> int:
-    """The launcher's count keeps pipelines on parts of a job from all starting at GPU 0."""
-    told: list[int] = group.gather(launcher_local_rank())
-    is_credible = len({told[rank] for rank in neighbours} - {None}) == len(neighbours)
-    return told[group.rank] if is_credible else neighbours.index(group.rank)
-
-
-def _open_gpu(device: int | str | None, local_rank: int) -> "Gpu | None":
-    if device == "cpu":
-        return None
-    count = len(discovery.visible_gpus())
-    if device is None and count == 0:
-        return None
-    if missing := discovery.missing_gpu_package():
-        if device is not None:
-            raise SetupError(f"device {device} cannot be used: {missing}")
-        warnings.warn(f"using the CPU although there is a GPU: {missing}", RuntimeWarning, 2)
-        return None
-    index = local_rank % count if device is None else int(device)
-    if index >= count:
-        raise SetupError(f"there is no GPU {index}: this process sees {count}")
-    from allreduce.devices.cuda import Gpu
-
-    return Gpu(index)
-
-
-def _one_line(error: Exception) -> str:
-    return "; ".join(" ".join(line.split()) for line in str(error).splitlines())
+        choice = choose_path(Request(0, "float32", on_gpu, "sum", path, transport), self.topology)
+        device = self.gpu.name if self.gpu else "the CPU"
+        way = choice.transport or f"{choice.path}, since {choice.reason}"
+        logger.info(
+            "rank %d of %d is on %s, over %s", self.group.rank, self.group.size, device, way
+        )

@@ -1,12 +1,24 @@
-"""A pipeline's options, checked before anything is sent."""
+"""A pipeline's options, from its arguments and the environment, checked before anything is sent."""
 
 import math
 import numbers
-import os
 from dataclasses import dataclass
+from typing import Any
 
-from allreduce.paths.select import PATHS, TRANSPORTS, require_order
+from allreduce.core import environment
+from allreduce.paths.select import GPU_TRANSPORTS, PATHS, TRANSPORTS, require_order
 from allreduce.transport.geometry import DEFAULT_MAX_BLOCKS, MOST_BLOCKS
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class _Default:
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+# Stands for an argument that was not given, and so comes from the environment if it is set there.
+DEFAULT: Any = _Default()
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,9 @@ class Options:
     reproducible: bool
     check: bool
     max_blocks: int
+    # What CPU arrays get. A GPU's setting in the environment must not break a program's CPU calls.
+    cpu_path: str
+    cpu_transport: str
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):
@@ -38,14 +53,33 @@ class Options:
         require_order(self.path, self.reproducible)
 
 
+def make_options(
+    device: int | str | None = None,
+    path: str = DEFAULT,
+    transport: str = DEFAULT,
+    timeout: float = DEFAULT,
+    reproducible: bool = DEFAULT,
+    check: bool = True,
+) -> Options:
+    cpu_path, cpu_transport = path, transport
+    if path is DEFAULT:
+        path = environment.choice("ALLREDUCE_PATH", PATHS) or "auto"
+        cpu_path = "auto" if path == "nccl" else path
+    if transport is DEFAULT:
+        transport = environment.choice("ALLREDUCE_TRANSPORT", TRANSPORTS) or "auto"
+        cpu_transport = "auto" if transport in GPU_TRANSPORTS else transport
+    if timeout is DEFAULT:
+        timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
+    if reproducible is DEFAULT:
+        reproducible = environment.switch("ALLREDUCE_REPRODUCIBLE")
+    max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MOST_BLOCKS) or DEFAULT_MAX_BLOCKS
+    environment.set_up_log()
+    return Options(
+        device, path, transport, timeout, reproducible, check, max_blocks, cpu_path, cpu_transport
+    )
+
+
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         kind = ValueError if isinstance(value, str) else TypeError
         raise kind(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def max_blocks_from_environment() -> int:
-    text = os.environ.get("ALLREDUCE_MAX_BLOCKS") or str(DEFAULT_MAX_BLOCKS)
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_BLOCKS:
-        raise ValueError(f"ALLREDUCE_MAX_BLOCKS must be from 1 to {MOST_BLOCKS}, not {text!r}")
-    return int(text)

@@ -1,0 +1,260 @@
+"""One rank's calls: one at a time, refused or failed as a whole, and closed in the end."""
+
+import concurrent.futures
+import math
+import operator
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from allreduce import arrays
+from allreduce.arrays import Library
+from allreduce.core.handles import CpuHandle, GpuHandle, Handle
+from allreduce.core.operands import Order, checked_root, listed
+from allreduce.core.options import Options
+from allreduce.core.planner import Planner, Prepared
+from allreduce.core.rank import HURRY_SECONDS, Rank, RefusalError
+from allreduce.errors import SetupError
+from allreduce.group import exiting
+from allreduce.group.base import Group
+from allreduce.group.signatures import make_header
+
+Result = TypeVar("Result")
+
+_MOST_AXES = 64  # NumPy's limit, and CuPy's.
+_BARRIER = make_header("barrier")
+_EMPTY_LIST = make_header("allreduce_many")
+
+
+class Endpoint:
+    """The methods that make calls must be run through `call`."""
+
+    def __init__(self, group: Group, options: Options) -> None:
+        """Collective."""
+        try:
+            self.parts = Rank(group, options)
+        except BaseException:
+            group.close()
+            raise
+        self.planner = Planner(self.parts)
+        self.rank, self.size = group.rank, group.size
+        self.device: int | str = self.parts.gpu.index if self.parts.gpu else "cpu"
+        self.is_open = True
+        self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
+        self._abort_word = self.parts.monitor.control.abort_word
+        self._lock = threading.RLock()
+        self._in_call = False
+
+    def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
+        with self._lock:
+            if self._in_call or not self.is_open or self._abort_word.value:
+                self.require_open()
+                self._require_no_call()
+                self.parts.monitor.check()
+            self._in_call = True
+            try:
+                return method(*arguments)
+            except RefusalError as refusal:
+                reason = refusal.reason
+            except BaseException as error:
+                self.parts.fail_with(error)
+                raise
+            finally:
+                self._in_call = False
+            try:
+                raise reason
+            finally:
+                del reason  # Else a cycle through its traceback would keep the arguments alive.
+
+    def allreduce(self, x: Any, order: tuple[Any, ...], stream: Any) -> None:
+        """Like `collective`, with the fewest steps: most calls are these."""
+        try:
+            library = arrays.library_of(x)
+            address, form = library.inspect(x)
+            prepared = self.planner.prepare(order, (form,))
+            current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+        except Exception as error:
+            raise self._refuse(error) from None
+        self._submit(prepared, (address,), chosen)
+        if chosen != current and prepared.plans:
+            self.parts.streams.keep_until_done((x,), chosen)
+
+    def collective(self, order: Order, given: Any, stream: Any) -> Sequence[Any]:
+        """Return the arrays, as a sequence."""
+        try:
+            members = listed(given)
+            order = order._replace(root=checked_root(order.root, self.size))
+            if members:
+                prepared, addresses, library = self.planner.bind(order, members)
+                current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+        except Exception as error:
+            raise self._refuse(error) from None
+        if not members:
+            self._catch_up()
+            self.parts.ledger.meet(_EMPTY_LIST)
+            return members
+        self._submit(prepared, addresses, chosen)
+        if chosen != current and prepared.plans:
+            self.parts.streams.keep_until_done(members, chosen)
+        return members
+
+    def start(self, x: Any, order: Order, stream: Any) -> Handle:
+        """Begin an allreduce that runs beside the caller's work."""
+        try:
+            prepared, addresses, library = self.planner.bind(order, (x,))
+            _, chosen = arrays.streams_for(library, prepared.gpu, stream)
+        except Exception as error:
+            raise self._refuse(error) from None
+        if prepared.gpu is not None:
+            return self._start_on_gpu(x, prepared, addresses, library, chosen)
+        parts = self.parts
+        if "mpi" in prepared.paths and not parts.group.allows_threads():
+            self._submit(prepared, addresses, 0)
+            return CpuHandle(x, None, parts.monitor)
+
+        def run(array: Any = x) -> None:
+            try:
+                parts.monitor.check()
+                parts.ledger.settle()
+                prepared.submit(addresses, 0)
+            except Exception as error:
+                parts.fail_with(error)  # The handle, or the next call, raises the fault.
+
+        return CpuHandle(x, parts.run_in_background(run), parts.monitor)
+
+    def describe_empty(self, shape: Any, dtype: Any, like: Any) -> tuple[Any, ...]:
+        """Check the arguments of `empty`. Return its extents, dtype, library and GPU."""
+        extents, name = _extents(shape), arrays.dtype_name(dtype)
+        if like is not None:
+            library, gpu = arrays.place_of(like)
+            self.planner.require_device(gpu)
+            return extents, name, library, gpu
+        if isinstance(self.device, int):
+            return extents, name, arrays.CUPY, self.device
+        return extents, name, arrays.NUMPY, None
+
+    def empty(self, shape: Any, dtype: Any, like: Any) -> Any:
+        try:
+            extents, name, library, gpu = self.describe_empty(shape, dtype, like)
+        except Exception as error:
+            raise self._refuse(error) from None
+        count, on_gpu = math.prod(extents), gpu is not None
+        self._meet(make_header("empty", count=count, dtype=name, on_gpu=on_gpu))
+        try:
+            buffer = self.parts.allocate(max(count, 1) * arrays.DTYPES[name].itemsize, on_gpu)
+        except SetupError as error:
+            raise RefusalError(error) from None  # On every rank, so they are still in step.
+        return library.wrap(buffer, extents, name)
+
+    def synchronize(self) -> None:
+        self._catch_up()
+        self.parts.drain()
+        self.parts.monitor.check()
+
+    def barrier(self) -> None:
+        self._meet(_BARRIER)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.is_open or os.getpid() != self._pid:
+                return
+            self._require_no_call()
+            monitor = self.parts.monitor
+            try:
+                if not monitor.fault():
+                    self.call(self._finish)
+                if not monitor.was_raised:
+                    monitor.check()
+            finally:
+                self._release("closed its pipeline")
+
+    def leave(self, reason: str, hurry: bool) -> None:
+        """Close without the other ranks. Only those that still need this one are failed."""
+        parts = self.parts if self.is_open else None
+        if parts is None or os.getpid() != self._pid:
+            return
+        if not self._lock.acquire(timeout=HURRY_SECONDS):
+            parts.fail_because(reason)  # Ends the call that another thread is waiting in.
+            self._lock.acquire()
+        try:
+            try:
+                if not parts.drain(HURRY_SECONDS if hurry else math.inf):
+                    parts.fail_because(reason)
+            except BaseException as error:
+                parts.fail_because(exiting.describe_exception(error))
+            self._release(reason)
+        finally:
+            self._lock.release()
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise ValueError("the pipeline is closed")
+
+    def _submit(self, prepared: Prepared, addresses: Sequence[int], stream: int) -> None:
+        parts = self.parts
+        if parts.background:
+            self._catch_up()
+        if parts.ledger.refusals:
+            parts.ledger.settle()
+        prepared.submit(addresses, stream)
+
+    def _start_on_gpu(
+        self, x: Any, prepared: Prepared, addresses: Sequence[int], library: Library, stream: int
+    ) -> GpuHandle:
+        own_stream = self.parts.own_stream
+        with own_stream.context:
+            (side,) = sides = own_stream.fork(stream)
+            try:
+                self._submit(prepared, addresses, side)
+            except RefusalError:
+                own_stream.join(stream, sides)  # Or a capture could not end.
+                raise
+            ended = own_stream.new_event()
+            ended.record(side)
+        if prepared.plans:
+            self.parts.streams.keep_until_done((x,), side)
+        return GpuHandle(x, library, ended, self.parts.monitor)
+
+    def _catch_up(self) -> None:
+        """Let the calls in the background end: they come first in this rank's order."""
+        if background := self.parts.background:
+            concurrent.futures.wait([background])
+            self.parts.background = None
+            self.parts.monitor.check()
+
+    def _refuse(self, reason: Exception) -> RefusalError:
+        self._catch_up()
+        return self.parts.refuse(reason)
+
+    def _meet(self, header: bytes) -> None:
+        self.synchronize()
+        self.parts.ledger.meet(header)
+
+    def _finish(self) -> None:
+        self.synchronize()
+        self.parts.ledger.close()
+
+    def _release(self, reason: str) -> None:
+        self.is_open = False
+        exiting.forget(self.leave)
+        parts = self.parts
+        del self.parts, self.planner, self._abort_word
+        parts.release(reason)
+
+    def _require_no_call(self) -> None:
+        if self._in_call:
+            raise RuntimeError("the pipeline was called from within one of its own calls")
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a sequence of them, not {shape!r}") from None
+    if any(extent < 0 for extent in extents):
+        raise ValueError(f"shape must not be negative, but is {extents}")
+    if len(extents) > _MOST_AXES or math.prod(max(extent, 1) for extent in extents) >> 56:
+        raise ValueError(f"shape {extents} is too large")
+    return extents

@@ -1,0 +1,168 @@
+"""Turns a call's arguments into a function that makes the call. Later calls only look it up."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from allreduce import arrays
+from allreduce.arrays import ArrayInfo, Form, Library
+from allreduce.core import operands
+from allreduce.core.operands import Order
+from allreduce.core.options import require_choice
+from allreduce.core.rank import Rank
+from allreduce.core.submit import Submit, submitter
+from allreduce.paths.copy_engines import CopyEnginePlan
+from allreduce.paths.kernels import KernelPlan
+from allreduce.paths.mpi import MpiPlan
+from allreduce.paths.nccl import NcclPlan
+from allreduce.paths.select import PATHS, Choice, Request, choose_path, nccl_arithmetic
+from allreduce.paths.solo import CopyPlan
+from allreduce.paths.steps import Plan
+from allreduce.paths.task import Task
+from allreduce.paths.tuning import Tuning
+
+logger = logging.getLogger("allreduce")
+
+_MOST_PLANS = 1024
+
+
+@dataclass
+class Prepared:
+    gpu: int | None
+    arrays: Sequence[ArrayInfo]
+    plans: list[tuple[Plan, Sequence[int]]]  # Each with the indices of its arrays.
+    paths: set[str]
+    submit: Submit
+    checked_addresses: Sequence[int] = ()
+
+
+class Planner:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._cache: dict[tuple[Any, ...], Prepared] = {}
+
+    def bind(self, order: Order, given: Sequence[Any]) -> tuple[Prepared, Sequence[int], Library]:
+        """Check a call on some arrays. Return it, their addresses, and their library."""
+        rank = self._rank.group.rank
+        libraries = list(map(arrays.library_of, given))
+        if order.collective == "allreduce_many":
+            found = [library.inspect(x) for library, x in zip(libraries, given, strict=True)]
+        else:
+            found = [
+                library.inspect(given[index], order.writes(index, rank))
+                for index, library in enumerate(libraries)
+            ]
+        addresses, forms = zip(*found, strict=True)
+        prepared = self.prepare(order, forms)
+        if addresses != prepared.checked_addresses:
+            if prepared.gpu is not None and len(set(libraries)) > 1:
+                raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
+            if order.collective == "allreduce_many":
+                if pair := operands.find_overlap(prepared.arrays, addresses):
+                    raise ValueError(f"arrays {pair[0]} and {pair[1]} of the list share memory")
+            elif len(addresses) == 2:
+                part, whole = prepared.arrays
+                operands.require_apart_or_in_place(part, whole, addresses, rank)
+            prepared.checked_addresses = addresses
+        return prepared, addresses, libraries[0]
+
+    def prepare(self, order: tuple[Any, ...], forms: tuple[Form | ArrayInfo, ...]) -> Prepared:
+        """`order` has the fields of an `Order`."""
+        try:
+            return self._cache[order, forms]
+        except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
+            pass
+        prepared = self._prepare(Order(*order), forms)
+        if len(self._cache) >= _MOST_PLANS:
+            del self._cache[next(iter(self._cache))]
+        self._cache[order, forms] = prepared
+        return prepared
+
+    def explain(self, order: Order, x: Any) -> Choice:
+        array = arrays.describe(arrays.library_of(x).inspect(x)[1])
+        ((task, _),) = operands.make_tasks(order, [array], self._rank.group.size)
+        return self._choose(self._request(task, order.path))
+
+    def retune(self, tuning: Tuning) -> None:
+        """Choose by another table from now on. All ranks must, between the same two calls."""
+        self._rank.tuning = tuning
+        self._cache.clear()
+
+    def require_device(self, gpu: int | None) -> None:
+        """Check that this pipeline takes arrays on a GPU, or with None on the CPU."""
+        own = self._rank.gpu
+        if gpu is not None and (own is None or own.index != gpu):
+            place = f"GPU {own.index}" if own else "the CPU"
+            raise ValueError(
+                f"the array is on GPU {gpu}, but the pipeline is on {place}; "
+                "create arrays on `pipe.device`"
+            )
+
+    def _prepare(self, order: Order, forms: Sequence[Form | ArrayInfo]) -> Prepared:
+        group = self._rank.group
+        described = [
+            form
+            if isinstance(form, ArrayInfo)
+            else arrays.describe(form, order.writes(index, group.rank))
+            for index, form in enumerate(forms)
+        ]
+        plans, paths = [], set()
+        for task, indices in operands.make_tasks(order, described, group.size):
+            request = self._request(task, order.path)
+            choice = self._choose(request)
+            logger.debug("rank %d: %s: %s", group.rank, request, choice)
+            if plan := self._plan(task, request, choice):
+                plans.append((plan, indices))
+                paths.add(choice.path)
+        gpu = described[0].gpu
+        submits = [(submitter(self._rank, plan, gpu is not None), taken) for plan, taken in plans]
+        return Prepared(gpu, described, plans, paths, _in_turn(submits))
+
+    def _request(self, task: Task, path: str | None) -> Request:
+        options = self._rank.options
+        if path is None:
+            path = options.path if task.on_gpu else options.cpu_path
+        require_choice("path", path, PATHS)
+        self.require_device(task.arrays[0].gpu)
+        return Request(
+            count=sum(task.counts),
+            dtype=task.dtype,
+            on_gpu=task.on_gpu,
+            op=task.op,
+            path=path,
+            transport=options.transport if task.on_gpu else options.cpu_transport,
+            reproducible=options.reproducible,
+            collective=task.collective,
+            wire=task.wire,
+        )
+
+    def _choose(self, request: Request) -> Choice:
+        return choose_path(request, self._rank.topology, self._rank.tuning)
+
+    def _plan(self, task: Task, request: Request, choice: Choice) -> Plan | None:
+        rank = self._rank
+        device = rank.gpu if task.on_gpu and rank.gpu else rank.cpu
+        if rank.group.size == 1:
+            has_output = task.collective in ("allgather", "reduce_scatter")
+            return CopyPlan(task, device) if has_output else None
+        if choice.copy_engines:
+            return CopyEnginePlan(task, choice.path, rank.copy_engines)
+        if choice.transport:
+            workspace = rank.transports.workspaces[choice.transport]
+            heap = rank.transports.heaps.get(choice.transport)
+            return KernelPlan(task, choice.path, workspace, heap)
+        if choice.path == "nccl":
+            return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
+        return MpiPlan(task, rank.group, device, rank.mpi_buffers, rank.finish_stream)
+
+
+def _in_turn(submits: Sequence[tuple[Submit, Sequence[int]]]) -> Submit:
+    if len(submits) == 1:
+        return submits[0][0]
+
+    def submit_all(addresses: Sequence[int], stream: int) -> None:
+        for submit, indices in submits:
+            submit([addresses[index] for index in indices], stream)
+
+    return submit_all

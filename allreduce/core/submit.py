@@ -1,0 +1,77 @@
+"""How one rank makes a planned call: logged for its peers, and in order with its other calls."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
+
+from allreduce.core.rank import Rank
+from allreduce.paths.copy_engines import CopyEnginePlan
+from allreduce.paths.kernels import KernelPlan
+from allreduce.paths.mpi import MpiPlan
+from allreduce.paths.steps import Plan, run_alone
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import GpuLaunch
+
+# Makes a call on the arrays at some addresses, on a stream.
+Submit = Callable[[Sequence[int], int], None]
+
+MPI_IS_NOT_CAPTURED = "the mpi path cannot be captured in a CUDA graph"
+
+
+def submitter(rank: Rank, plan: Plan, on_gpu: bool) -> Submit:
+    if isinstance(plan, KernelPlan):
+        return (_gpu_kernel if on_gpu else _cpu_kernel)(rank, plan)
+    return (_gpu_steps if on_gpu else _cpu_steps)(rank, plan)
+
+
+def _cpu_kernel(rank: Rank, plan: KernelPlan) -> Submit:
+    post, monitor = rank.ledger.post, rank.monitor
+
+    def submit(addresses: Sequence[int], stream: int) -> None:
+        plan.aim(addresses)
+        post(plan.header)
+        plan.launch(stream)
+        if monitor.control.abort_word.value:
+            monitor.check()
+
+    return submit
+
+
+def _gpu_kernel(rank: Rank, plan: KernelPlan) -> Submit:
+    aim, queue_kernel, launch = plan.aim, rank.streams.queue_kernel, cast("GpuLaunch", plan.launch)
+
+    def submit(addresses: Sequence[int], stream: int) -> None:
+        aim(addresses)
+        queue_kernel(launch, stream)
+
+    return submit
+
+
+def _cpu_steps(rank: Rank, plan: Plan) -> Submit:
+    def submit(addresses: Sequence[int], stream: int) -> None:
+        run_alone(plan.steps(addresses, stream, _announce(rank, plan, is_capturing=False)))
+        rank.monitor.check()
+
+    return submit
+
+
+def _gpu_steps(rank: Rank, plan: Plan) -> Submit:
+    def submit(addresses: Sequence[int], stream: int) -> None:
+        with rank.streams.queue_call(stream) as is_capturing:
+            if is_capturing and isinstance(plan, MpiPlan):
+                raise rank.refuse(ValueError(MPI_IS_NOT_CAPTURED))
+            run_alone(plan.steps(addresses, stream, _announce(rank, plan, is_capturing)))
+
+    return submit
+
+
+def _announce(rank: Rank, plan: Plan, is_capturing: bool) -> bool:
+    """Log a call, and return whether all ranks are known to have the very same header."""
+    if isinstance(plan, CopyEnginePlan):  # It compares headers itself, as a kernel does.
+        if not is_capturing:
+            rank.ledger.post(plan.header)
+    elif rank.check:
+        return rank.ledger.meet(plan.header)
+    elif rank.ledger.audits:
+        rank.ledger.post(plan.header)
+    return False

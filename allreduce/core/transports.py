@@ -1,0 +1,85 @@
+"""Sets up the transports under our kernels. All ranks fall back together."""
+
+import dataclasses
+import logging
+from typing import TYPE_CHECKING
+
+from allreduce.devices.cpu import Cpu
+from allreduce.errors import SetupError
+from allreduce.group.base import Group
+from allreduce.group.topology import Topology
+from allreduce.paths.select import GPU_TRANSPORTS, transport_obstacle
+from allreduce.transport.geometry import cpu_geometry, gpu_geometry, pinned_geometry
+from allreduce.transport.heap import SymmetricHeap
+from allreduce.transport.workspace import PROBE, Workspace
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import Gpu
+
+logger = logging.getLogger("allreduce")
+
+
+class Transports:
+    """Its methods are collective. `control` is the control block's address on the device."""
+
+    def __init__(self, group: Group, cpu: Cpu) -> None:
+        self.workspaces: dict[str, Workspace] = {}
+        self.heaps: dict[str, SymmetricHeap] = {}
+        self._group = group
+        self._cpu = cpu
+
+    def open_shared(self, topology: Topology, control: int) -> None:
+        group, cpu = self._group, self._cpu
+        if group.size > 1 and not transport_obstacle(topology, "shared"):
+            self.workspaces["shared"] = Workspace(
+                group, cpu, cpu, cpu_geometry(group.size), control
+            )
+            self.heaps["shared"] = SymmetricHeap(group, cpu)
+
+    def open_for_gpu(
+        self, topology: Topology, gpu: "Gpu", asked: str, blocks: int, control: int
+    ) -> Topology:
+        """Open the first that works. Return the topology, with why those before it do not."""
+        group = self._group
+        if "pinned" in group.gather(asked):
+            topology = dataclasses.replace(topology, peer_problem="a rank asked for 'pinned'")
+        for transport in GPU_TRANSPORTS:
+            if group.size == 1 or transport_obstacle(topology, transport):
+                continue
+            group.together(
+                lambda: gpu.load(PROBE)
+            )  # A compiler's failure is no reason to fall back.
+            try:
+                self._open(transport, topology, gpu, blocks, control)
+                break
+            except SetupError as error:
+                problem = f"the {transport} transport failed its proof ({_one_line(error)})"
+            topology = dataclasses.replace(topology, **{f"{transport}_problem": problem})  # type: ignore[arg-type]
+            if group.rank == 0 and asked == "auto":
+                logger.warning("%s; falling back", problem)
+        return topology
+
+    def detach(self) -> None:
+        """Not collective. Unmap the peers' memory."""
+        for workspace in self.workspaces.values():
+            workspace.region.detach()
+        for heap in self.heaps.values():
+            heap.detach()
+
+    def _open(
+        self, transport: str, topology: Topology, gpu: "Gpu", blocks: int, control: int
+    ) -> None:
+        from allreduce.devices.pinned import PinnedHost
+
+        group = self._group
+        if transport == "peer":
+            geometry = gpu_geometry(group.size, topology.ranks_per_gpu, blocks)
+            self.workspaces["peer"] = Workspace(group, gpu, gpu, geometry, control)
+            self.heaps["peer"] = SymmetricHeap(group, gpu)
+        else:
+            host, geometry = PinnedHost(self._cpu, gpu), pinned_geometry(group.size, blocks)
+            self.workspaces["pinned"] = Workspace(group, gpu, host, geometry, control)
+
+
+def _one_line(error: Exception) -> str:
+    return "; ".join(" ".join(line.split()) for line in str(error).splitlines())

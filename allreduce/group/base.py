@@ -1,0 +1,78 @@
+"""The ranks of a pipeline, however they were started."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from allreduce.errors import AllreduceError, SetupError, list_by_rank
+from allreduce.group import exiting
+from allreduce.group.waiting import becomes_true
+
+Result = TypeVar("Result")
+
+# What a peer, a library or a queued kernel may still write is never freed.
+_abandoned: list[object] = []
+
+
+class Group(ABC):
+    in_one_process: bool
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        # Set-up replaces this with the monitor's wait, which also notices a peer's death.
+        self.wait: Callable[[Callable[[], bool], str], None] = self._wait_for_deadline
+
+    @abstractmethod
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value. Between processes it passes through JSON."""
+
+    # The mpi path's exchanges. A buffer holds a slice for each rank, and `owner` keeps it alive.
+
+    @abstractmethod
+    def swap_slices(self, outgoing: memoryview, incoming: memoryview, owner: object) -> None:
+        """Send each rank its slice, and receive ours from each."""
+
+    @abstractmethod
+    def gather_slices(self, buffer: memoryview, owner: object) -> None:
+        """Send our slice to all, and receive theirs."""
+
+    @abstractmethod
+    def spread(self, buffer: memoryview, root: int, owner: object) -> None:
+        """Send the root's whole buffer to all."""
+
+    def allows_threads(self) -> bool:
+        """Whether a thread of ours may use the group while the program does as it likes."""
+        return True
+
+    def together(self, action: Callable[[], Result]) -> Result:
+        """Run a local step of set-up. If it fails on any rank, raise SetupError on all."""
+        cause: Exception | None = None
+        try:
+            result = action()
+        except Exception as error:
+            cause = error
+        problem = cause and (str(cause) if isinstance(cause, AllreduceError) else repr(cause))
+        problems = {rank: text for rank, text in enumerate(self.gather(problem)) if text}
+        if not problems:
+            return result
+        message = problems[0] if self.size == 1 else f"set-up failed\n{list_by_rank(problems)}"
+        raise SetupError(message, problems) from (None if isinstance(cause, SetupError) else cause)
+
+    def keep_for_ever(self, *things: object) -> None:
+        _abandoned.append(things)
+
+    def close(self) -> None:
+        self.wait = self._wait_for_deadline
+
+    def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str) -> None:
+        if not becomes_true(is_done, self.timeout):
+            if not self.in_one_process:
+                exiting.abort_job_at_exit()
+            others = [1 - self.rank] if self.size == 2 else []
+            raise SetupError(
+                f"not all of the {self.size} ranks joined {activity} within {self.timeout:g} s. "
+                "Every rank of the communicator must create the Pipeline.",
+                others,
+            )

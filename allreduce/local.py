@@ -1,0 +1,276 @@
+"""`LocalPipeline`: every rank in one process."""
+
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from allreduce import arrays as libraries
+from allreduce.core.crew import Crew, Share
+from allreduce.core.endpoint import Endpoint
+from allreduce.core.identities import Identities
+from allreduce.core.operands import Order, checked_root, find_overlap, listed
+from allreduce.core.options import DEFAULT, make_options
+from allreduce.errors import list_by_rank, name_ranks
+from allreduce.group import exiting
+from allreduce.paths.select import Choice
+
+
+class LocalPipeline:
+    """Reduces one array on each of several devices, from one thread. It needs no launcher or MPI.
+
+    The calls are those of `Pipeline`, with a list of arrays, one a rank, for each array there.
+    `stream` is one stream for all ranks, or a list.
+
+    Args:
+        devices: Each rank's GPU index, or "cpu". They may repeat.
+        path, transport, timeout, reproducible: As for `Pipeline`.
+        check: It makes no difference: the ranks' arrays are always compared first.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[int | str],
+        *,
+        path: str = DEFAULT,
+        transport: str = DEFAULT,
+        timeout: float = DEFAULT,
+        reproducible: bool = DEFAULT,
+        check: bool = True,
+    ) -> None:
+        exiting.install()
+        options = make_options(None, path, transport, timeout, reproducible, check)
+        devices = listed(devices, "devices")
+        if not devices:
+            raise ValueError("devices must list at least one GPU index, or 'cpu'")
+        if any(device is None for device in devices):
+            raise TypeError("device must be a GPU index or 'cpu', not None")
+        self._crew = Crew(devices, options)
+        self._identities: dict[tuple[int, bool], Identities] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self._crew.ends)
+
+    @property
+    def devices(self) -> tuple[int | str, ...]:
+        return tuple(end.device for end in self._crew.ends)
+
+    def allreduce(
+        self,
+        arrays: Iterable[Any],
+        op: str = "sum",
+        *,
+        wire: str | None = None,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        """Replace each array with their reduction, and return them.
+
+        None contributes the op's identity, and counts in "avg".
+        """
+        arrays = self._one_a_rank(arrays, "arrays")
+        given = [None if x is None else (x,) for x in arrays]
+        self._collective(Order("allreduce", op, path, wire), given, stream)
+        return arrays
+
+    def allreduce_many(
+        self,
+        lists: Iterable[Any],
+        op: str = "sum",
+        *,
+        wire: str | None = None,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        """Allreduce a list of arrays on each rank, and return the lists."""
+        given = [
+            each if each is None else listed(each) for each in self._one_a_rank(lists, "lists")
+        ]
+        self._collective(Order("allreduce_many", op, path, wire), given, stream)
+        return given
+
+    def broadcast(
+        self, arrays: Iterable[Any], root: int = 0, *, path: str | None = None, stream: Any = None
+    ) -> Sequence[Any]:
+        """Replace each array with that of rank `root`, and return them."""
+        arrays = self._one_a_rank(arrays, "arrays")
+        order = Order("broadcast", path=path, root=checked_root(root, self.size))
+        self._collective(order, list(zip(arrays, strict=True)), stream)
+        return arrays
+
+    def allgather(
+        self,
+        arrays: Iterable[Any],
+        outs: Iterable[Any],
+        *,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        """Fill each of `outs` with all the arrays, in rank order, and return them."""
+        outs = self._one_a_rank(outs, "outs")
+        given = list(zip(self._one_a_rank(arrays, "arrays"), outs, strict=True))
+        self._collective(Order("allgather", path=path), given, stream)
+        return outs
+
+    def reduce_scatter(
+        self,
+        arrays: Iterable[Any],
+        outs: Iterable[Any],
+        op: str = "sum",
+        *,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        """Fill each of `outs` with its rank's part of the arrays' reduction, and return them."""
+        outs = self._one_a_rank(outs, "outs")
+        given = list(zip(outs, self._one_a_rank(arrays, "arrays"), strict=True))
+        self._collective(Order("reduce_scatter", op, path), given, stream)
+        return outs
+
+    def empty(self, shape: int | Sequence[int], dtype: Any, *, like: Any = None) -> list[Any]:
+        """Return an array for each rank, as `Pipeline.empty` does. `like` is an array or a list."""
+        likes = self._each_or_all(like, "like")
+        with self._crew.in_turn():
+            kinds = {
+                end.describe_empty(shape, dtype, likes[end.rank])[-1] is None
+                for end in self._crew.ends
+            }
+            if len(kinds) > 1:
+                raise ValueError("the ranks' arrays must all be on GPUs, or all on the CPU")
+            return self._crew.on_all(lambda end: end.empty(shape, dtype, likes[end.rank]))
+
+    def synchronize(self) -> None:
+        """Block until the queued calls have ended, and raise their fault."""
+        with self._crew.in_turn():
+            for end in self._crew.ends:
+                end.call(end.synchronize)
+
+    def barrier(self) -> None:
+        """The same as `synchronize`, since all ranks are here."""
+        self.synchronize()
+
+    def explain(
+        self, x: Any, op: str = "sum", *, wire: str | None = None, path: str | None = None
+    ) -> Choice:
+        """As `Pipeline.explain`, for a list of arrays, or for any one of them."""
+        self._crew.ends[0].require_open()
+        if isinstance(x, list | tuple):
+            x = next((each for each in x if each is not None), None)
+        _, gpu = libraries.place_of(x)
+        end = next((end for end in self._crew.ends if end.device == gpu), self._crew.ends[0])
+        return end.planner.explain(Order("allreduce", op, path, wire), x)
+
+    def close(self) -> None:
+        """Finish queued calls, and free everything. Raises a fault that has not been raised yet."""
+        try:
+            self._crew.close()
+        finally:
+            self._identities.clear()
+
+    def __enter__(self) -> Self:
+        self._crew.ends[0].require_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            exiting.leave_for(error, self._crew.leave)
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LocalPipeline on {list(self.devices)}{'' if self._crew.is_open else ', closed'}>"
+
+    def _collective(self, order: Order, given: Sequence[Sequence[Any] | None], stream: Any) -> None:
+        """`given` holds each rank's arrays, or None."""
+        streams = self._each_or_all(stream, "stream")
+        with self._crew.in_turn():
+            present = {rank: arrays for rank, arrays in enumerate(given) if arrays is not None}
+            if not present:
+                raise ValueError("at least one rank must have an array, but all are None")
+            if len(set(map(len, present.values()))) > 1:
+                lengths = {rank: f"{len(arrays)} arrays" for rank, arrays in present.items()}
+                raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
+            if not any(present.values()):
+                return
+            bound = {
+                rank: self._bind(self._crew.ends[rank], order, arrays, streams[rank])
+                for rank, arrays in present.items()
+            }
+            _require_agreement(bound)
+            _require_apart(order, bound)
+            model = next(iter(bound.values()))
+            shares = [
+                bound.get(end.rank) or self._stand_in(end, order, model) for end in self._crew.ends
+            ]
+            sides = self._crew.run(shares)
+            for rank, arrays in present.items():
+                if streams[rank] is not None:
+                    self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
+
+    def _bind(self, end: Endpoint, order: Order, arrays: Sequence[Any], stream: Any) -> Share:
+        try:
+            prepared, addresses, library = end.planner.bind(order, arrays)
+            _, chosen = libraries.streams_for(library, prepared.gpu, stream)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"rank {end.rank}: {error}") from None
+        return Share(prepared, addresses, chosen, end.rank)
+
+    def _stand_in(self, end: Endpoint, order: Order, model: Share) -> Share:
+        on_gpu = model.prepared.gpu is not None
+        if (end.rank, on_gpu) not in self._identities:
+            device = end.parts.gpu if on_gpu and end.parts.gpu else end.parts.cpu
+            self._identities[end.rank, on_gpu] = Identities(device)
+        identities = self._identities[end.rank, on_gpu]
+        addresses, arrays = zip(
+            *(identities.stand_in(array, order.op) for array in model.prepared.arrays), strict=True
+        )
+        prepared = end.planner.prepare(order, arrays)
+        # It has no stream of its own to follow, but must be part of a capture that the others are.
+        return Share(prepared, addresses, model.stream, model.home)
+
+    def _one_a_rank(self, values: Any, name: str) -> Sequence[Any]:
+        each = listed(values, name)
+        if len(each) != self.size:
+            raise ValueError(f"{name} must hold one for each of {self.size} ranks, not {len(each)}")
+        return each
+
+    def _each_or_all(self, value: Any, name: str) -> Sequence[Any]:
+        is_list = isinstance(value, list | tuple)
+        return self._one_a_rank(value, name) if is_list else [value] * self.size
+
+
+def ends_of(pipe: LocalPipeline) -> Sequence[Endpoint]:
+    """For the package's own tools and tests, which need more than the public interface."""
+    pipe._crew.ends[0].require_open()
+    return pipe._crew.ends
+
+
+def _require_agreement(shares: dict[int, Share]) -> None:
+    kinds = {
+        rank: [(array.dtype, array.count, array.gpu is None) for array in share.prepared.arrays]
+        for rank, share in shares.items()
+    }
+    for across_ranks in zip(*kinds.values(), strict=True):
+        if len(set(across_ranks)) > 1:
+            words = {
+                rank: f"{dtype}[{count}] on {'the CPU' if on_cpu else 'a GPU'}"
+                for rank, (dtype, count, on_cpu) in zip(kinds, across_ranks, strict=True)
+            }
+            raise ValueError(f"the ranks' arrays differ\n{list_by_rank(words)}")
+
+
+def _require_apart(order: Order, shares: dict[int, Share]) -> None:
+    written = [
+        (rank, array, address)
+        for rank, share in shares.items()
+        for index, (array, address) in enumerate(
+            zip(share.prepared.arrays, share.addresses, strict=True)
+        )
+        if order.writes(index, rank)
+    ]
+    if pair := find_overlap([each[1] for each in written], [each[2] for each in written]):
+        raise ValueError(f"the arrays of {name_ranks(written[i][0] for i in pair)} share memory")

@@ -1,0 +1,26 @@
+"""A world of one, where every collective's result is its input."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from allreduce.devices import layout
+from allreduce.devices.base import Device
+from allreduce.paths.staging import Staging
+from allreduce.paths.steps import Steps
+from allreduce.paths.task import Task
+
+
+class CopyPlan:
+    """For allgather and reduce_scatter, whose result is another array."""
+
+    def __init__(self, task: Task, device: Device) -> None:
+        self.header = task.header("oneshot")
+        self._direction = 1 if task.collective == "allgather" else -1
+        source_first = dataclasses.replace(task, arrays=task.arrays[:: self._direction])
+        self._staging = Staging(source_first, device, layout.Call(ranks=1), ["copy"])
+
+    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+        self._staging.aim(addresses[:: self._direction])
+        for offset, units in self._staging.chunks():
+            self._staging.launch("copy", stream, units, offset=offset)
+        yield from ()

@@ -1,0 +1,112 @@
+"""The lossy wire formats: the described bits, the same on every rank and path, and no lost inf."""
+
+import numpy as np
+import pytest
+from support import reference, wires
+from support.paths import every_way, run_on_path
+from support.ranks import Case, catch, kept_pipe, next_seed, open_pipe, reduce_now, upload
+
+from allreduce import MismatchError
+
+FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
+# What docs/numerics.md gives for normal values, and for a ring of three ranks.
+RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01}
+
+
+def reduce_on_wire(case, wire, op, path):
+    reduce_now(case.pipe, case.array, op, wire=wire, path=path)
+    result = case.result()
+    if path != "ring":
+        assert reference.same_bits(result, wires.reduce(wire, case.inputs, op)).all()
+    return result
+
+
+def reduce_sizes(pipe, path, wire, dtype, op):
+    results = []
+    for count in (0, 1, 33, 1000, 40_001, 700_000 if pipe.device == "cpu" else 2_500_003):
+        generator = np.random.default_rng(next_seed())
+        inputs = list(generator.standard_normal((pipe.size, count), np.float32).astype(dtype))
+        # Blocks follow the logical index, so one rank's strides must make no difference.
+        strided = {"view": lambda flat: flat[::-2], "length": 2 * count} if pipe.rank == 1 else {}
+        result = reduce_on_wire(Case(pipe, inputs, **strided), wire, op, path)
+        if count >= 1000:
+            assert 0 < wires.relative_error(result, inputs, op) < RELATIVE_ERRORS[wire]
+        results.append(result.tobytes())
+    return results
+
+
+@every_way
+@pytest.mark.parametrize(("wire", "dtype"), FORMATS)
+@pytest.mark.parametrize(("ranks", "op"), [(2, "sum"), (3, "avg")])
+def test_sizes(job, device, path, wire, dtype, ranks, op):
+    run_on_path(job(ranks), reduce_sizes, device, path, wire, dtype, op)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("path", ["auto", "mpi"])
+def test_q8_0_takes_16_bit_floats(job, device, path, dtype):
+    run_on_path(job(3), reduce_sizes, device, path, "q8_0", reference.numpy_dtype(dtype), "avg")
+
+
+def reduce_extremes(pipe, path, wire):
+    inputs = [np.ones(320, np.float32) for _ in range(pipe.size)]
+    inputs[0][[3, 40, 100]] = np.inf, np.nan, np.inf
+    inputs[1][[70, 100]] = -np.inf
+    for each in inputs:
+        each[128:160], each[160:192], each[192:224], each[224:256] = 1e-30, 1e30, 3e38, 0
+    result = reduce_on_wire(Case(pipe, inputs), wire, "sum", path)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(result, sum(inputs), rtol=0.02)
+    return result[np.isfinite(result)].tobytes()
+
+
+@every_way
+@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
+def test_inf_and_nan_arrive_and_their_neighbours_survive(job, device, path, wire):
+    run_on_path(job(3), reduce_extremes, device, path, wire)
+
+
+def reduce_list_on_wire(pipe, path, wire):
+    cases = [Case.random(pipe, count) for count in (5, 0, 100, 4096, 33)]
+    pipe.allreduce_many([case.array for case in cases], wire=wire, path=path)
+    pipe.synchronize()
+    for case in cases:
+        assert reference.same_bits(case.result(), wires.reduce(wire, case.inputs)).all()
+
+
+@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
+@pytest.mark.parametrize("path", ["auto", "mpi"])
+def test_each_array_of_a_list_has_its_own_blocks(job, device, path, wire):
+    run_on_path(job(3), reduce_list_on_wire, device, path, wire)
+
+
+def refuse_wires(device):
+    pipe = kept_pipe(device)
+    refused = [
+        (ValueError, "float32", {"wire": "fp8"}, "one of 'bf16', 'q8_0'"),
+        (TypeError, "float32", {"wire": 8}, "one of 'bf16', 'q8_0'"),
+        (TypeError, "int32", {"wire": "q8_0"}, "not int32"),
+        (TypeError, "float16", {"wire": "bf16"}, "not float16"),
+        (ValueError, "float32", {"wire": "bf16", "op": "max"}, "not 'max'"),
+    ]
+    for kind, dtype, keywords, cause in refused:
+        case = Case.random(pipe, 100, dtype)
+        assert cause in str(catch(kind, pipe.allreduce, case.array, **keywords)[0])
+        case.assert_untouched()
+    already_narrow = Case.random(pipe, 100, "bfloat16")
+    reduce_now(pipe, already_narrow.array, wire="bf16")
+    already_narrow.check()
+
+
+def test_bad_wires_are_refused(job, device):
+    job(2).run(refuse_wires, device)
+
+
+def disagree_on_the_wire(device):
+    with open_pipe(device) as pipe:
+        array, wire = upload(pipe, np.ones(64, np.float32)), "bf16" if pipe.rank else None
+        return str(catch(MismatchError, reduce_now, pipe, array, wire=wire)[0])
+
+
+def test_ranks_must_agree_on_the_wire(job, device):
+    assert all("as bf16" in message for message in job(2).run(disagree_on_the_wire, device))
