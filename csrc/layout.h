@@ -120,9 +120,11 @@ struct ChannelState {
 
 // The start of each channel's part of a workspace. Its stamped and its flagged slots follow.
 struct ChannelHead {
+  ChannelState state;  // Unless the workspace is host memory.
   u64 probes[kMaxRanks];
   u64 headers[2][kMaxRanks][kHeaderWords];
   Flag flags[kMaxRanks];
+  u64 padding[32];  // To a multiple of the 512 bytes that a warp moves at once.
 };
 
 // Why a kernel gave up.
@@ -163,8 +165,8 @@ struct Call {
   u32 stamped_slot_packs;
   u32 flagged_slot_packs;
   u32 channel_bytes;
-  u32 is_pinned;  // The workspaces are host memory.
-  ChannelState* states;
+  u32 is_pinned;         // The workspaces are host memory.
+  ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
   u8* workspaces[kMaxRanks];
   u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
   u32* abort;
@@ -193,8 +195,11 @@ struct Launch {
 // The order of a pipeline's GPU calls.
 struct Queue {
   u8* context;
-  u8* last_call;    // An event, recorded after each eager call.
-  u64 last_stream;  // Its id plus 1.
+  u8* last_call;           // An event, recorded after each eager call.
+  u64 last_stream;         // Its id plus 1.
+  u8* last_captured_call;  // The same for captured calls.
+  u8* last_captured_stream;
+  u64 last_capture;  // Its id.
   Log* log;
   u32 is_capturing;  // Of the latest call's stream.
   u32 has_captured;

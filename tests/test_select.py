@@ -1,5 +1,6 @@
 """The choice of path and of tiling, on described machines."""
 
+import dataclasses
 import types
 
 import pytest
@@ -74,7 +75,7 @@ LARGE = 1 << 24
         (SHARED, Request(LARGE, "uint8", True, collective="broadcast"), "ring", "peer", "once"),
         (NVLINK_PAIRS, Request(1024, "float32", True), "oneshot", "peer", "small"),
         (NVLINK_PAIRS, Request(16384, "float32", True), "twoshot", "peer", "large"),
-        (CONSUMER, Request(LARGE, "float32", True), "oneshot", "pinned", "0-1 have no peer access"),
+        (CONSUMER, Request(LARGE, "float32", True), "twoshot", "pinned", "0-1 have no peer access"),
         (FOUR_CONSUMER, Request(LARGE, "float32", True), "twoshot", "pinned", "no peer access"),
         (CONSUMER, Request(8, "float32", True, path="ring"), "ring", "pinned", "no peer access"),
         (NO_PEER, Request(8, "float32", True), "oneshot", "pinned", "dropped"),
@@ -132,10 +133,16 @@ def test_links():
     assert (CONSUMER.link(0, 1), UNEQUAL_NODES.link(3, 4)) == ("host", "network")
 
 
-def test_the_copy_engines_take_large_pinned_messages():
-    assert choose_path(Request(LARGE * 4, "float32", True), CONSUMER).copy_engines
-    assert not choose_path(Request(1024, "float32", True), CONSUMER).copy_engines
-    assert not choose_path(Request(LARGE * 4, "float32", True), SHARED).copy_engines
+def test_the_copy_engines_take_large_pinned_messages_if_wanted_or_tuned():
+    large = Request(LARGE, "float32", True)
+    wanted = dataclasses.replace(large, wants_copy_engines=True)
+    assert not choose_path(large, CONSUMER).copy_engines
+    assert choose_path(wanted, CONSUMER).copy_engines
+    assert not choose_path(wanted, SHARED).copy_engines
+    assert not choose_path(dataclasses.replace(wanted, count=1024), CONSUMER).copy_engines
+    tuning = {("pinned", "float32"): [Band(0, (Way("twoshot", True), Way("ring")))]}
+    assert choose_path(large, CONSUMER, tuning).copy_engines
+    assert not choose_path(dataclasses.replace(large, path="ring"), CONSUMER, tuning).copy_engines
 
 
 TUNING = {

@@ -30,6 +30,7 @@ class Options:
     reproducible: bool
     check: bool
     max_blocks: int
+    copy_engines: bool
     # What CPU arrays get. A GPU's setting in the environment must not break a program's CPU calls.
     cpu_path: str
     cpu_transport: str
@@ -73,9 +74,19 @@ def make_options(
     if reproducible is DEFAULT:
         reproducible = environment.switch("ALLREDUCE_REPRODUCIBLE")
     max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MOST_BLOCKS) or DEFAULT_MAX_BLOCKS
+    copy_engines = environment.switch("ALLREDUCE_COPY_ENGINES")
     environment.set_up_log()
     return Options(
-        device, path, transport, timeout, reproducible, check, max_blocks, cpu_path, cpu_transport
+        device,
+        path,
+        transport,
+        timeout,
+        reproducible,
+        check,
+        max_blocks,
+        copy_engines,
+        cpu_path,
+        cpu_transport,
     )
 
 

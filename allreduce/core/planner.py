@@ -135,6 +135,7 @@ class Planner:
             reproducible=options.reproducible,
             collective=task.collective,
             wire=task.wire,
+            wants_copy_engines=options.copy_engines,
         )
 
     def _choose(self, request: Request) -> Choice:

@@ -1,4 +1,4 @@
-"""Keeps a pipeline's eager GPU calls in host order, whichever streams they are queued on."""
+"""Keeps a pipeline's GPU calls in host order, whichever streams they are queued on."""
 
 import contextlib
 import ctypes
@@ -33,8 +33,13 @@ class StreamOrder:
         self._borrowed: deque[tuple[Any, object]] = deque()
         self._spare_events: list[Any] = []
         with context.aside():
-            self._last_call = new_event()
-        self._queue = layout.Queue(context=context.handle, last_call=int(self._last_call), log=log)
+            self._last_call, self._last_captured_call = new_event(), new_event()
+        self._queue = layout.Queue(
+            context=context.handle,
+            last_call=int(self._last_call),
+            last_captured_call=int(self._last_captured_call),
+            log=log,
+        )
         self._queue_address = ctypes.addressof(self._queue)
         self._native = native.queue()
 
@@ -106,7 +111,8 @@ class StreamOrder:
 
     def close(self) -> None:
         with self._context.aside():
-            for event in (self._last_call, *self._spare_events, *dict(self._borrowed)):
+            lasts = (self._last_call, self._last_captured_call)
+            for event in (*lasts, *self._spare_events, *dict(self._borrowed)):
                 cu.cuEventDestroy(event)
         self._borrowed.clear()
 

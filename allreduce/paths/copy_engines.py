@@ -20,9 +20,9 @@ from allreduce.transport.workspace import Workspace
 if TYPE_CHECKING:
     from allreduce.devices.side_streams import SideStreams
 
-# More chunks fill and drain the lanes sooner, but each costs a meeting.
+# More chunks fill and drain the lanes sooner, but each copy costs some microseconds.
 _CHUNKS = 16
-_SMALLEST_CHUNK_BYTES = 512 << 10
+_SMALLEST_SLICE_BYTES = 1 << 20
 
 
 class CopyEngines:
@@ -131,8 +131,8 @@ class CopyEnginePlan:
         self._staging = Staging(task, device, call, ROUTES[route].kernels, geometry.blocks)
         self._relay = Relay(task, route, self._staging, call.rank, call.ranks)
         nbytes = self._staging.units * self._staging.coding.nbytes
-        chunk_bytes = max(_SMALLEST_CHUNK_BYTES, nbytes // _CHUNKS)
-        slice_bytes = chunk_bytes // (call.ranks if ROUTES[route].is_sliced else 1)
+        slices = _CHUNKS * (call.ranks if ROUTES[route].is_sliced else 1)
+        slice_bytes = max(_SMALLEST_SLICE_BYTES, nbytes // slices)
         self._slice_bytes = min(slice_bytes, geometry.copy_slot_bytes // call.ranks)
 
     def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:

@@ -1,8 +1,10 @@
 """Our own paths, one-shot, two-shot and ring, as a single kernel of `csrc/collectives/`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from allreduce.devices import layout
+from allreduce.devices.parameter import Parameter
 from allreduce.paths.steps import Steps, WaitingKernel
 from allreduce.paths.task import Task
 from allreduce.paths.tiling import choose_tiling
@@ -18,7 +20,7 @@ class KernelPlan:
         tiling = choose_tiling(task, path, device, geometry)
         self.header = task.header(path, channels=tiling.grid.teams)
         parameter = task.parameter(workspace.new_call(), task.coding(device.pack_bytes))
-        self._call = call = parameter.call
+        call = parameter.call
         call.header = layout.Header.from_buffer_copy(self.header)
         call.rounds, call.slice_units = tiling.rounds, tiling.slice_units
 
@@ -35,20 +37,21 @@ class KernelPlan:
             pinned=geometry.is_pinned,
         )
         self.launch = device.prepare(spec, tiling.grid, call)
-        self._parameter = parameter
-        self._heap = heap if is_dense and tiling.kernel == "twoshot_flagged" else None
-        self._nbytes = array.nbytes
         self._context = device.context
-
-    def aim(self, addresses: Sequence[int]) -> None:
-        """Point the next launch at these arrays."""
-        self._parameter.aim(addresses)
-        if self._heap is None:
-            return
-        location, twins = self._heap.locate(addresses[0], self._nbytes) or (0, [])
-        self._call.header.location = location
-        self._call.peer_arrays[: len(twins)] = twins
+        # Points the next launch at the arrays at some addresses.
+        self.aim: Callable[[Sequence[int]], None] = parameter.aim
+        if heap and is_dense and tiling.kernel == "twoshot_flagged":
+            self.aim = functools.partial(_aim_in_heap, parameter, heap, array.nbytes)
 
     def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
         self.aim(addresses)
         yield WaitingKernel(self.launch, stream, self._context)
+
+
+def _aim_in_heap(
+    parameter: Parameter, heap: SymmetricHeap, nbytes: int, addresses: Sequence[int]
+) -> None:
+    parameter.aim(addresses)
+    location, twins = heap.locate(addresses[0], nbytes) or (0, [])
+    parameter.call.header.location = location
+    parameter.call.peer_arrays[: len(twins)] = twins

@@ -17,12 +17,12 @@ OPS = ("sum", "avg", "min", "max")
 
 # One-shot wins while a rank sends no more than this to all its peers together.
 GPU_ONESHOT_BYTES = 512 << 10
-PCIE_ONESHOT_BYTES = 32 << 10
+PCIE_ONESHOT_BYTES = 128 << 10
 CPU_ONESHOT_BYTES = 512
 # Above this, NCCL is trusted to drive the links between GPUs better: ours are not measured there.
 NCCL_FLOAT32_BYTES = 4 << 20
-# From here on, the copy engines carry the pinned transport faster than a kernel.
-COPY_ENGINE_BYTES = 8 << 20
+# Where the copy engines are wanted, they carry the pinned transport from here on.
+COPY_ENGINE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Request:
     reproducible: bool = False
     collective: str = "allreduce"
     wire: str = "exact"
+    wants_copy_engines: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -141,17 +142,18 @@ def _choose_way(
     request: Request, topology: Topology, transport: str, tuning: Tuning
 ) -> tuple[Way, str]:
     ranking = ranking_for(tuning, transport, DTYPES[request.dtype].itemsize, request.nbytes)
-    for way in ranking if request.is_allreduce else ():
-        if _is_allowed(way, request, topology):
-            is_named = request.path != "auto"
-            return way, "it was asked for" if is_named else "the tuning table found it quickest"
-    if request.path == "auto":
-        path, reason = _choose_by_size(request, topology, transport)
-    else:
+    tuned = next((way for way in ranking if _is_allowed(way, request, topology)), None)
+    if request.path != "auto":
         path, reason = request.path, "it was asked for"
-    has_route = request.is_allreduce or path != "ring"
-    is_large = ranking[0].copy_engines if ranking else request.nbytes >= COPY_ENGINE_BYTES
-    return Way(path, transport == "pinned" and has_route and is_large), reason
+    elif tuned and request.is_allreduce:
+        path, reason = tuned.path, "the tuning table found it quickest"
+    else:
+        path, reason = _choose_by_size(request, topology, transport)
+    # Untuned, a kernel is quicker at every size.
+    is_wanted = request.wants_copy_engines and request.nbytes >= COPY_ENGINE_BYTES
+    has_route = path in OUR_PATHS and (request.is_allreduce or path != "ring")
+    by_engines = is_wanted or bool(tuned and tuned.copy_engines)
+    return Way(path, transport == "pinned" and has_route and by_engines), reason
 
 
 def _is_allowed(way: Way, request: Request, topology: Topology) -> bool:
@@ -184,8 +186,6 @@ def _choose_by_size(request: Request, topology: Topology, transport: str) -> tup
         return "ring", "a large broadcast, which the root then sends only once"
     if not request.is_allreduce:
         return "oneshot", "one step moves no more bytes than several"
-    if transport == "pinned" and topology.size == 2:
-        return "oneshot", "two ranks, for which one step moves no more bytes than two"
     if is_small:
         return "oneshot", "a small message, for which one step is quickest"
     return "twoshot", "a large message, for which fewer bytes are quickest"

@@ -1,7 +1,6 @@
 """How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
 
 import ctypes
-import dataclasses
 from dataclasses import dataclass
 
 from allreduce.devices import layout
@@ -19,6 +18,12 @@ _GPU_TILES_BYTES = 16 * _MIB
 _GPU_LARGEST_TILE_BYTES = 128 * _KIB
 _GPU_RING_SLICE_BYTES = 32 * _KIB
 _GPU_SLOT_UNIT_BYTES = layout.WARP_SIZE * layout.GPU_PACK_BYTES
+_HEAD_BYTES = ctypes.sizeof(layout.ChannelHead)
+# Small slices put the channels out of step, so that PCIe is busy both ways. This size is a block of
+# q8_0 for each thread of a team.
+_PINNED_SLICE_BYTES = 256 * layout.Q8_BYTES
+_PINNED_SLICES = 256  # In flight, over all of a rank's channels and peers.
+_PINNED_CHANNELS_BYTES = 48 * _MIB
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Geometry:
     def channel_bytes(self) -> int:
         """Two banks, with a slot of each kind for every rank. Stamps double the data."""
         slots = 2 * self.ranks * (2 * self.stamped_slice_bytes + self.flagged_slot_bytes)
-        return ctypes.sizeof(layout.ChannelHead) + slots
+        return _HEAD_BYTES + slots
 
     @property
     def channels(self) -> int:
@@ -75,9 +80,7 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     channels = blocks * TEAMS_PER_BLOCK
     tile = min(_GPU_LARGEST_TILE_BYTES, _GPU_TILES_BYTES // (ranks_per_gpu * channels))
     stamped = max(4 * _KIB, _power_of_two_below(32 * _KIB // ranks))
-    slot_pair = (_GPU_WORKSPACE_BYTES // channels - ctypes.sizeof(layout.ChannelHead)) // (
-        2 * ranks
-    )
+    slot_pair = (_GPU_WORKSPACE_BYTES // channels - _HEAD_BYTES) // (2 * ranks)
     room = _power_of_two_below(slot_pair - 2 * stamped)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
@@ -85,11 +88,21 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
 
 
 def pinned_geometry(ranks: int, blocks: int) -> Geometry:
-    return dataclasses.replace(
-        gpu_geometry(ranks, 1, blocks),
-        stamped_limit_bytes=128 * _KIB,
-        copy_lanes=4,
-        copy_slot_bytes=4 * _MIB,
+    channels = blocks * TEAMS_PER_BLOCK
+    slices = min(8, max(1, _PINNED_SLICES // (ranks * channels)))
+    room = (_PINNED_CHANNELS_BYTES // channels - _HEAD_BYTES) // (2 * ranks) - 4 * _KIB
+    slice_bytes = min(slices * _PINNED_SLICE_BYTES, room - room % _GPU_SLOT_UNIT_BYTES)
+    return Geometry(
+        ranks,
+        blocks,
+        TEAMS_PER_BLOCK,
+        stamped_slice_bytes=2 * _KIB,
+        twoshot_slice_bytes=slice_bytes,
+        ring_slice_bytes=slice_bytes,
+        # Polling for stamps reads the data over PCIe again and again.
+        stamped_limit_bytes=(64 if ranks == 2 else 16) * _KIB,
+        copy_lanes=3,
+        copy_slot_bytes=12 * _MIB,
     )
 
 

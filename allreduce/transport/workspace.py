@@ -25,9 +25,11 @@ class Workspace:
         self.geometry = geometry
         self._group = group
         self._control = control
-        self.states = group.together(lambda: device.allocate(geometry.states_bytes))
-        self.states.stop_exporting()
         self.region = Region(group, allocator, geometry.workspace_bytes)
+        self.states = self.region.own
+        if geometry.is_pinned:
+            self.states = group.together(lambda: device.allocate(geometry.states_bytes))
+            self.states.stop_exporting()
         group.together(self._clear)
         # Some boards advertise peer access, and then drop the writes.
         tokens = group.gather(secrets.randbits(63) + 1)

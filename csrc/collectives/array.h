@@ -261,6 +261,20 @@ class ListView : StridedView<Format> {
   u64 first_;
 };
 
+// A view from a later unit on. Making this costs a ring's hop much less than making a new view.
+template <class View>
+struct SliceOf {
+  const View& view;
+  u32 first;
+
+  INLINE auto load(u32 index) const { return view.load(first + index); }
+
+  template <class Unit>
+  INLINE void store(u32 index, const Unit& unit) const {
+    view.store(first + index, unit);
+  }
+};
+
 // allgather and reduce_scatter have two arrays: this rank's part, and the whole that it is part of.
 template <class Format>
 INLINE StridedView<Format> segment_view(const Call& call, int segment, u64 first) {

@@ -5,6 +5,7 @@
 // 32 bits are the *stamp* that travels in one word with 32 bits of data.
 #pragma once
 
+#include "collectives/slots.h"
 #include "collectives/wait.h"
 
 namespace allreduce {
@@ -16,6 +17,7 @@ INLINE int keeper(const Call& call, int sender, int reader) {
   return is_pinned(call) ? sender : reader;
 }
 
+constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
 constexpr int kLinesPerPack = 2 * sizeof(Pack) / sizeof(Line);
 
 INLINE u64 stamped(u32 data, u64 step) {
@@ -31,19 +33,18 @@ COLD void report_fault(const Call& call, u32 parity) {
   const u64 failure = load_word(workspace_failure(call));
   if (failure >> 32 != team_index() || Fault(u32(failure)) == Fault::aborted) return;
   Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
+  u32* const fault = reinterpret_cast<u32*>(&report.fault);
+  if (load_acquire(fault)) return;
   report.missing = u32(load_word(&channel_state(call)->missing));
   report.call = load_word(&channel_state(call)->calls) + 1;
   NO_UNROLL
-  for (u32 peer = 0; peer < call.ranks; ++peer) {
+  for (u32 i = 0; i < call.ranks * kSignatureWords; ++i) {
+    const int peer = i / kSignatureWords;
     const ChannelHead* head = channel_head(call, keeper(call, peer, call.rank), team_index());
-    Several<u32, sizeof(Signature) / sizeof(u32)> words;
-    UNROLL
-    for (u32 i = 0; i < sizeof(Signature) / sizeof(u32); ++i) {
-      words[i] = u32(load_word(&head->headers[parity][peer][i]));
-    }
-    report.signatures[peer] = bit_cast<Signature>(words);
+    const u32 word = load_word(&head->headers[parity][peer][i % kSignatureWords]);
+    write(reinterpret_cast<u32*>(report.signatures) + i, word);
   }
-  store_release(reinterpret_cast<u32*>(&report.fault), u32(failure));
+  store_release(fault, u32(failure));
   store_release(call.abort, u32{1});
 }
 
@@ -81,13 +82,15 @@ class Channel {
   // Each rank has two banks of slots of each kind, with a slot for every rank in a bank.
   INLINE Line* stamped_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
     const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.stamped_slot_packs + line;
-    return at<Line>(owner, sizeof(ChannelHead) + lines * sizeof(Line));
+    return slots_of(owner, 0).at<Line>(lines);
   }
 
-  INLINE Pack* flagged_slot(int owner, u32 bank, u32 slot) const {
+  INLINE Slot flagged_slot(int owner, u32 bank, u32 slot) const {
     const u32 stamped_packs = 2 * ranks * 2 * call.stamped_slot_packs;
-    const u32 packs = stamped_packs + (bank * ranks + slot) * call.flagged_slot_packs;
-    return at<Pack>(owner, sizeof(ChannelHead) + packs * sizeof(Pack));
+    // Multiplying by `bank` would spill registers with 8 ranks.
+    const u32 bank_packs = bank ? ranks * call.flagged_slot_packs : 0;
+    const u32 packs = stamped_packs + bank_packs + slot * call.flagged_slot_packs;
+    return slots_of(owner, packs * sizeof(Pack));
   }
 
   // Claims the channel and posts our header. False if the workspace has failed.
@@ -96,7 +99,7 @@ class Channel {
     for_header_words([&](int, int peer, int word) {
       if (peer != keeper(call, rank, peer)) return;
       u64* address = &head(peer)->headers[parity_][rank][word];
-      const u64 value = stamped(header_word(word), first_step_ + 1);
+      const u64 value = stamped(header_word(word), header_stamp_);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
       call.header.location ? store_release(address, value) : store_word(address, value);
     });
@@ -188,15 +191,12 @@ class Channel {
   static constexpr u64 kBusy = 1;
   static constexpr u64 kOdd = 2;
   static constexpr u64 kStep = 4;
-  static constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
   using HeaderWords = Several<u64, (kRankCapacity * kHeaderWords - 1) / kTeamSize + 1>;
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
 
-  // Offsets stay 32-bit until the last addition, which saves registers.
-  template <class Value>
-  INLINE Value* at(int owner, u32 offset) const {
-    return reinterpret_cast<Value*>(call.workspaces[owner] +
-                                    (team_index() * call.channel_bytes + offset));
+  INLINE Slot slots_of(int owner, u32 offset) const {
+    const u32 first = team_index() * call.channel_bytes + sizeof(ChannelHead);
+    return {call.workspaces[owner], first + offset};
   }
 
   INLINE ChannelHead* head(int owner) const { return channel_head(call, owner, team_index()); }
@@ -210,18 +210,17 @@ class Channel {
   // Takes lane 0's counter, in which kBusy forbids this kernel to run.
   INLINE bool begin(u64 counter) {
     counter = team_broadcast(counter);
-    if (counter & kBusy) return false;
-    opened_ = true;
+    if (counter & kBusy) return healthy_ = false;
     parity_ = (counter & kOdd) != 0;
-    step_ = first_step_ = counter / kStep;
+    step_ = counter / kStep;
+    header_stamp_ = step_ + 1;
     return true;
   }
 
   // True on the one thread that is to store the counter, unless the channel has failed.
   INLINE bool end() {
-    if (!opened_) return false;
     healthy_ = team_all(healthy_);
-    if (healthy_ && step_ >> kEpochBits != first_step_ >> kEpochBits) restamp();
+    if (healthy_ && (u32(step_) ^ (header_stamp_ - 1)) >> kEpochBits) restamp();
     if (lane() != 0) return false;
     if (!healthy_) report_fault(call, parity_);
     return healthy_;
@@ -251,7 +250,7 @@ class Channel {
   INLINE u32 compare_headers(const HeaderWords& words, bool& same) const {
     u32 missing = 0;
     for_header_words([&](int turn, int peer, int word) {
-      const bool has_come = has_stamp(words[turn], first_step_ + 1);
+      const bool has_come = has_stamp(words[turn], header_stamp_);
       missing |= u32(!has_come) << peer;
       same &= !has_come || word >= kSignatureWords || u32(words[turn]) == header_word(word);
     });
@@ -264,7 +263,7 @@ class Channel {
     for (int i = 0; i < ranks * kSignatureWords; ++i) {
       const int peer = i / kSignatureWords;
       const u64* word = header_from(peer) + i % kSignatureWords;
-      wait([&] { return u32(!has_stamp(load_word(word), first_step_ + 1)) << peer; });
+      wait([&] { return u32(!has_stamp(load_word(word), header_stamp_)) << peer; });
     }
     if (healthy_) record_fault(call, Fault::mismatch, 0);
     healthy_ = false;
@@ -275,10 +274,7 @@ class Channel {
     const u64 failure = load_word(workspace_failure(call));
     const u64 counter = fetch_or(&state()->counter, kBusy);
     if (failure) return kBusy;
-    if (counter & kBusy) {
-      record_fault(call, Fault::overlap, 0);
-      report_fault(call, 0);
-    }
+    if (counter & kBusy) record_fault(call, Fault::overlap, 0);
     return counter;
   }
 
@@ -295,11 +291,10 @@ class Channel {
     barrier();
   }
 
-  u64 first_step_ = 0;
   u64 step_ = 0;
+  u32 header_stamp_ = 0;  // That of this kernel's first step.
   // Two sets of headers suffice: no rank starts call n+2 before every peer has ended call n.
   u32 parity_ = 0;
-  bool opened_ = false;
   bool has_compared_ = false;
   bool healthy_ = true;
 };

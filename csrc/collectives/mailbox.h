@@ -196,7 +196,7 @@ struct FlaggedMailbox {
   // A reply then overwrites its question, whose sender is the next to write that slot.
   INLINE bool replies_in_place() const { return kReplyInPlace && !is_pinned(channel.call); }
 
-  INLINE Pack* slot(int owner, u64 step, int sender) const {
+  INLINE Slot slot(int owner, u32 step, int sender) const {
     return channel.flagged_slot(owner, step % 2, sender);
   }
 };

@@ -114,9 +114,9 @@ INLINE void ring_allreduce(Channel& channel) {
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    const u64 tile = channel.tile(round, channel.ranks);
-    const auto view_of = [&](int slice) { return View(call, tile + slice * call.slice_units); };
-    const auto finish = [&](const View& view, u32 index, const Unit& result) {
+    const View tile(call, channel.tile(round, channel.ranks));
+    const auto view_of = [&](int slice) { return SliceOf<View>{tile, slice * call.slice_units}; };
+    const auto finish = [&](const auto& view, u32 index, const Unit& result) {
       link.send(index, result);
       view.store(index, result);
     };

@@ -18,14 +18,14 @@ INLINE void for_staged_units(const Call& call, Visit visit) {
 }
 
 template <class Unit>
-INLINE u8* staged_slice(const Call& call, u32 slice) {
-  return call.buffer + u64{slice} * call.units * kUnitBytes<Unit>;
+INLINE Slot staged_slice(const Call& call, u32 slice) {
+  return {call.buffer, slice * call.units * kUnitBytes<Unit>};
 }
 
 // Calls `visit(view, slice)` for the array and the buffer, or for each segment and its slice.
 template <class Format, class View, class Visit>
 INLINE void for_segments(const Call& call, Visit visit) {
-  if (call.segments == 0) return visit(View(call, call.offset), call.buffer);
+  if (call.segments == 0) return visit(View(call, call.offset), Slot{call.buffer, 0});
   if constexpr (Format::kIsExact) {
     NO_UNROLL
     for (u32 segment = 0; segment < call.segments; ++segment) {
@@ -36,7 +36,7 @@ INLINE void for_segments(const Call& call, Visit visit) {
 
 template <class Format, class View>
 INLINE void stage(const Call& call) {
-  for_segments<Format, View>(call, [&](const auto& view, u8* slice) {
+  for_segments<Format, View>(call, [&](const auto& view, Slot slice) {
     for_staged_units(call, [&](u32 index) { store_unit(slice, index, view.load(index)); });
   });
 }
@@ -45,7 +45,7 @@ template <class Format, class View>
 INLINE void unstage(const Call& call) {
   // Copies cannot be called off, so after a fault it is here that the array is spared.
   if (call.states && load_word(workspace_failure(call))) return;
-  for_segments<Format, View>(call, [&](const auto& view, const u8* slice) {
+  for_segments<Format, View>(call, [&](const auto& view, Slot slice) {
     for_staged_units(call, [&](u32 index) {
       typename Format::Unit unit;
       load_unit(slice, index, unit);
@@ -78,11 +78,11 @@ INLINE void unstage_wide(const Call& call) {
 template <class Reduction>
 INLINE void fold(const Call& call) {
   using Unit = typename Reduction::Unit;
+  const Slot own{call.own, 0};
   for_staged_units(call, [&](u32 index) {
-    store_unit(call.own, index, Reduction::in_rank_order(call, [&](u32 rank) {
+    store_unit(own, index, Reduction::in_rank_order(call, [&](u32 rank) {
                  Unit unit;
-                 load_unit(rank == call.rank ? call.own : staged_slice<Unit>(call, rank), index,
-                           unit);
+                 load_unit(rank == call.rank ? own : staged_slice<Unit>(call, rank), index, unit);
                  return unit;
                }));
   });
@@ -92,19 +92,19 @@ INLINE void fold(const Call& call) {
 template <class Reduction, class View>
 INLINE void accumulate(const Call& call) {
   const View view(call, call.offset);
-  u8* const second = staged_slice<Pack>(call, 1);
+  const Slot first = staged_slice<Pack>(call, 0), second = staged_slice<Pack>(call, 1);
   for_staged_units(call, [&](u32 index) {
     const auto own = view.load(index);
     auto partial = Reduction::first_partial(own);
     if (call.hop > 0) {
-      load_partial(call.buffer, second, index, partial);
+      load_partial(first, second, index, partial);
       const auto total = Reduction::combine(call, Reduction::from_partial(partial), own);
       if (call.hop == call.ranks - 1) {
-        return store_unit(call.own, index, Reduction::finish(call, total));
+        return store_unit({call.own, 0}, index, Reduction::finish(call, total));
       }
       partial = Reduction::to_partial(total);
     }
-    store_partial(call.buffer, second, index, partial);
+    store_partial(first, second, index, partial);
   });
 }
 

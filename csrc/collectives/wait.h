@@ -10,7 +10,8 @@ INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
 }
 
 INLINE ChannelState* channel_state(const Call& call) {
-  return call.states + team_index();
+  if (is_pinned(call)) return call.states + team_index();
+  return &channel_head(call, call.rank, team_index())->state;
 }
 
 INLINE u64* workspace_failure(const Call& call) {

@@ -20,7 +20,8 @@ struct Driver {
   int (*current_context)(Handle*) = driver_function<Handle*>("cuCtxGetCurrent");
   int (*push_context)(Handle) = driver_function<Handle>("cuCtxPushCurrent_v2");
   int (*pop_context)(Handle*) = driver_function<Handle*>("cuCtxPopCurrent_v2");
-  int (*is_capturing)(Handle, u32*) = driver_function<Handle, u32*>("cuStreamIsCapturing");
+  int (*capture_of)(Handle, u32*, u64*, void*, void*, void*) =
+      driver_function<Handle, u32*, u64*, void*, void*, void*>("cuStreamGetCaptureInfo_v2");
   int (*stream_id)(Handle, u64*) = driver_function<Handle, u64*>("cuStreamGetId");
   int (*wait)(Handle, Handle, u32) = driver_function<Handle, Handle, u32>("cuStreamWaitEvent");
   int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
@@ -39,11 +40,21 @@ const Driver& driver() {
 
 // These three need the context to be current.
 
-// Finds out whether `stream` is capturing; if not, orders it after the last call.
+// Finds out whether `stream` is capturing, and orders it after the last call: the last eager one,
+// or the last of the same capture.
 extern "C" int queue_enter(Queue* queue, Handle stream) {
-  if (const int error = driver().is_capturing(stream, &queue->is_capturing)) return error;
-  queue->has_captured |= queue->is_capturing;
-  if (queue->is_capturing) return 0;
+  u64 capture = 0;
+  if (const int error =
+          driver().capture_of(stream, &queue->is_capturing, &capture, nullptr, nullptr, nullptr))
+    return error;
+  if (queue->is_capturing) {
+    const bool has_forerunner = queue->has_captured && capture == queue->last_capture &&
+                                stream != queue->last_captured_stream;
+    queue->has_captured = true;
+    queue->last_capture = capture;
+    queue->last_captured_stream = stream;
+    return has_forerunner ? driver().wait(stream, queue->last_captured_call, 0) : 0;
+  }
   // A handle may be reused, and the per-thread stream has one for all threads; ids are unique.
   u64 id = 0;
   if (const int error = driver().stream_id(stream, &id)) return error;
@@ -53,7 +64,8 @@ extern "C" int queue_enter(Queue* queue, Handle stream) {
 }
 
 extern "C" int queue_leave(Queue* queue, Handle stream) {
-  return queue->is_capturing ? 0 : driver().record(queue->last_call, stream);
+  return driver().record(queue->is_capturing ? queue->last_captured_call : queue->last_call,
+                         stream);
 }
 
 extern "C" int launch_kernel(Launch* launch) {

@@ -1,5 +1,6 @@
 """What a test's function uses on a rank: pipelines, and arrays of each library between guards."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
@@ -10,6 +11,7 @@ import pytest
 
 import allreduce
 from allreduce import arrays
+from allreduce.devices import layout
 from allreduce.pipeline import parts_of
 from support import pinned, reference
 
@@ -60,22 +62,25 @@ def workspace_of(pipe):
     return workspaces["shared"] if pipe.device == "cpu" else [*workspaces.values()][-1]
 
 
+def _rows_of_bytes(pipe, address, row_bytes):
+    workspace = workspace_of(pipe)
+    shape = (workspace.geometry.channels, row_bytes)
+    buffer = arrays.Buffer(address, shape[0] * row_bytes, workspace.device.gpu, workspace)
+    return (arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY).wrap(buffer, shape, "uint8")
+
+
 def channel_memory(pipe):
     """This rank's workspace as an array of bytes, a row for each channel."""
     workspace = workspace_of(pipe)
-    geometry, own = workspace.geometry, workspace.region.own
-    buffer = arrays.Buffer(own.address, geometry.workspace_bytes, workspace.device.gpu, own)
-    library = arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY
-    return library.wrap(buffer, (geometry.channels, geometry.channel_bytes), "uint8")
+    return _rows_of_bytes(pipe, workspace.region.own.address, workspace.geometry.channel_bytes)
 
 
 def channel_states(pipe):
     """The same for what this rank keeps to itself."""
     workspace = workspace_of(pipe)
-    geometry, states = workspace.geometry, workspace.states
-    buffer = arrays.Buffer(states.address, geometry.states_bytes, workspace.device.gpu, states)
-    library = arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY
-    return library.wrap(buffer, (geometry.states_bytes,), "uint8").reshape(geometry.channels, -1)
+    if not workspace.geometry.is_pinned:
+        return channel_memory(pipe)
+    return _rows_of_bytes(pipe, workspace.states.address, ctypes.sizeof(layout.ChannelState))
 
 
 def upload(pipe, values, library="default"):
