@@ -10,8 +10,11 @@ import pytest
 from support.commands import ALLREDUCE, run, write_script
 from support.job import TESTS
 
-from allreduce.cli import flags, main
+from allreduce import LocalPipeline
+from allreduce.bench.pcie import floor_seconds
+from allreduce.cli import flags, main, ranks
 from allreduce.cli.mpirun import find_launcher
+from allreduce.group.topology import Member, Topology
 
 SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
 STORED = TESTS / "data" / "bench-v1.json"
@@ -76,6 +79,99 @@ def test_a_wrong_element_on_any_rank_fails_the_run(tmp_path):
     assert "FAILED" in outcome.stdout
 
 
+def locally(capsys, *arguments, code=0):
+    """Return the heading and the rows."""
+    assert main(["bench", "--local", *SHORT, "-w", "1", *arguments]) == code
+    output = capsys.readouterr().out
+    return output.partition("#       size")[0], figures(output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("-n 3 --vs copy --empty -b 0 -f 200", "in one process"),
+        ("--many 3 --vs calls --path mpi", "allreduce_many of 3 arrays"),
+        ("-n 3 --wire bf16 -o avg --vs exact", "wire bf16"),
+        ("-n 5 --wire q8_0 -d bf16 -o sum,avg --path ring -b 64K", "wire q8_0"),
+    ],
+)
+def test_in_one_process(capsys, device, arguments, told):
+    heading, rows = locally(capsys, "--device", device, *arguments.split())
+    assert told in heading
+    assert {row[7] for row in rows} == {"0"}
+
+
+@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
+@pytest.mark.parametrize("error", [4, float("nan")])
+def test_a_lossy_wire_is_still_verified(capsys, monkeypatch, device, wire, error):
+    right = LocalPipeline.allreduce_many
+
+    def wrong(pipe, lists, *arguments, **keywords):
+        right(pipe, lists, *arguments, **keywords)
+        lists[1][1][-1:] += error
+
+    monkeypatch.setattr(LocalPipeline, "allreduce_many", wrong)
+    arguments = ("--device", device, "--wire", wire, "--many", "2", "-e", "1K")
+    _, (row,) = locally(capsys, *arguments, code=1)
+    assert row[7] == "1"
+
+
+def test_without_mpi_the_ranks_run_in_one_process(capsys, monkeypatch):
+    monkeypatch.setattr(ranks, "find_library", lambda: None)
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    assert main(["bench", "-e", "8", "--iters", "1", "--device", "cpu"]) == 0
+    assert "# no MPI is installed" in capsys.readouterr().out
+    assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "32"
+    assert_refused(capsys, ["bench", "--vs", "mpi"], "no MPI library")
+
+
+def test_the_environment_gives_the_defaults(capsys, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_PATH", "ring")
+    monkeypatch.setenv("ALLREDUCE_TRANSPORT", "shared")
+    heading, (row,) = locally(capsys, "-e", "1K")
+    assert "path ring, transport shared" in heading
+    assert row[8] == "ring"
+    assert locally(capsys, "-e", "1K", "--path", "oneshot")[1][0][8] == "oneshot"
+    monkeypatch.setenv("ALLREDUCE_TRANSPORT", "pigeon")
+    assert_refused(capsys, ["bench"], "ALLREDUCE_TRANSPORT must be")
+
+
+@pytest.mark.parametrize(("gpus", "sizes"), [("aaaa", 6), ("aabb", 3), ("abcd", 1.5)])
+def test_the_pcie_floor_counts_the_ranks_on_a_link(gpus, sizes):
+    topology = Topology(tuple(Member("node", gpu) for gpu in gpus))
+    assert floor_seconds(1000, topology, 10.0) == sizes * 100
+
+
+PINNED = "--transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
+
+
+@pytest.mark.gpu
+def test_the_pcie_floor_in_one_process(capsys):
+    heading, rows = locally(capsys, *PINNED.split())
+    assert "transport pinned" in heading
+    assert "GB/s each way at once" in heading
+    assert [row[8] for row in rows] == ["oneshot", "oneshot+ce"]
+
+
+@pytest.mark.gpu
+def test_the_pcie_floor_in_a_job(tmp_path):
+    outcome = run([*ALLREDUCE, "bench", "-n", 2, *PINNED.split(), "--iters", 2], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    assert [row[8] for row in figures(outcome.stdout)] == ["oneshot", "oneshot+ce"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peer", ["copy", "nccl"])
+@pytest.mark.parametrize("launches", [0, 2])
+def test_peers_in_one_process(tmp_path, peer, launches):
+    arguments = ["--local", "-n", 2, *SHORT, "--many", 2, "-G", launches, "--vs", peer]
+    outcome = run([*ALLREDUCE, "bench", *arguments], tmp_path)
+    if "--vs nccl cannot run" in outcome.stderr:
+        pytest.skip(outcome.stderr)
+    assert outcome.returncode == 0, outcome.stderr
+    assert [len(row) for row in figures(outcome.stdout)] == [11] * 3
+
+
 def test_progress_shows_on_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
     subprocess.run(
@@ -126,6 +222,15 @@ def assert_refused(capsys, arguments, cause):
         (["--device", "cpu", "-G", "1"], "needs a GPU"),
         (["--json", "no/such/folder.json"], "does not exist"),
         (["--fast"], "--fast"),
+        (["--local", "--vs", "mpi"], "cannot be used with --local"),
+        (["--vs", "exact"], "needs --wire"),
+        (["--vs", "calls"], "needs --many"),
+        (["--many", "0"], "from 1 up"),
+        (["--wire", "bf16", "-d", "half"], "not float16"),
+        (["--wire", "q8_0", "-o", "max"], "not 'max'"),
+        (["--local", "--device", "cpu", "--vs", "pcie"], "needs a GPU"),
+        (["--local", "--device", "cpu", "--transport", "pinned"], "needs a GPU"),
+        (["--local", "--transport", "shared", "-G", "1"], "is for the CPU"),
     ],
 )
 def test_bad_bench_flags(capsys, arguments, cause):

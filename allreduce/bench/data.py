@@ -1,62 +1,131 @@
-"""The array that a sweep reduces: filled from a random pattern, and checked against its reduction.
+"""The arrays that a sweep reduces: filled from a random pattern, and checked against its reduction.
 
 The pattern holds small integers, whose sums are exact in any order and any dtype. So one check, bit
-for bit, serves every path; the test suite is what checks rounding.
+for bit, serves every path; the test suite is what checks rounding. Only q8_0 needs a tolerance.
 """
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from allreduce.arrays import DTYPES
+from allreduce.bench.team import Team
+from allreduce.paths.task import round_up
 from allreduce.pipeline import Pipeline
 
 _PERIOD = 65_521  # A prime, so that no tile can stand in for another.
 _LARGEST_EXACT_BFLOAT16 = 256
 _REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max": np.max}
+_ALIGNMENT = 512  # That of CuPy's allocator.
+# Half a step of a block's scale, which is rounded up to BF16, over its largest value.
+_Q8_ERROR = 1.02 / 254
 
 
 def array_module(pipe: Pipeline) -> Any:
-    if pipe.device == "cpu":
-        return np
-    import cupy
+    return np if pipe.device == "cpu" else _cupy()
 
-    return cupy
+
+def room_for(nbytes: int, arrays: int) -> int:
+    """Return the bytes in which `Data` lays out some arrays, with gaps between them."""
+    return (arrays - 1) * (round_up(nbytes, _ALIGNMENT) + _ALIGNMENT) + nbytes
 
 
 class Data:
-    def __init__(self, pipe: Pipeline, memory: Any, count: int, dtype: str) -> None:
-        """`memory` is an array of bytes, on the pipeline's device."""
-        self._pipe = pipe
-        self._module = array_module(pipe)
+    def __init__(
+        self, team: Team, memory: Sequence[Any], nbytes: int, dtype: str, arrays: int = 1
+    ) -> None:
+        """`memory` is an array of bytes for each of the team's ranks."""
+        self._team = team
+        self._module = _cupy() if team.on_gpu else np
         self._dtype = DTYPES[dtype]
-        raw = memory[: count * self._dtype.itemsize]
-        self.array = raw.view(self._dtype)
-        self._bits = raw.view(f"u{self._dtype.itemsize}")
+        self._bits = np.dtype(f"u{self._dtype.itemsize}")
+        self._count = nbytes // self._dtype.itemsize
+        self._bound = max(1, _LARGEST_EXACT_BFLOAT16 // team.size)
+        starts = [room_for(nbytes, index + 1) - nbytes for index in range(arrays)]
+        self._raw = [[whole[start : start + nbytes] for start in starts] for whole in memory]
+        self.lists = [[raw.view(self._dtype) for raw in each] for each in self._raw]
 
-    def fill(self, seed: int) -> None:
-        for part, pattern in self._parts(self._pattern(seed, self._pipe.rank)):
-            part[...] = pattern
+    def fill(self, seed: int | None) -> None:
+        """None stands for zeros."""
+        for rank, index, bits in self._each_array():
+            with self._device_of(bits):
+                if seed is None:
+                    bits.fill(0)
+                    continue
+                for part, pattern in self._parts(
+                    bits, self._encoded(self._pattern(seed, rank, index))
+                ):
+                    part[...] = pattern
 
-    def count_wrong(self, seed: int, op: str) -> int:
-        patterns = [self._pattern(seed, rank) for rank in range(self._pipe.size)]
-        expected = _REDUCERS[op](patterns, axis=0)
+    def count_wrong(self, seed: int, op: str, wire: str | None = None, path: str = "auto") -> int:
+        """Count over this process's ranks."""
+        results = [self._result(seed, index, op, wire) for index in range(len(self._raw[0]))]
+        wrong = 0
+        for _, index, bits in self._each_array():
+            with self._device_of(bits):
+                if wire == "q8_0":
+                    wrong += self._count_far(bits, results[index], self._q8_tolerance(op, path))
+                else:
+                    parts = self._parts(bits, self._encoded(results[index]))
+                    wrong += sum(int((part != pattern).sum()) for part, pattern in parts)
+        return wrong
+
+    def _each_array(self) -> Iterator[tuple[int, int, Any]]:
+        for rank, arrays in zip(self._team.ranks, self._raw, strict=True):
+            for index, raw in enumerate(arrays if self._count else ()):
+                yield rank.group.rank, index, raw.view(self._bits)
+
+    def _device_of(self, array: Any) -> Any:
+        return array.device if self._team.on_gpu else contextlib.nullcontext()
+
+    def _pattern(self, seed: int, rank: int, index: int) -> Any:
+        lowest = 0 if self._dtype.kind == "u" else -self._bound
+        generator = np.random.default_rng([seed, rank, index])
+        return generator.integers(lowest, self._bound, min(_PERIOD, self._count))
+
+    def _result(self, seed: int, index: int, op: str, wire: str | None) -> Any:
+        ranks = self._team.size
+        result = _REDUCERS[op]([self._pattern(seed, rank, index) for rank in range(ranks)], axis=0)
         if op == "avg":
             wide = np.float64 if self._dtype == np.float64 else np.float32
-            expected = expected.astype(wide) / wide(self._pipe.size)
-        return sum(int((part != pattern).sum()) for part, pattern in self._parts(expected))
+            result = result.astype(wide) / wide(ranks)
+        return result.astype(DTYPES["bfloat16"]) if wire == "bf16" else result
 
-    def _pattern(self, seed: int, rank: int) -> Any:
-        bound = max(1, _LARGEST_EXACT_BFLOAT16 // self._pipe.size)
-        lowest = 0 if self._dtype.kind == "u" else -bound
-        generator = np.random.default_rng([seed, rank])
-        return generator.integers(lowest, bound, min(_PERIOD, self._bits.size))
+    def _q8_tolerance(self, op: str, path: str) -> float:
+        """The inputs together, and the result, are each rounded once; a ring's partial sums too."""
+        ranks = self._team.size
+        largest = self._bound * (1 if op == "avg" else ranks)
+        roundings = 2 + (ranks / 2 if path == "ring" else 0)
+        return largest * (roundings * _Q8_ERROR + float(ml_dtypes.finfo(self._dtype).eps) / 2)
 
-    def _parts(self, values: Any) -> list[tuple[Any, Any]]:
-        """Pair the array's whole periods, and its rest, with the bits of `values`."""
-        pattern = self._module.asarray(values.astype(self._dtype).view(self._bits.dtype))
-        periods, rest = divmod(self._bits.size, _PERIOD)
-        parts = [(self._bits[periods * _PERIOD :], pattern[:rest])]
+    def _count_far(self, bits: Any, result: Any, tolerance: float) -> int:
+        far = 0
+        for part, expected in self._parts(bits, result.astype(np.float32)):
+            if self._dtype == DTYPES["bfloat16"]:  # CuPy's kernels need not know the type.
+                values = (part.astype(np.uint32) << np.uint32(16)).view(np.float32)
+            else:
+                values = part.view(self._dtype)
+            # Counting the near ones makes a NaN wrong.
+            far += part.size - int((abs(values - expected) <= tolerance).sum())
+        return far
+
+    def _encoded(self, values: Any) -> Any:
+        return values.astype(self._dtype).view(self._bits)
+
+    def _parts(self, bits: Any, values: Any) -> list[tuple[Any, Any]]:
+        """Pair an array's whole periods, and its rest, with the values of one period."""
+        pattern = self._module.asarray(values)
+        periods, rest = divmod(bits.size, _PERIOD)
+        parts = [(bits[periods * _PERIOD :], pattern[:rest])] if rest else []
         if periods:
-            parts.append((self._bits[: periods * _PERIOD].reshape(periods, _PERIOD), pattern))
+            parts.append((bits[: periods * _PERIOD].reshape(periods, _PERIOD), pattern))
         return parts
+
+
+def _cupy() -> Any:
+    import cupy
+
+    return cupy

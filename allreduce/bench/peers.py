@@ -1,69 +1,136 @@
 """What a sweep is compared with. Each peer is called bare, with its arguments built beforehand."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from allreduce.bench.data import array_module
-from allreduce.bench.timers import Call
+from allreduce.bench import pcie
+from allreduce.bench.team import Team
+from allreduce.bench.timers import Call, GpuClock, Timer
+from allreduce.bench.trial import Trial
 from allreduce.errors import SetupError
-from allreduce.paths.nccl_link import nccl_dtype, nccl_op, nccl_version
-from allreduce.pipeline import Pipeline, parts_of
-
-PEERS = ("nccl", "mpi", "copy")
+from allreduce.paths.nccl_link import nccl_dtype, nccl_module, nccl_op, nccl_version
 
 
-def describe_peer(peer: str, pipe: Pipeline) -> str:
-    """Name a peer, or raise SetupError if it cannot run."""
-    if peer == "copy":
-        return "a copy of each rank's array (the memory floor)"
-    if peer == "mpi":
-        from mpi4py import MPI
+class Peer(NamedTuple):
+    description: str
+    timer: Callable[[Trial], Timer]
 
-        vendor, version = MPI.get_vendor()
-        through = "" if pipe.device == "cpu" else ", through pinned memory"
-        return f"MPI_Allreduce of {vendor} {'.'.join(map(str, version))}{through}"
-    problem = parts_of(pipe).topology.nccl_problem if pipe.device != "cpu" else "there is no GPU"
-    if problem:
+
+def open_peer(name: str, team: Team) -> Peer:
+    """Collective. Raises SetupError if the peer cannot run."""
+    if name in GPU_PEERS and team.topology.ranks_without_gpu:
+        raise SetupError(f"--vs {name} cannot run: there is no GPU")
+    return PEERS[name](team)
+
+
+def _nccl(team: Team) -> Peer:
+    if problem := team.topology.nccl_problem:
         raise SetupError(f"--vs nccl cannot run: {problem}")
-    return f"NCCL {nccl_version()}"
+    team.on_each(lambda rank: rank.nccl_link.connect())
+    nccl = nccl_module()
+
+    def timer(trial: Trial) -> Timer:
+        dtype, op = nccl_dtype(trial.dtype), nccl_op(trial.op)
+        calls = [
+            functools.partial(
+                rank.nccl_link.comm.allReduce, x.data.ptr, x.data.ptr, x.size, dtype, op, stream.ptr
+            )
+            for rank, (arrays, stream) in zip(team.ranks, _with_streams(trial), strict=True)
+            for x in arrays
+        ]
+        grouped = [nccl.groupStart, *calls, nccl.groupEnd] if len(calls) > 1 else calls
+        return trial.timer(_in_turn(grouped), apart=True)
+
+    return Peer(f"NCCL {nccl_version()}", timer)
 
 
-def peer_call(peer: str, pipe: Pipeline, array: Any, op: str) -> Call:
-    return {"nccl": _nccl, "mpi": _mpi, "copy": _copy}[peer](pipe, array, op)
-
-
-def _nccl(pipe: Pipeline, array: Any, op: str) -> Call:
-    link = parts_of(pipe).nccl_link
-    link.connect()
-    address, stream = array.data.ptr, array_module(pipe).cuda.get_current_stream().ptr
-    dtype = nccl_dtype(array.dtype.name)
-    return functools.partial(
-        link.comm.allReduce, address, address, array.size, dtype, nccl_op(op), stream
-    )
-
-
-def _mpi(pipe: Pipeline, array: Any, op: str) -> Call:
+def _mpi(team: Team) -> Peer:
     from mpi4py import MPI
 
-    # MPI has no average; it is spared the division.
-    operation = {"min": MPI.MIN, "max": MPI.MAX}.get(op, MPI.SUM)
-    if pipe.device == "cpu":
-        return functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, array, operation)
-    pinned = array_module(pipe).cuda.alloc_pinned_memory(max(1, array.nbytes))
-    staged = np.frombuffer(pinned, array.dtype, array.size)
+    def one_call(array: Any, op: str) -> Call:
+        # MPI has no average; it is spared the division.
+        operation = {"min": MPI.MIN, "max": MPI.MAX}.get(op, MPI.SUM)
+        if not team.on_gpu:
+            return functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, array, operation)
+        import cupy
 
-    def call() -> None:
-        array.get(out=staged)
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, staged, operation)
-        array.set(staged)
+        pinned = cupy.cuda.alloc_pinned_memory(max(1, array.nbytes))
+        staged = np.frombuffer(pinned, array.dtype, array.size)
 
-    return call
+        def call() -> None:
+            array.get(out=staged)
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, staged, operation)
+            array.set(staged)
+
+        return call
+
+    def timer(trial: Trial) -> Timer:
+        return trial.timer(_in_turn([one_call(x, trial.op) for x in trial.data.lists[0]]))
+
+    vendor, version = MPI.get_vendor()
+    through = ", through pinned memory" if team.on_gpu else ""
+    return Peer(f"MPI_Allreduce of {vendor} {'.'.join(map(str, version))}{through}", timer)
 
 
-def _copy(pipe: Pipeline, array: Any, op: str) -> Call:
-    target = array_module(pipe).empty_like(array)
-    if pipe.device == "cpu":
-        return functools.partial(np.copyto, target, array)
-    return functools.partial(target.data.copy_from_device_async, array.data, array.nbytes)
+def _copy(team: Team) -> Peer:
+    def on_gpu(trial: Trial) -> Timer:
+        import cupy
+
+        calls: list[Call] = []
+        for arrays, stream in _with_streams(trial):
+            with arrays[0].device:
+                copiers = [cupy.empty_like(x).data.copy_from_device_async for x in arrays]
+            for copier, x in zip(copiers, arrays, strict=True):
+                calls.append(functools.partial(copier, x.data, x.nbytes, stream))
+        return trial.timer(_in_turn(calls), apart=True)
+
+    def on_cpu(trial: Trial) -> Timer:
+        timers = {
+            rank: trial.timer(
+                _in_turn([functools.partial(np.copyto, np.empty_like(x), x) for x in arrays])
+            )
+            for rank, arrays in zip(team.ranks, trial.data.lists, strict=True)
+        }
+        return lambda: max(team.on_each(lambda rank: timers[rank]()))
+
+    return Peer("a copy of each rank's array (the memory floor)", on_gpu if team.on_gpu else on_cpu)
+
+
+def _pcie(team: Team) -> Peer:
+    rate = pcie.measure_rate(team)
+
+    def timer(trial: Trial) -> Timer:
+        return lambda: pcie.floor_seconds(trial.nbytes, team.topology, rate) * 1e6
+
+    return Peer(f"the PCIe floor at a measured {rate / 1e9:.1f} GB/s each way at once", timer)
+
+
+def _exact(team: Team) -> Peer:
+    return Peer("the same call with no lossy wire", lambda trial: trial.timer(trial.call(None)))
+
+
+def _calls(team: Team) -> Peer:
+    def timer(trial: Trial) -> Timer:
+        return trial.timer(_in_turn(trial.single_calls(trial.method.wire)))
+
+    return Peer("an allreduce call for each array", timer)
+
+
+def _with_streams(trial: Trial) -> list[tuple[Sequence[Any], Any]]:
+    assert isinstance(trial.clock, GpuClock)
+    return list(zip(trial.data.lists, trial.clock.rank_streams, strict=True))
+
+
+def _in_turn(calls: Sequence[Call]) -> Call:
+    def call_all() -> None:
+        for call in calls:
+            call()
+
+    return calls[0] if len(calls) == 1 else call_all
+
+
+PEERS = {"nccl": _nccl, "mpi": _mpi, "copy": _copy, "pcie": _pcie, "exact": _exact, "calls": _calls}
+GPU_PEERS = ("nccl", "pcie")

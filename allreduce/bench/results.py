@@ -23,6 +23,7 @@ class Row:
     busbw: float
     wrong: int | None  # Over all ranks; None if results were not checked.
     peer_time_us: float | None
+    copy_engines: bool | None = None  # A file may leave it out.
 
 
 @dataclass(frozen=True)

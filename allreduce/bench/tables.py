@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from allreduce.bench.results import Results, Row
 from allreduce.bench.speedups import Speedup
 
-_COLUMNS = "{:>12} {:>12} {:>9} {:>6} {:>10} {:>8} {:>8} {:>7} {:>8}"
+_COLUMNS = "{:>12} {:>12} {:>9} {:>6} {:>10} {:>8} {:>8} {:>7} {:>10}"
 _PEER_COLUMNS = " {:>10} {:>8}"
 _COMPARE_COLUMNS = "{:>12} {:>9} {:>6} {:>12} {:>12} {:>9}"
 
 
-def sweep_heading(results: Results, peer_label: str | None) -> str:
+def sweep_heading(results: Results, peer_label: str | None, note: str | None) -> str:
     names = _COLUMNS.format(
         "size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong", "path"
     )
     units = _COLUMNS.format("(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "", "")
     lines = [f" allreduce bench: {results.ranks} ranks on {results.hardware}", f" {results.method}"]
+    if note:
+        lines.append(f" {note}")
     if peer_label:
         lines.append(f" ratio: the time of {results.peer} over ours")
         names += _PEER_COLUMNS.format(peer_label, "ratio")
@@ -27,7 +29,8 @@ def sweep_heading(results: Results, peer_label: str | None) -> str:
 def sweep_row(row: Row) -> str:
     figures = (f"{figure:.2f}" for figure in (row.time_us, row.algbw, row.busbw))
     wrong = "N/A" if row.wrong is None else row.wrong
-    text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, row.path)
+    path = f"{row.path}+ce" if row.copy_engines else row.path
+    text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, path)
     if row.peer_time_us is not None:
         ratio = row.peer_time_us / row.time_us
         text += _PEER_COLUMNS.format(f"{row.peer_time_us:.2f}", f"{ratio:.2f}")

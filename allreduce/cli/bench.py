@@ -1,50 +1,53 @@
 """Time and verify allreduce over a range of sizes.
 
-It takes the flags of nccl-tests. It starts the ranks itself, or runs as one under your mpirun.
+It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
+--local or no MPI holds them all.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from allreduce.arrays import DTYPES, FLOATS
+from allreduce.arrays import DTYPES, FLOATS, NUMPY, describe
 from allreduce.bench import tables
-from allreduce.bench.peers import PEERS, describe_peer
+from allreduce.bench.peers import GPU_PEERS, PEERS, open_peer
 from allreduce.bench.results import Results
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
+from allreduce.bench.team import Team
+from allreduce.bench.trial import Method
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError, at_least
-from allreduce.cli.job import run_job
-from allreduce.core.options import make_options
-from allreduce.devices import discovery
+from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
+from allreduce.core.operands import Order, make_tasks
 from allreduce.errors import SetupError
-from allreduce.group.world import launcher_and_size
-from allreduce.paths.select import PATHS, Request, choose_path
-from allreduce.pipeline import Pipeline, parts_of
+from allreduce.group.world import NO_MPI
+from allreduce.paths.select import PATHS, TRANSPORTS
+from allreduce.paths.task import WIRES
 
 _STDOUT = Path("-")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    types.add_launch_flags(parser, ranks_required=False)
+    add_rank_flags(parser)
+    types.add_size_flags(parser, "8", "64M", 2)
     add = parser.add_argument
-    add("-b", "--minbytes", type=types.size, metavar="SIZE", help="the first size (8)")
-    add("-e", "--maxbytes", type=types.size, metavar="SIZE", help="the last size (64M)")
-    add("-f", "--stepfactor", type=at_least(2), default=2, metavar="N", help="between sizes (2)")
     add("-d", "--datatype", type=types.dtypes, default=["float32"], help="a list, or all (float)")
     add("-o", "--op", type=types.ops, default=["sum"], help="sum, avg, min, max; a list, or all")
     add("-w", "--warmup_iters", type=at_least(0), default=5, metavar="N", help="untimed calls (5)")
     add("--iters", type=at_least(1), metavar="N", help="calls in a timing (3 to 200, by size)")
     add("-c", "--check", type=at_least(0), default=1, metavar="N", help="verified calls (1)")
     add("-G", "--cudagraph", type=at_least(0), default=0, metavar="N", help="time N graph launches")
-    add("--path", type=str.lower, choices=PATHS, default="auto")
+    add("--path", type=str.lower, choices=PATHS, help="(ALLREDUCE_PATH, or auto)")
+    add("--transport", type=str.lower, choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
+    add("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
+    add("--many", type=at_least(1), metavar="N", help="call allreduce_many on N arrays of the size")
     add("--vs", type=str.lower, choices=PEERS, help="time a peer in the same run")
     add("--empty", action="store_true", help="reduce arrays from pipe.empty")
-    add("--device", type=str.lower, choices=("auto", "cpu", "gpu"), default="auto")
     add(
         "--json",
         type=types.output_file,
@@ -53,26 +56,28 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save the results; with no FILE, print them in place of the table",
     )
-    add("--as-rank", choices=("terminal", "plain"), help=argparse.SUPPRESS)
 
 
 def execute(flags: argparse.Namespace) -> int:
     sweep = _read_sweep(flags)
-    _, started = launcher_and_size() or (None, 0)
-    on_terminal = sys.stdout.isatty() and sys.stderr.isatty()
-    if flags.as_rank or started > 1 or (started == 1 and flags.ranks in (None, 1)):
-        if not flags.as_rank and flags.ranks not in (None, started):
-            raise UsageError(f"-n is {flags.ranks}, but the launcher started {started} ranks")
-        return _run_as_rank(flags, sweep, flags.as_rank == "terminal" or on_terminal)
-    ranks = flags.ranks or max(2, len(discovery.visible_gpus()))
-    # The ranks write to the launcher, so they cannot tell whether there is a terminal.
-    role = f"--as-rank={'terminal' if on_terminal else 'plain'}"
-    mps = not flags.no_mps and flags.device != "cpu"
-    return run_job(ranks, ["-m", "allreduce", *flags.command_line, role], mps=mps)
+    given, options = read_options(path=flags.path, transport=flags.transport)
+    _check_peer(flags)
+    if flags.cudagraph and "mpi" in (flags.vs, options.path):
+        raise UsageError("-G cannot be used with mpi: a CUDA graph cannot capture it")
+    ranks = Ranks.find(flags)
+    if flags.vs == "mpi" and ranks.lacks_mpi:
+        raise UsageError(f"--vs mpi cannot run: {NO_MPI}")
+    needs = {
+        "-G": flags.cudagraph,
+        f"{'--path' if flags.path else 'ALLREDUCE_PATH'} nccl": options.path == "nccl",
+        f"--vs {flags.vs}": flags.vs in GPU_PEERS,
+    }
+    settle_device(flags, options, needs)
+    return ranks.run(flags, lambda: _work(flags, ranks, given, sweep))
 
 
 def _read_sweep(flags: argparse.Namespace) -> Sweep:
-    sizes = list(_sizes(flags.minbytes, flags.maxbytes, flags.stepfactor))
+    sizes = list(types.read_sizes(flags))
     cases = dict.fromkeys(
         (dtype, op, size - size % DTYPES[dtype].itemsize)
         for dtype in flags.datatype
@@ -82,82 +87,52 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
     )
     if not cases:
         raise UsageError("-o avg needs a floating-point type")
+    try:
+        for dtype, op, _ in cases:
+            array = describe(NUMPY.inspect(np.empty(0, DTYPES[dtype]))[1])
+            make_tasks(Order("allreduce", op, wire=flags.wire), [array], 1)
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    method = Method(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
+    return Sweep(list(cases), method, flags.check, flags.empty)
+
+
+def _check_peer(flags: argparse.Namespace) -> None:
     if flags.vs == "mpi" and {"float16", "bfloat16"} & set(flags.datatype):
         raise UsageError("--vs mpi cannot take float16 or bfloat16: MPI has no such types")
-    if flags.cudagraph and "mpi" in (flags.vs, flags.path):
-        raise UsageError("-G cannot be used with mpi: a CUDA graph cannot capture it")
-    _require_gpu_if_needed(flags)
-    try:
-        make_options()
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    return Sweep(
-        cases=list(cases),
-        path=flags.path,
-        peer=flags.vs,
-        iterations=flags.iters,
-        warmups=flags.warmup_iters,
-        checks=flags.check,
-        graph_launches=flags.cudagraph,
-        symmetric=flags.empty,
-    )
+    if flags.vs == "mpi" and flags.local:
+        raise UsageError("--vs mpi cannot be used with --local: MPI needs a process for each rank")
+    if flags.vs == "exact" and not flags.wire:
+        raise UsageError("--vs exact needs --wire")
+    if flags.vs == "calls" and not flags.many:
+        raise UsageError("--vs calls needs --many")
 
 
-def _sizes(first: int | None, last: int | None, factor: int) -> Iterator[int]:
-    if last is None:
-        last = max(64 << 20, first or 0)
-    size = min(8, last) if first is None else first
-    if size > last:
-        raise UsageError(f"-b ({size} bytes) is larger than -e ({last} bytes)")
-    while size <= last:
-        yield size
-        size = max(1, size * factor)
-
-
-def _require_gpu_if_needed(flags: argparse.Namespace) -> None:
-    needs = {
-        "--device gpu": flags.device == "gpu",
-        "-G": flags.cudagraph,
-        "--path nccl": flags.path == "nccl",
-        "--vs nccl": flags.vs == "nccl",
-    }
-    for flag in filter(needs.get, needs):
-        if flags.device == "cpu":
-            raise UsageError(f"{flag} needs a GPU, but --device is cpu")
-        if not discovery.visible_gpus():
-            raise UsageError(f"{flag} needs a GPU, and there is none")
-        if missing := discovery.missing_gpu_package():
-            raise UsageError(f"{flag} needs a GPU: {missing}")
-
-
-def _run_as_rank(flags: argparse.Namespace, sweep: Sweep, on_terminal: bool) -> int:
-    with Pipeline(device="cpu" if flags.device == "cpu" else None) as pipe:
-        is_first = pipe.rank == 0
-        try:
-            results = _measure(pipe, sweep, is_first and flags.json != _STDOUT, on_terminal)
-        except SetupError:
-            if is_first or parts_of(pipe).monitor.fault():
-                raise
-            return 1  # Every rank has the same error, and one line is enough.
-    if is_first and flags.json:
+def _work(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:
+    with ranks.team(flags.device == "cpu", **options) as team:
+        results = _measure(team, sweep, flags, ranks)
+    if team.leads and flags.json:
         _save(results, flags.json)
     return int(any(row.wrong for row in results.rows))
 
 
-def _measure(pipe: Pipeline, sweep: Sweep, prints: bool, on_terminal: bool) -> Results:
-    request = Request(0, "float32", pipe.device != "cpu", path=sweep.path)
-    if choose_path(request, parts_of(pipe).topology).path == "mpi" and sweep.graph_launches:
+def _measure(team: Team, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks) -> Results:
+    if team.default_choice().path == "mpi" and flags.cudagraph:
         raise SetupError("-G cannot run: only the mpi path works here, and no graph can capture it")
-    peer = sweep.peer and describe_peer(sweep.peer, pipe)
-    results = Results(pipe.size, describe_hardware(pipe), sweep.describe_method(), peer, [])
-    console = Console(quiet=not prints, force_terminal=on_terminal, soft_wrap=True)
-    console.out(tables.sweep_heading(results, sweep.peer), highlight=False)
+    peer = open_peer(flags.vs, team) if flags.vs else None
+    description = peer.description if peer else None
+    results = Results(team.size, describe_hardware(team), sweep.describe(team), description, [])
+    prints = team.leads and flags.json != _STDOUT
+    console = Console(quiet=not prints, force_terminal=ranks.on_terminal, soft_wrap=True)
+    note = NO_MPI_NOTE if ranks.lacks_mpi else None
+    console.out(tables.sweep_heading(results, flags.vs, note), highlight=False)
+    shows = prints and ranks.on_terminal
     # No refresh thread: it would disturb the timing.
     with Progress(
-        console=console, auto_refresh=False, transient=True, disable=not (prints and on_terminal)
+        console=console, auto_refresh=False, transient=True, disable=not shows
     ) as progress:
         task = progress.add_task("measuring", total=len(sweep.cases))
-        for row in run_sweep(pipe, sweep):
+        for row in run_sweep(team, sweep, peer):
             results.rows.append(row)
             console.out(tables.sweep_row(row), highlight=False)
             progress.update(task, advance=1, refresh=True)

@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
@@ -90,6 +90,27 @@ def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -
         action="store_true",
         help="start no MPS daemon when ranks share a GPU; they then take turns, slowly",
     )
+
+
+def add_size_flags(parser: argparse.ArgumentParser, first: str, last: str, factor: int) -> None:
+    add = parser.add_argument
+    add("-b", "--minbytes", type=size, metavar="SIZE", help=f"the first size ({first})")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help=f"the last size ({last})")
+    between = f"between sizes ({factor})"
+    add("-f", "--stepfactor", type=at_least(2), default=factor, metavar="N", help=between)
+    parser.set_defaults(usual_sizes=(size(first), size(last)))
+
+
+def read_sizes(flags: argparse.Namespace) -> Iterator[int]:
+    (usual_first, usual_last), first, last = flags.usual_sizes, flags.minbytes, flags.maxbytes
+    if last is None:
+        last = max(usual_last, first or 0)
+    nbytes = min(usual_first, last) if first is None else first
+    if nbytes > last:
+        raise UsageError(f"-b ({nbytes} bytes) is larger than -e ({last} bytes)")
+    while nbytes <= last:
+        yield nbytes
+        nbytes = max(1, nbytes * flags.stepfactor)
 
 
 def _choices(text: str, names: dict[str, str], kind: str) -> list[str]:

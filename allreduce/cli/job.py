@@ -11,11 +11,14 @@ from typing import NoReturn
 
 from allreduce.cli.mpirun import find_launcher
 from allreduce.cli.mps import mps_if_sharing
+from allreduce.errors import SetupError
 
 _STOP_SECONDS = 3
 
 
-def run_job(ranks: int, python_arguments: Sequence[str], *, mps: bool) -> int:
+def run_job(
+    ranks: int, python_arguments: Sequence[str], *, mps: bool, seconds: float | None = None
+) -> int:
     """Run Python with these arguments on every rank, and return the job's exit code."""
     launcher = find_launcher()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -28,7 +31,9 @@ def run_job(ranks: int, python_arguments: Sequence[str], *, mps: bool) -> int:
             env=os.environ | launcher.environment() | variables,
         )
         try:
-            code = job.wait()
+            code = job.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise SetupError(f"the ranks did not end within {seconds:g} s") from None
         finally:
             _stop(job)
     return code if code >= 0 else 128 - code

@@ -31,12 +31,20 @@ class Launcher:
         return {}
 
 
-def find_launcher() -> Launcher:
+def find_library() -> tuple[str, str | None] | None:
+    """Return the vendor and the file of mpi4py's MPI, or None if there is no MPI."""
     # In another process, so that this one never loads MPI.
     answer = _ask([sys.executable, "-P", str(Path(__file__).with_name("which_mpi.py"))])
     if answer.returncode:
-        raise SetupError(NO_MPI)
+        return None
     vendor, library = json.loads(answer.stdout.splitlines()[-1])
+    return vendor, library
+
+
+def find_launcher() -> Launcher:
+    if (found := find_library()) is None:
+        raise SetupError(NO_MPI)
+    vendor, library = found
     is_open_mpi = vendor == "Open MPI"
     for program in _candidates(library, is_open_mpi):
         version = _ask([program, "--version"])

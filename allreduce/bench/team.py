@@ -1,0 +1,88 @@
+"""The ranks of this process: one of a `Pipeline`, or all of a `LocalPipeline`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from allreduce.bench.timers import Call, Clock, GpuClock, HostClock
+from allreduce.core.planner import Planner
+from allreduce.core.rank import Rank
+from allreduce.local import LocalPipeline, ends_of
+from allreduce.paths.select import Choice, Request, choose_path
+from allreduce.pipeline import Pipeline, parts_of, planner_of
+
+Result = TypeVar("Result")
+
+
+class Team:
+    """Its lists hold one item for each of this process's ranks."""
+
+    def __init__(self, pipe: Pipeline | LocalPipeline) -> None:
+        self.pipe = pipe
+        self.size = pipe.size
+        self.is_local = isinstance(pipe, LocalPipeline)
+        self.ranks: list[Rank]
+        self.planners: list[Planner]
+        if isinstance(pipe, LocalPipeline):
+            self.ranks = [end.parts for end in ends_of(pipe)]
+            self.planners = [end.planner for end in ends_of(pipe)]
+        else:
+            self.ranks, self.planners = [parts_of(pipe)], [planner_of(pipe)]
+        self.first = self.ranks[0]
+        self.leads = self.first.group.rank == 0
+        self.topology = self.first.topology
+        self.on_gpu = self.first.gpu is not None
+
+    def default_choice(self) -> Choice:
+        """Return the way of a small call on the pipeline's device."""
+        options = self.first.options
+        path = options.path if self.on_gpu else options.cpu_path
+        transport = options.transport if self.on_gpu else options.cpu_transport
+        request = Request(0, "float32", self.on_gpu, path=path, transport=transport)
+        return choose_path(request, self.topology)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective. Return each process's value, whichever arrays the pipeline takes."""
+        return [value] if self.is_local else self.first.group.gather(value)
+
+    def on_each(self, function: Callable[[Rank], Result]) -> list[Result]:
+        """Call a function for all the ranks at once, so that it may be collective."""
+        if len(self.ranks) == 1:
+            return [function(self.first)]
+        with ThreadPoolExecutor(len(self.ranks)) as threads:
+            return list(threads.map(function, self.ranks))
+
+    def bind(self, method: str, arguments: Sequence[Any], op: str, **keywords: Any) -> Call:
+        """Return a call of the pipeline, with each rank's array or list built in."""
+        given = arguments if self.is_local else arguments[0]
+        return functools.partial(getattr(self.pipe, method), given, op, **keywords)
+
+    def allocate(self, nbytes: int, symmetric: bool = False) -> list[Any]:
+        """Collective. Return arrays of bytes, each on its rank's device."""
+        if symmetric:
+            memory = self.pipe.empty(nbytes, "uint8")
+            return memory if self.is_local else [memory]
+        return self.on_each(lambda rank: rank.group.together(lambda: _empty(rank, nbytes)))
+
+    @contextlib.contextmanager
+    def clock(self) -> Iterator[Clock]:
+        """Inside, each GPU's current stream is one that can be captured."""
+        if not self.on_gpu:
+            yield HostClock()
+            return
+        gpus = [rank.gpu.index for rank in self.ranks if rank.gpu]
+        with contextlib.ExitStack() as stack:
+            yield GpuClock(gpus, self.pipe.synchronize, stack)
+
+
+def _empty(rank: Rank, nbytes: int) -> Any:
+    if rank.gpu is None:
+        return np.empty(nbytes, "uint8")
+    import cupy
+
+    with cupy.cuda.Device(rank.gpu.index):
+        return cupy.empty(nbytes, "uint8")
