@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# A file that cannot exist, so that the developer's own tuning changes no choice.
+os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 
 
 def pytest_addoption(parser):

@@ -142,7 +142,7 @@ def test_the_pcie_floor_counts_the_ranks_on_a_link(gpus, sizes):
     assert floor_seconds(1000, topology, 10.0) == sizes * 100
 
 
-PINNED = "--transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
+PINNED = "-n 2 --transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
 
 
 @pytest.mark.gpu
@@ -155,7 +155,7 @@ def test_the_pcie_floor_in_one_process(capsys):
 
 @pytest.mark.gpu
 def test_the_pcie_floor_in_a_job(tmp_path):
-    outcome = run([*ALLREDUCE, "bench", "-n", 2, *PINNED.split(), "--iters", 2], tmp_path)
+    outcome = run([*ALLREDUCE, "bench", *PINNED.split(), "--iters", 2], tmp_path)
     assert outcome.returncode == 0, outcome.stderr
     assert [row[8] for row in figures(outcome.stdout)] == ["oneshot", "oneshot+ce"]
 

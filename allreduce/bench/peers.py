@@ -27,9 +27,8 @@ def open_peer(name: str, team: Team) -> Peer:
 
 
 def _nccl(team: Team) -> Peer:
-    if problem := team.topology.nccl_problem:
+    if problem := team.connect_nccl():
         raise SetupError(f"--vs nccl cannot run: {problem}")
-    team.on_each(lambda rank: rank.nccl_link.connect())
     nccl = nccl_module()
 
     def timer(trial: Trial) -> Timer:

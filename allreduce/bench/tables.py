@@ -1,10 +1,14 @@
 """Results as text. As in nccl-tests, every line but a row of figures starts with '#'."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 
+from allreduce.bench.crossovers import Times
 from allreduce.bench.results import Results, Row
 from allreduce.bench.speedups import Speedup
+from allreduce.core.tuning_file import Table, name_of
+from allreduce.paths.tuning import Way
 
 _COLUMNS = "{:>12} {:>12} {:>9} {:>6} {:>10} {:>8} {:>8} {:>7} {:>10}"
 _PEER_COLUMNS = " {:>10} {:>8}"
@@ -29,7 +33,7 @@ def sweep_heading(results: Results, peer_label: str | None, note: str | None) ->
 def sweep_row(row: Row) -> str:
     figures = (f"{figure:.2f}" for figure in (row.time_us, row.algbw, row.busbw))
     wrong = "N/A" if row.wrong is None else row.wrong
-    path = f"{row.path}+ce" if row.copy_engines else row.path
+    path = name_of(Way(row.path, bool(row.copy_engines)))
     text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, path)
     if row.peer_time_us is not None:
         ratio = row.peer_time_us / row.time_us
@@ -54,6 +58,32 @@ def comparison(speedups: Sequence[Speedup], labels: tuple[str, str]) -> str:
         figures = (f"{figure:.2f}" for figure in (each.before_us, each.after_us, each.ratio))
         lines.append(_COMPARE_COLUMNS.format(each.size, each.dtype, each.op, *figures))
     return "\n".join((*lines, _spread("speed-up of B", [each.ratio for each in speedups])))
+
+
+def tuning_heading(ways: Sequence[Way]) -> str:
+    return "#" + _tuning_line("size (B)", "type", *map(name_of, ways))[1:]
+
+
+def tuning_row(dtype: str, size: int, ways: Sequence[Way], times: Times) -> str:
+    return _tuning_line(
+        size, dtype, *(f"{times[way]:.2f}" if way in times else "-" for way in ways)
+    )
+
+
+def crossovers(table: Table) -> str:
+    lines = []
+    for dtype, bands in table.items():
+        winners = itertools.groupby(bands, lambda band: band.ranking[:1])
+        phrases = (
+            f"{name_of(best[0]) if best else 'the built-in rule'} from {next(run).from_bytes} B"
+            for best, run in winners
+        )
+        lines.append(f"# {dtype}: {', '.join(phrases)}")
+    return "\n".join(lines)
+
+
+def _tuning_line(*cells: object) -> str:
+    return "".join(f"{cell:>12}" for cell in cells)
 
 
 def _spread(name: str, ratios: Sequence[float]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from allreduce.bench.timers import Call, Clock, GpuClock, HostClock
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
+from allreduce.errors import SetupError
 from allreduce.local import LocalPipeline, ends_of
 from allreduce.paths.select import Choice, Request, choose_path
 from allreduce.pipeline import Pipeline, parts_of, planner_of
@@ -55,6 +56,17 @@ class Team:
             return [function(self.first)]
         with ThreadPoolExecutor(len(self.ranks)) as threads:
             return list(threads.map(function, self.ranks))
+
+    def connect_nccl(self) -> str | None:
+        """Collective. Return why NCCL cannot be used, if it cannot."""
+        if self.topology.nccl_problem:
+            return self.topology.nccl_problem
+        try:
+            self.on_each(lambda rank: rank.group.together(rank.nccl_link.connect))
+        except SetupError as error:
+            self.first.monitor.check()
+            return " ".join(str(error).split())
+        return None
 
     def bind(self, method: str, arguments: Sequence[Any], op: str, **keywords: Any) -> Call:
         """Return a call of the pipeline, with each rank's array or list built in."""

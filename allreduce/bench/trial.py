@@ -23,6 +23,7 @@ class Method:
     graph_launches: int = 0
     wire: str | None = None
     many: int | None = None  # The arrays of an `allreduce_many`.
+    times_zeros: bool = False  # Else the pattern, whose repeated sums soon reach inf.
 
 
 class Trial:
@@ -89,8 +90,7 @@ class Trial:
         times = np.empty((samples, len(timers)))
         # The contenders take turns, so that a drift of the machine touches all alike.
         for sample, contender in np.ndindex(times.shape):
-            # Repeated sums soon reach inf, which q8_0 encodes on a slow path. Zeros stay zeros.
-            self._fill(None if self.method.wire else sample)
+            self._fill(None if self.method.times_zeros else sample)
             self.team.pipe.barrier()
             times[sample, contender] = timers[contender]()
         slowest = np.max(self.team.gather(times.tolist()), axis=0)

@@ -5,17 +5,19 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from allreduce.cli import bench, compare, run
+from allreduce.cli import bench, compare, doctor, run, tune
 from allreduce.cli.flags import Parser, UsageError
 from allreduce.errors import AllreduceError
+
+_COMMANDS = {"run": run, "bench": bench, "compare": compare, "doctor": doctor, "tune": tune}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    parser = Parser(prog="allreduce", description="Run and measure allreduce jobs.")
+    parser = Parser(prog="allreduce", description="Run, measure and check allreduce jobs.")
     parser.add_argument("--version", action="version", version=metadata.version("allreduce"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in (("run", run), ("bench", bench), ("compare", compare)):
+    for name, command in _COMMANDS.items():
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_flags(subparser)

@@ -93,7 +93,15 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
             make_tasks(Order("allreduce", op, wire=flags.wire), [array], 1)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
-    method = Method(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
+    # Zeros for a wire: q8_0 encodes inf on a slow path, which real data does not take.
+    method = Method(
+        flags.iters,
+        flags.warmup_iters,
+        flags.cudagraph,
+        flags.wire,
+        flags.many,
+        times_zeros=bool(flags.wire),
+    )
     return Sweep(list(cases), method, flags.check, flags.empty)
 
 

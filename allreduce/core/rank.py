@@ -12,6 +12,7 @@ from allreduce.arrays import Buffer
 from allreduce.core.options import Options
 from allreduce.core.placement import place
 from allreduce.core.transports import Transports
+from allreduce.core.tuning_file import agree_on_tuning
 from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu, require_memory
 from allreduce.errors import AllreduceError, PeerLostError, SetupError
@@ -81,6 +82,7 @@ class Rank:
             if self.gpu and not self.topology.ranks_without_gpu:
                 self._set_up_gpu(self.gpu)
             group.together(self._require_named_options)
+            self.tuning = agree_on_tuning(self)
         except BaseException as error:
             self.release("could not set up its pipeline")
             if isinstance(error, AllreduceError) and not isinstance(error, SetupError):
