@@ -12,7 +12,7 @@ function(add_native_library name source)
   # Fused or reordered arithmetic would change the bits. Packs never cross a library's boundary, so
   # the note about their calling convention does not apply.
   target_compile_options(${name} PRIVATE
-    -O2 -fno-gcse -fno-fast-math -ffp-contract=off -fno-exceptions -Wall -Wextra
+    -O2 -fno-gcse -finline-limit=3000 -fno-fast-math -ffp-contract=off -fno-exceptions -Wall -Wextra
     -Wno-psabi ${ARGN})
   install(TARGETS ${name} LIBRARY DESTINATION allreduce/lib)
 endfunction()

@@ -185,7 +185,7 @@ def test_bad_command_lines_get_one_line(tmp_path, arguments, cause):
 
 def test_a_missing_mpi_names_the_extra(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('cannot load MPI library')")
-    outcome = run([*ALLREDUCE, "bench", "-n", "2"], tmp_path, PYTHONPATH=str(tmp_path))
+    outcome = run([*ALLREDUCE, "run", "-n", "2", "mpi4py.py"], tmp_path, PYTHONPATH=str(tmp_path))
     (line,) = outcome.stderr.splitlines()
     assert "pip install 'allreduce[mpich]'" in line
 

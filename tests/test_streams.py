@@ -69,6 +69,39 @@ def test_graph_replays_with_eager_calls_between(job, path, counts):
     run_on_path(job(3), replay_graph, "gpu", path, counts)
 
 
+@pytest.mark.parametrize("device", ["gpu-mapped", "gpu-engines"])
+@pytest.mark.parametrize("path", OURS)
+def test_graph_replays_on_the_pinned_transport(job, device, path):
+    run_on_path(job(3), replay_graph, device, path, [100, 3_000_001])
+
+
+def capture_every_collective(pipe, path):
+    early, late, listed, spread = (Case.random(pipe, 300_000, "int32") for _ in range(4))
+    whole, stream = Case.random(pipe, 3000, "int32"), new_stream()
+    own = whole.array[1000 * pipe.rank :][:1000]
+
+    def work():
+        handle = pipe.allreduce_async(early.array, path=path)
+        pipe.allreduce(late.array, path=path)  # On another stream, so only we order the two.
+        pipe.allreduce_many([listed.array[:7], listed.array[7:]], path=path)
+        pipe.broadcast(spread.array, 1, path=path)
+        pipe.reduce_scatter(whole.array, own, path=path)
+        pipe.allgather(own, whole.array, path=path)
+        handle.wait()
+
+    capture(stream, work).launch(stream)
+    pipe.synchronize()
+    assert spread.result().tobytes() == spread.inputs[1].tobytes()
+    return [case.check() for case in (early, late, listed, whole)]
+
+
+@pytest.mark.parametrize(
+    ("device", "path"), [("gpu", "auto"), ("gpu", "nccl"), ("gpu-engines", "auto")]
+)
+def test_every_collective_can_be_captured(job, device, path):
+    run_on_path(job(3), capture_every_collective, device, path)
+
+
 def capture_first_use(path):
     if not can_run(kept_pipe("gpu"), path):
         return NO_NCCL
@@ -124,8 +157,8 @@ def test_replays_that_disagree_are_explained_from_their_headers(job):
         assert "rank 1: allreduce sum float32[996]" in message
 
 
-def overlap_replays():
-    with open_pipe("gpu") as pipe:
+def overlap_replays(device):
+    with open_pipe(device) as pipe:
         case, streams = Case.random(pipe, 1000), [new_stream(), new_stream()]
         graphs = [capture(stream, lambda: pipe.allreduce(case.array)) for stream in streams]
         if pipe.rank == 0:  # The first waits for rank 1, so the second must meet it.
@@ -138,8 +171,9 @@ def overlap_replays():
     return str(error)
 
 
-def test_overlapping_replays_are_an_error(job):
-    for message in job(2).run(overlap_replays):
+@pytest.mark.parametrize("device", ["gpu", "gpu-mapped", "gpu-engines"])
+def test_overlapping_replays_are_an_error(job, device):
+    for message in job(2).run(overlap_replays, device):
         assert "two calls ran at once on rank 0" in message
 
 

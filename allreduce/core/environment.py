@@ -21,7 +21,7 @@ logger = logging.getLogger("allreduce")
 
 
 def choice(name: str, choices: Sequence[str]) -> str | None:
-    word = _read(name).lower()
+    word = read(name).lower()
     if word and word not in choices:
         _refuse(name, f"one of {', '.join(choices)}")
     return word or None
@@ -32,7 +32,7 @@ def switch(name: str) -> bool:
 
 
 def seconds(name: str) -> float | None:
-    if not (text := _read(name)):
+    if not (text := read(name)):
         return None
     try:
         number = float(text)
@@ -44,7 +44,7 @@ def seconds(name: str) -> float | None:
 
 
 def count(name: str, most: int) -> int | None:
-    if not (text := _read(name)):
+    if not (text := read(name)):
         return None
     if not text.isdecimal() or not 1 <= int(text) <= most:
         _refuse(name, f"from 1 to {most}")
@@ -61,7 +61,7 @@ def set_up_log() -> None:
             logger.addHandler(handler)
 
 
-def _read(name: str) -> str:
+def read(name: str) -> str:
     spelling = next(
         (key for key in (name, *os.environ) if key.upper() == name and os.getenv(key)), name
     )
@@ -69,4 +69,4 @@ def _read(name: str) -> str:
 
 
 def _refuse(name: str, expected: str) -> NoReturn:
-    raise ValueError(f"{name} must be {expected}, not {_read(name)!r}")
+    raise ValueError(f"{name} must be {expected}, not {read(name)!r}")

@@ -60,7 +60,7 @@ class DamagedFileError(TuningFileError):
 
 
 def tuning_path() -> Path:
-    chosen = environment._read(VARIABLE)
+    chosen = environment.read(VARIABLE)
     try:
         return Path(chosen).expanduser() if chosen else cache_folder() / "tuning.json"
     except RuntimeError as error:  # There is no home folder.

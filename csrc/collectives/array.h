@@ -144,7 +144,7 @@ class StridedView {
   }
 
   INLINE void store(u32 index, const Unit& unit) const {
-    const Chunk chunk = Format::decode(unit);
+    const Chunk& chunk = Format::decode(unit);
     is_whole(index) ? store_whole(index, chunk) : store_scattered(index, chunk);
   }
 
@@ -159,6 +159,8 @@ class StridedView {
     const u8* address = chunks_ + u64{index} * sizeof(Chunk);
     if constexpr (kPacks == 0) {
       return read<Chunk>(address);
+    } else if constexpr (Format::kIsExact) {
+      return load_streaming(address);
     } else {
       Several<Pack, kPacks> packs;
       ALWAYS_UNROLL
@@ -173,6 +175,8 @@ class StridedView {
     u8* address = chunks_ + u64{index} * sizeof(Chunk);
     if constexpr (kPacks == 0) {
       write(address, chunk);
+    } else if constexpr (Format::kIsExact) {
+      store_streaming(address, chunk);
     } else {
       const auto packs = bit_cast<Several<Pack, kPacks>>(chunk);
       ALWAYS_UNROLL
@@ -224,7 +228,7 @@ class ListView : StridedView<Format> {
   }
 
   INLINE void store(u32 index, const Unit& unit) const {
-    const Chunk chunk = Format::decode(unit);
+    const Chunk& chunk = Format::decode(unit);
     this->is_whole(index) ? this->store_whole(index, chunk)
                           : store_elsewhere(call_, first_ + index, chunk);
   }

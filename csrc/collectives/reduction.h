@@ -16,7 +16,7 @@ struct ExactFormat {
   static constexpr bool kIsExact = true;
 
   static INLINE Unit encode(const Chunk& chunk) { return chunk; }
-  static INLINE Chunk decode(const Unit& unit) { return unit; }
+  static INLINE const Chunk& decode(const Unit& unit) { return unit; }
 };
 
 template <class Element, class Unsigned>
