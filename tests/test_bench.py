@@ -146,18 +146,19 @@ PINNED = "-n 2 --transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
 
 
 @pytest.mark.gpu
-def test_the_pcie_floor_in_one_process(capsys):
+def test_the_pcie_floor_in_one_process(capsys, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_COPY_ENGINES", "1")
     heading, rows = locally(capsys, *PINNED.split())
     assert "transport pinned" in heading
     assert "GB/s each way at once" in heading
-    assert [row[8] for row in rows] == ["oneshot", "oneshot+ce"]
+    assert [row[8] for row in rows] == ["oneshot", "twoshot+ce"]
 
 
 @pytest.mark.gpu
 def test_the_pcie_floor_in_a_job(tmp_path):
     outcome = run([*ALLREDUCE, "bench", *PINNED.split(), "--iters", 2], tmp_path)
     assert outcome.returncode == 0, outcome.stderr
-    assert [row[8] for row in figures(outcome.stdout)] == ["oneshot", "oneshot+ce"]
+    assert [row[8] for row in figures(outcome.stdout)] == ["oneshot", "twoshot"]
 
 
 @pytest.mark.gpu

@@ -47,7 +47,8 @@ def wrap_counters(device, path):
             jump_to(pipe, boundary - 3)
             for _ in range(4):
                 Case.random(pipe, count * pipe.size).reduce(path=path)
-        assert download(steps_of(pipe)).min() >> 2 > 1 << 32
+        used = 1 if device.endswith("engines") else None  # Their meetings take one channel.
+        assert download(steps_of(pipe))[:used].min() >> 2 > 1 << 32
 
 
 @pytest.mark.parametrize("path", OURS)

@@ -13,10 +13,12 @@ import test_values
 from support import reference
 from support.job import DIED, Job
 from support.paths import OURS, on_pinned, run_on_path
-from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, world
+from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, workspace_of, world
 
-from allreduce import PeerTimeoutError, SetupError
+from allreduce import AllreduceError, PeerTimeoutError, SetupError
+from allreduce.core.operands import Order
 from allreduce.devices import numa
+from allreduce.pipeline import planner_of
 
 
 def reduce_sizes(pipe, path, dtype, op):
@@ -76,6 +78,26 @@ def test_a_mismatch_leaves_the_arrays_untouched(job, device, path, counts):
     usual, odd = ([{"count": count}] for count in counts)
     words = [f"[{count}]" for count in counts]
     test_mismatch.check_disagreement(job, device, path, usual, odd, words)
+
+
+def call_amid_the_copies(device):
+    with open_pipe(device) as pipe:
+        case = Case.random(pipe, 1000)
+        prepared, addresses, _ = planner_of(pipe).bind(Order("allreduce"), [case.array])
+        ((plan, _),) = prepared.plans
+        with workspace_of(pipe).device.context:
+            next(plan.steps(addresses, 0, False)).take_alone()  # As a replay that has only begun.
+        error, _ = catch(AllreduceError, case.reduce)
+    case.assert_untouched()
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu-engines", pytest.param("gpu-engines", marks=pytest.mark.gpu)]
+)
+def test_a_call_between_anothers_meetings_is_an_error(job, device):
+    for message in job(2).run(call_amid_the_copies, device):
+        assert "two calls ran at once" in message
 
 
 def never_call(device):

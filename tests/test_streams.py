@@ -171,7 +171,7 @@ def overlap_replays(device):
     return str(error)
 
 
-@pytest.mark.parametrize("device", ["gpu", "gpu-mapped", "gpu-engines"])
+@pytest.mark.parametrize("device", ["gpu", "gpu-mapped"])
 def test_overlapping_replays_are_an_error(job, device):
     for message in job(2).run(overlap_replays, device):
         assert "two calls ran at once on rank 0" in message

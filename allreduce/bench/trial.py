@@ -1,9 +1,11 @@
 """One size, type and op: its arrays, our call on them, and how calls are checked and timed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from allreduce.arrays import DTYPES
@@ -23,7 +25,6 @@ class Method:
     graph_launches: int = 0
     wire: str | None = None
     many: int | None = None  # The arrays of an `allreduce_many`.
-    times_zeros: bool = False  # Else the pattern, whose repeated sums soon reach inf.
 
 
 class Trial:
@@ -90,11 +91,18 @@ class Trial:
         times = np.empty((samples, len(timers)))
         # The contenders take turns, so that a drift of the machine touches all alike.
         for sample, contender in np.ndindex(times.shape):
-            self._fill(None if self.method.times_zeros else sample)
+            self._fill(None if self._would_time_inf() else sample)
             self.team.pipe.barrier()
             times[sample, contender] = timers[contender]()
         slowest = np.max(self.team.gather(times.tolist()), axis=0)
         return list(map(float, np.median(slowest, axis=0).clip(min=_SHORTEST_US)))
+
+    def _would_time_inf(self) -> bool:
+        """Repeated sums reach inf, which q8_0 alone treats apart, and more slowly."""
+        calls = self.iterations * (self.method.graph_launches + 1) + 1
+        bits = 8 + calls * math.log2(self.team.size)
+        is_growing = self.method.wire == "q8_0" and self.op == "sum"
+        return is_growing and bits >= ml_dtypes.finfo(DTYPES[self.dtype]).maxexp
 
     def _fill(self, seed: int | None) -> None:
         self.clock.synchronize()

@@ -44,7 +44,7 @@ class Tuner:
             for dtype in TUNED_DTYPES:
                 ways, earlier, iterations = self.ways, None, _MOST_ITERATIONS
                 for size in sizes:
-                    method = Method(iterations, 1, launches, times_zeros=True)
+                    method = Method(iterations, 1, launches)
                     trial = Trial(self._team, clock, method, memory, (dtype, "sum", size))
                     times = self._race(trial, ways)
                     yield dtype, size, times

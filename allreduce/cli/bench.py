@@ -100,7 +100,6 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
         flags.cudagraph,
         flags.wire,
         flags.many,
-        times_zeros=bool(flags.wire),
     )
     return Sweep(list(cases), method, flags.check, flags.empty)
 
