@@ -49,6 +49,14 @@ class ArrayInfo:
     def contiguous(self) -> bool:
         return self.axes == ((self.count, self.itemsize),)
 
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """Its lowest byte, and the one after its highest, counted from its first element."""
+        reaches = [(extent - 1) * stride for extent, stride in self.axes]
+        return sum(min(0, each) for each in reaches), self.itemsize + sum(
+            max(0, each) for each in reaches
+        )
+
 
 @dataclass(eq=False)
 class Buffer:

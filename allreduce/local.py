@@ -8,8 +8,9 @@ from allreduce import arrays as libraries
 from allreduce.core.crew import Crew, Share
 from allreduce.core.endpoint import Endpoint
 from allreduce.core.identities import Identities
-from allreduce.core.operands import Order, checked_root, find_overlap, listed
+from allreduce.core.operands import Order, checked_root, listed
 from allreduce.core.options import DEFAULT, make_options
+from allreduce.core.overlap import overlaps
 from allreduce.errors import list_by_rank, name_ranks
 from allreduce.group import exiting
 from allreduce.paths.select import Choice
@@ -18,8 +19,8 @@ from allreduce.paths.select import Choice
 class LocalPipeline:
     """Reduces one array on each of several devices, from one thread. It needs no launcher or MPI.
 
-    The calls are those of `Pipeline`, with a list of arrays, one a rank, for each array there.
-    `stream` is one stream for all ranks, or a list.
+    The calls are those of `Pipeline`, but for `allreduce_async`, with a list of arrays, one a rank,
+    for each array there. `stream` is one stream for all ranks, or a list.
 
     Args:
         devices: Each rank's GPU index, or "cpu". They may repeat.
@@ -132,12 +133,12 @@ class LocalPipeline:
         likes = self._each_or_all(like, "like")
         with self._crew.in_turn():
             kinds = {
-                end.describe_empty(shape, dtype, likes[end.rank])[-1] is None
+                end.describe_empty(shape, dtype, likes[end.rank], True)[-1] is None
                 for end in self._crew.ends
             }
             if len(kinds) > 1:
                 raise ValueError("the ranks' arrays must all be on GPUs, or all on the CPU")
-            return self._crew.on_all(lambda end: end.empty(shape, dtype, likes[end.rank]))
+            return self._crew.on_all(lambda end: end.empty(shape, dtype, likes[end.rank], True))
 
     def synchronize(self) -> None:
         """Block until the queued calls have ended, and raise their fault."""
@@ -195,6 +196,7 @@ class LocalPipeline:
                 lengths = {rank: f"{len(arrays)} arrays" for rank, arrays in present.items()}
                 raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
             if not any(present.values()):
+                order.require_known()
                 return
             bound = {
                 rank: self._bind(self._crew.ends[rank], order, arrays, streams[rank])
@@ -217,7 +219,8 @@ class LocalPipeline:
             _, chosen = libraries.streams_for(library, prepared.gpu, stream)
         except (TypeError, ValueError) as error:
             raise type(error)(f"rank {end.rank}: {error}") from None
-        return Share(prepared, addresses, chosen, end.rank)
+        home = end.rank if stream is None else self._crew.home_of(chosen, end.rank)
+        return Share(prepared, addresses, chosen, home)
 
     def _stand_in(self, end: Endpoint, order: Order, model: Share) -> Share:
         on_gpu = model.prepared.gpu is not None
@@ -264,13 +267,11 @@ def _require_agreement(shares: dict[int, Share]) -> None:
 
 
 def _require_apart(order: Order, shares: dict[int, Share]) -> None:
-    written = [
-        (rank, array, address)
-        for rank, share in shares.items()
-        for index, (array, address) in enumerate(
-            zip(share.prepared.arrays, share.addresses, strict=True)
-        )
-        if order.writes(index, rank)
-    ]
-    if pair := find_overlap([each[1] for each in written], [each[2] for each in written]):
-        raise ValueError(f"the arrays of {name_ranks(written[i][0] for i in pair)} share memory")
+    places = [(rank, index) for rank in shares for index in range(len(shares[rank].addresses))]
+    arrays = [array for share in shares.values() for array in share.prepared.arrays]
+    addresses = [address for share in shares.values() for address in share.addresses]
+    for pair in overlaps(arrays, addresses):
+        sharers = [places[each] for each in pair]
+        ranks = {rank for rank, _ in sharers}
+        if len(ranks) > 1 and any(order.writes(index, rank) for rank, index in sharers):
+            raise ValueError(f"the arrays of {name_ranks(ranks)} share memory")

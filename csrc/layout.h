@@ -79,7 +79,7 @@ struct Signature {
   Target target;
   u8 by_copy_engines;
   u32 channels;
-  u32 detail;  // A broadcast's root, or a digest of a list's counts and dtypes.
+  u32 detail;  // A broadcast's root, or a digest of all of a list's launches.
 };
 
 struct Header {

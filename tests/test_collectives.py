@@ -32,7 +32,7 @@ def random_case(pipe, count, dtype, odd_rank):
 
 
 def counts_for(pipe):
-    return (0, 1, 130, 4096, 300_001 if pipe.device == "cpu" else 1_200_001)
+    return (0, 1, 130, 4096, (800_000 if pipe.device == "cpu" else 3_600_000) // pipe.size | 1)
 
 
 def broadcast_sizes(pipe, path, dtype):
@@ -89,7 +89,8 @@ def test_other_rank_counts_and_dtypes(job, device, path, collective, ranks, dtyp
 def work_in_place(pipe, path):
     for count in (5, 200_000):
         own = slice(pipe.rank * count, (pipe.rank + 1) * count)
-        whole = Case.random(pipe, count * pipe.size, "int32")
+        layout = {"view": lambda flat: flat[::-2], "length": 2 * count * pipe.size}
+        whole = Case.random(pipe, count * pipe.size, "int32", **(layout if pipe.rank else {}))
         pipe.reduce_scatter(whole.array, whole.array[own], path=path)
         pipe.allgather(whole.array[own], whole.array, path=path)
         pipe.synchronize()
@@ -155,6 +156,8 @@ def refuse_arguments(device):
         (ValueError, "x must have 2 x 3 elements", pipe.reduce_scatter, out, x[:3]),
         (TypeError, "x is float32, but out is int32", pipe.allgather, x, wide.array),
         (TypeError, "not NoneType", pipe.allgather, x, None),
+        (ValueError, "share memory", pipe.allgather, out[::2], out),
+        (ValueError, "share memory", pipe.reduce_scatter, out, out[4 * pipe.rank :][:4][::-1]),
         (ValueError, "share memory", pipe.allgather, out[1:5], out),
         (TypeError, "floating-point", pipe.reduce_scatter, wide.array, wide.array[:4], "avg"),
     ]

@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from support import pinned, reference, wires
 from support.commands import run, write_script
 from support.job import ENVIRONMENT
 from support.paths import OURS, every_path, on_devices, require_torch
-from support.ranks import Case, assign, download, next_seed, upload
+from support.ranks import Case, download, next_seed
 
-from allreduce import LocalPipeline, SetupError, testing
+from allreduce import LocalPipeline, PeerLostError, SetupError, testing
+from allreduce.group.worker import Worker
 from allreduce.local import ends_of
 
 
@@ -144,7 +146,7 @@ def test_wires_and_empty_arrays(local, device):
     pipe.allreduce(arrays_of(cases), wire="q8_0")
     for case in cases:
         assert reference.same_bits(case.result(), wires.reduce("q8_0", case.inputs)).all()
-    arrays = pipe.empty(2_000_001, "int32")
+    arrays = pipe.empty(2_000_001, "int32", like=cases[0].array)
     for rank, array in enumerate(arrays):
         array[...] = rank + 1
     pipe.allreduce(arrays)
@@ -174,6 +176,9 @@ def test_bad_arguments_change_nothing(local, device):
     ]
     if pipe.devices[0] == pipe.devices[1]:
         refused.append((ValueError, "ranks 0-1 share memory", [x, x]))
+        refused.append((ValueError, "share memory", [x[:6].reshape(3, 2)[:, 0], x[2:5]]))
+        with pytest.raises(ValueError, match="share memory"):
+            pipe.broadcast([x[:7], x[1:]])
     for kind, cause, arrays in refused:
         with pytest.raises(kind, match=cause):
             pipe.allreduce(arrays)
@@ -235,6 +240,7 @@ def test_it_needs_no_mpi_and_ctrl_c_ends_a_call(tmp_path):
     script = """
         import os, signal, sys, threading
         sys.modules["mpi4py"] = None
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
         import numpy as np, allreduce
 
         pipe = allreduce.LocalPipeline(["cpu"] * 2)
@@ -246,6 +252,31 @@ def test_it_needs_no_mpi_and_ctrl_c_ends_a_call(tmp_path):
     outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
     assert outcome.returncode != 0
     assert outcome.stderr.rstrip().endswith("KeyboardInterrupt")
+
+
+def test_an_interrupt_between_two_ranks_fails_the_pipeline():
+    submit, arrays = Worker.submit, [np.ones(4), np.ones(4)]
+    effects = iter([False, True])
+
+    def interrupt_the_second(worker, function):
+        if next(effects, False):
+            raise KeyboardInterrupt
+        return submit(worker, function)
+
+    with LocalPipeline(["cpu"] * 2) as pipe:
+        with (
+            mock.patch.object(Worker, "submit", interrupt_the_second),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            pipe.allreduce(arrays)
+        with pytest.raises(PeerLostError, match="KeyboardInterrupt"):
+            pipe.allreduce(arrays)
+
+
+def test_a_forked_child_is_refused(local):
+    pipe = local("cpu", 2)
+    with mock.patch("os.getpid", return_value=1), pytest.raises(RuntimeError, match="forked"):
+        pipe.synchronize()
 
 
 def test_a_fault_that_was_never_raised_fails_the_process(tmp_path):
@@ -270,24 +301,24 @@ def test_a_graph_forks_and_joins(local, device, path, ranks):
     import cupy
 
     pipe = local(device, ranks, path)
-    if len(set(pipe.devices)) > 1:
-        pytest.skip("one stream serves one GPU")
-    one = types.SimpleNamespace(device=0)
-    calls = [
-        [upload(one, np.zeros(count, np.int32)) for _ in pipe.devices] for count in (9, 1 << 20)
-    ]
+    calls = [arrays_of(cases_for(pipe, count, "int32")) for count in (9, 1 << 20)]
     calls[0][0] = None
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
+    present = [array for arrays in calls for array in arrays if array is not None]
+    stream, idle_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    stream.begin_capture()
+    try:
+        with pytest.raises(ValueError, match="only some ranks' streams"):
+            pipe.allreduce(calls[1], stream=[stream] + [idle_stream] * (ranks - 1))
         for arrays in calls * 2:
-            pipe.allreduce(arrays, path=path)
+            pipe.allreduce(arrays, path=path, stream=stream)
+    finally:
         graph = stream.end_capture()
-        for replay in range(1, 20):
-            present = [array for arrays in calls for array in arrays if array is not None]
-            for array in present:
-                assign(array, np.full(array.size, replay, np.int32))
-            graph.launch()
-            pipe.synchronize()
-            sums = {int(value) for array in present for value in np.unique(download(array))}
-            assert sums == {replay * (ranks - 1) ** 2, replay * ranks**2}
+    for replay in range(1, 20):
+        for array in present:
+            with array.device:
+                array.fill(replay)
+                array.device.synchronize()
+        graph.launch(stream)
+        pipe.synchronize()
+        sums = {int(value) for array in present for value in np.unique(download(array))}
+        assert sums == {replay * (ranks - 1) ** 2, replay * ranks**2}

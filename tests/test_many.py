@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import reference
 from support.paths import every_way, on_devices, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe
 
@@ -77,6 +78,8 @@ def refuse_lists(device):
     refused = [
         (TypeError, "must be a list, not ndarray", x, "sum"),
         (TypeError, "must be a list, not NoneType", None, "sum"),
+        (ValueError, "not 'bogus'", [], "bogus"),
+        (ValueError, "arrays 0 and 1 of the list share", [x[::3], x[1::2]], "sum"),
         (TypeError, "not float", [x, 1.0], "sum"),
         (TypeError, "not int32", [x, integers.array], "avg"),
         (ValueError, "arrays 0 and 2 of the list share", [x, integers.array, x], "sum"),
@@ -92,12 +95,12 @@ def test_a_bad_list_is_refused_whole(job, device):
     job(2).run(refuse_lists, device)
 
 
-def disagree(device, lists):
+def disagree(device, lists, keywords=({}, {})):
     with open_pipe(device) as pipe:
         cases = [Case(pipe, [np.ones(count, dtype)] * 2) for count, dtype in lists[pipe.rank]]
 
         def call():
-            pipe.allreduce_many([case.array for case in cases])
+            pipe.allreduce_many([case.array for case in cases], **keywords[pipe.rank])
             pipe.synchronize()
 
         catch(MismatchError, call)
@@ -116,3 +119,9 @@ def disagree(device, lists):
 )
 def test_lists_that_differ(job, device, lists):
     job(2).run(disagree, device, lists)
+
+
+@pytest.mark.parametrize("odd", [{"wire": "bf16"}, {"path": "oneshot"}], ids=str)
+def test_ways_that_differ_only_in_a_later_launch(job, device, odd):
+    arrays = [(4, reference.numpy_dtype("bfloat16")), (400_000, "f4")]
+    job(2).run(disagree, device, [arrays] * 2, [{}, odd])

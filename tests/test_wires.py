@@ -9,7 +9,7 @@ from support.ranks import Case, catch, kept_pipe, next_seed, open_pipe, reduce_n
 from allreduce import MismatchError
 
 FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
-# What docs/numerics.md gives for normal values, and for a ring of three ranks.
+# A little above what docs/numerics.md gives for normal values.
 RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01}
 
 
@@ -64,6 +64,19 @@ def reduce_extremes(pipe, path, wire):
 @pytest.mark.parametrize("wire", ["bf16", "q8_0"])
 def test_inf_and_nan_arrive_and_their_neighbours_survive(job, device, path, wire):
     run_on_path(job(3), reduce_extremes, device, path, wire)
+
+
+def reduce_the_largest_float16(pipe, path):
+    inputs = [np.repeat(np.float16([65504, -65300, 40000]), 32) for _ in range(pipe.size)]
+    inputs[1][:64] = 0
+    case = Case(pipe, inputs)
+    reduce_now(pipe, case.array, wire="q8_0", path=path)
+    return case.result()[::32].tolist()
+
+
+def test_only_a_true_float16_overflow_becomes_inf(job, device):
+    result = run_on_path(job(2), reduce_the_largest_float16, device, "auto")
+    assert result == [65504, -65504, np.inf]
 
 
 def reduce_list_on_wire(pipe, path, wire):

@@ -1,6 +1,5 @@
 """All the ranks of one process: a thread each for what blocks, and one thread for what queues."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -8,7 +7,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from allreduce.core.endpoint import Endpoint
 from allreduce.core.options import Options
@@ -18,7 +17,7 @@ from allreduce.core.submit import MPI_IS_NOT_CAPTURED
 from allreduce.errors import AllreduceError
 from allreduce.group import exiting
 from allreduce.group.threads import ThreadGroup
-from allreduce.group.worker import Worker
+from allreduce.group.worker import Ticket, Worker
 from allreduce.paths.steps import run_together
 
 if TYPE_CHECKING:
@@ -43,7 +42,9 @@ class Crew:
         groups = ThreadGroup.create(len(devices), options.timeout)
         self._workers = [Worker() for _ in devices]
         try:
-            self.ends = _results(self._start(lambda rank: Endpoint(groups[rank], each[rank])))
+            self.ends: list[Endpoint] = _results(
+                self._start(lambda rank: Endpoint(groups[rank], each[rank]))
+            )
         except Exception:
             self._stop_workers()
             raise
@@ -56,6 +57,8 @@ class Crew:
     @contextlib.contextmanager
     def in_turn(self) -> Iterator[None]:
         """Hold the ranks for one call."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked child cannot use a LocalPipeline, whose threads it lacks")
         with self._lock:
             self.ends[0].require_open()
             monitor = self._monitor
@@ -69,15 +72,23 @@ class Crew:
 
     def on_all(self, method: Callable[[Endpoint], Result]) -> list[Result]:
         """Make a call on every rank's own thread, and wait."""
-        futures = self._start(lambda rank: self.ends[rank].call(method, self.ends[rank]))
         try:
-            concurrent.futures.wait(futures)
+            tickets = self._start(lambda rank: self.ends[rank].call(method, self.ends[rank]))
+            _wait_for(tickets)
         except BaseException as error:
-            self.ends[0].parts.fail_with(error)
-            concurrent.futures.wait(futures)
+            self.ends[0].parts.fail_with(error)  # Perhaps only some ranks were given the call.
+            _wait_for(self._start(lambda rank: None))  # They may be writing the caller's arrays.
             raise
         self._monitor.check()
-        return _results(futures)
+        return _results(tickets)
+
+    def home_of(self, stream: int, rank: int) -> int:
+        """Return a rank whose GPU has this stream, which was given for `rank`."""
+        owner = self.ends[rank].parts.own_stream.context_of(stream)
+        for end in self.ends:
+            if end.parts.own_stream.context.handle == owner:
+                return end.rank
+        raise ValueError("the stream is on none of the pipeline's GPUs")
 
     def run(self, shares: Sequence[Share]) -> list[int]:
         """Make a call. Return the streams that it runs on, if it is on GPUs."""
@@ -85,7 +96,12 @@ class Crew:
             self._submit_on_all(shares)
             return []
         paths = shares[0].prepared.paths
-        if "mpi" in paths and any(self._home_of(each).is_capturing(each.stream) for each in shares):
+        capturing = {self._streams_at_home(share).is_capturing(share.stream) for share in shares}
+        if len(capturing) > 1:
+            raise ValueError(
+                "only some ranks' streams are being captured; pass that of the capture as `stream`"
+            )
+        if "mpi" in paths and True in capturing:
             raise ValueError(MPI_IS_NOT_CAPTURED)
         if "nccl" in paths and not self.ends[0].parts.nccl_link.comm:
             self.on_all(lambda end: end.parts.nccl_link.connect())
@@ -124,7 +140,7 @@ class Crew:
         finally:
             self._lock.release()
 
-    def _start(self, function: Callable[[int], Result]) -> list[concurrent.futures.Future[Result]]:
+    def _start(self, function: Callable[[int], object]) -> list[Ticket]:
         return [
             worker.submit(functools.partial(function, rank))
             for rank, worker in enumerate(self._workers)
@@ -141,7 +157,7 @@ class Crew:
 
         self.on_all(submit)
 
-    def _home_of(self, share: Share) -> "SideStreams":
+    def _streams_at_home(self, share: Share) -> "SideStreams":
         return self.ends[share.home].parts.own_stream
 
     @contextlib.contextmanager
@@ -152,7 +168,7 @@ class Crew:
         forked = []
         try:
             for rank, share in zip(ranks, shares, strict=True):
-                (side,) = rank.own_stream.fork(share.stream, self._home_of(share))
+                (side,) = rank.own_stream.fork(share.stream, self._streams_at_home(share))
                 forked.append(share._replace(stream=side))
                 with rank.own_stream.context:
                     rank.streams.enter(side)
@@ -161,7 +177,7 @@ class Crew:
             for rank, share, moved in zip(ranks, shares, forked, strict=False):
                 with rank.own_stream.context:
                     rank.streams.leave(moved.stream)
-                rank.own_stream.join(share.stream, [moved.stream], self._home_of(share))
+                rank.own_stream.join(share.stream, [moved.stream], self._streams_at_home(share))
 
     def _queue(self, shares: Sequence[Share]) -> None:
         contexts = [end.parts.own_stream.context for end in self.ends]
@@ -175,13 +191,18 @@ class Crew:
                 run_together(calls, contexts)
 
 
-def _results(futures: Sequence[concurrent.futures.Future[Result]]) -> list[Result]:
+def _wait_for(tickets: Sequence[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.wait()
+
+
+def _results(tickets: Sequence[Ticket]) -> list[Any]:
     """Wait for all, and raise the error that explains the most."""
-    concurrent.futures.wait(futures)
-    errors = [error for future in futures if (error := future.exception())]
+    _wait_for(tickets)
+    errors = [ticket.error for ticket in tickets if ticket.error]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, AllreduceError))
-    return [future.result() for future in futures]
+    return [ticket.result for ticket in tickets]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """One rank's calls: one at a time, refused or failed as a whole, and closed in the end."""
 
-import concurrent.futures
 import math
 import operator
 import os
@@ -24,7 +23,6 @@ Result = TypeVar("Result")
 
 _MOST_AXES = 64  # NumPy's limit, and CuPy's.
 _BARRIER = make_header("barrier")
-_EMPTY_LIST = make_header("allreduce_many")
 
 
 class Endpoint:
@@ -89,11 +87,13 @@ class Endpoint:
             if members:
                 prepared, addresses, library = self.planner.bind(order, members)
                 current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+            else:
+                order.require_known()
         except Exception as error:
             raise self._refuse(error) from None
         if not members:
             self._catch_up()
-            self.parts.ledger.meet(_EMPTY_LIST)
+            self.parts.ledger.meet(make_header(order.collective, op=order.op))
             return members
         self._submit(prepared, addresses, chosen)
         if chosen != current and prepared.plans:
@@ -124,20 +124,27 @@ class Endpoint:
 
         return CpuHandle(x, parts.run_in_background(run), parts.monitor)
 
-    def describe_empty(self, shape: Any, dtype: Any, like: Any) -> tuple[Any, ...]:
-        """Check the arguments of `empty`. Return its extents, dtype, library and GPU."""
+    def describe_empty(
+        self, shape: Any, dtype: Any, like: Any, on_own_gpu: bool
+    ) -> tuple[Any, ...]:
+        """Check the arguments of `empty`. Return its extents, dtype, library and GPU.
+
+        `on_own_gpu`: `like` on any GPU stands for one on this rank's.
+        """
         extents, name = _extents(shape), arrays.dtype_name(dtype)
         if like is not None:
             library, gpu = arrays.place_of(like)
+            if on_own_gpu and gpu is not None and isinstance(self.device, int):
+                gpu = self.device
             self.planner.require_device(gpu)
             return extents, name, library, gpu
         if isinstance(self.device, int):
             return extents, name, arrays.CUPY, self.device
         return extents, name, arrays.NUMPY, None
 
-    def empty(self, shape: Any, dtype: Any, like: Any) -> Any:
+    def empty(self, shape: Any, dtype: Any, like: Any, on_own_gpu: bool = False) -> Any:
         try:
-            extents, name, library, gpu = self.describe_empty(shape, dtype, like)
+            extents, name, library, gpu = self.describe_empty(shape, dtype, like, on_own_gpu)
         except Exception as error:
             raise self._refuse(error) from None
         count, on_gpu = math.prod(extents), gpu is not None
@@ -220,7 +227,7 @@ class Endpoint:
     def _catch_up(self) -> None:
         """Let the calls in the background end: they come first in this rank's order."""
         if background := self.parts.background:
-            concurrent.futures.wait([background])
+            background.wait()
             self.parts.background = None
             self.parts.monitor.check()
 

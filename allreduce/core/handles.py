@@ -1,11 +1,11 @@
 """What `allreduce_async` returns."""
 
-import concurrent.futures
 from typing import TYPE_CHECKING, Any, Protocol
 
 from allreduce import arrays
 from allreduce.arrays import Library
 from allreduce.group.monitor import Monitor
+from allreduce.group.worker import Ticket
 
 if TYPE_CHECKING:
     from allreduce.devices.side_streams import Event
@@ -25,21 +25,20 @@ class Handle(Protocol):
 
 
 class CpuHandle:
-    def __init__(
-        self, array: Any, future: concurrent.futures.Future[Any] | None, monitor: Monitor
-    ) -> None:
-        """`future` is None for a call that has been made already."""
+    def __init__(self, array: Any, ticket: Ticket | None, monitor: Monitor) -> None:
+        """`ticket` is None for a call that has been made already."""
         self._array = array
-        self._futures = [future] if future else []
+        self._ticket = ticket
         self._monitor = monitor
 
     def done(self) -> bool:
-        is_done = all(future.done() for future in self._futures)
+        is_done = self._ticket is None or self._ticket.is_done
         self._monitor.check()
         return is_done
 
     def wait(self) -> Any:
-        concurrent.futures.wait(self._futures)
+        if self._ticket:
+            self._ticket.wait()
         self._monitor.check()
         return self._array
 

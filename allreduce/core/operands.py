@@ -1,15 +1,14 @@
 """Checks a call's arrays against each other, and cuts the call into tasks."""
 
-import itertools
 import operator
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from allreduce.arrays import FLOATS, ArrayInfo
 from allreduce.core.options import require_choice
+from allreduce.core.overlap import is_segment, overlaps
 from allreduce.devices.parameter import MOST_LISTED_ARRAYS
-from allreduce.paths.select import OPS
+from allreduce.paths.select import OPS, PATHS
 from allreduce.paths.task import WIRES, Task
 
 _WIRE_DTYPES = {"bf16": ("float32", "bfloat16"), "q8_0": ("float32", "float16", "bfloat16")}
@@ -24,6 +23,16 @@ class Order(NamedTuple):
     path: str | None = None
     wire: str | None = None
     root: int = 0
+
+    def require_known(self) -> None:
+        """Check all that does not depend on the arrays."""
+        require_choice("op", self.op, OPS)
+        if self.path is not None:
+            require_choice("path", self.path, PATHS)
+        if self.wire is not None:
+            require_choice("wire", self.wire, WIRES)
+            if self.op not in ("sum", "avg"):
+                raise ValueError(f"a lossy wire takes op 'sum' or 'avg', not '{self.op}'")
 
     def writes(self, index: int, rank: int) -> bool:
         """Whether a rank writes one of the call's arrays, or only reads it."""
@@ -53,7 +62,7 @@ def make_tasks(
     order: Order, arrays: Sequence[ArrayInfo], ranks: int
 ) -> list[tuple[Task, Sequence[int]]]:
     """Return each task, and which of the arrays it takes. All ranks cut a call alike."""
-    require_choice("op", order.op, OPS)
+    order.require_known()
     if len({array.gpu for array in arrays}) > 1:
         raise ValueError("the arrays of one call must be on one device")
     wires = {array.dtype: _wire_for(order, array.dtype) for array in arrays}
@@ -65,49 +74,29 @@ def make_tasks(
         task = Task(order.collective, tuple(arrays), order.op, wires[arrays[0].dtype], order.root)
         return [(task, range(len(arrays)))]
 
-    # Every task carries the whole list's digest, so that the first already catches any difference.
-    digest = zlib.crc32(repr([(array.dtype, array.count) for array in arrays]).encode())
     tasks: list[tuple[Task, Sequence[int]]] = []
     for dtype, wire in wires.items():
         indices = [index for index, array in enumerate(arrays) if array.dtype == dtype]
         for start in range(0, len(indices), MOST_LISTED_ARRAYS):
             batch = indices[start : start + MOST_LISTED_ARRAYS]
             members = tuple(arrays[index] for index in batch)
-            tasks.append((Task(order.collective, members, order.op, wire, digest), batch))
+            tasks.append((Task(order.collective, members, order.op, wire), batch))
     return tasks
 
 
-def find_overlap(arrays: Sequence[ArrayInfo], addresses: Sequence[int]) -> list[int]:
-    """Return the indices of two arrays that surely share memory, or none.
-
-    Strided arrays may interleave, so only their first elements count.
-    """
-    spans = sorted(
-        (address, address + (array.nbytes if array.contiguous else 1), index)
-        for index, (array, address) in enumerate(zip(arrays, addresses, strict=True))
-        if array.count
-    )
-    for (_, end, first), (start, _, second) in itertools.pairwise(spans):
-        if start < end:
-            return sorted((first, second))
-    return []
-
-
-def require_apart_or_in_place(
-    part: ArrayInfo, whole: ArrayInfo, addresses: Sequence[int], rank: int
+def require_apart(
+    order: Order, arrays: Sequence[ArrayInfo], addresses: Sequence[int], rank: int
 ) -> None:
-    offset = addresses[0] - addresses[1]
-    overlaps = part.contiguous and whole.contiguous and -part.nbytes < offset < whole.nbytes
-    if overlaps and part.count and offset != rank * part.nbytes:
-        raise ValueError("x and out share memory, and one is not this rank's part of the other")
+    for first, second in overlaps(arrays, addresses) if len(arrays) > 1 else ():
+        if order.collective == "allreduce_many":
+            raise ValueError(f"arrays {first} and {second} of the list share memory")
+        if not is_segment(arrays[0], arrays[1], addresses, rank):
+            raise ValueError("x and out share memory, and one is not this rank's part of the other")
 
 
 def _wire_for(order: Order, dtype: str) -> str:
     if order.wire is None:
         return "exact"
-    require_choice("wire", order.wire, WIRES)
-    if order.op not in ("sum", "avg"):
-        raise ValueError(f"a lossy wire takes op 'sum' or 'avg', not '{order.op}'")
     if dtype not in _WIRE_DTYPES[order.wire]:
         taken = ", ".join(_WIRE_DTYPES[order.wire])
         raise TypeError(f"wire '{order.wire}' takes arrays of {taken}, not {dtype}")

@@ -31,7 +31,7 @@ class Options:
     check: bool
     max_blocks: int
     copy_engines: bool
-    # What CPU arrays get. A GPU's setting in the environment must not break a program's CPU calls.
+    # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
     cpu_transport: str
 

@@ -1,22 +1,22 @@
 """Turns a call's arguments into a function that makes the call. Later calls only look it up."""
 
 import logging
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from allreduce import arrays
 from allreduce.arrays import ArrayInfo, Form, Library
 from allreduce.core import operands
 from allreduce.core.operands import Order
-from allreduce.core.options import require_choice
 from allreduce.core.rank import Rank
 from allreduce.core.submit import Submit, submitter
 from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
 from allreduce.paths.nccl import NcclPlan
-from allreduce.paths.select import PATHS, Choice, Request, choose_path, nccl_arithmetic
+from allreduce.paths.select import Choice, Request, choose_path, nccl_arithmetic
 from allreduce.paths.solo import CopyPlan
 from allreduce.paths.steps import Plan
 from allreduce.paths.task import Task
@@ -58,12 +58,7 @@ class Planner:
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None and len(set(libraries)) > 1:
                 raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
-            if order.collective == "allreduce_many":
-                if pair := operands.find_overlap(prepared.arrays, addresses):
-                    raise ValueError(f"arrays {pair[0]} and {pair[1]} of the list share memory")
-            elif len(addresses) == 2:
-                part, whole = prepared.arrays
-                operands.require_apart_or_in_place(part, whole, addresses, rank)
+            operands.require_apart(order, prepared.arrays, addresses, rank)
             prepared.checked_addresses = addresses
         return prepared, addresses, libraries[0]
 
@@ -107,12 +102,15 @@ class Planner:
             else arrays.describe(form, order.writes(index, group.rank))
             for index, form in enumerate(forms)
         ]
+        tasks = operands.make_tasks(order, described, group.size)
+        requests = [self._request(task, order.path) for task, _ in tasks]
+        choices = list(map(self._choose, requests))
+        digest = _digest(described, requests, choices)
         plans, paths = [], set()
-        for task, indices in operands.make_tasks(order, described, group.size):
-            request = self._request(task, order.path)
-            choice = self._choose(request)
+        for (task, indices), request, choice in zip(tasks, requests, choices, strict=True):
             logger.debug("rank %d: %s: %s", group.rank, request, choice)
-            if plan := self._plan(task, request, choice):
+            marked = replace(task, detail=digest) if task.is_list else task
+            if plan := self._plan(marked, request, choice):
                 plans.append((plan, indices))
                 paths.add(choice.path)
         gpu = described[0].gpu
@@ -123,7 +121,6 @@ class Planner:
         options = self._rank.options
         if path is None:
             path = options.path if task.on_gpu else options.cpu_path
-        require_choice("path", path, PATHS)
         self.require_device(task.arrays[0].gpu)
         return Request(
             count=sum(task.counts),
@@ -156,6 +153,22 @@ class Planner:
         if choice.path == "nccl":
             return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
         return MpiPlan(task, rank.group, device, rank.mpi_buffers, rank.finish_stream)
+
+
+def _digest(
+    described: Sequence[ArrayInfo], requests: Sequence[Request], choices: Sequence[Choice]
+) -> int:
+    """Every launch of a list carries this, so that the first catches a difference in any."""
+    ways = [
+        (
+            request.wire,
+            choice.path,
+            choice.copy_engines,
+            choice.path == "nccl" and nccl_arithmetic(request),
+        )
+        for request, choice in zip(requests, choices, strict=True)
+    ]
+    return zlib.crc32(repr(([(array.dtype, array.count) for array in described], ways)).encode())
 
 
 def _in_turn(submits: Sequence[tuple[Submit, Sequence[int]]]) -> Submit:

@@ -5,8 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from allreduce.arrays import Buffer
 from allreduce.core.options import Options
@@ -24,7 +23,7 @@ from allreduce.group.monitor import Monitor
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.group.watchdog import Watchdog
-from allreduce.group.worker import Worker
+from allreduce.group.worker import Ticket, Worker
 from allreduce.paths.copy_engines import CopyEngines
 from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
@@ -71,7 +70,7 @@ class Rank:
             else SharedLedger(self.monitor, self.check)
         )
         self._worker: Worker | None = None
-        self.background: Future[Any] | None = None  # The last call given to the worker.
+        self.background: Ticket | None = None  # The last call given to the worker.
         self.transports = Transports(group, self.cpu)
         self._streams: StreamOrder | None = None
         self._nccl: NcclLink | None = None
@@ -113,7 +112,7 @@ class Rank:
         """For the calls that do not run on the caller's."""
         return self._side_streams(1)
 
-    def run_in_background(self, call: Callable[[], None]) -> Future[Any]:
+    def run_in_background(self, call: Callable[[], None]) -> Ticket:
         self._worker = self._worker or Worker()
         self.background = self._worker.submit(call)
         return self.background
@@ -133,7 +132,7 @@ class Rank:
         """Wait for queued calls to end, or for a fault. Each of them has its own deadline."""
         is_idle, background = self._idleness(), self.background
         return becomes_true(
-            lambda: self.monitor.fault() or ((not background or background.done()) and is_idle()),
+            lambda: self.monitor.fault() or ((not background or background.is_done) and is_idle()),
             seconds,
         )
 
@@ -245,7 +244,10 @@ class Rank:
         needs_gpu = path == "nccl" or transport in GPU_TRANSPORTS
         if needs_gpu and self.gpu is None:
             named = "path 'nccl'" if path == "nccl" else f"transport '{transport}'"
-            raise SetupError(f"{named} needs a GPU, and this pipeline is on the CPU")
+            is_given = (path, transport) == (self.options.cpu_path, self.options.cpu_transport)
+            variable = "ALLREDUCE_PATH" if path == "nccl" else "ALLREDUCE_TRANSPORT"
+            source = "" if is_given else f", from {variable},"
+            raise SetupError(f"{named}{source} needs a GPU, and this pipeline is on the CPU")
         on_gpu = needs_gpu or (transport == "auto" and not self.topology.ranks_without_gpu)
         choice = choose_path(Request(0, "float32", on_gpu, "sum", path, transport), self.topology)
         device = self.gpu.name if self.gpu else "the CPU"

@@ -43,6 +43,11 @@ class SideStreams:
         with self.context:
             return bool(checked(cu.cuStreamIsCapturing(stream)))
 
+    def context_of(self, stream: int) -> int:
+        """A default stream is that of our own context."""
+        with self.context.aside():
+            return int(checked(cu.cuStreamGetCtx(stream)))
+
     def fork(self, stream: int, home: Self | None = None) -> Sequence[int]:
         """Return the side streams, ordered after all that `stream` holds."""
         home = home or self

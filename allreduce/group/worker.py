@@ -1,31 +1,56 @@
-"""A thread that makes calls in order."""
+"""A thread that makes calls in order.
+
+It is no executor: Python waits for those at exit, before a stuck call could be aborted, and Ctrl-C
+in a wait for their futures can leave a lock held for ever.
+"""
 
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 _NAME = "allreduce-worker"
+_NAP_SECONDS = 0.05
 
 
 def is_on_worker() -> bool:
     return threading.current_thread().name == _NAME
 
 
-class Worker:
-    """Not an executor, which Python waits for at exit, before a stuck call could be aborted."""
+class Ticket:
+    """The outcome of a call on a worker."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._jobs = queue.SimpleQueue()
+        self.is_done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._bell = threading.Lock()
+        self._bell.acquire()
+
+    def wait(self) -> None:
+        # The bell wakes one waiter, who never gives it back. Any others find out by themselves.
+        while not self.is_done:
+            self._bell.acquire(timeout=_NAP_SECONDS)
+
+    def fulfil(self, function: Callable[[], Any]) -> None:
+        try:
+            self.result = function()
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        self._bell.release()
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Ticket, Callable[[], Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=_NAME, daemon=True)
         self._thread.start()
 
-    def submit(self, function: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._jobs.put((function, future))
-        return future
+    def submit(self, function: Callable[[], Any]) -> Ticket:
+        ticket = Ticket()
+        self._jobs.put((ticket, function))
+        return ticket
 
     def stop(self) -> None:
         """Finish the calls, and end the thread."""
@@ -34,9 +59,5 @@ class Worker:
 
     def _run(self) -> None:
         while job := self._jobs.get():
-            function, future = job
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-            del job, function, future  # Or the last call's arrays would live on.
+            Ticket.fulfil(*job)
+            del job  # Or the last call's arrays would live on.

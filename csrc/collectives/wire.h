@@ -156,7 +156,12 @@ struct Format<kDType, Wire::q8_0> {
   }
 
   static INLINE Bits from_float(float value) {
-    if constexpr (kDType == DType::float16) return narrow_float16(value);
+    if constexpr (kDType == DType::float16) {
+      // F16's largest values have a bound of 65536, which must not pass for an overflow.
+      const u32 bits = q8::magnitude(value);
+      const bool is_largest = bits > q8::magnitude(65504.0f) && bits < q8::magnitude(65600.0f);
+      return narrow_float16(is_largest ? (value > 0 ? 65504.0f : -65504.0f) : value);
+    }
     if constexpr (kDType == DType::bfloat16) return round_to_bfloat16(bit_cast<u32>(value));
     return bit_cast<u32>(value);
   }
