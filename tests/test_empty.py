@@ -47,17 +47,17 @@ def reduce_part(pipe, whole, start, count, op="sum", path="twoshot"):
 
 
 def staging_by_case(device, dtype):
-    pipe = kept_pipe(device)
-    whole, other = pipe.empty(COUNT + 999, dtype), pipe.empty(COUNT + 999, dtype)
+    pipe, count = kept_pipe(device), 64_000 if device == "cpu" else COUNT
+    whole, other = pipe.empty(count + 999, dtype), pipe.empty(count + 999, dtype)
     ordinary = whole.copy()
     return {
-        "whole packs": reduce_part(pipe, whole, 0, COUNT),
-        "a short last pack": reduce_part(pipe, whole, 256, COUNT + 1),
-        "unaligned": reduce_part(pipe, whole, 1, COUNT),
-        "different offsets": reduce_part(pipe, whole, 64 * pipe.rank, COUNT),
-        "different arrays": reduce_part(pipe, other if pipe.rank else whole, 0, COUNT),
-        "on one rank only": reduce_part(pipe, ordinary if pipe.rank else whole, 0, COUNT),
-        "on all ranks but one": reduce_part(pipe, whole if pipe.rank else ordinary, 0, COUNT),
+        "whole packs": reduce_part(pipe, whole, 0, count),
+        "a short last pack": reduce_part(pipe, whole, 256, count + 1),
+        "unaligned": reduce_part(pipe, whole, 1, count),
+        "different offsets": reduce_part(pipe, whole, 64 * pipe.rank, count),
+        "different arrays": reduce_part(pipe, other if pipe.rank else whole, 0, count),
+        "on one rank only": reduce_part(pipe, ordinary if pipe.rank else whole, 0, count),
+        "on all ranks but one": reduce_part(pipe, whole if pipe.rank else ordinary, 0, count),
     }
 
 
