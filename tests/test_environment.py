@@ -60,7 +60,7 @@ def test_arguments_win(monkeypatch):
 
 def test_a_gpu_setting_needs_a_gpu_and_leaves_cpu_arrays_alone(monkeypatch):
     monkeypatch.setenv("ALLREDUCE_TRANSPORT", "pinned")
-    with pytest.raises(SetupError, match="transport 'pinned', from ALLREDUCE_TRANSPORT, needs"):
+    with pytest.raises(SetupError, match=r"transport 'pinned' needs a GPU.*ALLREDUCE_TRANSPORT"):
         LocalPipeline(["cpu"] * 2)
     assert make_options().cpu_transport == "auto"
     assert make_options(transport="pinned").cpu_transport == "pinned"

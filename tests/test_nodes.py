@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import test_collectives
@@ -15,6 +16,7 @@ from allreduce.pipeline import parts_of
 
 def become_hosts(hosts, folder):
     """Before this process first uses NCCL, which reads these once."""
+    mock.patch("allreduce.core.placement.node_name", return_value=hosts[world().rank]).start()
     os.environ["NCCL_HOSTID"] = hosts[world().rank]
     os.environ["NCCL_DEBUG"] = "INFO"
     os.environ["NCCL_DEBUG_FILE"] = str(Path(folder, f"{world().rank}.log"))

@@ -14,7 +14,6 @@ import numpy as np
 from allreduce.arrays import DTYPES
 from allreduce.bench.team import Team
 from allreduce.paths.task import round_up
-from allreduce.pipeline import Pipeline
 
 _PERIOD = 65_521  # A prime, so that no tile can stand in for another.
 _LARGEST_EXACT_BFLOAT16 = 256
@@ -22,10 +21,6 @@ _REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max":
 _ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
 _Q8_ERROR = 1.02 / 254
-
-
-def array_module(pipe: Pipeline) -> Any:
-    return np if pipe.device == "cpu" else _cupy()
 
 
 def room_for(nbytes: int, arrays: int) -> int:

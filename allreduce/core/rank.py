@@ -246,8 +246,8 @@ class Rank:
             named = "path 'nccl'" if path == "nccl" else f"transport '{transport}'"
             is_given = (path, transport) == (self.options.cpu_path, self.options.cpu_transport)
             variable = "ALLREDUCE_PATH" if path == "nccl" else "ALLREDUCE_TRANSPORT"
-            source = "" if is_given else f", from {variable},"
-            raise SetupError(f"{named}{source} needs a GPU, and this pipeline is on the CPU")
+            source = "" if is_given else f" ({variable} asks for it)"
+            raise SetupError(f"{named} needs a GPU, and this pipeline is on the CPU{source}")
         on_gpu = needs_gpu or (transport == "auto" and not self.topology.ranks_without_gpu)
         choice = choose_path(Request(0, "float32", on_gpu, "sum", path, transport), self.topology)
         device = self.gpu.name if self.gpu else "the CPU"

@@ -75,11 +75,7 @@ class Topology:
 
 
 def node_name() -> str:
-    """Name this node. Processes share one only if they can see each other's `/proc` entries.
-
-    Those that NCCL is told to treat as on different hosts are so for us too.
-    """
+    """Name this node. Processes share one only if they can see each other's `/proc` entries."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     identity = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
-    identity += os.environ.get("NCCL_HOSTID", "")
     return f"{socket.gethostname()}/{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
