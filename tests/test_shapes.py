@@ -6,7 +6,6 @@ from support import reference
 from support.paths import every_path, on_devices, require_torch, run_on_path
 from support.ranks import Case, download, reduce_now, upload, workspace_of
 
-from allreduce.bench.data import array_module
 from allreduce.devices.base import KernelSpec
 from allreduce.paths import mpi, nccl_link, select
 
@@ -119,7 +118,8 @@ def test_odd_numpy_arrays_on_either_pipeline(job, device, path):
 
 def reduce_more_than_int32_counts(pipe, path):
     count = 2**31 + 3
-    array = array_module(pipe).full(count + 1, pipe.rank + 1, np.float16)
+    library = np if pipe.device == "cpu" else pytest.importorskip("cupy")
+    array = library.full(count + 1, pipe.rank + 1, np.float16)
     array[-4:] = upload(pipe, np.array([10, 20, 30, 77], np.float16))
     reduce_now(pipe, array[:count], path=path)
     assert int((array[: count - 3].view(np.uint16) != np.float16(3).view(np.uint16)).sum()) == 0
