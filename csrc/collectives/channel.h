@@ -118,15 +118,11 @@ class Channel {
   template <class Poll>
   INLINE void wait_and_agree(Poll poll) {
     bool same = true;
-    HeaderWords own;
-    if (!has_compared_) {
-      for_header_words([&](int turn, int, int word) { own[turn] = fetched(header_word(word)); });
-    }
     wait([&] {
       HeaderWords words;
       if (!has_compared_) load_headers(words);
       u32 missing = poll();
-      if (!has_compared_) missing |= compare_headers(words, own, same);
+      if (!has_compared_) missing |= compare_headers(words, same);
       return same ? missing : 0;  // A rank that disagrees may never send what `poll` awaits.
     });
     if (has_compared_) return;
@@ -251,12 +247,12 @@ class Channel {
   }
 
   // Returns the ranks whose words have not come, and clears `same` if one that has differs.
-  INLINE u32 compare_headers(const HeaderWords& words, const HeaderWords& own, bool& same) const {
+  INLINE u32 compare_headers(const HeaderWords& words, bool& same) const {
     u32 missing = 0;
     for_header_words([&](int turn, int peer, int word) {
       const bool has_come = has_stamp(words[turn], header_stamp_);
       missing |= u32(!has_come) << peer;
-      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == u32(own[turn]);
+      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == header_word(word);
     });
     return missing;
   }

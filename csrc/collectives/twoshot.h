@@ -37,11 +37,7 @@ INLINE void twoshot_staged(Channel& channel) {
           mailbox.reply(index, result);
           tile.store(place(channel.rank, index), result);
         });
-    // With the headers compared, a flagged delivery is just a barrier. The compiler schedules the
-    // two differently: with 8 ranks, this is 5% quicker for 16-bit floats and 3% slower for F32.
-    constexpr bool kIsBarrier =
-        !Mailbox<Unit>::kIsStamped && Reduction::kIsExact && Reduction::kWidth == 2;
-    if (!(kIsBarrier ? mailbox.channel.barrier() : mailbox.deliver())) return;
+    if (!mailbox.deliver()) return;
 
     transfer<Units, Mailbox<Unit>::unroll(kPeerCapacity)>(
         call.slice_units, [&](u32 index, Units& units) { mailbox.receive_replies(index, units); },

@@ -112,12 +112,6 @@ INLINE void write(void* address, const Value& value) {
   *static_cast<Value*>(address) = value;
 }
 
-// Reads part of the kernel's parameter now. The compiler would else put that off to each use.
-INLINE u32 fetched(u32 value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // Callers' arrays pass through once, so they are first to leave L2, and the slots stay in it.
 INLINE Pack load_streaming(const void* address) {
   Pack pack;
