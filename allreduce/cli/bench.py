@@ -93,14 +93,7 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
             make_tasks(Order("allreduce", op, wire=flags.wire), [array], 1)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
-    # Zeros for a wire: q8_0 encodes inf on a slow path, which real data does not take.
-    method = Method(
-        flags.iters,
-        flags.warmup_iters,
-        flags.cudagraph,
-        flags.wire,
-        flags.many,
-    )
+    method = Method(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
     return Sweep(list(cases), method, flags.check, flags.empty)
 
 

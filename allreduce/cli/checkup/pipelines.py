@@ -17,7 +17,7 @@ from allreduce.errors import SetupError, list_by_rank, name_ranks
 from allreduce.group.topology import Topology
 from allreduce.paths.select import COPY_ENGINE_BYTES, GPU_TRANSPORTS, OUR_PATHS, transport_obstacle
 
-# Each has its own kernels, and on the pinned transport the larger takes the copy engines.
+# Each has its own kernels, and the larger takes the copy engines where they are asked for.
 _GPU_SIZES = (4100, COPY_ENGINE_BYTES + 4)
 _CPU_SIZES = (260, (1 << 20) + 4)
 _AUTO = {"path": "auto", "transport": "auto", "reproducible": False}
