@@ -10,12 +10,16 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype
-    for dtype in map(np.dtype, ("f4", "f2", ml_dtypes.bfloat16, "f8", "i4", "i8", "u1"))
+ITEMSIZES = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "float64": 8,
+    "int32": 4,
+    "int64": 8,
+    "uint8": 1,
 }
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 
@@ -39,7 +43,7 @@ class ArrayInfo:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return ITEMSIZES[self.dtype]
 
     @property
     def nbytes(self) -> int:
@@ -115,7 +119,7 @@ class _NumPy:
         raise TypeError("NumPy has no streams")
 
     def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
-        return np.ndarray(shape, DTYPES[dtype], np.asarray(buffer).data)
+        return np.ndarray(shape, numpy_dtype(dtype), np.asarray(buffer).data)
 
 
 class _CuPy:
@@ -136,7 +140,7 @@ class _CuPy:
     def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
         cupy = sys.modules["cupy"]
         memory = cupy.cuda.UnownedMemory(buffer.address, buffer.nbytes, buffer, buffer.gpu)
-        return cupy.ndarray(shape, DTYPES[dtype], cupy.cuda.MemoryPointer(memory, 0))
+        return cupy.ndarray(shape, numpy_dtype(dtype), cupy.cuda.MemoryPointer(memory, 0))
 
 
 class _PyTorch:
@@ -169,7 +173,7 @@ class _PyTorch:
             raw = torch.from_numpy(np.asarray(buffer))
         else:
             raw = torch.as_tensor(buffer, device=torch.device("cuda", buffer.gpu))
-        nbytes = math.prod(shape) * DTYPES[dtype].itemsize
+        nbytes = math.prod(shape) * ITEMSIZES[dtype]
         return raw[:nbytes].view(getattr(torch, dtype)).view(shape).detach()
 
 
@@ -209,17 +213,30 @@ def place_of(array: Any) -> tuple[Library, int | None]:
     return library, library.gpu_index(array.data.device_id if library is CUPY else array.device)
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # Only now, since it takes over a second to load.
+
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(name)
+
+
+def float_limits(dtype: np.dtype[Any]) -> Any:
+    return (sys.modules["ml_dtypes"] if dtype.name == "bfloat16" else np).finfo(dtype)
+
+
 def dtype_name(dtype: Any) -> str:
-    """Return the key in `DTYPES` of a NumPy or PyTorch dtype, or of what NumPy takes for one."""
-    if type(dtype).__module__ == "torch":
+    """Return the key in `ITEMSIZES` of a NumPy or PyTorch dtype, or of what NumPy takes for one."""
+    if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and dtype in ITEMSIZES):
         name = str(dtype).removeprefix("torch.")
     else:
         dtype = np.dtype(dtype)
         name = dtype.name
         if not dtype.isnative:
             raise TypeError(f"the byte order of {dtype.str} is not native; convert it with astype")
-    if name not in DTYPES:
-        raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    if name not in ITEMSIZES:
+        raise TypeError(f"dtype {name} is not supported; use one of {', '.join(ITEMSIZES)}")
     return name
 
 
@@ -227,7 +244,7 @@ def describe(form: Form, writes: bool = True) -> ArrayInfo:
     """Check that an array of this form can be read, and if need be written, and describe it."""
     library, device, dtype, shape, strides, misalignment = form
     name, gpu = dtype_name(dtype), library.gpu_index(device)
-    itemsize, count = DTYPES[name].itemsize, math.prod(shape)
+    itemsize, count = ITEMSIZES[name], math.prod(shape)
     if gpu is not None and not library.strides_count_elements:
         offsets = [stride for extent, stride in zip(shape, strides, strict=True) if extent > 1]
         if any(offset % itemsize for offset in (misalignment, *offsets)):

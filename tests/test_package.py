@@ -27,7 +27,7 @@ LAYERS = [
 
 
 def test_importing_loads_no_heavy_library(tmp_path):
-    heavy = {"cupy", "cuda", "mpi4py", "torch", "pytest"}
+    heavy = {"cupy", "cuda", "ml_dtypes", "mpi4py", "torch", "pytest"}
     code = f"import sys, allreduce.testing; print({heavy} & set(sys.modules))"
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
 

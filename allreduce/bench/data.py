@@ -8,10 +8,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from allreduce.arrays import DTYPES
+from allreduce.arrays import float_limits, numpy_dtype
 from allreduce.bench.team import Team
 from allreduce.paths.task import round_up
 
@@ -35,7 +34,7 @@ class Data:
         """`memory` is an array of bytes for each of the team's ranks."""
         self._team = team
         self._module = _cupy() if team.on_gpu else np
-        self._dtype = DTYPES[dtype]
+        self._dtype = numpy_dtype(dtype)
         self._bits = np.dtype(f"u{self._dtype.itemsize}")
         self._count = nbytes // self._dtype.itemsize
         self._bound = max(1, _LARGEST_EXACT_BFLOAT16 // team.size)
@@ -87,19 +86,19 @@ class Data:
         if op == "avg":
             wide = np.float64 if self._dtype == np.float64 else np.float32
             result = result.astype(wide) / wide(ranks)
-        return result.astype(DTYPES["bfloat16"]) if wire == "bf16" else result
+        return result.astype(numpy_dtype("bfloat16")) if wire == "bf16" else result
 
     def _q8_tolerance(self, op: str, path: str) -> float:
         """The inputs together, and the result, are each rounded once; a ring's partial sums too."""
         ranks = self._team.size
         largest = self._bound * (1 if op == "avg" else ranks)
         roundings = 2 + (ranks / 2 if path == "ring" else 0)
-        return largest * (roundings * _Q8_ERROR + float(ml_dtypes.finfo(self._dtype).eps) / 2)
+        return largest * (roundings * _Q8_ERROR + float(float_limits(self._dtype).eps) / 2)
 
     def _count_far(self, bits: Any, result: Any, tolerance: float) -> int:
         far = 0
         for part, expected in self._parts(bits, result.astype(np.float32)):
-            if self._dtype == DTYPES["bfloat16"]:  # CuPy's kernels need not know the type.
+            if self._dtype.name == "bfloat16":  # CuPy's kernels need not know the type.
                 values = (part.astype(np.uint32) << np.uint32(16)).view(np.float32)
             else:
                 values = part.view(self._dtype)

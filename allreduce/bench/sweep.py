@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from allreduce.arrays import DTYPES
+from allreduce.arrays import ITEMSIZES
 from allreduce.bench.data import room_for
 from allreduce.bench.peers import Peer
 from allreduce.bench.results import Row
@@ -70,7 +70,7 @@ def _measure(trial: Trial, checks: int, peer: Peer | None) -> Row:
     algbw, ranks, choice = trial.nbytes / times[0] / 1e3, trial.team.size, trial.explain()
     return Row(
         size=trial.size,
-        count=trial.size // DTYPES[trial.dtype].itemsize,
+        count=trial.size // ITEMSIZES[trial.dtype],
         dtype=trial.dtype,
         op=trial.op,
         path=choice.path,

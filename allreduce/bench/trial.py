@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from allreduce.arrays import DTYPES
+from allreduce.arrays import float_limits, numpy_dtype
 from allreduce.bench.data import Data
 from allreduce.bench.team import Team
 from allreduce.bench.timers import Call, Clock, GpuClock, Timer, suitable_iterations
@@ -46,7 +45,7 @@ class Trial:
         self.iterations = method.iterations or suitable_iterations(self.nbytes)
         # A list's way is that of one array as large as its first launch.
         launched = self.size * min(method.many or 1, MOST_LISTED_ARRAYS)
-        self._model = memory[0][:launched].view(DTYPES[self.dtype])
+        self._model = memory[0][:launched].view(numpy_dtype(self.dtype))
 
     def explain(self, path: str | None = None) -> Choice:
         return self.team.pipe.explain(self._model, self.op, wire=self.method.wire, path=path)
@@ -102,7 +101,7 @@ class Trial:
         calls = self.iterations * (self.method.graph_launches + 1) + 1
         bits = 8 + calls * math.log2(self.team.size)
         is_growing = self.method.wire == "q8_0" and self.op == "sum"
-        return is_growing and bits >= ml_dtypes.finfo(DTYPES[self.dtype]).maxexp
+        return is_growing and bits >= float_limits(numpy_dtype(self.dtype)).maxexp
 
     def _fill(self, seed: int | None) -> None:
         self.clock.synchronize()

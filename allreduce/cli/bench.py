@@ -13,7 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from allreduce.arrays import DTYPES, FLOATS, NUMPY, describe
+from allreduce.arrays import FLOATS, ITEMSIZES, NUMPY, describe, numpy_dtype
 from allreduce.bench import tables
 from allreduce.bench.peers import GPU_PEERS, PEERS, open_peer
 from allreduce.bench.results import Results
@@ -79,7 +79,7 @@ def execute(flags: argparse.Namespace) -> int:
 def _read_sweep(flags: argparse.Namespace) -> Sweep:
     sizes = list(types.read_sizes(flags))
     cases = dict.fromkeys(
-        (dtype, op, size - size % DTYPES[dtype].itemsize)
+        (dtype, op, size - size % ITEMSIZES[dtype])
         for dtype in flags.datatype
         for op in flags.op
         for size in sizes
@@ -89,7 +89,7 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
         raise UsageError("-o avg needs a floating-point type")
     try:
         for dtype, op, _ in cases:
-            array = describe(NUMPY.inspect(np.empty(0, DTYPES[dtype]))[1])
+            array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
             make_tasks(Order("allreduce", op, wire=flags.wire), [array], 1)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None

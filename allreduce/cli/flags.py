@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
-from allreduce.arrays import DTYPES
+from allreduce.arrays import ITEMSIZES
 from allreduce.paths.select import OPS
 
 _DTYPE_ALIASES = {
@@ -52,7 +52,7 @@ def size(text: str) -> int:
 
 
 def dtypes(text: str) -> list[str]:
-    names = {alias: name for name in DTYPES for alias in (name, *_DTYPE_ALIASES[name])}
+    names = {alias: name for name in ITEMSIZES for alias in (name, *_DTYPE_ALIASES[name])}
     return _choices(text, names, "type")
 
 

@@ -150,7 +150,7 @@ class Endpoint:
         count, on_gpu = math.prod(extents), gpu is not None
         self._meet(make_header("empty", count=count, dtype=name, on_gpu=on_gpu))
         try:
-            buffer = self.parts.allocate(max(count, 1) * arrays.DTYPES[name].itemsize, on_gpu)
+            buffer = self.parts.allocate(max(count, 1) * arrays.ITEMSIZES[name], on_gpu)
         except SetupError as error:
             raise RefusalError(error) from None  # On every rank, so they are still in step.
         return library.wrap(buffer, extents, name)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import DTYPES, FLOATS, ArrayInfo
+from allreduce.arrays import FLOATS, ITEMSIZES, ArrayInfo
 from allreduce.devices.base import Device
 from allreduce.paths.select import OPS
 
 _CELL_BYTES = 8
-_CELLS = [(dtype, op) for dtype in DTYPES for op in OPS]
+_CELLS = [(dtype, op) for dtype in ITEMSIZES for op in OPS]
 
 
 class Identities:
@@ -32,4 +32,6 @@ def _identity(dtype: str, op: str) -> Any:
         value = {"min": np.inf, "max": -np.inf}.get(op, -0.0)
     else:
         value = {"min": np.iinfo(dtype).max, "max": np.iinfo(dtype).min}.get(op, 0)
-    return np.array(value, DTYPES[dtype])
+    if dtype == "bfloat16":  # The upper half of a float32.
+        return np.array(np.float32(value).view(np.uint32) >> 16, np.uint16)
+    return np.array(value, dtype)

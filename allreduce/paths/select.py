@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from allreduce.arrays import DTYPES, FLOATS
+from allreduce.arrays import FLOATS, ITEMSIZES
 from allreduce.devices.layout import GPU_PACK_BYTES, MAX_RANKS
 from allreduce.errors import SetupError, name_ranks
 from allreduce.group.topology import Topology
@@ -105,7 +105,7 @@ def nccl_arithmetic(request: Request) -> str:
     # NCCL's min and max drop NaN.
     if request.reproducible or request.op in ("min", "max") or request.wire != "exact":
         return "ordered"
-    if DTYPES[request.dtype].itemsize > 2 or (request.path == "nccl" and request.op == "sum"):
+    if ITEMSIZES[request.dtype] > 2 or (request.path == "nccl" and request.op == "sum"):
         return "native"
     return "widened" if request.is_allreduce else "ordered"
 
@@ -141,7 +141,7 @@ def _fall_back(request: Request, topology: Topology, obstacle: str) -> Choice:
 def _choose_way(
     request: Request, topology: Topology, transport: str, tuning: Tuning
 ) -> tuple[Way, str]:
-    ranking = ranking_for(tuning, transport, DTYPES[request.dtype].itemsize, request.nbytes)
+    ranking = ranking_for(tuning, transport, ITEMSIZES[request.dtype], request.nbytes)
     tuned = next((way for way in ranking if _is_allowed(way, request, topology)), None)
     if request.path != "auto":
         path, reason = request.path, "it was asked for"

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.arrays import DTYPES, ArrayInfo
+from allreduce.arrays import ITEMSIZES, ArrayInfo
 from allreduce.devices import layout
 from allreduce.devices.base import KernelSpec
 from allreduce.devices.parameter import Parameter
@@ -34,7 +34,7 @@ class Coding:
         if wire == "q8_0":
             lines = layout.Q8_ELEMENTS // 8 + 1
             return cls(layout.Q8_ELEMENTS, layout.Q8_BYTES, lines * _LINE_BYTES, layout.WARP_SIZE)
-        itemsize = DTYPES["bfloat16" if wire == "bf16" else dtype].itemsize
+        itemsize = ITEMSIZES["bfloat16" if wire == "bf16" else dtype]
         return cls(
             pack_bytes // itemsize, pack_bytes, 2 * pack_bytes, _STAGED_ALIGNMENT // pack_bytes
         )

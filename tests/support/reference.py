@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -14,7 +13,11 @@ def ops_for(dtype):
 
 
 def numpy_dtype(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name == "bfloat16":
+        import ml_dtypes  # Only now, since it would add over a second to every job's start.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def random_inputs(seed, ranks, shape, dtype):
@@ -60,6 +63,8 @@ def assert_reduced(result, inputs, op="sum", path="auto"):
         with np.errstate(invalid="ignore"):
             magnitude = sum(np.abs(each.astype(np.float64)) for each in inputs)
             error = np.abs(result.astype(np.float64) - expected.astype(np.float64))
+        import ml_dtypes
+
         limits = ml_dtypes.finfo(result.dtype)
         bound = len(inputs) * float(limits.eps) * magnitude + float(limits.smallest_subnormal)
         right |= np.isfinite(magnitude) & (error <= bound)
