@@ -40,11 +40,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(runs)}"
 
 
+def ranks_by_text(texts: Mapping[int, str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        found.setdefault(text, []).append(rank)
+    return found
+
+
 def list_by_rank(texts: Mapping[int, str]) -> str:
-    """Return one indented line for each distinct text, headed by the ranks that have it."""
-    heads = {
-        text: name_ranks(rank for rank in texts if texts[rank] == text) + ":"
-        for text in texts.values()
-    }
-    width = max(map(len, heads.values()))
-    return "\n".join(f"  {head:{width}} {text}" for text, head in heads.items())
+    """Return each distinct text, indented, and headed by the ranks that have it."""
+    heads = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_text(texts).items()}
+    width = max(map(len, heads.values()), default=0)
+    return "\n".join(
+        f"  {'' if number else head:{width}} {line}"
+        for text, head in heads.items()
+        for number, line in enumerate(text.split("\n"))
+    )

@@ -11,6 +11,7 @@ from allreduce.core.identities import Identities
 from allreduce.core.operands import Order, checked_root, listed
 from allreduce.core.options import DEFAULT, make_options
 from allreduce.core.overlap import overlaps
+from allreduce.core.stats import Stats, stats_of
 from allreduce.errors import list_by_rank, name_ranks
 from allreduce.group import exiting
 from allreduce.paths.select import Choice
@@ -161,6 +162,10 @@ class LocalPipeline:
         end = next((end for end in self._crew.ends if end.device == gpu), self._crew.ends[0])
         return end.planner.explain(Order("allreduce", op, path, wire), x)
 
+    def stats(self) -> list[Stats]:
+        """Return each rank's, as `Pipeline.stats` does."""
+        return [stats_of(end.parts) for end in ends_of(self)]
+
     def close(self) -> None:
         """Finish queued calls, and free everything. Raises a fault that has not been raised yet."""
         try:
@@ -210,7 +215,7 @@ class LocalPipeline:
             ]
             sides = self._crew.run(shares)
             for rank, arrays in present.items():
-                if streams[rank] is not None:
+                if streams[rank] is not None and model.prepared.plans:
                     self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
 
     def _bind(self, end: Endpoint, order: Order, arrays: Sequence[Any], stream: Any) -> Share:

@@ -10,6 +10,7 @@ from allreduce.core.operands import Order
 from allreduce.core.options import DEFAULT, make_options
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
+from allreduce.core.stats import Stats, stats_of
 from allreduce.group import exiting
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.world import find_communicator
@@ -153,6 +154,13 @@ class Pipeline:
     ) -> Choice:
         """Return the `path` and `transport` that an allreduce of `x` takes, and the `reason`."""
         return planner_of(self).explain(Order("allreduce", op, path, wire), x)
+
+    def stats(self) -> Stats:
+        """Return this rank's `calls` and `bytes` so far, and its `wait_seconds` for each rank.
+
+        Not collective. It waits for no call, so another thread may ask while one is stuck.
+        """
+        return stats_of(parts_of(self))
 
     def close(self) -> None:
         """Finish queued calls, wait for the other ranks, and free everything.

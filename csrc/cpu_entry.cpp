@@ -114,7 +114,7 @@ bool interrupted() {
 
 #pragma GCC visibility push(default)
 
-// Null for the kernels that only the nccl path uses.
+// Null for the staging kernels that only the nccl path uses.
 extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
   switch (kernel) {
     case Kernel::oneshot_stamped:
@@ -141,6 +141,8 @@ extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
       return meet;
     case Kernel::probe:
       return probe;
+    case Kernel::mark:
+      return mark;
     default:
       return nullptr;
   }

@@ -21,6 +21,7 @@ constexpr int kHeaderWords = 8;
 constexpr int kEpochBits = 30;
 constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
+constexpr int kOwnerDied = 1073741824;  // What Linux writes into a lifeline: FUTEX_OWNER_DIED.
 
 // Those that move arrays come first.
 enum class Collective : u8 {
@@ -40,13 +41,19 @@ enum class Op : u8 { sum, avg, min, max };
 enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
 enum class Wire : u8 { exact, bf16, q8_0 };
 enum class Target : u8 { cpu, gpu };
-enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, aborted };
+enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, spoilt, aborted };
+
+// What a rank's notes tell: the pipeline's fault, why the rank left, and why it refused a call.
+enum class Topic : u8 { verdict, departure, refusal };
 
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
 // The parts of a call that the copy engines carry, for its `meet` kernels.
 enum class Phase : u8 { opening, transfer, closing };
+
+// Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
+enum class Mark : u8 { enter, vote, count_votes, leave };
 
 enum class Kernel : u8 {
   oneshot_stamped,
@@ -109,39 +116,54 @@ struct Flag {
   u64 padding[7];
 };
 
+// For `Pipeline.stats`. The device keeps it, so that graph replays count too.
+struct Tally {
+  u64 calls;
+  u64 bytes;
+  u64 waited_ns[kMaxRanks];  // For each peer to come to a call.
+};
+
 // What a rank keeps to itself about a channel. It lies on its device, where atomics work.
 struct ChannelState {
   u64 counter;  // Steps made, times 4; plus 2 after an odd number of calls; plus 1 during a call.
-  u64 calls;
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
   u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
-  u64 padding[12];
+  Tally tally;  // Channel 0's is whole, since it takes part in every call.
+  u64 padding[11];
 };
 
-// The start of each channel's part of a workspace. Its stamped and its flagged slots follow.
+// The start of each channel's part of a workspace. Its stamped and its flagged slots follow, so
+// its size is a multiple of the 512 bytes that a warp moves at once.
 struct ChannelHead {
   ChannelState state;  // Unless the workspace is host memory.
   u64 probes[kMaxRanks];
   u64 headers[2][kMaxRanks][kHeaderWords];
   Flag flags[kMaxRanks];
-  u64 padding[32];  // To a multiple of the 512 bytes that a warp moves at once.
+  u64 echoes[kMaxRanks];  // What `probe` read back from each rank.
 };
 
 // Why a kernel gave up.
 struct Report {
   Fault fault;
   u32 missing;
-  u64 call;
+  u64 number;       // As in `Call`.
+  u64 kernel_call;  // The channel's own count, which includes graph replays.
   Signature signatures[kMaxRanks];
+};
+
+struct Note {
+  u32 length;
+  u8 text[kNoteBytes];
 };
 
 // One rank's part of the node's control block, which lies in shared host memory.
 struct Status {
   u32 departed;
-  u32 note_bytes;
-  u64 nccl_entered;     // The GPU's clock when the running NCCL call began, or 0.
-  Report reports[2];    // By Target.
-  u8 note[kNoteBytes];  // A fault that the host found, as JSON.
+  u32 lifeline;       // Becomes kOwnerDied the moment that the process dies.
+  u64 nccl_entered;   // The GPU's clock when the running NCCL call began, or 0.
+  u64 nccl_number;    // That call's, as in `Call`.
+  Report reports[2];  // By Target.
+  Note notes[3];      // By Topic.
 };
 
 struct LogEntry {
@@ -172,7 +194,7 @@ struct Call {
   u32* abort;
   Status* statuses;
   u64 timeout_ns;
-  u64 token;  // What `probe` writes; the Phase of `meet`; whether `mark` enters NCCL.
+  u64 token;  // What `probe` writes; the Phase of `meet`; the Mark of `mark`.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
   u8* buffer;
@@ -183,6 +205,9 @@ struct Call {
   u32 hop;  // For `accumulate`: how many ranks have added to the sum.
 
   u32 array_count;
+
+  u64 number;  // In the rank's log, or 0 in a graph.
+  u64 bytes;   // For the tally.
 };
 
 // A GPU kernel, ready to launch.

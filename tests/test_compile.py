@@ -42,7 +42,7 @@ def spread_over_kernels(variants):
     turns = zip(
         variants,
         itertools.cycle(kernels.COLLECTIVES),
-        itertools.cycle(["dense", "strided", "dense"]),
+        itertools.cycle(["dense", "strided", "ragged"]),
         itertools.cycle([2, 3, 4, 8, 3, 2, 16]),
         strict=False,
     )

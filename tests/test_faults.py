@@ -4,108 +4,260 @@ A fault here spoils its job, so most tests start their own, and without MPS, whi
 can upset.
 """
 
-import gc
+import contextlib
+import ctypes
 import os
 import signal
-import threading
 import time
-from pathlib import Path
+from unittest import mock
 
 import pytest
-from support.job import DIED, Job
-from support.paths import NO_NCCL, on_devices
-from support.ranks import Case, can_run, catch, open_pipe, reduce_now, world
+from support.faults import (
+    NOTICE_SECONDS,
+    SHORT_TIMEOUT,
+    keep_calling,
+    shorten_timeout,
+    signal_self_later,
+    warm_pipe,
+)
+from support.job import DEADLINE, DIED, Job
+from support.paths import OURS, every_way, on_devices, skip_without_nccl
+from support.ranks import Case, catch, kept_pipe, open_pipe, world
 
-import allreduce
 from allreduce import PeerLostError, PeerTimeoutError, SetupError
+from allreduce.core import rank as rank_module
+from allreduce.group.monitor import Monitor
+from allreduce.paths.nccl_link import NcclLink
+from allreduce.testing.pool import JobPool
 
 
 def be_late(device, path):
     with open_pipe(device, timeout=10) as pipe:
-        case = Case.random(pipe, 100_000)
+        case = Case.random(pipe, 1 << 18)
         time.sleep(pipe.rank == 1)
         return case.reduce(path=path)
 
 
-@on_devices("auto", "mpi")
+@on_devices("auto", "ring", "nccl", "mpi")
 def test_a_late_rank_is_waited_for(job, device, path):
+    skip_without_nccl(job(3), path)
     assert len(set(job(3).run(be_late, device, path))) == 1
 
 
-def never_call(device):
-    results = []
-    for path in ("oneshot", "twoshot", "ring", "mpi", "barrier"):
-        with open_pipe(device) as warm:  # So that no kernel compiles against the short deadline.
-            Case.random(warm, 1 << 20).reduce(path=path.replace("barrier", "auto"))
-        pipe = open_pipe(device, timeout=1)
-        case = Case.random(pipe, 1 << 20)
-        world().Barrier()
-        if pipe.rank != 1:
-            call = pipe.barrier if path == "barrier" else lambda: case.reduce(path=path)  # noqa: B023
-            error, seconds = catch(PeerTimeoutError, call)
-            results.append((error.ranks, seconds))
-        world().Barrier()
-        if pipe.rank == 1:
-            catch(PeerTimeoutError, pipe.allreduce, case.array)
-        pipe.close()
+CALLS = {
+    "allreduce": lambda pipe, x: pipe.allreduce(x),
+    "many": lambda pipe, x: pipe.allreduce_many([x[:5], x[5:]]),
+    "async": lambda pipe, x: pipe.allreduce_async(x).wait(),
+    "broadcast": lambda pipe, x: pipe.broadcast(x),
+    "allgather": lambda pipe, x: pipe.allgather(x[pipe.rank :][:1], x[:3]),
+    "reduce_scatter": lambda pipe, x: pipe.reduce_scatter(x[:3], x[pipe.rank :][:1]),
+    "barrier": lambda pipe, x: pipe.barrier(),
+    "empty": lambda pipe, x: pipe.empty(8, "float32"),
+    "close": lambda pipe, x: pipe.close(),
+}
+
+
+def never_call(device, path, call="allreduce", **options):
+    pipe = open_pipe(device, path=path, **options)
+    case, outcome = Case.random(pipe, 1 << 18), None
+    if call != "close":
+        CALLS[call](pipe, Case.random(pipe, 1 << 18).array)
+    shorten_timeout(pipe)
+    if pipe.rank != 1:
+        error, seconds = catch(
+            PeerTimeoutError, lambda: (CALLS[call](pipe, case.array), pipe.synchronize())
+        )
+        outcome = error.ranks, seconds
+    world().Barrier()
+    if pipe.rank == 1:
+        assert catch(PeerTimeoutError, pipe.allreduce, case.array)[0].ranks == [1]
+    pipe.close()
+    if options.get("check", True):
         case.assert_untouched()
-    return results
+    return outcome
 
 
-def test_a_rank_that_never_calls_is_named_at_the_deadline(device):
+def assert_named_at_the_deadline(outcomes, culprit):
+    ranks, seconds = zip(*outcomes[:culprit], *outcomes[culprit + 1 :], strict=True)
+    assert ranks == ([culprit],) * len(ranks)
+    assert 0.9 * SHORT_TIMEOUT < max(seconds) < SHORT_TIMEOUT + 3
+
+
+@pytest.fixture(scope="module")
+def spoilt_pool():
+    """For timeouts, after which a job works on but must be aborted in the end."""
+    with contextlib.closing(JobPool(Job)) as pool:
+        yield pool
+
+
+@pytest.fixture
+def spoilt_job(spoilt_pool):
+    return spoilt_pool.get(3, deadline=DEADLINE, mps=False)
+
+
+@every_way
+def test_a_rank_that_never_calls_is_named_at_the_deadline(spoilt_job, device, path):
+    skip_without_nccl(spoilt_job, path)
+    assert_named_at_the_deadline(spoilt_job.run(never_call, device, path), 1)
+
+
+@pytest.mark.parametrize("call", list(CALLS)[1:])
+def test_every_call_has_a_deadline(spoilt_job, device, call):
+    assert_named_at_the_deadline(spoilt_job.run(never_call, device, "auto", call), 1)
+
+
+@on_devices("nccl", "mpi")
+def test_unchecked_calls_have_a_deadline(device, path):
     with Job(3) as job:
-        results = job.run(never_call, device)
-    for ranks, seconds in results[0] + results[2]:
-        assert ranks == [1]
-        assert 0.7 < seconds < 5
+        skip_without_nccl(job, path)
+        assert_named_at_the_deadline(job.run(never_call, device, path, check=False), 1)
 
 
-def never_join():
+def be_stopped(device, path):
+    pipe, array = warm_pipe(device, path, 1 << 22)
+    pids = world().allgather(os.getpid())
+    shorten_timeout(pipe)
+    if pipe.rank == 1:
+        signal_self_later(signal.SIGSTOP, 0.1)
+    error, seconds = catch(PeerTimeoutError, keep_calling, pipe, array)
+    if pipe.rank == 0:
+        assert "stopped by a signal" in str(error)
+        time.sleep(0.2)
+        os.kill(pids[1], signal.SIGCONT)
+    pipe.close()
+    return error.ranks, seconds
+
+
+@every_way
+def test_a_rank_that_is_stopped_in_mid_call_is_named(spoilt_job, device, path):
+    """Those that wait for it hold up others in turn, but are not at fault."""
+    with Job(3) if path in ("nccl", "mpi") else contextlib.nullcontext(spoilt_job) as job:
+        skip_without_nccl(job, path)
+        outcomes = job.run(be_stopped, device, path)
+    assert_named_at_the_deadline(outcomes, 1)
+    assert outcomes[1][0] == [1], "once it goes on, it must tell the same story"
+
+
+def never_join(device):
     if world().rank == 1:
         return None
-    error, seconds = catch(SetupError, allreduce.Pipeline, device="cpu", timeout=0.5)
-    return error.ranks, seconds < 3
+    error, seconds = catch(SetupError, open_pipe, device, timeout=SHORT_TIMEOUT)
+    return error.ranks, seconds
 
 
-def test_a_rank_that_never_joins():
-    with Job(2) as job:
-        assert job.run(never_join)[0] == ([1], True)
+def test_a_rank_that_never_joins_is_named(device):
+    with Job(3) as job:
+        assert_named_at_the_deadline(job.run(never_join, device), 1)
         job.is_healthy = False
 
 
-def die(device, path, during_call):
-    pipe = open_pipe(device, timeout=100)
-    if not can_run(pipe, path):
-        return NO_NCCL
-    case = Case.random(pipe, 1 << 20)
-    case.reduce(path=path)
-    pipe.barrier()
-    if pipe.rank == 2:
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
-        time.sleep(0 if during_call else 100)
+def die_now(*arguments):
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    def keep_calling():
-        while True:
-            reduce_now(pipe, case.array, "max", path=path)
 
-    error, seconds = catch(PeerLostError, keep_calling)
+def break_off_set_up(device, how):
+    kept_pipe(device)  # So that starting CUDA is not timed.
+    fault = {"side_effect": {"dies": die_now, "is interrupted": KeyboardInterrupt}[how]}
+    if world().rank == 2:
+        with mock.patch.object(rank_module, "place", **fault):
+            catch(KeyboardInterrupt, open_pipe, device)
+        return None
+    error, seconds = catch(SetupError, open_pipe, device)
+    return error.ranks, seconds < NOTICE_SECONDS
+
+
+@pytest.mark.parametrize("how", ["dies", "is interrupted"])
+def test_a_rank_that_breaks_off_set_up_is_named_at_once(device, how):
+    with Job(3) as job:
+        assert job.run(break_off_set_up, device, how, may_die=[2])[:2] == [([2], True)] * 2
+        job.is_healthy = False
+
+
+def outlive_rank_two(pipe, work):
+    """Return whom the error names, and how long it took, and closing after it."""
+    error, seconds = catch(PeerLostError, work)
     start = time.monotonic()
     pipe.close()
     return error.ranks, seconds, time.monotonic() - start
 
 
-@on_devices("auto", "ring", "nccl", "mpi")
-def test_a_killed_rank_is_named_whatever_the_timeout(device, path):
-    during_call = path in ("ring", "nccl")
-    with Job(3) as job:
-        *survivors, killed = job.run(die, device, path, during_call, may_die=[2])
-    if killed == NO_NCCL:
-        pytest.skip(NO_NCCL)
+def assert_noticed(outcomes, allowance=0.0):
+    *survivors, killed = outcomes
     assert killed == DIED
     for ranks, seconds, closing_seconds in survivors:
         assert ranks == [2]
-        assert seconds < 4
+        assert seconds < NOTICE_SECONDS + allowance
         assert closing_seconds < 4
+
+
+def die(device, path, moment):
+    pipe, array = warm_pipe(device, path, 1 << 20, timeout=100)
+    if pipe.rank == 2:
+        signal_self_later(signal.SIGKILL, 0.05)
+        time.sleep(100 * (moment == "before"))
+    return outlive_rank_two(pipe, lambda: keep_calling(pipe, array))
+
+
+def check_a_kill(device, path, moment):
+    with Job(3) as job:
+        skip_without_nccl(job, path)
+        assert_noticed(job.run(die, device, path, moment, may_die=[2]))
+
+
+@on_devices(*OURS, "nccl", "mpi")
+def test_a_rank_killed_during_a_call_is_named_whatever_the_timeout(device, path):
+    check_a_kill(device, path, "during")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu-mapped", "gpu-engines"])
+def test_a_rank_killed_on_the_pinned_transport(device):
+    check_a_kill(device, "auto", "during")
+
+
+@on_devices("auto", "nccl", "mpi")
+def test_a_rank_killed_before_a_call_is_named_whatever_the_timeout(device, path):
+    check_a_kill(device, path, "before")
+
+
+def die_while_the_hosts_are_stuck(device):
+    pipe, array = warm_pipe(device, "auto", 1000, timeout=30)
+    if pipe.rank == 2:
+        die_now()
+
+    def call():
+        pipe.allreduce(array)
+        if device == "gpu":  # As an extension's launch does when the stream is full.
+            ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
+        pipe.synchronize()
+
+    return outlive_rank_two(pipe, call)
+
+
+def put_the_watchdog_to_sleep():
+    mock.patch.object(Monitor, "look_for_deaths").start()
+
+
+def test_kernels_notice_a_death_without_their_hosts(device):
+    with Job(3) as job:
+        job.run(put_the_watchdog_to_sleep)
+        assert_noticed(job.run(die_while_the_hosts_are_stuck, device, may_die=[2]))
+
+
+def die_in_nccl_set_up(step):
+    pipe = open_pipe("gpu")
+    array = Case.random(pipe, 1000).array
+    if pipe.rank == 2:
+        mock.patch.object(NcclLink, step, die_now).start()
+    return outlive_rank_two(pipe, lambda: pipe.allreduce(array, path="nccl"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", ["_open", "use"], ids=["init", "first call"])
+def test_a_rank_killed_while_nccl_connects(step):
+    with Job(3) as job:
+        skip_without_nccl(job, "nccl")
+        assert_noticed(job.run(die_in_nccl_set_up, step, may_die=[2]), allowance=15)
 
 
 def raise_on_one_rank(device, path, check=True):
@@ -121,8 +273,9 @@ def raise_on_one_rank(device, path, check=True):
     return str(error), error.ranks, seconds < 5
 
 
-@on_devices("auto", "mpi")
+@on_devices("auto", "ring", "nccl", "mpi")
 def test_peers_learn_why_a_rank_left(job, device, path):
+    skip_without_nccl(job(3), path)
     first, _, last = job(3).run(raise_on_one_rank, device, path)
     for message, ranks, is_prompt in (first, last):
         assert "raised KeyError: 'weights'" in message
@@ -140,7 +293,7 @@ def interrupt_a_wait(device, path):
     case = Case.random(pipe, 1000)
     case.reduce(path=path)
     if pipe.rank == 0:
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        signal_self_later(signal.SIGINT, 0.3)
         _, seconds = catch(KeyboardInterrupt, case.reduce, path=path)
         assert seconds < 3
     world().Barrier()
@@ -149,46 +302,24 @@ def interrupt_a_wait(device, path):
     return error.ranks
 
 
-@on_devices("auto", "mpi")
+@on_devices("auto", "nccl", "mpi")
 def test_ctrl_c_ends_a_wait(job, device, path):
+    skip_without_nccl(job(2), path)
     assert job(2).run(interrupt_a_wait, device, path) == [[0], [0]]
 
 
-def open_and_close(device):
-    with open_pipe(device) as pipe:
-        array = pipe.empty(1000, "float32")
-        pipe.allreduce(array)
-        pipe.allreduce(array, path="mpi")
+def call_in_a_forked_child():
+    pipe = kept_pipe("cpu")
+    case = Case.random(pipe, 8)
+    if not (child := os.fork()):
+        try:
+            pipe.allreduce(case.array)
+        except RuntimeError as error:
+            os._exit(7 if "forked child" in str(error) else 1)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), case.reduce()
 
 
-def resources_after(cycle, device, cycles):
-    def resources():
-        world().Barrier()
-        mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
-        descriptors = len(list(Path("/proc/self/fd").iterdir()))
-        return mappings, descriptors, threading.active_count(), used_gpu_mebibytes(device)
-
-    cycle(device)
-    gc.collect()  # What earlier tests left; the cycles must not need it.
-    before = resources()
-    for _ in range(cycles):
-        cycle(device)
-    return before, resources()
-
-
-def used_gpu_mebibytes(device):
-    if device == "cpu":
-        return 0
-    import cupy
-
-    free, total = cupy.cuda.Device().mem_info
-    world().Barrier()
-    return (total - free) >> 20
-
-
-def test_closing_leaves_nothing_behind(job, device):
-    for before, after in job(2).run(
-        resources_after, open_and_close, device, 200 if device == "cpu" else 40
-    ):
-        assert after[:3] == before[:3]
-        assert after[3] < before[3] + 32  # One workspace is more.
+def test_a_forked_child_cannot_call_in_its_parents_place(job):
+    ((code, _),) = set(job(2).run(call_in_a_forked_child))
+    assert code == 7

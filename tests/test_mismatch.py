@@ -6,11 +6,14 @@ import time
 import numpy as np
 import pytest
 from support import reference
+from support.faults import NOTICE_SECONDS
 from support.job import Job
-from support.paths import NO_NCCL, on_devices
+from support.paths import NO_NCCL, every_way, on_devices, skip_without_nccl
 from support.ranks import Case, can_run, catch, kept_pipe, open_pipe, reduce_now, world
 
 from allreduce import MismatchError
+from allreduce.core.operands import Order
+from allreduce.pipeline import planner_of
 
 
 def own_case(pipe, count=8, dtype="float32", library="default"):
@@ -27,6 +30,11 @@ def disagree(device, path, usual, odd):
     cases = [
         own_case(pipe, **{key: call[key] for key in call.keys() - {"op", "path"}}) for call in calls
     ]
+
+    for call, case in zip(calls, cases, strict=True):  # Compiling kernels is not to be timed.
+        order = Order("allreduce", call.get("op", "sum"), call.get("path"))
+        planner_of(pipe).bind(order, [case.array])
+    world().Barrier()
 
     def make_calls():
         for call, case in zip(calls, cases, strict=True):
@@ -55,10 +63,10 @@ def check_disagreement(job, device, path, usual, odd, words):
         assert words[0] in lines[1]
         assert words[1] in lines[2]
         assert ranks == [2]
-        assert seconds < 10  # Far from the deadline of 60, with room for a kernel to compile.
+        assert seconds < NOTICE_SECONDS
 
 
-@on_devices("auto", "oneshot", "ring", "nccl", "mpi")
+@every_way
 @pytest.mark.parametrize(
     ("usual", "odd", "words"),
     [
@@ -82,7 +90,7 @@ def test_two_ranks_whose_data_never_comes(job, device, path, counts):
     calls = ([{"count": count}] for count in counts)
     for _, ranks, seconds in job(2).run(disagree, device, path, *calls):
         assert ranks == [0, 1]
-        assert seconds < 10
+        assert seconds < NOTICE_SECONDS
 
 
 @on_devices("twoshot", "ring", "nccl", "mpi")
@@ -97,8 +105,8 @@ def test_different_devices(job):
     check_disagreement(job, "gpu", "auto", [{}], [{"library": "numpy"}], words)
 
 
-def stray(device, action):
-    pipe = open_pipe(device)
+def stray(device, action, path="auto"):
+    pipe = open_pipe(device, path=path)
     case = own_case(pipe)
 
     def skip_a_call():
@@ -127,7 +135,6 @@ def stray(device, action):
 @pytest.mark.parametrize(
     ("action", "word"),
     [
-        ("skip", "refused"),
         ("dawdle", "refused"),
         ("barrier", "barrier"),
         ("empty", "empty float32[8]"),
@@ -140,6 +147,15 @@ def test_one_rank_does_something_else(job, device, action, word):
         assert word in message.splitlines()[2]
         assert ranks == [1]
     assert results[0][2] < 2
+
+
+@every_way
+def test_a_rank_that_skips_a_refused_call_is_not_summed_a_step_ahead(job, device, path):
+    skip_without_nccl(job(3), path)
+    for message, ranks, _ in job(3).run(stray, device, "skip", path):
+        assert "refused" in message.splitlines()[2]
+        assert "TypeError: expected a NumPy, CuPy or PyTorch array, not str" in message
+        assert ranks == [1]
 
 
 def disagree_unchecked(device):

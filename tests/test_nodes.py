@@ -9,8 +9,10 @@ import test_collectives
 import test_many
 import test_wires
 from support.job import Job
-from support.ranks import Case, kept_pipe, world
+from support.ranks import Case, catch, kept_pipe, open_pipe, world
 
+from allreduce import PeerLostError
+from allreduce.paths.nccl_marks import Marks
 from allreduce.pipeline import parts_of
 
 
@@ -69,3 +71,24 @@ def make_every_call(device):
 def test_every_collective(cluster):
     job, device, _ = cluster
     assert len(set(job.run(make_every_call, device))) == 1
+
+
+def withhold_a_vote():
+    """As a rank does whose NCCL call was aborted, and which may have passed garbage on."""
+    pipe = open_pipe("gpu")
+    case = Case.random(pipe, 1000)
+    case.reduce(path="nccl")
+    marks = parts_of(pipe).nccl_link.marks
+    if pipe.rank == 1:
+        marks.describe = lambda *call: Marks.describe(marks, bytes(len(call[0])), *call[1:])
+    error, _ = catch(PeerLostError, case.reduce, path="nccl")
+    pipe.close()
+    return str(error)
+
+
+def test_a_result_that_a_rank_does_not_vouch_for_is_an_error(cluster):
+    job, device, _ = cluster
+    if device == "cpu":
+        pytest.skip("MPI passes nothing on when a rank fails")
+    for message in job.run(withhold_a_vote):
+        assert "the result of call 2 cannot be trusted" in message

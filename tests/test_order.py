@@ -4,11 +4,12 @@ import ctypes
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import reference
-from support.paths import OURS
+from support.paths import OURS, every_path, every_way, run_on_path
 from support.ranks import (
     Case,
     assign,
@@ -111,13 +112,12 @@ def test_mixed_calls_with_random_delays(job, device, ranks):
     job(ranks).run(make_mixed_calls, device, 24 // ranks)
 
 
-def call_from_threads(device):
-    pipe = kept_pipe(device)
+def call_from_threads(pipe, path):
     arrays = [upload(pipe, np.ones(5000, np.int64)) for _ in range(40)]
 
     def work(own):
         for array in own:
-            pipe.allreduce(array)
+            pipe.allreduce(array, path=path)
 
     threads = [threading.Thread(target=work, args=(arrays[start::2],)) for start in range(2)]
     for thread in threads:
@@ -128,8 +128,31 @@ def call_from_threads(device):
     return {int(value) for array in arrays for value in np.unique(download(array))}
 
 
-def test_calls_from_two_threads_take_turns(job, device):
-    assert job(3).run(call_from_threads, device) == [{3}] * 3
+@every_way
+def test_calls_from_two_threads_take_turns(job, device, path):
+    assert run_on_path(job(3), call_from_threads, device, path) == {3}
+
+
+def drive_two_pipelines_at_once(first, path):
+    with open_pipe("cpu" if first.device == "cpu" else "gpu") as second:
+        runs = [[Case.random(pipe, 3000) for _ in range(20)] for pipe in (first, second)]
+        for run in runs:  # Loading a kernel waits for the GPU, and so for the other pipeline.
+            run.pop().reduce(path=path)
+
+        def work(run):
+            for case in run:
+                case.pipe.allreduce(case.array, path=path)
+                time.sleep(random.random() / 1000)
+                case.pipe.synchronize()
+
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(work, runs))
+    return [case.check(path=path) for run in runs for case in run]
+
+
+@every_path
+def test_two_pipelines_at_once_from_two_threads(job, device, path):
+    run_on_path(job(2), drive_two_pipelines_at_once, device, path)
 
 
 def use_split_communicators(device):

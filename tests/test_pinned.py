@@ -6,16 +6,14 @@ import random
 import numpy as np
 import pytest
 import test_contract
-import test_faults
 import test_mismatch
 import test_order
 import test_values
 from support import reference
-from support.job import DIED, Job
 from support.paths import OURS, on_pinned, run_on_path
 from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, workspace_of, world
 
-from allreduce import AllreduceError, PeerTimeoutError, SetupError
+from allreduce import AllreduceError, SetupError
 from allreduce.core.operands import Order
 from allreduce.devices import numa
 from allreduce.pipeline import planner_of
@@ -98,53 +96,6 @@ def call_amid_the_copies(device):
 def test_a_call_between_anothers_meetings_is_an_error(job, device):
     for message in job(2).run(call_amid_the_copies, device):
         assert "two calls ran at once" in message
-
-
-def never_call(device):
-    Case.random(
-        kept_pipe(device), 1 << 20
-    ).reduce()  # So that nothing compiles against the deadline.
-    pipe = open_pipe(device, timeout=1)
-    case = Case.random(pipe, 1 << 20)
-    outcome = catch(PeerTimeoutError, case.reduce) if pipe.rank == 0 else None
-    world().Barrier()
-    catch(PeerTimeoutError, pipe.synchronize)
-    pipe.close()
-    case.assert_untouched()
-    return outcome and (outcome[0].ranks, outcome[1] < 5)
-
-
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu-engines",
-        *(pytest.param(f"gpu-{way}", marks=pytest.mark.gpu) for way in ("mapped", "engines")),
-    ],
-)
-def test_a_deadline(device):
-    with Job(2) as job:
-        assert job.run(never_call, device)[0] == ([1], True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["gpu-mapped", "gpu-engines"])
-def test_a_killed_rank(device):
-    with Job(3) as job:
-        *survivors, killed = job.run(test_faults.die, device, "auto", True, may_die=[2])
-    assert killed == DIED
-    for ranks, seconds, closing_seconds in survivors:
-        assert (ranks, seconds < 4, closing_seconds < 4) == ([2], True, True)
-
-
-@pytest.mark.gpu
-def test_closing_leaves_nothing_behind(job):
-    def cycle(device):
-        with open_pipe(device) as pipe:
-            Case.random(pipe, 100_000).reduce()
-
-    for before, after in job(2).run(test_faults.resources_after, cycle, "gpu-engines", 10):
-        assert after[:3] == before[:3]
-        assert after[3] < before[3] + 32
 
 
 def name_the_transport_on_one_rank():

@@ -19,27 +19,11 @@ from support.ranks import (
     upload,
     world,
 )
+from support.streams import capture, new_stream
 
 from allreduce import AllreduceError, MismatchError, PeerTimeoutError
 
 pytestmark = pytest.mark.gpu
-
-
-def new_stream():
-    import cupy
-
-    cupy.cuda.Device().synchronize()  # It will not wait for uploads on the default stream.
-    return cupy.cuda.Stream(non_blocking=True)
-
-
-def capture(stream, work):
-    with stream:
-        stream.begin_capture()
-        try:
-            work()
-        finally:
-            graph = stream.end_capture()
-    return graph
 
 
 def replay_graph(pipe, path, counts):

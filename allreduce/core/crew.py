@@ -16,6 +16,7 @@ from allreduce.core.rank import HURRY_SECONDS
 from allreduce.core.submit import MPI_IS_NOT_CAPTURED
 from allreduce.errors import AllreduceError
 from allreduce.group import exiting
+from allreduce.group.ledger import Turn
 from allreduce.group.threads import ThreadGroup
 from allreduce.group.worker import Ticket, Worker
 from allreduce.paths.steps import run_together
@@ -95,6 +96,10 @@ class Crew:
         if shares[0].prepared.gpu is None:
             self._submit_on_all(shares)
             return []
+        if len(shares) == 1:  # It waits for nobody, and so needs no stream of its own.
+            (share,), (end,) = shares, self.ends
+            end.call(share.prepared.submit, share.addresses, share.stream)
+            return [share.stream]
         paths = shares[0].prepared.paths
         capturing = {self._streams_at_home(share).is_capturing(share.stream) for share in shares}
         if len(capturing) > 1:
@@ -103,13 +108,15 @@ class Crew:
             )
         if "mpi" in paths and True in capturing:
             raise ValueError(MPI_IS_NOT_CAPTURED)
-        if "nccl" in paths and not self.ends[0].parts.nccl_link.comm:
+        if "nccl" in paths and not self.ends[0].parts.nccl_link.is_connected:
             self.on_all(lambda end: end.parts.nccl_link.connect())
         with self._forked(shares) as forked:
             if "mpi" in paths:
                 self._submit_on_all(forked)
             else:
-                self.ends[0].call(self._queue, forked)
+                first = self.ends[0]
+                queue = first.parts.tracer.traced(shares[0].prepared.label, self._queue)
+                first.call(queue, forked, True in capturing)
         return [share.stream for share in forked]
 
     def close(self) -> None:
@@ -179,15 +186,16 @@ class Crew:
                     rank.streams.leave(moved.stream)
                 rank.own_stream.join(share.stream, [moved.stream], self._streams_at_home(share))
 
-    def _queue(self, shares: Sequence[Share]) -> None:
+    def _queue(self, shares: Sequence[Share], is_capturing: bool) -> None:
         contexts = [end.parts.own_stream.context for end in self.ends]
         with _collector_paused():
             for plans in zip(*(share.prepared.plans for share in shares), strict=True):
-                alike = len({plan.header for plan, _ in plans}) == 1
-                calls = [
-                    plan.steps([share.addresses[index] for index in indices], share.stream, alike)
-                    for (plan, indices), share in zip(plans, shares, strict=True)
-                ]
+                is_alike = len({plan.header for plan, _ in plans}) == 1
+                calls = []
+                for end, share, (plan, indices) in zip(self.ends, shares, plans, strict=True):
+                    turn = Turn(0 if is_capturing else end.parts.ledger.log(plan.header), is_alike)
+                    addresses = [share.addresses[index] for index in indices]
+                    calls.append(plan.steps(addresses, share.stream, turn))
                 run_together(calls, contexts)
 
 

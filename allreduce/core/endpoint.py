@@ -1,9 +1,11 @@
 """One rank's calls: one at a time, refused or failed as a whole, and closed in the end."""
 
+import contextlib
 import math
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -43,6 +45,7 @@ class Endpoint:
         self._abort_word = self.parts.monitor.control.abort_word
         self._lock = threading.RLock()
         self._in_call = False
+        _endpoints.add(self)
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
         """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
@@ -73,6 +76,8 @@ class Endpoint:
             address, form = library.inspect(x)
             prepared = self.planner.prepare(order, (form,))
             current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+            if stream is not None:
+                self._require_own(chosen)
         except Exception as error:
             raise self._refuse(error) from None
         self._submit(prepared, (address,), chosen)
@@ -87,6 +92,7 @@ class Endpoint:
             if members:
                 prepared, addresses, library = self.planner.bind(order, members)
                 current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+                self._require_own(chosen)
             else:
                 order.require_known()
         except Exception as error:
@@ -105,6 +111,7 @@ class Endpoint:
         try:
             prepared, addresses, library = self.planner.bind(order, (x,))
             _, chosen = arrays.streams_for(library, prepared.gpu, stream)
+            self._require_own(chosen)
         except Exception as error:
             raise self._refuse(error) from None
         if prepared.gpu is not None:
@@ -153,15 +160,17 @@ class Endpoint:
             buffer = self.parts.allocate(max(count, 1) * arrays.ITEMSIZES[name], on_gpu)
         except SetupError as error:
             raise RefusalError(error) from None  # On every rank, so they are still in step.
-        return library.wrap(buffer, extents, name)
+        # PyTorch may select the array's GPU, and a context undoes that.
+        with self.parts.gpu.context if self.parts.gpu else contextlib.nullcontext():
+            return library.wrap(buffer, extents, name)
 
     def synchronize(self) -> None:
         self._catch_up()
-        self.parts.drain()
+        self.parts.tracer.traced("synchronize", self.parts.drain)()
         self.parts.monitor.check()
 
     def barrier(self) -> None:
-        self._meet(_BARRIER)
+        self.parts.tracer.traced("barrier", self._meet)(_BARRIER)
 
     def close(self) -> None:
         with self._lock:
@@ -198,6 +207,10 @@ class Endpoint:
     def require_open(self) -> None:
         if not self.is_open:
             raise ValueError("the pipeline is closed")
+
+    def _require_own(self, stream: int) -> None:
+        if stream and self.parts.gpu:
+            self.parts.gpu.require_own(stream)
 
     def _submit(self, prepared: Prepared, addresses: Sequence[int], stream: int) -> None:
         parts = self.parts
@@ -251,8 +264,20 @@ class Endpoint:
         parts.release(reason)
 
     def _require_no_call(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
         if self._in_call:
             raise RuntimeError("the pipeline was called from within one of its own calls")
+
+
+def _disown_in_child() -> None:
+    """Send every call of a forked child to the checks, at no cost to other calls."""
+    for endpoint in _endpoints:
+        endpoint._lock, endpoint._in_call = threading.RLock(), True
+
+
+_endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def _extents(shape: Any) -> tuple[int, ...]:

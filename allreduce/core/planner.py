@@ -11,7 +11,9 @@ from allreduce.arrays import ArrayInfo, Form, Library
 from allreduce.core import operands
 from allreduce.core.operands import Order
 from allreduce.core.rank import Rank
-from allreduce.core.submit import Submit, submitter
+from allreduce.core.submit import Submit, submitter, tallied
+from allreduce.errors import SetupError
+from allreduce.group.signatures import in_words
 from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
@@ -33,6 +35,7 @@ class Prepared:
     arrays: Sequence[ArrayInfo]
     plans: list[tuple[Plan, Sequence[int]]]  # Each with the indices of its arrays.
     paths: set[str]
+    label: str  # For a profiler.
     submit: Submit
     checked_addresses: Sequence[int] = ()
 
@@ -106,16 +109,26 @@ class Planner:
         requests = [self._request(task, order.path) for task, _ in tasks]
         choices = list(map(self._choose, requests))
         digest = _digest(described, requests, choices)
-        plans, paths = [], set()
+        plans, paths, untallied = [], set(), []
         for (task, indices), request, choice in zip(tasks, requests, choices, strict=True):
             logger.debug("rank %d: %s: %s", group.rank, request, choice)
             marked = replace(task, detail=digest) if task.is_list else task
-            if plan := self._plan(marked, request, choice):
+            try:
+                plan = self._plan(marked, request, choice)
+            except SetupError as error:  # This rank's own want of memory, or of a compiler.
+                raise SetupError(str(error), [group.rank]) from None
+            if plan:
                 plans.append((plan, indices))
                 paths.add(choice.path)
+            if group.size == 1 or choice.path == "mpi":
+                untallied.append(task.nbytes)
         gpu = described[0].gpu
         submits = [(submitter(self._rank, plan, gpu is not None), taken) for plan, taken in plans]
-        return Prepared(gpu, described, plans, paths, _in_turn(submits))
+        label = in_words(tasks[0][0].header(choices[0].path))
+        submit = tallied(self._rank, _in_turn(submits), untallied)
+        return Prepared(
+            gpu, described, plans, paths, label, self._rank.tracer.traced(label, submit)
+        )
 
     def _request(self, task: Task, path: str | None) -> Request:
         options = self._rank.options

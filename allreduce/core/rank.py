@@ -5,16 +5,19 @@ import functools
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from allreduce.arrays import Buffer
 from allreduce.core.options import Options
-from allreduce.core.placement import place
+from allreduce.core.placement import introduce, place
 from allreduce.core.transports import Transports
 from allreduce.core.tuning_file import agree_on_tuning
+from allreduce.devices import layout
 from allreduce.devices.base import Device
-from allreduce.devices.cpu import Cpu, require_memory
-from allreduce.errors import AllreduceError, PeerLostError, SetupError
+from allreduce.devices.cpu import Cpu
+from allreduce.devices.host_memory import require_memory
+from allreduce.devices.tracing import Tracer
+from allreduce.errors import AllreduceError, SetupError
 from allreduce.group import exiting
 from allreduce.group.base import Group
 from allreduce.group.control import ControlBlock
@@ -29,9 +32,9 @@ from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
 from allreduce.paths.select import GPU_TRANSPORTS, Request, choose_path
 from allreduce.paths.tuning import Tuning
-from allreduce.transport.geometry import (
-    resident_blocks,
-)
+from allreduce.transport import leftovers
+from allreduce.transport.geometry import resident_blocks
+from allreduce.transport.workspace import read_tally
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -57,16 +60,18 @@ class Rank:
         self.group = group
         self.options = options
         self.cpu = group.together(Cpu)
-        self.gpu, self.topology = place(group, options.device)
         self.tuning: Tuning = {}
+        self.host_tally = layout.Tally()
         # If one rank compares on the host, all must take part.
         self.check = any(group.gather(options.check))
+        leftovers.sweep()
 
-        neighbours = self.topology.neighbours_of(group.rank)
-        self.monitor = Monitor(ControlBlock(group, self.cpu, neighbours), options.timeout)
+        # The watch for deaths begins before anything slow does.
+        processes = introduce(group)
+        self.monitor = Monitor(ControlBlock(group, self.cpu, processes), group)
         self.ledger: Ledger = (
             MpiLedger(self.monitor, group)
-            if isinstance(group, MpiGroup) and self.topology.node_count > 1
+            if isinstance(group, MpiGroup) and self.monitor.spans_nodes
             else SharedLedger(self.monitor, self.check)
         )
         self._worker: Worker | None = None
@@ -77,12 +82,19 @@ class Rank:
         self._watchdog = Watchdog(self.monitor, self.ledger)
         group.wait = self.monitor.wait
         try:
+            self.gpu, self.topology = place(
+                group, options.device, [each.node for each in processes]
+            )
+            self.tracer = group.together(lambda: Tracer(self.gpu is not None))
             self.transports.open_shared(self.topology, self.monitor.control.address)
             if self.gpu and not self.topology.ranks_without_gpu:
                 self._set_up_gpu(self.gpu)
             group.together(self._require_named_options)
             self.tuning = agree_on_tuning(self)
         except BaseException as error:
+            if not isinstance(error, SetupError):  # Only this rank has it, so peers would wait.
+                self.fail_because(exiting.describe_exception(error), "set-up")
+                self.monitor.note_raised()
             self.release("could not set up its pipeline")
             if isinstance(error, AllreduceError) and not isinstance(error, SetupError):
                 raise SetupError(f"set-up failed: {error}", error.ranks) from error
@@ -131,25 +143,31 @@ class Rank:
     def drain(self, seconds: float = math.inf) -> bool:
         """Wait for queued calls to end, or for a fault. Each of them has its own deadline."""
         is_idle, background = self._idleness(), self.background
-        return becomes_true(
-            lambda: self.monitor.fault() or ((not background or background.is_done) and is_idle()),
-            seconds,
-        )
+        if background and not becomes_true(lambda: background.is_done, seconds):
+            return False
+        return self.monitor.wait_for_own_work(is_idle, seconds)
 
     def finish_stream(self, stream: int) -> None:
         streams = self.streams
-        becomes_true(lambda: self.monitor.fault() or streams.is_stream_idle(stream), math.inf)
+        self.monitor.wait_for_own_work(lambda: streams.is_stream_idle(stream), math.inf)
         self.monitor.check()
+
+    def tallies(self) -> list[Any]:
+        """Return the host's, and each that a device keeps."""
+        workspaces = self.transports.workspaces.values()
+        found = [read_tally(each.device, each.states.address) for each in workspaces]
+        if self._nccl and self._nccl.is_connected:
+            found.append(self._nccl.marks.tally())
+        return [self.host_tally, *found]
 
     def refuse(self, reason: Exception) -> RefusalError:
         """Let peers know that a call had bad arguments, and return what to raise."""
-        self.ledger.refuse()
+        self.ledger.refuse(reason)
         return RefusalError(reason)
 
-    def fail_because(self, reason: str) -> None:
+    def fail_because(self, reason: str, activity: str | None = None) -> None:
         """Fail the pipeline for a reason of this rank's own, such as "raised KeyError"."""
-        rank = self.group.rank
-        self.monitor.declare(PeerLostError(f"rank {rank} {reason} during a call", [rank]))
+        self.monitor.declare(self.monitor.diagnosis.breakdown(self.group.rank, reason, activity))
 
     def fail_with(self, error: BaseException) -> None:
         """Fail the pipeline because `error` broke off a call. Raises a fault that caused it."""
@@ -167,33 +185,37 @@ class Rank:
         if self._worker:
             self._worker.stop()
         self._watchdog.stop()
+        self.monitor.tell_other_nodes()
         self.ledger.leave(HURRY_SECONDS)
-        if self._nccl and self.monitor.fault():
-            self._nccl.abort()
+        is_idle = self._end_gpu_work()
+        if is_idle:
+            self._detach()
+        else:
+            # A kernel is still running, or queued behind other work, and will touch this memory.
+            self.group.keep_for_ever(self)
+        control = self.monitor.control
+        control.depart(reason, has_unmapped=is_idle)
+        if "peer" in self.transports.workspaces and not self.group.in_one_process:
+            if not becomes_true(control.have_all_unmapped, HURRY_SECONDS):
+                leftovers.keep_until(control.have_all_unmapped, self.transports)
+            leftovers.sweep()
+        if self.monitor.ends_job() and not self.group.in_one_process:
+            exiting.abort_job_at_exit()
+        self.group.close()
+
+    def _end_gpu_work(self) -> bool:
+        """Return whether it has ended."""
+        nccl, has_failed = self._nccl, self.monitor.fault()
+        if nccl and has_failed:
+            nccl.close()  # It aborts, without which its kernels would never end.
         try:
             is_idle = becomes_true(self._idleness(), HURRY_SECONDS)
         except AllreduceError as error:
             logger.warning("the GPU cannot be used any more: %s", error)
             is_idle = False
-        if self._nccl:
-            self._nccl.close()
-        if is_idle:
-            self._detach()
-        else:
-            # A kernel of ours is still queued behind other work, and will touch this memory.
-            self.group.keep_for_ever(self)
-        control = self.monitor.control
-        control.depart({"text": reason})
-        # Other processes must unmap our GPU memory before we free it.
-        if "peer" in self.transports.workspaces and not self.group.in_one_process:
-            places = range(len(control.ranks))
-            becomes_true(
-                lambda: all(control.has_departed(i) or control.has_died(i) for i in places),
-                HURRY_SECONDS,
-            )
-        if self.monitor.ends_job() and not self.group.in_one_process:
-            exiting.abort_job_at_exit()
-        self.group.close()
+        if nccl and not has_failed:
+            nccl.close()
+        return is_idle and not (nccl and nccl.may_hold_gpu)
 
     def _detach(self) -> None:
         self.transports.detach()
@@ -218,7 +240,7 @@ class Rank:
         from allreduce.devices.streams import StreamOrder
 
         group, control, topology = self.group, self.monitor.control, self.topology
-        self._streams = StreamOrder(gpu.context, control.own_log)
+        self._streams = group.together(lambda: StreamOrder(gpu.context, control.own_log))
         self._pinned_control = group.together(
             lambda: gpu.pin(control.memory, control.gpu_visible_bytes)
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
 from allreduce.core.rank import Rank
+from allreduce.group.ledger import Turn
 from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
@@ -24,12 +25,24 @@ def submitter(rank: Rank, plan: Plan, on_gpu: bool) -> Submit:
     return (_gpu_steps if on_gpu else _cpu_steps)(rank, plan)
 
 
+def tallied(rank: Rank, submit: Submit, sizes: Sequence[int]) -> Submit:
+    """Have the host count a call's launches of these sizes, which no kernel counts."""
+    tally, calls, nbytes = rank.host_tally, len(sizes), sum(sizes)
+
+    def submit_and_count(addresses: Sequence[int], stream: int) -> None:
+        submit(addresses, stream)
+        tally.calls += calls
+        tally.bytes += nbytes
+
+    return submit_and_count if sizes else submit
+
+
 def _cpu_kernel(rank: Rank, plan: KernelPlan) -> Submit:
-    post, monitor = rank.ledger.post, rank.monitor
+    log, monitor = rank.ledger.log, rank.monitor
 
     def submit(addresses: Sequence[int], stream: int) -> None:
         plan.aim(addresses)
-        post(plan.header)
+        plan.call.number = log(plan.header)
         plan.launch(stream)
         if monitor.control.abort_word.value:
             monitor.check()
@@ -65,13 +78,8 @@ def _gpu_steps(rank: Rank, plan: Plan) -> Submit:
     return submit
 
 
-def _announce(rank: Rank, plan: Plan, is_capturing: bool) -> bool:
-    """Log a call, and return whether all ranks are known to have the very same header."""
+def _announce(rank: Rank, plan: Plan, is_capturing: bool) -> Turn:
     if isinstance(plan, CopyEnginePlan):  # It compares headers itself, as a kernel does.
-        if not is_capturing:
-            rank.ledger.post(plan.header)
-    elif rank.check:
-        return rank.ledger.meet(plan.header)
-    elif rank.ledger.audits:
-        rank.ledger.post(plan.header)
-    return False
+        return Turn() if is_capturing else Turn(rank.ledger.log(plan.header))
+    turn = rank.ledger.meet(plan.header) if rank.check else Turn(rank.ledger.log(plan.header))
+    return turn._replace(number=0) if is_capturing else turn

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from typing import TYPE_CHECKING
 
 from allreduce.devices.cpu import Cpu
@@ -11,7 +12,7 @@ from allreduce.group.topology import Topology
 from allreduce.paths.select import GPU_TRANSPORTS, transport_obstacle
 from allreduce.transport.geometry import cpu_geometry, gpu_geometry, pinned_geometry
 from allreduce.transport.heap import SymmetricHeap
-from allreduce.transport.workspace import PROBE, Workspace
+from allreduce.transport.workspace import PROBE, ProofError, Workspace
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -46,13 +47,14 @@ class Transports:
         for transport in GPU_TRANSPORTS:
             if group.size == 1 or transport_obstacle(topology, transport):
                 continue
-            group.together(
-                lambda: gpu.load(PROBE)
-            )  # A compiler's failure is no reason to fall back.
+            # A compiler's failure is no reason to fall back.
+            group.together(lambda: gpu.load(PROBE))
             try:
                 self._open(transport, topology, gpu, blocks, control)
                 break
             except SetupError as error:
+                if transport == "peer" and isinstance(error, ProofError):
+                    os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # It would hang on such links.
                 problem = f"the {transport} transport failed its proof ({_one_line(error)})"
             topology = dataclasses.replace(topology, **{f"{transport}_problem": problem})  # type: ignore[arg-type]
             if group.rank == 0 and asked == "auto":

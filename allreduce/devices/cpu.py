@@ -1,51 +1,13 @@
-"""The CPU as a device: shared memory that has no name, and the kernels built with the package."""
+"""The CPU as a device: shared memory, and the kernels built with the package."""
 
 import contextlib
 import ctypes
-import mmap
-import os
-import weakref
 from typing import Any
 
-from allreduce.devices import layout, native
+from allreduce.devices import host_memory, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
-
-
-class HostMemory:
-    """A mapping of a `memfd`, which leaves no file behind however the process ends."""
-
-    def __init__(self, descriptor: int, nbytes: int) -> None:
-        self._descriptor = descriptor
-        self._close = weakref.finalize(self, os.close, descriptor)
-        # Through libc, because Python's mmap would keep a descriptor open for each mapping.
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc.munmap, self.address, nbytes).atexit = False
-
-    def export(self) -> str:
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
-
-    def stop_exporting(self) -> None:
-        self._close()
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def require_memory(nbytes: int, ranks: int) -> None:
-    """A memfd is not refused for its size: reserving it would summon the out-of-memory killer."""
-    installed_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    if nbytes * ranks > installed_bytes:
-        raise SetupError(
-            f"cannot allocate {nbytes:,} bytes for each of {ranks} ranks: "
-            f"the machine has {installed_bytes:,}"
-        )
 
 
 class Cpu:
@@ -61,25 +23,10 @@ class Cpu:
         return 1
 
     def allocate(self, nbytes: int) -> HostMemory:
-        try:
-            descriptor = os.memfd_create("allreduce")
-            memory = HostMemory(descriptor, nbytes)
-            os.fchmod(descriptor, 0o600)
-            # Reserved now, so that a shortage is an error here and not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, nbytes)
-        except OSError as error:
-            raise SetupError(
-                f"cannot allocate {nbytes:,} bytes of shared memory: {error}"
-            ) from None
-        return memory
+        return host_memory.allocate(nbytes)
 
     def attach(self, handle: str, nbytes: int) -> HostMemory:
-        try:
-            memory = HostMemory(os.open(handle, os.O_RDWR), nbytes)
-        except OSError as error:
-            raise SetupError(f"cannot map a peer's shared memory: {error}") from None
-        memory.stop_exporting()
-        return memory
+        return host_memory.attach(handle, nbytes)
 
     def adopt(self, memory: HostMemory) -> HostMemory:
         return memory

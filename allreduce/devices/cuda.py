@@ -7,9 +7,9 @@ from cuda.bindings import driver as cu
 
 from allreduce.devices import compiler, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
-from allreduce.devices.cpu import HostMemory
-from allreduce.devices.driver import Context, CudaError, checked, require_success
+from allreduce.devices.driver import Context, CudaError, checked, device_of, require_success
 from allreduce.devices.gpu_memory import GpuMemory, PinnedMemory
+from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
 
 # Smaller allocations share a page with others, which a handle would expose as well.
@@ -59,6 +59,7 @@ class Gpu:
         self._launches_early = major >= 9 and driver_version >= 12_030
         self.under_mps = driver_version >= 12_030 and bool(self._attribute("MPS_ENABLED"))
         self.context = Context(self._device)
+        self._checked_stream = 0
         self._functions: dict[KernelSpec, Any] = {}
         with self.context.aside():
             stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -81,14 +82,18 @@ class Gpu:
         return GpuMemory(self.context, int(address), cu.cuMemFree)
 
     def attach(self, handle: str, nbytes: int) -> GpuMemory:
-        raw = cu.CUipcMemHandle()
-        ctypes.memmove(raw.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
+        raw, told = cu.CUipcMemHandle(), bytes.fromhex(handle)
+        if len(told) != cu.CU_IPC_HANDLE_SIZE:
+            raise SetupError(f"a peer's handle of its GPU memory has {len(told)} bytes")
+        ctypes.memmove(raw.getPtr(), told, len(told))
         flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         try:
             with self.context.aside():
                 address = checked(cu.cuIpcOpenMemHandle(raw, flags))
         except CudaError as error:
-            raise SetupError(f"cannot map a peer's GPU memory: {error}") from None
+            raise SetupError(
+                f"cannot map {nbytes:,} bytes of a peer's GPU memory: {error}"
+            ) from None
         return GpuMemory(self.context, int(address), cu.cuIpcCloseMemHandle)
 
     def adopt(self, memory: GpuMemory) -> GpuMemory:
@@ -98,6 +103,16 @@ class Gpu:
             if status != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
                 require_success(status)
         return memory
+
+    def require_own(self, stream: int) -> None:
+        """A kernel cannot be launched on a stream of another GPU."""
+        if stream == self._checked_stream:
+            return
+        with self.context.aside():
+            device = device_of(stream)
+        if device != int(self._device):
+            raise ValueError(f"the stream is on GPU {device}, but the pipeline is on {self.index}")
+        self._checked_stream = stream
 
     def pin(self, host: HostMemory, nbytes: int) -> PinnedMemory:
         """Page-lock the start of some host memory."""

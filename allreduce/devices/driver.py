@@ -42,6 +42,15 @@ def has_passed(event: Any) -> bool:
     return is_ready(cu.cuEventQuery(event))
 
 
+def device_of(stream: int) -> int:
+    """A default stream is that of the current context."""
+    checked(cu.cuCtxPushCurrent(checked(cu.cuStreamGetCtx(stream))))
+    try:
+        return int(checked(cu.cuCtxGetDevice()))
+    finally:
+        cu.cuCtxPopCurrent()
+
+
 class Context:
     """A GPU's primary context, which CuPy and PyTorch use too.
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from allreduce.devices.cpu import HostMemory
 from allreduce.devices.driver import Context, CudaError, checked
+from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import enum
+import functools
+import hashlib
 import re
 from typing import Any
 
@@ -39,6 +41,13 @@ def _parse(header: str) -> dict[str, Any]:
     return found
 
 
+@functools.cache
+def build_id() -> str:
+    """Name the sources that define the protocol."""
+    sources = b"".join(source.read_bytes() for source in sorted(SOURCES.rglob("*.h")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
 _LAYOUT = _parse((SOURCES / "layout.h").read_text(encoding="utf-8"))
 
 MAX_RANKS: int = _LAYOUT["kMaxRanks"]
@@ -48,16 +57,19 @@ WARP_SIZE: int = _LAYOUT["kWarpSize"]
 Q8_ELEMENTS: int = _LAYOUT["kQ8Elements"]
 Q8_BYTES: int = _LAYOUT["kQ8Bytes"]
 NOTE_BYTES: int = _LAYOUT["kNoteBytes"]
+OWNER_DIED: int = _LAYOUT["kOwnerDied"]
 
 Arithmetic = _LAYOUT["Arithmetic"]
 Collective = _LAYOUT["Collective"]
 DType = _LAYOUT["DType"]
 Fault = _LAYOUT["Fault"]
 Kernel = _LAYOUT["Kernel"]
+Mark = _LAYOUT["Mark"]
 Op = _LAYOUT["Op"]
 Path = _LAYOUT["Path"]
 Phase = _LAYOUT["Phase"]
 Target = _LAYOUT["Target"]
+Topic = _LAYOUT["Topic"]
 Wire = _LAYOUT["Wire"]
 
 Array = _LAYOUT["Array"]
@@ -71,3 +83,4 @@ Log = _LAYOUT["Log"]
 Queue = _LAYOUT["Queue"]
 Signature = _LAYOUT["Signature"]
 Status = _LAYOUT["Status"]
+Tally = _LAYOUT["Tally"]

@@ -24,6 +24,8 @@ def control() -> ctypes.CDLL:
         keeps_gil=True,
         read_flag=(c_uint32, c_void_p),
         write_flag=(None, c_void_p, c_uint32),
+        hold_lifeline=(c_bool, c_void_p),
+        drop_lifeline=(None,),
         log_post=(c_uint64, c_void_p, c_char_p),
         log_read=(c_bool, c_void_p, c_uint64, c_void_p),
         log_common=(c_uint64, c_void_p, c_uint32),

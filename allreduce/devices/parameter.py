@@ -26,6 +26,7 @@ class View(NamedTuple):
 # A launch takes 4 KiB of parameters, and since CUDA 12.1 just under 32 KiB.
 VIEWS = {
     "dense": View("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
+    "ragged": View("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
     "strided": View("StridedView", 2 * (_ARRAY_BYTES + MOST_AXES * _AXIS_BYTES)),
     "list": View("ListView", 4096 - _CALL_BYTES),
     "long list": View("ListView", 32760 - _CALL_BYTES),

@@ -1,12 +1,14 @@
 """The ranks of a pipeline, however they were started."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from allreduce.errors import AllreduceError, SetupError, list_by_rank
+from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
 from allreduce.group import exiting
-from allreduce.group.waiting import becomes_true
+from allreduce.group.roll_call import RollCall
+from allreduce.group.waiting import polls
 
 Result = TypeVar("Result")
 
@@ -22,7 +24,8 @@ class Group(ABC):
         self.size = size
         self.timeout = timeout
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
-        self.wait: Callable[[Callable[[], bool], str], None] = self._wait_for_deadline
+        self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
+        self.roll_call: RollCall | None = None
 
     @abstractmethod
     def gather(self, value: Any) -> list[Any]:
@@ -54,6 +57,8 @@ class Group(ABC):
         except Exception as error:
             cause = error
         problem = cause and (str(cause) if isinstance(cause, AllreduceError) else repr(cause))
+        if problem and self.size > 1 and not self.in_one_process:
+            problem = f"{problem} (on {socket.gethostname()})"
         problems = {rank: text for rank, text in enumerate(self.gather(problem)) if text}
         if not problems:
             return result
@@ -66,13 +71,18 @@ class Group(ABC):
     def close(self) -> None:
         self.wait = self._wait_for_deadline
 
-    def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str) -> None:
-        if not becomes_true(is_done, self.timeout):
-            if not self.in_one_process:
-                exiting.abort_job_at_exit()
-            others = [1 - self.rank] if self.size == 2 else []
-            raise SetupError(
-                f"not all of the {self.size} ranks joined {activity} within {self.timeout:g} s. "
-                "Every rank of the communicator must create the Pipeline.",
-                others,
-            )
+    def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str | None) -> None:
+        roll_call, absent = self.roll_call, set[int]()
+        for elapsed in polls(self.timeout):
+            if is_done():
+                return
+            if roll_call and roll_call.has_begun(elapsed):
+                break
+        if roll_call:
+            exiting.abort_job_at_exit()
+            absent = set(range(self.size)).difference(roll_call.hold({}))
+        raise SetupError(
+            f"{name_ranks(absent)} of {self.size} did not join {activity} within "
+            f"{self.timeout:g} s. Every rank of the communicator must create the Pipeline.",
+            absent,
+        )

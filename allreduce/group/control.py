@@ -4,34 +4,38 @@ It holds the abort word, then each rank's status, then each rank's log of calls.
 addressed here by their place on the node.
 """
 
+import contextlib
 import ctypes
-import json
 import mmap
-import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from allreduce.devices import layout, native
 from allreduce.devices.cpu import Cpu
+from allreduce.group import notes
 from allreduce.group.base import Group
-from allreduce.group.processes import birth_of
+from allreduce.group.notes import Note
+from allreduce.group.processes import Process
 
 STATUSES_OFFSET = 128
 
 
 class ControlBlock:
-    def __init__(self, group: Group, cpu: Cpu, ranks: list[int]) -> None:
-        """Collective. `ranks` are the group's ranks on this node."""
-        self.ranks = ranks
+    def __init__(self, group: Group, cpu: Cpu, processes: Sequence[Process]) -> None:
+        """Collective. `processes` are those of all the group's ranks."""
+        node = processes[group.rank].node
+        self.processes = processes
+        self.ranks = ranks = [rank for rank, each in enumerate(processes) if each.node == node]
+        self.places = range(len(ranks))
         self.place = ranks.index(group.rank)
         statuses_end = STATUSES_OFFSET + len(ranks) * ctypes.sizeof(layout.Status)
         self.gpu_visible_bytes = -(-statuses_end // mmap.PAGESIZE) * mmap.PAGESIZE
         nbytes = self.gpu_visible_bytes + len(ranks) * ctypes.sizeof(layout.Log)
 
         created = group.together(lambda: cpu.allocate(nbytes) if self.place == 0 else None)
-        offers = group.gather((created and created.export(), os.getpid(), birth_of(os.getpid())))
-        self.memory = group.together(lambda: created or cpu.attach(offers[ranks[0]][0], nbytes))
+        handle = group.gather(created and created.export())[ranks[0]]
+        self.memory = group.together(lambda: created or cpu.attach(handle, nbytes))
         self.memory.stop_exporting()
-        self._processes = [offers[rank][1:] for rank in ranks]
 
         self._native = native.control()
         self.address = self.memory.address
@@ -46,64 +50,89 @@ class ControlBlock:
     def is_aborted(self) -> bool:
         return bool(self._native.read_flag(self.address))
 
-    def abort(self, note: dict[str, Any]) -> None:
+    def abort(self, verdict: Note) -> None:
         """End every wait on this node, and say why."""
-        self._write_note(note)
+        self.write_note("verdict", verdict)
         self._native.write_flag(self.address, 1)
 
-    def depart(self, note: dict[str, Any]) -> None:
-        """Tell peers that this rank will make no more calls, and has let go of their memory."""
-        self._write_note(note)
+    def depart(self, reason: str, has_unmapped: bool) -> None:
+        """Tell peers that this rank will make no more calls."""
+        self.write_note("departure", {"text": reason, "has_unmapped": has_unmapped})
         self._native.write_flag(self._field(self.place, "departed"), 1)
+
+    @contextlib.contextmanager
+    def lifeline(self) -> Iterator[None]:
+        """While a thread is inside, its death marks this rank as dead, where Linux supports it."""
+        is_held = self._native.hold_lifeline(self._field(self.place, "lifeline"))
+        try:
+            yield
+        finally:
+            if is_held:
+                self._native.drop_lifeline()
 
     def has_departed(self, place: int) -> bool:
         return bool(self._native.read_flag(self._field(place, "departed")))
 
     def has_died(self, place: int) -> bool:
-        pid, birth = self._processes[place]
-        return pid != os.getpid() and birth_of(pid) != birth and not self.has_departed(place)
+        is_marked = self._native.read_flag(self._field(place, "lifeline")) == layout.OWNER_DIED
+        is_gone = is_marked or not self.processes[self.ranks[place]].is_alive()
+        return is_gone and not self.has_departed(place)
 
-    def note(self, place: int) -> dict[str, Any]:
-        length = self._native.read_flag(self._field(place, "note_bytes"))
-        note: dict[str, Any] = json.loads(bytes(self.statuses[place].note)[:length] or "{}")
-        return note
+    def have_all_unmapped(self) -> bool:
+        """Whether no rank of the node maps another's memory any more."""
+        return all(
+            self.note(place, "departure").get("has_unmapped") or not self.processes[rank].is_alive()
+            for place, rank in enumerate(self.ranks)
+        )
 
-    def reports(self) -> dict[int, Any]:
-        """Return what the kernels that gave up have reported, by place."""
-        return {
-            place: report
+    def is_stopped(self, place: int) -> bool:
+        return self.processes[self.ranks[place]].is_stopped()
+
+    def write_note(self, topic: str, note: Note) -> None:
+        slot = self.statuses[self.place].notes[layout.Topic[topic]]
+        text = notes.encode(note, layout.NOTE_BYTES)
+        self._native.write_flag(ctypes.addressof(slot), 0)
+        ctypes.memmove(slot.text, text, len(text))
+        self._native.write_flag(ctypes.addressof(slot), len(text))
+
+    def note(self, place: int, topic: str) -> Note:
+        slot = self.statuses[place].notes[layout.Topic[topic]]
+        length = self._native.read_flag(ctypes.addressof(slot))
+        return notes.decode(bytes(slot.text)[:length])
+
+    def reports(self) -> list[tuple[int, Any]]:
+        """Return what the kernels that gave up have reported, each with its place."""
+        return [
+            (place, report)
             for place, status in enumerate(self.statuses)
             for report in status.reports
             if self._native.read_flag(ctypes.addressof(report))
-        }
+        ]
+
+    def last_call(self, place: int) -> int:
+        return int(self.logs[place].posted)
+
+    def yet_to_log(self, number: int) -> list[int]:
+        return [place for place, log in enumerate(self.logs) if log.posted < number]
 
     def common_calls(self) -> int:
         """Return how many calls every rank has logged."""
         return int(self._native.log_common(self.logs, len(self.ranks)))
 
-    def headers(self, number: int) -> dict[int, bytes]:
-        """Return the header of a call from each log that holds it, by place."""
+    def header(self, place: int, number: int) -> bytes | None:
+        """Return the header of a call, if the log holds it."""
         header = ctypes.create_string_buffer(ctypes.sizeof(layout.Header))
-        return {
-            place: header.raw
-            for place, log in enumerate(self.logs)
-            if self._native.log_read(ctypes.byref(log), number, header)
-        }
+        is_there = self._native.log_read(ctypes.byref(self.logs[place]), number, header)
+        return header.raw if is_there else None
+
+    def headers(self, number: int) -> dict[int, bytes]:
+        """The same from each log that holds it, by place."""
+        return {place: found for place in self.places if (found := self.header(place, number))}
 
     def find_mismatch(self, first: int, last: int, *, with_gpu_kernels: bool) -> int:
         """Return the first of these calls on which the logs differ, or 0."""
         size = len(self.ranks)
         return int(self._native.log_find_mismatch(self.logs, size, first, last, with_gpu_kernels))
-
-    def _write_note(self, note: dict[str, Any]) -> None:
-        """Only a rank's first note is kept, since peers may be reading it."""
-        if self.statuses[self.place].note_bytes:
-            return
-        while len(text := json.dumps(note).encode()) > layout.NOTE_BYTES:
-            longest = max(note, key=lambda key: len(str(note[key])))
-            note = {**note, longest: note[longest][: len(note[longest]) // 2]}
-        ctypes.memmove(self._field(self.place, "note"), text, len(text))
-        self._native.write_flag(self._field(self.place, "note_bytes"), len(text))
 
     def _field(self, place: int, name: str) -> int:
         return ctypes.addressof(self.statuses[place]) + int(getattr(layout.Status, name).offset)

@@ -1,16 +1,21 @@
 """The record of each rank's eager calls, by which hosts find out that they disagree.
 
-`post` adds a call and does not wait. `meet` waits until every rank has posted it, and compares.
+`log` adds a call to the node's logs, and does not wait. `meet` also waits until every rank has
+come to it, and compares.
 """
 
 import functools
+import struct
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from allreduce.devices import native
-from allreduce.errors import MismatchError, PeerLostError, name_ranks
+from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
 from allreduce.group import signatures
 from allreduce.group.monitor import Monitor
 from allreduce.group.mpi import MpiGroup
@@ -20,29 +25,47 @@ from allreduce.group.waiting import becomes_true
 _REFUSED = signatures.make_header("refused")
 _CLOSE = signatures.make_header("close")
 _LEFT = signatures.make_header("left")
+_UNTIMED_SECONDS = 50e-6
 _RELAY_SECONDS = 1.0
 _MOST_UNSETTLED = 256  # Well within the length of a log.
 
 
-class Ledger(ABC):
-    post: Callable[[bytes], int]  # Returns the call's number.
-    audits: bool  # Whether a call that nobody meets is still worth posting.
+class Turn(NamedTuple):
+    """A call's place among a rank's calls."""
 
+    number: int = 0  # In the log; 0 for a call that is being captured.
+    is_alike: bool = False  # Every rank is known to have this very header.
+
+
+class Ledger(ABC):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        self._control = monitor.control
         self.refusals: list[int] = []
+        # Returns the call's number.
+        self.log: Callable[[bytes], int] = functools.partial(
+            native.control().log_post, monitor.control.own_log
+        )
 
-    def meet(self, header: bytes) -> bool:
-        """Post a call and wait for agreement. Return whether the headers are wholly equal."""
+    def meet(self, header: bytes) -> Turn:
+        """Log a call, and wait for agreement."""
         self.settle()
-        number = self.post(header)
-        return self._judge(number, self._collect(number))
+        number = self._post(header)
+        return Turn(number, self._judge(number, self._collect(number)))
 
-    def refuse(self) -> None:
-        """Post that a call had bad arguments. The next call must `settle` before it sends."""
+    def refuse(self, reason: Exception) -> None:
+        """Log that a call could not be made. The next call must `settle` before it sends."""
         if len(self.refusals) >= _MOST_UNSETTLED:
             self.settle()
-        self.refusals.append(self.post(_REFUSED))
+        if not self.refusals:
+            note = {
+                "number": self._control.last_call(self._control.place) + 1,
+                "text": f"{type(reason).__name__}: {reason}",
+                "is_shortage": isinstance(reason, SetupError)
+                and reason.ranks == [self._monitor.rank],
+            }
+            self._control.write_note("refusal", note)
+        self.refusals.append(self._post(_REFUSED))
 
     def settle(self) -> None:
         """Go on only if all ranks refused the calls that we did: else we are a step apart."""
@@ -62,13 +85,17 @@ class Ledger(ABC):
     def leave(self, seconds: float) -> None:
         """Let peers know of a rank that goes without `close`, within `seconds`."""
 
+    def _post(self, header: bytes) -> int:
+        """Log a call that will be collected."""
+        return self.log(header)
+
     @abstractmethod
     def _collect(self, number: int) -> dict[int, bytes]:
         """Wait for every rank's header of a call. Where all are equal, one may stand for them."""
 
     def _judge(self, number: int, headers: dict[int, bytes]) -> bool:
         if len({header[:SIGNATURE_BYTES] for header in headers.values()}) > 1:
-            self._monitor.declare(signatures.mismatch(f"call {number}", headers))
+            self._monitor.declare(self._monitor.diagnosis.mismatch(number, headers))
             self._monitor.check()
         return len(set(headers.values())) == 1
 
@@ -76,43 +103,37 @@ class Ledger(ABC):
 class SharedLedger(Ledger):
     """For one node: the logs of its control block."""
 
-    audits = True
-
     def __init__(self, monitor: Monitor, meets_libraries: bool) -> None:
         """`meets_libraries`: whether nccl and mpi calls are compared before they start."""
         super().__init__(monitor)
         self._meets_libraries = meets_libraries
         self._audit_lock = threading.Lock()
-        self._control = monitor.control
-        self.post = functools.partial(native.control().log_post, monitor.control.own_log)
         self._audited = 0
 
     def close(self) -> None:
         self.settle()
-        number = self.post(_CLOSE)
+        number = self._post(_CLOSE)
 
         def is_done() -> bool:
             # A rank that has left already is as good as one that closes.
-            return all(map(self._control.has_departed, self._yet_to_post(number)))
+            return all(map(self._control.has_departed, self._control.yet_to_log(number)))
 
-        self._monitor.wait(is_done, "close()", lambda: self._yet_to_post(number))
+        self._monitor.wait(is_done, "close()", lambda: self._control.yet_to_log(number))
         self._audit_now()
         self._judge(number, self._control.headers(number))
 
     def audit(self) -> None:
-        control = self._control
+        control, monitor = self._control, self._monitor
         with self._audit_lock:
             first, self._audited = self._audited + 1, control.common_calls()
             if number := control.find_mismatch(first, self._audited, with_gpu_kernels=False):
                 headers, in_time = control.headers(number), self._meets_libraries
-                self._monitor.declare(
-                    signatures.mismatch(f"call {number}", headers, in_time=in_time)
-                )
+                monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
         # Kernels notice a departed peer themselves, but MPI and NCCL would wait for it.
-        for place in filter(control.has_departed, range(len(control.ranks))):
-            number = control.logs[place].posted + 1
-            if control.headers(number).get(control.place, _CLOSE) not in (_CLOSE, _REFUSED):
-                self._monitor.declare(self._monitor.departed([place], f"call {number}"))
+        for place in filter(control.has_departed, control.places):
+            number = control.last_call(place) + 1
+            if control.header(control.place, number) not in (None, _CLOSE, _REFUSED):
+                monitor.declare(monitor.diagnosis.departure([place], f"call {number}"))
 
     def leave(self, seconds: float) -> None:
         """Peers see that from the control block."""
@@ -121,7 +142,7 @@ class SharedLedger(Ledger):
         self._monitor.wait(
             lambda: self._control.common_calls() >= number,
             f"call {number}",
-            lambda: self._yet_to_post(number),
+            lambda: self._control.yet_to_log(number),
         )
         self._audit_now()
         return self._control.headers(number)
@@ -132,14 +153,13 @@ class SharedLedger(Ledger):
             self.audit()
             self._monitor.check()
 
-    def _yet_to_post(self, number: int) -> list[int]:
-        return [place for place, log in enumerate(self._control.logs) if log.posted < number]
-
 
 class MpiLedger(Ledger):
-    """For several nodes: each post is an allgather, which only a meeting waits for."""
+    """For several nodes: each post is an allgather, which only a meeting waits for.
 
-    audits = False
+    A post also tells how long its rank waited at the last meeting. Whoever waited less came that
+    much later, which needs no common clock.
+    """
 
     def __init__(self, monitor: Monitor, group: MpiGroup) -> None:
         """Collective."""
@@ -147,10 +167,9 @@ class MpiLedger(Ledger):
         self._group = group
         # Its own communicator, so that a post never pairs with another rank's data.
         self._comm = group.duplicate(group.comm)
-        self._posted = 0
-        self._pending: dict[int, tuple[Any, bytes, bytearray]] = {}
+        self._waited_seconds = 0.0
+        self._pending: dict[int, tuple[Any, bytes, Any]] = {}
         self._is_closed = False
-        self.post = self._post
 
     def close(self) -> None:
         if self._group.is_running():
@@ -162,7 +181,7 @@ class MpiLedger(Ledger):
 
     def leave(self, seconds: float) -> None:
         if not self._is_closed and self._group.is_running() and not self._monitor.fault():
-            self.post(_LEFT)
+            self._post(_LEFT)
         requests = [request for request, _, _ in self._pending.values()]
         if not (
             self._group.is_running()
@@ -171,13 +190,14 @@ class MpiLedger(Ledger):
             self._group.keep_for_ever(self._pending)
 
     def _post(self, header: bytes) -> int:
-        self._posted += 1
-        headers = bytearray(HEADER_BYTES * self._group.size)
-        self._pending[self._posted] = (self._comm.Iallgather(header, headers), header, headers)
-        return self._posted
+        number, post = self.log(header), header + struct.pack("d", self._waited_seconds)
+        posts = np.empty((self._group.size, len(post)), np.uint8)
+        self._pending[number] = (self._comm.Iallgather(post, posts), post, posts)
+        return number
 
     def _collect(self, number: int) -> dict[int, bytes]:
-        request, own, gathered = self._pending[number]
+        request, post, posts = self._pending[number]
+        start = time.monotonic()
         try:
             self._monitor.wait(request.Test, f"call {number}")
         except (MismatchError, PeerLostError):
@@ -185,12 +205,14 @@ class MpiLedger(Ledger):
             becomes_true(request.Test, _RELAY_SECONDS)
             raise
         del self._pending[number]
-        if gathered == own * self._group.size:  # Much quicker, with a thousand ranks.
+        if self._waited_seconds > _UNTIMED_SECONDS:
+            waits = posts[:, HEADER_BYTES:].view(np.float64)[:, 0]
+            self._monitor.waited_seconds += np.fmax(waits[self._group.rank] - waits, 0)
+        self._waited_seconds = time.monotonic() - start
+        own, gathered = post[:HEADER_BYTES], posts[:, :HEADER_BYTES]
+        if gathered.tobytes() == own * self._group.size:  # Much quicker, with a thousand ranks.
             return {self._group.rank: own}
-        headers = {
-            rank: bytes(gathered[rank * HEADER_BYTES : (rank + 1) * HEADER_BYTES])
-            for rank in range(self._group.size)
-        }
+        headers = {rank: header.tobytes() for rank, header in enumerate(gathered)}
         left = [rank for rank, header in headers.items() if header == _LEFT]
         if left and own != _CLOSE:
             message = f"{name_ranks(left)} left before call {number}. Look for why in its output."

@@ -1,27 +1,35 @@
-"""A pipeline's one fault: how it is declared, shared on the node, explained and raised."""
+"""A pipeline's one fault: how hosts wait for it or for their peers, declare it, and raise it."""
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection
 
-from allreduce import errors
-from allreduce.devices import layout
-from allreduce.errors import AllreduceError, PeerLostError, PeerTimeoutError, name_ranks
-from allreduce.group import signatures
+import numpy as np
+
+from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError
+from allreduce.group import evidence, notes
+from allreduce.group.base import Group
 from allreduce.group.control import ControlBlock
+from allreduce.group.diagnosis import Diagnosis
+from allreduce.group.notes import Note
 from allreduce.group.waiting import polls
-from allreduce.group.worker import is_on_worker
+from allreduce.group.worker import is_on_own_thread
 
 logger = logging.getLogger("allreduce")
 
 
 class Monitor:
-    def __init__(self, control: ControlBlock, timeout: float) -> None:
+    def __init__(self, control: ControlBlock, group: Group) -> None:
         self.control = control
-        self.timeout = timeout
-        self.rank = control.ranks[control.place]
+        self.group = group
+        self.rank = group.rank
+        self.diagnosis = Diagnosis(control, group)
+        self.spans_nodes = len(control.ranks) < group.size
         self.was_raised = False
+        self.waited_seconds = np.zeros(group.size)  # By this host, for each rank.
+        self._roll_call = group.roll_call
+        self._heard: dict[int, Note] = {}
+        self._verdict: Note = {}
         self._fault: AllreduceError | None = None
         self._lock = threading.RLock()
 
@@ -30,7 +38,7 @@ class Monitor:
         if self._fault is None and self.control.is_aborted():
             with self._lock:
                 if self._fault is None:
-                    self._adopt(self._diagnose())
+                    self._adopt(self.diagnosis.of_abort())
         return self._fault
 
     def check(self) -> None:
@@ -40,112 +48,98 @@ class Monitor:
 
     def note_raised(self) -> None:
         """What is raised on one of our own threads has not reached the program yet."""
-        if not is_on_worker():
+        if not is_on_own_thread():
             self.was_raised = True
+            self.tell_other_nodes()
+
+    def tell_other_nodes(self) -> None:
+        """Spare them the wait for their deadline. They see a mismatch by themselves."""
+        is_news = self._fault and not isinstance(self._fault, MismatchError)
+        if self._roll_call and self.spans_nodes and is_news:
+            self._roll_call.answer(self._verdict | evidence.for_other_nodes(self.control))
 
     def declare(self, error: AllreduceError) -> None:
         """Fail the pipeline on every rank of the node, unless it has failed already."""
         with self._lock:
             if self.fault() is None:
-                kind = type(error).__name__
-                self.control.abort({"error": kind, "text": str(error), "ranks": error.ranks})
                 self._adopt(error)
 
     def wait(
         self,
         is_done: Callable[[], bool],
-        activity: str,
-        awaited: Callable[[], Iterable[int]] | None = None,
+        activity: str | None = None,
+        awaited: Callable[[], Collection[int]] | None = None,
     ) -> None:
-        """Wait for peers. `awaited` returns the places not yet heard from, where that is known."""
-        for _ in polls(self.timeout):
+        """Wait for peers. `awaited` returns the places not yet heard from, where that is known.
+
+        `activity` names the wait, if it is not just this rank's last call.
+        """
+        control, timed = self.control, 0.0
+        for elapsed in polls(self.group.timeout):
             if is_done():
                 return
             self.check()
-            departed = list(filter(self.control.has_departed, awaited() if awaited else ()))
+            if awaited is None:
+                if self._is_roll_called(elapsed):
+                    break
+                continue
+            late = awaited()
+            for place in late:
+                self.waited_seconds[control.ranks[place]] += elapsed - timed
+            timed = elapsed
             # Asked again, since a peer may deliver and then leave.
-            if departed and not is_done():
-                self.declare(self.departed(departed, activity))
-        self.declare(self.timed_out(awaited() if awaited else (), activity))
+            if (departed := list(filter(control.has_departed, late))) and not is_done():
+                self.declare(self.diagnosis.departure(departed, self._name(activity)))
+        if awaited is None:
+            self._call_the_roll(activity)
+        else:
+            self.time_out([control.ranks[place] for place in awaited()], activity)
         self.check()
 
+    def wait_for_own_work(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        """Wait for queued calls, each of which has its own deadline, or for a fault."""
+        for elapsed in polls(seconds):
+            if self.fault() or is_done():
+                return True
+            if self.spans_nodes and self._is_roll_called(elapsed):
+                self._call_the_roll(None)
+        return False
+
+    def time_out(self, silent: Collection[int], activity: str | None) -> None:
+        self.look_for_deaths()
+        self.declare(self.diagnosis.timeout(self.diagnosis.likeliest(silent), self._name(activity)))
+
     def look_for_deaths(self) -> None:
-        if dead := self._dead_ranks():
-            message = f"{name_ranks(dead)} died. Look for the cause in its output; restart the job."
-            self.declare(PeerLostError(message, dead))
+        if error := self.diagnosis.deaths():
+            self.declare(error)
 
     def ends_job(self) -> bool:
         """Whether the job must be aborted at exit: a fault went unseen, or MPI could hang on it."""
         fault = self.fault()
         if fault is None:
             return False
-        return (
-            not self.was_raised or isinstance(fault, PeerTimeoutError) or bool(self._dead_ranks())
-        )
+        is_peer_stuck = isinstance(fault, PeerTimeoutError) or bool(self.diagnosis.deaths())
+        return is_peer_stuck or not self.was_raised
 
-    def timed_out(self, places: Iterable[int], activity: str) -> PeerTimeoutError:
-        ranks = [self.control.ranks[place] for place in places]
-        return PeerTimeoutError(
-            f"{name_ranks(ranks)} did not answer in {activity} within {self.timeout:g} s. "
-            "See what it was doing; if it is only slow, give the Pipeline a longer timeout.",
-            ranks,
-        )
+    def _name(self, activity: str | None) -> str:
+        return activity or f"call {self.control.last_call(self.control.place)}"
 
-    def departed(self, places: list[int], activity: str) -> PeerLostError:
-        reasons = {
-            self.control.ranks[place]: self.control.note(place).get("text", "") for place in places
-        }
-        return PeerLostError(
-            f"{name_ranks(reasons)} left before {activity}\n{errors.list_by_rank(reasons)}", reasons
-        )
+    def _is_roll_called(self, elapsed: float) -> bool:
+        return self._roll_call is not None and self._roll_call.has_begun(elapsed)
 
-    def _dead_ranks(self) -> list[int]:
-        control = self.control
-        return [rank for place, rank in enumerate(control.ranks) if control.has_died(place)]
+    def _call_the_roll(self, activity: str | None) -> None:
+        size = self.group.size
+        if self._roll_call:
+            self._heard = self._roll_call.hold(evidence.for_other_nodes(self.control))
+        for note in self._heard.values():
+            verdict = notes.error_in(note, size)
+            # A timeout that names nobody can be bettered.
+            if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
+                self.declare(verdict)
+        self.time_out(set(range(size)).difference(self._heard, [self.rank]), activity)
 
     def _adopt(self, error: AllreduceError) -> None:
-        self._fault = error
-        logger.error("rank %d: %s: %s", self.rank, type(error).__name__, error)
-
-    def _diagnose(self) -> AllreduceError:
-        """Explain an abort from the control block, which tells every rank the same story."""
-        if reports := self.control.reports():
-            return self._explain_reports(reports)
-        notes = map(self.control.note, range(len(self.control.ranks)))
-        note = next(note for note in notes if "error" in note)
-        kind: type[AllreduceError] = getattr(errors, note["error"], AllreduceError)
-        return kind(note["text"], note["ranks"])
-
-    def _explain_reports(self, reports: dict[int, Any]) -> AllreduceError:
-        """Kernels run on one node only, so here places are ranks."""
-        size = len(self.control.ranks)
-        rank, report = min(reports.items())
-        call = f"kernel call {report.call}"
-        missing = [
-            peer
-            for peer in range(size)
-            if any(other.missing >> peer & 1 for other in reports.values())
-        ]
-        match layout.Fault(report.fault).name:
-            case "mismatch":
-                return self._logged_mismatch() or signatures.mismatch(
-                    call, {peer: bytes(report.signatures[peer]) for peer in range(size)}
-                )
-            case "timeout":
-                # A rank that timed out itself was only passing the delay on.
-                return self.timed_out([peer for peer in missing if peer not in reports], call)
-            case "departed":
-                return self.departed(list(filter(self.control.has_departed, missing)), call)
-            case "interrupted":
-                return PeerLostError(f"rank {rank} was interrupted in {call}", [rank])
-        return AllreduceError(
-            f"two calls ran at once on rank {rank}. Order graph replays with each other, and with "
-            "eager calls, by using one stream or events.",
-            [rank],
-        )
-
-    def _logged_mismatch(self) -> AllreduceError | None:
-        """The logs know a call by the number that the user would count; headers do not."""
-        control = self.control
-        number = control.find_mismatch(1, control.common_calls(), with_gpu_kernels=True)
-        return signatures.mismatch(f"call {number}", control.headers(number)) if number else None
+        self._verdict = notes.of_error(error)
+        self.control.abort(self._verdict)
+        self._fault = evidence.with_evidence(error, self.control, self._heard)
+        logger.error("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from allreduce.errors import SetupError, name_ranks
 from allreduce.group.base import Group
+from allreduce.group.roll_call import RollCall
+
+_MOST_BYTES_A_RANK = 16 << 20
 
 
 class MpiGroup(Group):
@@ -19,7 +23,11 @@ class MpiGroup(Group):
         rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
         super().__init__(rank, size, timeout)
         self._copies: list[Any] = []
-        self.comm: Any = self.duplicate(comm) if self.size > 1 else None
+        self.comm: Any = None
+        if self.size > 1:
+            self.roll_call = RollCall(comm, self.keep_for_ever)
+            self.comm = self.duplicate(comm)
+            self.roll_call = RollCall(self.comm, self.keep_for_ever)
 
     def duplicate(self, comm: Any) -> Any:
         copy, request = comm.Idup()
@@ -33,20 +41,26 @@ class MpiGroup(Group):
             return [json.loads(text)]
         length, lengths = np.array([len(text)], np.int32), np.empty(self.size, np.int32)
         self._complete(self.comm.Iallgather(length, lengths), "set-up", length, lengths)
+        if absurd := np.flatnonzero((lengths < 1) | (lengths > _MOST_BYTES_A_RANK)).tolist():
+            message = f"{name_ranks(absurd)} announced a message of {lengths[absurd[0]]} bytes"
+            raise SetupError(message, absurd)
         texts = bytearray(int(lengths.sum()))
         request = self.comm.Iallgatherv(text, (texts, lengths.tolist()))
         self._complete(request, "set-up", text, texts)
         bounds = itertools.accumulate(lengths.tolist(), initial=0)
-        return [json.loads(texts[start:end]) for start, end in itertools.pairwise(bounds)]
+        try:
+            return [json.loads(texts[start:end]) for start, end in itertools.pairwise(bounds)]
+        except ValueError as error:
+            raise SetupError(f"a peer's message is not JSON: {error}") from None
 
     def swap_slices(self, outgoing: memoryview, incoming: memoryview, owner: object) -> None:
-        self._complete(self.comm.Ialltoall(outgoing, incoming), "an mpi call", owner)
+        self._complete(self.comm.Ialltoall(outgoing, incoming), None, owner)
 
     def gather_slices(self, buffer: memoryview, owner: object) -> None:
-        self._complete(self.comm.Iallgather(_mpi().IN_PLACE, buffer), "an mpi call", owner)
+        self._complete(self.comm.Iallgather(_mpi().IN_PLACE, buffer), None, owner)
 
     def spread(self, buffer: memoryview, root: int, owner: object) -> None:
-        self._complete(self.comm.Ibcast(buffer, root), "an mpi call", owner)
+        self._complete(self.comm.Ibcast(buffer, root), None, owner)
 
     def allows_threads(self) -> bool:
         return self.comm is None or _mpi().Query_thread() == _mpi().THREAD_MULTIPLE
@@ -61,10 +75,11 @@ class MpiGroup(Group):
 
     def close(self) -> None:
         super().close()
+        self.roll_call = None
         while self._copies and self.is_running():
             self._copies.pop().Free()
 
-    def _complete(self, request: Any, activity: str, *buffers: object) -> None:
+    def _complete(self, request: Any, activity: str | None, *buffers: object) -> None:
         try:
             self.wait(request.Test, activity)
         except BaseException:

@@ -1,14 +1,37 @@
-"""Tells whether a process of this node still runs."""
+"""A rank's process, and what `/proc` tells of it on its own node."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 _STATE, _START_TIME = 0, 19  # Fields of /proc/PID/stat, counted from after the name.
 
 
+class Process(NamedTuple):
+    node: str
+    pid: int
+    birth: str | None
+
+    @property
+    def host(self) -> str:
+        return self.node.partition("/")[0]
+
+    def is_alive(self) -> bool:
+        return birth_of(self.pid) == self.birth
+
+    def is_stopped(self) -> bool:
+        """By a signal, or by a debugger."""
+        fields = _fields_of(self.pid)
+        return bool(fields) and fields[_STATE] in (b"T", b"t")
+
+
 def birth_of(pid: int) -> str | None:
     """Return a live process's start time, which tells it from a later one with its number."""
+    fields = _fields_of(pid)
+    return fields[_START_TIME].decode() if fields and fields[_STATE] not in (b"Z", b"X") else None
+
+
+def _fields_of(pid: int) -> list[bytes]:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
-        return None
-    return None if fields[_STATE] in (b"Z", b"X") else fields[_START_TIME].decode()
+        return []

@@ -3,6 +3,7 @@
 import ctypes
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 from allreduce.devices import layout
 from allreduce.errors import MismatchError, list_by_rank
@@ -47,7 +48,7 @@ def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -
     signatures = {rank: header[:SIGNATURE_BYTES] for rank, header in headers.items()}
     commonest, votes = Counter(signatures.values()).most_common(1)[0]
     has_majority = 2 * votes > len(signatures)
-    table = list_by_rank({rank: _in_words(signature) for rank, signature in signatures.items()})
+    table = list_by_rank({rank: in_words(signature) for rank, signature in signatures.items()})
     outcome = "No array was changed." if in_time else "With check=False, arrays may have changed."
     return MismatchError(
         f"ranks disagree on {call}\n{table}\n"
@@ -56,8 +57,14 @@ def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -
     )
 
 
-def _in_words(raw: bytes) -> str:
-    signature = layout.Signature.from_buffer_copy(raw)
+def in_words(raw: bytes) -> str:
+    try:
+        return _describe(layout.Signature.from_buffer_copy(raw))
+    except ValueError:  # A field holds none of its enum's values.
+        return f"an unknown call ({raw[:SIGNATURE_BYTES].hex()})"
+
+
+def _describe(signature: Any) -> str:
     collective: str = layout.Collective(signature.collective).name
     array = f"{layout.DType(signature.dtype).name}[{signature.count}]"
     device = layout.Target(signature.target).name.upper()

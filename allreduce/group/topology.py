@@ -27,6 +27,7 @@ class Topology:
     peer_problem: str | None = None  # Why the peer transport is not used, whatever the links.
     pinned_problem: str | None = None  # Why the pinned transport failed, if it was tried.
     nccl_problem: str | None = None  # Why NCCL cannot be used.
+    in_one_process: bool = False
 
     @property
     def size(self) -> int:

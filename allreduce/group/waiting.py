@@ -10,12 +10,12 @@ _BUSY_SECONDS = 0.02
 _NAP_SECONDS = 0.0002
 
 
-def polls(seconds: float) -> Iterator[None]:
-    """Yield at once, then after each short pause, and a last time when `seconds` have passed."""
+def polls(seconds: float) -> Iterator[float]:
+    """Yield the time so far: at once, then after each short pause, and last after `seconds`."""
     start = time.monotonic()
     while True:
         elapsed = time.monotonic() - start
-        yield
+        yield elapsed
         if elapsed > seconds:
             return
         if elapsed < _BUSY_SECONDS:

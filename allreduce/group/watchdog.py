@@ -5,13 +5,14 @@ from typing import Protocol
 
 from allreduce.errors import AllreduceError
 from allreduce.group.ledger import Ledger
+from allreduce.group.lookout import Lookout
 from allreduce.group.monitor import Monitor
 
 _PERIOD_SECONDS = 0.1
 
 
 class Ward(Protocol):
-    """Work that cannot read the abort word, and so needs watching."""
+    """What needs watching, such as work that cannot read the abort word."""
 
     def inspect(self) -> None:
         """Declare a fault if the work has failed or is overdue."""
@@ -22,7 +23,7 @@ class Ward(Protocol):
 
 class Watchdog:
     def __init__(self, monitor: Monitor, ledger: Ledger) -> None:
-        self.wards: list[Ward] = []
+        self.wards: list[Ward] = [Lookout(monitor)]
         self._monitor = monitor
         self._ledger = ledger
         self._stopping = threading.Event()
@@ -34,6 +35,10 @@ class Watchdog:
         self._thread.join()
 
     def _run(self) -> None:
+        with self._monitor.control.lifeline():
+            self._watch()
+
+    def _watch(self) -> None:
         while not self._monitor.fault():
             if self._stopping.wait(_PERIOD_SECONDS):
                 return

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-_NAME = "allreduce-worker"
 _NAP_SECONDS = 0.05
 
 
-def is_on_worker() -> bool:
-    return threading.current_thread().name == _NAME
+def is_on_own_thread() -> bool:
+    """Whether this is a thread of the package's, and not of the program's."""
+    return threading.current_thread().name.startswith("allreduce-")
 
 
 class Ticket:
@@ -44,7 +44,7 @@ class Ticket:
 class Worker:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Ticket, Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run, name="allreduce-worker", daemon=True)
         self._thread.start()
 
     def submit(self, function: Callable[[], Any]) -> Ticket:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec, Launch
 from allreduce.devices.parameter import Parameter
+from allreduce.group.ledger import Turn
 from allreduce.paths.relay import ROUTES, Relay, route_of
 from allreduce.paths.staging import Staging
 from allreduce.paths.steps import Steps, WaitingKernel
@@ -124,6 +125,7 @@ class CopyEnginePlan:
         self._engines = engines
         self._call = call = Parameter(workspace.new_call()).call
         call.header = layout.Header.from_buffer_copy(self.header)
+        call.bytes = task.nbytes
         spec = KernelSpec("meet", ranks=geometry.ranks, pinned=True)
         self._launch_meet = device.prepare(spec, Grid(1, 1), call)
 
@@ -135,8 +137,8 @@ class CopyEnginePlan:
         slice_bytes = max(_SMALLEST_SLICE_BYTES, nbytes // slices)
         self._slice_bytes = min(slice_bytes, geometry.copy_slot_bytes // call.ranks)
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
-        engines = self._engines
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
+        engines, self._call.number = self._engines, turn.number
         self._staging.aim(addresses)
         # The headers also show that every peer has ended its last call, so all slots are free.
         opening = functools.partial(self._meet, "opening")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from allreduce.devices import layout
 from allreduce.devices.parameter import Parameter
+from allreduce.group.ledger import Turn
 from allreduce.paths.steps import Steps, WaitingKernel
 from allreduce.paths.task import Task
 from allreduce.paths.tiling import choose_tiling
@@ -20,8 +21,9 @@ class KernelPlan:
         tiling = choose_tiling(task, path, device, geometry)
         self.header = task.header(path, channels=tiling.grid.teams)
         parameter = task.parameter(workspace.new_call(), task.coding(device.pack_bytes))
-        call = parameter.call
+        self.call = call = parameter.call
         call.header = layout.Header.from_buffer_copy(self.header)
+        call.bytes = task.nbytes
         call.rounds, call.slice_units = tiling.rounds, tiling.slice_units
 
         array = task.arrays[0]
@@ -31,7 +33,10 @@ class KernelPlan:
             and array.contiguous
             and array.misalignment % device.pack_bytes == 0
         )
-        spec = task.spec(tiling.kernel, "dense" if is_dense else parameter.view)._replace(
+        view = parameter.view
+        if is_dense:
+            view = "ragged" if array.nbytes % device.pack_bytes else "dense"
+        spec = task.spec(tiling.kernel, view)._replace(
             collective="allreduce" if task.is_list else task.collective,
             ranks=geometry.ranks,
             pinned=geometry.is_pinned,
@@ -43,8 +48,9 @@ class KernelPlan:
         if heap and is_dense and tiling.kernel == "twoshot_flagged":
             self.aim = functools.partial(_aim_in_heap, parameter, heap, array.nbytes)
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
         self.aim(addresses)
+        self.call.number = turn.number
         yield WaitingKernel(self.launch, stream, self._context)
 
 

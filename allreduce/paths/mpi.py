@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
 from allreduce.group.base import Group
+from allreduce.group.ledger import Turn
 from allreduce.paths.relay import ROUTES, Relay, route_of
 from allreduce.paths.staging import Staging
 from allreduce.paths.steps import Steps
@@ -63,7 +64,7 @@ class MpiPlan:
         self._staging = Staging(task, device, template, ROUTES[route].kernels)
         self._relay = Relay(task, route, self._staging, group.rank, group.size)
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
         self.stream = stream
         self._staging.aim(addresses)
         yield from self._relay.steps([self], self._buffers.nbytes // self._group.size)

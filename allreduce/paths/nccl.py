@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from allreduce.devices import layout
+from allreduce.group.ledger import Turn
 from allreduce.paths.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
 from allreduce.paths.relay import ROUTES, Relay, route_of
 from allreduce.paths.staging import Staging
@@ -86,12 +87,13 @@ class NcclPlan:
             Relay(task, route, self._staging, link.rank, link.ranks) if is_relayed else None
         )
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
         link = self._link
         link.connect()
-        link.mark(stream, entering=True)
+        link.marks.describe(self.header, turn.number, self._task.nbytes)
+        link.marks.launch("enter", stream)
         self._staging.aim(addresses)
-        if self._may_go_direct and alike:
+        if self._may_go_direct and turn.is_alike:
             yield NcclCalls(link, lambda comm: self._call_directly(comm, addresses, stream))
             self._divide(stream)
         elif self._relay:
@@ -99,7 +101,17 @@ class NcclPlan:
         else:
             yield from self._allreduce_staged(stream)
             self._divide(stream)
-        link.mark(stream, entering=False)
+        if link.spans_nodes:
+            yield from self._vote(stream)
+        link.marks.launch("leave", stream)
+
+    def _vote(self, stream: int) -> Steps:
+        """See `mark.h`."""
+        marks = self._link.marks
+        arguments = (marks.ballot, marks.ballot, 1, nccl_dtype("uint64"), nccl_op("sum"), stream)
+        marks.launch("vote", stream)
+        yield NcclCalls(self._link, lambda comm: comm.allReduce(*arguments))
+        marks.launch("count_votes", stream)
 
     def _call_directly(self, comm: Any, addresses: Sequence[int], stream: int) -> None:
         task, part, whole = self._task, addresses[0], addresses[-1]

@@ -14,15 +14,13 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from allreduce.devices import layout
-from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.discovery import advise_install
-from allreduce.devices.parameter import Parameter
 from allreduce.errors import PeerLostError, SetupError
 from allreduce.group.base import Group
-from allreduce.group.control import STATUSES_OFFSET
+from allreduce.group.diagnosis import name_call
 from allreduce.group.monitor import Monitor
 from allreduce.group.waiting import Errand, becomes_true
+from allreduce.paths.nccl_marks import Marks
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -77,58 +75,74 @@ class NcclLink:
         self.gpu = gpu
         self.rank = group.rank
         self.ranks = group.size
+        self.spans_nodes = monitor.spans_nodes
+        self.is_connected = False
         self.comm: Any = None
         self._group = group
         self._monitor = monitor
+        self._control = control
         self._shared_blocks = shared_blocks
-        self._mark = Parameter(
-            layout.Call(rank=monitor.control.place, statuses=control + STATUSES_OFFSET)
-        ).call
         self._running = (0, 0.0)  # The GPU's mark of a call, and when the watchdog first saw it.
+        self._lent_since: float | None = None
+        self._opening: Errand | None = None
         self._teardown: Errand | None = None
         self._in_use = threading.Lock()
+        self._teardown_lock = threading.Lock()
+
+    @property
+    def may_hold_gpu(self) -> bool:
+        """Whether its first call, which is on no stream that we watch, may still be running."""
+        return self.comm is not None and self._opening is not None and not self._opening.is_done()
 
     def connect(self) -> None:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
-        if self.comm is not None:
+        if self.is_connected:
             return
         if self._shared_blocks:
             os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
             os.environ.setdefault("NCCL_MAX_CTAS", str(self._shared_blocks))
         identity = self._group.gather(self._group.together(self._prepare))[0]
-        errand = Errand(lambda: self._open(bytes.fromhex(identity)))
-        self._monitor.wait(errand.is_done, "NCCL's set-up")
+        self._opening = Errand(lambda: self._open(bytes.fromhex(identity)))
+        self._monitor.wait(self._opening.is_done, "NCCL's set-up")
+        self._monitor.check()
         try:
-            self.comm = errand.result()
+            self._opening.result()
         except nccl_module().NcclError as error:
             message = f"NCCL's set-up failed: {error}. NCCL_DEBUG=WARN shows why."
             raise SetupError(message, [self._group.rank]) from error
+        self.is_connected = True
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Any]:
-        """Lend the communicator, unless a fault means that it is being freed."""
+        """Lend the communicator, unless a fault means that it is being freed.
+
+        A call may block the host: NCCL connects to a peer when an algorithm first needs that.
+        """
         with self._in_use:
             self._monitor.check()
-            yield self.comm
-
-    def mark(self, stream: int, entering: bool) -> None:
-        """Queue the note by which the watchdog times NCCL's work, in graph replays too."""
-        self._mark.token = entering
-        self._launch_mark(stream)
+            self._lent_since = time.monotonic()
+            try:
+                yield self.comm
+            finally:
+                self._lent_since = None
 
     def inspect(self) -> None:
-        if self.comm is None:
+        if not self.is_connected:
             return
+        monitor, control = self._monitor, self._monitor.control
         try:
             self.comm.check_async_error()
         except nccl_module().NcclError as error:
-            self._monitor.declare(PeerLostError(f"NCCL lost a peer: {error}"))
-        control = self._monitor.control
-        entered, now = control.statuses[control.place].nccl_entered, time.monotonic()
-        if entered != self._running[0]:
+            monitor.look_for_deaths()
+            advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
+            monitor.declare(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
+        status, now = control.statuses[control.place], time.monotonic()
+        if (entered := status.nccl_entered) != self._running[0]:
             self._running = (entered, now)
-        elif entered and now - self._running[1] > self._monitor.timeout:
-            self._monitor.declare(self._monitor.timed_out((), "an nccl call"))
+        if entered and now - self._running[1] > self._group.timeout:
+            monitor.time_out(self._absentees(), name_call(status.nccl_number, "an nccl call"))
+        elif now - (self._lent_since or now) > self._group.timeout:
+            monitor.time_out(self._absentees(), None)
 
     def abort(self) -> None:
         self._begin_teardown("abort")
@@ -138,18 +152,35 @@ class NcclLink:
         if self._teardown and not becomes_true(self._teardown.is_done, _TEARDOWN_SECONDS):
             logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
 
+    def _absentees(self) -> list[int]:
+        """Return the ranks of this node that are stopped, or whose GPU is not in an NCCL call."""
+        control = self._monitor.control
+        return [
+            rank
+            for place, rank in enumerate(control.ranks)
+            if rank != self.rank
+            and (control.is_stopped(place) or not control.statuses[place].nccl_entered)
+        ]
+
     def _prepare(self) -> str | None:
         self.scratch = self.gpu.allocate(SCRATCH_BYTES)
-        self._launch_mark = self.gpu.prepare(KernelSpec("mark"), Grid(1, 1), self._mark)
+        self.marks = Marks(self.gpu, self._control, self._monitor.control.place, self.ranks)
         return nccl_module().get_unique_id().hex() if self._group.rank == 0 else None
 
-    def _open(self, identity: bytes) -> Any:
+    def _open(self, identity: bytes) -> None:
         with self.gpu.context.aside():
-            comm = nccl_module().NcclCommunicator(self.ranks, identity, self._group.rank)
-        # The first call is the one that connects to the peers.
-        buffer, dtype, op = self.scratch.address, nccl_dtype("uint8"), nccl_op("sum")
-        self.gpu.run(lambda stream: comm.allReduce(buffer, buffer, 1, dtype, op, stream))
-        return comm
+            self.comm = nccl_module().NcclCommunicator(self.ranks, identity, self._group.rank)
+        if self._monitor.fault():  # The watchdog has found nothing to abort, and gone.
+            self.abort()
+            return
+
+        def call_first(stream: int) -> None:
+            buffer, dtype, op = self.scratch.address, nccl_dtype("uint8"), nccl_op("sum")
+            with self.use() as comm:
+                comm.allReduce(buffer, buffer, 1, dtype, op, stream)
+
+        # It makes the first connections, and so is the likeliest to block.
+        self.gpu.run(call_first)
 
     def _begin_teardown(self, method: str) -> None:
         def tear_down() -> None:
@@ -159,7 +190,9 @@ class NcclLink:
             with self.gpu.context.aside():
                 getattr(self.comm, method)()
 
-        if self.comm is not None and self._teardown is None:
+        with self._teardown_lock:
+            if self.comm is None or self._teardown is not None:
+                return
             try:
                 self._teardown = Errand(tear_down)
             except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.

@@ -169,7 +169,9 @@ def _is_allowed(way: Way, request: Request, topology: Topology) -> bool:
 
 def _nccl_may_replace_ours(request: Request, topology: Topology) -> bool:
     is_free = request.on_gpu and request.transport == "auto" and topology.nccl_problem is None
-    return is_free and topology.size > 1 and nccl_arithmetic(request) != "ordered"
+    # NCCL warns that capturing several of its ranks in one process may deadlock.
+    is_safe = topology.size > 1 and not topology.in_one_process
+    return is_free and is_safe and nccl_arithmetic(request) != "ordered"
 
 
 def _choose_by_size(request: Request, topology: Topology, transport: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from allreduce.devices import layout
 from allreduce.devices.base import Device
+from allreduce.group.ledger import Turn
 from allreduce.paths.staging import Staging
 from allreduce.paths.steps import Steps
 from allreduce.paths.task import Task
@@ -19,7 +20,7 @@ class CopyPlan:
         source_first = dataclasses.replace(task, arrays=task.arrays[:: self._direction])
         self._staging = Staging(source_first, device, layout.Call(ranks=1), ["copy"])
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
         self._staging.aim(addresses[:: self._direction])
         for offset, units in self._staging.chunks():
             self._staging.launch("copy", stream, units, offset=offset)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
+from allreduce.group.ledger import Turn
+
 
 class Step(ABC):
     @abstractmethod
@@ -27,8 +29,7 @@ Steps = Iterator[Step]
 class Plan(Protocol):
     header: bytes
 
-    def steps(self, addresses: Sequence[int], stream: int, alike: bool) -> Steps:
-        """`alike`: every rank is known to have this very header."""
+    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps: ...
 
 
 class WaitingKernel(Step):

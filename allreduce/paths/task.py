@@ -70,6 +70,12 @@ class Task:
     def on_gpu(self) -> bool:
         return self.arrays[0].gpu is not None
 
+    @property
+    def nbytes(self) -> int:
+        """Of the call's `x`, or list."""
+        given = self.arrays[1:] if self.collective == "reduce_scatter" else self.arrays[:1]
+        return sum(array.nbytes for array in (self.arrays if self.is_list else given))
+
     def coding(self, pack_bytes: int) -> Coding:
         return Coding.of(self.dtype, self.wire, pack_bytes)
 

@@ -16,6 +16,16 @@ from allreduce.transport.region import Region
 PROBE = KernelSpec("probe")
 
 
+class ProofError(SetupError):
+    """Memory could be mapped, but what passes through it is lost."""
+
+
+def read_tally(device: Device, state: int) -> Any:
+    """`state` is the address of a `ChannelState`."""
+    raw = device.read(state, ctypes.sizeof(layout.ChannelState))
+    return layout.ChannelState.from_buffer_copy(raw).tally
+
+
 class Workspace:
     def __init__(
         self, group: Group, device: Device, allocator: Allocator, geometry: Geometry, control: int
@@ -27,14 +37,15 @@ class Workspace:
         self._control = control
         self.region = Region(group, allocator, geometry.workspace_bytes)
         self.states = self.region.own
-        if geometry.is_pinned:
-            self.states = group.together(lambda: device.allocate(geometry.states_bytes))
-            self.states.stop_exporting()
-        group.together(self._clear)
-        # Some boards advertise peer access, and then drop the writes.
-        tokens = group.gather(secrets.randbits(63) + 1)
-        group.together(lambda: self._write_probes(tokens[group.rank]))
-        group.together(lambda: self._read_probes(tokens))
+        try:
+            if geometry.is_pinned:
+                self.states = group.together(lambda: device.allocate(geometry.states_bytes))
+                self.states.stop_exporting()
+            group.together(self._clear)
+            self._prove()
+        except SetupError:
+            self.region.detach_together()
+            raise
 
     def new_call(self) -> Any:
         """Return a `Call` with all that does not depend on the array."""
@@ -58,6 +69,16 @@ class Workspace:
         self.device.clear(self.states.address, self.geometry.states_bytes)
         self.device.clear(self.region.own.address, self.geometry.channels_bytes)
 
+    def _prove(self) -> None:
+        """Some boards advertise peer access, and then drop the writes."""
+        group = self._group
+        tokens = group.gather(secrets.randbits(63) + 1)
+        group.together(lambda: self._write_probes(tokens[group.rank]))
+        try:
+            group.together(lambda: self._read_probes(tokens))
+        except SetupError as error:
+            raise ProofError(str(error), error.ranks) from None
+
     def _write_probes(self, token: int) -> None:
         call = Parameter(self.new_call()).call
         call.token = token
@@ -65,6 +86,8 @@ class Workspace:
 
     def _read_probes(self, tokens: list[int]) -> None:
         raw = self.device.read(self.region.own.address, ctypes.sizeof(layout.ChannelHead))
-        probes = layout.ChannelHead.from_buffer_copy(raw).probes
-        if silent := [rank for rank, token in enumerate(tokens) if probes[rank] != token]:
+        head, ranks = layout.ChannelHead.from_buffer_copy(raw), range(len(tokens))
+        if silent := [rank for rank in ranks if head.probes[rank] != tokens[rank]]:
             raise SetupError(f"writes from {name_ranks(silent)} did not arrive")
+        if unread := [rank for rank in ranks if head.echoes[rank] != tokens[self._group.rank]]:
+            raise SetupError(f"what was written to {name_ranks(unread)} could not be read back")

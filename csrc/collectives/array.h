@@ -37,45 +37,58 @@ INLINE u32 units_from(u64 first, u64 units) {
 
 // An aligned, contiguous array on the GPU, in an exact format. It needs no function call, so it
 // spills no register.
-template <class Format>
-class DenseView {
+template <class Format, bool kHasTail>
+class AlignedView {
  public:
-  using Single = DenseView;
+  using Single = AlignedView;
 
-  INLINE DenseView(const Call& call, u64 first)
-      : DenseView(array_of(call), array_of(call).base, first) {}
+  INLINE AlignedView(const Call& call, u64 first)
+      : AlignedView(array_of(call), array_of(call).base, first) {}
 
-  INLINE DenseView(const Array& array, u8* base, u64 first)
+  INLINE AlignedView(const Array& array, u8* base, u64 first)
       : packs_(reinterpret_cast<Pack*>(base) + first),
-        packs_left_(units_from(first, (array.count + kElements - 1) / kElements)),
         whole_packs_(units_from(first, array.count / kElements)),
-        tail_(array.count % kElements) {}
+        tail_(first <= array.count / kElements ? array.count % kElements : 0) {}
 
-  // A short last pack is loaded whole. Being aligned, it cannot reach another page.
   INLINE Pack load(u32 index) const {
-    return index < packs_left_ ? load_streaming(packs_ + index) : Pack{};
+    if (index < whole_packs_) return load_streaming(packs_ + index);
+    Elements elements{};
+    for_tail(index, [&](u32 i, const Bits* address) { elements[i] = read<Bits>(address); });
+    return bit_cast<Pack>(elements);
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
     if (index < whole_packs_) return store_streaming(packs_ + index, pack);
-    if (index >= packs_left_) return;
-    const auto elements = bit_cast<Several<Bits, kElements>>(pack);
-    UNROLL
-    for (u32 i = 0; i < kElements - 1; ++i) {
-      if (i < tail_) write(reinterpret_cast<Bits*>(packs_ + index) + i, elements[i]);
-    }
+    const Elements elements = bit_cast<Elements>(pack);
+    for_tail(index, [&](u32 i, Bits* address) { write(address, elements[i]); });
   }
 
  private:
   using Bits = typename Format::Bits;
   static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+  using Elements = Several<Bits, kElements>;
   static_assert(Format::kIsExact);
 
+  // Visits the elements of the short last pack, if this is it.
+  template <class Visit>
+  INLINE void for_tail(u32 index, Visit visit) const {
+    if (index != whole_packs_) return;
+    UNROLL
+    for (int i = 0; i < (kHasTail ? kElements - 1 : 0); ++i) {
+      if (u32(i) < tail_) visit(i, reinterpret_cast<Bits*>(packs_ + index) + i);
+    }
+  }
+
   Pack* packs_;
-  u32 packs_left_;
   u32 whole_packs_;
   u32 tail_;
 };
+
+// For an array of whole packs, and for any other.
+template <class Format>
+using DenseView = AlignedView<Format, false>;
+template <class Format>
+using RaggedView = AlignedView<Format, true>;
 
 // The elements of one chunk, wherever they lie. With one axis nothing is read through `array`: on
 // the GPU, reading a kernel's parameter through a pointer is as slow as reading memory.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "collectives/slots.h"
+#include "collectives/tally.h"
 #include "collectives/wait.h"
 
 namespace allreduce {
@@ -28,15 +29,17 @@ INLINE bool has_stamp(u64 word, u64 step) {
   return u32(word >> 32) == u32(step);
 }
 
-// Tells the host why this channel failed, unless another channel, or the host, knew it first.
+// Tells the host why this channel failed, unless another channel knew it first. A wait that was
+// aborted reports too: that clears this rank of the delay, and shows whom it was waiting for.
 COLD void report_fault(const Call& call, u32 parity) {
   const u64 failure = load_word(workspace_failure(call));
-  if (failure >> 32 != team_index() || Fault(u32(failure)) == Fault::aborted) return;
+  if (failure >> 32 != team_index()) return;
   Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
   u32* const fault = reinterpret_cast<u32*>(&report.fault);
   if (load_acquire(fault)) return;
   report.missing = u32(load_word(&channel_state(call)->missing));
-  report.call = load_word(&channel_state(call)->calls) + 1;
+  report.number = call.number;
+  report.kernel_call = load_word(&channel_state(call)->tally.calls) + 1;
   NO_UNROLL
   for (u32 i = 0; i < call.ranks * kSignatureWords; ++i) {
     const int peer = i / kSignatureWords;
@@ -118,11 +121,20 @@ class Channel {
   template <class Poll>
   INLINE void wait_and_agree(Poll poll) {
     bool same = true;
+    HeaderWords own;
+    if (!has_compared_) {
+      for_header_words([&](int turn, int, int word) { own[turn] = fetched(header_word(word)); });
+    }
+    Stopwatch stopwatch;
     wait([&] {
       HeaderWords words;
       if (!has_compared_) load_headers(words);
       u32 missing = poll();
-      if (!has_compared_) missing |= compare_headers(words, same);
+      if (!has_compared_) {
+        const u32 late = compare_headers(words, own, same);
+        if (late && keeps_time()) stopwatch.charge(call, late);
+        missing |= late;
+      }
       return same ? missing : 0;  // A rank that disagrees may never send what `poll` awaits.
     });
     if (has_compared_) return;
@@ -178,7 +190,7 @@ class Channel {
   // Every thread of the team must get here, failed or not.
   INLINE void close() {
     if (!end()) return;
-    increment(&state()->calls);
+    count_call(call, state()->tally);
     store_word(&state()->counter, step_ * kStep + (parity_ ? 0 : kOdd));
   }
 
@@ -241,18 +253,21 @@ class Channel {
     }
   }
 
+  // One thread for each peer: that which polls the first word of its header.
+  INLINE bool keeps_time() const { return team_index() == 0 && lane() % kHeaderWords == 0; }
+
   INLINE void load_headers(HeaderWords& words) const {
     for_header_words(
         [&](int turn, int peer, int word) { words[turn] = load_word(header_from(peer) + word); });
   }
 
   // Returns the ranks whose words have not come, and clears `same` if one that has differs.
-  INLINE u32 compare_headers(const HeaderWords& words, bool& same) const {
+  INLINE u32 compare_headers(const HeaderWords& words, const HeaderWords& own, bool& same) const {
     u32 missing = 0;
     for_header_words([&](int turn, int peer, int word) {
       const bool has_come = has_stamp(words[turn], header_stamp_);
       missing |= u32(!has_come) << peer;
-      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == header_word(word);
+      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == u32(own[turn]);
     });
     return missing;
   }

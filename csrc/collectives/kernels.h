@@ -1,6 +1,7 @@
 // Every kernel by name: the one entry that both targets compile.
 #pragma once
 
+#include "collectives/mark.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
 #include "collectives/staging.h"
@@ -8,16 +9,16 @@
 
 namespace allreduce {
 
-// Writes the token into every rank's workspace, to prove at set-up that such writes arrive.
+static_assert(sizeof(ChannelHead) % 512 == 0);
+
+// Writes the token into every rank's workspace and reads it back, to prove at set-up that both
+// work.
 INLINE void probe(const Call& call) {
   for (u32 peer = lane(); peer < call.ranks; peer += kTeamSize) {
-    store_release(&channel_head(call, peer, 0)->probes[call.rank], call.token);
+    u64* const cell = &channel_head(call, peer, 0)->probes[call.rank];
+    store_release(cell, call.token);
+    store_release(&channel_head(call, call.rank, 0)->echoes[peer], load_acquire(cell));
   }
-}
-
-// Brackets an NCCL call on its stream, so that the watchdog can time it without calling CUDA.
-INLINE void mark(const Call& call) {
-  if (lane() == 0) store_word(&call.statuses[call.rank].nccl_entered, call.token ? clock_ns() : 0);
 }
 
 // Where ranks wait for each other while the copy engines move the data. The channel stays claimed

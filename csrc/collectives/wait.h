@@ -24,14 +24,16 @@ COLD void record_fault(const Call& call, Fault fault, u32 missing) {
   set_if_zero(workspace_failure(call), u64{team_index()} << 32 | u32(fault));
 }
 
+INLINE bool is_gone(const Status& status) {
+  return load_acquire(&status.departed) || load_acquire(&status.lifeline) == kOwnerDied;
+}
+
 // Why a wait for the ranks in `missing` should end, if it should. This reads host memory.
 COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
   if (load_word(workspace_failure(call)) || load_acquire(call.abort)) return Fault::aborted;
   NO_UNROLL
   for (u32 peer = 0; peer < call.ranks; ++peer) {
-    if ((missing >> peer & 1) && load_acquire(&call.statuses[peer].departed)) {
-      return Fault::departed;
-    }
+    if ((missing >> peer & 1) && is_gone(call.statuses[peer])) return Fault::departed;
   }
   if (interrupted()) return Fault::interrupted;
   // Signed, because the GPU's clock can be set back.

@@ -1,4 +1,8 @@
 // What Python cannot do to the control block by itself: read and write it in a defined order.
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "host/log.h"
 
 namespace allreduce {
@@ -10,6 +14,17 @@ bool is_gpu_kernel(const Signature& signature) {
          signature.path != Path::nccl && signature.path != Path::mpi;
 }
 
+static_assert(kOwnerDied == FUTEX_OWNER_DIED);
+
+// A list of one robust futex, which stands in for the C library's own list of a thread.
+struct Lifeline {
+  robust_list_head head;
+  robust_list entry;
+  robust_list_head* replaced;
+};
+
+thread_local Lifeline lifeline;
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -20,6 +35,22 @@ extern "C" u32 read_flag(const u32* flag) {
 
 extern "C" void write_flag(u32* flag, u32 value) {
   store_release(flag, value);
+}
+
+// Has Linux mark `word` when the calling thread dies. Peers' kernels then see the death by
+// themselves, even while their hosts are stuck in a launch. False where Linux will not.
+extern "C" bool hold_lifeline(u32* word) {
+  size_t length;
+  if (syscall(SYS_get_robust_list, 0, &lifeline.replaced, &length)) return false;
+  const long offset = reinterpret_cast<long>(word) - reinterpret_cast<long>(&lifeline.entry);
+  lifeline.head = {{&lifeline.entry}, offset, nullptr};
+  lifeline.entry = {&lifeline.head.list};
+  store_release(word, u32(syscall(SYS_gettid)));
+  return syscall(SYS_set_robust_list, &lifeline.head, sizeof(lifeline.head)) == 0;
+}
+
+extern "C" void drop_lifeline() {
+  syscall(SYS_set_robust_list, lifeline.replaced, sizeof(lifeline.head));
 }
 
 extern "C" u64 log_post(Log* log, const u8* header) {

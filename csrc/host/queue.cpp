@@ -79,7 +79,8 @@ extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
   const bool switches = callers != queue->context;
   if (const int error = switches ? driver().push_context(queue->context) : 0) return error;
   int error = queue_enter(queue, stream);
-  if (!error && !queue->is_capturing) append(*queue->log, &launch->call->header);
+  Call& call = *launch->call;
+  if (!error) call.number = queue->is_capturing ? 0 : append(*queue->log, &call.header);
   if (!error) error = launch_kernel(launch);
   if (!error) error = queue_leave(queue, stream);
   if (switches) driver().pop_context(&callers);

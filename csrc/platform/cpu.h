@@ -99,6 +99,10 @@ INLINE void write(void* address, const Value& value) {
   memcpy(address, &value, sizeof(Value));
 }
 
+INLINE u32 fetched(u32 value) {
+  return value;
+}
+
 INLINE Pack load_streaming(const void* address) {
   Pack pack;
   FOR_PARTS (i)
@@ -153,8 +157,8 @@ INLINE u64 fetch_or(u64* address, u64 bits) {
   return __atomic_fetch_or(address, bits, __ATOMIC_ACQ_REL);
 }
 
-INLINE void increment(u64* address) {
-  __atomic_fetch_add(address, 1, __ATOMIC_RELAXED);
+INLINE void add_to(u64* address, u64 amount) {
+  __atomic_fetch_add(address, amount, __ATOMIC_RELAXED);
 }
 
 INLINE void set_if_zero(u64* address, u64 value) {

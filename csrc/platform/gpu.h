@@ -112,6 +112,12 @@ INLINE void write(void* address, const Value& value) {
   *static_cast<Value*>(address) = value;
 }
 
+// Reads part of the kernel's parameter now. The compiler would else put that off to each use.
+INLINE u32 fetched(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Callers' arrays pass through once, so they are first to leave L2, and the slots stay in it.
 INLINE Pack load_streaming(const void* address) {
   Pack pack;
@@ -190,8 +196,8 @@ INLINE u64 fetch_or(u64* address, u64 bits) {
   return atomicOr(address, bits);
 }
 
-INLINE void increment(u64* address) {
-  atomicAdd(address, u64{1});
+INLINE void add_to(u64* address, u64 amount) {
+  atomicAdd(address, amount);
 }
 
 INLINE void set_if_zero(u64* address, u64 value) {

@@ -9,7 +9,7 @@ from allreduce.devices.base import KernelSpec
 COLLECTIVES = ("oneshot_stamped", "oneshot_flagged", "twoshot_stamped", "twoshot_flagged", "ring")
 
 
-def collective_specs(reductions, rank_counts, views=("dense", "strided"), **fields):
+def collective_specs(reductions, rank_counts, views=("dense", "ragged", "strided"), **fields):
     return [
         KernelSpec(kernel, dtype, op, ranks, view, **fields)
         for kernel in COLLECTIVES

@@ -40,6 +40,15 @@ def require_torch(device):
         pytest.skip("this PyTorch has no CUDA")
 
 
+def skip_without_nccl(job, path):
+    if path == "nccl" and not all(job.run(_has_nccl)):
+        pytest.skip(NO_NCCL)
+
+
+def _has_nccl():
+    return can_run(kept_pipe("gpu"), "nccl")
+
+
 def run_on_path(job, function, device, path, *arguments):
     """Run `function(pipe, path, ...)` on the kept pipeline. All ranks must return the same."""
     results = job.run(_with_pipe, function, device, path, arguments)

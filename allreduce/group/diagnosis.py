@@ -1,0 +1,164 @@
+"""Works out from the control block which ranks are at fault, and puts that into an error."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from allreduce.devices import layout
+from allreduce.errors import (
+    AllreduceError,
+    PeerLostError,
+    PeerTimeoutError,
+    SetupError,
+    list_by_rank,
+    name_ranks,
+)
+from allreduce.group import notes, signatures
+from allreduce.group.base import Group
+from allreduce.group.control import ControlBlock
+
+# After one kernel has timed out, the others that are waiting get this long to say for whom.
+_REPORT_SECONDS = 0.2
+
+
+def name_call(number: int, otherwise: str) -> str:
+    """Only eager calls have a number in the logs."""
+    return f"call {number}" if number else f"a graph's replay ({otherwise})"
+
+
+class Diagnosis:
+    def __init__(self, control: ControlBlock, group: Group) -> None:
+        self._control = control
+        self._group = group
+
+    def of_abort(self) -> AllreduceError:
+        """The first rank to explain an abort leaves its verdict, so that all tell one story."""
+        if verdict := self._verdict():
+            return verdict
+        if self._cause()[0] == "timeout":
+            time.sleep(_REPORT_SECONDS)
+        return self._verdict() or self._of_reports()
+
+    def deaths(self) -> PeerLostError | None:
+        control = self._control
+        if not (dead := list(filter(control.has_died, control.places))):
+            return None
+        number, ranks = min(map(control.last_call, dead)), self._ranks(dead)
+        moment = f"in or after call {number}" if number else "before its first eager call"
+        return PeerLostError(
+            f"{name_ranks(ranks)} died {moment}\nLook for the cause in its output, and in `dmesg` "
+            "for the out-of-memory killer. Then restart the job.",
+            ranks,
+        )
+
+    def departure(self, places: Iterable[int], activity: str) -> PeerLostError:
+        control = self._control
+        reasons = {
+            control.ranks[place]: str(control.note(place, "departure").get("text"))
+            for place in places
+        }
+        return PeerLostError(
+            f"{name_ranks(reasons)} left before {activity}\n{list_by_rank(reasons)}\n"
+            "Every rank must make the same calls before it leaves. If it failed, see its output.",
+            reasons,
+        )
+
+    def breakdown(self, rank: int, reason: str, activity: str | None) -> PeerLostError:
+        return PeerLostError(
+            f"rank {rank} {reason} during {activity or 'a call'}\n"
+            "That left the ranks out of step. See its output, and restart the job.",
+            [rank],
+        )
+
+    def mismatch(
+        self, number: int, headers: Mapping[int, bytes], *, in_time: bool = True
+    ) -> AllreduceError:
+        """A rank that could not make the call, for want of memory say, did not disagree."""
+        control, problems = self._control, {}
+        for place, rank in enumerate(control.ranks):
+            refusal = control.note(place, "refusal")
+            if refusal.get("number") == number and refusal.get("is_shortage"):
+                problems[rank] = str(refusal.get("text"))
+        if problems:
+            return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
+        return signatures.mismatch(f"call {number}", headers, in_time=in_time)
+
+    def timeout(self, ranks: Collection[int], activity: str) -> PeerTimeoutError:
+        advice = (
+            "See what it is doing, as with `py-spy dump`. If it is only slow, give the Pipeline a "
+            "longer timeout; else restart the job."
+            if ranks
+            else "Which one cannot be told from here. See the other ranks' errors, and check that "
+            "all ranks call their pipelines, and replay their graphs, in one order."
+        )
+        headline = f"{name_ranks(ranks)} did not answer in {activity}"
+        return PeerTimeoutError(f"{headline} within {self._group.timeout:g} s\n{advice}", ranks)
+
+    def likeliest(self, silent: Collection[int]) -> list[int]:
+        """Of ranks that have not answered, leave out those that only wait for another, or have
+        ended the call. That can be told on this node alone."""
+        control = self._control
+        near = [place for place, rank in enumerate(control.ranks) if rank in silent]
+        earliest = min(map(control.last_call, control.places))
+        is_behind = earliest < control.last_call(control.place)
+        guilty = [
+            place
+            for place in near
+            if control.is_stopped(place) or (is_behind and control.last_call(place) == earliest)
+        ]
+        return [*self._ranks(guilty or near), *set(silent).difference(control.ranks)]
+
+    def _ranks(self, places: Iterable[int]) -> list[int]:
+        return [self._control.ranks[place] for place in places]
+
+    def _verdict(self) -> AllreduceError | None:
+        control = self._control
+        told = (control.note(place, "verdict") for place in control.places)
+        errors = (notes.error_in(note, self._group.size) for note in told)
+        return next(filter(None, errors), None)
+
+    def _cause(self) -> tuple[str | None, int, Any]:
+        """Return the fault, rank and report of a kernel that did not just follow an abort."""
+        for place, report in self._control.reports():
+            if report.fault < layout.Fault.aborted:
+                return layout.Fault(report.fault).name, place, report
+        return None, 0, None
+
+    def _of_reports(self) -> AllreduceError:
+        """Our own paths run on one node only, so for their faults places are ranks."""
+        control = self._control
+        fault, rank, report = self._cause()
+        if fault is None:
+            return AllreduceError("the control block was overwritten; look for a stray pointer")
+        call = name_call(report.number, f"kernel call {report.kernel_call}")
+        reports = control.reports()
+        missing = {
+            peer for peer in control.places if any(each.missing >> peer & 1 for _, each in reports)
+        }
+        match fault:
+            case "mismatch":
+                headers = {peer: bytes(report.signatures[peer]) for peer in control.places}
+                return self._logged_mismatch() or signatures.mismatch(call, headers)
+            case "timeout":
+                # A rank whose kernel was waiting too only passed the delay on.
+                return self.timeout(missing.difference(dict(reports)), call)
+            case "departed":
+                return self.deaths() or self.departure(filter(control.has_departed, missing), call)
+            case "spoilt":
+                return PeerLostError(
+                    f"the result of {call} cannot be trusted: a rank on another node failed in it, "
+                    "or made a different call\nSee the other nodes' errors, and restart the job."
+                )
+            case "interrupted":
+                return self.breakdown(rank, "was interrupted", call)
+        return AllreduceError(
+            f"two calls ran at once on rank {rank}, one of them {call}\nOrder graph replays with "
+            "each other, and with eager calls, by using one stream or events.",
+            [rank],
+        )
+
+    def _logged_mismatch(self) -> AllreduceError | None:
+        """The logs show the first call that differs, which a kernel may not have taken part in."""
+        control = self._control
+        number = control.find_mismatch(1, control.common_calls(), with_gpu_kernels=True)
+        return self.mismatch(number, control.headers(number)) if number else None

@@ -1,0 +1,45 @@
+"""What the tests of faults use on a rank."""
+
+import os
+import threading
+from unittest import mock
+
+import numpy as np
+
+from allreduce.pipeline import parts_of, planner_of
+from support.ranks import open_pipe, reduce_now, upload, world
+
+NOTICE_SECONDS = 2  # The promise for a mismatch, and for a death on the same node.
+SHORT_TIMEOUT = 0.5
+
+
+def shorten_timeout(pipe, seconds=SHORT_TIMEOUT):
+    """Only now, so that set-up, compiling and connecting NCCL could take their time."""
+    pipe.barrier()
+    parts = parts_of(pipe)
+    parts.group.timeout = seconds
+    planner_of(pipe).retune(parts.tuning)  # Drops the plans, which hold the old one.
+    world().Barrier()
+
+
+def warm_pipe(device, path, count, **options):
+    """Return a pipeline that has made one call on an array, and the array."""
+    pipe = open_pipe(device, path=path, **options)
+    array = upload(pipe, np.ones(count, np.float32))
+    pipe.allreduce(array, "max")
+    pipe.barrier()
+    return pipe, array
+
+
+def signal_self_later(number, seconds):
+    threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
+
+
+def keep_calling(pipe, array):
+    while True:
+        reduce_now(pipe, array, "max")
+
+
+def on_nodes(names):
+    """Make the next pipeline take each rank to be on the node of that name. NCCL is not told."""
+    return mock.patch("allreduce.core.placement.node_name", return_value=names[world().rank])

@@ -1,0 +1,173 @@
+"""An error ends the search: it names the ranks, their hosts, the call, and what came before."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+from support.faults import NOTICE_SECONDS, on_nodes, shorten_timeout
+from support.job import DIED, Job
+from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
+
+from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
+from allreduce.devices import layout
+from allreduce.devices.cpu import Cpu
+from allreduce.errors import list_by_rank
+from allreduce.group import lookout
+from allreduce.group.control import STATUSES_OFFSET
+from allreduce.group.signatures import make_header
+from allreduce.paths.nccl_marks import Marks
+
+HOST = socket.gethostname()
+
+
+def make_three_calls(pipe):
+    """Of different kinds, which kernels alone would not count."""
+    pipe.allreduce(np.ones(5, np.int32), "max", path="mpi")
+    pipe.barrier()
+    reduce_now(pipe, upload(pipe, np.ones(7, np.float32)))
+
+
+def fail_in_the_fourth_call(device, kind):
+    pipe = open_pipe(device)
+    make_three_calls(pipe)
+    array = upload(pipe, np.ones(9 + (pipe.rank == 1), np.float32))
+    if kind == "timeout":
+        shorten_timeout(pipe)
+    with mock.patch.object(logging.getLogger("allreduce"), "error") as log:
+        if pipe.rank == 1 and kind == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if pipe.rank == 1 and kind != "mismatch":
+            with contextlib.suppress(KeyError), pipe:
+                time.sleep(1.5 * (kind == "timeout"))
+                raise KeyError
+            return None
+        error, _ = catch(AllreduceError, reduce_now, pipe, array)
+        pipe.close()
+    assert [call.args[-1].args for call in log.call_args_list] == [error.args]
+    return type(error), str(error), error.ranks
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected", "headline", "advice"),
+    [
+        ("mismatch", MismatchError, "ranks disagree on call 4", "must make the same calls"),
+        ("timeout", PeerTimeoutError, "rank 1 did not answer in call 5 within 0.5 s", "timeout"),
+        ("departure", PeerLostError, "rank 1 left before call 4", "see its output"),
+        ("death", PeerLostError, "rank 1 died in or after call 3", "restart the job"),
+    ],
+)
+def test_what_an_error_tells(device, kind, expected, headline, advice):
+    with Job(3) as job:
+        first, _, last = job.run(fail_in_the_fourth_call, device, kind, may_die=[1])
+        pid = job.pids[1]
+    for found, message, ranks in (first, last):
+        assert (found, message.splitlines()[0], ranks) == (expected, headline, [1])
+        assert advice in message
+        assert f"At fault:\n  rank 1: process {pid} on {HOST}\nLast calls:\n" in message
+        own_calls = message.partition("Last calls:")[2].partition("rank 1:")[2]
+        assert "2. barrier" in own_calls
+        assert f"3. allreduce sum float32[7] on the {device.upper()}, by oneshot" in own_calls
+
+
+def test_texts_of_several_lines_are_aligned():
+    assert list_by_rank({0: "a\nb", 1: "c", 2: "a\nb"}).splitlines() == [
+        "  ranks 0, 2: a",
+        "              b",
+        "  rank 1:     c",
+    ]
+
+
+def fail_on_another_node(kind):
+    """Rank 0 is alone on its node, and must learn of rank 2 from afar."""
+    with on_nodes(["north", "south", "south", "west"]):
+        pipe = open_pipe("cpu")
+    make_three_calls(pipe)
+    if kind == "timeout":
+        shorten_timeout(pipe)
+    if pipe.rank == 2:
+        if kind == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return time.sleep(2)
+    error, seconds = catch(AllreduceError, pipe.allreduce, np.ones(8))
+    pipe.close()
+    return type(error), str(error), error.ranks, seconds
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("timeout", PeerTimeoutError), ("death", PeerLostError)]
+)
+def test_a_rank_on_another_node_is_named(kind, expected):
+    with Job(4) as job:
+        outcomes = job.run(fail_on_another_node, kind, may_die=[2])
+        job.is_healthy = False
+    assert outcomes.pop(2) == (DIED if kind == "death" else None)
+    for found, message, ranks, seconds in outcomes:
+        assert (found, ranks) == (expected, [2])
+        assert f"rank 2: process {job.pids[2]} on south" in message
+        assert (
+            "3. allreduce sum float32[7]"
+            in message.partition("Last calls:")[2].partition("rank 2:")[2]
+        )
+        assert seconds < NOTICE_SECONDS + 1
+
+
+def keep_the_others_waiting(device):
+    logger = logging.getLogger("allreduce")
+    with (
+        mock.patch.object(lookout, "WARNING_SECONDS", 0.3),
+        mock.patch.object(logger, "warning") as warning,
+        open_pipe(device) as pipe,
+    ):
+        Case.random(pipe, 8).reduce()
+        case = Case.random(pipe, 8)
+        world().Barrier()
+        warning.reset_mock()
+        time.sleep(1.2 * (pipe.rank == 0))
+        case.reduce()
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+def test_a_long_wait_is_warned_of_once(job, device):
+    warning = "rank 1 has waited 0.3 s for rank 0 to make call 2; the deadline is 60 s"
+    assert job(3).run(keep_the_others_waiting, device) == [[], [warning], []]
+
+
+class Voter:
+    """One rank's marks, on a node of its own, with the CPU for its GPU."""
+
+    def __init__(self, count=8):
+        cpu = Cpu()
+        self.control = cpu.allocate(1 << 16)
+        self.abort = np.ctypeslib.as_ctypes_type("u4").from_address(self.control.address)
+        self.status = layout.Status.from_address(self.control.address + STATUSES_OFFSET)
+        self.marks = Marks(cpu, self.control.address, place=0, ranks=2)
+        self.marks.describe(make_header("allreduce", count=count), number=5, nbytes=4 * count)
+        self.ballot = np.ctypeslib.as_ctypes_type("u8").from_address(self.marks.ballot)
+
+
+def trusts(voter, peer, peer_votes=True):
+    for each in (voter, peer)[: 1 + peer_votes]:
+        each.marks.launch("vote", 0)
+    voter.ballot.value += peer.ballot.value
+    voter.marks.launch("count_votes", 0)
+    for each in (voter, peer):
+        each.marks.launch("leave", 0)
+    return not voter.abort.value
+
+
+def test_an_nccl_result_between_nodes_is_trusted_only_if_every_rank_vouches_for_it():
+    voter, peer = Voter(), Voter()
+    assert trusts(voter, peer)
+    assert trusts(voter, peer)
+    assert not trusts(voter, peer, peer_votes=False), "a stale vote passed"
+    assert voter.status.reports[layout.Target.gpu].fault == layout.Fault.spoilt
+    assert not trusts(Voter(), Voter(count=9))
+    aborted = Voter()
+    aborted.abort.value = 1
+    assert not trusts(Voter(), aborted)

@@ -1,0 +1,222 @@
+"""Jobs never meet, other users stay out, and what a peer says is checked."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from support import reference
+from support.job import DEADLINE, Job
+from support.paths import OURS
+from support.ranks import Case, catch, open_pipe, workspace_of, world
+
+from allreduce import AllreduceError, MismatchError, PeerLostError, SetupError
+from allreduce.devices import host_memory, layout
+from allreduce.group import notes, signatures
+from allreduce.group.mpi import MpiGroup
+from allreduce.pipeline import parts_of
+from allreduce.transport.region import Region
+
+NOBODY = 65534
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+
+
+def work_beside_another_job(device, seed):
+    """The job with seed 0 keeps failing its pipelines, which the other must never notice."""
+    for turn in range(10):
+        with open_pipe(device) as pipe:
+            for path in (*OURS, "mpi"):
+                inputs = reference.random_inputs([seed, turn], pipe.size, 4000, "float32")
+                digest = Case(pipe, inputs).reduce(path=path)
+            if seed == 0:
+                catch(MismatchError, Case.random(pipe, 4 + 4 * pipe.rank).reduce)
+    return digest
+
+
+def test_two_jobs_at_once_never_meet(job, device):
+    jobs = job(2), job(2, environment={"SECOND_JOB": "1"})
+    with ThreadPoolExecutor(2) as threads:
+        runs = [
+            threads.submit(each.run, work_beside_another_job, device, seed)
+            for seed, each in enumerate(jobs)
+        ]
+    first, second = (set(run.result()) for run in runs)
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+
+
+def can_read(path, user):
+    command = ["head", "-c1", path]
+    return not subprocess.run(command, user=user, cwd="/", capture_output=True).returncode
+
+
+@as_root
+def test_another_user_cannot_open_shared_memory_even_while_it_is_offered():
+    memory = host_memory.allocate(mmap.PAGESIZE)
+    pid, descriptor, _ = memory.export().split()
+    link = f"/proc/{pid}/fd/{descriptor}"
+    assert Path(link).stat().st_mode & 0o777 == 0o600
+    assert can_read(link, user=0)
+    assert not can_read(link, user=NOBODY)
+
+
+OPEN_GPU_MEMORY = """
+import ctypes, os, sys
+user, gpu, handle = int(sys.argv[1]), int(sys.argv[2]), bytes.fromhex(sys.argv[3])
+cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+os.setuid(user)
+class Handle(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_uint8 * 64)]
+if cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu):
+    print("has no GPU")
+    sys.exit()
+cuda.cuCtxSetCurrent(context)
+status = cuda.cuIpcOpenMemHandle_v2(ctypes.byref(address), Handle.from_buffer_copy(handle), 1)
+print("is refused" if status else "opens it")
+"""
+
+
+def hand_the_workspace_to(users):
+    with open_pipe("gpu") as pipe:
+        arguments = [str(pipe.device), workspace_of(pipe).region.own.export()]
+        commands = [
+            [sys.executable, "-c", OPEN_GPU_MEMORY, str(user), *arguments] for user in users
+        ]
+        return [
+            subprocess.check_output(command, text=True, timeout=DEADLINE).strip()
+            for command in commands[: len(users) * (pipe.rank == 0)]
+        ]
+
+
+@as_root
+@pytest.mark.gpu
+def test_another_user_cannot_open_gpu_memory_even_with_its_handle():
+    with Job(2) as job:
+        own, other = job.run(hand_the_workspace_to, [0, NOBODY])[0]
+    if other == "has no GPU":
+        pytest.skip("other users cannot use the GPU at all")
+    assert (own, other) == ("opens it", "is refused")
+
+
+def ways_in():
+    """This process's descriptors of our memory, and its listening TCP sockets."""
+    links = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        if descriptor.exists():
+            links.add(str(descriptor.readlink()))
+    tables = [Path("/proc/self/net", name) for name in ("tcp", "tcp6")]
+    rows = [
+        row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
+    ]
+    listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    return {link for link in links if link in listening or link.startswith("/memfd:allreduce ")}
+
+
+def list_new_ways_in(device):
+    before = ways_in()
+    with open_pipe(device) as pipe:
+        for array in (pipe.empty(8, "float32"), pipe.empty(8, "float32", like=np.ones(1))):
+            pipe.allreduce(array, path="mpi")
+        return ways_in() - before
+
+
+def test_an_open_pipeline_offers_no_descriptor_and_listens_on_no_port(job, device):
+    assert job(2).run(list_new_ways_in, device) == [set(), set()]
+
+
+def test_shared_memory_is_checked_before_it_is_mapped(tmp_path):
+    memory = host_memory.allocate(8192)
+    pid, descriptor, inode = memory.export().split()
+    assert host_memory.attach(memory.export(), 8192).address != memory.address
+    with (tmp_path / "data").open("wb") as file:
+        file.truncate(8192)
+        for handle, nbytes, cause in [
+            (memory.export(), 16384, "has 8,192 bytes, not 16,384"),
+            (f"{pid} {descriptor} {int(inode) + 1}", 8192, "is not the shared memory"),
+            (f"{pid} {file.fileno()} {os.fstat(file.fileno()).st_ino}", 8192, "is not the shared"),
+            (file.name, 8192, "makes no sense"),
+        ]:
+            with pytest.raises(SetupError, match=cause):
+                host_memory.attach(handle, nbytes)
+    with pytest.raises(PermissionError):  # It would be a SIGBUS for the peers.
+        os.ftruncate(int(descriptor), 0)
+
+
+def offer_another_size(device):
+    with open_pipe(device) as pipe:
+        allocator, nbytes = workspace_of(pipe).device, 4096 << pipe.rank
+        return str(catch(SetupError, Region, parts_of(pipe).group, allocator, nbytes)[0])
+
+
+def test_regions_of_different_sizes_are_refused(job, device):
+    for message in job(2).run(offer_another_size, device):
+        assert "rank 1 offers 8192 bytes, not 4096" in message
+
+
+def announce(length):
+    group = MpiGroup(world(), timeout=10)
+    if group.rank == 1:
+        group.comm.Iallgather(np.array([length], np.int32), np.empty(2, np.int32)).Wait()
+        return group.close()
+    error, _ = catch(SetupError, group.gather, None)
+    group.close()
+    return str(error)
+
+
+@pytest.mark.parametrize("length", [-1, 2**31 - 1])
+def test_an_absurd_length_is_refused(job, length):
+    assert job(2).run(announce, length)[0] == f"rank 1 announced a message of {length} bytes"
+
+
+def run_another_build():
+    with mock.patch.object(layout, "build_id", return_value=str(world().rank == 2)):
+        error, _ = catch(SetupError, open_pipe, "cpu")
+    return "different builds" in str(error), error.ranks
+
+
+def test_ranks_of_different_builds_are_refused(job):
+    assert job(3).run(run_another_build) == [(True, [2])] * 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"", b"\xff", b"[1]", b"[" * 3000, b'{"error": 1, "text": "", "ranks": []}'],
+    ids=range(5),
+)
+def test_a_note_that_makes_no_sense_says_nothing(text):
+    assert notes.error_in(notes.decode(text), size=2) is None
+
+
+def test_a_note_is_cut_to_fit_and_names_only_real_ranks_and_errors():
+    text = notes.encode(notes.of_error(PeerLostError("é" * 5000, [1, 2, -1])), 300)
+    error = notes.error_in(notes.decode(text), size=2)
+    assert (len(text) <= 300, type(error), error.ranks) == (True, PeerLostError, [1])
+    assert (
+        type(notes.error_in({"error": "name_ranks", "text": "", "ranks": []}, 2)) is AllreduceError
+    )
+    assert "unknown call" in signatures.in_words(b"\xff" * signatures.HEADER_BYTES)
+
+
+def overwrite_the_control_block():
+    pipe = open_pipe("cpu")
+    control = parts_of(pipe).monitor.control
+    world().Barrier()
+    if pipe.rank == 0:
+        status = control.statuses[1]
+        ctypes.memset(status.notes, 0xFF, ctypes.sizeof(status.notes))
+        ctypes.memset(status.reports, 0xFF, ctypes.sizeof(status.reports))
+        control.abort_word.value = 1
+    world().Barrier()
+    error, _ = catch(AllreduceError, pipe.barrier)
+    pipe.close()
+    return str(error)
+
+
+def test_a_damaged_control_block_is_an_error_and_no_crash(job):
+    for message in job(2).run(overwrite_the_control_block):
+        assert "overwritten" in message
