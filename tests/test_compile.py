@@ -1,4 +1,4 @@
-"""The GPU kernels compile, which needs NVRTC but no GPU, and their cache can be trusted."""
+"""The GPU kernels compile, which needs NVRTC but no GPU."""
 
 import itertools
 from unittest import mock
@@ -97,12 +97,6 @@ def test_the_cache_is_used_unless_an_entry_is_damaged(tmp_path, compilations):
     entry.write_bytes(entry.read_bytes()[:-1])
     assert len(compiler.cubin(PROBE, 90)) == len(code)
     assert compilations.call_count == 2
-
-
-def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, compilations, caplog):
-    (tmp_path / "cache").write_text("a file in the folder's place")
-    assert compiler.cubin(PROBE, 90).startswith(b"\x7fELF")
-    assert "ALLREDUCE_CACHE_DIR" in caplog.text
 
 
 def test_a_compiler_error_shows_its_log(compilations):

@@ -1,25 +1,20 @@
-"""Compiles `csrc/gpu_entry.cu` with NVRTC, and keeps the results on disk. It needs no GPU."""
+"""Compiles `csrc/gpu_entry.cu` with NVRTC. It needs no GPU."""
 
 import functools
 import hashlib
-import logging
 import os
-from pathlib import Path
 from typing import Any
 
+from allreduce.devices import cache
 from allreduce.devices.base import KernelSpec
 from allreduce.devices.discovery import advise_install
-from allreduce.devices.files import cache_folder, replace_whole
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import VIEWS
 from allreduce.errors import SetupError
 
-logger = logging.getLogger("allreduce")
-
 TEAMS_PER_BLOCK = 2
 STAMPED_KERNELS = ("oneshot_stamped", "twoshot_stamped")
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def team_size(spec: KernelSpec) -> int:
@@ -33,17 +28,12 @@ def cubin(spec: KernelSpec, architecture: int) -> bytes:
     """Return a kernel's machine code, from the cache if it is there and whole."""
     options = _options(spec, architecture)
     key = hashlib.sha256("\0".join((_toolchain_digest(), *options)).encode()).hexdigest()
-    entry = cache_folder() / f"{spec.kernel}-{key[:32]}.cubin"
-    try:
-        stored = entry.read_bytes()
-    except OSError:
-        stored = b""
-    code = stored[_DIGEST_BYTES:]
-    if stored[:_DIGEST_BYTES] != hashlib.sha256(code).digest():
+
+    def compile_kernel() -> bytes:
         _require_support(architecture)
-        code = _compile([*options, f"--include-path={SOURCES}"])
-        _store(entry, hashlib.sha256(code).digest() + code)
-    return code
+        return _compile([*options, f"--include-path={SOURCES}"])
+
+    return cache.load_or_compile(f"{spec.kernel}-{key[:32]}.cubin", compile_kernel)
 
 
 def _options(spec: KernelSpec, architecture: int) -> list[str]:
@@ -117,19 +107,3 @@ def _compile(options: list[str]) -> bytes:
         return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _store(entry: Path, content: bytes) -> None:
-    try:
-        replace_whole(entry, content)
-    except OSError as error:
-        _warn_uncached(entry.parent, error.strerror)
-
-
-@functools.cache
-def _warn_uncached(folder: Path, reason: str | None) -> None:
-    logger.warning(
-        "cannot cache kernels in %s (%s), so every run compiles them; set ALLREDUCE_CACHE_DIR",
-        folder,
-        reason,
-    )
