@@ -2,13 +2,18 @@
 
 import dataclasses
 import json
-import math
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from allreduce.devices.files import read_at_most
+
 FORMAT = "allreduce-bench"
 VERSION = 1
+
+_MOST_MEBIBYTES = 16  # Some 60,000 rows.
+_SHORTEST_US = 1e-9  # With a bound on both sides, no ratio of two times is 0 or infinite.
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,9 @@ class Results:
 def load_results(path: Path) -> Results:
     """Read a file of `allreduce bench --json`. Raises OSError, or ValueError with the cause."""
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_at_most(path, _MOST_MEBIBYTES))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise ValueError(f"{path} is not JSON of a benchmark: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by `allreduce bench --json`")
     if document.get("version") != VERSION:
@@ -57,7 +62,7 @@ def load_results(path: Path) -> Results:
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     times = [time for row in rows for time in (row.time_us, row.peer_time_us) if time is not None]
-    if not all(0 < time < math.inf for time in times):
+    if not all(time >= _SHORTEST_US for time in times):
         raise ValueError(f"{path} is damaged: a time is not a positive number")
     return Results(**{**fields, "rows": rows})
 
@@ -69,8 +74,21 @@ def _fields_of(kind: type[Row | Results], record: Any) -> dict[str, Any]:
     for field in dataclasses.fields(kind):
         value = record.get(field.name)
         expected: Any = list if field.name == "rows" else field.type
-        # JSON tools may write 2.0 as 2.
-        if not (isinstance(value, expected) or (type(value) is int and isinstance(0.0, expected))):
-            raise ValueError(f"'{field.name}' is {'missing' if value is None else repr(value)}")
+        if not (_is_instance(value, expected) and _is_in_range(value)):
+            shown = "missing" if value is None else reprlib.repr(value)
+            raise ValueError(f"'{field.name}' is {shown}")
         fields[field.name] = value
     return fields
+
+
+def _is_instance(value: object, expected: Any) -> bool:
+    if isinstance(value, bool):  # Python takes it for an int.
+        return not isinstance(0, expected) and isinstance(value, expected)
+    # JSON tools may write 2.0 as 2.
+    return isinstance(value, expected) or (isinstance(value, int) and isinstance(0.0, expected))
+
+
+def _is_in_range(value: object) -> bool:
+    if isinstance(value, str):  # JSON can hold half a surrogate pair, which cannot be printed.
+        return value.encode(errors="replace").decode() == value
+    return not isinstance(value, int | float) or 0 <= value < 2**63

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from allreduce.core import environment
-from allreduce.devices.files import cache_folder, replace_whole
+from allreduce.devices.files import cache_folder, read_at_most, replace_whole
 from allreduce.errors import SetupError
 from allreduce.paths.select import GPU_TRANSPORTS, OUR_PATHS
 from allreduce.paths.tuning import Band, Tuning, Way
@@ -26,6 +26,8 @@ FORMAT = "allreduce-tuning"
 VERSION = 1
 VARIABLE = "ALLREDUCE_TUNING_FILE"
 TUNED_DTYPES = ("float32", "bfloat16")
+
+_MOST_MEBIBYTES = 4  # An entry takes a few KiB.
 
 _KERNELS = [Way(path) for path in OUR_PATHS]
 # What `auto` can take in place of a transport's kernels. The mpi path cannot be captured.
@@ -107,13 +109,7 @@ def read_entries(path: Path) -> dict[Key, Table]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe could block for ever.
             raise TuningFileError(f"the tuning file {path} is a folder or a device, not a file")
-        content = path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except OSError as error:
-        raise TuningFileError(f"cannot read the tuning file {path}: {error.strerror}") from None
-    try:
-        document = json.loads(content)
+        document = json.loads(read_at_most(path, _MOST_MEBIBYTES))
         if _field(document, "format", str) != FORMAT:
             raise ValueError(f"'format' is not '{FORMAT}'")
         if (version := _field(document, "version", int)) != VERSION:
@@ -121,6 +117,10 @@ def read_entries(path: Path) -> dict[Key, Table]:
                 f"the tuning file {path} has format version {version}; this release reads {VERSION}"
             )
         return dict(map(_parse_entry, _field(document, "entries", list)))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise TuningFileError(f"cannot read the tuning file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise DamagedFileError(f"the tuning file {path} is damaged: {error}") from None
 
@@ -207,4 +207,6 @@ def _field(record: Any, name: str, kind: type) -> Any:
     value = record.get(name) if isinstance(record, dict) else None
     if type(value) is not kind:
         raise ValueError(f"'{name}' is {'missing' if value is None else f'no {kind.__name__}'}")
+    if isinstance(value, int) and not 0 <= value < 2**63:
+        raise ValueError(f"'{name}' is negative or too large")
     return value
