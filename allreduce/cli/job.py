@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
+from allreduce.cli import guard
 from allreduce.cli.mpirun import find_launcher
 from allreduce.cli.mps import mps_if_sharing
 from allreduce.errors import SetupError
-
-_STOP_SECONDS = 3
 
 
 def run_job(
@@ -27,7 +26,7 @@ def run_job(
     with contextlib.ExitStack() as stack:
         variables = stack.enter_context(mps_if_sharing(ranks)) if mps else {}
         job = subprocess.Popen(
-            [*launcher.command(ranks), sys.executable, *python_arguments],
+            guard.guarded([*launcher.command(ranks), sys.executable, *python_arguments]),
             env=os.environ | launcher.environment() | variables,
         )
         try:
@@ -35,18 +34,10 @@ def run_job(
         except subprocess.TimeoutExpired:
             raise SetupError(f"the ranks did not end within {seconds:g} s") from None
         finally:
-            _stop(job)
+            job.terminate()
+            job.wait()
     return code if code >= 0 else 128 - code
 
 
 def _exit_cleanly(number: int, frame: FrameType | None) -> NoReturn:
     sys.exit(128 + number)
-
-
-def _stop(job: subprocess.Popen[bytes]) -> None:
-    job.terminate()
-    try:
-        job.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        job.kill()
-        job.wait()

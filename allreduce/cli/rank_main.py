@@ -8,13 +8,15 @@ import os
 import runpy
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from types import TracebackType
 
 from mpi4py.run import set_abort_status
 
-_EXIT_SECONDS = 4
+_EXIT_SECONDS = 3
+_LINGER_SECONDS = 0.1  # If MPI has only just started, the guard has yet to see its files.
 
 
 def main() -> None:
@@ -33,6 +35,7 @@ def main() -> None:
             timer = threading.Timer(_EXIT_SECONDS, _exit_now)
             timer.daemon = True
             timer.start()
+            time.sleep(_LINGER_SECONDS)
         raise
 
 
