@@ -5,16 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from allreduce.cli import mps_keeper
 from allreduce.devices import discovery
 from allreduce.errors import SetupError
 
 _CONTROL = "nvidia-cuda-mps-control"
 _DEFAULT_PIPES = "/tmp/nvidia-mps"
-_SECONDS = 15
 
 
 @contextlib.contextmanager
@@ -29,32 +28,29 @@ def mps_if_sharing(ranks: int) -> Iterator[dict[str, str]]:
         print(f"allreduce: {_CONTROL} is missing, so ranks take turns on a GPU", file=sys.stderr)
         yield {}
         return
-    with tempfile.TemporaryDirectory(prefix="allreduce-mps-", ignore_cleanup_errors=True) as folder:
-        variables = {
-            "CUDA_MPS_PIPE_DIRECTORY": folder,
-            "CUDA_MPS_LOG_DIRECTORY": folder,
-            # By UUID, because a client's indices would count within the daemon's own list.
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        }
-        _control(["-d"], "", variables)
+    # By UUID, because a client's indices would count within the daemon's own list.
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    with _daemon(variables) as folder:
+        yield variables | dict.fromkeys(mps_keeper.FOLDER_VARIABLES, folder)
+
+
+@contextlib.contextmanager
+def _daemon(variables: dict[str, str]) -> Iterator[str]:
+    """Yield the folder of a running daemon."""
+    with subprocess.Popen(
+        [sys.executable, "-IS", mps_keeper.__file__, _CONTROL],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | variables,
+        start_new_session=True,  # What interrupts or kills our process group must spare it.
+    ) as keeper:
+        assert keeper.stdout is not None
         try:
-            yield variables
+            if folder := keeper.stdout.readline().removesuffix(b"\n"):
+                yield os.fsdecode(folder)
         finally:
-            _control([], "quit -t 5\n", variables)
-
-
-def _control(flags: list[str], commands: str, variables: dict[str, str]) -> None:
-    try:
-        # The daemon would hold a pipe for its output open. Its own session keeps Ctrl-C from it.
-        subprocess.run(
-            [_CONTROL, *flags],
-            input=commands.encode(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | variables,
-            start_new_session=True,
-            timeout=_SECONDS,
-            check=True,
-        )
-    except subprocess.SubprocessError as error:
-        raise SetupError(f"MPS failed ({error}); --no-mps runs without it") from None
+            # A line, because a forked child of ours may hold the pipe open.
+            complaint = keeper.communicate(b"\n")[1].decode(errors="replace").strip()
+    if keeper.returncode:
+        raise SetupError(f"MPS failed ({complaint}); --no-mps runs without it")
