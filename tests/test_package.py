@@ -1,6 +1,7 @@
 """What is shipped, and what importing it costs."""
 
 import ast
+import re
 import sys
 import tarfile
 from pathlib import Path
@@ -45,6 +46,44 @@ def test_imports_point_down_the_layout():
                 package, imported, *_ = f"{node.module}.{node.names[0].name}".split(".")
                 if package == "allreduce":
                     assert LAYERS.index(imported) <= LAYERS.index(layer), f"{file}: {node.module}"
+
+
+def nodes_of_the_package():
+    for file in (ROOT / "allreduce").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            yield str(file.relative_to(ROOT / "allreduce")), node
+
+
+def test_only_the_test_jobs_shipping_can_unpickle():
+    unpicklers = {"pickle", "_pickle", "cloudpickle", "marshal", "shelve", "multiprocessing"}
+    importers = set()
+    for file, node in nodes_of_the_package():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
+            if unpicklers & {name.partition(".")[0] for name in names}:
+                importers.add(file)
+        assert not (isinstance(node, ast.keyword) and node.arg == "allow_pickle"), file
+    assert importers == {"testing/shipping.py"}
+
+
+# mpi4py's lower-case methods pickle. Some share their names with ours and a socket's.
+ONLY_MPI = r"[ibs]+send|i?mprobe|irecv|sendrecv|bcast|scatter|alltoall|(ex)?scan|neighbor_.*"
+ALSO_OTHERS = r"send|recv|gather|allgather|reduce|allreduce"
+
+
+def pickles_through_mpi(node):
+    if not isinstance(node, ast.Attribute):
+        return False
+    is_communicator = re.search(r"(?i)comm(unicator)?\b|comm_|world", ast.unparse(node.value))
+    return re.fullmatch(f"{ONLY_MPI}|{ALSO_OTHERS}" if is_communicator else ONLY_MPI, node.attr)
+
+
+def test_no_mpi_call_pickles():
+    for known in ("self.comm.gather", "MPI.COMM_WORLD.allreduce", "copy.bcast"):
+        assert pickles_through_mpi(ast.parse(known, mode="eval").body)
+    nodes = nodes_of_the_package()
+    found = {(file, ast.unparse(node)) for file, node in nodes if pickles_through_mpi(node)}
+    assert found <= {("paths/nccl.py", "comm.send"), ("paths/nccl.py", "comm.recv")}  # NCCL's.
 
 
 def test_the_sdist_holds_all_that_a_build_needs(tmp_path):

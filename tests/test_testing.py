@@ -2,17 +2,22 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.commands import run, write_script
+from support.watched import PROMISED_SECONDS, wait_until
 
 from allreduce import SetupError
 from allreduce.devices import discovery
 from allreduce.group.processes import birth_of
-from allreduce.testing import Job, RankError, devices, run_on_ranks
+from allreduce.testing import Job, RankError, devices, notices, run_on_ranks
+from allreduce.testing.notices import Notice
 
 USERS_TESTS = """
     import numpy as np
@@ -106,6 +111,88 @@ def test_each_ranks_failure_is_told_and_nothing_is_left():
     ):
         assert words in str(caught.value)
     assert caught.value.ranks == [0, 1]
+
+
+def test_calls_and_answers_touch_no_file_and_leak_no_descriptor(job):
+    def count_descriptors():
+        return len(list(Path("/proc/self/fd").iterdir()))
+
+    def echo(text):
+        files = [file for file in Path(sys.argv[1]).iterdir() if file.is_file()]
+        assert not any(text[:64] in file.read_bytes() for file in files)
+        return text, count_descriptors()
+
+    text, ranks = os.urandom(3 << 20), job(2)
+    first = ranks.run(echo, text)
+    descriptors = count_descriptors()
+    assert [answer for answer, _ in first] == [text, text]
+    assert ranks.run(echo, text) == first
+    assert count_descriptors() <= descriptors
+
+
+def test_a_stopped_rank_cannot_block_a_large_call():
+    with Job(1, deadline=0.5, mps=False) as job:
+        (pid,) = job._processes.pids.values()
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(RankError, match="gave no answer"):
+            job.run(len, bytes(16 << 20))
+    assert birth_of(pid) is None
+
+
+def test_a_killed_caller_leaves_no_rank_and_no_shared_memory(tmp_path):
+    script = """
+        import os, re, signal
+        from allreduce.testing import Job
+
+        def look():
+            return os.getpid(), *re.findall("/dev/shm/.*", open("/proc/self/maps").read())
+
+        job = Job(2, mps=False)
+        print(*job.run(look)[0], flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
+    pid, *files = outcome.stdout.split()
+    end = time.monotonic() + PROMISED_SECONDS
+    assert wait_until(lambda: not birth_of(int(pid)) and not any(map(os.path.exists, files)), end)
+
+
+@pytest.fixture
+def links():
+    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with near, far:
+        yield near, far
+
+
+@pytest.mark.parametrize(
+    "text", [b"hello", b"\xff", b"ready 0", b"ready 0 x", b"exited " + b"9" * 300, b"returned"]
+)
+def test_a_malformed_notice_is_refused(links, text):
+    links[0].send(text)
+    with pytest.raises(ValueError, match="malformed"):
+        notices.receive(links[1])
+
+
+def test_only_sealed_memory_is_taken_for_a_parcel(links, tmp_path):
+    with (tmp_path / "file").open("w+b") as file, os.fdopen(os.memfd_create("open")) as memory:
+        for parcel in (file, memory):
+            os.write(parcel.fileno(), b"content")
+            socket.send_fds(links[0], [b"returned"], [parcel.fileno()])
+            with pytest.raises(ValueError, match="sealed"):
+                notices.receive(links[1])
+
+
+def test_another_users_connection_is_refused(links):
+    notices.require_own_user(links[0])
+    other_user = mock.patch("os.geteuid", return_value=os.geteuid() + 1)
+    with other_user, pytest.raises(ValueError, match="another user"):
+        notices.require_own_user(links[0])
+
+
+def test_a_rank_out_of_range_fails_the_start():
+    claim = mock.patch.object(notices, "receive", return_value=Notice(notices.READY, (1, 10**8)))
+    with claim, pytest.raises(SetupError, match="claims to be rank 1 of 1"):
+        Job(1, mps=False)
 
 
 def test_a_missing_mpi_names_the_extra(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """Waits for every rank's answer to one call."""
 
+import socket
 import time
 from collections.abc import Collection
 from typing import Any
 
-from allreduce.testing import folder, shipping
+from allreduce.testing import notices, shipping
 from allreduce.testing.failures import Blame, Failure, describe_exit
-from allreduce.testing.processes import Processes, readable, receive
+from allreduce.testing.processes import Processes
 
 # How long the others get after a failure, since they may be waiting for the failed rank. Longer if
 # the cause has yet to be heard of.
@@ -24,37 +25,43 @@ class Answers:
         waiting = {link: rank for rank, link in processes.links.items()}
         end = limit = time.monotonic() + deadline
         while waiting and time.monotonic() < end:
-            for link in readable(list(waiting), end - time.monotonic()):
+            for link in notices.readable(list(waiting), end - time.monotonic()):
                 rank = waiting.pop(link)
-                if failure := self._take(rank, *receive(link)):
+                if failure := self._take(rank, link):
                     self.failures[rank] = failure
                     end = min(end, time.monotonic() + _GRACE_SECONDS[failure.blame])
         if waiting:
             how = f"gave no answer within {deadline:g} s" if end == limit else "had not finished"
             self._record_silence(waiting.values(), how)
 
-    def _take(self, rank: int, notice: str, numbers: list[int]) -> Failure | None:
-        if notice == folder.RETURNED:
-            return self._take_result(rank)
-        if notice in (folder.FAILED, folder.FAILED_BY_PEER):
-            blame = Blame.OWN if notice == folder.FAILED else Blame.PEER
-            return Failure(blame, self._files.answer(rank).read_bytes().decode())
+    def _take(self, rank: int, link: socket.socket) -> Failure | None:
+        try:
+            kind, numbers, parcel = notices.receive(link)
+        except ValueError as error:
+            return Failure(Blame.OWN, f"sent {error}")
+        if kind == notices.RETURNED:
+            return self._take_result(rank, parcel)
+        if kind in (notices.FAILED, notices.FAILED_BY_PEER):
+            blame = Blame.OWN if kind == notices.FAILED else Blame.PEER
+            return Failure(blame, parcel.decode(errors="replace"))
+        if kind not in (notices.EXITED, notices.GONE):
+            return Failure(Blame.OWN, f"sent {kind!r} in place of an answer")
         if rank in self._may_die:
             return None
-        if notice == folder.EXITED:
+        if kind == notices.EXITED:
             return Failure(Blame.OWN, f"{describe_exit(numbers[0])}\n{self._stacks(rank)}")
         return Failure(Blame.PEER, "died with the whole job, as after an MPI abort")
 
-    def _take_result(self, rank: int) -> Failure | None:
+    def _take_result(self, rank: int, parcel: bytes) -> Failure | None:
         try:
-            self.results[rank] = shipping.unpack_result(self._files.answer(rank).read_bytes())
+            self.results[rank] = shipping.unpack_result(parcel)
         except Exception as error:
             return Failure(Blame.OWN, f"returned a result that cannot be unpickled\n{error!r}")
         return None
 
     def _record_silence(self, ranks: Collection[int], how: str) -> None:
         for rank in ranks:
-            self._processes.send_signal(rank, folder.STACK_SIGNAL)
+            self._processes.send_signal(rank, notices.STACK_SIGNAL)
         time.sleep(_STACK_SECONDS)
         for rank in ranks:
             self.failures[rank] = Failure(Blame.SILENT, f"{how}\n{self._stacks(rank)}")

@@ -46,7 +46,7 @@ def with_output(message: str, output: str) -> str:
 
 
 def describe_exit(status: int) -> str:
-    if status >= 0:
+    if -status not in signal.valid_signals():
         return f"exited with status {status}"
     return f"died of signal {-status} ({signal.strsignal(-status)})"
 

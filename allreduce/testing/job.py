@@ -11,9 +11,10 @@ from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from allreduce.cli.mps import mps_if_sharing
 from allreduce.pipeline import Pipeline
-from allreduce.testing import folder, shipping
+from allreduce.testing import notices, shipping
 from allreduce.testing.answers import Answers
 from allreduce.testing.failures import rank_error
+from allreduce.testing.notices import Notice
 from allreduce.testing.placement import call_with_pipeline, checked_ranks
 from allreduce.testing.processes import Processes
 
@@ -100,7 +101,7 @@ class Job:
         """End every rank. Closing again does nothing."""
         try:
             if self.is_healthy:  # Then the ranks can run their exit handlers and finalise MPI.
-                self._processes.notify_all(folder.QUIT)
+                self._processes.notify_all(Notice(notices.QUIT))
                 for rank in range(self._size):
                     self._processes.send_signal(rank, signal.SIGCONT)
                 self._processes.await_ranks(_QUIT_SECONDS)
@@ -121,9 +122,8 @@ class Job:
         __tracebackhide__ = True
         if not self._end.alive:
             raise ValueError("the job is closed, or was ended by a failure")
-        self._processes.files.call.write_bytes(call)
         try:
-            self._processes.notify_all(folder.CALL)
+            self._processes.notify_all(Notice(notices.CALL, parcel=call))
             answers = Answers(self._processes, self._deadline, may_die)
         except BaseException:  # Such as Ctrl-C, which leaves the ranks in mid-call.
             try:

@@ -7,39 +7,39 @@ import sys
 import traceback
 
 from allreduce.errors import PeerLostError, PeerTimeoutError
-from allreduce.testing import folder, placement, shipping
+from allreduce.testing import folder, notices, placement, shipping
+from allreduce.testing.notices import Notice
 
 
 def main() -> None:
     files = folder.Folder(sys.argv[1])
     link = socket.socket(fileno=int(sys.argv[2]))
     link.set_inheritable(False)
+    notices.require_own_user(link)
     from mpi4py import MPI
 
     rank = MPI.COMM_WORLD.rank
     # Never closed, so that a crash at exit is recorded too. After MPI, which sets its own handlers.
     stacks = os.open(files.stacks(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.enable(stacks)
-    faulthandler.register(folder.STACK_SIGNAL, stacks)
-    link.send(f"{folder.READY} {rank} {os.getpid()}".encode())
-    while link.recv(folder.NOTICE_BYTES).decode() == folder.CALL:
-        notice, answer = _answer(files.call.read_bytes())
-        files.answer(rank).write_bytes(answer)
-        link.send(notice.encode())
+    faulthandler.register(notices.STACK_SIGNAL, stacks)
+    notices.send([link], Notice(notices.READY, (rank, os.getpid())))
+    while (order := notices.receive(link)).kind == notices.CALL:
+        notices.send([link], _answer(order.parcel))
 
 
-def _answer(call: bytes) -> tuple[str, bytes]:
+def _answer(call: bytes) -> Notice:
     what = "could not load the function or its arguments"
     try:
         function = shipping.unpack_call(call)
         what = "raised an exception"
         result = function()
         what = f"returned a {type(result).__name__} that cannot be pickled"
-        return folder.RETURNED, shipping.pack_result(result)
+        return Notice(notices.RETURNED, parcel=shipping.pack_result(result))
     except BaseException as error:
         is_by_peer = isinstance(error, PeerLostError | PeerTimeoutError)
         text = f"{what}\n{_format_from_function(error)}".encode(errors="backslashreplace")
-        return folder.FAILED_BY_PEER if is_by_peer else folder.FAILED, text
+        return Notice(notices.FAILED_BY_PEER if is_by_peer else notices.FAILED, parcel=text)
 
 
 def _format_from_function(error: BaseException) -> str:

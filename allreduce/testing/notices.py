@@ -1,0 +1,123 @@
+"""What a job's caller and its ranks say to each other, over a socket for each rank.
+
+A notice is one short message. A call or an answer goes with it as a parcel: the descriptor of
+sealed memory, which has no name and which nobody can change. So neither a stopped rank nor one that
+dies in mid-answer can block the caller in a send or a receive.
+"""
+
+import array
+import contextlib
+import fcntl
+import mmap
+import os
+import re
+import select
+import signal
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+# To a rank.
+CALL = "call"
+QUIT = "quit"
+# Asks for its stacks. MPI libraries have their own uses for SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 5
+
+# From a rank.
+READY = "ready"  # With its rank and its process id.
+RETURNED = "returned"
+FAILED = "failed"
+FAILED_BY_PEER = "failed-by-peer"
+EXITED = "exited"  # With its status. Sent by its keeper.
+
+GONE = ""  # What is received once the other end is closed.
+
+# How many numbers and parcels each kind has.
+_SHAPES = {
+    CALL: (0, 1),
+    QUIT: (0, 0),
+    READY: (2, 0),
+    RETURNED: (0, 1),
+    FAILED: (0, 1),
+    FAILED_BY_PEER: (0, 1),
+    EXITED: (1, 0),
+    GONE: (0, 0),
+}
+_NUMBER = re.compile(r"-?[0-9]{1,9}")
+_MOST_BYTES = 256
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
+
+
+class Notice(NamedTuple):
+    kind: str
+    numbers: tuple[int, ...] = ()
+    parcel: bytes = b""
+
+
+def require_own_user(link: socket.socket) -> None:
+    """Raise ValueError unless our user is at the other end: a pickle can run any code."""
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    if user != os.geteuid():
+        raise ValueError(f"a connection with another user ({user})")
+
+
+def send(links: Iterable[socket.socket], notice: Notice) -> None:
+    text = " ".join([notice.kind, *map(str, notice.numbers)]).encode()
+    with contextlib.ExitStack() as stack:
+        rights = []
+        if notice.parcel:
+            descriptors = array.array("i", [stack.enter_context(_sealed(notice.parcel))])
+            rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors))
+        for link in links:
+            with contextlib.suppress(ConnectionError):  # Reading the link will tell of its end.
+                link.sendmsg([text], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(link: socket.socket) -> Notice:
+    """Raises ValueError, which names what came, if that is no notice."""
+    try:
+        text, descriptors, _, _ = socket.recv_fds(link, _MOST_BYTES, 1)
+    except ConnectionResetError:
+        return Notice(GONE)
+    try:
+        kind, *words = text.decode(errors="replace").split(" ")
+        has_shape = _SHAPES.get(kind) == (len(words), len(descriptors))
+        if not has_shape or not all(map(_NUMBER.fullmatch, words)):
+            raise ValueError(f"a malformed notice: {text!r}")
+        return Notice(kind, tuple(map(int, words)), _unseal(*descriptors) if descriptors else b"")
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def readable(links: list[socket.socket], seconds: float) -> list[socket.socket]:
+    poller = select.poll()  # select() fails in a process with over 1024 open files.
+    for link in links:
+        poller.register(link, select.POLLIN)
+    # An hour at most, because poll() counts milliseconds in an int.
+    ready = dict(poller.poll(1000 * min(max(seconds, 0), 3600)))
+    return [link for link in links if link.fileno() in ready]
+
+
+@contextlib.contextmanager
+def _sealed(content: bytes) -> Iterator[int]:
+    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+    with os.fdopen(os.memfd_create("allreduce-parcel", flags), "wb") as memory:
+        memory.write(content)
+        memory.flush()
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, _SEALS)
+        yield memory.fileno()
+
+
+def _unseal(descriptor: int) -> bytes:
+    try:
+        if fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+            raise ValueError("a parcel that is not sealed")
+        # Mapped, because all the ranks share one file position.
+        with mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as memory:
+            return memory.read()
+    except OSError as error:
+        raise ValueError(f"a parcel that is no sealed memory ({error.strerror})") from None
