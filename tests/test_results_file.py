@@ -42,6 +42,14 @@ def test_an_impossible_value_is_refused(tmp_path, capsys, name, value):
     assert "is damaged" in refusal(capsys, tmp_path / "a.json")
 
 
+def test_sizes_of_0_alone_cannot_be_drawn(tmp_path, capsys):
+    document = json.loads(STORED.read_text())
+    document["rows"] = [{**document["rows"][0], "size": 0}]
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert main(["compare", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]) == 2
+    assert "every size is 0" in capsys.readouterr().err
+
+
 def test_a_huge_or_endless_file_is_not_read_to_its_end(tmp_path, capsys):
     (tmp_path / "huge").touch()
     os.truncate(tmp_path / "huge", 1 << 36)

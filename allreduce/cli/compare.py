@@ -60,6 +60,8 @@ def _load(path: Path) -> Results:
 
 
 def _plot(pairs: list[speedups.Speedup], names: tuple[str, str], title: str, target: Path) -> None:
+    if not any(pair.size for pair in pairs):
+        raise UsageError(f"cannot draw {target}: every size is 0, and the axis is logarithmic")
     try:
         from allreduce.bench.plot import draw
     except ImportError:
