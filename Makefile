@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find allreduce _allreduce_pytest csrc -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
-CPP := $(filter csrc/%,$(SOURCES))
+CPP := $(filter csrc/%,$(SOURCES)) $(shell find tests -name "*.h" -o -name "*.cpp")
 
 # cuda12 or cuda13 as the driver allows, or nothing without a GPU.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
