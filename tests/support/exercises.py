@@ -1,0 +1,137 @@
+"""Calls of any collective, described as data, that make their own inputs and check their results.
+
+The arrays have no guards: each ends where its allocation does, so that memcheck sees an overrun.
+"""
+
+import types
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from allreduce import LocalPipeline
+from allreduce.core.operands import Order
+from allreduce.local import ends_of
+from support import kernels, reference, wires
+from support.ranks import assign, download, next_seed, upload
+
+ROOT = 1
+# How far into its allocation an array begins, and its stride, in elements.
+_PLACES = {"dense": (0, 1), "symmetric": (0, 1), "misaligned": (1, 1), "strided": (0, 2)}
+
+
+class Exercise(NamedTuple):
+    collective: str
+    path: str
+    count: int
+    dtype: str = "float32"
+    memory: str = "dense"
+    wire: str | None = None
+
+    def inputs(self, ranks):
+        """Each rank's arrays, fresh. Their sums are exact in every dtype, and so in any order."""
+        generator = np.random.default_rng(next_seed())
+        counts = {
+            "allreduce_many": [self.count, 1, self.count + 2],
+            "allgather": [self.count, ranks * self.count],
+            "reduce_scatter": [ranks * self.count, self.count],
+        }.get(self.collective, [self.count])
+        dtype = reference.numpy_dtype(self.dtype)
+        return [
+            [generator.integers(256 // ranks, size=count).astype(dtype) for count in counts]
+            for _ in range(ranks)
+        ]
+
+    def results(self, inputs, rank):
+        firsts, own = [arrays[0] for arrays in inputs], inputs[rank][0]
+        match self.collective:
+            case "broadcast":
+                return [firsts[ROOT]]
+            case "allgather":
+                return [own, np.concatenate(firsts)]
+            case "reduce_scatter":
+                return [own, np.split(self._sum(firsts), len(inputs))[rank]]
+        return [self._sum(across_ranks) for across_ranks in zip(*inputs, strict=True)]
+
+    def _sum(self, arrays):
+        if self.wire:
+            return wires.reduce(self.wire, arrays)
+        return reference.reduce_in_order(arrays, "sum")
+
+
+class _Operand:
+    def __init__(self, device, values, memory, allocation=None):
+        first, stride = _PLACES[memory]
+        self._elements = slice(first, None, stride)
+        padded = np.zeros(max(0, first + (values.size - 1) * stride + 1), values.dtype)
+        padded[self._elements] = values
+        if allocation is None:
+            allocation = upload(types.SimpleNamespace(device=device), padded)
+        else:
+            assign(allocation, padded)
+        self._allocation = allocation
+        self.array = allocation[self._elements]
+
+    def holds(self, expected):
+        return reference.same_bits(download(self._allocation)[self._elements], expected).all()
+
+
+def comes_out_right(pipe, exercise):
+    """Make the call, on a `Pipeline` or a `LocalPipeline`."""
+    is_local = isinstance(pipe, LocalPipeline)
+    devices = dict(enumerate(pipe.devices)) if is_local else {pipe.rank: pipe.device}
+    inputs = exercise.inputs(pipe.size)
+    symmetric = {}
+    if exercise.memory == "symmetric":
+        made = pipe.empty(exercise.count, exercise.dtype)
+        symmetric = dict(zip(devices, made if is_local else [made], strict=True))
+    operands = {
+        rank: [
+            _Operand(device, each, exercise.memory, symmetric.get(rank)) for each in inputs[rank]
+        ]
+        for rank, device in devices.items()
+    }
+    by_rank = [_arguments(exercise, each) for each in operands.values()]
+    arguments = zip(*by_rank, strict=True) if is_local else by_rank[0]
+    getattr(pipe, exercise.collective)(*arguments, **_keywords(exercise))
+    pipe.synchronize()
+    return all(
+        operand.holds(expected)
+        for rank in devices
+        for operand, expected in zip(operands[rank], exercise.results(inputs, rank), strict=True)
+    )
+
+
+def compile_ahead(local_pipe, exercises):
+    """Compile on all cores what the calls would compile one kernel at a time."""
+    end = ends_of(local_pipe)[0]
+    with mock.patch.object(end.parts.gpu, "load", return_value=0) as load:
+        for exercise in exercises:
+            _plan(end, exercise)
+    end.planner.retune(end.parts.tuning)  # Forgets those plans, which have no kernels.
+    specs = {call.args[0] for call in load.call_args_list}
+    kernels.compile_all(specs, end.parts.gpu.architecture)
+
+
+def _plan(end, exercise):
+    operands = [
+        _Operand(end.device, each, exercise.memory) for each in exercise.inputs(end.size)[0]
+    ]
+    if exercise.collective == "reduce_scatter":
+        operands.reverse()  # The planner takes the part first.
+    order = Order(exercise.collective, **_keywords(exercise))
+    end.planner.bind(order, [operand.array for operand in operands])
+
+
+def _arguments(exercise, operands):
+    arrays = [operand.array for operand in operands]
+    return [arrays] if exercise.collective == "allreduce_many" else arrays
+
+
+def _keywords(exercise):
+    keywords = {"path": exercise.path}
+    if exercise.wire:
+        keywords["wire"] = exercise.wire
+    if exercise.collective == "broadcast":
+        keywords["root"] = ROOT
+    return keywords
