@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 
 #include "rank.h"
@@ -22,10 +23,18 @@ constexpr u64 kShortTimeoutNs = 10'000'000;
 constexpr u64 kEpochEnds[] = {u64{1} << kEpochBits, u64{1} << 31, u64{1} << 32};
 constexpr u32 kMostStepsToEpochEnd = 12;
 
-void require(bool condition, const char* complaint, const std::string& details = "") {
-  if (condition) return;
+std::atomic<bool> has_failed;
+
+// The run goes on, so that the sanitizer can still name the race behind a wrong result.
+bool expect(bool condition, const char* complaint, const std::string& details = "") {
+  if (condition) return true;
   fprintf(stderr, "FAILED: %s %s\n", complaint, details.c_str());
-  _exit(EXIT_FAILURE);
+  has_failed.store(true, std::memory_order_relaxed);
+  return false;
+}
+
+void require(bool condition, const char* complaint, const std::string& details = "") {
+  if (!expect(condition, complaint, details)) _exit(EXIT_FAILURE);
 }
 
 std::vector<Task> random_tasks(Random& random, u32 ranks, u32 count) {
@@ -55,7 +64,7 @@ bool make_all(Rank& rank, const std::vector<Task>& tasks) {
   for (const Task& task : tasks) {
     rank.make(task);
     if (rank.fault() != Fault::none) return false;
-    require(rank.holds_result(task), "wrong result:", task.describe());
+    expect(rank.holds_result(task), "wrong result:", task.describe());
   }
   return true;
 }
@@ -158,5 +167,6 @@ int main(int count, char** arguments) {
   setting.timeout_ns = atof(arguments[4]) * 1e9;
   replies_in_place = !setting.has_gpu_ordering;
   run_scenario(scenarios.at(arguments[1]), setting, Random(atoll(arguments[3])));
+  if (has_failed) return EXIT_FAILURE;
   puts("passed");
 }
