@@ -288,6 +288,19 @@ def test_an_unchecked_call_notices_that_a_rank_left():
         job.is_healthy = False
 
 
+def close_while_one_has_left_and_one_is_slow():
+    pipe = open_pipe("cpu")
+    with contextlib.suppress(KeyError), pipe:
+        time.sleep([0.1, 0, 0.4][pipe.rank])
+        if pipe.rank == 1:
+            raise KeyError
+    return repr(pipe).endswith("closed>")
+
+
+def test_a_rank_that_has_left_is_not_waited_for_in_close(job):
+    assert job(3).run(close_while_one_has_left_and_one_is_slow) == [True] * 3
+
+
 def interrupt_a_wait(device, path):
     pipe = open_pipe(device)
     case = Case.random(pipe, 1000)

@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import reference
+from support.faults import open_files
 from support.job import DEADLINE, Job
 from support.paths import OURS
 from support.ranks import Case, catch, open_pipe, workspace_of, world
@@ -105,16 +106,14 @@ def test_another_user_cannot_open_gpu_memory_even_with_its_handle():
 
 def ways_in():
     """This process's descriptors of our memory, and its listening TCP sockets."""
-    links = set()
-    for descriptor in Path("/proc/self/fd").iterdir():
-        if descriptor.exists():
-            links.add(str(descriptor.readlink()))
     tables = [Path("/proc/self/net", name) for name in ("tcp", "tcp6")]
     rows = [
         row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
     ]
     listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
-    return {link for link in links if link in listening or link.startswith("/memfd:allreduce ")}
+    return {
+        link for link in open_files() if link in listening or link.startswith("/memfd:allreduce ")
+    }
 
 
 def list_new_ways_in(device):

@@ -16,6 +16,7 @@ from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, w
 from allreduce import AllreduceError, SetupError
 from allreduce.core.operands import Order
 from allreduce.devices import numa
+from allreduce.group.ledger import Turn
 from allreduce.pipeline import planner_of
 
 
@@ -84,7 +85,7 @@ def call_amid_the_copies(device):
         prepared, addresses, _ = planner_of(pipe).bind(Order("allreduce"), [case.array])
         ((plan, _),) = prepared.plans
         with workspace_of(pipe).device.context:
-            next(plan.steps(addresses, 0, False)).take_alone()  # As a replay that has only begun.
+            next(plan.steps(addresses, 0, Turn())).take_alone()  # As a replay that has only begun.
         error, _ = catch(AllreduceError, case.reduce)
     case.assert_untouched()
     return str(error)

@@ -51,6 +51,9 @@ MUTANTS = {
         Mutation("collectives/channel.h", "load_acquire(header_from", "load_word(header_from"),
         ("twoshot_flagged",),
     ),
+    "ring that does not acquire its headers": Mutant(
+        Mutation("collectives/ring.h", "agree<true>()", "agree()"), ("ring", "twoshot_flagged")
+    ),
     "one bank of flagged slots": Mutant(
         Mutation(
             "collectives/mailbox.h", "flagged_slot(owner, step % 2,", "flagged_slot(owner, 0,"

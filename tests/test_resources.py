@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from support.faults import open_files
 from support.job import DIED, Job
 from support.paths import OURS
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, world
@@ -158,7 +159,8 @@ def test_too_little_gpu_memory():
 def held_resources(device):
     """Mappings, descriptors, threads, and mebibytes on the GPU."""
     mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
-    descriptors = len(list(Path("/proc/self/fd").iterdir()))
+    # The watchdogs of other pipelines have a file of /proc open now and then.
+    descriptors = sum(not target.startswith("/proc/") for target in open_files())
     if device == "cpu":
         return mappings, descriptors, threading.active_count(), 0
     import cupy

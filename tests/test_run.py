@@ -136,6 +136,9 @@ RAISES_BEFORE_MPI = """
         pytest.param("run", RAISES_BEFORE_MPI, id="run, before MPI"),
         pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
         pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
+        pytest.param(
+            "mpirun", WITH_A_PIPELINE + "    open_pipe()" + RAISES_BESIDE_A_THREAD, id="a thread"
+        ),
         pytest.param("mpirun", WITH_A_PIPELINE + EXITS_IN_PIPELINE, id="sys.exit"),
         pytest.param("mpirun", WITH_A_PIPELINE + PASSES_A_BAD_OPTION, id="bad option"),
     ],

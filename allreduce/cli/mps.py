@@ -29,7 +29,9 @@ def mps_if_sharing(ranks: int) -> Iterator[dict[str, str]]:
         yield {}
         return
     # By UUID, because a client's indices would count within the daemon's own list.
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    # A MIG slice goes by another prefix, so its name is kept as it was given.
+    given = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    variables = {"CUDA_VISIBLE_DEVICES": given if given.startswith("MIG-") else ",".join(gpus)}
     with _daemon(variables) as folder:
         yield variables | dict.fromkeys(mps_keeper.FOLDER_VARIABLES, folder)
 

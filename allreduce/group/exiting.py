@@ -7,11 +7,14 @@ aborted instead, with a non-zero exit code.
 import atexit
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 
 # An abort kills the peers, so they first get a moment to show their own errors.
 _GRACE_SECONDS = 0.5
+
+_THREADS_SECONDS = 3.0
 
 _open: list[Callable[[str, bool], None]] = []
 _owner: int | None = None
@@ -60,6 +63,8 @@ def install() -> None:
     if _owner is None:
         _owner = os.getpid()
         atexit.register(_at_exit)
+        if threading.main_thread().is_alive():  # Else that moment has passed.
+            threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
 
 
 def _uncaught_exception() -> BaseException | None:
@@ -68,6 +73,27 @@ def _uncaught_exception() -> BaseException | None:
     if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
         return None
     return sys.last_value
+
+
+def _before_threads_are_joined() -> None:
+    """`_at_exit` comes only after that, so a thread of the program's could put it off for ever."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    has_peers = mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
+    if os.getpid() == _owner and _uncaught_exception() and has_peers and _has_other_threads():
+        timer = threading.Timer(_THREADS_SECONDS, _exit_unless_threads_ended)
+        timer.daemon = True
+        timer.start()
+
+
+def _has_other_threads() -> bool:
+    main = threading.main_thread()
+    return any(thread is not main and not thread.daemon for thread in threading.enumerate())
+
+
+def _exit_unless_threads_ended() -> None:
+    if _has_other_threads():
+        _flush()
+        os._exit(1)  # Launchers end a job whose rank exits without finalising MPI.
 
 
 def _at_exit() -> None:

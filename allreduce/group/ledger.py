@@ -114,11 +114,12 @@ class SharedLedger(Ledger):
         self.settle()
         number = self._post(_CLOSE)
 
-        def is_done() -> bool:
-            # A rank that has left already is as good as one that closes.
-            return all(map(self._control.has_departed, self._control.yet_to_log(number)))
+        def awaited() -> list[int]:
+            """A rank that has left already is as good as one that closes."""
+            late = self._control.yet_to_log(number)
+            return [place for place in late if not self._control.has_departed(place)]
 
-        self._monitor.wait(is_done, "close()", lambda: self._control.yet_to_log(number))
+        self._monitor.wait(lambda: not awaited(), "close()", awaited)
         self._audit_now()
         self._judge(number, self._control.headers(number))
 

@@ -88,7 +88,9 @@ class Monitor:
                 self.waited_seconds[control.ranks[place]] += elapsed - timed
             timed = elapsed
             # Asked again, since a peer may deliver and then leave.
-            if (departed := list(filter(control.has_departed, late))) and not is_done():
+            if departed := [
+                each for each in late if control.has_departed(each) and each in awaited()
+            ]:
                 self.declare(self.diagnosis.departure(departed, self._name(activity)))
         if awaited is None:
             self._call_the_roll(activity)

@@ -1,5 +1,6 @@
 """A rank's process, and what `/proc` tells of it on its own node."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class Process(NamedTuple):
         return self.node.partition("/")[0]
 
     def is_alive(self) -> bool:
-        return birth_of(self.pid) == self.birth
+        return self.pid == os.getpid() or birth_of(self.pid) == self.birth
 
     def is_stopped(self) -> bool:
         """By a signal, or by a debugger."""

@@ -118,7 +118,7 @@ class Channel {
   // A wait that, the first time, also waits for every header and compares it: polling both at once
   // saves a trip to memory. The whole team must take part that first time, and no array may be
   // written unless the channel is healthy afterwards.
-  template <class Poll>
+  template <bool kAcquires = false, class Poll>
   INLINE void wait_and_agree(Poll poll) {
     bool same = true;
     HeaderWords own;
@@ -128,7 +128,7 @@ class Channel {
     Stopwatch stopwatch;
     wait([&] {
       HeaderWords words;
-      if (!has_compared_) load_headers(words);
+      if (!has_compared_) load_headers<kAcquires>(words);
       u32 missing = poll();
       if (!has_compared_) {
         const u32 late = compare_headers(words, own, same);
@@ -143,8 +143,10 @@ class Channel {
     healthy_ = team_all(healthy_);
   }
 
+  // With `kAcquires`, all that peers did in their earlier calls comes before what follows.
+  template <bool kAcquires = false>
   INLINE bool agree() {
-    if (!has_compared_) wait_and_agree([] { return 0u; });
+    if (!has_compared_) wait_and_agree<kAcquires>([] { return 0u; });
     return healthy_;
   }
 
@@ -256,9 +258,12 @@ class Channel {
   // One thread for each peer: that which polls the first word of its header.
   INLINE bool keeps_time() const { return team_index() == 0 && lane() % kHeaderWords == 0; }
 
+  template <bool kAcquires>
   INLINE void load_headers(HeaderWords& words) const {
-    for_header_words(
-        [&](int turn, int peer, int word) { words[turn] = load_word(header_from(peer) + word); });
+    for_header_words([&](int turn, int peer, int word) {
+      const u64* address = header_from(peer) + word;
+      words[turn] = kAcquires ? load_acquire(address) : load_word(address);
+    });
   }
 
   // Returns the ranks whose words have not come, and clears `same` if one that has differs.

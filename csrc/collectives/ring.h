@@ -19,7 +19,7 @@ class RingLink {
   INLINE explicit RingLink(Channel& channel) : channel(channel) {}
 
   // The headers also show that every peer has ended its last call, so all slots are free.
-  INLINE bool open() const { return channel.open() && channel.agree(); }
+  INLINE bool open() const { return channel.open() && channel.agree<true>(); }
 
   // The next call may write these slots before it has seen our header.
   INLINE void close() const { channel.barrier(); }

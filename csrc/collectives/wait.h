@@ -45,13 +45,14 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
 template <class Poll>
 INLINE bool wait_for(const Call& call, Poll poll) {
   Fault fault = Fault::none;
+  u32 blamed = 0;
   u64 since_ns = 0;
   NO_UNROLL
   for (u64 spins = 1;; ++spins) {
     const u32 missing = poll();
     if (missing == 0) return true;
     // The poll above came after the fault was seen: a peer may deliver, then leave.
-    if (fault != Fault::none) {
+    if (missing == blamed) {
       record_fault(call, fault, missing);
       return false;
     }
@@ -59,6 +60,7 @@ INLINE bool wait_for(const Call& call, Poll poll) {
       if (since_ns == 0) since_ns = clock_ns();
       fault = reason_to_stop(call, missing, since_ns);
       if (fault == Fault::interrupted) break;
+      blamed = fault == Fault::none ? 0 : missing;
     }
     pause(spins);
   }

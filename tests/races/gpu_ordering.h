@@ -1,7 +1,6 @@
 // Shows ThreadSanitizer the GPU's ordering. There, words are relaxed, and order only this:
 //  - a word's store comes after all that its rank did before the kernel began;
-//  - a word's load comes before all that its rank does after the kernel ends, and before the
-//    team's later stores to slots, since no GPU stores ahead of the branch that ends a wait.
+//  - a word's load comes before all that its rank does after the kernel ends.
 //
 // Those are fences, which the sanitizer cannot see. So two of its fibers, each with a clock of its
 // own, touch the words for the team: one that stays at the kernel's start, and one that gathers
@@ -28,10 +27,8 @@ class GpuOrdering {
 
   void end_kernel() const {
     visit(storer_, kUnordered, kOrdered);
-    complete_loads();
+    visit(loader_, kUnordered, kOrdered);
   }
-
-  void complete_loads() const { visit(loader_, kUnordered, kOrdered); }
 
   u64 load_word(const u64* address) const {
     void* const team = __tsan_get_current_fiber();

@@ -1,7 +1,9 @@
 """What the tests of faults use on a rank."""
 
+import contextlib
 import os
 import threading
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -43,3 +45,12 @@ def keep_calling(pipe, array):
 def on_nodes(names):
     """Make the next pipeline take each rank to be on the node of that name. NCCL is not told."""
     return mock.patch("allreduce.core.placement.node_name", return_value=names[world().rank])
+
+
+def open_files():
+    """What each of this process's descriptors stands for."""
+    targets = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Closed since the folder was listed.
+            targets.append(str(descriptor.readlink()))
+    return targets

@@ -69,7 +69,6 @@ INLINE Pack load_slot(const Pack* address) {
 
 INLINE void store_slot(Pack* address, const Pack& pack) {
   races::this_team->maybe_stall();
-  if (const auto* ordering = races::this_team->gpu_ordering) ordering->complete_loads();
   cpu_store_slot(address, pack);
 }
 
