@@ -1,7 +1,6 @@
 """The arrays that a sweep reduces: filled from a random pattern, and checked against its reduction.
 
-The pattern holds small integers, whose sums are exact in any order and any dtype. So one check, bit
-for bit, serves every path; the test suite is what checks rounding. Only q8_0 needs a tolerance.
+The check is bit for bit. Only q8_0 needs a tolerance.
 """
 
 import contextlib
@@ -11,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from allreduce.arrays import float_limits, numpy_dtype
+from allreduce.bench.patterns import PERIOD, bits_of, bound_for, draw_pattern, reduce_patterns
 from allreduce.bench.team import Team
 from allreduce.paths.task import round_up
 
-_PERIOD = 65_521  # A prime, so that no tile can stand in for another.
-_LARGEST_EXACT_BFLOAT16 = 256
-_REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max": np.max}
 _ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
 _Q8_ERROR = 1.02 / 254
@@ -37,7 +34,6 @@ class Data:
         self._dtype = numpy_dtype(dtype)
         self._bits = np.dtype(f"u{self._dtype.itemsize}")
         self._count = nbytes // self._dtype.itemsize
-        self._bound = max(1, _LARGEST_EXACT_BFLOAT16 // team.size)
         starts = [room_for(nbytes, index + 1) - nbytes for index in range(arrays)]
         self._raw = [[whole[start : start + nbytes] for start in starts] for whole in memory]
         self.lists = [[raw.view(self._dtype) for raw in each] for each in self._raw]
@@ -76,22 +72,18 @@ class Data:
         return array.device if self._team.on_gpu else contextlib.nullcontext()
 
     def _pattern(self, seed: int, rank: int, index: int) -> Any:
-        lowest = 0 if self._dtype.kind == "u" else -self._bound
-        generator = np.random.default_rng([seed, rank, index])
-        return generator.integers(lowest, self._bound, min(_PERIOD, self._count))
+        count = min(PERIOD, self._count)
+        return draw_pattern([seed, rank, index], self._dtype, self._team.size, count)
 
     def _result(self, seed: int, index: int, op: str, wire: str | None) -> Any:
-        ranks = self._team.size
-        result = _REDUCERS[op]([self._pattern(seed, rank, index) for rank in range(ranks)], axis=0)
-        if op == "avg":
-            wide = np.float64 if self._dtype == np.float64 else np.float32
-            result = result.astype(wide) / wide(ranks)
+        patterns = [self._pattern(seed, rank, index) for rank in range(self._team.size)]
+        result = reduce_patterns(patterns, op, self._dtype)
         return result.astype(numpy_dtype("bfloat16")) if wire == "bf16" else result
 
     def _q8_tolerance(self, op: str, path: str) -> float:
         """The inputs together, and the result, are each rounded once; a ring's partial sums too."""
         ranks = self._team.size
-        largest = self._bound * (1 if op == "avg" else ranks)
+        largest = bound_for(ranks) * (1 if op == "avg" else ranks)
         roundings = 2 + (ranks / 2 if path == "ring" else 0)
         return largest * (roundings * _Q8_ERROR + float(float_limits(self._dtype).eps) / 2)
 
@@ -107,15 +99,15 @@ class Data:
         return far
 
     def _encoded(self, values: Any) -> Any:
-        return values.astype(self._dtype).view(self._bits)
+        return bits_of(values, self._dtype)
 
     def _parts(self, bits: Any, values: Any) -> list[tuple[Any, Any]]:
         """Pair an array's whole periods, and its rest, with the values of one period."""
         pattern = self._module.asarray(values)
-        periods, rest = divmod(bits.size, _PERIOD)
-        parts = [(bits[periods * _PERIOD :], pattern[:rest])] if rest else []
+        periods, rest = divmod(bits.size, PERIOD)
+        parts = [(bits[periods * PERIOD :], pattern[:rest])] if rest else []
         if periods:
-            parts.append((bits[: periods * _PERIOD].reshape(periods, _PERIOD), pattern))
+            parts.append((bits[: periods * PERIOD].reshape(periods, PERIOD), pattern))
         return parts
 
 
