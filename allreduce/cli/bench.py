@@ -1,11 +1,13 @@
 """Time and verify allreduce over a range of sizes.
 
 It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
---local or no MPI holds them all.
+--local or no MPI holds them all. With --soak it times nothing, and verifies random calls instead.
 """
 
 import argparse
+import functools
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +19,40 @@ from allreduce.arrays import FLOATS, ITEMSIZES, NUMPY, describe, numpy_dtype
 from allreduce.bench import tables
 from allreduce.bench.peers import GPU_PEERS, PEERS, open_peer
 from allreduce.bench.results import Results
+from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
 from allreduce.bench.team import Team
 from allreduce.bench.trial import Method
 from allreduce.cli import flags as types
-from allreduce.cli.flags import UsageError, at_least
+from allreduce.cli.flags import Noted, UsageError, at_least
 from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
 from allreduce.core.operands import Order, make_tasks
 from allreduce.errors import SetupError
 from allreduce.group.world import NO_MPI
-from allreduce.paths.select import PATHS, TRANSPORTS
+from allreduce.paths.select import OPS, PATHS, TRANSPORTS
 from allreduce.paths.task import WIRES
 
 _STDOUT = Path("-")
+_SOAK_SIZES = (0, 4 << 20)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_rank_flags(parser)
     types.add_size_flags(parser, "8", "64M", 2)
     add = parser.add_argument
-    add("-d", "--datatype", type=types.dtypes, default=["float32"], help="a list, or all (float)")
-    add("-o", "--op", type=types.ops, default=["sum"], help="sum, avg, min, max; a list, or all")
-    add("-w", "--warmup_iters", type=at_least(0), default=5, metavar="N", help="untimed calls (5)")
-    add("--iters", type=at_least(1), metavar="N", help="calls in a timing (3 to 200, by size)")
-    add("-c", "--check", type=at_least(0), default=1, metavar="N", help="verified calls (1)")
-    add("-G", "--cudagraph", type=at_least(0), default=0, metavar="N", help="time N graph launches")
+    timed = functools.partial(add, action=Noted)  # These make no sense in a soak.
+    add("-d", "--datatype", type=types.dtypes, help="a list, or all (float)")
+    add("-o", "--op", type=types.ops, help="sum, avg, min, max; a list, or all")
+    count = functools.partial(timed, metavar="N")
+    count("-w", "--warmup_iters", type=at_least(0), default=5, help="untimed calls (5)")
+    count("--iters", type=at_least(1), help="calls in a timing (3 to 200, by size)")
+    count("-c", "--check", type=at_least(0), default=1, help="verified calls (1)")
+    count("-G", "--cudagraph", type=at_least(0), default=0, help="time N graph launches")
     add("--path", type=str.lower, choices=PATHS, help="(ALLREDUCE_PATH, or auto)")
     add("--transport", type=str.lower, choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
-    add("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
-    add("--many", type=at_least(1), metavar="N", help="call allreduce_many on N arrays of the size")
-    add("--vs", type=str.lower, choices=PEERS, help="time a peer in the same run")
+    timed("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
+    count("--many", type=at_least(1), help="call allreduce_many on N arrays of the size")
+    timed("--vs", type=str.lower, choices=PEERS, help="time a peer in the same run")
     add("--empty", action="store_true", help="reduce arrays from pipe.empty")
     add(
         "--json",
@@ -56,10 +62,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save the results; with no FILE, print them in place of the table",
     )
+    add(
+        "--soak",
+        type=types.seconds,
+        metavar="SECONDS",
+        help="verify random calls of every type, op and path, up to 4M, for this long",
+    )
+    add("--seed", type=at_least(0), metavar="S", help="of a soak's calls (a random one)")
 
 
 def execute(flags: argparse.Namespace) -> int:
-    sweep = _read_sweep(flags)
+    job = _read_soak(flags) if flags.soak else _read_sweep(flags)
     given, options = read_options(path=flags.path, transport=flags.transport)
     _check_peer(flags)
     if flags.cudagraph and "mpi" in (flags.vs, options.path):
@@ -73,20 +86,32 @@ def execute(flags: argparse.Namespace) -> int:
         f"--vs {flags.vs}": flags.vs in GPU_PEERS,
     }
     settle_device(flags, options, needs)
-    return ranks.run(flags, lambda: _work(flags, ranks, given, sweep))
+    if isinstance(job, Soak):
+        return ranks.run(flags, lambda: _soak(flags, ranks, given, job))
+    return ranks.run(flags, lambda: _sweep(flags, ranks, given, job))
+
+
+def _read_soak(flags: argparse.Namespace) -> Soak:
+    if unfit := types.noted(flags) + ["--empty"] * flags.empty:
+        raise UsageError(f"{unfit[0]} cannot be used with --soak, which chooses its own calls")
+    return Soak(
+        _reductions(flags.datatype or ITEMSIZES, flags.op or OPS),
+        types.read_size_range(flags, _SOAK_SIZES),
+        seconds=flags.soak,
+        seed=flags.seed,
+        only_auto=flags.path == "auto",
+    )
 
 
 def _read_sweep(flags: argparse.Namespace) -> Sweep:
+    if flags.seed is not None:
+        raise UsageError("--seed needs --soak")
     sizes = list(types.read_sizes(flags))
     cases = dict.fromkeys(
         (dtype, op, size - size % ITEMSIZES[dtype])
-        for dtype in flags.datatype
-        for op in flags.op
+        for dtype, op in _reductions(flags.datatype or ["float32"], flags.op or ["sum"])
         for size in sizes
-        if op != "avg" or dtype in FLOATS
     )
-    if not cases:
-        raise UsageError("-o avg needs a floating-point type")
     try:
         for dtype, op, _ in cases:
             array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
@@ -97,8 +122,15 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
     return Sweep(list(cases), method, flags.check, flags.empty)
 
 
+def _reductions(dtypes: Iterable[str], ops: Iterable[str]) -> list[tuple[str, str]]:
+    pairs = [(dtype, op) for dtype in dtypes for op in ops if op != "avg" or dtype in FLOATS]
+    if not pairs:
+        raise UsageError("-o avg needs a floating-point type")
+    return pairs
+
+
 def _check_peer(flags: argparse.Namespace) -> None:
-    if flags.vs == "mpi" and {"float16", "bfloat16"} & set(flags.datatype):
+    if flags.vs == "mpi" and {"float16", "bfloat16"} & set(flags.datatype or ()):
         raise UsageError("--vs mpi cannot take float16 or bfloat16: MPI has no such types")
     if flags.vs == "mpi" and flags.local:
         raise UsageError("--vs mpi cannot be used with --local: MPI needs a process for each rank")
@@ -108,11 +140,29 @@ def _check_peer(flags: argparse.Namespace) -> None:
         raise UsageError("--vs calls needs --many")
 
 
-def _work(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:
+def _soak(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], soak: Soak) -> int:
+    # Beside JSON too, since a run that breaks off must have told its seed.
+    output = sys.stderr if flags.json == _STDOUT else sys.stdout
+
+    def show(text: str) -> None:
+        if team.leads:
+            print(text, file=output, flush=True)
+
+    with ranks.team(flags.device == "cpu", **options) as team:
+        if ranks.lacks_mpi:
+            show(f"# {NO_MPI_NOTE}")
+        report = run_soak(team, soak, show)
+        show(report.summary())
+    if team.leads and flags.json:
+        _save(report.to_json(), flags.json)
+    return int(report.has_failed)
+
+
+def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:
     with ranks.team(flags.device == "cpu", **options) as team:
         results = _measure(team, sweep, flags, ranks)
     if team.leads and flags.json:
-        _save(results, flags.json)
+        _save(results.to_json(), flags.json)
     return int(any(row.wrong for row in results.rows))
 
 
@@ -140,11 +190,11 @@ def _measure(team: Team, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks) 
     return results
 
 
-def _save(results: Results, target: Path) -> None:
+def _save(document: str, target: Path) -> None:
     if target == _STDOUT:
-        sys.stdout.write(results.to_json())
+        sys.stdout.write(document)
         return
     try:
-        target.write_text(results.to_json(), encoding="utf-8")
+        target.write_text(document, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write {target}: {error.strerror}") from None

@@ -1,12 +1,13 @@
 """Reading the command line: every mistake becomes one line that names its cause."""
 
 import argparse
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from allreduce.arrays import ITEMSIZES
 from allreduce.paths.select import OPS
@@ -31,6 +32,21 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+class Noted(argparse.Action):
+    """Stores a flag's value, and notes that it was given: the value may be the default's."""
+
+    def __call__(
+        self, parser: object, flags: argparse.Namespace, value: Any, spelling: str | None = None
+    ) -> None:
+        setattr(flags, self.dest, value)
+        flags.noted = [*noted(flags), spelling]
+
+
+def noted(flags: argparse.Namespace) -> list[str]:
+    """Return the `Noted` flags that were given."""
+    return getattr(flags, "noted", [])
+
+
 def at_least(lowest: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < lowest:
@@ -38,6 +54,12 @@ def at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)
 
 
 def size(text: str) -> int:
@@ -96,18 +118,31 @@ def add_size_flags(parser: argparse.ArgumentParser, first: str, last: str, facto
     add = parser.add_argument
     add("-b", "--minbytes", type=size, metavar="SIZE", help=f"the first size ({first})")
     add("-e", "--maxbytes", type=size, metavar="SIZE", help=f"the last size ({last})")
-    between = f"between sizes ({factor})"
-    add("-f", "--stepfactor", type=at_least(2), default=factor, metavar="N", help=between)
+    add(
+        "-f",
+        "--stepfactor",
+        action=Noted,
+        type=at_least(2),
+        default=factor,
+        metavar="N",
+        help=f"between sizes ({factor})",
+    )
     parser.set_defaults(usual_sizes=(size(first), size(last)))
 
 
-def read_sizes(flags: argparse.Namespace) -> Iterator[int]:
-    (usual_first, usual_last), first, last = flags.usual_sizes, flags.minbytes, flags.maxbytes
+def read_size_range(flags: argparse.Namespace, usual: tuple[int, int]) -> tuple[int, int]:
+    (usual_first, usual_last), first, last = usual, flags.minbytes, flags.maxbytes
     if last is None:
         last = max(usual_last, first or 0)
-    nbytes = min(usual_first, last) if first is None else first
-    if nbytes > last:
-        raise UsageError(f"-b ({nbytes} bytes) is larger than -e ({last} bytes)")
+    if first is None:
+        first = min(usual_first, last)
+    if first > last:
+        raise UsageError(f"-b ({first} bytes) is larger than -e ({last} bytes)")
+    return first, last
+
+
+def read_sizes(flags: argparse.Namespace) -> Iterator[int]:
+    nbytes, last = read_size_range(flags, flags.usual_sizes)
     while nbytes <= last:
         yield nbytes
         nbytes = max(1, nbytes * flags.stepfactor)

@@ -1,0 +1,51 @@
+"""Compiles a soak's GPU kernels beforehand, on all cores.
+
+Left to its first use, each would hold up every rank for a second, and then look like a leak.
+"""
+
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from allreduce.arrays import ITEMSIZES, ArrayInfo
+from allreduce.bench.soak.calls import Kind, counts_for
+from allreduce.bench.team import Team
+from allreduce.core.operands import Order
+from allreduce.core.planner import Planner
+from allreduce.core.rank import Rank
+
+
+def load_kernels(team: Team, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
+    """Collective."""
+    team.on_each(functools.partial(_load_on, kinds=kinds, sizes=sizes))
+
+
+def _load_on(rank: Rank, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
+    neighbours = rank.topology.neighbours_of(rank.group.rank)
+    share = kinds[neighbours.index(rank.group.rank) :: len(neighbours)]
+    plan = functools.partial(_plan, rank, sizes)
+
+    def compile_share() -> None:
+        _ = rank.mpi_buffers.pinned  # Made at first use, for which the threads must not race.
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)) // len(neighbours) + 1) as threads:
+            list(threads.map(plan, share))
+
+    rank.group.together(compile_share)
+    rank.group.together(lambda: list(map(plan, kinds)))  # The others' are in the node's cache now.
+
+
+def _plan(rank: Rank, sizes: tuple[int, int], kind: Kind) -> None:
+    """Plan a call in each octave, aligned and not. That loads its kernels, and sends nothing."""
+    planner = Planner(rank)
+    order = Order(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
+    gpu = rank.gpu.index if rank.gpu else None
+    itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
+    for nbytes in {max(low, high >> octave) for octave in range(high.bit_length() + 1)}:
+        # A plan takes the part before the whole.
+        counts = sorted(counts_for(kind.collective, nbytes // itemsize, rank.group.size))
+        for skew in (0, itemsize):
+            arrays = (
+                ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), skew) for count in counts
+            )
+            planner.prepare(order, tuple(arrays))

@@ -1,0 +1,81 @@
+"""Watches what a process holds, and tells a leak from a cache that is warming up."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from allreduce.bench.team import Team
+
+WARM_UP_BATCHES = 128  # By then the plan cache is about full.
+_MOST_READINGS = 64
+# What may come and go without meaning anything.
+_NOISE = {"resident_bytes": 16 << 20, "gpu_bytes": 64 << 20, "descriptors": 2, "threads": 4}
+# From the best to the worst. A leak goes on, whereas a late connection is made only once.
+VERDICTS = FLAT, ROSE_ONCE, TOO_SHORT, GROWS = "flat", "rose once", "too short to judge", "grows"
+
+
+@dataclass(frozen=True)
+class Trend:
+    rank: int
+    warm: int | None  # None if the run ended while warming up.
+    end: int
+    verdict: str
+
+    @property
+    def severity(self) -> tuple[int, int, int]:
+        rise = 0 if self.warm is None else self.end - self.warm
+        return VERDICTS.index(self.verdict), rise, self.end
+
+
+class Watch:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._batches = 0
+        self._interval = 1
+        self._readings: list[dict[str, int]] = []  # Evenly spaced, from the end of the warm-up.
+
+    def note_batch(self) -> None:
+        self._batches += 1
+        since_warm = self._batches - WARM_UP_BATCHES
+        if since_warm < 0 or since_warm % self._interval:
+            return
+        self._readings.append(self._read())
+        if len(self._readings) > _MOST_READINGS:  # Or they would be a leak themselves.
+            self._readings, self._interval = self._readings[::2], 2 * self._interval
+
+    def worst_trends(self) -> dict[str, Trend]:
+        """Collective. Return each resource's trend on the rank where it is worst."""
+        is_long = self._batches >= 2 * WARM_UP_BATCHES
+        trends = {}
+        for name, end in self._read().items():
+            amounts = [reading[name] for reading in self._readings]
+            verdict = judge([*amounts, end], _NOISE[name]) if is_long else TOO_SHORT
+            own = (self._team.first.group.rank, amounts[0] if amounts else None, end, verdict)
+            everyones = (Trend(*fields) for fields in self._team.gather(own))
+            trends[name] = max(everyones, key=lambda trend: trend.severity)
+        return trends
+
+    def _read(self) -> dict[str, int]:
+        process = Path("/proc/self")
+        pages = int((process / "statm").read_text().split()[1])
+        return {
+            "resident_bytes": pages * os.sysconf("SC_PAGE_SIZE"),
+            **({"gpu_bytes": self._used_gpu_bytes()} if self._team.on_gpu else {}),
+            "descriptors": len(list((process / "fd").iterdir())),
+            "threads": len(list((process / "task").iterdir())),
+        }
+
+    def _used_gpu_bytes(self) -> int:
+        """By all processes, since CUDA does not tell them apart."""
+        from cupy import cuda
+
+        gpus = {rank.gpu.index for rank in self._team.ranks if rank.gpu}
+        return sum(total - free for free, total in (cuda.Device(gpu).mem_info for gpu in gpus))
+
+
+def judge(amounts: Sequence[int], noise: int) -> str:
+    first, middle, last = amounts[0], amounts[len(amounts) // 2], amounts[-1]
+    if last - first <= noise:
+        return FLAT
+    return GROWS if min(middle - first, last - middle) > noise / 2 else ROSE_ONCE
