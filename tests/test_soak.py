@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from support import reference
 from support.commands import ALLREDUCE, run, write_script
+from support.job import ENVIRONMENT
 from support.ranks import open_pipe, world
 from test_bench import assert_refused
 
 from allreduce import LocalPipeline
-from allreduce.bench.soak import resources, schedule
+from allreduce.bench.soak import player, resources, schedule
 from allreduce.bench.soak.calls import COLLECTIVES
 from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.team import Team
@@ -25,6 +26,12 @@ from allreduce.cli.mpirun import find_launcher
 EVERY_REDUCTION = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)]
 SUMS = [("float32", "sum")]
 FEW_KERNELS = ["-d", "f32", "-o", "sum"]
+
+
+@pytest.fixture(autouse=True)
+def keep_nccl_on_loopback():
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        yield
 
 
 def soak_on_ranks(device, soak):
@@ -85,7 +92,8 @@ def test_in_one_process(capsys, device, ranks):
 
 
 @pytest.mark.gpu
-def test_streams_and_graphs_in_one_process():
+def test_streams_and_graphs_in_one_process(monkeypatch):
+    monkeypatch.setattr(player, "_ALSO_REPLAYED", 0.2)
     with LocalPipeline([0, 0]) as pipe:
         report = run_soak(Team(pipe), Soak(SUMS, (0, 4 << 20), calls=10_000, seed=1), print)
     assert report.first_wrong is None

@@ -15,6 +15,8 @@ from allreduce.core.operands import Order
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
 
+_SMALL_BYTES = 4 << 10  # A GPU takes the same kernels for all smaller sizes.
+
 
 def load_kernels(team: Team, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
     """Collective."""
@@ -32,7 +34,8 @@ def _load_on(rank: Rank, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
             list(threads.map(plan, share))
 
     rank.group.together(compile_share)
-    rank.group.together(lambda: list(map(plan, kinds)))  # The others' are in the node's cache now.
+    # The others' shares are in the node's cache now.
+    rank.group.together(lambda: list(map(plan, set(kinds) - set(share))))
 
 
 def _plan(rank: Rank, sizes: tuple[int, int], kind: Kind) -> None:
@@ -41,7 +44,8 @@ def _plan(rank: Rank, sizes: tuple[int, int], kind: Kind) -> None:
     order = Order(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
     gpu = rank.gpu.index if rank.gpu else None
     itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
-    for nbytes in {max(low, high >> octave) for octave in range(high.bit_length() + 1)}:
+    octaves = range((high // _SMALL_BYTES).bit_length())
+    for nbytes in {low, *(max(low, high >> octave) for octave in octaves)}:
         # A plan takes the part before the whole.
         counts = sorted(counts_for(kind.collective, nbytes // itemsize, rank.group.size))
         for skew in (0, itemsize):
