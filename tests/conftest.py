@@ -4,7 +4,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import kernels, reference
+from support import chaos, kernels, reference
 from support.job import DEADLINE, Job
 
 from allreduce.devices import discovery
@@ -24,6 +24,15 @@ os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="run the tests that need 4 GiB a rank")
+    parser.addoption(
+        "--chaos", type=int, default=4, metavar="N", help="kills and stalls on each device (4)"
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    for line in chaos.tally(reports):
+        terminalreporter.write_line(line)
 
 
 @functools.cache
