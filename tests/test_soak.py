@@ -72,6 +72,7 @@ def test_the_command(tmp_path, device):
     assert (stored["wrong"], stored["failed"]) == (0, False)
     assert stored["calls"] == sum(stored["by_path"].values()) > 0
     assert stored["seconds"] >= 0.3
+    assert stored["resources"]["shared_bytes"]["end"] > 0
     assert ("gpu_bytes" in stored["resources"]) == (device == "gpu")
     assert outcome.stdout.startswith(f"# allreduce soak: seed {stored['seed']}, 3 ranks on")
     assert f"# calls: {stored['calls']:,} in" in outcome.stdout

@@ -12,7 +12,11 @@ from allreduce.bench.soak.resources import GROWS, Trend
 FORMAT = "allreduce-soak"
 VERSION = 1
 
-_LABELS = {"resident_bytes": "resident memory", "gpu_bytes": "GPU memory"}
+_LABELS = {
+    "resident_bytes": "private resident memory",
+    "shared_bytes": "shared memory",
+    "gpu_bytes": "GPU memory",
+}
 
 
 @dataclass

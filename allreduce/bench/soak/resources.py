@@ -1,6 +1,7 @@
 """Watches what a process holds, and tells a leak from a cache that is warming up."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,14 @@ from allreduce.bench.team import Team
 WARM_UP_BATCHES = 128  # By then the plan cache is about full.
 _MOST_READINGS = 64
 # What may come and go without meaning anything.
-_NOISE = {"resident_bytes": 16 << 20, "gpu_bytes": 64 << 20, "descriptors": 2, "threads": 4}
+_NOISE = {
+    "resident_bytes": 16 << 20,
+    "shared_bytes": 0,
+    "gpu_bytes": 64 << 20,
+    "descriptors": 2,
+    "threads": 4,
+}
+_OUR_MAPPING = re.compile(rb"^(\w+)-(\w+) .*/memfd:allreduce", re.MULTILINE)
 # From the best to the worst. A leak goes on, whereas a late connection is made only once.
 VERDICTS = FLAT, ROSE_ONCE, TOO_SHORT, GROWS = "flat", "rose once", "too short to judge", "grows"
 
@@ -32,7 +40,7 @@ class Watch:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._batches = 0
-        self._interval = 1
+        self._interval = 4
         self._readings: list[dict[str, int]] = []  # Evenly spaced, from the end of the warm-up.
 
     def note_batch(self) -> None:
@@ -58,9 +66,12 @@ class Watch:
 
     def _read(self) -> dict[str, int]:
         process = Path("/proc/self")
-        pages = int((process / "statm").read_text().split()[1])
+        # Shared pages become resident as calls happen to touch them, so ours count by their size.
+        resident, shared = map(int, (process / "statm").read_text().split()[1:3])
+        mappings = _OUR_MAPPING.findall((process / "maps").read_bytes())
         return {
-            "resident_bytes": pages * os.sysconf("SC_PAGE_SIZE"),
+            "resident_bytes": (resident - shared) * os.sysconf("SC_PAGE_SIZE"),
+            "shared_bytes": sum(int(end, 16) - int(start, 16) for start, end in mappings),
             **({"gpu_bytes": self._used_gpu_bytes()} if self._team.on_gpu else {}),
             "descriptors": len(list((process / "fd").iterdir())),
             "threads": len(list((process / "task").iterdir())),
