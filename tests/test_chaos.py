@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support import kernels, pinned
+from support.faults import set_timeout
 from support.job import DIED, Job
 from support.paths import OURS
 from support.ranks import can_run, download, open_pipe, upload
@@ -30,7 +31,6 @@ from allreduce.bench.soak.player import make_calls
 from allreduce.bench.soak.tapes import Tapes
 from allreduce.bench.team import Team
 from allreduce.group.waiting import becomes_true
-from allreduce.pipeline import parts_of, planner_of
 
 TRIALS_A_JOB = 4
 SHARDS = 5
@@ -104,7 +104,6 @@ class Caller:
         self._room = room_for(len(kinds) * LARGEST_BYTES // 2)
         self._arena = Arena(Team(pipe), Tapes(trial.seed, pipe.size, kinds), self._room)
         self._play(is_over=False)  # Kernels load and NCCL connects before the timeout is short.
-        pipe.barrier()
         set_timeout(pipe, TIMEOUTS[trial.fault])
 
     def keep_calling(self, folder):
@@ -115,8 +114,6 @@ class Caller:
                 pass
         except AllreduceError as error:
             account.error = error
-            # MPI could give the communicator's stray messages to the next pipeline's.
-            parts_of(self.pipe).group.keep_for_ever()
         account.ended = time.monotonic()
         self.pipe.close()
         account.closing = time.monotonic() - account.ended
@@ -134,12 +131,6 @@ class Caller:
         self.account.calls += len(batch)
         self.account.mistakes += tuple(self._arena.find_mistakes(batch))
         return download(votes).any()
-
-
-def set_timeout(pipe, seconds):
-    parts = parts_of(pipe)
-    parts.monitor.timeout = parts.group.timeout = seconds
-    planner_of(pipe).retune(parts.tuning)  # It drops the plans, which hold the old one.
 
 
 def prepare(trial):
@@ -209,8 +200,8 @@ def chaos_kernels():
     from allreduce.devices.cuda import Gpu
 
     views = {
-        "allreduce": ("dense", "strided", "list"),
-        "broadcast": ("dense", "strided"),
+        "allreduce": ("dense", "ragged", "strided", "list"),
+        "broadcast": ("dense", "ragged", "strided"),
         "allgather": ("strided",),
         "reduce_scatter": ("strided",),
     }

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.faults import NOTICE_SECONDS, on_nodes, shorten_timeout
+from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DIED, Job
 from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
 
@@ -38,7 +38,7 @@ def fail_in_the_fourth_call(device, kind):
     make_three_calls(pipe)
     array = upload(pipe, np.ones(9 + (pipe.rank == 1), np.float32))
     if kind == "timeout":
-        shorten_timeout(pipe)
+        set_timeout(pipe)
     with mock.patch.object(logging.getLogger("allreduce"), "error") as log:
         if pipe.rank == 1 and kind == "death":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -89,7 +89,7 @@ def fail_on_another_node(kind):
         pipe = open_pipe("cpu")
     make_three_calls(pipe)
     if kind == "timeout":
-        shorten_timeout(pipe)
+        set_timeout(pipe)
     if pipe.rank == 2:
         if kind == "death":
             os.kill(os.getpid(), signal.SIGKILL)

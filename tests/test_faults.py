@@ -16,7 +16,7 @@ from support.faults import (
     NOTICE_SECONDS,
     SHORT_TIMEOUT,
     keep_calling,
-    shorten_timeout,
+    set_timeout,
     signal_self_later,
     warm_pipe,
 )
@@ -62,7 +62,7 @@ def never_call(device, path, call="allreduce", **options):
     case, outcome = Case.random(pipe, 1 << 18), None
     if call != "close":
         CALLS[call](pipe, Case.random(pipe, 1 << 18).array)
-    shorten_timeout(pipe)
+    set_timeout(pipe)
     if pipe.rank != 1:
         error, seconds = catch(
             PeerTimeoutError, lambda: (CALLS[call](pipe, case.array), pipe.synchronize())
@@ -116,7 +116,7 @@ def test_unchecked_calls_have_a_deadline(device, path):
 def be_stopped(device, path):
     pipe, array = warm_pipe(device, path, 1 << 22)
     pids = world().allgather(os.getpid())
-    shorten_timeout(pipe)
+    set_timeout(pipe)
     if pipe.rank == 1:
         signal_self_later(signal.SIGSTOP, 0.1)
     error, seconds = catch(PeerTimeoutError, keep_calling, pipe, array)

@@ -86,6 +86,11 @@ class Ranks:
             raise
         with pipe:
             team = Team(pipe)
+            if team.first.gpu:
+                import cupy
+
+                # Or each return from a `with` for a device would start a context on GPU 0.
+                cupy.cuda.Device(team.first.gpu.index).use()
             try:
                 yield team
             except SetupError as error:

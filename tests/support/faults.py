@@ -15,7 +15,7 @@ NOTICE_SECONDS = 2  # The promise for a mismatch, and for a death on the same no
 SHORT_TIMEOUT = 0.5
 
 
-def shorten_timeout(pipe, seconds=SHORT_TIMEOUT):
+def set_timeout(pipe, seconds=SHORT_TIMEOUT):
     """Only now, so that set-up, compiling and connecting NCCL could take their time."""
     pipe.barrier()
     parts = parts_of(pipe)

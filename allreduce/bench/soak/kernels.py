@@ -14,6 +14,7 @@ from allreduce.bench.team import Team
 from allreduce.core.operands import Order
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
+from allreduce.devices.layout import GPU_PACK_BYTES
 
 _SMALL_BYTES = 4 << 10  # A GPU takes the same kernels for all smaller sizes.
 
@@ -46,9 +47,11 @@ def _plan(rank: Rank, sizes: tuple[int, int], kind: Kind) -> None:
     itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
     octaves = range((high // _SMALL_BYTES).bit_length())
     for nbytes in {low, *(max(low, high >> octave) for octave in octaves)}:
-        # A plan takes the part before the whole.
-        counts = sorted(counts_for(kind.collective, nbytes // itemsize, rank.group.size))
-        for skew in (0, itemsize):
+        # An aligned array has other kernels if its last pack is short.
+        whole = nbytes // GPU_PACK_BYTES * GPU_PACK_BYTES // itemsize
+        for total, skew in ((whole, 0), (whole + 1, 0), (whole, itemsize)):
+            # A plan takes the part before the whole.
+            counts = sorted(counts_for(kind.collective, total, rank.group.size))
             arrays = (
                 ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), skew) for count in counts
             )
