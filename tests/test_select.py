@@ -36,6 +36,7 @@ def linked(gpus, nvlinks=(), peer_access=True, **problems):
 
 
 DISTINCT = linked("0123", ["0123"])
+ONE_PROCESS = linked("0123", ["0123"], in_one_process=True)
 NVSWITCH = linked("01234567", ["01234567"])
 NVLINK_PAIRS = linked("0123", ["01", "23"])
 CONSUMER = linked("01", peer_access=False)
@@ -65,6 +66,7 @@ LARGE = 1 << 24
         (DISTINCT, Request(LARGE, "float32", False), "twoshot", "shared", "large"),
         (DISTINCT, Request(8, "float32", True, path="ring"), "ring", "peer", "asked for"),
         (SHARED, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
+        (ONE_PROCESS, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
         (NO_NCCL, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
         (TWO_NODES, Request(8, "float32", True), "nccl", None, "spans 2 nodes"),
         (TWO_NODES, Request(8, "float32", False), "mpi", None, "spans 2 nodes"),
