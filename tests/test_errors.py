@@ -31,6 +31,7 @@ def make_three_calls(pipe):
     pipe.allreduce(np.ones(5, np.int32), "max", path="mpi")
     pipe.barrier()
     reduce_now(pipe, upload(pipe, np.ones(7, np.float32)))
+    world().Barrier()  # Or a slow rank would have the coming fault raised by its third call.
 
 
 def fail_in_the_fourth_call(device, kind):

@@ -263,6 +263,7 @@ def test_a_rank_killed_while_nccl_connects(step):
 def raise_on_one_rank(device, path, check=True):
     pipe = open_pipe(device, check=check)
     case = Case.random(pipe, 1000)
+    world().Barrier()
     if pipe.rank == 1:
         with pytest.raises(KeyError), pipe:
             raise KeyError("weights")

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -13,13 +12,13 @@ import numpy as np
 import pytest
 from support import reference
 from support.faults import open_files
-from support.job import DEADLINE, Job
+from support.job import Job
 from support.paths import OURS
 from support.ranks import Case, catch, open_pipe, workspace_of, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, SetupError
 from allreduce.devices import host_memory, layout
-from allreduce.group import notes, signatures
+from allreduce.group import descriptors, notes, signatures
 from allreduce.group.mpi import MpiGroup
 from allreduce.pipeline import parts_of
 from allreduce.transport.region import Region
@@ -66,51 +65,86 @@ def test_another_user_cannot_open_shared_memory_even_while_it_is_offered():
     assert not can_read(link, user=NOBODY)
 
 
-OPEN_GPU_MEMORY = """
-import ctypes, os, sys
-user, gpu, handle = int(sys.argv[1]), int(sys.argv[2]), bytes.fromhex(sys.argv[3])
-cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
-os.setuid(user)
-class Handle(ctypes.Structure):
-    _fields_ = [("bytes", ctypes.c_uint8 * 64)]
-if cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu):
-    print("has no GPU")
-    sys.exit()
-cuda.cuCtxSetCurrent(context)
-status = cuda.cuIpcOpenMemHandle_v2(ctypes.byref(address), Handle.from_buffer_copy(handle), 1)
-print("is refused" if status else "opens it")
-"""
+def swap_pipes(meddle):
+    """Each rank offers a pipe that holds its number. Returns what it reads from the other's."""
+    group, (own, inlet) = MpiGroup(world(), timeout=10), os.pipe()
+    os.write(inlet, bytes([group.rank]))
+    before = open_files()
+    try:
+        with meddle(), descriptors.swap_descriptors(group, own) as handed:
+            return os.read(handed[1 - group.rank], 1)[0]
+    except SetupError as error:
+        return str(error)
+    finally:
+        assert open_files().count(pipe := f"pipe:[{os.fstat(own).st_ino}]") == before.count(pipe)
+        os.close(own)
+        os.close(inlet)
+        group.close()
 
 
-def hand_the_workspace_to(users):
-    with open_pipe("gpu") as pipe:
-        arguments = [str(pipe.device), workspace_of(pipe).region.own.export()]
-        commands = [
-            [sys.executable, "-c", OPEN_GPU_MEMORY, str(user), *arguments] for user in users
-        ]
-        return [
-            subprocess.check_output(command, text=True, timeout=DEADLINE).strip()
-            for command in commands[: len(users) * (pipe.rank == 0)]
-        ]
+def with_strangers():
+    """One connects first and says nothing, and one offers a descriptor without the secret."""
+    listen = descriptors._listen
+
+    def listen_and_intrude(stack):
+        listener = listen(stack)
+        stack.enter_context(descriptors._new_socket()).connect(listener.getsockname())
+        with Path("/dev/zero").open("rb") as wrong:
+            peer, door = 1 - world().rank, (listener.getsockname().hex(), "guess")
+            descriptors._send(wrong.fileno(), peer, [door])
+        return listener
+
+    return mock.patch.object(descriptors, "_listen", listen_and_intrude)
+
+
+def test_descriptors_of_gpu_memory_are_taken_from_the_jobs_ranks_alone(job):
+    assert job(2).run(swap_pipes, with_strangers) == [1, 0]
+
+
+def with_another_users_socket():
+    listen = descriptors._listen
+
+    def listen_as_nobody(stack):
+        os.seteuid(NOBODY * world().rank)
+        try:
+            return listen(stack)
+        finally:
+            os.seteuid(0)
+
+    return mock.patch.object(descriptors, "_listen", listen_as_nobody)
 
 
 @as_root
-@pytest.mark.gpu
-def test_another_user_cannot_open_gpu_memory_even_with_its_handle():
+def test_and_are_never_sent_to_another_user():
     with Job(2) as job:
-        own, other = job.run(hand_the_workspace_to, [0, NOBODY])[0]
-    if other == "has no GPU":
-        pytest.skip("other users cannot use the GPU at all")
-    assert (own, other) == ("opens it", "is refused")
+        for message in job.run(swap_pipes, with_another_users_socket):
+            assert "rank 0: a peer's socket belongs to another user" in message
+
+
+def ask_for_handles():
+    from cuda.bindings import driver as cu
+
+    with open_pipe("gpu") as pipe:
+        array = pipe.empty(8, "float32")
+        addresses = array.data.ptr, workspace_of(pipe).region.own.address
+        return [int(cu.cuIpcGetMemHandle(address)[0]) for address in addresses]
+
+
+@pytest.mark.gpu
+def test_gpu_memory_has_no_handle_of_the_kind_that_any_user_can_open(job):
+    for statuses in job(2).run(ask_for_handles):
+        assert 0 not in statuses
 
 
 def ways_in():
-    """This process's descriptors of our memory, and its listening TCP sockets."""
+    """This process's descriptors of our memory, and its sockets that listen on TCP or for us."""
     tables = [Path("/proc/self/net", name) for name in ("tcp", "tcp6")]
     rows = [
         row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
     ]
     listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    unix = (row.split() for row in Path("/proc/self/net/unix").read_text().splitlines())
+    listening |= {f"socket:[{row[6]}]" for row in unix if row[-1].startswith("@allreduce")}
     return {
         link for link in open_files() if link in listening or link.startswith("/memfd:allreduce ")
     }
@@ -154,7 +188,7 @@ def offer_another_size(device):
 
 def test_regions_of_different_sizes_are_refused(job, device):
     for message in job(2).run(offer_another_size, device):
-        assert "rank 1 offers 8192 bytes, not 4096" in message
+        assert "rank 0: 4096 bytes\n  rank 1: 8192 bytes" in message
 
 
 def announce(length):

@@ -108,6 +108,8 @@ def test_different_devices(job):
 def stray(device, action, path="auto"):
     pipe = open_pipe(device, path=path)
     case = own_case(pipe)
+    planner_of(pipe).bind(Order("allreduce"), [case.array])
+    world().Barrier()
 
     def skip_a_call():
         catch(TypeError, pipe.allreduce, "oops")

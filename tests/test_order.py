@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import reference
-from support.paths import OURS, every_path, every_way, run_on_path
+from support.faults import set_timeout, warm_pipe
+from support.job import Job
+from support.paths import OURS, every_way, run_on_path
 from support.ranks import (
     Case,
     assign,
+    catch,
     channel_memory,
     channel_states,
     download,
@@ -21,7 +24,9 @@ from support.ranks import (
     upload,
     world,
 )
+from support.streams import new_stream
 
+from allreduce import PeerTimeoutError
 from allreduce.devices import layout
 
 EPOCH = 1 << 30
@@ -133,26 +138,56 @@ def test_calls_from_two_threads_take_turns(job, device, path):
     assert run_on_path(job(3), call_from_threads, device, path) == {3}
 
 
-def drive_two_pipelines_at_once(first, path):
-    with open_pipe("cpu" if first.device == "cpu" else "gpu") as second:
+def drive_two_pipelines_from_two_threads(first, path):
+    def work(cases):
+        for case in cases:
+            time.sleep(random.random() / 1000)
+            case.reduce(path=path)
+
+    with open_pipe("cpu") as second, ThreadPoolExecutor(2) as threads:
         runs = [[Case.random(pipe, 3000) for _ in range(20)] for pipe in (first, second)]
-        for run in runs:  # Loading a kernel waits for the GPU, and so for the other pipeline.
-            run.pop().reduce(path=path)
+        list(threads.map(work, runs))
 
-        def work(run):
-            for case in run:
-                case.pipe.allreduce(case.array, path=path)
-                time.sleep(random.random() / 1000)
-                case.pipe.synchronize()
 
-        with ThreadPoolExecutor(2) as threads:
-            list(threads.map(work, runs))
+@pytest.mark.parametrize("path", [*OURS, "mpi"])
+def test_two_pipelines_in_any_order_from_two_threads(job, path):
+    run_on_path(job(2), drive_two_pipelines_from_two_threads, "cpu", path)
+
+
+def drive_two_pipelines_on_two_streams(first, path):
+    with open_pipe("gpu") as second:
+        runs = [[Case.random(pipe, 3000) for _ in range(20)] for pipe in (first, second)]
+        streams = new_stream(), new_stream()
+        for cases in zip(*runs, strict=True):
+            for case, stream in zip(cases, streams, strict=True):
+                case.pipe.allreduce(case.array, path=path, stream=stream)
+        first.synchronize()
     return [case.check(path=path) for run in runs for case in run]
 
 
-@every_path
-def test_two_pipelines_at_once_from_two_threads(job, device, path):
-    run_on_path(job(2), drive_two_pipelines_at_once, device, path)
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", [*OURS, "nccl", "mpi"])
+def test_two_pipelines_at_once_on_two_streams(job, path):
+    run_on_path(job(2), drive_two_pipelines_on_two_streams, "gpu", path)
+
+
+def cross_two_pipelines_on_one_stream():
+    pairs = [warm_pipe("gpu", "auto", 8) for _ in range(2)]
+    set_timeout(pairs[0][0])
+    set_timeout(pairs[1][0], 10)
+    for pipe, array in pairs[:: 1 - 2 * world().rank]:
+        pipe.allreduce(array, "max")
+    error, _ = catch(PeerTimeoutError, pairs[0][0].synchronize)
+    for pipe, _ in pairs:
+        pipe.close()
+    return str(error)
+
+
+@pytest.mark.gpu
+def test_gpu_pipelines_in_different_orders_are_told_so_at_the_deadline():
+    with Job(2) as job:
+        for message in job.run(cross_two_pipelines_on_one_stream):
+            assert "in one order" in message
 
 
 def use_split_communicators(device):

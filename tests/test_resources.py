@@ -18,6 +18,7 @@ from support.faults import open_files
 from support.job import DIED, Job
 from support.paths import OURS
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, world
+from support.streams import capture, new_stream
 
 from allreduce import PeerLostError, SetupError
 from allreduce.devices import host_memory
@@ -247,21 +248,22 @@ def test_twenty_kills_leave_nothing_behind(device):
     assert_no_more_held(*held)
 
 
-def close_long_before_the_peer():
-    from allreduce.transport import leftovers
+def drop_an_array_that_a_kernel_needs():
+    import cupy
 
-    pipe = open_pipe("gpu")
-    if pipe.rank == 0:
-        with contextlib.suppress(KeyError), pipe:
-            raise KeyError
-    kept = len(leftovers._leftovers)
-    world().Barrier()
-    pipe.close()
-    open_pipe("gpu").close()
-    return kept, len(leftovers._leftovers)
+    with open_pipe("gpu") as pipe:
+        arrays = [pipe.empty(1 << 20, "float32") for _ in range(2)]
+    stream, ballast = new_stream(), cupy.empty(1 << 30, "uint8")
+    with stream:
+        for _ in range(200):
+            ballast.data.memset_async(0, ballast.nbytes)
+        arrays[0].fill(1)
+    del arrays[0]
+    assert stream.done, "the memory was unmapped under a queued kernel"
+    capture(stream, lambda: (ballast.data.memset_async(0, 8), arrays.clear())).launch(stream)
+    stream.synchronize()
 
 
 @pytest.mark.gpu
-def test_gpu_memory_is_freed_only_once_the_peers_have_unmapped_it():
-    with Job(2) as job:
-        assert job.run(close_long_before_the_peer) == [(1, 0), (0, 0)]
+def test_freeing_an_array_waits_for_its_kernels_and_spoils_no_capture(job):
+    job(2).run(drop_an_array_that_a_kernel_needs)

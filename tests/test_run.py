@@ -264,7 +264,7 @@ def test_no_stopped_or_deaf_rank_outlives_the_command(tmp_path):
             send(job, number)
         assert [job.exit_code_in_time() for job in jobs] == [code for _, _, code in endings]
         assert not any(job.leftovers() for job in jobs)
-        assert set(bystander.leftovers()) == bystander.mpich_files
+        assert set(bystander.leftovers()) == bystander.mpi_files
         assert set(bystander.pids) <= set(bystander.survivors())
 
 

@@ -21,7 +21,8 @@ _KILL_SECONDS = 10  # A process that is stuck in a driver may never die.
 _POLL_SECONDS = 0.01
 _IDLE_POLL_SECONDS = 0.1  # Once the job's files have been found.
 _AWAITED_SIGNALS = {signal.SIGTERM, signal.SIGCHLD}
-_MPICH_MAPPING = re.compile(rb" (/dev/shm/mpich_\w+)$", re.MULTILINE)
+_MPI_PREFIXES = ("mpich_", "vader_segment.", "sm_segment.")  # MPICH, and Open MPI 4 and 5.
+_SHARED_MAPPING = re.compile(rb" /dev/shm/(\S+)$", re.MULTILINE)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -30,8 +31,8 @@ def guarded(command: Sequence[str]) -> list[str]:
     return [sys.executable, "-IS", __file__, str(os.getpid()), *command]
 
 
-def mpich_files_of(pid: int) -> set[Path]:
-    """Return the files in /dev/shm that a rank has mapped, which MPICH removes only if finalised.
+def mpi_files_of(pid: int) -> set[Path]:
+    """Return the files in /dev/shm that a rank has mapped, which MPI removes only if finalised.
 
     Nothing else tells them from another job's.
     """
@@ -39,10 +40,11 @@ def mpich_files_of(pid: int) -> set[Path]:
         maps = Path(f"/proc/{pid}/maps").read_bytes()
     except (FileNotFoundError, ProcessLookupError, PermissionError):  # It has ended, or is no rank.
         return set()
-    return {Path(name.decode()) for name in _MPICH_MAPPING.findall(maps)}
+    names = map(os.fsdecode, _SHARED_MAPPING.findall(maps))
+    return {Path("/dev/shm", name) for name in names if name.startswith(_MPI_PREFIXES)}
 
 
-class _MpichFiles:
+class _MpiFiles:
     """Finds the job's files while its ranks still live."""
 
     _SECONDS_TO_MAP = 1  # A file that we have not mapped so long after it appeared is not ours.
@@ -60,19 +62,19 @@ class _MpichFiles:
                 self.note()
 
     def note(self) -> None:
-        self.ours.update(*map(mpich_files_of, _descendants()))
+        self.ours.update(*map(mpi_files_of, _descendants()))
 
     @staticmethod
     def _list() -> list[str]:
         names = os.listdir("/dev/shm") if os.access("/dev/shm", os.R_OK) else []  # noqa: PTH208
-        return [name for name in names if name.startswith("mpich_")]
+        return [name for name in names if name.startswith(_MPI_PREFIXES)]
 
 
 def main() -> None:
     caller, command = int(sys.argv[1]), sys.argv[2:]
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Ranks whose launcher has died stay our descendants.
-    files = _MpichFiles()
+    files = _MpiFiles()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit codes are lost.
     launcher = subprocess.Popen(command, preexec_fn=_prepare_launcher)
     # The launcher stays in the caller's group, for the terminal. We must survive that group.
@@ -98,7 +100,7 @@ def _prepare_launcher() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _await_end(launcher: subprocess.Popen[bytes], caller: int, files: _MpichFiles) -> None:
+def _await_end(launcher: subprocess.Popen[bytes], caller: int, files: _MpiFiles) -> None:
     """Return when the launcher or the caller has ended, or on SIGTERM."""
     while launcher.returncode is None and os.getppid() == caller:
         files.watch()
@@ -108,7 +110,7 @@ def _await_end(launcher: subprocess.Popen[bytes], caller: int, files: _MpichFile
         _reap_children(launcher)
 
 
-def _end_job(launcher: subprocess.Popen[bytes], files: _MpichFiles) -> None:
+def _end_job(launcher: subprocess.Popen[bytes], files: _MpiFiles) -> None:
     launcher.terminate()
     began = time.monotonic()
     while (pids := _descendants()) and (elapsed := time.monotonic() - began) < _KILL_SECONDS:

@@ -32,7 +32,6 @@ from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
 from allreduce.paths.select import GPU_TRANSPORTS, Request, choose_path
 from allreduce.paths.tuning import Tuning
-from allreduce.transport import leftovers
 from allreduce.transport.geometry import resident_blocks
 from allreduce.transport.workspace import read_tally
 
@@ -64,7 +63,6 @@ class Rank:
         self.host_tally = layout.Tally()
         # If one rank compares on the host, all must take part.
         self.check = any(group.gather(options.check))
-        leftovers.sweep()
 
         # The watch for deaths begins before anything slow does.
         processes = introduce(group)
@@ -187,18 +185,12 @@ class Rank:
         self._watchdog.stop()
         self.monitor.tell_other_nodes()
         self.ledger.leave(HURRY_SECONDS)
-        is_idle = self._end_gpu_work()
-        if is_idle:
+        if self._end_gpu_work():
             self._detach()
         else:
             # A kernel is still running, or queued behind other work, and will touch this memory.
             self.group.keep_for_ever(self)
-        control = self.monitor.control
-        control.depart(reason, has_unmapped=is_idle)
-        if "peer" in self.transports.workspaces and not self.group.in_one_process:
-            if not becomes_true(control.have_all_unmapped, HURRY_SECONDS):
-                leftovers.keep_until(control.have_all_unmapped, self.transports)
-            leftovers.sweep()
+        self.monitor.control.depart(reason)
         if self.monitor.ends_job() and not self.group.in_one_process:
             exiting.abort_job_at_exit()
         self.group.close()

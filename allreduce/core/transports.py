@@ -35,7 +35,7 @@ class Transports:
             self.workspaces["shared"] = Workspace(
                 group, cpu, cpu, cpu_geometry(group.size), control
             )
-            self.heaps["shared"] = SymmetricHeap(group, cpu)
+            self.heaps["shared"] = SymmetricHeap(group, cpu, None)
 
     def open_for_gpu(
         self, topology: Topology, gpu: "Gpu", asked: str, blocks: int, control: int
@@ -72,12 +72,14 @@ class Transports:
         self, transport: str, topology: Topology, gpu: "Gpu", blocks: int, control: int
     ) -> None:
         from allreduce.devices.pinned import PinnedHost
+        from allreduce.devices.shareable import ShareableGpu
 
         group = self._group
         if transport == "peer":
             geometry = gpu_geometry(group.size, topology.ranks_per_gpu, blocks)
-            self.workspaces["peer"] = Workspace(group, gpu, gpu, geometry, control)
-            self.heaps["peer"] = SymmetricHeap(group, gpu)
+            allocator = gpu if group.in_one_process else ShareableGpu(gpu)
+            self.workspaces["peer"] = Workspace(group, gpu, allocator, geometry, control)
+            self.heaps["peer"] = SymmetricHeap(group, allocator, gpu.index)
         else:
             host, geometry = PinnedHost(self._cpu, gpu), pinned_geometry(group.size, blocks)
             self.workspaces["pinned"] = Workspace(group, gpu, host, geometry, control)

@@ -31,25 +31,22 @@ class Grid(NamedTuple):
 
 
 class Memory(Protocol):
-    """Memory that other processes can map. It is freed or unmapped with its last reference."""
+    """It is freed or unmapped with its last reference."""
 
     address: int
 
-    def export(self) -> str:
-        """Return the handle that `Allocator.attach` takes."""
+    def export(self) -> Any:
+        """Return what another process passes to `Allocator.attach`: a text, or a descriptor."""
 
     def stop_exporting(self) -> None:
-        """Make the handle useless to anyone who has not attached yet, where that is possible."""
+        """Make the handle useless to anyone who has not attached yet."""
 
 
 class Allocator(Protocol):
     def allocate(self, nbytes: int) -> Memory: ...
 
-    def attach(self, handle: str, nbytes: int) -> Memory:
-        """Map memory of another process."""
-
-    def adopt(self, memory: Any) -> Memory:
-        """Map what another allocator of this kind, in this process, has allocated."""
+    def attach(self, handle: Any, nbytes: int) -> Memory:
+        """Map another rank's memory. Within one process, the handle is that `Memory` itself."""
 
 
 class Device(Allocator, Protocol):

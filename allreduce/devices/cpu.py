@@ -25,11 +25,8 @@ class Cpu:
     def allocate(self, nbytes: int) -> HostMemory:
         return host_memory.allocate(nbytes)
 
-    def attach(self, handle: str, nbytes: int) -> HostMemory:
-        return host_memory.attach(handle, nbytes)
-
-    def adopt(self, memory: HostMemory) -> HostMemory:
-        return memory
+    def attach(self, handle: str | HostMemory, nbytes: int) -> HostMemory:
+        return handle if isinstance(handle, HostMemory) else host_memory.attach(handle, nbytes)
 
     def clear(self, address: int, nbytes: int) -> None:
         ctypes.memset(address, 0, nbytes)

@@ -1,4 +1,4 @@
-"""One GPU as a device: memory that peers can map, and kernels compiled at first use."""
+"""One GPU as a device: its memory, and kernels compiled at first use."""
 
 import ctypes
 from typing import Any
@@ -12,8 +12,6 @@ from allreduce.devices.gpu_memory import GpuMemory, PinnedMemory
 from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
 
-# Smaller allocations share a page with others, which a handle would expose as well.
-_PAGE_BYTES = 2 << 20
 _OLDEST_ARCHITECTURE = 70
 
 
@@ -70,39 +68,19 @@ class Gpu:
         return compiler.team_size(spec)
 
     def allocate(self, nbytes: int) -> GpuMemory:
-        with self.context.aside():
-            try:
-                address = checked(cu.cuMemAlloc(-(-nbytes // _PAGE_BYTES) * _PAGE_BYTES))
-            except CudaError as error:
-                free = cu.cuMemGetInfo()[1] or 0
-                raise SetupError(
-                    f"cannot allocate {nbytes:,} bytes on GPU {self.index}, "
-                    f"which has {free:,} free: {error}"
-                ) from None
-        return GpuMemory(self.context, int(address), cu.cuMemFree)
-
-    def attach(self, handle: str, nbytes: int) -> GpuMemory:
-        raw, told = cu.CUipcMemHandle(), bytes.fromhex(handle)
-        if len(told) != cu.CU_IPC_HANDLE_SIZE:
-            raise SetupError(f"a peer's handle of its GPU memory has {len(told)} bytes")
-        ctypes.memmove(raw.getPtr(), told, len(told))
-        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         try:
-            with self.context.aside():
-                address = checked(cu.cuIpcOpenMemHandle(raw, flags))
+            return GpuMemory(self.context, nbytes)
         except CudaError as error:
-            raise SetupError(
-                f"cannot map {nbytes:,} bytes of a peer's GPU memory: {error}"
-            ) from None
-        return GpuMemory(self.context, int(address), cu.cuIpcCloseMemHandle)
+            message = f"cannot allocate {nbytes:,} bytes on GPU {self.index}: {error}"
+            raise SetupError(message) from None
 
-    def adopt(self, memory: GpuMemory) -> GpuMemory:
-        if memory.context.handle != self.context.handle:
+    def attach(self, handle: GpuMemory, nbytes: int) -> GpuMemory:
+        if handle.context.handle != self.context.handle:
             with self.context.aside():
-                (status,) = cu.cuCtxEnablePeerAccess(memory.context.handle, 0)
+                (status,) = cu.cuCtxEnablePeerAccess(handle.context.handle, 0)
             if status != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
                 require_success(status)
-        return memory
+        return handle
 
     def require_own(self, stream: int) -> None:
         """A kernel cannot be launched on a stream of another GPU."""

@@ -23,7 +23,11 @@ def checked(result: tuple[Any, ...]) -> Any:
 def require_success(status: int) -> None:
     if status:
         code = cu.CUresult(status)
-        raise CudaError(f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}")
+        message = f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}"
+        if code == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            is_unknown, free, total = cu.cuMemGetInfo()  # It needs a context.
+            message += "" if is_unknown else f"; the GPU has {free:,} of {total:,} bytes free"
+        raise CudaError(message)
 
 
 def is_ready(result: tuple[Any, ...]) -> bool:

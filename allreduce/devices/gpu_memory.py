@@ -1,8 +1,6 @@
 """Memory that a GPU can address: its own, and the host's once that is page-locked."""
 
-import ctypes
-from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 from cuda.bindings import driver as cu
 
@@ -12,18 +10,19 @@ from allreduce.errors import SetupError
 
 
 class GpuMemory:
-    def __init__(self, context: Context, address: int, release: Callable[[int], Any]) -> None:
-        self.address = address
-        self.context = context
-        context.release_with(self, release, address)
+    """It never leaves this process. `shareable.py` has the kind that does."""
 
-    def export(self) -> str:
-        with self.context.aside():
-            handle = checked(cu.cuIpcGetMemHandle(self.address))
-        return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE).hex()
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.context = context
+        with context.aside():
+            self.address = int(checked(cu.cuMemAlloc(nbytes)))
+        context.release_with(self, cu.cuMemFree, self.address)
+
+    def export(self) -> NoReturn:
+        raise TypeError("plain GPU memory cannot be shared between processes")
 
     def stop_exporting(self) -> None:
-        """A CUDA handle cannot be withdrawn; only the job's own ranks are told it."""
+        """It is never exported."""
 
 
 class MappedMemory:

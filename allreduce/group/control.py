@@ -55,9 +55,9 @@ class ControlBlock:
         self.write_note("verdict", verdict)
         self._native.write_flag(self.address, 1)
 
-    def depart(self, reason: str, has_unmapped: bool) -> None:
+    def depart(self, reason: str) -> None:
         """Tell peers that this rank will make no more calls."""
-        self.write_note("departure", {"text": reason, "has_unmapped": has_unmapped})
+        self.write_note("departure", {"text": reason})
         self._native.write_flag(self._field(self.place, "departed"), 1)
 
     @contextlib.contextmanager
@@ -77,13 +77,6 @@ class ControlBlock:
         is_marked = self._native.read_flag(self._field(place, "lifeline")) == layout.OWNER_DIED
         is_gone = is_marked or not self.processes[self.ranks[place]].is_alive()
         return is_gone and not self.has_departed(place)
-
-    def have_all_unmapped(self) -> bool:
-        """Whether no rank of the node maps another's memory any more."""
-        return all(
-            self.note(place, "departure").get("has_unmapped") or not self.processes[rank].is_alive()
-            for place, rank in enumerate(self.ranks)
-        )
 
     def is_stopped(self, place: int) -> bool:
         return self.processes[self.ranks[place]].is_stopped()

@@ -19,6 +19,8 @@ from allreduce.group.control import ControlBlock
 
 # After one kernel has timed out, the others that are waiting get this long to say for whom.
 _REPORT_SECONDS = 0.2
+_ONE_ORDER = "All ranks must call their pipelines, and replay their graphs, in one order."
+_IN_THE_WAY = f"It has queued that call, but other work on its GPU is in the way. {_ONE_ORDER}\n"
 
 
 def name_call(number: int, otherwise: str) -> str:
@@ -83,16 +85,16 @@ class Diagnosis:
             return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
         return signatures.mismatch(f"call {number}", headers, in_time=in_time)
 
-    def timeout(self, ranks: Collection[int], activity: str) -> PeerTimeoutError:
+    def timeout(self, ranks: Collection[int], activity: str, hint: str = "") -> PeerTimeoutError:
         advice = (
             "See what it is doing, as with `py-spy dump`. If it is only slow, give the Pipeline a "
             "longer timeout; else restart the job."
             if ranks
-            else "Which one cannot be told from here. See the other ranks' errors, and check that "
-            "all ranks call their pipelines, and replay their graphs, in one order."
+            else f"Which one cannot be told from here; see the other ranks' errors. {_ONE_ORDER}"
         )
         headline = f"{name_ranks(ranks)} did not answer in {activity}"
-        return PeerTimeoutError(f"{headline} within {self._group.timeout:g} s\n{advice}", ranks)
+        message = f"{headline} within {self._group.timeout:g} s\n{hint}{advice}"
+        return PeerTimeoutError(message, ranks)
 
     def likeliest(self, silent: Collection[int]) -> list[int]:
         """Of ranks that have not answered, leave out those that only wait for another, or have
@@ -141,7 +143,8 @@ class Diagnosis:
                 return self._logged_mismatch() or signatures.mismatch(call, headers)
             case "timeout":
                 # A rank whose kernel was waiting too only passed the delay on.
-                return self.timeout(missing.difference(dict(reports)), call)
+                silent = missing.difference(dict(reports))
+                return self.timeout(silent, call, self._hint(silent, report))
             case "departed":
                 return self.deaths() or self.departure(filter(control.has_departed, missing), call)
             case "spoilt":
@@ -156,6 +159,13 @@ class Diagnosis:
             "each other, and with eager calls, by using one stream or events.",
             [rank],
         )
+
+    def _hint(self, silent: Collection[int], report: Any) -> str:
+        control = self._control
+        is_on_gpu = any(signature.target == layout.Target.gpu for signature in report.signatures)
+        have_queued = all(0 < report.number <= control.last_call(place) for place in silent)
+        is_running = not any(map(control.is_stopped, silent))
+        return _IN_THE_WAY if silent and is_on_gpu and have_queued and is_running else ""
 
     def _logged_mismatch(self) -> AllreduceError | None:
         """The logs show the first call that differs, which a kernel may not have taken part in."""

@@ -124,7 +124,7 @@ class Processes:
         if rank in self.links:
             raise self._start_error("the launcher is not that of mpi4py's MPI")
         self.links[rank], self.pids[rank], self._births[rank] = link, pid, birth_of(pid)
-        self._mpi_files |= guard.mpich_files_of(pid)  # The job may end before its guard looks.
+        self._mpi_files |= guard.mpi_files_of(pid)  # The job may end before its guard looks.
 
     def _start_error(self, reason: str) -> SetupError:
         return SetupError(with_output(f"the job did not start: {reason}", self.new_output()))

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 
 from allreduce.arrays import Buffer
-from allreduce.devices.base import Device
+from allreduce.devices.base import Allocator
 from allreduce.group.base import Group
 from allreduce.transport.region import Region
 
@@ -19,17 +19,18 @@ class _Allocation:
 
 
 class SymmetricHeap:
-    def __init__(self, group: Group, device: Device) -> None:
+    def __init__(self, group: Group, allocator: Allocator, gpu: int | None) -> None:
         self._group = group
-        self._device = device
+        self._allocator = allocator
+        self._gpu = gpu
         self._allocations: list[_Allocation] = []  # By address.
         self._next_location = 1
 
     def allocate(self, nbytes: int) -> Buffer:
         """Collective, and only once every rank's calls have ended."""
         self._reclaim()
-        region = Region(self._group, self._device, nbytes)
-        buffer = Buffer(region.own.address, nbytes, self._device.gpu, region.own)
+        region = Region(self._group, self._allocator, nbytes)
+        buffer = Buffer(region.own.address, nbytes, self._gpu, region.own)
         allocation = _Allocation(region, nbytes, self._next_location, weakref.ref(buffer))
         bisect.insort(self._allocations, allocation, key=_address)
         self._next_location += nbytes
@@ -51,15 +52,9 @@ class SymmetricHeap:
             allocation.region.detach()
 
     def _reclaim(self) -> None:
-        """Free what every rank has dropped. Until then a peer may still have it mapped."""
+        """Free what every rank has dropped. Until then a call may still need the mappings."""
         dropped = [each.location for each in self._allocations if each.buffer() is None]
         unused = set.intersection(*map(set, self._group.gather(dropped)))
-        if not unused:
-            return
-        for allocation in self._allocations:
-            if allocation.location in unused:
-                allocation.region.detach()
-        self._group.gather(None)
         self._allocations = [each for each in self._allocations if each.location not in unused]
 
 

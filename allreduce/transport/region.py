@@ -1,45 +1,35 @@
 """One allocation on each rank, all of them mapped by every rank."""
 
+import contextlib
 from typing import Any
 
 from allreduce.devices.base import Allocator, Memory
-from allreduce.errors import SetupError
+from allreduce.errors import SetupError, list_by_rank
 from allreduce.group.base import Group
+from allreduce.group.descriptors import swap_descriptors
 
 
 class Region:
     def __init__(self, group: Group, allocator: Allocator, nbytes: int) -> None:
         """Collective. If any rank fails, all raise SetupError."""
-        self._group = group
-        self._mappings: list[Memory] = []
-        self.own = group.together(lambda: allocator.allocate(nbytes))
-        offer = self.own if group.in_one_process else group.together(self.own.export)
-        offers = group.gather((offer, nbytes))
-        try:
-            group.together(lambda: self._map_all(allocator, offers, nbytes))
-        except SetupError:
-            self.detach_together()
-            raise
-        finally:
-            self.own.stop_exporting()
+        if len(set(sizes := group.gather(nbytes))) > 1:
+            table = list_by_rank({rank: f"{size} bytes" for rank, size in enumerate(sizes)})
+            raise SetupError(f"the ranks disagree on the size of their shared memory\n{table}")
+        self.own = own = group.together(lambda: allocator.allocate(nbytes))
+
+        def map_in(rank: int, handle: Any) -> Memory:
+            return own if rank == group.rank else allocator.attach(handle, nbytes)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(own.stop_exporting)
+            offer = own if group.in_one_process else group.together(own.export)
+            if isinstance(offer, int):
+                handles = stack.enter_context(swap_descriptors(group, offer))
+            else:
+                handles = group.gather(offer)
+            self._mappings = group.together(lambda: [map_in(*each) for each in enumerate(handles)])
         self.addresses = [mapping.address for mapping in self._mappings]
 
     def detach(self) -> None:
-        """Unmap the peers' memory. CUDA wants that done before its owner frees it."""
+        """Unmap the peers' memory, which lives until every rank has."""
         self._mappings.clear()
-
-    def detach_together(self) -> None:
-        """Collective. Afterwards this rank's own memory may be freed."""
-        self.detach()
-        self._group.gather(None)
-
-    def _map_all(self, allocator: Allocator, offers: list[Any], nbytes: int) -> None:
-        for rank, (offer, offered_bytes) in enumerate(offers):
-            if offered_bytes != nbytes:
-                raise SetupError(f"rank {rank} offers {offered_bytes} bytes, not {nbytes}")
-            if rank == self._group.rank:
-                self._mappings.append(self.own)
-            elif self._group.in_one_process:
-                self._mappings.append(allocator.adopt(offer))
-            else:
-                self._mappings.append(allocator.attach(offer, nbytes))

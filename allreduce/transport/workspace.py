@@ -37,15 +37,11 @@ class Workspace:
         self._control = control
         self.region = Region(group, allocator, geometry.workspace_bytes)
         self.states = self.region.own
-        try:
-            if geometry.is_pinned:
-                self.states = group.together(lambda: device.allocate(geometry.states_bytes))
-                self.states.stop_exporting()
-            group.together(self._clear)
-            self._prove()
-        except SetupError:
-            self.region.detach_together()
-            raise
+        if geometry.is_pinned:
+            self.states = group.together(lambda: device.allocate(geometry.states_bytes))
+            self.states.stop_exporting()
+        group.together(self._clear)
+        self._prove()
 
     def new_call(self) -> Any:
         """Return a `Call` with all that does not depend on the array."""

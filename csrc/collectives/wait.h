@@ -44,28 +44,24 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
 // returns false; it never traps, which would ruin the caller's CUDA context.
 template <class Poll>
 INLINE bool wait_for(const Call& call, Poll poll) {
-  Fault fault = Fault::none;
   u32 blamed = 0;
   u64 since_ns = 0;
   NO_UNROLL
   for (u64 spins = 1;; ++spins) {
     const u32 missing = poll();
     if (missing == 0) return true;
-    // The poll above came after the fault was seen: a peer may deliver, then leave.
-    if (missing == blamed) {
-      record_fault(call, fault, missing);
-      return false;
-    }
-    if (spins % kSpinsPerCheck == 0) {
+    if (blamed || spins % kSpinsPerCheck == 0) {
       if (since_ns == 0) since_ns = clock_ns();
-      fault = reason_to_stop(call, missing, since_ns);
-      if (fault == Fault::interrupted) break;
+      const Fault fault = reason_to_stop(call, missing, since_ns);
+      // It takes one more poll in vain, since a peer may deliver and then leave.
+      if (fault == Fault::interrupted || (fault != Fault::none && missing == blamed)) {
+        record_fault(call, fault, missing);
+        return false;
+      }
       blamed = fault == Fault::none ? 0 : missing;
     }
     pause(spins);
   }
-  record_fault(call, Fault::interrupted, 0);
-  return false;
 }
 
 }  // namespace allreduce

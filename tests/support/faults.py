@@ -29,7 +29,8 @@ def warm_pipe(device, path, count, **options):
     pipe = open_pipe(device, path=path, **options)
     array = upload(pipe, np.ones(count, np.float32))
     pipe.allreduce(array, "max")
-    pipe.barrier()
+    pipe.synchronize()
+    world().Barrier()  # No rank may still be in a call of the pipeline when a fault comes.
     return pipe, array
 
 

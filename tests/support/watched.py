@@ -19,11 +19,11 @@ PROMISED_SECONDS = 5
 
 # Every script has this. Each rank calls `report` once, just before what the test is about.
 PRELUDE = """
-import json, os, signal, sys, time
+import json, os, re, signal, sys, time
 
 def report(rank):
     with open("/proc/self/maps") as maps:
-        files = [line.split()[5] for line in maps if " /dev/shm/mpich_" in line]
+        files = re.findall(r"/dev/shm/(?:mpich|vader|sm)_\\S+", maps.read())
     with open(f"draft-{rank}", "w") as draft:
         json.dump({"pid": os.getpid(), "files": files}, draft)
     os.rename(f"draft-{rank}", f"report-{rank}")
@@ -48,7 +48,7 @@ class WatchedJob:
     def __init__(self, folder, launcher, script, *arguments):
         self._folder = folder
         self._births = {}  # Of the ranks, and of every process between them and us.
-        self.mpich_files = set()
+        self.mpi_files = set()
         if launcher == "run":
             command, variables = [*ALLREDUCE, "run", "-n", "2", "--no-mps"], {}
         else:
@@ -80,7 +80,7 @@ class WatchedJob:
                 os.kill(pid, signal.SIGKILL)
         self.process.kill()
         self.process.wait()
-        for file in self.mpich_files:  # A plain launcher leaves them.
+        for file in self.mpi_files:  # A plain launcher leaves them.
             file.unlink(missing_ok=True)
 
     @property
@@ -106,7 +106,7 @@ class WatchedJob:
         return self.process.wait()
 
     def leftovers(self):
-        return [file for file in self.mpich_files if file.exists()]
+        return [file for file in self.mpi_files if file.exists()]
 
     def _await_reports(self):
         reports = [self._folder / f"report-{rank}" for rank in range(2)]
@@ -117,7 +117,7 @@ class WatchedJob:
         assert all(map(Path.exists, reports)), self.errors
         self.pids = []
         for report in (json.loads(file.read_text()) for file in reports):
-            self.mpich_files.update(map(Path, report["files"]))
+            self.mpi_files.update(map(Path, report["files"]))
             self.pids.append(pid := report["pid"])
             while pid != os.getpid():
                 assert pid > 1, "a rank is no descendant of its launcher"

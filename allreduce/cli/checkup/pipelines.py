@@ -24,7 +24,7 @@ _AUTO = {"path": "auto", "transport": "auto", "reproducible": False}
 _REMEDIES = {
     "set-up": "ALLREDUCE_LOG=debug shows more; on a slow machine, raise --timeout",
     "shared": "run the ranks as one user, with one /proc, and with memory to spare",
-    "peer": "turn off PCIe ACS and the IOMMU, and let containers share IPC; "
+    "peer": "turn off PCIe ACS and the IOMMU, and let each rank see all GPUs; "
     "until then set ALLREDUCE_TRANSPORT=pinned",
     "pinned": "raise the limit on locked memory (`ulimit -l`), or free some of the host's",
     "mpi": "test MPI by itself: `mpiexec -n 2 python -m mpi4py.bench helloworld`",
