@@ -14,13 +14,19 @@ CUDA_EXTRA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13
 install = $(PIP) --no-build-isolation --config-settings=build-dir=$(abspath $(VENV))/build '.$(if $1,[$1])'
 comma := ,
 
-.PHONY: run test lint format clean
+.PHONY: run test verify lint format clean
 
 run: $(VENV)/installed
 	$(BIN)/allreduce bench -n 2 -b 1K -e 16M -f 4
 
 test: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# For a machine with GPUs, which nothing else should be using. See docs/verification.md.
+verify: $(VENV)/installed $(VENV)/test-tools
+	$(BIN)/allreduce doctor --device gpu
+	$(BIN)/pytest -m gpu --chaos 40 $(PYTEST_FLAGS)
+	$(BIN)/allreduce bench --device gpu --soak 120
 
 lint: $(VENV)/installed $(VENV)/test-tools $(VENV)/lint-tools
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ pipeline, and ends with a kill. It runs without MPS, which a killed client can u
 to `-k shard4`.
 """
 
+import contextlib
 import os
 import random
 import signal
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support import kernels, pinned
-from support.faults import set_timeout
+from support.faults import on_nodes, set_timeout
 from support.job import DIED, Job
 from support.paths import OURS
 from support.ranks import can_run, download, open_pipe, upload
@@ -52,6 +53,7 @@ class Trial:
     moment: float
     pipeline: str  # As `open_pipe` takes it.
     paths: list[str]
+    nodes: str | None  # Each rank's, if they are to seem apart.
 
 
 @dataclass
@@ -77,7 +79,11 @@ def draw_trials(seed, device):
         libraries = {"cpu": ["mpi"], "gpu": ["mpi", "nccl"]}.get(pipeline, [])
         paths = generator.sample([*OURS, *libraries], generator.choice((1, 1, 2)))
         victim, moment = generator.randrange(ranks), generator.uniform(0.02, 0.3)
-        trials.append(Trial(generator.getrandbits(32), fault, victim, moment, pipeline, paths))
+        # Only in pairs, since a death is noticed in time by a neighbour alone.
+        nodes = "aabb" if (pipeline, ranks) == ("cpu", 4) and generator.random() < 0.4 else None
+        paths = ["mpi"] if nodes else paths
+        trial_seed = generator.getrandbits(32)
+        trials.append(Trial(trial_seed, fault, victim, moment, pipeline, paths, nodes))
     return ranks, trials
 
 
@@ -87,7 +93,8 @@ class Caller:
     current = None
 
     def __init__(self, trial):
-        self.pipe = pipe = open_pipe(trial.pipeline)
+        with on_nodes(trial.nodes) if trial.nodes else contextlib.nullcontext():
+            self.pipe = pipe = open_pipe(trial.pipeline)
         self.paths = [path for path in trial.paths if can_run(pipe, path)] or ["auto"]
         self.account = Account()
         self._generator = generator = random.Random(trial.seed)

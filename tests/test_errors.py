@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import signal
 import socket
 import time
@@ -116,6 +117,60 @@ def test_a_rank_on_another_node_is_named(kind, expected):
             in message.partition("Last calls:")[2].partition("rank 2:")[2]
         )
         assert seconds < NOTICE_SECONDS + 1
+
+
+def come_late_between_nodes(seconds):
+    with on_nodes("abc"):
+        pipe = open_pipe("cpu")
+    set_timeout(pipe)
+    time.sleep(seconds * (pipe.rank == 1))
+    # The late rank finds the others in the first barrier, and learns of the fault in the second.
+    error, _ = catch(PeerTimeoutError, lambda: (pipe.barrier(), pipe.barrier()))
+    pipe.close()
+    return error.ranks
+
+
+def test_a_rank_that_answers_the_roll_call_but_came_too_late_is_named():
+    with Job(3) as job:
+        assert job.run(come_late_between_nodes, 0.75) == [[1]] * 3
+        job.is_healthy = False
+
+
+def go_wrong_unchecked_between_nodes(how):
+    with on_nodes("aab"):
+        pipe = open_pipe("cpu", check=False)
+    world().Barrier()
+    if how == "leaves" and pipe.rank == 1:
+        with contextlib.suppress(KeyError), pipe:
+            raise KeyError
+        return None
+    array = np.ones(1000 + 8 * (pipe.rank == 2), np.float32)
+    error, seconds = catch(AllreduceError, lambda: (pipe.allreduce(array), pipe.barrier()))
+    pipe.close()
+    return type(error), error.ranks, seconds < NOTICE_SECONDS + 2
+
+
+def test_unchecked_calls_between_nodes_are_vouched_for_and_notice_a_departure():
+    with Job(3) as job:
+        outcomes = job.run(go_wrong_unchecked_between_nodes, "disagrees")
+        assert outcomes == [(MismatchError, [2], True)] * 3
+        outcomes = job.run(go_wrong_unchecked_between_nodes, "leaves")
+        assert outcomes[::2] == [(PeerLostError, [1], True)] * 2
+        job.is_healthy = False
+
+
+def run_out_of_descriptors():
+    with open_pipe("cpu") as pipe:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        time.sleep(0.3)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        return Case.random(pipe, 8).reduce()
+
+
+def test_a_moment_without_descriptors_is_no_fault():
+    with Job(2) as job:
+        assert len(set(job.run(run_out_of_descriptors))) == 1
 
 
 def keep_the_others_waiting(device):

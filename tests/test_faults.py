@@ -151,6 +151,18 @@ def test_a_rank_that_never_joins_is_named(device):
         job.is_healthy = False
 
 
+def join_late(seconds):
+    time.sleep(seconds * (world().rank == 1))
+    return catch(SetupError, open_pipe, "cpu", timeout=SHORT_TIMEOUT)[0].ranks
+
+
+@pytest.mark.parametrize("seconds", [0.75, 1.3], ids=["in the roll call", "after it"])
+def test_a_rank_that_joins_too_late_blames_itself(seconds):
+    with Job(3) as job:
+        assert job.run(join_late, seconds) == [[1]] * 3
+        job.is_healthy = False
+
+
 def die_now(*arguments):
     os.kill(os.getpid(), signal.SIGKILL)
 

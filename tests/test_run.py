@@ -109,6 +109,15 @@ RAISES_BESIDE_A_THREAD = """
     if MPI.COMM_WORLD.rank == 1:
         raise KeyError("weights")
 """
+RAISES_BESIDE_A_POOL = """
+    with open_pipe() as pipe:
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(time.sleep, 100)
+        report(rank)
+        if rank == 1:
+            raise KeyError("weights")
+        pipe.barrier()
+"""
 EXITS_IN_PIPELINE = """
     with open_pipe():
         report(rank)
@@ -136,9 +145,7 @@ RAISES_BEFORE_MPI = """
         pytest.param("run", RAISES_BEFORE_MPI, id="run, before MPI"),
         pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
         pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
-        pytest.param(
-            "mpirun", WITH_A_PIPELINE + "    open_pipe()" + RAISES_BESIDE_A_THREAD, id="a thread"
-        ),
+        pytest.param("mpirun", WITH_A_PIPELINE + RAISES_BESIDE_A_POOL, id="a thread pool"),
         pytest.param("mpirun", WITH_A_PIPELINE + EXITS_IN_PIPELINE, id="sys.exit"),
         pytest.param("mpirun", WITH_A_PIPELINE + PASSES_A_BAD_OPTION, id="bad option"),
     ],
@@ -147,6 +154,17 @@ def test_a_rank_that_fails_elsewhere_ends_the_job(tmp_path, launcher, script):
     with WatchedJob(tmp_path, launcher, script, "cpu") as job:
         assert job.exit_code_in_time() != 0
     assert "weights" in job.errors
+
+
+def test_a_first_pipeline_may_be_made_after_the_main_thread_has_ended(tmp_path):
+    script = """
+        import time, allreduce
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(
+            lambda: (time.sleep(0.1), print(allreduce.LocalPipeline(["cpu"]).close()))
+        )
+    """
+    assert run([sys.executable, write_script(tmp_path, script)], tmp_path).stdout == "None\n"
 
 
 def test_a_launcher_that_mpi_did_not_join_sums_nothing(tmp_path):

@@ -17,6 +17,7 @@ _TIMING_US = 2000
 _FEWEST_ITERATIONS = 2
 _MOST_ITERATIONS = 20
 _GRAPH_LAUNCHES = 2
+_NOT_IN_ONE_PROCESS = "`auto` does not take it for a LocalPipeline"
 
 
 class Tuner:
@@ -29,7 +30,9 @@ class Tuner:
         self._team = team
         self.transport = choice.transport
         self.ways = list(WAYS[self.transport])
-        self.nccl_problem = team.connect_nccl() if team.on_gpu else None
+        self.nccl_problem = None
+        if team.on_gpu:
+            self.nccl_problem = _NOT_IN_ONE_PROCESS if team.is_local else team.connect_nccl()
         if self.nccl_problem:
             self.ways.remove(Way("nccl"))
         # A named transport rules out nccl and mpi, but the table also serves those who name none.

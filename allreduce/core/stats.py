@@ -9,7 +9,7 @@ from allreduce.core.rank import Rank
 
 @dataclass(frozen=True)
 class Stats:
-    """One rank's calls that have ended, graph replays included."""
+    """One rank's calls that have ended, graph replays included. A list counts once a launch."""
 
     calls: int
     bytes: int  # Of each call's `x`, or list.

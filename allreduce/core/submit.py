@@ -81,5 +81,6 @@ def _gpu_steps(rank: Rank, plan: Plan) -> Submit:
 def _announce(rank: Rank, plan: Plan, is_capturing: bool) -> Turn:
     if isinstance(plan, CopyEnginePlan):  # It compares headers itself, as a kernel does.
         return Turn() if is_capturing else Turn(rank.ledger.log(plan.header))
-    turn = rank.ledger.meet(plan.header) if rank.check else Turn(rank.ledger.log(plan.header))
+    ledger = rank.ledger
+    turn = ledger.meet(plan.header) if rank.check else Turn(ledger.pass_unchecked(plan.header))
     return turn._replace(number=0) if is_capturing else turn

@@ -59,10 +59,14 @@ class Gpu:
         self.context = Context(self._device)
         self._checked_stream = 0
         self._functions: dict[KernelSpec, Any] = {}
+        self.stream = self.new_stream()
+
+    def new_stream(self) -> int:
+        """It lives as long as this object."""
         with self.context.aside():
             stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.stream = int(stream)
         self.context.release_with(self, cu.cuStreamDestroy, stream)
+        return int(stream)
 
     def team_size(self, spec: KernelSpec) -> int:
         return compiler.team_size(spec)
@@ -124,10 +128,11 @@ class Gpu:
             config.attrs, config.numAttrs = [early], 1
         return GpuLaunch(config, function, call)
 
-    def run(self, launch: Launch) -> None:
+    def run(self, launch: Launch, stream: int | None = None) -> None:
+        stream = stream or self.stream
         with self.context.aside():
-            launch(self.stream)
-            checked(cu.cuStreamSynchronize(self.stream))
+            launch(stream)
+            checked(cu.cuStreamSynchronize(stream))
 
     def load(self, spec: KernelSpec) -> Any:
         if spec not in self._functions:

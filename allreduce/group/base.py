@@ -26,6 +26,7 @@ class Group(ABC):
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
         self.roll_call: RollCall | None = None
+        self._first_roll_call: RollCall | None = None  # For ranks that have not all met yet.
 
     @abstractmethod
     def gather(self, value: Any) -> list[Any]:
@@ -72,7 +73,7 @@ class Group(ABC):
         self.wait = self._wait_for_deadline
 
     def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str | None) -> None:
-        roll_call, absent = self.roll_call, set[int]()
+        roll_call, absent = self._first_roll_call, set[int]()
         for elapsed in polls(self.timeout):
             if is_done():
                 return
@@ -80,7 +81,7 @@ class Group(ABC):
                 break
         if roll_call:
             exiting.abort_job_at_exit()
-            absent = set(range(self.size)).difference(roll_call.hold({}))
+            absent, _ = roll_call.hold({}, elapsed)
         raise SetupError(
             f"{name_ranks(absent)} of {self.size} did not join {activity} within "
             f"{self.timeout:g} s. Every rank of the communicator must create the Pipeline.",

@@ -101,14 +101,15 @@ class Diagnosis:
         ended the call. That can be told on this node alone."""
         control = self._control
         near = [place for place, rank in enumerate(control.ranks) if rank in silent]
-        earliest = min(map(control.last_call, control.places))
-        is_behind = earliest < control.last_call(control.place)
+        far, own = set(silent).difference(control.ranks), control.last_call(control.place)
+        earliest = control.common_calls()
         guilty = [
             place
             for place in near
-            if control.is_stopped(place) or (is_behind and control.last_call(place) == earliest)
+            if control.is_stopped(place) or control.last_call(place) == earliest < own
         ]
-        return [*self._ranks(guilty or near), *set(silent).difference(control.ranks)]
+        possible = [place for place in near if not far or control.last_call(place) <= own]
+        return [*self._ranks(guilty or possible), *far]
 
     def _ranks(self, places: Iterable[int]) -> list[int]:
         return [self._control.ranks[place] for place in places]

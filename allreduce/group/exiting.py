@@ -5,6 +5,7 @@ aborted instead, with a non-zero exit code.
 """
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ _open: list[Callable[[str, bool], None]] = []
 _owner: int | None = None
 _abort_status = 0
 _has_unseen_fault = False
+_has_left_for_error = False
 
 
 def watch(leave: Callable[[str, bool], None]) -> None:
@@ -34,7 +36,9 @@ def forget(leave: Callable[[str, bool], None]) -> None:
 
 def leave_for(error: BaseException, leave: Callable[[str, bool], None]) -> None:
     """Leave a pipeline whose `with` block an exception has ended."""
+    global _has_left_for_error
     is_clean_exit = isinstance(error, SystemExit) and not error.code
+    _has_left_for_error = True
     if isinstance(error, SystemExit) and error.code:  # The exit hook cannot see these.
         abort_job_at_exit(error.code if isinstance(error.code, int) else 1)
     leave(describe_exception(error), not is_clean_exit)
@@ -63,7 +67,9 @@ def install() -> None:
     if _owner is None:
         _owner = os.getpid()
         atexit.register(_at_exit)
-        if threading.main_thread().is_alive():  # Else that moment has passed.
+        with contextlib.suppress(RuntimeError):  # The threads are being joined already.
+            import concurrent.futures.thread  # noqa: F401  # So that its own hook runs after ours.
+
             threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
 
 
@@ -79,7 +85,8 @@ def _before_threads_are_joined() -> None:
     """`_at_exit` comes only after that, so a thread of the program's could put it off for ever."""
     mpi = sys.modules.get("mpi4py.MPI")
     has_peers = mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
-    if os.getpid() == _owner and _uncaught_exception() and has_peers and _has_other_threads():
+    is_failing = (_open or _has_left_for_error) and _uncaught_exception()
+    if os.getpid() == _owner and has_peers and is_failing and _has_other_threads():
         timer = threading.Timer(_THREADS_SECONDS, _exit_unless_threads_ended)
         timer.daemon = True
         timer.start()
@@ -92,6 +99,7 @@ def _has_other_threads() -> bool:
 
 def _exit_unless_threads_ended() -> None:
     if _has_other_threads():
+        print("allreduce: ending the failed job without this rank's threads", file=sys.stderr)
         _flush()
         os._exit(1)  # Launchers end a job whose rank exits without finalising MPI.
 

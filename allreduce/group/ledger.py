@@ -8,6 +8,7 @@ import functools
 import struct
 import threading
 import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from allreduce.group.waiting import becomes_true
 _REFUSED = signatures.make_header("refused")
 _CLOSE = signatures.make_header("close")
 _LEFT = signatures.make_header("left")
+_DIGEST_BYTES = 8
 _UNTIMED_SECONDS = 50e-6
 _RELAY_SECONDS = 1.0
 _MOST_UNSETTLED = 256  # Well within the length of a log.
@@ -53,6 +55,10 @@ class Ledger(ABC):
         number = self._post(header)
         return Turn(number, self._judge(number, self._collect(number)))
 
+    def pass_unchecked(self, header: bytes) -> int:
+        """Log a call of `nccl` or `mpi` that goes ahead now. The next meeting vouches for it."""
+        return self.log(header)
+
     def refuse(self, reason: Exception) -> None:
         """Log that a call could not be made. The next call must `settle` before it sends."""
         if len(self.refusals) >= _MOST_UNSETTLED:
@@ -77,9 +83,14 @@ class Ledger(ABC):
     def close(self) -> None:
         """Meet for the last time."""
 
-    @abstractmethod
     def audit(self) -> None:
-        """For the watchdog: compare the calls that nobody waits to compare."""
+        """For the watchdog. Kernels notice a departed peer, but MPI and NCCL would wait for it."""
+        control, monitor = self._control, self._monitor
+        for place in filter(control.has_departed, control.places):
+            number = control.last_call(place)
+            number += control.header(place, number) != _LEFT
+            if control.header(control.place, number) not in (None, _CLOSE, _LEFT, _REFUSED):
+                monitor.declare(monitor.diagnosis.departure([place], f"call {number}"))
 
     @abstractmethod
     def leave(self, seconds: float) -> None:
@@ -124,17 +135,14 @@ class SharedLedger(Ledger):
         self._judge(number, self._control.headers(number))
 
     def audit(self) -> None:
+        """Also compare the calls that nobody waits to compare."""
         control, monitor = self._control, self._monitor
         with self._audit_lock:
             first, self._audited = self._audited + 1, control.common_calls()
             if number := control.find_mismatch(first, self._audited, with_gpu_kernels=False):
                 headers, in_time = control.headers(number), self._meets_libraries
                 monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
-        # Kernels notice a departed peer themselves, but MPI and NCCL would wait for it.
-        for place in filter(control.has_departed, control.places):
-            number = control.last_call(place) + 1
-            if control.header(control.place, number) not in (None, _CLOSE, _REFUSED):
-                monitor.declare(monitor.diagnosis.departure([place], f"call {number}"))
+        super().audit()
 
     def leave(self, seconds: float) -> None:
         """Peers see that from the control block."""
@@ -159,7 +167,7 @@ class MpiLedger(Ledger):
     """For several nodes: each post is an allgather, which only a meeting waits for.
 
     A post also tells how long its rank waited at the last meeting. Whoever waited less came that
-    much later, which needs no common clock.
+    much later, which needs no common clock. And it has a digest of the unchecked calls so far.
     """
 
     def __init__(self, monitor: Monitor, group: MpiGroup) -> None:
@@ -169,16 +177,18 @@ class MpiLedger(Ledger):
         # Its own communicator, so that a post never pairs with another rank's data.
         self._comm = group.duplicate(group.comm)
         self._waited_seconds = 0.0
+        self._digest = 0
         self._pending: dict[int, tuple[Any, bytes, Any]] = {}
         self._is_closed = False
+
+    def pass_unchecked(self, header: bytes) -> int:
+        self._digest = zlib.crc32(header[:SIGNATURE_BYTES], self._digest)
+        return self.log(header)
 
     def close(self) -> None:
         if self._group.is_running():
             self.meet(_CLOSE)
         self._is_closed = True
-
-    def audit(self) -> None:
-        """Every post is met, by its own call or by the next."""
 
     def leave(self, seconds: float) -> None:
         if not self._is_closed and self._group.is_running() and not self._monitor.fault():
@@ -191,7 +201,8 @@ class MpiLedger(Ledger):
             self._group.keep_for_ever(self._pending)
 
     def _post(self, header: bytes) -> int:
-        number, post = self.log(header), header + struct.pack("d", self._waited_seconds)
+        number = self.log(header)
+        post = header + struct.pack("Qd", self._digest, self._waited_seconds)
         posts = np.empty((self._group.size, len(post)), np.uint8)
         self._pending[number] = (self._comm.Iallgather(post, posts), post, posts)
         return number
@@ -207,16 +218,21 @@ class MpiLedger(Ledger):
             raise
         del self._pending[number]
         if self._waited_seconds > _UNTIMED_SECONDS:
-            waits = posts[:, HEADER_BYTES:].view(np.float64)[:, 0]
+            waits = posts.view(np.float64)[:, -1]
             self._monitor.waited_seconds += np.fmax(waits[self._group.rank] - waits, 0)
         self._waited_seconds = time.monotonic() - start
-        own, gathered = post[:HEADER_BYTES], posts[:, :HEADER_BYTES]
-        if gathered.tobytes() == own * self._group.size:  # Much quicker, with a thousand ranks.
-            return {self._group.rank: own}
-        headers = {rank: header.tobytes() for rank, header in enumerate(gathered)}
+        own, compared = post[:HEADER_BYTES], HEADER_BYTES + _DIGEST_BYTES
+        if posts[:, :compared].tobytes() == post[:compared] * self._group.size:
+            return {self._group.rank: own}  # Much quicker, with a thousand ranks.
+        headers = {rank: row[:HEADER_BYTES].tobytes() for rank, row in enumerate(posts)}
         left = [rank for rank, header in headers.items() if header == _LEFT]
         if left and own != _CLOSE:
             message = f"{name_ranks(left)} left before call {number}. Look for why in its output."
             self._monitor.declare(PeerLostError(message, left))
             self._monitor.check()
-        return {rank: header for rank, header in headers.items() if rank not in left}
+        stayed = [rank for rank in headers if rank not in left]
+        digests = {rank: posts[rank, HEADER_BYTES:compared].tobytes() for rank in stayed}
+        if len(set(digests.values())) > 1:
+            self._monitor.declare(signatures.unchecked_mismatch(number, digests))
+            self._monitor.check()
+        return {rank: headers[rank] for rank in stayed}

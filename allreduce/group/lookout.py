@@ -1,4 +1,4 @@
-"""Warns of a long wait well before its deadline, so that a stuck job is never silent."""
+"""Warns of a rank that keeps its node waiting for a call, well before the deadline."""
 
 import logging
 import time

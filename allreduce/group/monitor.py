@@ -93,7 +93,7 @@ class Monitor:
             ]:
                 self.declare(self.diagnosis.departure(departed, self._name(activity)))
         if awaited is None:
-            self._call_the_roll(activity)
+            self._call_the_roll(activity, elapsed)
         else:
             self.time_out([control.ranks[place] for place in awaited()], activity)
         self.check()
@@ -104,7 +104,7 @@ class Monitor:
             if self.fault() or is_done():
                 return True
             if self.spans_nodes and self._is_roll_called(elapsed):
-                self._call_the_roll(None)
+                self._call_the_roll(None, elapsed)
         return False
 
     def time_out(self, silent: Collection[int], activity: str | None) -> None:
@@ -129,16 +129,18 @@ class Monitor:
     def _is_roll_called(self, elapsed: float) -> bool:
         return self._roll_call is not None and self._roll_call.has_begun(elapsed)
 
-    def _call_the_roll(self, activity: str | None) -> None:
+    def _call_the_roll(self, activity: str | None, waited_seconds: float) -> None:
         size = self.group.size
+        absent = set(range(size)) - {self.rank}
         if self._roll_call:
-            self._heard = self._roll_call.hold(evidence.for_other_nodes(self.control))
+            note = evidence.for_other_nodes(self.control)
+            absent, self._heard = self._roll_call.hold(note, waited_seconds)
         for note in self._heard.values():
             verdict = notes.error_in(note, size)
             # A timeout that names nobody can be bettered.
             if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
                 self.declare(verdict)
-        self.time_out(set(range(size)).difference(self._heard, [self.rank]), activity)
+        self.time_out(absent, activity)
 
     def _adopt(self, error: AllreduceError) -> None:
         self._verdict = notes.of_error(error)

@@ -25,7 +25,7 @@ class MpiGroup(Group):
         self._copies: list[Any] = []
         self.comm: Any = None
         if self.size > 1:
-            self.roll_call = RollCall(comm, self.keep_for_ever)
+            self._first_roll_call = RollCall(comm, self.keep_for_ever)
             self.comm = self.duplicate(comm)
             self.roll_call = RollCall(self.comm, self.keep_for_ever)
 
@@ -75,7 +75,6 @@ class MpiGroup(Group):
 
     def close(self) -> None:
         super().close()
-        self.roll_call = None
         while self._copies and self.is_running():
             self._copies.pop().Free()
 

@@ -17,12 +17,17 @@ class Process(NamedTuple):
         return self.node.partition("/")[0]
 
     def is_alive(self) -> bool:
-        return self.pid == os.getpid() or birth_of(self.pid) == self.birth
+        try:
+            return self.pid == os.getpid() or birth_of(self.pid) == self.birth
+        except OSError:  # Such as having no descriptor to spare, which tells nothing of it.
+            return True
 
     def is_stopped(self) -> bool:
-        """By a signal, or by a debugger."""
-        fields = _fields_of(self.pid)
-        return bool(fields) and fields[_STATE] in (b"T", b"t")
+        """Whether it is known to be, by a signal or by a debugger."""
+        try:
+            return _fields_of(self.pid)[:1] in ([b"T"], [b"t"])
+        except OSError:
+            return False
 
 
 def birth_of(pid: int) -> str | None:

@@ -1,7 +1,8 @@
 """Finds out who keeps an MPI wait from ending, which MPI itself cannot tell.
 
 A rank that gives up sends a note to every other. Any rank that is waiting sees it, and sends its
-own. Those that stay silent are at fault. Nothing is sent unless the pipeline has failed.
+own. Those that stay silent are at fault, or else the one that came last.
+Nothing is sent unless the pipeline has failed.
 """
 
 import logging
@@ -49,8 +50,9 @@ class RollCall:
         except self._mpi.Exception as error:
             logger.warning("cannot tell all peers of a fault: %s", error)
 
-    def hold(self, note: Note) -> dict[int, Note]:
-        """Answer, and return the notes of the ranks that do, this one included."""
+    def hold(self, note: Note, waited_seconds: float) -> tuple[set[int], dict[int, Note]]:
+        """Answer. Return the ranks at fault, and the notes of all that answer."""
+        note = note | {"waited": waited_seconds}
         self.answer(note)
         heard = {self._comm.rank: note}
         receipts: dict[int, tuple[Any, bytearray]] = {}
@@ -69,8 +71,17 @@ class RollCall:
             becomes_true(listen, _ANSWER_SECONDS)
         except self._mpi.Exception as error:
             logger.warning("cannot hear from all peers after a fault: %s", error)
-        return heard
+        return set(self._peers).difference(heard) or _latecomers(heard), heard
 
     def _has_note_from(self, source: int) -> bool:
         status = self._mpi.Status()
         return bool(self._comm.Iprobe(source, _TAG, status) and status.count == _NOTE_BYTES)
+
+
+def _latecomers(heard: dict[int, Note]) -> set[int]:
+    """Those that had hardly begun to wait when the others gave up."""
+    waits = {rank: note.get("waited") for rank, note in heard.items()}
+    known = {rank: wait for rank, wait in waits.items() if isinstance(wait, float)}
+    return {
+        rank for rank, wait in known.items() if wait < min(max(known.values()) / 2, _ANSWER_SECONDS)
+    }

@@ -46,15 +46,27 @@ def make_header(
 def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -> MismatchError:
     """Return the error for ranks whose headers differ. It blames those outside the majority."""
     signatures = {rank: header[:SIGNATURE_BYTES] for rank, header in headers.items()}
-    commonest, votes = Counter(signatures.values()).most_common(1)[0]
-    has_majority = 2 * votes > len(signatures)
     table = list_by_rank({rank: in_words(signature) for rank, signature in signatures.items()})
     outcome = "No array was changed." if in_time else "With check=False, arrays may have changed."
     return MismatchError(
         f"ranks disagree on {call}\n{table}\n"
         f"Every rank must make the same calls in the same order. {outcome}",
-        (rank for rank in signatures if not has_majority or signatures[rank] != commonest),
+        _outside_the_majority(signatures),
     )
+
+
+def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchError:
+    return MismatchError(
+        f"ranks disagree on an unchecked call before call {number}\n"
+        "Arrays may have changed. Run with check=True to see which call it is.",
+        _outside_the_majority(digests),
+    )
+
+
+def _outside_the_majority(values: Mapping[int, bytes]) -> list[int]:
+    """All ranks, if there is no majority."""
+    commonest, votes = Counter(values.values()).most_common(1)[0]
+    return [rank for rank in values if 2 * votes <= len(values) or values[rank] != commonest]
 
 
 def in_words(raw: bytes) -> str:

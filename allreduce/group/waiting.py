@@ -1,10 +1,11 @@
 """Waits on the host. They poll, so that a deadline, an abort or Ctrl-C can end them."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from allreduce.group.worker import OwnThread
 
 _BUSY_SECONDS = 0.02
 _NAP_SECONDS = 0.0002
@@ -34,7 +35,7 @@ class Errand:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._result: Any = None
         self._error: Exception | None = None
-        self._thread = threading.Thread(
+        self._thread = OwnThread(
             target=self._run, args=(function,), name="allreduce-errand", daemon=True
         )
         self._thread.start()

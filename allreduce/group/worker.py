@@ -12,9 +12,12 @@ from typing import Any
 _NAP_SECONDS = 0.05
 
 
+class OwnThread(threading.Thread):
+    """A thread of the package's, and not of the program's."""
+
+
 def is_on_own_thread() -> bool:
-    """Whether this is a thread of the package's, and not of the program's."""
-    return threading.current_thread().name.startswith("allreduce-")
+    return isinstance(threading.current_thread(), OwnThread)
 
 
 class Ticket:
@@ -44,7 +47,7 @@ class Ticket:
 class Worker:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Ticket, Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="allreduce-worker", daemon=True)
+        self._thread = OwnThread(target=self._run, name="allreduce-worker", daemon=True)
         self._thread.start()
 
     def submit(self, function: Callable[[], Any]) -> Ticket:

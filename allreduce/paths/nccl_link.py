@@ -179,8 +179,8 @@ class NcclLink:
             with self.use() as comm:
                 comm.allReduce(buffer, buffer, 1, dtype, op, stream)
 
-        # It makes the first connections, and so is the likeliest to block.
-        self.gpu.run(call_first)
+        # It makes the first connections, and so is the likeliest to block its stream.
+        self.gpu.run(call_first, self.gpu.new_stream())
 
     def _begin_teardown(self, method: str) -> None:
         def tear_down() -> None:

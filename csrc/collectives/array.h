@@ -52,34 +52,32 @@ class AlignedView {
 
   INLINE Pack load(u32 index) const {
     if (index < whole_packs_) return load_streaming(packs_ + index);
-    if (!is_tail(index)) return Pack{};
-    Line line{};
-    NO_UNROLL  // Unrolled, it would spill registers with 8 ranks.
-    for (u32 i = 0; i < tail_; ++i) {
-      const u64 bits = u64{read<Bits>(elements_at(index) + i)} << (8 * sizeof(Bits) * i % 64);
-      i < kElements / 2 ? line.words[0] |= bits : line.words[1] |= bits;
-    }
-    return bit_cast<Pack>(line);
+    Elements elements{};
+    for_tail(index, [&](int i, const Bits* address) { elements[i] = read<Bits>(address); });
+    return bit_cast<Pack>(elements);
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
     if (index < whole_packs_) return store_streaming(packs_ + index, pack);
-    if (!is_tail(index)) return;
-    const auto elements = bit_cast<Several<Bits, kElements>>(pack);
-    UNROLL
-    for (u32 i = 0; i < kElements - 1; ++i) {
-      if (i < tail_) write(elements_at(index) + i, elements[i]);
-    }
+    const Elements elements = bit_cast<Elements>(pack);
+    for_tail(index, [&](int i, Bits* address) { write(address, elements[i]); });
   }
 
  private:
   using Bits = typename Format::Bits;
   static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
+  using Elements = Several<Bits, kElements>;
   static_assert(Format::kIsExact);
 
   // The short last pack goes element by element, since the allocation may end with it.
-  INLINE bool is_tail(u32 index) const { return kHasTail && index == whole_packs_; }
-  INLINE Bits* elements_at(u32 index) const { return reinterpret_cast<Bits*>(packs_ + index); }
+  template <class Visit>
+  INLINE void for_tail(u32 index, Visit visit) const {
+    if (index != whole_packs_) return;
+    UNROLL
+    for (int i = 0; i < (kHasTail ? kElements - 1 : 0); ++i) {
+      if (u32(i) < tail_) visit(i, reinterpret_cast<Bits*>(packs_ + index) + i);
+    }
+  }
 
   Pack* packs_;
   u32 whole_packs_;
