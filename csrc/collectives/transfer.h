@@ -19,7 +19,8 @@ INLINE void transfer(u32 count, Load load, Store store) {
   for (u32 first = lane(); first < count; first += kUnroll * kTeamSize) {
     Loaded loaded[kUnroll];
     UNROLL
-    for (int i = 0; i < kUnroll; ++i) {
+    for (int turn = 0; turn < kUnroll; ++turn) {
+      const int i = kLoadsBackwards ? kUnroll - 1 - turn : turn;
       if (i == 0 || first + i * kTeamSize < count) load(first + i * kTeamSize, loaded[i]);
     }
     UNROLL

@@ -26,6 +26,7 @@ constexpr int kTeamSize = 1;
 constexpr int kLockstepLanes = 1;
 constexpr int kRankCapacity = kMaxRanks;
 constexpr int kPacksInFlight = 1;  // The processor overlaps loads by itself.
+constexpr bool kLoadsBackwards = false;
 
 INLINE int rank_count(const Call& call) {
   return call.ranks;

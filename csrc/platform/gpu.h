@@ -19,6 +19,9 @@ constexpr int kBlockSize = ALLREDUCE_BLOCK_SIZE;
 constexpr int kLockstepLanes = kWarpSize;
 constexpr int kRankCapacity = ALLREDUCE_RANKS ? ALLREDUCE_RANKS : kMaxRanks;
 constexpr int kPacksInFlight = ALLREDUCE_PACKS_IN_FLIGHT;
+// A thread's first pack is the only one that it always has. Loaded first, it may also be used, and
+// so waited for, before the others are loaded. PCIe prefers rising addresses all the same.
+constexpr bool kLoadsBackwards = !ALLREDUCE_PINNED;
 
 // These are constants, so that loops over the ranks unroll and their loads overlap. A local kernel
 // is compiled for 0 ranks, which stands for any number.
