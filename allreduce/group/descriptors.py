@@ -8,15 +8,14 @@ import contextlib
 import os
 import secrets
 import socket
-import struct
 from collections.abc import Iterator
 
 from allreduce.errors import SetupError, name_ranks
 from allreduce.group.base import Group
+from allreduce.group.processes import user_at
 
 _MOST_CONNECTIONS = 128
 _MESSAGE_BYTES = 64
-_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 @contextlib.contextmanager
@@ -47,8 +46,7 @@ def _send(descriptor: int, rank: int, doors: list[tuple[str, str]]) -> None:
     for address, secret in doors:
         with _new_socket() as link:
             link.connect(bytes.fromhex(address))
-            told = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            if _CREDENTIALS.unpack(told)[1] != os.geteuid():
+            if user_at(link) != os.geteuid():
                 raise SetupError("a peer's socket belongs to another user")
             socket.send_fds(link, [f"{secret} {rank}".encode()], [descriptor])
 

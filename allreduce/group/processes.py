@@ -1,10 +1,13 @@
-"""A rank's process, and what `/proc` tells of it on its own node."""
+"""A rank's process, and what Linux tells of it on its own node."""
 
 import os
+import socket
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
 _STATE, _START_TIME = 0, 19  # Fields of /proc/PID/stat, counted from after the name.
+_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 class Process(NamedTuple):
@@ -34,6 +37,12 @@ def birth_of(pid: int) -> str | None:
     """Return a live process's start time, which tells it from a later one with its number."""
     fields = _fields_of(pid)
     return fields[_START_TIME].decode() if fields and fields[_STATE] not in (b"Z", b"X") else None
+
+
+def user_at(link: socket.socket) -> int:
+    """Return the user of the process at the other end of a Unix socket."""
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def _fields_of(pid: int) -> list[bytes]:

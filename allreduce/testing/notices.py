@@ -14,9 +14,10 @@ import re
 import select
 import signal
 import socket
-import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from allreduce.group.processes import user_at
 
 # To a rank.
 CALL = "call"
@@ -47,7 +48,6 @@ _SHAPES = {
 _NUMBER = re.compile(r"-?[0-9]{1,9}")
 _MOST_BYTES = 256
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
-_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 class Notice(NamedTuple):
@@ -58,9 +58,7 @@ class Notice(NamedTuple):
 
 def require_own_user(link: socket.socket) -> None:
     """Raise ValueError unless our user is at the other end: a pickle can run any code."""
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, user, _ = _CREDENTIALS.unpack(credentials)
-    if user != os.geteuid():
+    if (user := user_at(link)) != os.geteuid():
         raise ValueError(f"a connection with another user ({user})")
 
 
