@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -81,6 +82,7 @@ def test_cuda_visible_devices(form):
 def elsewhere(where):
     """Make no context current, or a new one of the last GPU. Even on a machine with one GPU, the
     default stream, events and kernels of that are not the pipeline's. Yields a check of it."""
+    gc.collect()  # Freeing an earlier test's CuPy stream later on would make a context current.
     cuda, callers, chosen = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     cuda.cuCtxSynchronize()
     cuda.cuCtxGetCurrent(ctypes.byref(callers))

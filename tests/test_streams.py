@@ -145,6 +145,7 @@ def overlap_replays(device):
     with open_pipe(device) as pipe:
         case, streams = Case.random(pipe, 1000), [new_stream(), new_stream()]
         graphs = [capture(stream, lambda: pipe.allreduce(case.array)) for stream in streams]
+        world().Barrier()  # Or a slow rank would meet the fault while it captures.
         if pipe.rank == 0:  # The first waits for rank 1, so the second must meet it.
             for graph, stream in zip(graphs, streams, strict=True):
                 graph.launch(stream)
@@ -305,4 +306,5 @@ def test_an_nccl_replay_has_a_deadline():
         messages = job.run(replay_nccl_alone)
     if NO_NCCL in messages:
         pytest.skip(NO_NCCL)
-    assert all("an nccl call within 8 s" in message for message in messages)
+    headline = "rank 1 did not answer in a graph's replay (an nccl call) within 8 s"
+    assert [message.splitlines()[0] for message in messages] == [headline] * 2
