@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import resource
 import signal
 import socket
@@ -27,6 +28,16 @@ from allreduce.paths.nccl_marks import Marks
 HOST = socket.gethostname()
 
 
+def last_calls(message, rank):
+    """Ranks whose calls are alike share an entry."""
+    entries = re.split(r"\n  ranks? ([\d, -]+):", message.partition("Last calls:")[2])[1:]
+    for ranks, calls in zip(entries[::2], entries[1::2], strict=True):
+        spans = [list(map(int, span.split("-"))) for span in ranks.split(",")]
+        if any(span[0] <= rank <= span[-1] for span in spans):
+            return calls
+    return ""
+
+
 def make_three_calls(pipe):
     """Of different kinds, which kernels alone would not count."""
     pipe.allreduce(np.ones(5, np.int32), "max", path="mpi")
@@ -42,6 +53,7 @@ def fail_in_the_fourth_call(device, kind):
     if kind == "timeout":
         set_timeout(pipe)
     with mock.patch.object(logging.getLogger("allreduce"), "error") as log:
+        world().Barrier()
         if pipe.rank == 1 and kind == "death":
             os.kill(os.getpid(), signal.SIGKILL)
         if pipe.rank == 1 and kind != "mismatch":
@@ -72,7 +84,7 @@ def test_what_an_error_tells(device, kind, expected, headline, advice):
         assert (found, message.splitlines()[0], ranks) == (expected, headline, [1])
         assert advice in message
         assert f"At fault:\n  rank 1: process {pid} on {HOST}\nLast calls:\n" in message
-        own_calls = message.partition("Last calls:")[2].partition("rank 1:")[2]
+        own_calls = last_calls(message, 1)
         assert "2. barrier" in own_calls
         assert f"3. allreduce sum float32[7] on the {device.upper()}, by oneshot" in own_calls
 
@@ -112,10 +124,7 @@ def test_a_rank_on_another_node_is_named(kind, expected):
     for found, message, ranks, seconds in outcomes:
         assert (found, ranks) == (expected, [2])
         assert f"rank 2: process {job.pids[2]} on south" in message
-        assert (
-            "3. allreduce sum float32[7]"
-            in message.partition("Last calls:")[2].partition("rank 2:")[2]
-        )
+        assert "3. allreduce sum float32[7]" in last_calls(message, 2)
         assert seconds < NOTICE_SECONDS + 1
 
 

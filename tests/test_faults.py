@@ -169,6 +169,7 @@ def die_now(*arguments):
 
 def break_off_set_up(device, how):
     kept_pipe(device)  # So that starting CUDA is not timed.
+    world().Barrier()
     fault = {"side_effect": {"dies": die_now, "is interrupted": KeyboardInterrupt}[how]}
     if world().rank == 2:
         with mock.patch.object(rank_module, "place", **fault):
