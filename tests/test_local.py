@@ -251,7 +251,7 @@ def test_it_needs_no_mpi_and_ctrl_c_ends_a_call(tmp_path):
     """
     outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
     assert outcome.returncode != 0
-    assert outcome.stderr.rstrip().endswith("KeyboardInterrupt")
+    assert "KeyboardInterrupt" in outcome.stderr.splitlines()  # A rank may log its fault later.
 
 
 def test_an_interrupt_between_two_ranks_fails_the_pipeline():
