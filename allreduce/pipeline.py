@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar
 from allreduce.core.endpoint import Endpoint
 from allreduce.core.handles import Handle
 from allreduce.core.operands import Order
-from allreduce.core.options import DEFAULT, make_options
+from allreduce.core.options import DEFAULT, Options, make_options
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
 from allreduce.core.stats import Stats, stats_of
 from allreduce.group import exiting
+from allreduce.group.base import Group
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.world import find_communicator
 from allreduce.paths.select import Choice
@@ -52,8 +53,7 @@ class Pipeline:
     ) -> None:
         exiting.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
-        self._end = Endpoint(MpiGroup(find_communicator(comm), options.timeout), options)
-        exiting.watch(self._end.leave)
+        self._open(MpiGroup(find_communicator(comm), options.timeout), options)
 
     @property
     def rank(self) -> int:
@@ -110,7 +110,7 @@ class Pipeline:
 
         Leave `x` alone until the handle's `wait()`.
         """
-        return self._end.call(self._end.start, x, Order("allreduce", op, path, wire), stream)
+        return self._end.call(self._end.start, Order("allreduce", op, path, wire), (x,), stream)
 
     def broadcast(
         self, x: Array, root: int = 0, *, path: str | None = None, stream: Any = None
@@ -188,11 +188,27 @@ class Pipeline:
         state = "" if self._end.is_open else ", closed"
         return f"<Pipeline rank {self.rank} of {self.size}, device {self.device!r}{state}>"
 
+    def _open(self, group: Group, options: Options) -> None:
+        self._end = Endpoint(group, options)
+        exiting.watch(self._end.leave)
+
     def _collective(self, order: Order, arrays: Any, stream: Any) -> Sequence[Any]:
         return self._end.call(self._end.collective, order, arrays, stream)
 
 
 # For the package's own tools and tests, which need more than the public interface.
+
+
+def pipeline_on(group: Group, options: Options) -> Pipeline:
+    """Collective. For ranks that are not those of an MPI communicator."""
+    exiting.install()
+    pipe = Pipeline.__new__(Pipeline)
+    pipe._open(group, options)
+    return pipe
+
+
+def endpoint_of(pipe: Pipeline) -> Endpoint:
+    return pipe._end
 
 
 def parts_of(pipe: Pipeline) -> Rank:

@@ -34,7 +34,8 @@ enum class Collective : u8 {
   empty,
   close,
   refused,
-  left
+  left,
+  handed_over
 };
 enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
 enum class Op : u8 { sum, avg, min, max };
@@ -86,7 +87,7 @@ struct Signature {
   Target target;
   u8 by_copy_engines;
   u32 channels;
-  u32 detail;  // A broadcast's root, or a digest of all of a list's launches.
+  u32 detail;  // A broadcast's root, a digest of a list's launches, or what was handed over.
 };
 
 struct Header {

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from allreduce import arrays
 from allreduce.arrays import Library
@@ -19,7 +19,7 @@ from allreduce.core.rank import HURRY_SECONDS, Rank, RefusalError
 from allreduce.errors import SetupError
 from allreduce.group import exiting
 from allreduce.group.base import Group
-from allreduce.group.signatures import make_header
+from allreduce.group.signatures import HANDED_OVER, make_header
 
 Result = TypeVar("Result")
 
@@ -75,9 +75,7 @@ class Endpoint:
             library = arrays.library_of(x)
             address, form = library.inspect(x)
             prepared = self.planner.prepare(order, (form,))
-            current, chosen = arrays.streams_for(library, prepared.gpu, stream)
-            if stream is not None:
-                self._require_own(chosen)
+            current, chosen = self._streams_for(library, prepared.gpu, stream)
         except Exception as error:
             raise self._refuse(error) from None
         self._submit(prepared, (address,), chosen)
@@ -91,8 +89,7 @@ class Endpoint:
             order = order._replace(root=checked_root(order.root, self.size))
             if members:
                 prepared, addresses, library = self.planner.bind(order, members)
-                current, chosen = arrays.streams_for(library, prepared.gpu, stream)
-                self._require_own(chosen)
+                current, chosen = self._streams_for(library, prepared.gpu, stream)
             else:
                 order.require_known()
         except Exception as error:
@@ -106,30 +103,37 @@ class Endpoint:
             self.parts.streams.keep_until_done(members, chosen)
         return members
 
-    def start(self, x: Any, order: Order, stream: Any) -> Handle:
-        """Begin an allreduce that runs beside the caller's work."""
+    def start(self, order: Order, given: Sequence[Any], stream: Any) -> Handle:
+        """Begin a call that runs beside the caller's work."""
         try:
-            prepared, addresses, library = self.planner.bind(order, (x,))
-            _, chosen = arrays.streams_for(library, prepared.gpu, stream)
-            self._require_own(chosen)
+            checked_root(order.root, self.size)
+            prepared, addresses, library = self.planner.bind(order, given)
+            _, chosen = self._streams_for(library, prepared.gpu, stream)
         except Exception as error:
             raise self._refuse(error) from None
         if prepared.gpu is not None:
-            return self._start_on_gpu(x, prepared, addresses, library, chosen)
+            return self._start_on_gpu(given, prepared, addresses, library, chosen)
+        needs_group = "mpi" in prepared.paths
+        return self._start_on_cpu(given, lambda: prepared.submit(addresses, 0), needs_group)
+
+    def start_barrier(self) -> Handle:
+        """Synchronize, and begin to wait for the other ranks beside the caller's work."""
+        self.synchronize()
         parts = self.parts
-        if "mpi" in prepared.paths and not parts.group.allows_threads():
-            self._submit(prepared, addresses, 0)
-            return CpuHandle(x, None, parts.monitor)
+        return self._start_on_cpu(
+            (None,), lambda: parts.ledger.meet(_BARRIER), parts.monitor.spans_nodes
+        )
 
-        def run(array: Any = x) -> None:
-            try:
-                parts.monitor.check()
-                parts.ledger.settle()
-                prepared.submit(addresses, 0)
-            except Exception as error:
-                parts.fail_with(error)  # The handle, or the next call, raises the fault.
+    def hand_over(self, collective: str) -> None:
+        """Log a call that another library makes, so that ranks that differ on it are found."""
+        self._catch_up()
+        self.parts.ledger.settle()
+        header = make_header("handed_over", detail=HANDED_OVER.index(collective))
+        self.parts.ledger.pass_unchecked(header)
 
-        return CpuHandle(x, parts.run_in_background(run), parts.monitor)
+    def refuse(self, reason: Exception) -> NoReturn:
+        """Count a call whose arguments a layer above has found fault with."""
+        raise self._refuse(reason)
 
     def describe_empty(
         self, shape: Any, dtype: Any, like: Any, on_own_gpu: bool
@@ -208,9 +212,11 @@ class Endpoint:
         if not self.is_open:
             raise ValueError("the pipeline is closed")
 
-    def _require_own(self, stream: int) -> None:
-        if stream and self.parts.gpu:
-            self.parts.gpu.require_own(stream)
+    def _streams_for(self, library: Library, gpu: int | None, stream: Any) -> tuple[int, int]:
+        current, chosen = arrays.streams_for(library, gpu, stream)
+        if stream is not None and chosen and self.parts.gpu:
+            self.parts.gpu.require_own(chosen)
+        return current, chosen
 
     def _submit(self, prepared: Prepared, addresses: Sequence[int], stream: int) -> None:
         parts = self.parts
@@ -220,8 +226,33 @@ class Endpoint:
             parts.ledger.settle()
         prepared.submit(addresses, stream)
 
+    def _start_on_cpu(
+        self, given: Sequence[Any], call: Callable[[], object], needs_group: bool
+    ) -> CpuHandle:
+        parts = self.parts
+        if needs_group and not parts.group.allows_threads():
+            self._catch_up()
+            parts.ledger.settle()
+            call()
+            return CpuHandle(given[0], None, parts.monitor)
+
+        def run(kept: Sequence[Any] = tuple(given)) -> None:
+            try:
+                parts.monitor.check()
+                parts.ledger.settle()
+                call()
+            except Exception as error:
+                parts.fail_with(error)  # The handle, or the next call, raises the fault.
+
+        return CpuHandle(given[0], parts.run_in_background(run), parts.monitor)
+
     def _start_on_gpu(
-        self, x: Any, prepared: Prepared, addresses: Sequence[int], library: Library, stream: int
+        self,
+        given: Sequence[Any],
+        prepared: Prepared,
+        addresses: Sequence[int],
+        library: Library,
+        stream: int,
     ) -> GpuHandle:
         own_stream = self.parts.own_stream
         with own_stream.context:
@@ -234,8 +265,8 @@ class Endpoint:
             ended = own_stream.new_event()
             ended.record(side)
         if prepared.plans:
-            self.parts.streams.keep_until_done((x,), side)
-        return GpuHandle(x, library, ended, self.parts.monitor)
+            self.parts.streams.keep_until_done(given, side)
+        return GpuHandle(given[0], library, ended, self.parts.monitor)
 
     def _catch_up(self) -> None:
         """Let the calls in the background end: they come first in this rank's order."""

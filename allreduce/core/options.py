@@ -65,10 +65,10 @@ def make_options(
     cpu_path, cpu_transport = path, transport
     if path is DEFAULT:
         path = environment.choice("ALLREDUCE_PATH", PATHS) or "auto"
-        cpu_path = "auto" if path == "nccl" else path
+        cpu_path = for_cpu(path)
     if transport is DEFAULT:
         transport = environment.choice("ALLREDUCE_TRANSPORT", TRANSPORTS) or "auto"
-        cpu_transport = "auto" if transport in GPU_TRANSPORTS else transport
+        cpu_transport = for_cpu(transport)
     if timeout is DEFAULT:
         timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
     if reproducible is DEFAULT:
@@ -88,6 +88,11 @@ def make_options(
         cpu_path,
         cpu_transport,
     )
+
+
+def for_cpu(way: str) -> str:
+    """Return a path or transport, or "auto" for one that takes GPU arrays only."""
+    return "auto" if way in ("nccl", *GPU_TRANSPORTS) else way
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

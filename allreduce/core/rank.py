@@ -19,11 +19,10 @@ from allreduce.devices.host_memory import require_memory
 from allreduce.devices.tracing import Tracer
 from allreduce.errors import AllreduceError, SetupError
 from allreduce.group import exiting
-from allreduce.group.base import Group
+from allreduce.group.base import Group, NetworkGroup
 from allreduce.group.control import ControlBlock
-from allreduce.group.ledger import Ledger, MpiLedger, SharedLedger
+from allreduce.group.ledger import Ledger, NetworkLedger, SharedLedger
 from allreduce.group.monitor import Monitor
-from allreduce.group.mpi import MpiGroup
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.group.watchdog import Watchdog
 from allreduce.group.worker import Ticket, Worker
@@ -68,8 +67,8 @@ class Rank:
         processes = introduce(group)
         self.monitor = Monitor(ControlBlock(group, self.cpu, processes), group)
         self.ledger: Ledger = (
-            MpiLedger(self.monitor, group)
-            if isinstance(group, MpiGroup) and self.monitor.spans_nodes
+            NetworkLedger(self.monitor, group)
+            if isinstance(group, NetworkGroup) and self.monitor.spans_nodes
             else SharedLedger(self.monitor, self.check)
         )
         self._worker: Worker | None = None
@@ -77,7 +76,7 @@ class Rank:
         self.transports = Transports(group, self.cpu)
         self._streams: StreamOrder | None = None
         self._nccl: NcclLink | None = None
-        self._watchdog = Watchdog(self.monitor, self.ledger)
+        self.watchdog = Watchdog(self.monitor, self.ledger)
         group.wait = self.monitor.wait
         try:
             self.gpu, self.topology = place(
@@ -182,7 +181,7 @@ class Rank:
         """Free everything. The calls must have ended, or the pipeline have failed."""
         if self._worker:
             self._worker.stop()
-        self._watchdog.stop()
+        self.watchdog.stop()
         self.monitor.tell_other_nodes()
         self.ledger.leave(HURRY_SECONDS)
         if self._end_gpu_work():
@@ -192,7 +191,12 @@ class Rank:
             self.group.keep_for_ever(self)
         self.monitor.control.depart(reason)
         if self.monitor.ends_job() and not self.group.in_one_process:
-            exiting.abort_job_at_exit()
+            end = (
+                exiting.abort_job_at_exit
+                if self.monitor.was_raised
+                else exiting.fail_process_at_exit
+            )
+            end()
         self.group.close()
 
     def _end_gpu_work(self) -> bool:
@@ -242,7 +246,7 @@ class Rank:
         own_blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks)
         blocks = min(group.gather(own_blocks))
         self._nccl = NcclLink(group, self.monitor, gpu, address, blocks if sharers > 1 else None)
-        self._watchdog.wards.append(self._nccl)
+        self.watchdog.wards.append(self._nccl)
         asked = self.options.transport
         self.topology = self.transports.open_for_gpu(topology, gpu, asked, blocks, address)
 

@@ -1,8 +1,10 @@
 """The ranks of a pipeline, however they were started."""
 
+import ctypes
+import json
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
@@ -14,6 +16,10 @@ Result = TypeVar("Result")
 
 # What a peer, a library or a queued kernel may still write is never freed.
 _abandoned: list[object] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # Nor at exit, where freeing could block.
+
+# Begins to gather every rank's bytes into the rows of an array. Returns a test of whether it ended.
+Post = Callable[[bytes, Any], Callable[[], bool]]
 
 
 class Group(ABC):
@@ -87,3 +93,24 @@ class Group(ABC):
             f"{self.timeout:g} s. Every rank of the communicator must create the Pipeline.",
             absent,
         )
+
+
+class NetworkGroup(Group):
+    """Ranks that are processes, which may be on several nodes."""
+
+    in_one_process = False
+
+    @abstractmethod
+    def open_board(self) -> Post:
+        """Collective. Its posts never pair with another rank's exchanges."""
+
+    def is_running(self) -> bool:
+        """False once the program has shut down what carries the group's messages."""
+        return True
+
+    @staticmethod
+    def _decode(texts: Iterable[bytes | bytearray]) -> list[Any]:
+        try:
+            return list(map(json.loads, texts))
+        except ValueError as error:
+            raise SetupError(f"a peer's message is not JSON: {error}") from None

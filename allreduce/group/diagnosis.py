@@ -72,6 +72,13 @@ class Diagnosis:
             [rank],
         )
 
+    def broken_link(self, silent: Collection[int], activity: str, cause: str) -> PeerLostError:
+        return PeerLostError(
+            f"a connection broke in {activity}, and {name_ranks(silent)} did not answer\n"
+            f"  {cause}\nLook for the cause in its output. Then restart the job.",
+            silent,
+        )
+
     def mismatch(
         self, number: int, headers: Mapping[int, bytes], *, in_time: bool = True
     ) -> AllreduceError:

@@ -51,7 +51,7 @@ def abort_job_at_exit(status: int = 1) -> None:
 
 
 def fail_process_at_exit() -> None:
-    """For a fault among the ranks of this one process, which the program never saw."""
+    """For a fault that the program never saw. It counts in a process without MPI too."""
     global _has_unseen_fault
     _has_unseen_fault = True
     abort_job_at_exit()

@@ -18,8 +18,8 @@ import numpy as np
 from allreduce.devices import native
 from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
 from allreduce.group import signatures
+from allreduce.group.base import NetworkGroup
 from allreduce.group.monitor import Monitor
-from allreduce.group.mpi import MpiGroup
 from allreduce.group.signatures import HEADER_BYTES, SIGNATURE_BYTES
 from allreduce.group.waiting import becomes_true
 
@@ -163,22 +163,21 @@ class SharedLedger(Ledger):
             self._monitor.check()
 
 
-class MpiLedger(Ledger):
+class NetworkLedger(Ledger):
     """For several nodes: each post is an allgather, which only a meeting waits for.
 
     A post also tells how long its rank waited at the last meeting. Whoever waited less came that
     much later, which needs no common clock. And it has a digest of the unchecked calls so far.
     """
 
-    def __init__(self, monitor: Monitor, group: MpiGroup) -> None:
+    def __init__(self, monitor: Monitor, group: NetworkGroup) -> None:
         """Collective."""
         super().__init__(monitor)
         self._group = group
-        # Its own communicator, so that a post never pairs with another rank's data.
-        self._comm = group.duplicate(group.comm)
+        self._board = group.open_board()
         self._waited_seconds = 0.0
         self._digest = 0
-        self._pending: dict[int, tuple[Any, bytes, Any]] = {}
+        self._pending: dict[int, tuple[Callable[[], bool], bytes, Any]] = {}
         self._is_closed = False
 
     def pass_unchecked(self, header: bytes) -> int:
@@ -193,10 +192,10 @@ class MpiLedger(Ledger):
     def leave(self, seconds: float) -> None:
         if not self._is_closed and self._group.is_running() and not self._monitor.fault():
             self._post(_LEFT)
-        requests = [request for request, _, _ in self._pending.values()]
+        tests = [has_ended for has_ended, _, _ in self._pending.values()]
         if not (
             self._group.is_running()
-            and becomes_true(lambda: all(each.Test() for each in requests), seconds)
+            and becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
         ):
             self._group.keep_for_ever(self._pending)
 
@@ -204,17 +203,17 @@ class MpiLedger(Ledger):
         number = self.log(header)
         post = header + struct.pack("Qd", self._digest, self._waited_seconds)
         posts = np.empty((self._group.size, len(post)), np.uint8)
-        self._pending[number] = (self._comm.Iallgather(post, posts), post, posts)
+        self._pending[number] = (self._board(post, posts), post, posts)
         return number
 
     def _collect(self, number: int) -> dict[int, bytes]:
-        request, post, posts = self._pending[number]
+        has_ended, post, posts = self._pending[number]
         start = time.monotonic()
         try:
-            self._monitor.wait(request.Test, f"call {number}")
+            self._monitor.wait(has_ended, f"call {number}")
         except (MismatchError, PeerLostError):
             # A neighbour got the result first. Other nodes may get theirs only through us.
-            becomes_true(request.Test, _RELAY_SECONDS)
+            becomes_true(has_ended, _RELAY_SECONDS)
             raise
         del self._pending[number]
         if self._waited_seconds > _UNTIMED_SECONDS:

@@ -140,6 +140,10 @@ class Monitor:
             # A timeout that names nobody can be bettered.
             if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
                 self.declare(verdict)
+        self.look_for_deaths()
+        for note in self._heard.values():
+            if cause := note.get("broken_link"):
+                self.declare(self.diagnosis.broken_link(absent, self._name(activity), str(cause)))
         self.time_out(absent, activity)
 
     def _adopt(self, error: AllreduceError) -> None:

@@ -1,4 +1,4 @@
-"""Finds out who keeps an MPI wait from ending, which MPI itself cannot tell.
+"""Finds out who keeps a wait from ending, where MPI, Gloo or a store cannot tell.
 
 A rank that gives up sends a note to every other. Any rank that is waiting sees it, and sends its
 own. Those that stay silent are at fault, or else the one that came last.
@@ -6,9 +6,7 @@ Nothing is sent unless the pipeline has failed.
 """
 
 import logging
-import sys
-from collections.abc import Callable
-from typing import Any
+from abc import ABC, abstractmethod
 
 from allreduce.group import notes
 from allreduce.group.notes import Note
@@ -16,66 +14,62 @@ from allreduce.group.waiting import becomes_true
 
 logger = logging.getLogger("allreduce")
 
-# At set-up the communicator is the user's. A message of theirs must have both to pass for a note.
-_TAG = 31_249
-_NOTE_BYTES = 3001
+NOTE_BYTES = 3001
 _PATIENT_SECONDS = 0.02
 _ANSWER_SECONDS = 0.5
-_SEND_SECONDS = 0.1
 
 
-class RollCall:
-    def __init__(self, comm: Any, keep_for_ever: Callable[..., None]) -> None:
-        self._comm = comm
-        self._mpi = sys.modules["mpi4py.MPI"]
-        self._keep_for_ever = keep_for_ever
-        self._peers = [rank for rank in range(comm.size) if rank != comm.rank]
+class RollCall(ABC):
+    def __init__(self, rank: int, size: int, failure: type[Exception]) -> None:
+        """`failure` is what the carrier of the notes raises."""
+        self.broken_link: str | None = None  # What a library has said of one.
+        self._rank = rank
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._failure = failure
         self._has_answered = False
 
     def has_begun(self, waited_seconds: float) -> bool:
         """For a rank that is waiting. It does not look until the wait is a slow one."""
-        is_slow = waited_seconds > _PATIENT_SECONDS and not self._mpi.Is_finalized()
-        return is_slow and self._has_note_from(self._mpi.ANY_SOURCE)
+        is_slow = waited_seconds > _PATIENT_SECONDS
+        return self.broken_link is not None or (is_slow and self._has_any_note())
 
     def answer(self, note: Note) -> None:
         """Send a note to every peer, unless this rank has sent one."""
-        if self._has_answered or self._mpi.Is_finalized():
+        if self._has_answered:
             return
         self._has_answered = True
-        message, requests = notes.encode(note, _NOTE_BYTES).ljust(_NOTE_BYTES), list[Any]()
-        self._keep_for_ever(message, requests)
         try:
-            requests.extend(self._comm.Isend(message, peer, _TAG) for peer in self._peers)
-            becomes_true(lambda: self._mpi.Request.Testall(requests), _SEND_SECONDS)
-        except self._mpi.Exception as error:
+            self._send(notes.encode(note, NOTE_BYTES))
+        except self._failure as error:
             logger.warning("cannot tell all peers of a fault: %s", error)
 
     def hold(self, note: Note, waited_seconds: float) -> tuple[set[int], dict[int, Note]]:
         """Answer. Return the ranks at fault, and the notes of all that answer."""
-        note = note | {"waited": waited_seconds}
+        note = note | {"waited": waited_seconds, "broken_link": self.broken_link}
         self.answer(note)
-        heard = {self._comm.rank: note}
-        receipts: dict[int, tuple[Any, bytearray]] = {}
-        self._keep_for_ever(receipts)
+        heard = {self._rank: note}
 
         def listen() -> bool:
             for peer in self._peers:
-                if peer not in receipts and self._has_note_from(peer):
-                    buffer = bytearray(_NOTE_BYTES)
-                    receipts[peer] = self._comm.Irecv(buffer, peer, _TAG), buffer
-                if peer in receipts and peer not in heard and receipts[peer][0].Test():
-                    heard[peer] = notes.decode(bytes(receipts[peer][1]))
+                if peer not in heard and (text := self._receive(peer)):
+                    heard[peer] = notes.decode(text)
             return len(heard) > len(self._peers)
 
         try:
             becomes_true(listen, _ANSWER_SECONDS)
-        except self._mpi.Exception as error:
+        except self._failure as error:
             logger.warning("cannot hear from all peers after a fault: %s", error)
         return set(self._peers).difference(heard) or _latecomers(heard), heard
 
-    def _has_note_from(self, source: int) -> bool:
-        status = self._mpi.Status()
-        return bool(self._comm.Iprobe(source, _TAG, status) and status.count == _NOTE_BYTES)
+    @abstractmethod
+    def _has_any_note(self) -> bool: ...
+
+    @abstractmethod
+    def _send(self, note: bytes) -> None: ...
+
+    @abstractmethod
+    def _receive(self, peer: int) -> bytes | None:
+        """Return a peer's note, if it has come. This never blocks."""
 
 
 def _latecomers(heard: dict[int, Note]) -> set[int]:

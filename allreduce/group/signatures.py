@@ -11,6 +11,17 @@ from allreduce.errors import MismatchError, list_by_rank
 HEADER_BYTES = ctypes.sizeof(layout.Header)
 SIGNATURE_BYTES = ctypes.sizeof(layout.Signature)
 
+# The collectives that another library may make in a pipeline's stead.
+HANDED_OVER = (
+    "allreduce",
+    "reduce",
+    "allgather",
+    "reduce_scatter",
+    "gather",
+    "scatter",
+    "alltoall",
+)
+
 
 def make_header(
     collective: str,
@@ -72,7 +83,7 @@ def _outside_the_majority(values: Mapping[int, bytes]) -> list[int]:
 def in_words(raw: bytes) -> str:
     try:
         return _describe(layout.Signature.from_buffer_copy(raw))
-    except ValueError:  # A field holds none of its enum's values.
+    except (ValueError, IndexError):  # A field holds none of its enum's values.
         return f"an unknown call ({raw[:SIGNATURE_BYTES].hex()})"
 
 
@@ -82,6 +93,8 @@ def _describe(signature: Any) -> str:
     device = layout.Target(signature.target).name.upper()
     if collective == "refused":
         return "a call that was refused for its arguments"
+    if collective == "handed_over":
+        return f"{HANDED_OVER[signature.detail]}, by PyTorch's own backend"
     if collective == "empty":
         return f"empty {array} on the {device}"
     if signature.collective >= layout.Collective.barrier:

@@ -39,6 +39,11 @@ def launcher_and_size() -> tuple[str, int] | None:
     return max(found, key=lambda launcher: launcher[1], default=None)
 
 
+def started_by_mpi() -> bool:
+    """Whether a launcher that MPI can join started this process, and others."""
+    return any(size > 1 for name, size in _numbers_in(_LAUNCHERS) if name != "WORLD_SIZE")
+
+
 def launcher_local_rank() -> int | None:
     """Return this process's place among all of the job's on its node, if the launcher tells."""
     return next((rank for _, rank in _numbers_in(_LOCAL_RANKS)), None)

@@ -94,13 +94,17 @@ class NcclLink:
         """Whether its first call, which is on no stream that we watch, may still be running."""
         return self.comm is not None and self._opening is not None and not self._opening.is_done()
 
+    def allow_shared_gpus(self) -> None:
+        """NCCL reads these once, when any library of the process first connects."""
+        if self._shared_blocks:
+            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+            os.environ.setdefault("NCCL_MAX_CTAS", str(self._shared_blocks))
+
     def connect(self) -> None:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
         if self.is_connected:
             return
-        if self._shared_blocks:
-            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-            os.environ.setdefault("NCCL_MAX_CTAS", str(self._shared_blocks))
+        self.allow_shared_gpus()
         identity = self._group.gather(self._group.together(self._prepare))[0]
         self._opening = Errand(lambda: self._open(bytes.fromhex(identity)))
         self._monitor.wait(self._opening.is_done, "NCCL's set-up")
