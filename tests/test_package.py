@@ -21,6 +21,7 @@ LAYERS = [
     "core",
     "pipeline",
     "local",
+    "torch",
     "bench",
     "cli",
     "testing",

@@ -10,11 +10,12 @@ TESTS = Path(__file__).parents[1]
 DEADLINE = int(os.environ.get("TEST_DEADLINE", "120"))  # Seconds, for anything a test starts.
 DIED = "died"
 
-# NCCL must stay on loopback, and eight ranks need not start a BLAS pool each.
+# NCCL and Gloo must stay on loopback, and eight ranks need not start a BLAS pool each.
 ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
 

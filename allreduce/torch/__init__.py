@@ -1,0 +1,14 @@
+"""A `torch.distributed` backend: import this, then call `init_process_group("allreduce")`.
+
+To keep another backend, and have only DDP's gradients go through a pipeline, register `ddp_hook`.
+"""
+
+from allreduce.torch import rendezvous as _rendezvous
+from allreduce.torch.backend import register as _register
+from allreduce.torch.hook import ddp_hook
+from allreduce.torch.pipelines import pipeline
+
+__all__ = ["ddp_hook", "pipeline"]
+
+_register()
+_rendezvous.install()

@@ -1,0 +1,68 @@
+"""Creates our process groups for PyTorch."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from allreduce.core import environment
+from allreduce.group import exiting
+from allreduce.pipeline import endpoint_of
+from allreduce.torch import callers
+from allreduce.torch.handover import Handover
+from allreduce.torch.joining import Members, open_pipeline
+from allreduce.torch.process_group import NAME, PipelineGroup
+from allreduce.torch.runner import Runner
+
+
+def register() -> None:
+    if not dist.is_available():
+        raise ImportError("this PyTorch was built without torch.distributed")
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(order: Any, pg_options: Any) -> PipelineGroup:
+    """Collective. `order` is what PyTorch says of the group."""
+    nccl_options = pg_options if _is_for_nccl(pg_options) else None
+    given = _inherited() | _given(None if nccl_options else pg_options)
+    options = {"timeout": _seconds(order.timeout), **given}
+    if device := callers.bound_device():
+        options.setdefault("device", device)
+    ranks = order.global_ranks_in_group or range(order.group_size)
+    pipe, store = open_pipeline(Members(order.store, order.group_rank, ranks), options)
+    try:
+        runner = Runner(pipe)
+        handover = Handover(runner, store, order.group_id, ranks, nccl_options)
+        pipe.barrier()  # The rank that serves the store may end as soon as it returns.
+    except BaseException as error:
+        exiting.leave_for(error, endpoint_of(pipe).leave)
+        raise
+    return PipelineGroup(runner, handover, order.store, given | {"device": pipe.device})
+
+
+def _is_for_nccl(pg_options: Any) -> bool:
+    return dist.is_nccl_available() and isinstance(pg_options, dist.ProcessGroupNCCL.Options)
+
+
+def _given(pg_options: Any) -> dict[str, Any]:
+    if not isinstance(pg_options, Mapping | None):
+        raise TypeError(
+            "pg_options must be a dict of Pipeline's arguments, such as {'reproducible': True}, "
+            f"not {type(pg_options).__name__}"
+        )
+    return dict(pg_options or {})
+
+
+def _inherited() -> dict[str, Any]:
+    """A new group has the device and the options of the default one, but a timeout of its own."""
+    if not isinstance(dist.group.WORLD, PipelineGroup):
+        return {}
+    options = dist.group.WORLD.pipeline_options
+    return {name: value for name, value in options.items() if name != "timeout"}
+
+
+def _seconds(timeout: timedelta) -> float:
+    """PyTorch passes its default where the program gave no timeout."""
+    is_default = timeout == dist.default_pg_timeout
+    return (is_default and environment.seconds("ALLREDUCE_TIMEOUT")) or timeout.total_seconds()

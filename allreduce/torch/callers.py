@@ -1,0 +1,29 @@
+"""What PyTorch tells only a backend that is written in C++. We read it from PyTorch's frames."""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+_MOST_DEPTH = 8
+
+
+def bound_device() -> Any:
+    """For the creation of a group: its `device_id`, or None."""
+    return _variables_of("_new_process_group_helper").get("device_id")
+
+
+def batch_length() -> int:
+    """For a send or a receive: how many `batch_isend_irecv` is making together, or else 0."""
+    return len(_variables_of("batch_isend_irecv").get("p2p_op_list", ()))
+
+
+def _variables_of(function: str) -> Any:
+    frame = sys._getframe()
+    for _ in range(_MOST_DEPTH):
+        if frame.f_code.co_name == function and frame.f_globals is vars(dist.distributed_c10d):
+            return frame.f_locals
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return {}

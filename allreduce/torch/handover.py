@@ -1,0 +1,105 @@
+"""PyTorch's own backends, which make the calls that a pipeline lacks: NCCL's and Gloo's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from allreduce.group.gloo import connect_gloo
+from allreduce.group.waiting import Errand
+from allreduce.pipeline import parts_of
+from allreduce.torch import callers
+from allreduce.torch.runner import Runner
+from allreduce.torch.work import ENDED, GlooWork
+
+
+class Handover:
+    """A ward of the pipeline's watchdog."""
+
+    def __init__(
+        self, runner: Runner, store: Any, name: str, global_ranks: Sequence[int], nccl_options: Any
+    ) -> None:
+        """Collective. Gloo connects now, since only two ranks would come to a first send."""
+        parts = parts_of(runner.pipe)
+        group = parts.group
+        self._runner = runner
+        self._monitor = parts.monitor
+        self._batch: list[Callable[[], object]] | None = None
+        self.gloo = connect_gloo(group, dist.PrefixStore("gloo", store))
+        self.nccl: Any = None
+        if not parts.topology.ranks_without_gpu and dist.is_nccl_available():
+            parts.nccl_link.allow_shared_gpus()
+            options = nccl_options or dist.ProcessGroupNCCL.Options()
+            options._timeout = timedelta(seconds=group.timeout)
+            options.group_name, options.global_ranks_in_group = name, list(global_ranks)
+            nccl_store = dist.PrefixStore("nccl", store)
+            self.nccl = dist.ProcessGroupNCCL(nccl_store, group.rank, group.size, options)
+        parts.watchdog.wards.append(self)
+
+    @property
+    def is_batching(self) -> bool:
+        return self._batch is not None
+
+    def collective(self, name: str, method: str, tensor: Any, *arguments: Any) -> Any:
+        """Call a `method` of the backend for `tensor`. `name` is the collective's in the logs."""
+        self._require_device(tensor)
+        self._runner.hand_over(name)
+        return self._call(method, tensor, arguments, is_collective=True)
+
+    def point_to_point(self, method: str, tensors: Sequence[Any], *arguments: Any) -> Any:
+        """Of a batch on the GPU, only the last call returns a work, which stands for all."""
+        tensor, arguments = tensors[0], (tensors, *arguments)
+        self._monitor.check()
+        if not (tensor.is_cuda and self.nccl and (length := callers.batch_length())):
+            return self._call(method, tensor, arguments, is_collective=False)
+        self._batch = self._batch or []
+        self._call(method, tensor, arguments, is_collective=False)
+        return self.end_batch() if len(self._batch) == length else None
+
+    def begin_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Any:
+        """NCCL must get its calls at once, or two ranks that both begin with a send would hang."""
+        calls, self._batch = self._batch, None
+        if not calls:
+            return ENDED
+        self.nccl._start_coalescing()
+        try:
+            for call in calls:
+                call()
+        finally:
+            work = self.nccl._end_coalescing()
+        return work or ENDED
+
+    def close(self) -> None:
+        if self._monitor.fault():
+            self._monitor.group.keep_for_ever(self.gloo)
+        elif self.nccl:
+            self.nccl.shutdown()
+
+    def inspect(self) -> None:
+        """The backends keep their own deadlines."""
+
+    def abort(self) -> None:
+        self._monitor.group.keep_for_ever(self.gloo)  # Its end would wait for a stuck call.
+        if self.nccl:
+            Errand(self.nccl.abort)
+
+    def _require_device(self, tensor: Any) -> None:
+        if not tensor.is_cpu and not (tensor.is_cuda and self._runner.pipe.device != "cpu"):
+            self._runner.refuse_device(tensor)
+
+    def _call(self, method: str, tensor: Any, arguments: Sequence[Any], is_collective: bool) -> Any:
+        if not (tensor.is_cuda and self.nccl):
+            work = GlooWork(getattr(self.gloo, method)(*arguments), self._monitor, is_collective)
+            if self.is_batching and is_collective:
+                work.wait()
+            return work
+        call = functools.partial(getattr(self.nccl, method), *arguments)
+        if self._batch is None:
+            return call() or ENDED
+        self._batch.append(call)
+        return ENDED

@@ -1,0 +1,78 @@
+"""Opens a pipeline among the ranks of a PyTorch process group."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from allreduce.core.options import for_cpu, make_options
+from allreduce.group.base import Group
+from allreduce.group.mpi import MpiGroup
+from allreduce.group.store import StoreGroup, fresh_part_of
+from allreduce.group.world import find_communicator
+from allreduce.pipeline import Pipeline, pipeline_on
+from allreduce.torch.rendezvous import came_through_mpi
+
+_OPTIONS = tuple(inspect.signature(make_options).parameters)
+
+
+class Members(NamedTuple):
+    store: Any
+    rank: int
+    global_ranks: Sequence[int]
+
+
+def open_pipeline(members: Members, given: Mapping[str, Any]) -> tuple[Pipeline, Any]:
+    """Collective. `given` are arguments of `Pipeline`. Also return an empty store of the ranks'."""
+    if unknown := [name for name in given if name not in _OPTIONS]:
+        raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
+    options = make_options(**{**given, "device": _device_index(given.get("device"))})
+    rank, size = members.rank, len(members.global_ranks)
+    store = fresh_part_of(dist.PrefixStore("allreduce", members.store), rank, size, options.timeout)
+    comm = _communicator_of(members.global_ranks) if came_through_mpi(members.store) else None
+    group = (
+        StoreGroup(dist.PrefixStore("group", store), rank, size, options.timeout)
+        if comm is None
+        else MpiGroup(comm, options.timeout)
+    )
+    selected = _selected_device(group)
+    if options.device is None:
+        options = dataclasses.replace(options, device=selected)
+    if options.device != "cpu":  # PyTorch sends objects as CPU tensors.
+        ways = for_cpu(options.path), for_cpu(options.transport)
+        options = dataclasses.replace(options, cpu_path=ways[0], cpu_transport=ways[1])
+    pipe = pipeline_on(group, options)
+    if comm is not None:
+        comm.Free()
+    return pipe, dist.PrefixStore("spare", store)
+
+
+def _device_index(device: Any) -> Any:
+    """Take PyTorch's spellings too."""
+    if isinstance(device, str) and device.startswith("cuda"):
+        device = torch.device(device)
+    if not isinstance(device, torch.device):
+        return device
+    return device.index if device.type == "cuda" else device.type
+
+
+def _communicator_of(global_ranks: Sequence[int]) -> Any:
+    """It blocks, so every member must be known to have come."""
+    world = find_communicator(None)
+    everyone = world.Get_group()
+    members = everyone.Incl(global_ranks)
+    comm = world.Create_group(members)
+    members.Free()
+    everyone.Free()
+    return comm
+
+
+def _selected_device(group: Group) -> int | str | None:
+    """Collective. GPU 0 is current by default, so it is a choice only if a peer made another."""
+    current: int | None = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    if any(group.gather(current)):
+        return current
+    return None if torch.cuda.is_available() else "cpu"

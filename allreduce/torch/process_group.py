@@ -1,0 +1,267 @@
+"""The process group: each of PyTorch's collectives as calls of a pipeline, or handed over."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from allreduce.core.operands import Order
+from allreduce.paths.select import OPS
+from allreduce.torch.handover import Handover
+from allreduce.torch.runner import Call, Runner, Unpack
+from allreduce.torch.tensors import as_bits, our_op, plain
+
+NAME = "allreduce"
+
+Tensors = Sequence[Any]
+
+_c10d = torch._C._distributed_c10d
+_ALLREDUCES = {op: Order("allreduce", op) for op in OPS}
+_ALLGATHER = Order("allgather")
+_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """What it does not override, PyTorch dispatches to the handover's backends by itself."""
+
+    # It is its own backend, and PyTorch asks these of one.
+    supports_splitting = supports_shrinking = supports_time_estimate = False
+    supports_coalescing = True
+
+    def __init__(self, runner: Runner, handover: Handover, store: Any, options: Any) -> None:
+        super().__init__(runner.pipe.rank, runner.pipe.size)
+        self.runner = runner
+        self.pipeline_options = options
+        self._handover = handover
+        self._store = store
+        self._set_default_backend(self.BackendType.GLOO)
+        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, handover.gloo)
+        if handover.nccl:
+            self._register_backend(torch.device("cuda"), self.BackendType.NCCL, handover.nccl)
+
+    def allreduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
+        opts = _in_full(_c10d.AllreduceOptions, opts, "op", short)
+        tensor = self._only(tensors)
+        if ours := our_op(opts.reduceOp, tensor):
+            return self._run([(_ALLREDUCES[ours], (tensor,))], [tensor], opts)
+        return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+        opts = opts or _c10d.AllreduceCoalescedOptions()
+        tensors = list(map(plain, self._some(tensors)))
+        ours = [our_op(opts.reduceOp, tensor) for tensor in tensors]
+        if ours[0] and all(ours):
+            return self._run([(Order("allreduce_many", ours[0]), tensors)], tensors, opts)
+        method = "allreduce_coalesced"
+        return self._handover.collective("allreduce", method, tensors[0], tensors, opts)
+
+    def reduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
+        opts = _in_full(_c10d.ReduceOptions, opts, "root", short)
+        tensor = self._only(tensors)
+        if not (ours := our_op(opts.reduceOp, tensor)):
+            return self._handover.collective("reduce", "reduce", tensor, [tensor], opts)
+        if not 0 <= opts.rootRank < self.size():
+            self.runner.refuse(f"dst must be from 0 to {self.size() - 1}, not {opts.rootRank}")
+        total = tensor if opts.rootRank == self.rank() else tensor.detach().clone()
+        return self._run([(_ALLREDUCES[ours], (total,))], [tensor], opts)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
+        opts = _in_full(_c10d.BroadcastOptions, opts, "root", short)
+        tensor = self._only(tensors)
+        order = Order("broadcast", root=opts.rootRank)
+        return self._run([(order, (as_bits(tensor),))], [tensor], opts)
+
+    def allgather(self, output_lists: Any, tensors: Tensors, opts: Any = None) -> Any:
+        opts = opts or _c10d.AllgatherOptions()
+        tensor = self._only(tensors)
+        outputs = self._one_for_each_rank(output_lists, tensor, "output")
+        if any(output.numel() != tensor.numel() for output in outputs):
+            return self._handover.collective(
+                "allgather", "allgather", tensor, [outputs], [tensor], opts
+            )
+        rows = tensor.new_empty(self.size(), tensor.numel())
+
+        def unpack() -> None:
+            with torch.inference_mode():  # Whichever thread and mode this runs in.
+                for output, row in zip(outputs, rows, strict=True):
+                    output.copy_(row.view(output.shape))
+
+        return self._run([(_ALLGATHER, (as_bits(tensor), as_bits(rows)))], outputs, opts, unpack)
+
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Any:
+        pairs = self._pairs(outputs, tensors)
+        calls = [(_ALLGATHER, (as_bits(tensor), as_bits(output))) for output, tensor in pairs]
+        return self._run(calls, list(outputs), opts or _c10d.AllgatherOptions())
+
+    def reduce_scatter(
+        self, outputs: Tensors, input_lists: Any, opts: Any = None, **short: Any
+    ) -> Any:
+        opts = _in_full(_c10d.ReduceScatterOptions, opts, "op", short)
+        output = self._only(outputs)
+        tensors = self._one_for_each_rank(input_lists, output, "input")
+        if any(tensor.numel() != output.numel() for tensor in tensors):
+            name = "reduce_scatter"
+            return self._handover.collective(name, name, output, [output], [tensors], opts)
+        whole = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        return self.reduce_scatter_single(output, whole, opts)
+
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Any:
+        opts = opts or _c10d.ReduceScatterOptions()
+        calls: list[Call] = []
+        work = None
+        for output, tensor in self._pairs(outputs, tensors):
+            if ours := our_op(opts.reduceOp, tensor):
+                calls.append((Order("reduce_scatter", ours), (output, tensor)))
+                continue
+            method = "_reduce_scatter_base"
+            work = self._handover.collective("reduce_scatter", method, tensor, output, tensor, opts)
+            if len(tensors) > 1:  # One work must stand for all.
+                work.wait()
+        return self._run(calls, list(outputs), opts) if calls else work
+
+    # Their names before PyTorch 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def barrier(self, opts: Any = None, **short: Any) -> Any:
+        opts = _in_full(_c10d.BarrierOptions, opts, "timeout", short)
+        return self.runner.barrier(opts.asyncOp, max(opts.timeout, timedelta(0)))
+
+    def gather(self, output_lists: Any, tensors: Tensors, *opts: Any) -> Any:
+        tensor = self._only(tensors)
+        return self._handover.collective("gather", "gather", tensor, output_lists, tensors, *opts)
+
+    def scatter(self, outputs: Tensors, input_lists: Any, *opts: Any) -> Any:
+        output = self._only(outputs)
+        return self._handover.collective("scatter", "scatter", output, outputs, input_lists, *opts)
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, *opts: Any) -> Any:
+        first = self._some(tensors)[0]
+        return self._handover.collective("alltoall", "alltoall", first, outputs, tensors, *opts)
+
+    def all_to_all_single(self, output: Any, tensor: Any, *splits_and_opts: Any) -> Any:
+        arguments = (plain(output), plain(tensor), *splits_and_opts)
+        return self._handover.collective("alltoall", "alltoall_base", tensor, *arguments)
+
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
+        return self._handover.point_to_point("send", list(map(plain, tensors)), peer, tag)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Any:
+        return self._handover.point_to_point("recv", list(map(plain, tensors)), peer, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
+        return self._handover.point_to_point("recv_anysource", list(map(plain, tensors)), tag)
+
+    def shutdown(self) -> None:
+        try:
+            self.runner.close()
+        finally:
+            self._handover.close()
+
+    def abort(self) -> None:
+        self.runner.abort()
+        self._handover.abort()
+
+    def getBackendName(self) -> str:  # noqa: N802  # C++ looks it up by this name.
+        return NAME
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
+
+    def _get_backend(self, device: Any) -> "PipelineGroup":
+        return self
+
+    def _start_coalescing(self, device: Any) -> None:
+        self._handover.begin_batch()
+
+    def _end_coalescing(self, device: Any) -> Any:
+        return self._handover.end_batch()
+
+    def _run(
+        self, calls: Sequence[Call], outputs: Tensors, opts: Any, unpack: Unpack = None
+    ) -> Any:
+        # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
+        is_async = opts.asyncOp and not self._handover.is_batching
+        return self.runner.run(calls, outputs, is_async, unpack)
+
+    def _only(self, tensors: Any) -> Any:
+        if isinstance(tensors, torch.Tensor):
+            return plain(tensors)
+        if len(tensors) != 1:
+            self.runner.refuse(f"a rank passes one tensor to this call, not {len(tensors)}")
+        return plain(tensors[0])
+
+    def _some(self, tensors: Tensors) -> Tensors:
+        if not tensors:
+            self.runner.refuse("the list of tensors is empty")
+        return tensors
+
+    def _pairs(self, outputs: Tensors, tensors: Tensors) -> list[tuple[Any, Any]]:
+        if len(outputs) != len(self._some(tensors)):
+            self.runner.refuse(f"there are {len(tensors)} inputs, but {len(outputs)} outputs")
+        pairs = list(zip(map(plain, outputs), map(plain, tensors), strict=True))
+        for output, tensor in pairs:
+            self._require_alike(output, tensor, "output")
+            self._require_alike(tensor, pairs[0][1], "input", of_any_dtype=True)
+        return pairs
+
+    def _one_for_each_rank(self, lists: Any, own: Any, role: str) -> list[Any]:
+        """`own` is the call's other tensor, which this rank's entry must match."""
+        is_nested = len(lists) == 1 and not isinstance(lists[0], torch.Tensor)
+        tensors = list(map(plain, lists[0] if is_nested else lists))
+        if len(tensors) != self.size():
+            self.runner.refuse(
+                f"the {role} list must have a tensor for each of {self.size()} ranks, "
+                f"but has {len(tensors)}"
+            )
+        for tensor in tensors:
+            self._require_alike(tensor, own, role)
+        if (count := tensors[self.rank()].numel()) != own.numel():
+            self.runner.refuse(
+                f"{role} {self.rank()} of the list has {count} elements, "
+                f"but this rank's own tensor has {own.numel()}"
+            )
+        return tensors
+
+    def _require_alike(
+        self, tensor: Any, model: Any, role: str, of_any_dtype: bool = False
+    ) -> None:
+        if tensor.layout is not torch.strided or model.layout is not torch.strided:
+            self.runner.refuse("sparse tensors are not supported; pass dense ones")
+        if tensor.device != model.device or not (of_any_dtype or tensor.dtype == model.dtype):
+            self.runner.refuse(
+                f"an {role} is {tensor.dtype} on {tensor.device}, "
+                f"but another tensor of the call is {model.dtype} on {model.device}"
+            )
+
+
+def _in_full(kind: type, opts: Any, first: str, short: dict[str, Any]) -> Any:
+    """A program that calls the group itself may give single options, the `first` by position."""
+    if type(opts) is kind:
+        return opts
+    full = kind()
+    for name, value in ({first: opts} | short).items():
+        if name not in _FIELDS:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None:
+            setattr(full, _FIELDS[name], value)
+    return full

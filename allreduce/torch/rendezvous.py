@@ -1,0 +1,99 @@
+"""Lets `init_process_group` find its ranks under mpirun, where nothing sets MASTER_ADDR."""
+
+import functools
+import importlib
+import itertools
+import os
+import socket
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from allreduce.group import exiting
+from allreduce.group.mpi import MpiGroup
+from allreduce.group.topology import node_name
+from allreduce.group.world import find_communicator, launcher_local_rank, started_by_mpi
+
+Meeting = tuple[Any, int, int]  # A store, this rank, and the number of ranks.
+
+_meetings = itertools.count()
+_mpi_store: Any = None
+
+
+def install() -> None:
+    """Step in where PyTorch's `env://` would fail for want of its variables."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    handlers["env"] = functools.partial(_meet, handlers["env"])
+    # Scripts written for torchrun read it before they make a group.
+    if started_by_mpi() and (local_rank := launcher_local_rank()) is not None:
+        os.environ.setdefault("LOCAL_RANK", str(local_rank))
+
+
+def came_through_mpi(store: Any) -> bool:
+    """Whether the global ranks of a group with this store are those of MPI's world."""
+    return store._underlying_non_prefix_store is _mpi_store
+
+
+def _meet(
+    pytorchs: Callable[..., Iterator[Meeting]],
+    url: str,
+    timeout: timedelta = dist.default_pg_timeout,
+    **keywords: Any,
+) -> Iterator[Meeting]:
+    given = dict(parse_qsl(urlparse(url).query))
+    rank = given.get("rank") or os.getenv("RANK")
+    size = given.get("world_size") or os.getenv("WORLD_SIZE")
+    address = os.getenv("MASTER_ADDR")
+    if started_by_mpi() and not (rank and size and address and os.getenv("MASTER_PORT")):
+        yield _meet_through_mpi(rank, size, timeout)
+    elif rank or size or address:
+        yield from pytorchs(url, timeout=timeout, **keywords)
+    else:
+        yield dist.HashStore(), 0, 1
+
+
+def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) -> Meeting:
+    global _mpi_store
+    exiting.install()
+    world = find_communicator(None)
+    for name, given, true in (("rank", rank, world.rank), ("world_size", size, world.size)):
+        if given not in (None, str(true)):
+            raise ValueError(f"{name} is given as {given}, but MPI has {true}; leave it out")
+    if _mpi_store is None:
+        group = MpiGroup(world, timeout.total_seconds())
+        is_on_one_node = len(set(group.gather(node_name()))) == 1
+        _mpi_store = _open_memory_store(group) if is_on_one_node else _open_tcp_store(group)
+        group.close()
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
+    return dist.PrefixStore(str(next(_meetings)), _mpi_store), world.rank, world.size
+
+
+def _open_memory_store(group: MpiGroup) -> Any:
+    """A file with no name, so that no port is open and nothing can be left behind.
+
+    The store opens it anew for each request, so the descriptor is never closed.
+    """
+
+    def create() -> int:
+        descriptor = os.memfd_create("allreduce-store")
+        os.fchmod(descriptor, 0o600)
+        return descriptor
+
+    created = group.together(lambda: None if group.rank else create())
+    pid, offered = group.gather((os.getpid(), created))[0]
+    own = group.together(lambda: created or os.open(f"/proc/{pid:d}/fd/{offered:d}", os.O_RDWR))
+    return group.together(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
+
+
+def _open_tcp_store(group: MpiGroup) -> Any:
+    host, timeout = (
+        os.getenv("MASTER_ADDR") or socket.gethostname(),
+        timedelta(seconds=group.timeout),
+    )
+    connect = functools.partial(dist.TCPStore, timeout=timeout, wait_for_workers=False)
+    server = group.together(lambda: None if group.rank else connect(host, 0, is_master=True))
+    address = group.gather(server and (host, server.port))[0]
+    return group.together(lambda: server or connect(*address))

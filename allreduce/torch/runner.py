@@ -1,0 +1,132 @@
+"""Makes a pipeline's calls as PyTorch means them: on the caller's stream, or beside it."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+
+from allreduce.core.operands import Order
+from allreduce.devices import discovery
+from allreduce.group import exiting
+from allreduce.pipeline import Pipeline, endpoint_of
+from allreduce.torch.futures import Herald
+from allreduce.torch.work import ENDED, CpuWork, GpuWork
+
+Call = tuple[Order, Sequence[Any]]
+Unpack = Callable[[], None] | None
+
+
+class ArgumentError(ValueError, TypeError, RuntimeError):
+    """Bad arguments, for which NCCL's backend raises one of the first two, and Gloo's the third."""
+
+
+class Runner:
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe = pipe
+        self._end = endpoint_of(pipe)
+        self._monitor = self._end.parts.monitor
+        self._has_gpus = not self._end.parts.topology.ranks_without_gpu
+        self._herald = Herald()
+
+    def run(
+        self, calls: Sequence[Call], outputs: Any, is_async: bool, unpack: Unpack = None
+    ) -> Any:
+        """Make some calls on one device, then `unpack`. Return a work that holds `outputs`."""
+        if self._herald.callbacks:
+            self._herald.let_callbacks_end()
+        first = calls[0][1][0]
+        try:
+            if not is_async:
+                self._queue(calls, unpack)
+                return ENDED
+            if first.is_cuda and first.device.index == self.pipe.device:
+                return self._queue_aside(calls, outputs, unpack)
+            for order, tensors in calls:
+                last = self._end.call(self._end.start, order, tensors, None)
+            return CpuWork(outputs, self._monitor, last, unpack, self._herald)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
+
+    def barrier(self, is_async: bool, timeout: timedelta | None) -> Any:
+        """As with NCCL, the current stream's work comes before it."""
+        self._herald.let_callbacks_end()
+        end = self._end
+        if self._has_gpus and torch.cuda.is_initialized():
+            stream = torch.cuda.current_stream(end.device).cuda_stream
+            end.call(lambda: end.parts.finish_stream(stream))
+        if not is_async and not timeout:
+            self.pipe.barrier()
+            return ENDED
+        work = CpuWork([], self._monitor, end.call(end.start_barrier), None, self._herald)
+        if not is_async:
+            work.wait(timeout)
+        return work
+
+    def hand_over(self, collective: str) -> None:
+        self._herald.let_callbacks_end()
+        self._end.call(self._end.hand_over, collective)
+
+    def refuse(self, message: str) -> NoReturn:
+        """Peers that make the call all the same get a MismatchError."""
+        self._herald.let_callbacks_end()
+        self._end.call(self._end.refuse, ArgumentError(message))
+        raise AssertionError("a refusal always raises")
+
+    def refuse_device(self, tensor: Any) -> NoReturn:
+        self.refuse(self._wrong_gpu(tensor) or f"tensors on '{tensor.device}' are not supported")
+
+    def close(self) -> None:
+        """Finish our calls, and raise a fault that nothing has. No other rank is awaited."""
+        try:
+            if error := sys.exception():
+                exiting.leave_for(error, self._end.leave)
+            elif self._end.is_open and not self._monitor.was_raised:
+                self._herald.let_callbacks_end()
+                self.pipe.synchronize()
+        finally:
+            self._end.leave("destroyed its process group", False)
+            self._herald.stop()
+
+    def abort(self) -> None:
+        """Close at once. Calls that have not ended are broken off."""
+        self._end.leave("aborted its process group", True)
+        self._monitor.note_raised()
+        self._herald.stop()
+
+    @functools.cached_property
+    def _stream(self) -> Any:
+        # PyTorch's, which is never destroyed: its allocator may use it after the pipeline's end.
+        return torch.cuda.Stream(self.pipe.device, priority=-1)
+
+    def _queue(self, calls: Sequence[Call], unpack: Unpack) -> None:
+        end = self._end
+        for order, tensors in calls:
+            if order.collective == "allreduce":
+                end.call(end.allreduce, tensors[0], order, None)
+            else:
+                end.call(end.collective, order, tensors, None)
+        if unpack:
+            unpack()
+
+    def _queue_aside(self, calls: Sequence[Call], outputs: Any, unpack: Unpack) -> GpuWork:
+        stream = self._stream
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            self._queue(calls, unpack)
+        used = [tensor for _, tensors in calls for tensor in tensors]
+        return GpuWork(outputs, self._monitor, stream, [*used, *outputs] if unpack else used)
+
+    def _wrong_gpu(self, tensor: Any) -> str | None:
+        device = self.pipe.device
+        if not tensor.is_cuda or tensor.device.index == device:
+            return None
+        if device == "cpu":
+            cause = discovery.missing_gpu_package() or "its options ask for that"
+            return f"the tensor is on {tensor.device}, but the group is on the CPU: {cause}"
+        return (
+            f"the tensor is on {tensor.device}, but the group is on cuda:{device}; "
+            "pass `device_id=` to init_process_group to choose another"
+        )

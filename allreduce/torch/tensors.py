@@ -1,0 +1,40 @@
+"""Which tensors and reductions a pipeline takes, and in which guise."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from allreduce.arrays import FLOATS, ITEMSIZES
+
+_DTYPES = {getattr(torch, name): name for name in ITEMSIZES}
+_OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+_OPS = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+}
+
+
+def our_op(reduce_op: Any, tensor: Any) -> str | None:
+    """Return our name of a reduction, or None if we do not have it for this dtype."""
+    op, dtype = _OPS.get(reduce_op.op), _DTYPES.get(tensor.dtype)
+    return op if dtype and (op != "avg" or dtype in FLOATS) else None
+
+
+def plain(tensor: Any) -> Any:
+    """The result of a functional collective only wraps the tensor that has the memory."""
+    if type(tensor) is torch.Tensor or not hasattr(tensor, "trigger_wait"):
+        return tensor
+    return tensor.trigger_wait()
+
+
+def as_bits(tensor: Any) -> Any:
+    """For a call that only moves it: the tensor in a dtype that we have."""
+    tensor = plain(tensor)
+    if tensor.dtype in _DTYPES or tensor.layout is not torch.strided:
+        return tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.view(_OF_SIZE[tensor.element_size()])

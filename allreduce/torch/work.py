@@ -1,0 +1,164 @@
+"""The `Work` that a call returns to PyTorch. Each method raises a fault that is known by then."""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from allreduce.core.handles import Handle
+from allreduce.errors import PeerTimeoutError, name_ranks
+from allreduce.group.monitor import Monitor
+from allreduce.group.waiting import becomes_true
+from allreduce.torch.futures import Herald
+
+
+class _Ended(dist.Work):  # type: ignore[misc]
+    def is_completed(self) -> bool:
+        return True
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+# For every call without `async_op`, which has run or is queued on the caller's own stream.
+ENDED = _Ended()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    def __init__(self, outputs: Any, monitor: Monitor) -> None:
+        super().__init__()
+        self._outputs = outputs
+        self._monitor = monitor
+
+    def is_success(self) -> bool:
+        return self._monitor.fault() is None
+
+    def exception(self) -> Exception | None:
+        return self._monitor.fault()
+
+    def result(self) -> Any:
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def _require_end_within(self, timeout: timedelta | None) -> None:
+        """None and 0 both leave it to the group's deadline."""
+        if timeout and not becomes_true(self.is_completed, timeout.total_seconds()):
+            monitor = self._monitor
+            late = monitor.diagnosis.likeliest(set(monitor.control.ranks) - {monitor.rank})
+            raise PeerTimeoutError(
+                f"{name_ranks(late)} did not answer within the {timeout.total_seconds():g} s "
+                "that this wait was given. The call goes on.",
+                late,
+            )
+
+
+class GpuWork(Work):
+    """A call that has just been queued on `stream`, which is not the caller's."""
+
+    def __init__(self, outputs: Any, monitor: Monitor, stream: Any, used: Sequence[Any]) -> None:
+        super().__init__(outputs, monitor)
+        self._stream = stream
+        self._ended = stream.record_event()
+        self._used = used
+
+    def __del__(self) -> None:
+        # Nobody has waited, so the allocator must. It is spared that otherwise, and reuses sooner.
+        for tensor in self._used:
+            tensor.record_stream(self._stream)
+
+    def is_completed(self) -> bool:
+        has_ended: bool = self._ended.query()
+        self._monitor.check()
+        return has_ended
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Order the current stream after the call. Only with a timeout does the host wait."""
+        self._require_end_within(timeout)
+        torch.cuda.current_stream(self._stream.device).wait_event(self._ended)
+        self._used = ()
+        self._monitor.check()
+        return True
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Any:
+        """It is complete at once, and orders the streams of those who use it."""
+        self._monitor.check()
+        future = torch.futures.Future(devices=[self._stream.device])
+        with torch.cuda.stream(self._stream):
+            future.set_result(self._outputs)
+        return future
+
+
+class CpuWork(Work):
+    """Calls on the pipeline's thread. `unpack` is done after them, by whoever sees their end."""
+
+    def __init__(
+        self,
+        outputs: Any,
+        monitor: Monitor,
+        last: Handle,
+        unpack: Callable[[], None] | None,
+        herald: Herald,
+    ) -> None:
+        super().__init__(outputs, monitor)
+        self._last = last
+        self._unpack = unpack
+        self._herald = herald
+        self._lock = threading.Lock()
+
+    def is_completed(self) -> bool:
+        return self._last.done() and self.wait()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._require_end_within(timeout)
+        self._last.wait()
+        with self._lock:
+            if self._unpack:
+                self._unpack()
+                self._unpack = None
+        return True
+
+    def get_future(self) -> Any:
+        return self._herald.future_of(self)
+
+
+class GlooWork(Work):
+    """Gloo's own work, but for a fault of the group, which ends the wait and explains an error."""
+
+    def __init__(self, work: Any, monitor: Monitor, is_collective: bool) -> None:
+        super().__init__(None, monitor)
+        self._work = work
+        self._is_collective = is_collective  # A send or a receive ends only in its `wait`.
+
+    def is_completed(self) -> bool:
+        self._monitor.check()
+        return bool(self._work.is_completed())
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._is_collective:
+            self._require_end_within(timeout)
+            self._monitor.wait(self._work.is_completed)
+        try:
+            return bool(self._work.wait(timeout or timedelta(0)))
+        except RuntimeError:
+            self._monitor.look_for_deaths()
+            self._monitor.check()
+            raise
+
+    def get_future(self) -> Any:
+        return self._work.get_future()
+
+    def result(self) -> Any:
+        return self._work.result()
+
+    def source_rank(self) -> int:
+        return int(self._work._source_rank())
+
+    _source_rank = source_rank
