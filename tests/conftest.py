@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import chaos, kernels, reference
 from support.job import DEADLINE, Job
+from support.paths import require_torch
 
 from allreduce.devices import discovery
 from allreduce.testing.pool import JobPool
@@ -50,6 +51,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def with_torch(request):
+    require_torch("gpu" if request.node.get_closest_marker("gpu") else "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -31,9 +31,10 @@ class Ticket:
         self._bell.acquire()
 
     def wait(self) -> None:
-        # The bell wakes one waiter, who never gives it back. Any others find out by themselves.
+        # Each waiter passes the bell on. If Ctrl-C keeps one from it, the rest wake from a nap.
         while not self.is_done:
-            self._bell.acquire(timeout=_NAP_SECONDS)
+            if self._bell.acquire(timeout=_NAP_SECONDS):
+                self._bell.release()
 
     def fulfil(self, function: Callable[[], Any]) -> None:
         try:

@@ -1,9 +1,7 @@
-"""What PyTorch tells only a backend that is written in C++. We read it from PyTorch's frames."""
+"""What a backend in Python can learn only from the frames of PyTorch that call it."""
 
 import sys
 from typing import Any
-
-import torch.distributed as dist
 
 _MOST_DEPTH = 8
 
@@ -18,10 +16,15 @@ def batch_length() -> int:
     return len(_variables_of("batch_isend_irecv").get("p2p_op_list", ()))
 
 
+def is_counting_joiners() -> bool:
+    """For an allreduce: whether it is the one by which `join` counts the ranks that still train."""
+    return bool(_variables_of("notify_join_context"))
+
+
 def _variables_of(function: str) -> Any:
     frame = sys._getframe()
     for _ in range(_MOST_DEPTH):
-        if frame.f_code.co_name == function and frame.f_globals is vars(dist.distributed_c10d):
+        if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("torch."):
             return frame.f_locals
         if frame.f_back is None:
             break

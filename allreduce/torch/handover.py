@@ -14,6 +14,9 @@ from allreduce.torch import callers
 from allreduce.torch.runner import Runner
 from allreduce.torch.work import ENDED, GlooWork
 
+_POINT_TO_POINT = ("send", "recv", "recv_anysource")
+_ENDED_BY_WAIT = (*_POINT_TO_POINT, "reduce_scatter", "_reduce_scatter_base")  # In Gloo.
+
 
 class Handover:
     """A ward of the pipeline's watchdog."""
@@ -46,16 +49,16 @@ class Handover:
         """Call a `method` of the backend for `tensor`. `name` is the collective's in the logs."""
         self._require_device(tensor)
         self._runner.hand_over(name)
-        return self._call(method, tensor, arguments, is_collective=True)
+        return self._call(method, tensor, arguments)
 
     def point_to_point(self, method: str, tensors: Sequence[Any], *arguments: Any) -> Any:
         """Of a batch on the GPU, only the last call returns a work, which stands for all."""
         tensor, arguments = tensors[0], (tensors, *arguments)
         self._monitor.check()
         if not (tensor.is_cuda and self.nccl and (length := callers.batch_length())):
-            return self._call(method, tensor, arguments, is_collective=False)
+            return self._call(method, tensor, arguments)
         self._batch = self._batch or []
-        self._call(method, tensor, arguments, is_collective=False)
+        self._call(method, tensor, arguments)
         return self.end_batch() if len(self._batch) == length else None
 
     def begin_batch(self) -> None:
@@ -92,10 +95,11 @@ class Handover:
         if not tensor.is_cpu and not (tensor.is_cuda and self._runner.pipe.device != "cpu"):
             self._runner.refuse_device(tensor)
 
-    def _call(self, method: str, tensor: Any, arguments: Sequence[Any], is_collective: bool) -> Any:
+    def _call(self, method: str, tensor: Any, arguments: Sequence[Any]) -> Any:
         if not (tensor.is_cuda and self.nccl):
-            work = GlooWork(getattr(self.gloo, method)(*arguments), self._monitor, is_collective)
-            if self.is_batching and is_collective:
+            can_be_polled = method not in _ENDED_BY_WAIT
+            work = GlooWork(getattr(self.gloo, method)(*arguments), self._monitor, can_be_polled)
+            if self.is_batching and method not in _POINT_TO_POINT:
                 work.wait()
             return work
         call = functools.partial(getattr(self.nccl, method), *arguments)

@@ -9,9 +9,11 @@ import torch.distributed as dist
 
 from allreduce.core.operands import Order
 from allreduce.paths.select import OPS
+from allreduce.torch import callers
 from allreduce.torch.handover import Handover
 from allreduce.torch.runner import Call, Runner, Unpack
 from allreduce.torch.tensors import as_bits, our_op, plain
+from allreduce.torch.work import ENDED
 
 NAME = "allreduce"
 
@@ -44,9 +46,13 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
         opts = _in_full(_c10d.AllreduceOptions, opts, "op", short)
         tensor = self._only(tensors)
-        if ours := our_op(opts.reduceOp, tensor):
-            return self._run([(_ALLREDUCES[ours], (tensor,))], [tensor], opts)
-        return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
+        if not (ours := our_op(opts.reduceOp, tensor)):
+            return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
+        work = self._run([(_ALLREDUCES[ours], (tensor,))], [tensor], opts)
+        if work is not ENDED and callers.is_counting_joiners():
+            # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
+            self._joiners_count = work
+        return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         opts = opts or _c10d.AllreduceCoalescedOptions()

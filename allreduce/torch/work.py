@@ -132,17 +132,17 @@ class CpuWork(Work):
 class GlooWork(Work):
     """Gloo's own work, but for a fault of the group, which ends the wait and explains an error."""
 
-    def __init__(self, work: Any, monitor: Monitor, is_collective: bool) -> None:
+    def __init__(self, work: Any, monitor: Monitor, can_be_polled: bool) -> None:
         super().__init__(None, monitor)
         self._work = work
-        self._is_collective = is_collective  # A send or a receive ends only in its `wait`.
+        self._can_be_polled = can_be_polled
 
     def is_completed(self) -> bool:
         self._monitor.check()
         return bool(self._work.is_completed())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._is_collective:
+        if self._can_be_polled:
             self._require_end_within(timeout)
             self._monitor.wait(self._work.is_completed)
         try:

@@ -1,0 +1,284 @@
+"""DDP and FSDP2 on our backend, and the hook on another, against one process on the whole batch."""
+
+import contextlib
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist
+from support.ranks import world
+from support.torch_groups import assert_same, in_group
+from support.torch_models import (
+    SMALL_BUCKETS,
+    STEPS,
+    Network,
+    batch,
+    gradients_of,
+    loss_on,
+    own_batch,
+    train,
+    weights_of,
+)
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
+
+import allreduce.torch
+
+pytestmark = pytest.mark.usefixtures("with_torch")
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance)
+
+
+def assert_same_on_all_ranks(tensor):
+    assert len(set(world().allgather(tensor.cpu().numpy().tobytes()))) == 1
+
+
+def with_ddp(network, place):
+    return DDP(network, **SMALL_BUCKETS)
+
+
+def with_hook(network, place):
+    model = DDP(network, gradient_as_bucket_view=True, **SMALL_BUCKETS)
+    model.register_comm_hook(None, allreduce.torch.ddp_hook)
+    return model
+
+
+def with_fsdp(network, place, shape=None, **keywords):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    names = shape and ("replicas", "shards")
+    mesh = init_device_mesh(place.type, shape or (dist.get_world_size(),), mesh_dim_names=names)
+    for module in (network.layers[0], network.layers[2], network):
+        fully_shard(module, mesh=mesh, **keywords)
+    return network
+
+
+def with_hybrid_fsdp(network, place):
+    return with_fsdp(network, place, (dist.get_world_size(), 1))
+
+
+def matches_one_process(place, wrap):
+    gradients, losses, weights = train(wrap(Network(place), place), place, own_batch)
+    dist.all_reduce(losses)
+    expected = train(Network(place), place, batch)
+    assert_close(gradients, expected[0])
+    assert_close(losses / dist.get_world_size(), expected[1])
+    assert_close(weights, expected[2], 1e-5)
+    assert losses[-10:].mean() < losses[:10].mean() * 0.8
+    assert_same_on_all_ranks(weights)
+
+
+@pytest.mark.parametrize(("ranks", "way"), [(2, "mpi"), (3, "store")])
+@pytest.mark.parametrize("wrap", [with_ddp, with_fsdp, with_hybrid_fsdp])
+def test_gradients_and_losses_match_one_process(job, device, wrap, ranks, way):
+    job(ranks).run(in_group, matches_one_process, device, wrap, way=way)
+
+
+def hooked(place):
+    matches_one_process(place, with_hook)
+    allreduce.torch.pipeline().synchronize()
+    assert allreduce.torch.pipeline().stats().calls > STEPS
+
+
+@pytest.mark.parametrize(("ranks", "way"), [(2, "store"), (3, "mpi")])
+def test_the_hook_on_a_gloo_group(job, device, ranks, way):
+    job(ranks).run(in_group, hooked, device, way=way, backend="gloo")
+
+
+def lossy_hooks(place):
+    alone = Network(place)
+    loss_on(alone, *batch(0, place)).backward()
+    exact = torch.cat([each.flatten() for each in gradients_of(alone)])
+
+    def gradients(state):
+        model = DDP(Network(place))
+        model.register_comm_hook(state, allreduce.torch.ddp_hook)
+        loss_on(model, *own_batch(0, place)).backward()
+        return torch.cat([each.flatten() for each in gradients_of(model)])
+
+    for wire in ("bf16", "q8_0"):
+        lossy = gradients({"wire": wire, "group": dist.group.WORLD})
+        assert 1e-4 < (lossy - exact).norm() / exact.norm() < 2e-2
+        assert_same_on_all_ranks(lossy)
+    assert_close(gradients(dist.group.WORLD), exact)
+    with pytest.raises(ValueError, match="wire must be one of"):
+        gradients({"wire": "q2"})
+    with pytest.raises(TypeError, match="no option 'wires'"):
+        gradients({"wires": "bf16"})
+    with pytest.raises(TypeError, match="must be a process group, not str"):
+        gradients("bf16")
+
+
+def test_the_hooks_options(job, device):
+    job(2).run(in_group, lossy_hooks, device)
+
+
+def bits_with_buckets(place, megabytes):
+    model = DDP(Network(place), bucket_cap_mb=megabytes)
+    weights = train(model, place, own_batch, steps=10)[2]
+    allreduce.torch.pipeline().synchronize()
+    return weights.cpu().numpy().tobytes(), allreduce.torch.pipeline().stats().calls
+
+
+def test_reproducible_runs_have_the_same_bits_whatever_the_buckets(job, device):
+    runs = [
+        job(3).run(in_group, bits_with_buckets, device, megabytes, options={"reproducible": True})
+        for megabytes in (25, 0.002, 0.0001)
+    ]
+    assert len({bits for run in runs for bits, _ in run}) == 1
+    assert len({run[0][1] for run in runs}) == 3, "the buckets must differ"
+
+
+def buffers(place):
+    network = Network(place)
+    network.layers.insert(1, nn.BatchNorm1d(35, device=place))
+    network.register_buffer("flags", torch.tensor([dist.get_rank() == 0, False], device=place))
+    model = DDP(network)
+    assert network.flags.tolist() == [True, False]
+    train(model, place, own_batch, steps=3)
+    firsts = world().bcast(network.layers[1].running_mean.cpu())
+    assert dist.get_rank() == 0 or not torch.equal(network.layers[1].running_mean.cpu(), firsts)
+    model.eval()(own_batch(0, place)[0])
+    assert_same(network.layers[1].running_mean, firsts)
+    assert network.layers[1].num_batches_tracked == 3
+
+
+class Branching(Network):
+    def __init__(self, place):
+        super().__init__(place)
+        self.rare, self.never = nn.Linear(5, 5, device=place), nn.Linear(5, 5, device=place)
+
+    def forward(self, inputs, is_rare):
+        outputs = super().forward(inputs)
+        return self.rare(outputs) if is_rare else outputs
+
+
+def unused_parameters(place):
+    size = dist.get_world_size()
+    model = DDP(Branching(place), find_unused_parameters=True, **SMALL_BUCKETS)
+    alone = Branching(place)
+    for step in range(3):
+        loss_on(model, *own_batch(step, place), dist.get_rank() == step).backward()
+        for rank in range(size):
+            (loss_on(alone, *batch(step, place, rank, size), rank == step) / size).backward()
+        assert_close(gradients_of(model), gradients_of(alone))
+    assert model.module.never.weight.grad is None
+
+
+def accumulation(place):
+    model, alone = DDP(Network(place)), Network(place)
+    pipe = allreduce.torch.pipeline()
+    for step in range(3):
+        pipe.synchronize()
+        before = pipe.stats().calls
+        with model.no_sync() if step < 2 else contextlib.nullcontext():
+            loss_on(model, *own_batch(step, place)).backward()
+        loss_on(alone, *batch(step, place)).backward()
+        pipe.synchronize()
+        assert (pipe.stats().calls > before) == (step == 2)
+    assert_close(gradients_of(model), gradients_of(alone))
+
+
+def uneven_inputs(place):
+    """Rank r has 2 + r batches."""
+    size = dist.get_world_size()
+    model, alone = DDP(Network(place), **SMALL_BUCKETS), Network(place)
+    optimizer = torch.optim.SGD([*model.parameters(), *alone.parameters()], lr=0.1)
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(2 + dist.get_rank()):
+            optimizer.zero_grad()
+            loss_on(model, *own_batch(step, place)).backward()
+            optimizer.step()
+    for step in range(1 + size):
+        optimizer.zero_grad()
+        active = [rank for rank in range(size) if step < 2 + rank]
+        for rank in active:
+            (loss_on(alone, *batch(step, place, rank, size)) / len(active)).backward()
+        optimizer.step()
+    assert_close(weights_of(model), weights_of(alone))
+
+
+def scaled_half_precision(place):
+    def train_scaled(model, draw, overflows):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        scaler = torch.amp.GradScaler(place.type, init_scale=1024)
+        for step in range(5):
+            optimizer.zero_grad()
+            with torch.autocast(place.type, torch.float16):
+                loss = loss_on(model, *draw(step, place))
+            scaler.scale(loss * (1e9 if overflows and step == 2 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 512, "one rank's overflow must make all skip that step"
+        return weights_of(model)
+
+    weights = train_scaled(DDP(Network(place)), own_batch, dist.get_rank() == 1)
+    assert_close(weights, train_scaled(Network(place), batch, True), 2e-4)
+    assert_same_on_all_ranks(weights)
+
+
+def sharded_bfloat16(place):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    model = with_fsdp(Network(place), place, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    gradients = train(model, place, own_batch, steps=2)[0]
+    assert_close(gradients, train(Network(place), place, batch, steps=1)[0], 5e-3)
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1e9).full_tensor()
+    assert_close(norm, nn.utils.get_total_norm(gradients_of(model)))
+
+
+def pytorchs_own_hooks(place):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    model = DDP(Network(place), static_graph=True, **SMALL_BUCKETS)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    weights = train(model, place, own_batch, steps=4)[2]
+    assert_close(weights, train(Network(place), place, batch, steps=4)[2], 2e-4)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        buffers,
+        unused_parameters,
+        accumulation,
+        uneven_inputs,
+        scaled_half_precision,
+        sharded_bfloat16,
+        pytorchs_own_hooks,
+    ],
+)
+def test_features(job, device, feature):
+    job(3).run(in_group, feature, device)
+
+
+def overlap(place):
+    """Rank 1 begins its backward pass only when that of rank 0 has reached the first layer."""
+    model = DDP(Network(place), **SMALL_BUCKETS)
+    train(model, place, own_batch, steps=3)
+    dist.barrier()
+    pipe, seen = allreduce.torch.pipeline(), []
+    before = pipe.stats().calls
+
+    def at_first_layer(gradient):
+        gradient.sum().item()
+        seen.append(pipe.stats().calls - before)
+        world().send(None, 1)
+
+    loss = loss_on(model, *own_batch(0, place))
+    if dist.get_rank() == 0:
+        model.module.layers[0].weight.register_hook(at_first_layer)
+    else:
+        world().recv(source=0)
+    loss.backward()
+    dist.barrier()
+    assert pipe.stats().calls - before > 1, "a bucket must have been sent before the first layer's"
+    assert seen == [0] * (dist.get_rank() == 0)
+
+
+def test_the_backward_pass_goes_on_while_a_bucket_waits(job, device):
+    job(2).run(in_group, overlap, device)
