@@ -24,6 +24,14 @@ def room_for(nbytes: int, arrays: int) -> int:
     return (arrays - 1) * (round_up(nbytes, _ALIGNMENT) + _ALIGNMENT) + nbytes
 
 
+def wire_error(ranks: int, by_ring: bool) -> float:
+    """Return the most error of a lossy wire, over the largest result that the inputs could make.
+
+    The inputs together, and the result, are each rounded once; a ring's partial sums too.
+    """
+    return (2 + (ranks / 2 if by_ring else 0)) * _Q8_ERROR  # That of bf16 is a little less.
+
+
 class Data:
     def __init__(
         self, team: Team, memory: Sequence[Any], nbytes: int, dtype: str, arrays: int = 1
@@ -81,11 +89,10 @@ class Data:
         return result.astype(numpy_dtype("bfloat16")) if wire == "bf16" else result
 
     def _q8_tolerance(self, op: str, path: str) -> float:
-        """The inputs together, and the result, are each rounded once; a ring's partial sums too."""
         ranks = self._team.size
         largest = bound_for(ranks) * (1 if op == "avg" else ranks)
-        roundings = 2 + (ranks / 2 if path == "ring" else 0)
-        return largest * (roundings * _Q8_ERROR + float(float_limits(self._dtype).eps) / 2)
+        error = wire_error(ranks, by_ring=path == "ring")
+        return largest * (error + float(float_limits(self._dtype).eps) / 2)
 
     def _count_far(self, bits: Any, result: Any, tolerance: float) -> int:
         far = 0

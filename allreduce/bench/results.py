@@ -32,16 +32,25 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Results:
+class Setting:
+    """What every kind of benchmark says of itself."""
+
     ranks: int
     hardware: str
     method: str
     peer: str | None
+
+    def _as_json(self, name: str, version: int) -> str:
+        document = {"format": name, "version": version, **dataclasses.asdict(self)}
+        return json.dumps(document, indent=1) + "\n"
+
+
+@dataclass(frozen=True)
+class Results(Setting):
     rows: list[Row]
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        return json.dumps(document, indent=1) + "\n"
+        return self._as_json(FORMAT, VERSION)
 
 
 def load_results(path: Path) -> Results:
@@ -51,7 +60,7 @@ def load_results(path: Path) -> Results:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON of a benchmark: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f"{path} was not written by `allreduce bench --json`")
+        raise ValueError(f"{path} was not written by a sweep of `allreduce bench --json`")
     if document.get("version") != VERSION:
         raise ValueError(
             f"{path} has format version {document.get('version')}; this release reads {VERSION}"

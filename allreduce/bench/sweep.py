@@ -20,13 +20,13 @@ class Sweep:
     method: Method
     checks: int
     symmetric: bool
+    through_torch: bool = False
 
     def describe(self, team: Team) -> str:
-        method, options = self.method, team.first.options
-        choice = team.default_choice()
+        method = self.method
         phrases = [
-            f"path {options.path if team.on_gpu else options.cpu_path}",
-            f"transport {choice.transport or f'of {choice.path}'}",
+            self.through_torch and "torch.distributed.all_reduce",
+            team.describe_way(),
             method.wire and f"wire {method.wire}",
             method.many and f"allreduce_many of {method.many} arrays",
             "graph replay" if method.graph_launches else "eager calls",

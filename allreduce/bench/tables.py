@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from allreduce.bench.crossovers import Times
-from allreduce.bench.results import Results, Row
+from allreduce.bench.results import Results, Row, Setting
 from allreduce.bench.speedups import Speedup
 from allreduce.core.tuning_file import Table, name_of
 from allreduce.paths.tuning import Way
@@ -15,19 +15,36 @@ _PEER_COLUMNS = " {:>10} {:>8}"
 _COMPARE_COLUMNS = "{:>12} {:>9} {:>6} {:>12} {:>12} {:>9}"
 
 
+def heading(
+    setting: Setting, note: str | None, names: str, units: str, peer_label: str | None, unit: str
+) -> str:
+    """`names` and `units` are those of our columns, and `unit` is that of the peer's time."""
+    lines = [f" allreduce bench: {setting.ranks} ranks on {setting.hardware}", f" {setting.method}"]
+    if note:
+        lines.append(f" {note}")
+    if peer_label:
+        lines.append(f" ratio: the time of {setting.peer} over ours")
+        names += _PEER_COLUMNS.format(peer_label, "ratio")
+        units += _PEER_COLUMNS.format(unit, "")
+    return "\n".join(f"#{line}".rstrip() for line in (*lines, names[1:], units[1:]))
+
+
+def peer_cells(peer_time: float | None, time: float) -> str:
+    if peer_time is None:
+        return ""
+    return _PEER_COLUMNS.format(f"{peer_time:.2f}", f"{peer_time / time:.2f}")
+
+
+def verdict(things: str, wrong: int) -> str:
+    return f"# wrong {things}: {wrong} {'FAILED' if wrong else 'OK'}"
+
+
 def sweep_heading(results: Results, peer_label: str | None, note: str | None) -> str:
     names = _COLUMNS.format(
         "size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong", "path"
     )
     units = _COLUMNS.format("(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "", "")
-    lines = [f" allreduce bench: {results.ranks} ranks on {results.hardware}", f" {results.method}"]
-    if note:
-        lines.append(f" {note}")
-    if peer_label:
-        lines.append(f" ratio: the time of {results.peer} over ours")
-        names += _PEER_COLUMNS.format(peer_label, "ratio")
-        units += _PEER_COLUMNS.format("(us)", "")
-    return "\n".join(f"#{line}".rstrip() for line in (*lines, names[1:], units[1:]))
+    return heading(results, note, names, units, peer_label, "(us)")
 
 
 def sweep_row(row: Row) -> str:
@@ -35,10 +52,7 @@ def sweep_row(row: Row) -> str:
     wrong = "N/A" if row.wrong is None else row.wrong
     path = name_of(Way(row.path, bool(row.copy_engines)))
     text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, path)
-    if row.peer_time_us is not None:
-        ratio = row.peer_time_us / row.time_us
-        text += _PEER_COLUMNS.format(f"{row.peer_time_us:.2f}", f"{ratio:.2f}")
-    return text
+    return text + peer_cells(row.peer_time_us, row.time_us)
 
 
 def sweep_summary(rows: Sequence[Row]) -> str:
@@ -46,8 +60,7 @@ def sweep_summary(rows: Sequence[Row]) -> str:
     if ratios := [row.peer_time_us / row.time_us for row in rows if row.peer_time_us]:
         lines.append(_spread("ratio", ratios))
     if all(row.wrong is not None for row in rows):
-        wrong = sum(row.wrong or 0 for row in rows)
-        lines.append(f"# wrong elements: {wrong} {'FAILED' if wrong else 'OK'}")
+        lines.append(verdict("elements", sum(row.wrong or 0 for row in rows)))
     return "\n".join(lines) or "# results were not checked"
 
 

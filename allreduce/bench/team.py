@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from allreduce.bench.timers import Call, Clock, GpuClock, HostClock
+from allreduce.bench.timers import Call, Clock, GpuClock, HostClock, Timer
 from allreduce.core.planner import Planner
 from allreduce.core.rank import Rank
 from allreduce.errors import SetupError
@@ -17,6 +17,8 @@ from allreduce.paths.select import Choice, Request, choose_path
 from allreduce.pipeline import Pipeline, parts_of, planner_of
 
 Result = TypeVar("Result")
+
+_SHORTEST_TIME = 1e-3  # Ratios divide by times.
 
 
 class Team:
@@ -46,6 +48,11 @@ class Team:
         request = Request(0, "float32", self.on_gpu, path=path, transport=transport)
         return choose_path(request, self.topology)
 
+    def describe_way(self) -> str:
+        options, choice = self.first.options, self.default_choice()
+        path = options.path if self.on_gpu else options.cpu_path
+        return f"path {path}, transport {choice.transport or f'of {choice.path}'}"
+
     def gather(self, value: Any) -> list[Any]:
         """Collective. Return each process's value, whichever arrays the pipeline takes."""
         return [value] if self.is_local else self.first.group.gather(value)
@@ -56,6 +63,23 @@ class Team:
             return [function(self.first)]
         with ThreadPoolExecutor(len(self.ranks)) as threads:
             return list(threads.map(function, self.ranks))
+
+    def race(
+        self, timers: Sequence[Timer], samples: int, prepare: Callable[[int], None] | None = None
+    ) -> list[float]:
+        """Collective. Return each timer's median, on the slowest rank.
+
+        `prepare` gets the number of the sample, before each timing.
+        """
+        times = np.empty((samples, len(timers)))
+        # The contenders take turns, so that a drift of the machine touches all alike.
+        for sample, contender in np.ndindex(times.shape):
+            if prepare:
+                prepare(sample)
+            self.pipe.barrier()
+            times[sample, contender] = timers[contender]()
+        slowest = np.max(self.gather(times.tolist()), axis=0)
+        return list(map(float, np.median(slowest, axis=0).clip(min=_SHORTEST_TIME)))
 
     def connect_nccl(self) -> str | None:
         """Collective. Return why NCCL cannot be used, if it cannot."""

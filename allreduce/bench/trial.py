@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from allreduce.arrays import float_limits, numpy_dtype
 from allreduce.bench.data import Data
 from allreduce.bench.team import Team
 from allreduce.bench.timers import Call, Clock, GpuClock, Timer, suitable_iterations
 from allreduce.devices.parameter import MOST_LISTED_ARRAYS
 from allreduce.paths.select import Choice
-
-_SHORTEST_US = 1e-3  # Ratios divide by times.
 
 
 @dataclass(frozen=True)
@@ -87,14 +83,8 @@ class Trial:
 
     def race(self, timers: Sequence[Timer], samples: int) -> list[float]:
         """Return each timer's median, on the slowest rank."""
-        times = np.empty((samples, len(timers)))
-        # The contenders take turns, so that a drift of the machine touches all alike.
-        for sample, contender in np.ndindex(times.shape):
-            self._fill(None if self._would_time_inf() else sample)
-            self.team.pipe.barrier()
-            times[sample, contender] = timers[contender]()
-        slowest = np.max(self.team.gather(times.tolist()), axis=0)
-        return list(map(float, np.median(slowest, axis=0).clip(min=_SHORTEST_US)))
+        on_zeros = self._would_time_inf()
+        return self.team.race(timers, samples, lambda seed: self._fill(None if on_zeros else seed))
 
     def _would_time_inf(self) -> bool:
         """Repeated sums reach inf, which q8_0 alone treats apart, and more slowly."""

@@ -2,6 +2,7 @@
 
 It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
 --local or no MPI holds them all. With --soak it times nothing, and verifies random calls instead.
+With --torch or --ddp it goes through PyTorch, whose own backends are then the peers.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
 from allreduce.bench.team import Team
 from allreduce.bench.trial import Method
+from allreduce.cli import bench_torch
 from allreduce.cli import flags as types
 from allreduce.cli.flags import Noted, UsageError, at_least
 from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
@@ -52,7 +54,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--transport", type=str.lower, choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
     timed("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
     count("--many", type=at_least(1), help="call allreduce_many on N arrays of the size")
-    timed("--vs", type=str.lower, choices=PEERS, help="time a peer in the same run")
+    peers = dict.fromkeys([*PEERS, *bench_torch.BACKENDS])
+    timed("--vs", type=str.lower, choices=peers, help="time a peer in the same run")
+    bench_torch.add_flags(parser)
     add("--empty", action="store_true", help="reduce arrays from pipe.empty")
     add(
         "--json",
@@ -72,7 +76,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
-    job = _read_soak(flags) if flags.soak else _read_sweep(flags)
+    torch_flag = bench_torch.read_mode(flags)
+    job = None if flags.ddp else _read_soak(flags) if flags.soak else _read_sweep(flags)
     given, options = read_options(path=flags.path, transport=flags.transport)
     _check_peer(flags)
     if flags.cudagraph and "mpi" in (flags.vs, options.path):
@@ -80,12 +85,16 @@ def execute(flags: argparse.Namespace) -> int:
     ranks = Ranks.find(flags)
     if flags.vs == "mpi" and ranks.lacks_mpi:
         raise UsageError(f"--vs mpi cannot run: {NO_MPI}")
+    if torch_flag and ranks.lacks_mpi:
+        raise UsageError(f"{torch_flag} needs torchrun or MPI, and {NO_MPI}")
     needs = {
         "-G": flags.cudagraph,
         f"{'--path' if flags.path else 'ALLREDUCE_PATH'} nccl": options.path == "nccl",
         f"--vs {flags.vs}": flags.vs in GPU_PEERS,
     }
     settle_device(flags, options, needs)
+    if job is None:
+        return ranks.run(flags, lambda: _train(flags, ranks, given))
     if isinstance(job, Soak):
         return ranks.run(flags, lambda: _soak(flags, ranks, given, job))
     return ranks.run(flags, lambda: _sweep(flags, ranks, given, job))
@@ -119,7 +128,7 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
     method = Method(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
-    return Sweep(list(cases), method, flags.check, flags.empty)
+    return Sweep(list(cases), method, flags.check, flags.empty, flags.torch)
 
 
 def _reductions(dtypes: Iterable[str], ops: Iterable[str]) -> list[tuple[str, str]]:
@@ -158,8 +167,16 @@ def _soak(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], soak
     return int(report.has_failed)
 
 
+def _train(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any]) -> int:
+    with ranks.team(flags.device == "cpu", through_torch=True, **options) as team:
+        report = bench_torch.train(flags, team, prints=team.leads and flags.json != _STDOUT)
+    if team.leads and flags.json:
+        _save(report.to_json(), flags.json)
+    return int(any(row.wrong for row in report.rows))
+
+
 def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:
-    with ranks.team(flags.device == "cpu", **options) as team:
+    with ranks.team(flags.device == "cpu", sweep.through_torch, **options) as team:
         results = _measure(team, sweep, flags, ranks)
     if team.leads and flags.json:
         _save(results.to_json(), flags.json)
@@ -169,7 +186,10 @@ def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], swe
 def _measure(team: Team, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks) -> Results:
     if team.default_choice().path == "mpi" and flags.cudagraph:
         raise SetupError("-G cannot run: only the mpi path works here, and no graph can capture it")
-    peer = open_peer(flags.vs, team) if flags.vs else None
+    if sweep.through_torch:
+        peer = bench_torch.open_peer(flags, team)
+    else:
+        peer = open_peer(flags.vs, team) if flags.vs else None
     description = peer.description if peer else None
     results = Results(team.size, describe_hardware(team), sweep.describe(team), description, [])
     prints = team.leads and flags.json != _STDOUT

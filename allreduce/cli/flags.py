@@ -75,11 +75,11 @@ def size(text: str) -> int:
 
 def dtypes(text: str) -> list[str]:
     names = {alias: name for name in ITEMSIZES for alias in (name, *_DTYPE_ALIASES[name])}
-    return _choices(text, names, "type")
+    return choices(text, names, "type")
 
 
 def ops(text: str) -> list[str]:
-    return _choices(text, {op: op for op in OPS}, "op")
+    return choices(text, {op: op for op in OPS}, "op")
 
 
 def output_file(text: str) -> Path:
@@ -148,7 +148,7 @@ def read_sizes(flags: argparse.Namespace) -> Iterator[int]:
         nbytes = max(1, nbytes * flags.stepfactor)
 
 
-def _choices(text: str, names: dict[str, str], kind: str) -> list[str]:
+def choices(text: str, names: dict[str, str], kind: str) -> list[str]:
     """Read "all", or a list with commas."""
     known = list(dict.fromkeys(names.values()))
     words = [word.strip() for word in text.lower().split(",")]

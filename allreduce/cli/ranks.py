@@ -74,18 +74,19 @@ class Ranks:
             return 1
 
     @contextlib.contextmanager
-    def team(self, on_cpu: bool, **options: Any) -> Iterator[Team]:
+    def team(self, on_cpu: bool, through_torch: bool = False, **options: Any) -> Iterator[Team]:
         """Collective. Of a SetupError that every rank has, only rank 0's is printed."""
         shared_error = None
+        open_team = _torch_team if through_torch else self._plain_team
+        stack = contextlib.ExitStack()
         try:
-            pipe = self.open_pipeline(on_cpu, **options)
+            team = stack.enter_context(open_team(on_cpu, options))
         except SetupError as error:
             mpi = sys.modules.get("mpi4py.MPI") if self.role == "rank" else None
             if mpi and mpi.COMM_WORLD.rank and {0, mpi.COMM_WORLD.rank} <= set(error.ranks):
                 raise _ToldByTheLeaderError from error
             raise
-        with pipe:
-            team = Team(pipe)
+        with stack:
             if team.first.gpu:
                 import cupy
 
@@ -109,6 +110,20 @@ class Ranks:
             gpus = 0
         devices: list[int | str] = [rank % gpus if gpus else "cpu" for rank in range(self.count)]
         return LocalPipeline(devices, **options)
+
+    @contextlib.contextmanager
+    def _plain_team(self, on_cpu: bool, options: dict[str, Any]) -> Iterator[Team]:
+        with self.open_pipeline(on_cpu, **options) as pipe:
+            yield Team(pipe)
+
+
+def _torch_team(on_cpu: bool, options: dict[str, Any]) -> contextlib.AbstractContextManager[Team]:
+    if on_cpu:
+        # PyTorch's optimizers query any GPU that they see, which can start a context on it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from allreduce.bench.torch.team import open_team
+
+    return open_team({"device": "cpu" if on_cpu else None, **options})
 
 
 class _ToldByTheLeaderError(Exception):

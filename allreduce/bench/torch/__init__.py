@@ -1,0 +1,1 @@
+"""Benchmarks through `torch.distributed`. Only `shapes` and `report` load without PyTorch."""

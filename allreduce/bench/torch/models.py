@@ -1,0 +1,104 @@
+"""The models that `--ddp` trains. Each makes its own data and optimizer, and returns its loss."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from allreduce.bench.torch.shapes import PerceptronShape, Shape, TransformerShape
+
+Batch = tuple[Any, Any]  # Inputs and targets.
+
+_LEARNING_RATE = 1e-4
+_EMBEDDING_DEVIATION = 0.02  # GPT-2's. With PyTorch's 1, tied logits would saturate the softmax.
+
+
+class Transformer(nn.Module):  # type: ignore[misc]
+    """A decoder like GPT-2, whose token embeddings are also its output layer."""
+
+    autocasts = True
+
+    def __init__(self, shape: TransformerShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.tokens = nn.Embedding(shape.vocabulary, shape.width)
+        self.positions = nn.Parameter(torch.empty(shape.length, shape.width))
+        self.blocks = nn.Sequential(*(_Block(shape) for _ in range(shape.layers)))
+        self.norm = nn.LayerNorm(shape.width)
+        for embeddings in (self.tokens.weight, self.positions):
+            nn.init.normal_(embeddings, std=_EMBEDDING_DEVIATION)
+
+    def forward(self, inputs: Any, targets: Any) -> Any:
+        hidden = self.norm(self.blocks(self.tokens(inputs) + self.positions))
+        logits = functional.linear(hidden, self.tokens.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def draw_batch(self, generator: Any) -> Batch:
+        shape = self.shape
+        text = torch.randint(shape.vocabulary, (shape.batch, shape.length + 1), generator=generator)
+        return text[:, :-1].contiguous(), text[:, 1:].contiguous()
+
+    def make_optimizer(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), _LEARNING_RATE, fused=self.positions.is_cuda)
+
+
+class _Block(nn.Module):  # type: ignore[misc]
+    def __init__(self, shape: TransformerShape) -> None:
+        super().__init__()
+        width, self.heads = shape.width, shape.heads
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attention_out = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Any) -> Any:
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for part in self.attention_in(hidden).chunk(3, dim=-1)
+        )
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return hidden + self.feed_forward(hidden)
+
+
+class Perceptron(nn.Module):  # type: ignore[misc]
+    """Many weights and little arithmetic, so that communication decides its time."""
+
+    autocasts = False
+
+    def __init__(self, shape: PerceptronShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.layers = nn.Sequential()
+        for _ in range(shape.layers):
+            self.layers.extend([nn.Linear(shape.width, shape.width), nn.Tanh()])
+
+    def forward(self, inputs: Any, targets: Any) -> Any:
+        return functional.mse_loss(self.layers(inputs), targets)
+
+    def draw_batch(self, generator: Any) -> Batch:
+        inputs, targets = torch.randn(2, self.shape.batch, self.shape.width, generator=generator)
+        return inputs, targets
+
+    def make_optimizer(self) -> Any:
+        return torch.optim.SGD(self.parameters(), _LEARNING_RATE)
+
+
+Model = Transformer | Perceptron
+
+
+def build_model(shape: Shape, device: Any) -> Model:
+    """Every rank gets the same weights."""
+    torch.manual_seed(0)
+    # On the CPU, since GPUs of different models draw different numbers.
+    model = Transformer(shape) if isinstance(shape, TransformerShape) else Perceptron(shape)
+    model.to(device)
+    return model
+
+
+def batch_of(rank: int, model: Model, device: Any) -> Batch:
+    """Any rank can make any other's."""
+    inputs, targets = model.draw_batch(torch.Generator().manual_seed(1 + rank))
+    return inputs.to(device), targets.to(device)

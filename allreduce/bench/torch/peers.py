@@ -1,0 +1,46 @@
+"""PyTorch's own backends, as groups beside ours in the same job."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from allreduce.bench.peers import Peer
+from allreduce.bench.timers import Timer
+from allreduce.bench.torch.team import TorchTeam
+from allreduce.bench.trial import Trial
+from allreduce.errors import SetupError
+from allreduce.paths.nccl_link import nccl_version
+
+
+class Backend(NamedTuple):
+    description: str
+    group: Any
+
+
+def open_backend(name: str, team: TorchTeam) -> Backend:
+    """Collective. Raises SetupError if the backend cannot run."""
+    description = f"the {name} backend of PyTorch {torch.__version__}"
+    if name == "nccl":
+        if problem := _nccl_problem(team):
+            raise SetupError(f"--vs nccl cannot run: {problem}")
+        description += f" (NCCL {nccl_version()})"  # PyTorch tells only which it was built with.
+    return Backend(description, dist.new_group(backend=name))
+
+
+def open_backend_as_peer(name: str, team: TorchTeam) -> Peer:
+    """Collective. In a sweep it makes our call, on our tensors."""
+    description, group = open_backend(name, team)
+
+    def timer(trial: Trial) -> Timer:
+        return trial.timer(team.bind_group(group, trial.data.lists[0][0], trial.op))
+
+    return Peer(description, timer)
+
+
+def _nccl_problem(team: TorchTeam) -> str | None:
+    if not dist.is_nccl_available():
+        return "this PyTorch was built without NCCL"
+    if team.topology.ranks_without_gpu:
+        return "PyTorch finds no GPU"
+    return team.topology.nccl_problem

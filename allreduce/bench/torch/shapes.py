@@ -1,0 +1,31 @@
+"""The models that `--ddp` trains, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TransformerShape:
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    length: int  # The tokens of a sequence.
+    batch: int  # The sequences of a rank.
+
+
+@dataclass(frozen=True)
+class PerceptronShape:
+    layers: int
+    width: int
+    batch: int
+
+
+Shape = TransformerShape | PerceptronShape
+
+MODELS: dict[str, Shape] = {
+    "gpt2": TransformerShape(
+        layers=12, width=768, heads=12, vocabulary=50_257, length=1024, batch=4
+    ),
+    "wide": PerceptronShape(layers=6, width=4096, batch=32),
+    "tiny": TransformerShape(layers=2, width=64, heads=2, vocabulary=256, length=16, batch=4),
+}
