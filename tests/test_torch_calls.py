@@ -357,6 +357,7 @@ def bad_calls(place):
         ("overlap in memory", dist.all_reduce, ones(1).expand(3)),
         ("each of 2 ranks, but has 3", dist.all_gather, list(ones(3, 2)), ones(2)),
         ("each of 2 ranks, but has 1", dist.reduce_scatter, ones(2), [ones(2)]),
+        ("3 inputs and 2 outputs", dist.all_to_all, list(ones(2, 2)), list(ones(3, 2))),
         ("has 3 elements, but .* has 2", dist.all_gather, list(ones(2, 3)), ones(2)),
         ("2 x 2 elements.* has 5", dist.all_gather_into_tensor, ones(5), ones(2)),
         ("2 x 2 elements.* has 5", dist.reduce_scatter_tensor, ones(2), ones(5)),

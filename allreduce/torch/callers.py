@@ -1,6 +1,7 @@
 """What a backend in Python can learn only from the frames of PyTorch that call it."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 _MOST_DEPTH = 8
@@ -11,9 +12,12 @@ def bound_device() -> Any:
     return _variables_of("_new_process_group_helper").get("device_id")
 
 
-def batch_length() -> int:
-    """For a send or a receive: how many `batch_isend_irecv` is making together, or else 0."""
-    return len(_variables_of("batch_isend_irecv").get("p2p_op_list", ()))
+def unsent_batch() -> Sequence[Any] | None:
+    """For a send or a receive of `batch_isend_irecv`: its whole list, until one returns a work."""
+    variables = _variables_of("batch_isend_irecv")
+    if not variables:
+        return None
+    return [] if variables["reqs"] else list(variables["p2p_op_list"])
 
 
 def is_counting_joiners() -> bool:

@@ -12,6 +12,7 @@ from allreduce.group.waiting import Errand
 from allreduce.pipeline import parts_of
 from allreduce.torch import callers
 from allreduce.torch.runner import Runner
+from allreduce.torch.tensors import as_bits, fill, joined, plain
 from allreduce.torch.work import ENDED, GlooWork
 
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
@@ -51,15 +52,31 @@ class Handover:
         self._runner.hand_over(name)
         return self._call(method, tensor, arguments)
 
+    def alltoall(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
+        """Gloo takes no lists in PyTorch 2.11, so for it they become one tensor, and this blocks."""
+        first = tensors[0]
+        if first.is_cuda and self.nccl:
+            return self.collective("alltoall", "alltoall", first, outputs, tensors, *opts)
+        taken, given = ([each.numel() for each in side] for side in (outputs, tensors))
+        received, sent = first.new_empty(sum(taken)), joined(tensors)
+        work = self.collective("alltoall", "alltoall_base", first, received, sent, taken, given)
+        work.wait()
+        fill(outputs, received)
+        return work
+
     def point_to_point(self, method: str, tensors: Sequence[Any], *arguments: Any) -> Any:
-        """Of a batch on the GPU, only the last call returns a work, which stands for all."""
-        tensor, arguments = tensors[0], (tensors, *arguments)
+        """On the GPU the first call of a batch makes them all, and the others return no work."""
         self._monitor.check()
-        if not (tensor.is_cuda and self.nccl and (length := callers.batch_length())):
-            return self._call(method, tensor, arguments)
-        self._batch = self._batch or []
-        self._call(method, tensor, arguments)
-        return self.end_batch() if len(self._batch) == length else None
+        batch = callers.unsent_batch() if tensors[0].is_cuda and self.nccl else None
+        if batch is None:
+            return self._call(method, tensors[0], (list(map(plain, tensors)), *arguments))
+        if not batch:
+            return None
+        self.begin_batch()
+        for each in batch:
+            method, tensor = "send" if each.op is dist.isend else "recv", as_bits(each.tensor)
+            self._call(method, tensor, ([tensor], each.group_peer, each.tag))
+        return self.end_batch()
 
     def begin_batch(self) -> None:
         self._batch = []

@@ -12,7 +12,7 @@ from allreduce.paths.select import OPS
 from allreduce.torch import callers
 from allreduce.torch.handover import Handover
 from allreduce.torch.runner import Call, Runner, Unpack
-from allreduce.torch.tensors import as_bits, our_op, plain
+from allreduce.torch.tensors import as_bits, fill, joined, our_op, plain
 from allreduce.torch.work import ENDED
 
 NAME = "allreduce"
@@ -87,14 +87,9 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             return self._handover.collective(
                 "allgather", "allgather", tensor, [outputs], [tensor], opts
             )
-        rows = tensor.new_empty(self.size(), tensor.numel())
-
-        def unpack() -> None:
-            with torch.inference_mode():  # Whichever thread and mode this runs in.
-                for output, row in zip(outputs, rows, strict=True):
-                    output.copy_(row.view(output.shape))
-
-        return self._run([(_ALLGATHER, (as_bits(tensor), as_bits(rows)))], outputs, opts, unpack)
+        whole = tensor.new_empty(self.size() * tensor.numel())
+        calls = [(_ALLGATHER, (as_bits(tensor), as_bits(whole)))]
+        return self._run(calls, outputs, opts, lambda: fill(outputs, whole))
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -115,8 +110,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         if any(tensor.numel() != output.numel() for tensor in tensors):
             name = "reduce_scatter"
             return self._handover.collective(name, name, output, [output], [tensors], opts)
-        whole = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-        return self.reduce_scatter_single(output, whole, opts)
+        return self.reduce_scatter_single(output, joined(tensors), opts)
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -156,8 +150,12 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._handover.collective("scatter", "scatter", output, outputs, input_lists, *opts)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, *opts: Any) -> Any:
-        first = self._some(tensors)[0]
-        return self._handover.collective("alltoall", "alltoall", first, outputs, tensors, *opts)
+        if not len(outputs) == len(tensors) == self.size():
+            self.runner.refuse(
+                f"both lists must have a tensor for each of {self.size()} ranks, "
+                f"but there are {len(tensors)} inputs and {len(outputs)} outputs"
+            )
+        return self._handover.alltoall(outputs, tensors, *opts)
 
     def all_to_all_single(self, output: Any, tensor: Any, *splits_and_opts: Any) -> Any:
         arguments = (plain(output), plain(tensor), *splits_and_opts)
@@ -166,13 +164,13 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
-        return self._handover.point_to_point("send", list(map(plain, tensors)), peer, tag)
+        return self._handover.point_to_point("send", tensors, peer, tag)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Any:
-        return self._handover.point_to_point("recv", list(map(plain, tensors)), peer, tag)
+        return self._handover.point_to_point("recv", tensors, peer, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        return self._handover.point_to_point("recv_anysource", list(map(plain, tensors)), tag)
+        return self._handover.point_to_point("recv_anysource", tensors, tag)
 
     def shutdown(self) -> None:
         try:

@@ -1,5 +1,6 @@
 """Which tensors and reductions a pipeline takes, and in which guise."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,3 +39,15 @@ def as_bits(tensor: Any) -> Any:
     if tensor.is_complex():
         return torch.view_as_real(tensor)
     return tensor.view(_OF_SIZE[tensor.element_size()])
+
+
+def joined(tensors: Sequence[Any]) -> Any:
+    return torch.cat([plain(tensor).detach().reshape(-1) for tensor in tensors])
+
+
+def fill(outputs: Sequence[Any], whole: Any) -> None:
+    """Undo `joined`."""
+    parts = whole.split([output.numel() for output in outputs])
+    with torch.inference_mode():  # It can write any tensor, whichever thread this runs on.
+        for output, part in zip(outputs, parts, strict=True):
+            output.copy_(part.view(output.shape))
