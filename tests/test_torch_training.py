@@ -260,6 +260,7 @@ def overlap(place):
     """Rank 1 begins its backward pass only when that of rank 0 has reached the first layer."""
     model = DDP(Network(place), **SMALL_BUCKETS)
     train(model, place, own_batch, steps=3)
+    model.module.layers[0].weight.sum().item()  # Loading this kernel would wait for the GPU.
     dist.barrier()
     pipe, seen = allreduce.torch.pipeline(), []
     before = pipe.stats().calls

@@ -53,7 +53,7 @@ class Handover:
         return self._call(method, tensor, arguments)
 
     def alltoall(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
-        """Gloo takes no lists in PyTorch 2.11, so for it they become one tensor, and this blocks."""
+        """Gloo takes no lists in PyTorch 2.11. For it they become one tensor, and this blocks."""
         first = tensors[0]
         if first.is_cuda and self.nccl:
             return self.collective("alltoall", "alltoall", first, outputs, tensors, *opts)
