@@ -50,8 +50,8 @@ enum class Topic : u8 { verdict, departure, refusal };
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
-// The parts of a call that the copy engines carry, for its `meet` kernels.
-enum class Phase : u8 { opening, transfer, closing };
+// What `meet` is for: a part of a call that the copy engines carry, or the gate before a kernel.
+enum class Phase : u8 { opening, transfer, closing, gate };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
 enum class Mark : u8 { enter, vote, count_votes, leave };
@@ -216,6 +216,7 @@ struct Launch {
   u8* config;  // A CUlaunchConfig.
   u8* function;
   Call* call;
+  u8* gate;  // The Launch that comes first, if there is one.
 };
 
 // The order of a pipeline's GPU calls.

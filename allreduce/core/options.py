@@ -34,6 +34,7 @@ class Options:
     # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
     cpu_transport: str
+    has_gates: bool = False  # See `gate` in `kernels.h`. All ranks must be alike in this.
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):

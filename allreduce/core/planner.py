@@ -22,6 +22,7 @@ from allreduce.paths.select import Choice, Request, choose_path, nccl_arithmetic
 from allreduce.paths.solo import CopyPlan
 from allreduce.paths.steps import Plan
 from allreduce.paths.task import Task
+from allreduce.paths.tiling import Gating
 from allreduce.paths.tuning import Tuning
 
 logger = logging.getLogger("allreduce")
@@ -151,6 +152,11 @@ class Planner:
     def _choose(self, request: Request) -> Choice:
         return choose_path(request, self._rank.topology, self._rank.tuning)
 
+    def _gating(self, task: Task) -> Gating:
+        if not (task.on_gpu and self._rank.options.has_gates):
+            return "never"
+        return "on a shared GPU" if self._rank.topology.ranks_per_gpu > 1 else "on own GPUs"
+
     def _plan(self, task: Task, request: Request, choice: Choice) -> Plan | None:
         rank = self._rank
         device = rank.gpu if task.on_gpu and rank.gpu else rank.cpu
@@ -162,7 +168,7 @@ class Planner:
         if choice.transport:
             workspace = rank.transports.workspaces[choice.transport]
             heap = rank.transports.heaps.get(choice.transport)
-            return KernelPlan(task, choice.path, workspace, heap)
+            return KernelPlan(task, choice.path, workspace, heap, self._gating(task))
         if choice.path == "nccl":
             return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
         return MpiPlan(task, rank.group, device, rank.mpi_buffers, rank.finish_stream)

@@ -22,11 +22,18 @@ class GpuLaunch:
         self._config, self._call, self._stream = config, call, 0
         self._launch = layout.Launch(config.getPtr(), int(function), ctypes.addressof(call))
         self._address = ctypes.addressof(self._launch)
+        self._gate: GpuLaunch | None = None
+
+    def follow(self, gate: "GpuLaunch") -> None:
+        """From now on, launch another kernel just before this one."""
+        self._gate, self._launch.gate = gate, gate.on(self._stream)
 
     def on(self, stream: int) -> int:
         """Choose the stream, and return the address of the `Launch` for native code."""
         if stream != self._stream:
             self._config.hStream = self._stream = stream
+            if self._gate:
+                self._gate.on(stream)
         return self._address
 
     def __call__(self, stream: int) -> None:

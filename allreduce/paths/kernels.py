@@ -2,20 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
 from allreduce.devices import layout
+from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.group.ledger import Turn
 from allreduce.paths.steps import Steps, WaitingKernel
 from allreduce.paths.task import Task
-from allreduce.paths.tiling import choose_tiling
+from allreduce.paths.tiling import Gating, choose_tiling, needs_gate
 from allreduce.transport.heap import SymmetricHeap
 from allreduce.transport.workspace import Workspace
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import GpuLaunch
 
 
 class KernelPlan:
     def __init__(
-        self, task: Task, path: str, workspace: Workspace, heap: SymmetricHeap | None
+        self,
+        task: Task,
+        path: str,
+        workspace: Workspace,
+        heap: SymmetricHeap | None,
+        gating: Gating = "never",
     ) -> None:
         device, geometry = workspace.device, workspace.geometry
         tiling = choose_tiling(task, path, device, geometry)
@@ -42,6 +52,12 @@ class KernelPlan:
             pinned=geometry.is_pinned,
         )
         self.launch = device.prepare(spec, tiling.grid, call)
+        if needs_gate(tiling, gating):
+            call.token = layout.Phase.gate
+            gate = KernelSpec("meet", ranks=geometry.ranks, pinned=geometry.is_pinned)
+            cast("GpuLaunch", self.launch).follow(
+                cast("GpuLaunch", device.prepare(gate, Grid(1, 1), call))
+            )
         self._context = device.context
         # Points the next launch at the arrays at some addresses.
         self.aim: Callable[[Sequence[int]], None] = parameter.aim

@@ -6,6 +6,7 @@ a two-shot or ring allreduce, and one slice otherwise.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from allreduce.devices.base import Device, Grid
 from allreduce.devices.compiler import STAMPED_KERNELS
@@ -13,6 +14,10 @@ from allreduce.paths.task import Task, divide_up, round_up
 from allreduce.transport.geometry import Geometry
 
 _FEWEST_UNITS_A_TEAM = 128
+_MOST_UNGATED_BLOCKS = 8
+
+# Which GPU kernels follow a gate, for ranks that compute while their calls wait.
+Gating = Literal["never", "on own GPUs", "on a shared GPU"]
 
 
 @dataclass(frozen=True)
@@ -51,3 +56,10 @@ def choose_tiling(task: Task, path: str, device: Device, geometry: Geometry) -> 
     units_per_team = divide_up(units, grid.teams)
     rounds = divide_up(units_per_team, slot_units // group * group)
     return Tiling(kernel, grid, rounds, round_up(divide_up(units_per_team, rounds), group))
+
+
+def needs_gate(tiling: Tiling, gating: Gating) -> bool:
+    """A gate takes microseconds, which a small call pays only where it could starve its peers."""
+    if gating == "never" or tiling.grid.blocks <= _MOST_UNGATED_BLOCKS:
+        return False
+    return gating == "on a shared GPU" or tiling.kernel not in STAMPED_KERNELS

@@ -115,7 +115,8 @@ class Handover:
     def _call(self, method: str, tensor: Any, arguments: Sequence[Any]) -> Any:
         if not (tensor.is_cuda and self.nccl):
             can_be_polled = method not in _ENDED_BY_WAIT
-            work = GlooWork(getattr(self.gloo, method)(*arguments), self._monitor, can_be_polled)
+            start = functools.partial(getattr(self.gloo, method), *arguments)
+            work = GlooWork(start, self._monitor, can_be_polled)
             if self.is_batching and method not in _POINT_TO_POINT:
                 work.wait()
             return work

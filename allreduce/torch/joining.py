@@ -30,6 +30,7 @@ def open_pipeline(members: Members, given: Mapping[str, Any]) -> tuple[Pipeline,
     if unknown := [name for name in given if name not in _OPTIONS]:
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     options = make_options(**{**given, "device": _device_index(given.get("device"))})
+    options = dataclasses.replace(options, has_gates=True)
     rank, size = members.rank, len(members.global_ranks)
     store = fresh_part_of(dist.PrefixStore("allreduce", members.store), rank, size, options.timeout)
     comm = _communicator_of(members.global_ranks) if came_through_mpi(members.store) else None

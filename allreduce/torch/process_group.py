@@ -208,7 +208,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.runner.run(calls, outputs, is_async, unpack)
 
     def _only(self, tensors: Any) -> Any:
-        if isinstance(tensors, torch.Tensor):
+        if not isinstance(tensors, (list, tuple)):
             return plain(tensors)
         if len(tensors) != 1:
             self.runner.refuse(f"a rank passes one tensor to this call, not {len(tensors)}")

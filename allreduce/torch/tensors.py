@@ -7,21 +7,22 @@ import torch
 import torch.distributed as dist
 
 from allreduce.arrays import FLOATS, ITEMSIZES
+from allreduce.paths.select import OPS
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZES}
 _OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
-_OPS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
+# By hash, which is an op's number: comparing two of them takes longer than a small call's launch.
+_REDUCTIONS = {
+    (hash(dist.ReduceOp(getattr(dist.ReduceOp, op.upper()))), dtype): op
+    for op in OPS
+    for dtype, name in _DTYPES.items()
+    if op != "avg" or name in FLOATS
 }
 
 
 def our_op(reduce_op: Any, tensor: Any) -> str | None:
     """Return our name of a reduction, or None if we do not have it for this dtype."""
-    op, dtype = _OPS.get(reduce_op.op), _DTYPES.get(tensor.dtype)
-    return op if dtype and (op != "avg" or dtype in FLOATS) else None
+    return _REDUCTIONS.get((hash(reduce_op), tensor.dtype))
 
 
 def plain(tensor: Any) -> Any:

@@ -132,9 +132,9 @@ class CpuWork(Work):
 class GlooWork(Work):
     """Gloo's own work, but for a fault of the group, which ends the wait and explains an error."""
 
-    def __init__(self, work: Any, monitor: Monitor, can_be_polled: bool) -> None:
+    def __init__(self, start: Callable[[], Any], monitor: Monitor, can_be_polled: bool) -> None:
         super().__init__(None, monitor)
-        self._work = work
+        self._work = self._explained(start)
         self._can_be_polled = can_be_polled
 
     def is_completed(self) -> bool:
@@ -145,12 +145,7 @@ class GlooWork(Work):
         if self._can_be_polled:
             self._require_end_within(timeout)
             self._monitor.wait(self._work.is_completed)
-        try:
-            return bool(self._work.wait(timeout or timedelta(0)))
-        except RuntimeError:
-            self._monitor.look_for_deaths()
-            self._monitor.check()
-            raise
+        return bool(self._explained(lambda: self._work.wait(timeout or timedelta(0))))
 
     def get_future(self) -> Any:
         return self._work.get_future()
@@ -162,3 +157,11 @@ class GlooWork(Work):
         return int(self._work._source_rank())
 
     _source_rank = source_rank
+
+    def _explained(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except RuntimeError:
+            self._monitor.look_for_deaths()
+            self._monitor.check()
+            raise

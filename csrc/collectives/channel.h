@@ -190,9 +190,10 @@ class Channel {
   }
 
   // Every thread of the team must get here, failed or not.
+  template <bool kCountsCall = true>
   INLINE void close() {
     if (!end()) return;
-    count_call(call, state()->tally);
+    if (kCountsCall) count_call(call, state()->tally);
     store_word(&state()->counter, step_ * kStep + (parity_ ? 0 : kOdd));
   }
 

@@ -21,10 +21,19 @@ INLINE void probe(const Call& call) {
   }
 }
 
+// One warp waits for late ranks in a large kernel's stead, so that the multiprocessors are left to
+// the caller's other work, and to that of the late ranks themselves if they share the GPU.
+INLINE void gate(const Call& call) {
+  Channel channel(call);
+  if (channel.open() && channel.agree()) channel.barrier();
+  channel.close</*kCountsCall=*/false>();
+}
+
 // Where ranks wait for each other while the copy engines move the data. The channel stays claimed
 // from the first of a call's meetings to the last, so that calls which overlap are caught.
 INLINE void meet(const Call& call) {
   const Phase phase = Phase(call.token);
+  if (phase == Phase::gate) return gate(call);
   Channel channel(call);
   if (phase == Phase::opening) {
     if (channel.open() && channel.agree()) channel.advance();

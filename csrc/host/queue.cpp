@@ -69,6 +69,8 @@ extern "C" int queue_leave(Queue* queue, Handle stream) {
 }
 
 extern "C" int launch_kernel(Launch* launch) {
+  if (const int error = launch->gate ? launch_kernel(reinterpret_cast<Launch*>(launch->gate)) : 0)
+    return error;
   return driver().launch(launch->config, launch->function, &launch->call, nullptr);
 }
 

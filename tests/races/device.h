@@ -32,8 +32,9 @@ class Device {
   }
 
   // Returns once every team has ended.
-  void run(const Variant& variant, const Call& call) {
+  void run(const Variant& variant, const Call& call, u32 teams) {
     variant_ = &variant;
+    teams_ = teams;
     call_ = &call;
     meet();
     meet();
@@ -48,7 +49,7 @@ class Device {
     Team team{index, 0, Random(seed), has_gpu_ordering ? &ordering.emplace() : nullptr};
     this_team = &team;
     for (meet(); call_; meet()) {
-      team.count = call_->header.signature.channels;
+      team.count = teams_;
       if (index < team.count) play(team);
       meet();
     }
@@ -65,6 +66,7 @@ class Device {
   std::vector<std::thread> threads_;
   const Variant* variant_ = nullptr;
   const Call* call_ = nullptr;
+  u32 teams_ = 0;
 };
 
 }  // namespace allreduce::races

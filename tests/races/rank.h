@@ -25,7 +25,8 @@ class Rank {
     describe(task, parameter);
     parameter.call.timeout_ns = timeout_ns;
     if (task.variant.kernel == Kernel::meet) return gather_by_copies(task, parameter.call);
-    device_.run(task.variant, parameter.call);
+    if (task.has_gate) pass_gate(parameter.call);
+    device_.run(task.variant, parameter.call, task.teams);
   }
 
   bool holds_result(const Task& task) const { return holds(Contents(task, index).after()); }
@@ -62,11 +63,18 @@ class Rank {
     }
   }
 
+  void pass_gate(Call& call) {
+    const auto is_meet = [](const Variant& each) { return each.kernel == Kernel::meet; };
+    const Variant& meet = *std::find_if(kVariants, kVariants + kVariantCount, is_meet);
+    call.token = u64(Phase::gate);
+    if (meet.run) device_.run(meet, call, 1);
+  }
+
   // An allgather as the copy engines make it, with the host in their place.
   void gather_by_copies(const Task& task, Call& call) {
     const auto meet = [&](Phase phase) {
       call.token = u64(phase);
-      device_.run(task.variant, call);
+      device_.run(task.variant, call, task.teams);
       return fault() == Fault::none;
     };
     const Contents contents(task, index);

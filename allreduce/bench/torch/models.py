@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from allreduce.bench.torch.shapes import PerceptronShape, Shape, TransformerShape
+from allreduce.bench.torch.shapes import PerceptronShape, RecommenderShape, Shape, TransformerShape
 
 Batch = tuple[Any, Any]  # Inputs and targets.
 
@@ -64,7 +64,7 @@ class _Block(nn.Module):  # type: ignore[misc]
 
 
 class Perceptron(nn.Module):  # type: ignore[misc]
-    """Many weights and little arithmetic, so that communication decides its time."""
+    """Many weights and little arithmetic."""
 
     autocasts = False
 
@@ -86,14 +86,45 @@ class Perceptron(nn.Module):  # type: ignore[misc]
         return torch.optim.SGD(self.parameters(), _LEARNING_RATE)
 
 
-Model = Transformer | Perceptron
+class Recommender(nn.Module):  # type: ignore[misc]
+    """Tables of embeddings. A step reads few of their rows, but sends the gradients of all."""
+
+    autocasts = False
+
+    def __init__(self, shape: RecommenderShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.tables = nn.ModuleList(
+            nn.Embedding(shape.rows, shape.width) for _ in range(shape.tables)
+        )
+        self.head = nn.Linear(shape.tables * shape.width, 1)
+
+    def forward(self, inputs: Any, targets: Any) -> Any:
+        found = [table(rows) for table, rows in zip(self.tables, inputs, strict=True)]
+        return functional.mse_loss(self.head(torch.cat(found, 1)), targets)
+
+    def draw_batch(self, generator: Any) -> Batch:
+        shape = self.shape
+        inputs = torch.randint(shape.rows, (shape.tables, shape.batch), generator=generator)
+        return inputs, torch.randn(shape.batch, 1, generator=generator)
+
+    def make_optimizer(self) -> Any:
+        return torch.optim.SGD(self.parameters(), _LEARNING_RATE)
+
+
+Model = Transformer | Perceptron | Recommender
+_MODELS: dict[type, type[Model]] = {
+    TransformerShape: Transformer,
+    PerceptronShape: Perceptron,
+    RecommenderShape: Recommender,
+}
 
 
 def build_model(shape: Shape, device: Any) -> Model:
     """Every rank gets the same weights."""
     torch.manual_seed(0)
     # On the CPU, since GPUs of different models draw different numbers.
-    model = Transformer(shape) if isinstance(shape, TransformerShape) else Perceptron(shape)
+    model = _MODELS[type(shape)](shape)  # type: ignore[arg-type]
     model.to(device)
     return model
 

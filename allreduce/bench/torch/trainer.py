@@ -22,7 +22,9 @@ class Trainer:
         self._autocasts = team.on_gpu and model.autocasts
         self._forward: Any = self.model
         if group is not None:
-            self._forward = DistributedDataParallel(self.model, process_group=group)
+            self._forward = DistributedDataParallel(
+                self.model, process_group=group, gradient_as_bucket_view=True
+            )
         if wire:
             self._forward.register_comm_hook({"group": group, "wire": wire}, ddp_hook)
         team.synchronize()
