@@ -6,6 +6,7 @@ import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 DTYPES = (*FLOATS, "int32", "int64", "uint8")
+_STOCK = 1 << 16
 
 
 def ops_for(dtype):
@@ -25,12 +26,19 @@ def random_inputs(seed, ranks, shape, dtype):
     generator = np.random.default_rng(seed)
     full = (ranks, *np.atleast_1d(shape).astype(int))
     if dtype in FLOATS:
-        values = generator.standard_normal(full) * 2.0 ** generator.integers(-6, 6, full)
+        values = _stock_of_floats(dtype).take(generator.integers(_STOCK, size=full, dtype="u2"))
     else:
         limits = np.iinfo(dtype)
         values = generator.integers(limits.min, limits.max, full, dtype, endpoint=True)
-    values = values.astype(numpy_dtype(dtype))
     return [values[rank, ...] for rank in range(ranks)]
+
+
+@functools.cache
+def _stock_of_floats(dtype):
+    """Picking from these is ten times as fast as making each afresh, which outlasted the calls."""
+    generator = np.random.default_rng(0)
+    values = generator.standard_normal(_STOCK) * 2.0 ** generator.integers(-6, 6, _STOCK)
+    return values.astype(numpy_dtype(dtype))
 
 
 def reduce_in_order(inputs, op):
