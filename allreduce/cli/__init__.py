@@ -3,13 +3,13 @@
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 
-from allreduce.cli import bench, compare, doctor, run, tune
 from allreduce.cli.flags import Parser, UsageError
 from allreduce.errors import AllreduceError
 
-_COMMANDS = {"run": run, "bench": bench, "compare": compare, "doctor": doctor, "tune": tune}
+# Imported only when needed: `run` and the ranks of `allreduce.testing` use none of the others.
+_COMMANDS = ("run", "bench", "compare", "doctor", "tune")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="allreduce", description="Run, measure and check allreduce jobs.")
     parser.add_argument("--version", action="version", version=metadata.version("allreduce"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in _COMMANDS.items():
+    for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
+        command = import_module(f"allreduce.cli.{name}")
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_flags(subparser)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +16,8 @@ def installed(folder: str) -> Path:
     if beside.is_dir():
         return beside
     # The package was imported from a checkout, so the built files are with the installed copy.
+    from importlib import metadata  # Only now, since it would slow every rank's start.
+
     for distribution in metadata.distributions(name="allreduce"):
         path = Path(str(distribution.locate_file(f"allreduce/{folder}")))
         if path.is_dir():

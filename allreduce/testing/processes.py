@@ -80,7 +80,7 @@ class Processes:
         entries = [environment.get("PYTHONPATH"), *shipping.search_path()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
         script = Path(__file__).with_name("keeper.py")
-        keeper = [sys.executable, "-I", script, files.socket, files.lock, files.output]
+        keeper = [sys.executable, "-IS", script, files.socket, files.lock, files.output]
         worker = [sys.executable, "-Pu", "-m", "allreduce.testing.worker", files.path]
         command = [*launcher.command(size), *keeper, notices.EXITED, *worker]
         with files.output.open("ab") as output:
