@@ -154,11 +154,16 @@ class Case:
         after = download(self._whole)
         result = self._pick(after).copy()
         self._pick(after)[...] = self._pick(self._before)
-        assert after.tobytes() == self._before.tobytes(), "elements outside the array changed"
+        assert self._is_as_before(after), "elements outside the array changed"
         return result
 
     def assert_untouched(self):
-        assert download(self._whole).tobytes() == self._before.tobytes()
+        assert self._is_as_before(download(self._whole))
+
+    def _is_as_before(self, whole):
+        """Bit for bit. Copying large arrays into `bytes` would take longer than the call did."""
+        unsigned = f"u{whole.itemsize}"
+        return np.array_equal(whole.view(unsigned), self._before.view(unsigned))
 
 
 def catch(kind, function, *arguments, **keywords):
