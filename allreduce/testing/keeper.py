@@ -36,6 +36,8 @@ def main() -> None:
         fcntl.flock(lock, fcntl.LOCK_SH)  # Granted once the caller ends the job, or dies.
         rank.kill()
         reporter.join()
+        for name in lock.read().splitlines():  # MPI's files, which a killed rank leaves.
+            Path(os.fsdecode(name)).unlink(missing_ok=True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(os.getpid(), signal.SIGTERM)
     sys.exit(rank.returncode != 0)

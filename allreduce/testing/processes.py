@@ -51,6 +51,9 @@ class Processes:
             self._guard = self._launch(size, environment)
             stack.callback(self._stop)
             self._greet(stack, listener, size)
+        # For the keepers to remove, should this process be killed before the guard has seen them.
+        self._lock.write(b"\n".join(map(bytes, self._mpi_files)))
+        self._lock.flush()
 
     def is_alive(self, rank: int) -> bool:
         birth = birth_of(self.pids[rank])
