@@ -51,6 +51,9 @@ class Processes:
             self._guard = self._launch(size, environment)
             stack.callback(self._stop)
             self._greet(stack, listener, size)
+        # For the keepers to remove, should this process be killed before the guard has seen them.
+        self._lock.write(b"\n".join(map(bytes, self._mpi_files)))
+        self._lock.flush()
 
     def is_alive(self, rank: int) -> bool:
         birth = birth_of(self.pids[rank])
@@ -80,7 +83,7 @@ class Processes:
         entries = [environment.get("PYTHONPATH"), *shipping.search_path()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
         script = Path(__file__).with_name("keeper.py")
-        keeper = [sys.executable, "-I", script, files.socket, files.lock, files.output]
+        keeper = [sys.executable, "-IS", script, files.socket, files.lock, files.output]
         worker = [sys.executable, "-Pu", "-m", "allreduce.testing.worker", files.path]
         command = [*launcher.command(size), *keeper, notices.EXITED, *worker]
         with files.output.open("ab") as output:
