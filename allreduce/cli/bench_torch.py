@@ -67,7 +67,7 @@ def train(flags: argparse.Namespace, team: Team, prints: bool) -> Report:
 
     team = _on_device(flags, team)
     training = Training(flags.ddp, flags.iters or _USUAL_STEPS, flags.warmup_iters, flags.wire)
-    backend = open_backend(flags.vs, team) if flags.vs else None
+    backend = open_backend(flags.vs, team, beside_compute=True) if flags.vs else None
     description = backend.description if backend else None
     report = Report(team.size, describe_hardware(team), training.describe(team), description, [])
     show(report.heading(flags.vs))

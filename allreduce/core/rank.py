@@ -245,7 +245,7 @@ class Rank:
         topology = dataclasses.replace(topology, nccl_problem=next(filter(None, problems), None))
         own_blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks)
         blocks = min(group.gather(own_blocks))
-        self._nccl = NcclLink(group, self.monitor, gpu, address, blocks if sharers > 1 else None)
+        self._nccl = NcclLink(group, self.monitor, gpu, address, sharers, blocks)
         self.watchdog.wards.append(self._nccl)
         asked = self.options.transport
         self.topology = self.transports.open_for_gpu(topology, gpu, asked, blocks, address)

@@ -21,6 +21,7 @@ from allreduce.group.diagnosis import name_call
 from allreduce.group.monitor import Monitor
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.paths.nccl_marks import Marks
+from allreduce.transport.geometry import resident_blocks
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -66,11 +67,11 @@ def nccl_op(op: str) -> int:
 
 class NcclLink:
     def __init__(
-        self, group: Group, monitor: Monitor, gpu: "Gpu", control: int, shared_blocks: int | None
+        self, group: Group, monitor: Monitor, gpu: "Gpu", control: int, sharers: int, blocks: int
     ) -> None:
         """`control` is the control block's address on the GPU.
 
-        `shared_blocks` is how many blocks a rank may use, given if ranks share a GPU.
+        `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
         """
         self.gpu = gpu
         self.rank = group.rank
@@ -81,7 +82,8 @@ class NcclLink:
         self._group = group
         self._monitor = monitor
         self._control = control
-        self._shared_blocks = shared_blocks
+        self._sharers = sharers
+        self._blocks = blocks
         self._running = (0, 0.0)  # The GPU's mark of a call, and when the watchdog first saw it.
         self._lent_since: float | None = None
         self._opening: Errand | None = None
@@ -94,11 +96,14 @@ class NcclLink:
         """Whether its first call, which is on no stream that we watch, may still be running."""
         return self.comm is not None and self._opening is not None and not self._opening.is_done()
 
-    def allow_shared_gpus(self) -> None:
+    def allow_shared_gpus(self, beside_compute: bool = False) -> None:
         """NCCL reads these once, when any library of the process first connects."""
-        if self._shared_blocks:
+        if self._sharers > 1:
+            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
+            room = self.gpu.multiprocessors // (2 if beside_compute else 1)
+            blocks = resident_blocks(room, self._sharers, self._blocks)
             os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-            os.environ.setdefault("NCCL_MAX_CTAS", str(self._shared_blocks))
+            os.environ.setdefault("NCCL_MAX_CTAS", str(blocks))
 
     def connect(self) -> None:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""

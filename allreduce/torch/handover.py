@@ -34,7 +34,6 @@ class Handover:
         self.gloo = connect_gloo(group, dist.PrefixStore("gloo", store))
         self.nccl: Any = None
         if not parts.topology.ranks_without_gpu and dist.is_nccl_available():
-            parts.nccl_link.allow_shared_gpus()
             options = nccl_options or dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=group.timeout)
             options.group_name, options.global_ranks_in_group = name, list(global_ranks)
@@ -120,6 +119,7 @@ class Handover:
             if self.is_batching and method not in _POINT_TO_POINT:
                 work.wait()
             return work
+        parts_of(self._runner.pipe).nccl_link.allow_shared_gpus(beside_compute=True)
         call = functools.partial(getattr(self.nccl, method), *arguments)
         if self._batch is None:
             return call() or ENDED

@@ -48,8 +48,11 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensor = self._only(tensors)
         if not (ours := our_op(opts.reduceOp, tensor)):
             return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
+        if not opts.asyncOp:
+            self.runner.allreduce(tensor, _ALLREDUCES[ours])
+            return ENDED
         work = self._run([(_ALLREDUCES[ours], (tensor,))], [tensor], opts)
-        if work is not ENDED and callers.is_counting_joiners():
+        if tensor.numel() == 1 and callers.is_counting_joiners():
             # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
             self._joiners_count = work
         return work

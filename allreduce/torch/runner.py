@@ -13,6 +13,7 @@ from allreduce.devices import discovery
 from allreduce.group import exiting
 from allreduce.pipeline import Pipeline, endpoint_of
 from allreduce.torch.futures import Herald
+from allreduce.torch.side_stream import SideStream
 from allreduce.torch.work import ENDED, CpuWork, GpuWork
 
 Call = tuple[Order, Sequence[Any]]
@@ -42,13 +43,22 @@ class Runner:
             if not is_async:
                 self._queue(calls, unpack)
                 return ENDED
-            if first.is_cuda and first.device.index == self.pipe.device:
+            if first.is_cuda and first.get_device() == self._end.device:
                 return self._queue_aside(calls, outputs, unpack)
             for order, tensors in calls:
                 last = self._end.call(self._end.start, order, tensors, None)
             return CpuWork(outputs, self._monitor, last, unpack, self._herald)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
+
+    def allreduce(self, tensor: Any, order: Order) -> None:
+        """Like a blocking `run`, with the fewest steps: a small call takes no longer than they."""
+        if self._herald.callbacks:
+            self._herald.let_callbacks_end()
+        try:
+            self._end.call(self._end.allreduce, tensor, order, None)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(self._wrong_gpu(tensor) or str(error)) from None
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> Any:
         """As with NCCL, the current stream's work comes before it."""
@@ -97,9 +107,8 @@ class Runner:
         self._herald.stop()
 
     @functools.cached_property
-    def _stream(self) -> Any:
-        # PyTorch's, which is never destroyed: its allocator may use it after the pipeline's end.
-        return torch.cuda.Stream(self.pipe.device, priority=-1)
+    def _side(self) -> SideStream:
+        return SideStream(int(self._end.device))
 
     def _queue(self, calls: Sequence[Call], unpack: Unpack) -> None:
         end = self._end
@@ -112,12 +121,10 @@ class Runner:
             unpack()
 
     def _queue_aside(self, calls: Sequence[Call], outputs: Any, unpack: Unpack) -> GpuWork:
-        stream = self._stream
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
-        with torch.cuda.stream(stream):
-            self._queue(calls, unpack)
+        self._side.fork()
+        self._side.run(self._queue, calls, unpack)
         used = [tensor for _, tensors in calls for tensor in tensors]
-        return GpuWork(outputs, self._monitor, stream, [*used, *outputs] if unpack else used)
+        return GpuWork(outputs, self._monitor, self._side, [*used, *outputs] if unpack else used)
 
     def _wrong_gpu(self, tensor: Any) -> str | None:
         device = self.pipe.device

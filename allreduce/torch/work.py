@@ -13,6 +13,7 @@ from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.group.monitor import Monitor
 from allreduce.group.waiting import becomes_true
 from allreduce.torch.futures import Herald
+from allreduce.torch.side_stream import SideStream
 
 
 class _Ended(dist.Work):  # type: ignore[misc]
@@ -58,18 +59,20 @@ class Work(dist.Work):  # type: ignore[misc]
 
 
 class GpuWork(Work):
-    """A call that has just been queued on `stream`, which is not the caller's."""
+    """A call that has just been queued on the side stream."""
 
-    def __init__(self, outputs: Any, monitor: Monitor, stream: Any, used: Sequence[Any]) -> None:
+    def __init__(
+        self, outputs: Any, monitor: Monitor, side: SideStream, used: Sequence[Any]
+    ) -> None:
         super().__init__(outputs, monitor)
-        self._stream = stream
-        self._ended = stream.record_event()
+        self._side = side
         self._used = used
+        self._ended = side.stream.record_event()
 
     def __del__(self) -> None:
         # Nobody has waited, so the allocator must. It is spared that otherwise, and reuses sooner.
         for tensor in self._used:
-            tensor.record_stream(self._stream)
+            tensor.record_stream(self._side.stream)
 
     def is_completed(self) -> bool:
         has_ended: bool = self._ended.query()
@@ -79,7 +82,7 @@ class GpuWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Order the current stream after the call. Only with a timeout does the host wait."""
         self._require_end_within(timeout)
-        torch.cuda.current_stream(self._stream.device).wait_event(self._ended)
+        self._side.join(self._ended)
         self._used = ()
         self._monitor.check()
         return True
@@ -90,9 +93,8 @@ class GpuWork(Work):
     def get_future(self) -> Any:
         """It is complete at once, and orders the streams of those who use it."""
         self._monitor.check()
-        future = torch.futures.Future(devices=[self._stream.device])
-        with torch.cuda.stream(self._stream):
-            future.set_result(self._outputs)
+        future = torch.futures.Future(devices=[self._side.device])
+        self._side.run(future.set_result, self._outputs)
         return future
 
 

@@ -1,5 +1,6 @@
 """PyTorch's own backends, as groups beside ours in the same job."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -18,19 +19,21 @@ class Backend(NamedTuple):
     group: Any
 
 
-def open_backend(name: str, team: TorchTeam) -> Backend:
+def open_backend(name: str, team: TorchTeam, beside_compute: bool) -> Backend:
     """Collective. Raises SetupError if the backend cannot run."""
     description = f"the {name} backend of PyTorch {torch.__version__}"
     if name == "nccl":
         if problem := _nccl_problem(team):
             raise SetupError(f"--vs nccl cannot run: {problem}")
-        description += f" (NCCL {nccl_version()})"  # PyTorch tells only which it was built with.
+        team.first.nccl_link.allow_shared_gpus(beside_compute)
+        blocks = f", at most {cap} blocks" if (cap := os.getenv("NCCL_MAX_CTAS")) else ""
+        description += f" (NCCL {nccl_version()}{blocks})"
     return Backend(description, dist.new_group(backend=name))
 
 
 def open_backend_as_peer(name: str, team: TorchTeam) -> Peer:
     """Collective. In a sweep it makes our call, on our tensors."""
-    description, group = open_backend(name, team)
+    description, group = open_backend(name, team, beside_compute=False)
 
     def timer(trial: Trial) -> Timer:
         return trial.timer(team.bind_group(group, trial.data.lists[0][0], trial.op))

@@ -35,6 +35,6 @@ MODELS: dict[str, Shape] = {
         layers=12, width=768, heads=12, vocabulary=50_257, length=1024, batch=4
     ),
     "wide": PerceptronShape(layers=6, width=4096, batch=32),
-    "tables": RecommenderShape(tables=8, rows=1 << 17, width=128, batch=1024),
+    "tables": RecommenderShape(tables=4, rows=1 << 19, width=128, batch=1024),
     "tiny": TransformerShape(layers=2, width=64, heads=2, vocabulary=256, length=16, batch=4),
 }
