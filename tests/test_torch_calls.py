@@ -99,6 +99,64 @@ def test_our_collectives(job, device, calls, way, async_op):
     job(3).run(in_group, calls, device, async_op, way=way)
 
 
+def large_calls(place):
+    """On a GPU each follows a gate, which is no call of its own."""
+    rank, size, count = dist.get_rank(), dist.get_world_size(), 600_003
+    everyones = of_all([count])
+    own = everyones[rank].to(place)
+    for async_op in (False, True):
+        total, short, firsts = own.clone(), own[:30_000].clone(), own.clone()
+        whole, part = own.new_empty(size * count), own.new_empty(count // size)
+        works = [
+            dist.all_reduce(total, async_op=async_op),
+            dist.all_reduce(short, async_op=not async_op),
+            dist.broadcast(firsts, 0, async_op=async_op and rank == 1),
+            dist.all_gather_into_tensor(whole, own, async_op=async_op),
+            dist.reduce_scatter_tensor(part, own, async_op=async_op),
+        ]
+        for work in works:
+            finish(work)
+        assert_same([total, short], [sum(everyones), sum(everyones)[:30_000]])
+        assert_same([firsts, whole], [everyones[0], torch.cat(everyones)])
+        assert_same(part, sum(everyones).chunk(size)[rank])
+    assert calls_so_far() == 10
+
+
+@pytest.mark.parametrize(
+    ("device", "transport"),
+    [
+        ("cpu", "auto"),
+        *(pytest.param("gpu", name, marks=pytest.mark.gpu) for name in ("peer", "pinned")),
+    ],
+)
+def test_large_calls(job, device, transport):
+    job(3).run(in_group, large_calls, device, options={"transport": transport})
+
+
+def replays(place):
+    tensors = [torch.ones(count, device=place) for count in (8, 1 << 20)]
+
+    def calls():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, async_op=True).wait()
+            dist.all_reduce(tensor, async_op=True).get_future().wait()
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        calls()
+    for replay in range(3):
+        for tensor in tensors:
+            tensor.fill_(replay + dist.get_rank())
+        graph.replay()
+        assert all(tensor.eq(4 * (2 * replay + 1)).all() for tensor in tensors)
+
+
+@pytest.mark.gpu
+def test_calls_can_be_captured(job):
+    job(2).run(in_group, replays, "gpu")
+
+
 def between_nodes(device, way, async_op):
     for calls in (reductions, movements):
         with on_nodes("aab"), default_group(device, way) as place:

@@ -53,7 +53,9 @@ def disagree(place, how):
             dist.all_to_all_single(torch.ones(6), torch.ones(6))
         elif is_odd and how == "refused":
             catch(ValueError, dist.all_gather, [tensor], tensor)
-        if how == "future":
+        if how == "large":
+            dist.all_reduce(torch.ones(1 << 20, device=place) if is_odd else tensor)
+        elif how == "future":
             dist.all_reduce(tensor[is_odd:], async_op=True).get_future().wait()
         else:
             dist.all_reduce(tensor)
@@ -71,6 +73,7 @@ def disagree(place, how):
         ("handed over", "alltoall, by PyTorch's own backend"),
         ("refused", "must have a tensor for each of 3 ranks"),
         ("future", "float32[5]"),
+        ("large", "float32[1048576]"),
     ],
 )
 def test_other_disagreements(job, device, how, told):
