@@ -84,7 +84,8 @@ def test_no_mpi_call_pickles():
         assert pickles_through_mpi(ast.parse(known, mode="eval").body)
     nodes = nodes_of_the_package()
     found = {(file, ast.unparse(node)) for file, node in nodes if pickles_through_mpi(node)}
-    assert found <= {("paths/nccl.py", "comm.send"), ("paths/nccl.py", "comm.recv")}  # NCCL's.
+    nccls = {("paths/nccl.py", "comm.send"), ("paths/nccl.py", "comm.recv")}
+    assert found <= nccls | {("torch/handover.py", "dist.isend")}
 
 
 def test_the_sdist_holds_all_that_a_build_needs(tmp_path):

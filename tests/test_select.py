@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from allreduce import SetupError
 from allreduce.arrays import ArrayInfo
 from allreduce.devices import compiler
+from allreduce.devices.base import Grid
 from allreduce.group.topology import Member, Topology
 from allreduce.paths.mpi import BUFFER_BYTES
 from allreduce.paths.nccl_link import SCRATCH_BYTES
 from allreduce.paths.select import Request, choose_path, nccl_arithmetic
 from allreduce.paths.task import Task
-from allreduce.paths.tiling import choose_tiling
+from allreduce.paths.tiling import Tiling, choose_tiling, needs_gate
 from allreduce.paths.tuning import Band, Way
 from allreduce.transport.geometry import MOST_BLOCKS, gpu_geometry, pinned_geometry, resident_blocks
 
@@ -215,3 +216,17 @@ def test_a_tiling_covers_the_array_and_fits_the_gpu(
     assert tiling.grid.teams <= geometry.channels
     assert tiling.grid.blocks * ranks <= multiprocessors
     assert tiling.rounds < 1 << 32
+
+
+@pytest.mark.parametrize(
+    ("kernel", "blocks", "gated"),
+    [
+        ("oneshot_stamped", 8, []),
+        ("twoshot_stamped", 32, ["on a shared GPU"]),
+        ("twoshot_flagged", 32, ["on own GPUs", "on a shared GPU"]),
+    ],
+)
+def test_which_kernels_follow_a_gate(kernel, blocks, gated):
+    tiling = Tiling(kernel, Grid(blocks, 1), rounds=1, slice_units=32)
+    gatings = ("never", "on own GPUs", "on a shared GPU")
+    assert [gating for gating in gatings if needs_gate(tiling, gating)] == gated

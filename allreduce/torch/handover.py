@@ -51,7 +51,7 @@ class Handover:
         self._runner.hand_over(name)
         return self._call(method, tensor, arguments)
 
-    def alltoall(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
+    def exchange_lists(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
         """Gloo takes no lists in PyTorch 2.11. For it they become one tensor, and this blocks."""
         first = tensors[0]
         if first.is_cuda and self.nccl:

@@ -158,7 +158,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
                 f"both lists must have a tensor for each of {self.size()} ranks, "
                 f"but there are {len(tensors)} inputs and {len(outputs)} outputs"
             )
-        return self._handover.alltoall(outputs, tensors, *opts)
+        return self._handover.exchange_lists(outputs, tensors, *opts)
 
     def all_to_all_single(self, output: Any, tensor: Any, *splits_and_opts: Any) -> Any:
         arguments = (plain(output), plain(tensor), *splits_and_opts)
