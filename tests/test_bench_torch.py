@@ -72,6 +72,7 @@ def test_each_check_can_fail(tmp_path):
                 return work
 
             Runner.run = wrong
+            Runner.allreduce = lambda runner, x, order: wrong(runner, [(order, [x])], [x], False)
             return main(["bench", *arguments, "--device", "cpu"]), set(reductions)
 
         steps = sys.argv[1:]

@@ -142,7 +142,15 @@ def replays(place):
             dist.all_reduce(tensor, async_op=True).wait()
             dist.all_reduce(tensor, async_op=True).get_future().wait()
 
+    def kernels_in_a_call(tensor):
+        from cuda.bindings import driver
+
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+            dist.all_reduce(tensor)
+        return driver.cuGraphGetNodes(graph.raw_cuda_graph())[-1]
+
     calls()
+    assert list(map(kernels_in_a_call, tensors)) == [1, 2], "the large one follows a gate"
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         calls()
     for replay in range(3):
