@@ -77,6 +77,7 @@ def load(file: Path) -> Any:
 def save(state: dict[str, Any], file: Path) -> None:
     dist.barrier()  # It raises a fault of the GPU's queued calls, so no spoilt weights are saved.
     if dist.get_rank() == 0:
+        file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name(f"{file.name}.partial")
         torch.save(state, partial)
         partial.replace(file)

@@ -380,6 +380,7 @@ def test_async_calls_run_beside_the_caller_and_keep_their_tensors(job, device):
 
 def late_barrier(place):
     hold_up(place)
+    dist.all_reduce(torch.ones(1), async_op=True)
     work = dist.barrier(async_op=True)
     assert dist.get_rank() == 1 or not work.is_completed()
     let_go(place)
@@ -388,6 +389,47 @@ def late_barrier(place):
 
 def test_an_async_barrier(job):
     job(2).run(in_group, late_barrier, "cpu")
+
+
+def unawaited(place):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own, product = of_rank(rank).to(place), of_rank(rank).to(place)
+    outputs = [torch.zeros_like(own) for _ in range(size)]
+    if place.type == "cpu":
+        hold_up(place)
+    dist.all_gather(outputs, own, async_op=True)
+    dist.all_reduce(product, Op.PRODUCT, async_op=True)
+    let_go(place)
+    dist.barrier()
+    assert_same([*outputs, product], [*of_all(), torch.stack(of_all()).prod(0)])
+
+
+def test_a_barrier_ends_the_calls_that_nobody_waits_for(job, device):
+    job(2).run(in_group, unawaited, device)
+
+
+def mixed_backends(place):
+    """The ranks make their CPU calls and the others in opposite orders."""
+    rank, tensor = dist.get_rank(), of_rank(dist.get_rank())
+    sparse = torch.eye(2).to_sparse()
+    if rank == 0:
+        work = dist.all_reduce(sparse, async_op=True)
+    dist.barrier()
+    if rank == 1:
+        work = dist.all_reduce(sparse, async_op=True)
+    work.wait()
+    assert_same(sparse.to_dense(), 2 * torch.eye(2))
+    whole = torch.empty(12)
+    dist.all_gather_into_tensor(whole, tensor)
+    assert_same(whole, torch.cat(of_all()))
+    tensor = tensor.to(place)
+    dist.all_reduce(tensor)
+    assert_same(tensor, sum(of_all()))
+    assert calls_so_far() == (place.type == "cuda")
+
+
+def test_a_device_keeps_the_backend_that_is_named_for_it(job, device):
+    job(2).run(in_group, mixed_backends, device, backend="cuda:allreduce,cpu:gloo")
 
 
 def calls_in_callbacks(place):
@@ -402,6 +444,12 @@ def calls_in_callbacks(place):
         futures.append(work.get_future().then(reduce_again))
     for count, future in enumerate(futures, 1):
         assert future.wait().tolist() == [4] * 2 * count
+
+    time.sleep(0.05 * dist.get_rank())
+    first, second = (
+        dist.all_reduce(torch.ones(1, device=place), async_op=True).get_future() for _ in range(2)
+    )
+    assert first.then(lambda _: second.wait()[0] + 1).wait() == 3
 
 
 def test_callbacks_make_their_calls_in_one_order_on_all_ranks(job, device):

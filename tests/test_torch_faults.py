@@ -84,6 +84,7 @@ def unseen_fault(place):
     work = dist.all_reduce(torch.ones(1 + dist.get_rank(), device=place), async_op=True)
     catch(MismatchError, dist.destroy_process_group)
     assert isinstance(work.exception(), MismatchError)
+    assert not dist.is_initialized()
 
 
 def test_destroying_the_group_raises_a_fault_that_nothing_has(job, device):
@@ -106,10 +107,11 @@ def absent_ranks():
             error, _ = catch(SetupError, dist.new_group, timeout=timedelta(seconds=0.5))
             assert error.ranks == [2]
         world().Barrier()
-    with default_group("cpu"):
-        if world().rank != 2:
-            error, _ = catch(PeerLostError, dist.all_reduce, torch.ones(1))
-            assert "rank 2: destroyed its process group" in str(error)
+    for call, *arguments in [(dist.all_reduce, torch.ones(1)), (dist.new_group,)]:
+        with default_group("cpu"):
+            if world().rank != 2:
+                error, _ = catch(PeerLostError, call, *arguments)
+                assert "rank 2: destroyed its process group" in str(error)
     exiting._abort_status = status
 
 
@@ -123,6 +125,8 @@ def die_in_a_step(device):
         with on_nodes("abc"):
             between_nodes = dist.new_group(pg_options={"device": "cpu"})
         handing_over = dist.new_group(pg_options={"device": "cpu"})
+        last_two = dist.new_group([1, 2], pg_options={"device": "cpu"})
+        dist.new_group(pg_options={"device": "cpu"})  # Destroying it must not raise the death anew.
         model = DDP(Network(place), bucket_cap_mb=0.002)
         train_on(model, place)
         if dist.get_rank() == 2:
@@ -140,6 +144,10 @@ def die_in_a_step(device):
             catch(PeerLostError, dist.recv, torch.ones(1), 2, handing_over),
             catch(PeerLostError, dist.all_reduce, torch.ones(1), group=between_nodes),
         ]
+        if dist.get_rank() == 1:
+            error, _ = catch(PeerLostError, dist.barrier, last_two)
+            assert "rank 1: global rank 2, process" in str(error)
+        time.sleep(0.3)  # For the idle group's watchdog.
         return [(error.ranks, seconds < NOTICE_SECONDS) for error, seconds in faults]
 
 

@@ -101,3 +101,26 @@ def test_a_script_alone_is_a_world_of_one_and_an_unseen_fault_fails_it(tmp_path)
     assert (outcome.stdout, outcome.returncode) == ("1 [1.0, 1.0]\n", 1), outcome.stderr
     assert "rank 0 had a fault" in outcome.stderr
     assert "Traceback" not in outcome.stderr
+
+
+def test_a_forked_rank_that_ends_first_has_left_and_not_died(tmp_path):
+    require_torch("cpu")
+    text = """
+        import torch, torch.distributed as dist, allreduce.torch
+
+        def main(rank):
+            dist.init_process_group(
+                "allreduce", f"file://{__file__}.store", world_size=2, rank=rank,
+                pg_options={"device": "cpu"},
+            )
+            if rank == 0:
+                try:
+                    dist.recv(torch.ones(1), 1)
+                except allreduce.PeerLostError as error:
+                    print(error, flush=True)
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+    """
+    outcome = run([sys.executable, write_script(tmp_path, text)], tmp_path, **without_mpi(tmp_path))
+    assert outcome.returncode == 0, outcome.stderr
+    assert "rank 1 left before a send or a receive\n  rank 1: exited" in outcome.stdout

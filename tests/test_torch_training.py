@@ -231,6 +231,12 @@ def sharded_bfloat16(place):
     assert_close(norm, nn.utils.get_total_norm(gradients_of(model)))
 
 
+def compiled(place):
+    model = torch.compile(DDP(Network(place)), backend="eager")
+    weights = train(model, place, own_batch, steps=3)[2]
+    assert_close(weights, train(Network(place), place, batch, steps=3)[2])
+
+
 def pytorchs_own_hooks(place):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
@@ -249,6 +255,7 @@ def pytorchs_own_hooks(place):
         uneven_inputs,
         scaled_half_precision,
         sharded_bfloat16,
+        compiled,
         pytorchs_own_hooks,
     ],
 )

@@ -1,6 +1,7 @@
 """One rank's calls: one at a time, refused or failed as a whole, and closed in the end."""
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -103,8 +104,14 @@ class Endpoint:
             self.parts.streams.keep_until_done(members, chosen)
         return members
 
-    def start(self, order: Order, given: Sequence[Any], stream: Any) -> Handle:
-        """Begin a call that runs beside the caller's work."""
+    def start(
+        self,
+        order: Order,
+        given: Sequence[Any],
+        stream: Any,
+        then: Callable[[], None] | None = None,
+    ) -> Handle:
+        """Begin a call that runs beside the caller's work. On the CPU, `then` follows it there."""
         try:
             checked_root(order.root, self.size)
             prepared, addresses, library = self.planner.bind(order, given)
@@ -113,23 +120,34 @@ class Endpoint:
             raise self._refuse(error) from None
         if prepared.gpu is not None:
             return self._start_on_gpu(given, prepared, addresses, library, chosen)
-        needs_group = "mpi" in prepared.paths
-        return self._start_on_cpu(given, lambda: prepared.submit(addresses, 0), needs_group)
+
+        def call() -> None:
+            prepared.submit(addresses, 0)
+            if then:
+                then()
+
+        return self._start_on_cpu(given, call, needs_group="mpi" in prepared.paths)
 
     def start_barrier(self) -> Handle:
-        """Synchronize, and begin to wait for the other ranks beside the caller's work."""
-        self.synchronize()
         parts = self.parts
-        return self._start_on_cpu(
-            (None,), lambda: parts.ledger.meet(_BARRIER), parts.monitor.spans_nodes
-        )
+
+        def meet() -> None:
+            parts.drain_gpu()
+            parts.monitor.check()
+            parts.ledger.meet(_BARRIER)
+
+        return self._start_on_cpu((None,), meet, needs_group=parts.monitor.spans_nodes)
 
     def hand_over(self, collective: str) -> None:
         """Log a call that another library makes, so that ranks that differ on it are found."""
-        self._catch_up()
-        self.parts.ledger.settle()
+        parts = self.parts
         header = make_header("handed_over", detail=HANDED_OVER.index(collective))
-        self.parts.ledger.pass_unchecked(header)
+        if parts.background and not parts.background.is_done:
+            log = functools.partial(parts.ledger.pass_unchecked, header)
+            self._start_on_cpu((None,), log, needs_group=parts.monitor.spans_nodes)
+        else:
+            parts.ledger.settle()
+            parts.ledger.pass_unchecked(header)
 
     def refuse(self, reason: Exception) -> NoReturn:
         """Count a call whose arguments a layer above has found fault with."""

@@ -144,6 +144,10 @@ class Rank:
             return False
         return self.monitor.wait_for_own_work(is_idle, seconds)
 
+    def drain_gpu(self) -> None:
+        """The same for a call in the background, which must not wait for itself."""
+        self.monitor.wait_for_own_work(self._idleness(), math.inf)
+
     def finish_stream(self, stream: int) -> None:
         streams = self.streams
         self.monitor.wait_for_own_work(lambda: streams.is_stream_idle(stream), math.inf)

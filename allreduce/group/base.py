@@ -4,7 +4,7 @@ import ctypes
 import json
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
@@ -29,6 +29,7 @@ class Group(ABC):
         self.rank = rank
         self.size = size
         self.timeout = timeout
+        self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
         self.roll_call: RollCall | None = None

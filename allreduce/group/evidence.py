@@ -1,9 +1,9 @@
 """What every fault's message ends with: where the ranks at fault run, and each one's last calls."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from allreduce.errors import AllreduceError, list_by_rank, ranks_by_text
+from allreduce.errors import AllreduceError, list_by_rank, name_ranks, ranks_by_text
 from allreduce.group import notes, signatures
 from allreduce.group.control import ControlBlock
 from allreduce.group.notes import Note
@@ -13,13 +13,18 @@ _MOST_PROCESSES_SHOWN = 8
 
 
 def with_evidence(
-    error: AllreduceError, control: ControlBlock, heard: Mapping[int, Note]
+    error: AllreduceError,
+    control: ControlBlock,
+    heard: Mapping[int, Note],
+    global_ranks: Sequence[int],
 ) -> AllreduceError:
     """`heard` are the notes of a roll call, which tell of other nodes."""
     calls = _calls_told(heard.values(), len(control.processes)) | _calls_on_node(control)
     sections = [str(error)]
+    if global_ranks:
+        sections.append(f"Ranks are counted within the group of global {name_ranks(global_ranks)}.")
     if error.ranks:
-        sections += ["At fault:", list_by_rank(_whereabouts(control, error.ranks))]
+        sections += ["At fault:", list_by_rank(_whereabouts(control, error.ranks, global_ranks))]
     if control.last_call(control.place) or len(set(calls.values())) > 1:
         sections += ["Last calls:", list_by_rank(dict(sorted(calls.items())))]
     return type(error)("\n".join(sections), error.ranks)
@@ -30,13 +35,16 @@ def for_other_nodes(control: ControlBlock) -> Note:
     return {"calls": list(ranks_by_text(_calls_on_node(control)).items())}
 
 
-def _whereabouts(control: ControlBlock, ranks: list[int]) -> dict[int, str]:
+def _whereabouts(
+    control: ControlBlock, ranks: list[int], global_ranks: Sequence[int]
+) -> dict[int, str]:
     found = {}
     for rank in ranks:
         process = control.processes[rank]
         found[rank] = f"on {process.host}"
         if len(ranks) <= _MOST_PROCESSES_SHOWN:
-            found[rank] = f"process {process.pid} {found[rank]}"
+            known_as = f"global rank {global_ranks[rank]}, " if global_ranks else ""
+            found[rank] = f"{known_as}process {process.pid} {found[rank]}"
         if rank in control.ranks and process.is_stopped():
             found[rank] += ", stopped by a signal or a debugger"
     return found

@@ -37,11 +37,10 @@ def forget(leave: Callable[[str, bool], None]) -> None:
 def leave_for(error: BaseException, leave: Callable[[str, bool], None]) -> None:
     """Leave a pipeline whose `with` block an exception has ended."""
     global _has_left_for_error
-    is_clean_exit = isinstance(error, SystemExit) and not error.code
     _has_left_for_error = True
     if isinstance(error, SystemExit) and error.code:  # The exit hook cannot see these.
         abort_job_at_exit(error.code if isinstance(error.code, int) else 1)
-    leave(describe_exception(error), not is_clean_exit)
+    leave(describe_exception(error), not _is_clean_exit(error))
 
 
 def abort_job_at_exit(status: int = 1) -> None:
@@ -67,6 +66,9 @@ def install() -> None:
     if _owner is None:
         _owner = os.getpid()
         atexit.register(_at_exit)
+        children = sys.modules.get("multiprocessing.process")
+        if children and children.parent_process():  # If it was forked, it skips `atexit`.
+            sys.modules["multiprocessing.util"].Finalize(None, _at_end_of_child, exitpriority=0)
         with contextlib.suppress(RuntimeError):  # The threads are being joined already.
             import concurrent.futures.thread  # noqa: F401  # So that its own hook runs after ours.
 
@@ -104,13 +106,26 @@ def _exit_unless_threads_ended() -> None:
         os._exit(1)  # Launchers end a job whose rank exits without finalising MPI.
 
 
+def _leave_all(error: BaseException | None) -> None:
+    for leave in _open.copy():
+        leave(describe_exception(error) if error else "exited", error is not None)
+
+
+def _at_end_of_child() -> None:
+    error = sys.exception()
+    _leave_all(None if _is_clean_exit(error) else error)
+
+
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
 def _at_exit() -> None:
     if os.getpid() != _owner:  # A forked child is no rank.
         return
     error = _uncaught_exception()
     try:
-        for leave in _open.copy():
-            leave(describe_exception(error) if error else "exited", error is not None)
+        _leave_all(error)
     finally:
         mpi = sys.modules.get("mpi4py.MPI")
         is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()

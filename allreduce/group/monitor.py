@@ -149,5 +149,7 @@ class Monitor:
     def _adopt(self, error: AllreduceError) -> None:
         self._verdict = notes.of_error(error)
         self.control.abort(self._verdict)
-        self._fault = evidence.with_evidence(error, self.control, self._heard)
+        self._fault = evidence.with_evidence(
+            error, self.control, self._heard, self.group.global_ranks
+        )
         logger.error("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

@@ -16,15 +16,19 @@ from allreduce.errors import SetupError, name_ranks
 from allreduce.group.base import NetworkGroup, Post
 from allreduce.group.gloo import connect_gloo
 from allreduce.group.roll_call import RollCall
-from allreduce.group.waiting import becomes_true
+from allreduce.group.waiting import polls
 
 logger = logging.getLogger("allreduce")
 
 _ASKING_SECONDS = 0.1  # Between two looks for a roll call, since all ranks share one store.
 
 
-def fresh_part_of(store: Any, rank: int, size: int, timeout: float) -> Any:
+def fresh_part_of(
+    store: Any, rank: int, size: int, timeout: float, check: Callable[[], None]
+) -> Any:
     """Collective. Return a part of the store that no earlier group has written to.
+
+    `check` raises if a rank is known never to come.
 
     torchrun's store outlives a restart, and PyTorch names the new groups as it did the old. So rank
     0 offers a random name, and a peer takes it only once its own random greeting is quoted there.
@@ -42,13 +46,20 @@ def fresh_part_of(store: Any, rank: int, size: int, timeout: float) -> Any:
             store.set(f"{name}/hello/{rank}", token)
         return token in (_read(store, f"{name}/welcome") or "")
 
+    def comes_true(condition: Callable[[], bool]) -> bool:
+        for _ in polls(timeout):
+            if condition():
+                return True
+            check()
+        return False
+
     if rank == 0:
         store.set("name", name := token)
         greetings = [f"{name}/hello/{peer}" for peer in peers]
-        if has_met := not greetings or becomes_true(lambda: store.check(greetings), timeout):
+        if has_met := not greetings or comes_true(lambda: store.check(greetings)):
             store.set(f"{name}/welcome", b" ".join(map(store.get, greetings)) or b"nobody")
     else:
-        has_met = becomes_true(is_welcome, timeout)
+        has_met = comes_true(is_welcome)
     if not has_met:
         missing = (name and absent()) or [0]
         raise SetupError(

@@ -43,6 +43,9 @@ class Errand:
     def is_done(self) -> bool:
         return not self._thread.is_alive()
 
+    def wait(self) -> None:
+        self._thread.join()
+
     def result(self) -> Any:
         """Once it is done: return what the function returned, or raise what it raised."""
         if self._error is not None:

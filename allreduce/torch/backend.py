@@ -1,17 +1,16 @@
 """Creates our process groups for PyTorch."""
 
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from allreduce.core import environment
 from allreduce.group import exiting
 from allreduce.pipeline import endpoint_of
 from allreduce.torch import callers
 from allreduce.torch.handover import Handover
-from allreduce.torch.joining import Members, open_pipeline
+from allreduce.torch.joining import Members, open_pipeline, seconds_of
+from allreduce.torch.mixed import MixedGroup
 from allreduce.torch.process_group import NAME, PipelineGroup
 from allreduce.torch.runner import Runner
 
@@ -24,9 +23,10 @@ def register() -> None:
 
 def _create(order: Any, pg_options: Any) -> PipelineGroup:
     """Collective. `order` is what PyTorch says of the group."""
+    other_device = _other_device()
     nccl_options = pg_options if _is_for_nccl(pg_options) else None
     given = _inherited() | _given(None if nccl_options else pg_options)
-    options = {"timeout": _seconds(order.timeout), **given}
+    options = {"timeout": seconds_of(order.timeout), **given}
     if device := callers.bound_device():
         options.setdefault("device", device)
     ranks = order.global_ranks_in_group or range(order.group_size)
@@ -38,7 +38,8 @@ def _create(order: Any, pg_options: Any) -> PipelineGroup:
     except BaseException as error:
         exiting.leave_for(error, endpoint_of(pipe).leave)
         raise
-    return PipelineGroup(runner, handover, order.store, given | {"device": pipe.device})
+    parts = runner, handover, order.store, given | {"device": pipe.device}
+    return MixedGroup(other_device, *parts) if other_device else PipelineGroup(*parts)
 
 
 def _is_for_nccl(pg_options: Any) -> bool:
@@ -62,7 +63,9 @@ def _inherited() -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "timeout"}
 
 
-def _seconds(timeout: timedelta) -> float:
-    """PyTorch passes its default where the program gave no timeout."""
-    is_default = timeout == dist.default_pg_timeout
-    return (is_default and environment.seconds("ALLREDUCE_TIMEOUT")) or timeout.total_seconds()
+def _other_device() -> str | None:
+    """Return the kind of device for which the program has named PyTorch's own backend."""
+    others = {device: name for device, name in callers.backends().items() if name != NAME}
+    if others not in ({}, {"cpu": "gloo"}, {"cuda": "nccl"}):
+        raise ValueError(f"'{NAME}' can be mixed with cpu:gloo or cuda:nccl, not with {others}")
+    return next(iter(others), None)

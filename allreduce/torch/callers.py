@@ -4,12 +4,26 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 _MOST_DEPTH = 8
 
 
 def bound_device() -> Any:
     """For the creation of a group: its `device_id`, or None."""
     return _variables_of("_new_process_group_helper").get("device_id")
+
+
+def backends() -> dict[str, str]:
+    """For the creation of a group: the backend that the program has named for each device."""
+    config = _variables_of("_new_process_group_helper").get("backend_config")
+    return config.get_device_backend_map() if config else {}
+
+
+def finish_destroying() -> None:
+    """For a shutdown that raises, after which PyTorch would still hold its groups."""
+    if variables := _variables_of("destroy_process_group"):
+        dist.destroy_process_group(variables["group"])
 
 
 def unsent_batch() -> Sequence[Any] | None:

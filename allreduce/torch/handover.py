@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from allreduce.group.gloo import connect_gloo
@@ -31,9 +32,11 @@ class Handover:
         self._runner = runner
         self._monitor = parts.monitor
         self._batch: list[Callable[[], object]] | None = None
+        self._unfinished: list[Any] = []
         self.gloo = connect_gloo(group, dist.PrefixStore("gloo", store))
         self.nccl: Any = None
-        if not parts.topology.ranks_without_gpu and dist.is_nccl_available():
+        self._link = None if parts.topology.ranks_without_gpu else parts.nccl_link
+        if self._link and dist.is_nccl_available():
             options = nccl_options or dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=group.timeout)
             options.group_name, options.global_ranks_in_group = name, list(global_ranks)
@@ -45,11 +48,28 @@ class Handover:
     def is_batching(self) -> bool:
         return self._batch is not None
 
+    def register_with(self, group: Any) -> None:
+        kinds = dist.ProcessGroup.BackendType
+        group._set_default_backend(kinds.GLOO)
+        group._register_backend(torch.device("cpu"), kinds.GLOO, self.gloo)
+        if self.nccl:
+            group._register_backend(torch.device("cuda"), kinds.NCCL, self.nccl)
+
     def collective(self, name: str, method: str, tensor: Any, *arguments: Any) -> Any:
         """Call a `method` of the backend for `tensor`. `name` is the collective's in the logs."""
         self._require_device(tensor)
         self._runner.hand_over(name)
-        return self._call(method, tensor, arguments)
+        work = self._call(method, tensor, arguments)
+        if _can_be_polled(method, tensor):
+            self._unfinished = [each for each in self._unfinished if not each.is_completed()]
+            self._unfinished.append(work)
+        return work
+
+    def finish_collectives(self) -> None:
+        """For a barrier, after which PyTorch's backends have ended their earlier calls."""
+        while self._unfinished:
+            if not (work := self._unfinished.pop()).is_completed():
+                work.wait()
 
     def exchange_lists(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
         """Gloo takes no lists in PyTorch 2.11. For it they become one tensor, and this blocks."""
@@ -94,6 +114,7 @@ class Handover:
         return work or ENDED
 
     def close(self) -> None:
+        self._unfinished = []
         if self._monitor.fault():
             self._monitor.group.keep_for_ever(self.gloo)
         elif self.nccl:
@@ -113,15 +134,22 @@ class Handover:
 
     def _call(self, method: str, tensor: Any, arguments: Sequence[Any]) -> Any:
         if not (tensor.is_cuda and self.nccl):
-            can_be_polled = method not in _ENDED_BY_WAIT
             start = functools.partial(getattr(self.gloo, method), *arguments)
-            work = GlooWork(start, self._monitor, can_be_polled)
+            peer = arguments[1] if method in ("send", "recv") else None
+            work = GlooWork(start, self._monitor, method not in _ENDED_BY_WAIT, peer)
             if self.is_batching and method not in _POINT_TO_POINT:
                 work.wait()
             return work
-        parts_of(self._runner.pipe).nccl_link.allow_shared_gpus(beside_compute=True)
+        if self._link:
+            self._link.allow_shared_gpus(beside_compute=True)
         call = functools.partial(getattr(self.nccl, method), *arguments)
         if self._batch is None:
             return call() or ENDED
         self._batch.append(call)
         return ENDED
+
+
+def _can_be_polled(method: str, tensor: Any) -> bool:
+    if tensor.is_cuda:
+        return not torch.cuda.is_current_stream_capturing()
+    return method not in _ENDED_BY_WAIT

@@ -3,17 +3,20 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from allreduce.core import environment
 from allreduce.core.options import for_cpu, make_options
 from allreduce.group.base import Group
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.store import StoreGroup, fresh_part_of
 from allreduce.group.world import find_communicator
-from allreduce.pipeline import Pipeline, pipeline_on
+from allreduce.pipeline import Pipeline, endpoint_of, parts_of, pipeline_on
+from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
 
 _OPTIONS = tuple(inspect.signature(make_options).parameters)
@@ -32,13 +35,16 @@ def open_pipeline(members: Members, given: Mapping[str, Any]) -> tuple[Pipeline,
     options = make_options(**{**given, "device": _device_index(given.get("device"))})
     options = dataclasses.replace(options, has_gates=True)
     rank, size = members.rank, len(members.global_ranks)
-    store = fresh_part_of(dist.PrefixStore("allreduce", members.store), rank, size, options.timeout)
+    prefixed = dist.PrefixStore("allreduce", members.store)
+    store = fresh_part_of(prefixed, rank, size, options.timeout, lambda: _require_all(members))
     comm = _communicator_of(members.global_ranks) if came_through_mpi(members.store) else None
     group = (
         StoreGroup(dist.PrefixStore("group", store), rank, size, options.timeout)
         if comm is None
         else MpiGroup(comm, options.timeout)
     )
+    if list(members.global_ranks) != list(range(size)):
+        group.global_ranks = members.global_ranks
     selected = _selected_device(group)
     if options.device is None:
         options = dataclasses.replace(options, device=selected)
@@ -49,6 +55,29 @@ def open_pipeline(members: Members, given: Mapping[str, Any]) -> tuple[Pipeline,
     if comm is not None:
         comm.Free()
     return pipe, dist.PrefixStore("spare", store)
+
+
+def seconds_of(timeout: timedelta) -> float:
+    """PyTorch passes its default where the program gave no timeout."""
+    is_default = timeout == dist.default_pg_timeout
+    return (is_default and environment.seconds("ALLREDUCE_TIMEOUT")) or timeout.total_seconds()
+
+
+def _require_all(members: Members) -> None:
+    """The default group, if it is ours, knows of a rank of this node that has died or left."""
+    world = dist.group.WORLD
+    if not isinstance(world, PipelineGroup) or not endpoint_of(world.runner.pipe).is_open:
+        return
+    monitor = parts_of(world.runner.pipe).monitor
+    control = monitor.control
+    places = [place for place in control.places if control.ranks[place] in members.global_ranks]
+    if any(map(control.has_died, places)):
+        monitor.look_for_deaths()
+    elif left := list(filter(control.has_departed, places)):
+        monitor.declare(monitor.diagnosis.departure(left, "a new group was made"))
+    else:
+        return
+    monitor.check()
 
 
 def _device_index(device: Any) -> Any:

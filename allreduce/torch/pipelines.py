@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from allreduce.pipeline import Pipeline
-from allreduce.torch.joining import Members, open_pipeline
+from allreduce.torch.joining import Members, open_pipeline, seconds_of
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.runner import Runner
 
@@ -42,7 +43,13 @@ def _open_beside(group: Any, options: Mapping[str, Any]) -> Pipeline:
         raise ValueError("the process group has been destroyed")
     store = dist.distributed_c10d._get_process_group_store(group)
     members = Members(store, group.rank(), dist.get_process_group_ranks(group))
-    return open_pipeline(members, {"device": group.bound_device_id, **options})[0]
+    defaults = {"device": group.bound_device_id}
+    backend = group._get_backend(group._device_types[0])
+    if hasattr(backend, "options"):
+        defaults["timeout"] = seconds_of(backend.options._timeout)
+    if torch.device("cpu") in group._device_types:
+        dist.all_reduce(torch.zeros(1), group=group)  # Gloo notices at once a rank that is gone.
+    return open_pipeline(members, {**defaults, **options})[0]
 
 
 def _close_orphans() -> None:

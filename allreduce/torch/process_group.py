@@ -8,23 +8,24 @@ import torch
 import torch.distributed as dist
 
 from allreduce.core.operands import Order
+from allreduce.errors import AllreduceError
 from allreduce.paths.select import OPS
 from allreduce.torch import callers
+from allreduce.torch.arguments import Arguments, Tensors, in_full
 from allreduce.torch.handover import Handover
 from allreduce.torch.runner import Call, Runner, Unpack
 from allreduce.torch.tensors import as_bits, fill, joined, our_op, plain
+from allreduce.torch.untraced import untraced
 from allreduce.torch.work import ENDED
 
 NAME = "allreduce"
 
-Tensors = Sequence[Any]
-
 _c10d = torch._C._distributed_c10d
 _ALLREDUCES = {op: Order("allreduce", op) for op in OPS}
 _ALLGATHER = Order("allgather")
-_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
+@untraced
 class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     """What it does not override, PyTorch dispatches to the handover's backends by itself."""
 
@@ -38,14 +39,12 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.pipeline_options = options
         self._handover = handover
         self._store = store
-        self._set_default_backend(self.BackendType.GLOO)
-        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, handover.gloo)
-        if handover.nccl:
-            self._register_backend(torch.device("cuda"), self.BackendType.NCCL, handover.nccl)
+        self._checked = Arguments(self.rank(), self.size(), runner.refuse)
+        handover.register_with(self)
 
     def allreduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
-        opts = _in_full(_c10d.AllreduceOptions, opts, "op", short)
-        tensor = self._only(tensors)
+        opts = in_full(_c10d.AllreduceOptions, opts, "op", short)
+        tensor = self._checked.only(tensors)
         if not (ours := our_op(opts.reduceOp, tensor)):
             return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
         if not opts.asyncOp:
@@ -59,7 +58,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         opts = opts or _c10d.AllreduceCoalescedOptions()
-        tensors = list(map(plain, self._some(tensors)))
+        tensors = self._checked.some(tensors)
         ours = [our_op(opts.reduceOp, tensor) for tensor in tensors]
         if ours[0] and all(ours):
             return self._run([(Order("allreduce_many", ours[0]), tensors)], tensors, opts)
@@ -67,8 +66,8 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._handover.collective("allreduce", method, tensors[0], tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
-        opts = _in_full(_c10d.ReduceOptions, opts, "root", short)
-        tensor = self._only(tensors)
+        opts = in_full(_c10d.ReduceOptions, opts, "root", short)
+        tensor = self._checked.only(tensors)
         if not (ours := our_op(opts.reduceOp, tensor)):
             return self._handover.collective("reduce", "reduce", tensor, [tensor], opts)
         if not 0 <= opts.rootRank < self.size():
@@ -77,15 +76,15 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run([(_ALLREDUCES[ours], (total,))], [tensor], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
-        opts = _in_full(_c10d.BroadcastOptions, opts, "root", short)
-        tensor = self._only(tensors)
+        opts = in_full(_c10d.BroadcastOptions, opts, "root", short)
+        tensor = self._checked.only(tensors)
         order = Order("broadcast", root=opts.rootRank)
         return self._run([(order, (as_bits(tensor),))], [tensor], opts)
 
     def allgather(self, output_lists: Any, tensors: Tensors, opts: Any = None) -> Any:
         opts = opts or _c10d.AllgatherOptions()
-        tensor = self._only(tensors)
-        outputs = self._one_for_each_rank(output_lists, tensor, "output")
+        tensor = self._checked.only(tensors)
+        outputs = self._checked.one_for_each_rank(output_lists, tensor, "output")
         if any(output.numel() != tensor.numel() for output in outputs):
             return self._handover.collective(
                 "allgather", "allgather", tensor, [outputs], [tensor], opts
@@ -94,22 +93,26 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         calls = [(_ALLGATHER, (as_bits(tensor), as_bits(whole)))]
         return self._run(calls, outputs, opts, lambda: fill(outputs, whole))
 
+    def allgather_coalesced(self, output_lists: Any, tensors: Tensors, *opts: Any) -> Any:
+        first, method = self._checked.some(tensors)[0], "allgather_coalesced"
+        return self._handover.collective("allgather", method, first, output_lists, tensors, *opts)
+
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Any:
-        pairs = self._pairs(outputs, tensors)
+        pairs = self._checked.pairs(outputs, tensors)
         calls = [(_ALLGATHER, (as_bits(tensor), as_bits(output))) for output, tensor in pairs]
         return self._run(calls, list(outputs), opts or _c10d.AllgatherOptions())
 
     def reduce_scatter(
         self, outputs: Tensors, input_lists: Any, opts: Any = None, **short: Any
     ) -> Any:
-        opts = _in_full(_c10d.ReduceScatterOptions, opts, "op", short)
-        output = self._only(outputs)
-        tensors = self._one_for_each_rank(input_lists, output, "input")
+        opts = in_full(_c10d.ReduceScatterOptions, opts, "op", short)
+        output = self._checked.only(outputs)
+        tensors = self._checked.one_for_each_rank(input_lists, output, "input")
         if any(tensor.numel() != output.numel() for tensor in tensors):
             name = "reduce_scatter"
             return self._handover.collective(name, name, output, [output], [tensors], opts)
@@ -124,7 +127,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts = opts or _c10d.ReduceScatterOptions()
         calls: list[Call] = []
         work = None
-        for output, tensor in self._pairs(outputs, tensors):
+        for output, tensor in self._checked.pairs(outputs, tensors):
             if ours := our_op(opts.reduceOp, tensor):
                 calls.append((Order("reduce_scatter", ours), (output, tensor)))
                 continue
@@ -141,15 +144,16 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def barrier(self, opts: Any = None, **short: Any) -> Any:
-        opts = _in_full(_c10d.BarrierOptions, opts, "timeout", short)
+        opts = in_full(_c10d.BarrierOptions, opts, "timeout", short)
+        self._handover.finish_collectives()
         return self.runner.barrier(opts.asyncOp, max(opts.timeout, timedelta(0)))
 
     def gather(self, output_lists: Any, tensors: Tensors, *opts: Any) -> Any:
-        tensor = self._only(tensors)
+        tensor = self._checked.only(tensors)
         return self._handover.collective("gather", "gather", tensor, output_lists, tensors, *opts)
 
     def scatter(self, outputs: Tensors, input_lists: Any, *opts: Any) -> Any:
-        output = self._only(outputs)
+        output = self._checked.only(outputs)
         return self._handover.collective("scatter", "scatter", output, outputs, input_lists, *opts)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, *opts: Any) -> Any:
@@ -178,6 +182,9 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         try:
             self.runner.close()
+        except AllreduceError:
+            callers.finish_destroying()
+            raise
         finally:
             self._handover.close()
 
@@ -209,66 +216,3 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
         is_async = opts.asyncOp and not self._handover.is_batching
         return self.runner.run(calls, outputs, is_async, unpack)
-
-    def _only(self, tensors: Any) -> Any:
-        if not isinstance(tensors, (list, tuple)):
-            return plain(tensors)
-        if len(tensors) != 1:
-            self.runner.refuse(f"a rank passes one tensor to this call, not {len(tensors)}")
-        return plain(tensors[0])
-
-    def _some(self, tensors: Tensors) -> Tensors:
-        if not tensors:
-            self.runner.refuse("the list of tensors is empty")
-        return tensors
-
-    def _pairs(self, outputs: Tensors, tensors: Tensors) -> list[tuple[Any, Any]]:
-        if len(outputs) != len(self._some(tensors)):
-            self.runner.refuse(f"there are {len(tensors)} inputs, but {len(outputs)} outputs")
-        pairs = list(zip(map(plain, outputs), map(plain, tensors), strict=True))
-        for output, tensor in pairs:
-            self._require_alike(output, tensor, "output")
-            self._require_alike(tensor, pairs[0][1], "input", of_any_dtype=True)
-        return pairs
-
-    def _one_for_each_rank(self, lists: Any, own: Any, role: str) -> list[Any]:
-        """`own` is the call's other tensor, which this rank's entry must match."""
-        is_nested = len(lists) == 1 and not isinstance(lists[0], torch.Tensor)
-        tensors = list(map(plain, lists[0] if is_nested else lists))
-        if len(tensors) != self.size():
-            self.runner.refuse(
-                f"the {role} list must have a tensor for each of {self.size()} ranks, "
-                f"but has {len(tensors)}"
-            )
-        for tensor in tensors:
-            self._require_alike(tensor, own, role)
-        if (count := tensors[self.rank()].numel()) != own.numel():
-            self.runner.refuse(
-                f"{role} {self.rank()} of the list has {count} elements, "
-                f"but this rank's own tensor has {own.numel()}"
-            )
-        return tensors
-
-    def _require_alike(
-        self, tensor: Any, model: Any, role: str, of_any_dtype: bool = False
-    ) -> None:
-        if tensor.layout is not torch.strided or model.layout is not torch.strided:
-            self.runner.refuse("sparse tensors are not supported; pass dense ones")
-        if tensor.device != model.device or not (of_any_dtype or tensor.dtype == model.dtype):
-            self.runner.refuse(
-                f"an {role} is {tensor.dtype} on {tensor.device}, "
-                f"but another tensor of the call is {model.dtype} on {model.device}"
-            )
-
-
-def _in_full(kind: type, opts: Any, first: str, short: dict[str, Any]) -> Any:
-    """A program that calls the group itself may give single options, the `first` by position."""
-    if type(opts) is kind:
-        return opts
-    full = kind()
-    for name, value in ({first: opts} | short).items():
-        if name not in _FIELDS:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        if value is not None:
-            setattr(full, _FIELDS[name], value)
-    return full

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -10,34 +11,41 @@ import torch
 
 from allreduce.core.operands import Order
 from allreduce.devices import discovery
+from allreduce.errors import PeerLostError
 from allreduce.group import exiting
+from allreduce.group.monitor import Monitor
 from allreduce.pipeline import Pipeline, endpoint_of
-from allreduce.torch.futures import Herald
+from allreduce.torch.futures import Futures
 from allreduce.torch.side_stream import SideStream
+from allreduce.torch.untraced import untraced
 from allreduce.torch.work import ENDED, CpuWork, GpuWork
 
 Call = tuple[Order, Sequence[Any]]
 Unpack = Callable[[], None] | None
+
+_monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
 
 class ArgumentError(ValueError, TypeError, RuntimeError):
     """Bad arguments, for which NCCL's backend raises one of the first two, and Gloo's the third."""
 
 
+@untraced
 class Runner:
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
         self._end = endpoint_of(pipe)
         self._monitor = self._end.parts.monitor
         self._has_gpus = not self._end.parts.topology.ranks_without_gpu
-        self._herald = Herald()
+        self._futures = Futures()
+        _monitors.add(self._monitor)
 
     def run(
         self, calls: Sequence[Call], outputs: Any, is_async: bool, unpack: Unpack = None
     ) -> Any:
-        """Make some calls on one device, then `unpack`. Return a work that holds `outputs`."""
-        if self._herald.callbacks:
-            self._herald.let_callbacks_end()
+        """Make some calls on one device, or one and `unpack`. The work holds `outputs`."""
+        if self._futures.callbacks:
+            self._futures.let_callbacks_end()
         first = calls[0][1][0]
         try:
             if not is_async:
@@ -46,15 +54,15 @@ class Runner:
             if first.is_cuda and first.get_device() == self._end.device:
                 return self._queue_aside(calls, outputs, unpack)
             for order, tensors in calls:
-                last = self._end.call(self._end.start, order, tensors, None)
-            return CpuWork(outputs, self._monitor, last, unpack, self._herald)
+                last = self._end.call(self._end.start, order, tensors, None, unpack)
+            return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
     def allreduce(self, tensor: Any, order: Order) -> None:
         """Like a blocking `run`, with the fewest steps: a small call takes no longer than they."""
-        if self._herald.callbacks:
-            self._herald.let_callbacks_end()
+        if self._futures.callbacks:
+            self._futures.let_callbacks_end()
         try:
             self._end.call(self._end.allreduce, tensor, order, None)
         except (TypeError, ValueError) as error:
@@ -62,7 +70,7 @@ class Runner:
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> Any:
         """As with NCCL, the current stream's work comes before it."""
-        self._herald.let_callbacks_end()
+        self._futures.let_callbacks_end()
         end = self._end
         if self._has_gpus and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream(end.device).cuda_stream
@@ -70,18 +78,18 @@ class Runner:
         if not is_async and not timeout:
             self.pipe.barrier()
             return ENDED
-        work = CpuWork([], self._monitor, end.call(end.start_barrier), None, self._herald)
+        work = CpuWork([], self._monitor, end.call(end.start_barrier), self._futures)
         if not is_async:
             work.wait(timeout)
         return work
 
     def hand_over(self, collective: str) -> None:
-        self._herald.let_callbacks_end()
+        self._futures.let_callbacks_end()
         self._end.call(self._end.hand_over, collective)
 
     def refuse(self, message: str) -> NoReturn:
         """Peers that make the call all the same get a MismatchError."""
-        self._herald.let_callbacks_end()
+        self._futures.let_callbacks_end()
         self._end.call(self._end.refuse, ArgumentError(message))
         raise AssertionError("a refusal always raises")
 
@@ -89,22 +97,23 @@ class Runner:
         self.refuse(self._wrong_gpu(tensor) or f"tensors on '{tensor.device}' are not supported")
 
     def close(self) -> None:
-        """Finish our calls, and raise a fault that nothing has. No other rank is awaited."""
+        """Finish our calls, and raise a fault that is news. No other rank is awaited."""
+        monitor = self._monitor
         try:
+            if isinstance(monitor.fault(), PeerLostError) and _has_raised_a_loss():
+                monitor.note_raised()
             if error := sys.exception():
                 exiting.leave_for(error, self._end.leave)
-            elif self._end.is_open and not self._monitor.was_raised:
-                self._herald.let_callbacks_end()
+            elif self._end.is_open and not monitor.was_raised:
+                self._futures.let_callbacks_end()
                 self.pipe.synchronize()
         finally:
             self._end.leave("destroyed its process group", False)
-            self._herald.stop()
 
     def abort(self) -> None:
         """Close at once. Calls that have not ended are broken off."""
         self._end.leave("aborted its process group", True)
         self._monitor.note_raised()
-        self._herald.stop()
 
     @functools.cached_property
     def _side(self) -> SideStream:
@@ -121,10 +130,12 @@ class Runner:
             unpack()
 
     def _queue_aside(self, calls: Sequence[Call], outputs: Any, unpack: Unpack) -> GpuWork:
-        self._side.fork()
+        origin = self._side.fork()
         self._side.run(self._queue, calls, unpack)
         used = [tensor for _, tensors in calls for tensor in tensors]
-        return GpuWork(outputs, self._monitor, self._side, [*used, *outputs] if unpack else used)
+        return GpuWork(
+            outputs, self._monitor, self._side, origin, [*used, *outputs] if unpack else used
+        )
 
     def _wrong_gpu(self, tensor: Any) -> str | None:
         device = self.pipe.device
@@ -137,3 +148,8 @@ class Runner:
             f"the tensor is on {tensor.device}, but the group is on cuda:{device}; "
             "pass `device_id=` to init_process_group to choose another"
         )
+
+
+def _has_raised_a_loss() -> bool:
+    """A death fails each of the rank's groups, and the program need hear of it only once."""
+    return any(each.was_raised and isinstance(each.fault(), PeerLostError) for each in _monitors)

@@ -14,11 +14,17 @@ class SideStream:
         # PyTorch's, which is never destroyed: its allocator may use it after the group's end.
         self.stream = torch.Stream(self.device, priority=-1)
 
-    def fork(self) -> None:
-        self.stream.wait_stream(accelerator.current_stream(self._gpu))
+    def fork(self) -> Any:
+        """Order this stream after the current one, and return that."""
+        current = accelerator.current_stream(self._gpu)
+        self.stream.wait_stream(current)
+        return current
 
-    def join(self, event: Any) -> None:
-        accelerator.current_stream(self._gpu).wait_event(event)
+    def join(self, event: Any) -> Any:
+        """Order the current stream after an event, and return it."""
+        current = accelerator.current_stream(self._gpu)
+        current.wait_event(event)
+        return current
 
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
         """Call a function while this stream is the current one."""

@@ -1,6 +1,5 @@
 """The `Work` that a call returns to PyTorch. Each method raises a fault that is known by then."""
 
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,10 +11,12 @@ from allreduce.core.handles import Handle
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.group.monitor import Monitor
 from allreduce.group.waiting import becomes_true
-from allreduce.torch.futures import Herald
+from allreduce.torch.futures import Futures
 from allreduce.torch.side_stream import SideStream
+from allreduce.torch.untraced import untraced
 
 
+@untraced
 class _Ended(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         return True
@@ -28,6 +29,7 @@ class _Ended(dist.Work):  # type: ignore[misc]
 ENDED = _Ended()
 
 
+@untraced
 class Work(dist.Work):  # type: ignore[misc]
     def __init__(self, outputs: Any, monitor: Monitor) -> None:
         super().__init__()
@@ -58,19 +60,21 @@ class Work(dist.Work):  # type: ignore[misc]
             )
 
 
+@untraced
 class GpuWork(Work):
-    """A call that has just been queued on the side stream."""
+    """A call that has just been queued on the side stream, after what `origin` held."""
 
     def __init__(
-        self, outputs: Any, monitor: Monitor, side: SideStream, used: Sequence[Any]
+        self, outputs: Any, monitor: Monitor, side: SideStream, origin: Any, used: Sequence[Any]
     ) -> None:
         super().__init__(outputs, monitor)
         self._side = side
+        self._origin = origin
         self._used = used
         self._ended = side.stream.record_event()
 
     def __del__(self) -> None:
-        # Nobody has waited, so the allocator must. It is spared that otherwise, and reuses sooner.
+        # Unless their own stream has waited, the allocator must, and so reuses them later.
         for tensor in self._used:
             tensor.record_stream(self._side.stream)
 
@@ -82,8 +86,8 @@ class GpuWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Order the current stream after the call. Only with a timeout does the host wait."""
         self._require_end_within(timeout)
-        self._side.join(self._ended)
-        self._used = ()
+        if self._side.join(self._ended) == self._origin:
+            self._used = ()
         self._monitor.check()
         return True
 
@@ -98,44 +102,37 @@ class GpuWork(Work):
         return future
 
 
+@untraced
 class CpuWork(Work):
-    """Calls on the pipeline's thread. `unpack` is done after them, by whoever sees their end."""
+    """Calls on the pipeline's thread, of which `last` ends last."""
 
-    def __init__(
-        self,
-        outputs: Any,
-        monitor: Monitor,
-        last: Handle,
-        unpack: Callable[[], None] | None,
-        herald: Herald,
-    ) -> None:
+    def __init__(self, outputs: Any, monitor: Monitor, last: Handle, futures: Futures) -> None:
         super().__init__(outputs, monitor)
         self._last = last
-        self._unpack = unpack
-        self._herald = herald
-        self._lock = threading.Lock()
+        self._futures = futures
 
     def is_completed(self) -> bool:
-        return self._last.done() and self.wait()
+        return self._last.done()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._require_end_within(timeout)
         self._last.wait()
-        with self._lock:
-            if self._unpack:
-                self._unpack()
-                self._unpack = None
         return True
 
     def get_future(self) -> Any:
-        return self._herald.future_of(self)
+        return self._futures.of(self)
 
 
+@untraced
 class GlooWork(Work):
     """Gloo's own work, but for a fault of the group, which ends the wait and explains an error."""
 
-    def __init__(self, start: Callable[[], Any], monitor: Monitor, can_be_polled: bool) -> None:
+    def __init__(
+        self, start: Callable[[], Any], monitor: Monitor, can_be_polled: bool, peer: int | None
+    ) -> None:
+        """`peer` is that of a send or a receive."""
         super().__init__(None, monitor)
+        self._peer = peer
         self._work = self._explained(start)
         self._can_be_polled = can_be_polled
 
@@ -164,6 +161,10 @@ class GlooWork(Work):
         try:
             return action()
         except RuntimeError:
-            self._monitor.look_for_deaths()
-            self._monitor.check()
+            monitor, control = self._monitor, self._monitor.control
+            monitor.look_for_deaths()
+            places = [place for place in control.places if control.ranks[place] == self._peer]
+            if any(map(control.has_departed, places)):
+                monitor.declare(monitor.diagnosis.departure(places, "a send or a receive"))
+            monitor.check()
             raise

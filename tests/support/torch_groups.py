@@ -30,7 +30,7 @@ def default_group(device, way="store", backend="allreduce", options=None, **keyw
         torch.cuda.set_device(place)
     else:
         place = torch.device("cpu")
-    if backend == "allreduce":
+    if "allreduce" in backend:
         keywords["pg_options"] = ({"device": "cpu"} if device == "cpu" else {}) | (options or {})
     if way == "store":
         store = _store()[0]
