@@ -7,7 +7,7 @@ from typing import Any
 
 from allreduce.core import environment
 from allreduce.paths.select import GPU_TRANSPORTS, PATHS, TRANSPORTS, require_order
-from allreduce.transport.geometry import DEFAULT_MAX_BLOCKS, MOST_BLOCKS
+from allreduce.transport.geometry import MOST_BLOCKS
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -29,7 +29,7 @@ class Options:
     timeout: float
     reproducible: bool
     check: bool
-    max_blocks: int
+    max_blocks: int | None
     copy_engines: bool
     # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
@@ -74,7 +74,7 @@ def make_options(
         timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
     if reproducible is DEFAULT:
         reproducible = environment.switch("ALLREDUCE_REPRODUCIBLE")
-    max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MOST_BLOCKS) or DEFAULT_MAX_BLOCKS
+    max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MOST_BLOCKS)
     copy_engines = environment.switch("ALLREDUCE_COPY_ENGINES")
     environment.set_up_log()
     return Options(

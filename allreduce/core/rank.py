@@ -31,7 +31,7 @@ from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
 from allreduce.paths.select import GPU_TRANSPORTS, Request, choose_path
 from allreduce.paths.tuning import Tuning
-from allreduce.transport.geometry import resident_blocks
+from allreduce.transport.geometry import DEFAULT_MAX_BLOCKS, MOST_BLOCKS, resident_blocks
 from allreduce.transport.workspace import read_tally
 
 if TYPE_CHECKING:
@@ -247,7 +247,9 @@ class Rank:
         address, sharers = self._pinned_control.address, topology.ranks_per_gpu
         problems = group.gather(group.together(lambda: nccl_problem(topology.neighbours_per_gpu)))
         topology = dataclasses.replace(topology, nccl_problem=next(filter(None, problems), None))
-        own_blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks)
+        # Behind gates, ranks that share a GPU are quickest if they fill it between them.
+        usual = MOST_BLOCKS if self.options.has_gates and sharers > 1 else DEFAULT_MAX_BLOCKS
+        own_blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks or usual)
         blocks = min(group.gather(own_blocks))
         self._nccl = NcclLink(group, self.monitor, gpu, address, sharers, blocks)
         self.watchdog.wards.append(self._nccl)
