@@ -16,8 +16,6 @@ from allreduce.torch.runner import Runner
 
 
 def register() -> None:
-    if not dist.is_available():
-        raise ImportError("this PyTorch was built without torch.distributed")
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
