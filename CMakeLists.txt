@@ -5,10 +5,13 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+find_package(Threads REQUIRED)
+
 # Plain libraries for ctypes, so that one wheel serves every Python.
 function(add_native_library name source)
   add_library(${name} MODULE ${source})
   target_include_directories(${name} PRIVATE csrc)
+  target_link_libraries(${name} PRIVATE Threads::Threads)
   # Fused or reordered arithmetic would change the bits. Packs never cross a library's boundary, so
   # the note about their calling convention does not apply.
   target_compile_options(${name} PRIVATE

@@ -1,5 +1,6 @@
 // The kernels for the CPU, as a library for ctypes. It is built once for each instruction set.
 #include <fenv.h>
+#include <pthread.h>
 
 #include "collectives/kernels.h"
 
@@ -18,6 +19,23 @@ using Entry = void (*)(const Call&);
 constexpr u64 kSignalCheckNs = 50'000'000;
 thread_local void* python_thread;
 thread_local u64 signals_checked_ns;
+
+struct Team {
+  Entry kernel;
+  const Call* call;
+  u32 index;
+  u32 count;
+  pthread_t thread;
+  bool has_thread;
+};
+
+thread_local const Team* own_team;
+
+void* play(void* team) {
+  own_team = static_cast<const Team*>(team);
+  own_team->kernel(*own_team->call);
+  return nullptr;
+}
 
 template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 __attribute__((flatten)) void entry(const Call& __restrict call) {
@@ -100,11 +118,45 @@ Entry by_collective(const Signature& signature) {
   }
 }
 
+// Ctrl-C must also end a wait in which only another team is left.
+void join(const Team& team) {
+  for (u64 spins = 1; pthread_tryjoin_np(team.thread, nullptr); ++spins) {
+    if (spins % kSpinsPerCheck == 0 && interrupted()) {
+      set_if_zero(workspace_failure(*team.call), u32(Fault::interrupted));
+    }
+    pause(spins);
+  }
+}
+
+// Threads live for one call, which leaves nothing to close or to fork. Teams that get none run
+// here, in turn: every rank takes them in the same order, and channels never wait for each other.
+void run_teams(Entry kernel, const Call* call, u32 count) {
+  Team teams[kMostCpuTeams];
+  for (u32 index = 0; index < count; ++index) {
+    Team& team = teams[index] = {kernel, call, index, count, {}, false};
+    team.has_thread = index > 0 && pthread_create(&team.thread, nullptr, play, &team) == 0;
+  }
+  for (u32 index = 0; index < count; ++index) {
+    if (!teams[index].has_thread) play(&teams[index]);
+  }
+  for (u32 index = 0; index < count; ++index) {
+    if (teams[index].has_thread) join(teams[index]);
+  }
+}
+
 }  // namespace
+
+__attribute__((noinline)) u32 team_index() {
+  return own_team->index;
+}
+
+__attribute__((noinline)) u32 team_count() {
+  return own_team->count;
+}
 
 // Runs Python's signal handlers. If one raises, ctypes passes that on when the kernel returns.
 bool interrupted() {
-  if (clock_ns() - signals_checked_ns < kSignalCheckNs) return false;
+  if (!python_thread || clock_ns() - signals_checked_ns < kSignalCheckNs) return false;
   signals_checked_ns = clock_ns();
   PyEval_RestoreThread(python_thread);
   const bool raised = PyErr_CheckSignals() != 0;
@@ -149,13 +201,14 @@ extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
 }
 
 // Call it holding the GIL, which it lets go while the kernel runs.
-extern "C" void run_kernel(Entry kernel, const Call* call) {
+extern "C" void run_kernel(Entry kernel, const Call* call, u32 teams) {
   python_thread = PyEval_SaveThread();
   // Another library may have set this thread to flush subnormals, or to round another way.
+  // New threads inherit the setting.
   fenv_t callers;
   fegetenv(&callers);
   fesetenv(FE_DFL_ENV);
-  kernel(*call);
+  run_teams(kernel, call, teams);
   fesetenv(&callers);
   PyEval_RestoreThread(python_thread);
 }

@@ -14,6 +14,7 @@ using i64 = long long;
 constexpr int kMaxRanks = 16;
 constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
+constexpr int kMostCpuTeams = 4;
 constexpr int kWarpSize = 32;
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;

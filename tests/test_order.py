@@ -53,7 +53,8 @@ def wrap_counters(device, path):
             jump_to(pipe, boundary - 3)
             for _ in range(4):
                 Case.random(pipe, count * pipe.size).reduce(path=path)
-        used = 1 if device.endswith("engines") else None  # Their meetings take one channel.
+        # Meetings take one channel, and so do small calls on the CPU.
+        used = 1 if device.endswith("engines") or pipe.device == "cpu" else None
         assert download(steps_of(pipe))[:used].min() >> 2 > 1 << 32
 
 

@@ -83,7 +83,9 @@ class Rank:
                 group, options.device, [each.node for each in processes]
             )
             self.tracer = group.together(lambda: Tracer(self.gpu is not None))
-            self.transports.open_shared(self.topology, self.monitor.control.address)
+            self.transports.open_shared(
+                self.topology, options.max_blocks, self.monitor.control.address
+            )
             if self.gpu and not self.topology.ranks_without_gpu:
                 self._set_up_gpu(self.gpu)
             group.together(self._require_named_options)

@@ -10,7 +10,7 @@ from allreduce.errors import SetupError
 from allreduce.group.base import Group
 from allreduce.group.topology import Topology
 from allreduce.paths.select import GPU_TRANSPORTS, transport_obstacle
-from allreduce.transport.geometry import cpu_geometry, gpu_geometry, pinned_geometry
+from allreduce.transport.geometry import cpu_geometry, cpu_threads, gpu_geometry, pinned_geometry
 from allreduce.transport.heap import SymmetricHeap
 from allreduce.transport.workspace import PROBE, ProofError, Workspace
 
@@ -29,12 +29,12 @@ class Transports:
         self._group = group
         self._cpu = cpu
 
-    def open_shared(self, topology: Topology, control: int) -> None:
+    def open_shared(self, topology: Topology, most_threads: int | None, control: int) -> None:
         group, cpu = self._group, self._cpu
         if group.size > 1 and not transport_obstacle(topology, "shared"):
-            self.workspaces["shared"] = Workspace(
-                group, cpu, cpu, cpu_geometry(group.size), control
-            )
+            threads = cpu_threads(len(os.sched_getaffinity(0)), group.size, most_threads)
+            geometry = cpu_geometry(group.size, min(group.gather(threads)))
+            self.workspaces["shared"] = Workspace(group, cpu, cpu, geometry, control)
             self.heaps["shared"] = SymmetricHeap(group, cpu, None)
 
     def open_for_gpu(

@@ -39,6 +39,7 @@ class Cpu:
 
     def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
         run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
+        teams = grid.teams_per_block  # The CPU is one block, and a team one thread.
         signature = layout.Signature(
             collective=layout.Collective[spec.collective],
             dtype=layout.DType[spec.dtype],
@@ -49,7 +50,7 @@ class Cpu:
             raise SetupError(f"the CPU has no kernel for {spec}")
 
         def launch(stream: int) -> None:
-            run_kernel(kernel, parameter)
+            run_kernel(kernel, parameter, teams)
 
         return launch
 

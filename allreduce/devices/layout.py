@@ -53,6 +53,7 @@ _LAYOUT = _parse((SOURCES / "layout.h").read_text(encoding="utf-8"))
 MAX_RANKS: int = _LAYOUT["kMaxRanks"]
 CPU_PACK_BYTES: int = _LAYOUT["kCpuPackBytes"]
 GPU_PACK_BYTES: int = _LAYOUT["kGpuPackBytes"]
+MOST_CPU_TEAMS: int = _LAYOUT["kMostCpuTeams"]
 WARP_SIZE: int = _LAYOUT["kWarpSize"]
 Q8_ELEMENTS: int = _LAYOUT["kQ8Elements"]
 Q8_BYTES: int = _LAYOUT["kQ8Bytes"]

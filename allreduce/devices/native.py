@@ -56,5 +56,5 @@ def kernels(instruction_set: str) -> ctypes.CDLL:
         f"kernels_{instruction_set}",
         keeps_gil=True,  # `run_kernel` lets go of it itself, and takes it to look for signals.
         find_kernel=(c_void_p, c_uint8, c_void_p),
-        run_kernel=(None, c_void_p, c_void_p),
+        run_kernel=(None, c_void_p, c_void_p, c_uint32),
     )

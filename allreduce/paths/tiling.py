@@ -46,6 +46,7 @@ def choose_tiling(task: Task, path: str, device: Device, geometry: Geometry) -> 
     # An empty array still takes a round, in which the headers are compared.
     units = max(1, divide_up(task.units(coding), slices_per_tile))
     teams = min(geometry.channels, divide_up(units, device.team_size(task.spec(kernel, "strided"))))
+    teams = min(teams, max(1, task.units(coding) * coding.nbytes // geometry.least_team_bytes))
     if kernel in STAMPED_KERNELS:
         # With no fence to pay for each team, spreading a small call over more blocks is quicker.
         teams = max(teams, min(geometry.blocks, divide_up(units, _FEWEST_UNITS_A_TEAM)))

@@ -12,6 +12,7 @@ MOST_BLOCKS = 64
 _KIB = 1 << 10
 _MIB = 1 << 20
 _CPU_TILE_BYTES = 512 * _KIB
+_CPU_THREAD_BYTES = _MIB  # Less would not repay starting a thread.
 _GPU_WORKSPACE_BYTES = 48 * _MIB
 # Tiles that are in flight together should fit the GPU's L2 cache; beyond it they cost 40% more.
 _GPU_TILES_BYTES = 16 * _MIB
@@ -39,6 +40,7 @@ class Geometry:
     # The copy engines' slots, two for each lane, follow the channels. Only `pinned` has them.
     copy_lanes: int = 0
     copy_slot_bytes: int = 0
+    least_team_bytes: int = 1  # A call takes no more teams than have this much to do.
 
     @property
     def is_pinned(self) -> bool:
@@ -71,9 +73,23 @@ class Geometry:
         return self.channels_bytes + 2 * self.copy_lanes * self.copy_slot_bytes
 
 
-def cpu_geometry(ranks: int) -> Geometry:
+def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
     slice_bytes = _power_of_two_below(_CPU_TILE_BYTES // ranks)
-    return Geometry(ranks, 1, 1, 4 * _KIB, slice_bytes, slice_bytes, 2 * _KIB)
+    return Geometry(
+        ranks,
+        1,
+        threads,
+        4 * _KIB,
+        slice_bytes,
+        slice_bytes,
+        2 * _KIB,
+        least_team_bytes=_CPU_THREAD_BYTES,
+    )
+
+
+def cpu_threads(cores: int, ranks: int, most: int | None) -> int:
+    """Return a rank's threads: one core cannot move all that memory can."""
+    return max(1, min(cores // ranks, most or layout.MOST_CPU_TEAMS, layout.MOST_CPU_TEAMS))
 
 
 def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:

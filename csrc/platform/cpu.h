@@ -45,13 +45,9 @@ INLINE u32 lane() {
   return 0;
 }
 
-INLINE u32 team_index() {
-  return 0;
-}
-
-INLINE u32 team_count() {
-  return 1;
-}
+// The program that runs the kernels defines these. Neither changes while a thread runs one.
+__attribute__((const)) u32 team_index();
+__attribute__((const)) u32 team_count();
 
 INLINE void team_sync() {}
 
