@@ -1,28 +1,24 @@
 """What programs call in `torch.distributed`, on our backend."""
 
-import gc
-import os
-import socket
-import time
-import weakref
-from datetime import timedelta
-from pathlib import Path
-from unittest import mock
-
-import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
-from support.faults import on_nodes, open_files
-from support.ranks import catch, world
-from support.torch_groups import assert_same, default_group, in_group, of_all, of_rank
+from support.faults import on_nodes
+from support.ranks import world
+from support.torch_groups import (
+    assert_same,
+    calls_so_far,
+    default_group,
+    finish,
+    in_group,
+    of_all,
+    of_rank,
+)
 
 import allreduce
 import allreduce.torch
-from allreduce.pipeline import parts_of
-from allreduce.torch import rendezvous
 
 Op = dist.ReduceOp
 OURS = [torch.float32, torch.bfloat16, torch.int64]
@@ -30,16 +26,6 @@ RARE = [torch.bool, torch.int8, torch.int16, torch.complex64]
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 both_forms = pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
-
-
-def finish(work):
-    assert work is None or work.wait() is True
-
-
-def calls_so_far():
-    pipe = allreduce.torch.pipeline()
-    pipe.synchronize()
-    return pipe.stats().calls
 
 
 def reductions(place, async_op):
@@ -131,38 +117,6 @@ def large_calls(place):
 )
 def test_large_calls(job, device, transport):
     job(3).run(in_group, large_calls, device, options={"transport": transport})
-
-
-def replays(place):
-    tensors = [torch.ones(count, device=place) for count in (8, 1 << 20)]
-
-    def calls():
-        for tensor in tensors:
-            dist.all_reduce(tensor)
-            dist.all_reduce(tensor, async_op=True).wait()
-            dist.all_reduce(tensor, async_op=True).get_future().wait()
-
-    def kernels_in_a_call(tensor):
-        from cuda.bindings import driver
-
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
-            dist.all_reduce(tensor)
-        return driver.cuGraphGetNodes(graph.raw_cuda_graph())[-1]
-
-    calls()
-    assert list(map(kernels_in_a_call, tensors)) == [1, 2], "the large one follows a gate"
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        calls()
-    for replay in range(3):
-        for tensor in tensors:
-            tensor.fill_(replay + dist.get_rank())
-        graph.replay()
-        assert all(tensor.eq(4 * (2 * replay + 1)).all() for tensor in tensors)
-
-
-@pytest.mark.gpu
-def test_calls_can_be_captured(job):
-    job(2).run(in_group, replays, "gpu")
 
 
 def between_nodes(device, way, async_op):
@@ -305,157 +259,6 @@ def test_functional_collectives_batches_and_the_groups_own_methods(job, device):
     job(3).run(in_group, lower_interfaces, device)
 
 
-def subgroups(place):
-    rank = dist.get_rank()
-    groups = {ranks: dist.new_group(ranks) for ranks in [(0, 2), (1, 2), (1,)]}
-    for ranks, group in groups.items():
-        if rank not in ranks:
-            with pytest.raises(ValueError, match="no member"):
-                allreduce.torch.pipeline(group)
-            continue
-        pipe = allreduce.torch.pipeline(group)
-        assert (pipe.rank, pipe.size) == (ranks.index(rank), len(ranks))
-        assert pipe.device == allreduce.torch.pipeline().device
-        with pytest.raises(ValueError, match="reproducible"):  # The default group's option.
-            pipe.explain(torch.ones(1), path="ring")
-        tensor = of_rank(rank).to(place)
-        dist.all_reduce(tensor, group=group)
-        assert_same(tensor, sum(map(of_rank, ranks)))
-        tensor = of_rank(rank).to(place)
-        dist.broadcast(tensor, ranks[-1], group)
-        assert_same(tensor, of_rank(ranks[-1]))
-        dist.destroy_process_group(group)
-        assert "closed" in repr(pipe)
-    if rank != 1:
-        dist.barrier(dist.new_group([0, 2], use_local_synchronization=True))
-    dist.barrier()
-
-
-@pytest.mark.parametrize("way", ["store", "mpi"])
-def test_new_groups(job, device, way):
-    job(3).run(in_group, subgroups, device, way=way, options={"reproducible": True})
-
-
-def hold_up(place):
-    """Keep rank 1 from making its next call until rank 0 says so, or for some time on the GPU."""
-    if place.type == "cuda" and dist.get_rank() == 1:
-        torch.cuda._sleep(1_000_000_000)
-    elif dist.get_rank() == 1:
-        world().recv(source=0)
-
-
-def let_go(place):
-    if place.type == "cpu" and dist.get_rank() == 0:
-        world().send(None, 1)
-
-
-def in_the_background(place):
-    tensor = torch.ones(1 << 18, device=place)
-    for _ in range(2):  # Loading a kernel would wait for the GPU.
-        dist.all_reduce(tensor.clone(), async_op=True).wait()
-        torch.full_like(tensor, 7).eq(7).all().item()
-    dist.barrier()
-    hold_up(place)
-    work = dist.all_reduce(tensor, async_op=True)
-    future = work.get_future()
-    dist.all_reduce(torch.ones_like(tensor), async_op=True)  # Both it and its work are dropped.
-    others = [torch.full_like(tensor, 7) for _ in range(4)]
-    if dist.get_rank() == 0:
-        assert all(other.eq(7).all() for other in others), "the caller's stream goes on"
-        assert not work.is_completed()
-        error, _ = catch(allreduce.PeerTimeoutError, work.wait, timedelta(milliseconds=20))
-        assert error.ranks == [1]
-    doubled = future.then(lambda done: done.value()[0] * 2)
-    let_go(place)
-    assert doubled.wait().eq(4).all()
-    dist.barrier()
-    assert work.is_completed()
-    assert work.result()[0].eq(2).all()
-    assert all(other.eq(7).all() for other in others)
-
-
-def test_async_calls_run_beside_the_caller_and_keep_their_tensors(job, device):
-    job(2).run(in_group, in_the_background, device)
-
-
-def late_barrier(place):
-    hold_up(place)
-    dist.all_reduce(torch.ones(1), async_op=True)
-    work = dist.barrier(async_op=True)
-    assert dist.get_rank() == 1 or not work.is_completed()
-    let_go(place)
-    work.wait()
-
-
-def test_an_async_barrier(job):
-    job(2).run(in_group, late_barrier, "cpu")
-
-
-def unawaited(place):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    own, product = of_rank(rank).to(place), of_rank(rank).to(place)
-    outputs = [torch.zeros_like(own) for _ in range(size)]
-    if place.type == "cpu":
-        hold_up(place)
-    dist.all_gather(outputs, own, async_op=True)
-    dist.all_reduce(product, Op.PRODUCT, async_op=True)
-    let_go(place)
-    dist.barrier()
-    assert_same([*outputs, product], [*of_all(), torch.stack(of_all()).prod(0)])
-
-
-def test_a_barrier_ends_the_calls_that_nobody_waits_for(job, device):
-    job(2).run(in_group, unawaited, device)
-
-
-def mixed_backends(place):
-    """The ranks make their CPU calls and the others in opposite orders."""
-    rank, tensor = dist.get_rank(), of_rank(dist.get_rank())
-    sparse = torch.eye(2).to_sparse()
-    if rank == 0:
-        work = dist.all_reduce(sparse, async_op=True)
-    dist.barrier()
-    if rank == 1:
-        work = dist.all_reduce(sparse, async_op=True)
-    work.wait()
-    assert_same(sparse.to_dense(), 2 * torch.eye(2))
-    whole = torch.empty(12)
-    dist.all_gather_into_tensor(whole, tensor)
-    assert_same(whole, torch.cat(of_all()))
-    tensor = tensor.to(place)
-    dist.all_reduce(tensor)
-    assert_same(tensor, sum(of_all()))
-    assert calls_so_far() == (place.type == "cuda")
-
-
-def test_a_device_keeps_the_backend_that_is_named_for_it(job, device):
-    job(2).run(in_group, mixed_backends, device, backend="cuda:allreduce,cpu:gloo")
-
-
-def calls_in_callbacks(place):
-    def reduce_again(done):
-        longer = done.value()[0].repeat(2)
-        return dist.all_reduce(longer, async_op=True).get_future().wait()[0]
-
-    futures = []
-    for count in range(1, 20):
-        time.sleep(0.002 * (count % 2 == dist.get_rank()))
-        work = dist.all_reduce(torch.ones(count, device=place), async_op=True)
-        futures.append(work.get_future().then(reduce_again))
-    for count, future in enumerate(futures, 1):
-        assert future.wait().tolist() == [4] * 2 * count
-
-    time.sleep(0.05 * dist.get_rank())
-    first, second = (
-        dist.all_reduce(torch.ones(1, device=place), async_op=True).get_future() for _ in range(2)
-    )
-    assert first.then(lambda _: second.wait()[0] + 1).wait() == 3
-
-
-def test_callbacks_make_their_calls_in_one_order_on_all_ranks(job, device):
-    job(2).run(in_group, calls_in_callbacks, device)
-
-
 def bad_calls(place):
     def ones(*shape, **keywords):
         return torch.ones(*shape, **{"device": place} | keywords)
@@ -489,113 +292,3 @@ def bad_calls(place):
 
 def test_bad_input_names_its_cause_and_the_group_goes_on(job, device):
     job(2).run(in_group, bad_calls, device)
-
-
-def on_another_device(place):
-    with pytest.raises(ValueError, match="is on cuda:0, but the group is on the CPU"):
-        dist.all_reduce(torch.ones(1, device="cuda:0"))
-
-
-def bound_to_a_device():
-    place = torch.device("cuda", (world().rank + 1) % torch.cuda.device_count())
-    with default_group("gpu", device_id=place):
-        from torch.distributed.device_mesh import init_device_mesh
-
-        mesh = init_device_mesh("cuda", (1, 2))
-        for group in (None, mesh.get_group(1)):
-            assert allreduce.torch.pipeline(group).device == place.index
-            tensor = torch.ones(1, device=place)
-            dist.all_reduce(tensor, group=group)
-            assert tensor.item() == 2
-        dist.barrier()
-
-
-@pytest.mark.gpu
-def test_the_choice_of_device(job):
-    job(2).run(in_group, on_another_device, "cpu")
-    job(2).run(bound_to_a_device)
-
-
-def options_and_timeouts():
-    def options(**keywords):
-        with default_group("cpu", **keywords):
-            return parts_of(allreduce.torch.pipeline()).options
-
-    assert options(timeout=None).timeout == dist.default_pg_timeout.total_seconds()
-    with mock.patch.dict(os.environ, ALLREDUCE_TIMEOUT="70", ALLREDUCE_PATH="ring"):
-        assert (options(timeout=None).timeout, options().path) == (70, "ring")
-        assert options(timeout=timedelta(seconds=80)).timeout == 80
-        assert options(options={"timeout": 90, "path": "oneshot"}).timeout == 90
-    with pytest.raises(TypeError, match="no option 'wire'"):
-        options(options={"wire": "bf16"})
-    with pytest.raises(ValueError, match="path must be one of"):
-        options(options={"path": "tree"})
-    with pytest.raises(TypeError, match="pg_options must be a dict"):
-        dist.init_process_group("allreduce", pg_options="ring")
-    with pytest.raises(ValueError, match="world_size is given as 7, but MPI has 2"):
-        dist.init_process_group("allreduce", world_size=7)
-    with default_group("cpu", "mpi"):
-        assert allreduce.torch.pipeline().allreduce(np.ones(1)) == 2
-        told = [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
-        assert told == [str(world().rank)] * 2 + ["2"]
-
-
-def test_options_come_from_arguments_and_the_environment(job):
-    job(2).run(options_and_timeouts)
-
-
-def listeners():
-    """The addresses on which this process listens for TCP."""
-    found = set()
-    for descriptor in Path("/proc/self/fd").iterdir():
-        if not descriptor.is_socket():
-            continue
-        with socket.fromfd(int(descriptor.name), socket.AF_INET6, socket.SOCK_STREAM) as link:
-            is_tcp = link.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP
-            if is_tcp and link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                found.add(link.getsockname()[:2])
-    return found
-
-
-def open_and_destroy():
-    def cycle():
-        with default_group("cpu", "mpi"):
-            dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
-            return weakref.ref(allreduce.torch.pipeline()), listeners() - mpis
-
-    def held():
-        return len(open_files()), len(list(Path("/proc/self/task").iterdir()))
-
-    gc.collect()
-    mpis = listeners()
-    cycle()
-    gc.collect()
-    before = held()
-    with mock.patch.dict(os.environ):
-        del os.environ["GLOO_SOCKET_IFNAME"]
-        for _ in range(3):
-            pipe, ports = cycle()
-            assert {address for address, _ in ports} == {"127.0.0.1"}
-    gc.collect()
-    assert pipe() is None
-    assert held() == before, (held(), before)
-
-
-def test_a_group_listens_only_on_loopback_and_leaves_nothing(job):
-    job(2).run(open_and_destroy)
-
-
-def store_between_nodes():
-    with (
-        mock.patch.object(rendezvous, "_mpi_store", None),
-        mock.patch.object(rendezvous, "node_name", return_value=str(world().rank)),
-        mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
-        default_group("cpu", "mpi") as place,
-    ):
-        assert isinstance(rendezvous._mpi_store, dist.TCPStore)
-        objects(place)
-        dist.barrier()
-
-
-def test_mpirun_on_several_nodes_starts_a_store(job):
-    job(3).run(store_between_nodes)

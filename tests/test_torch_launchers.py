@@ -13,7 +13,7 @@ from support.commands import ALLREDUCE, run, write_script
 from support.job import DEADLINE, ENVIRONMENT, TESTS
 from support.paths import require_torch
 
-EXAMPLE = [TESTS.parent / "launch" / "train_ddp.py", "--steps", 40, "--every", 10, "--batch", 4]
+EXAMPLE = [TESTS.parent / "launch" / "train_ddp.py", "--steps", 60, "--every", 10, "--batch", 4]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
 ON_LOOPBACK = [
     "--rdzv-backend",
@@ -81,7 +81,7 @@ def test_the_example_learns_under_mpirun_and_resumes_under_torchrun(tmp_path, de
     code, output = run_and_kill_rank_1(command, tmp_path, variables | without_mpi(tmp_path))
     assert code == 0, output
     assert "PeerLostError: rank 1 died" in output
-    assert re.search(r"resuming from train_ddp.pt, after step [123]0 of 40", output)
+    assert re.search(r"resuming from train_ddp.pt, after step [1-5]0 of 60", output)
     assert losses_in(output) == pytest.approx(losses, abs=0 if device == "cpu" else 2e-3)
 
 

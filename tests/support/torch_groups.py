@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-import allreduce.torch  # noqa: F401
+import allreduce.torch
 from support.ranks import world
 
 _numbers = itertools.count()
@@ -63,3 +63,13 @@ def of_all(shape=(6,), dtype=torch.float32):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def finish(work):
+    assert work is None or work.wait() is True
+
+
+def calls_so_far():
+    pipe = allreduce.torch.pipeline()
+    pipe.synchronize()
+    return pipe.stats().calls
