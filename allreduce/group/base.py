@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
 from allreduce.group import exiting
 from allreduce.group.roll_call import RollCall
+from allreduce.group.topology import node_name
 from allreduce.group.waiting import polls
 
 Result = TypeVar("Result")
@@ -72,6 +73,10 @@ class Group(ABC):
             return result
         message = problems[0] if self.size == 1 else f"set-up failed\n{list_by_rank(problems)}"
         raise SetupError(message, problems) from (None if isinstance(cause, SetupError) else cause)
+
+    def is_on_one_node(self) -> bool:
+        """Collective."""
+        return len(set(self.gather(node_name()))) == 1
 
     def keep_for_ever(self, *things: object) -> None:
         _abandoned.append(things)

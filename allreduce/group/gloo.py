@@ -7,7 +7,6 @@ from typing import Any
 import torch.distributed as dist
 
 from allreduce.group.base import Group
-from allreduce.group.topology import node_name
 from allreduce.group.waiting import Errand
 
 _GRACE_SECONDS = 2.0  # Our deadline comes before Gloo's, because our error names the rank.
@@ -15,7 +14,7 @@ _GRACE_SECONDS = 2.0  # Our deadline comes before Gloo's, because our error name
 
 def connect_gloo(group: Group, store: Any) -> Any:
     """Collective. The store must hold no keys yet."""
-    is_on_one_node = len(set(group.gather(node_name()))) == 1
+    is_on_one_node = group.is_on_one_node()
     options = dist.ProcessGroupGloo._Options()
     options._timeout = timedelta(seconds=group.timeout + _GRACE_SECONDS)
     options._devices = group.together(lambda: _devices(is_on_one_node))

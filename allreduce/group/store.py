@@ -16,7 +16,7 @@ from allreduce.errors import SetupError, name_ranks
 from allreduce.group.base import NetworkGroup, Post
 from allreduce.group.gloo import connect_gloo
 from allreduce.group.roll_call import RollCall
-from allreduce.group.waiting import polls
+from allreduce.group.waiting import becomes_true
 
 logger = logging.getLogger("allreduce")
 
@@ -24,7 +24,7 @@ _ASKING_SECONDS = 0.1  # Between two looks for a roll call, since all ranks shar
 
 
 def fresh_part_of(
-    store: Any, rank: int, size: int, timeout: float, check: Callable[[], None]
+    store: Any, rank: int, size: int, timeout: float, check: Callable[[], object]
 ) -> Any:
     """Collective. Return a part of the store that no earlier group has written to.
 
@@ -47,11 +47,7 @@ def fresh_part_of(
         return token in (_read(store, f"{name}/welcome") or "")
 
     def comes_true(condition: Callable[[], bool]) -> bool:
-        for _ in polls(timeout):
-            if condition():
-                return True
-            check()
-        return False
+        return becomes_true(lambda: condition() or check(), timeout)
 
     if rank == 0:
         store.set("name", name := token)

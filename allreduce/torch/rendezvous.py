@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from allreduce.group import exiting
 from allreduce.group.mpi import MpiGroup
-from allreduce.group.topology import node_name
 from allreduce.group.world import find_communicator, launcher_local_rank, started_by_mpi
 
 Meeting = tuple[Any, int, int]  # A store, this rank, and the number of ranks.
@@ -64,8 +63,7 @@ def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) ->
             raise ValueError(f"{name} is given as {given}, but MPI has {true}; leave it out")
     if _mpi_store is None:
         group = MpiGroup(world, timeout.total_seconds())
-        is_on_one_node = len(set(group.gather(node_name()))) == 1
-        _mpi_store = _open_memory_store(group) if is_on_one_node else _open_tcp_store(group)
+        _mpi_store = _open_memory_store(group) if group.is_on_one_node() else _open_tcp_store(group)
         group.close()
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
     return dist.PrefixStore(str(next(_meetings)), _mpi_store), world.rank, world.size
@@ -89,10 +87,8 @@ def _open_memory_store(group: MpiGroup) -> Any:
 
 
 def _open_tcp_store(group: MpiGroup) -> Any:
-    host, timeout = (
-        os.getenv("MASTER_ADDR") or socket.gethostname(),
-        timedelta(seconds=group.timeout),
-    )
+    host = os.getenv("MASTER_ADDR") or socket.gethostname()
+    timeout = timedelta(seconds=group.timeout)
     connect = functools.partial(dist.TCPStore, timeout=timeout, wait_for_workers=False)
     server = group.together(lambda: None if group.rank else connect(host, 0, is_master=True))
     address = group.gather(server and (host, server.port))[0]
