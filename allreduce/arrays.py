@@ -99,6 +99,12 @@ class Library(Protocol):
     def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
         """Return an array over the start of a buffer."""
 
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Any) -> Any:
+        """Return a new array on a device, which is named as in a form."""
+
+    def as_numpy(self, array: Any) -> Any:
+        """Return a NumPy array over the memory of a CPU array."""
+
 
 class _NumPy:
     strides_count_elements = False
@@ -121,6 +127,12 @@ class _NumPy:
     def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
         return np.ndarray(shape, numpy_dtype(dtype), np.asarray(buffer).data)
 
+    def empty(self, shape: tuple[int, ...], dtype: str, device: None) -> Any:
+        return np.empty(shape, numpy_dtype(dtype))
+
+    def as_numpy(self, array: Any) -> Any:
+        return np.asarray(array)  # A subclass may give the operators other meanings.
+
 
 class _CuPy:
     strides_count_elements = False
@@ -141,6 +153,16 @@ class _CuPy:
         cupy = sys.modules["cupy"]
         memory = cupy.cuda.UnownedMemory(buffer.address, buffer.nbytes, buffer, buffer.gpu)
         return cupy.ndarray(shape, numpy_dtype(dtype), cupy.cuda.MemoryPointer(memory, 0))
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+        cupy = sys.modules["cupy"]
+        if cupy.cuda.runtime.getDevice() == device:
+            return cupy.ndarray(shape, numpy_dtype(dtype))
+        with cupy.cuda.Device(device):
+            return cupy.ndarray(shape, numpy_dtype(dtype))
+
+    def as_numpy(self, array: Any) -> Any:
+        raise TypeError("CuPy has no CPU arrays")
 
 
 class _PyTorch:
@@ -175,6 +197,16 @@ class _PyTorch:
             raw = torch.as_tensor(buffer, device=torch.device("cuda", buffer.gpu))
         nbytes = math.prod(shape) * ITEMSIZES[dtype]
         return raw[:nbytes].view(getattr(torch, dtype)).view(shape).detach()
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Any) -> Any:
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+
+    def as_numpy(self, array: Any) -> Any:
+        torch = sys.modules["torch"]
+        if array.dtype == torch.bfloat16:
+            return array.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return array.detach().numpy()
 
 
 NUMPY: Library = _NumPy()
@@ -213,6 +245,7 @@ def place_of(array: Any) -> tuple[Library, int | None]:
     return library, library.gpu_index(array.data.device_id if library is CUPY else array.device)
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # Only now, since it takes over a second to load.

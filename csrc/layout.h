@@ -220,6 +220,17 @@ struct Launch {
   u8* gate;  // The Launch that comes first, if there is one.
 };
 
+// A launch of an op's kernel, but for its addresses and its stream.
+struct OpLaunch {
+  u8* context;
+  u8* function;
+  u8* walk;
+  u8* settings;
+  u32 blocks;
+  u32 threads;
+  u32 shared_bytes;
+};
+
 // The order of a pipeline's GPU calls.
 struct Queue {
   u8* context;

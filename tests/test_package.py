@@ -17,10 +17,12 @@ LAYERS = [
     "devices",
     "group",
     "transport",
+    "quant",
     "paths",
     "core",
     "pipeline",
     "local",
+    "ops",
     "torch",
     "bench",
     "cli",
@@ -30,7 +32,7 @@ LAYERS = [
 
 def test_importing_loads_no_heavy_library(tmp_path):
     heavy = {"cupy", "cuda", "ml_dtypes", "mpi4py", "torch", "pytest"}
-    code = f"import sys, allreduce.testing; print({heavy} & set(sys.modules))"
+    code = f"import sys, allreduce.ops, allreduce.testing; print({heavy} & set(sys.modules))"
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
 
 

@@ -21,6 +21,20 @@ class KernelSpec(NamedTuple):
     pinned: bool = False
 
 
+class OpKernel(NamedTuple):
+    """One compiled kernel of the op library."""
+
+    name: str  # A class of `csrc/ops/`, with its template's arguments.
+    headers: tuple[str, ...]
+    threads: int
+    operands: int
+    axes: int
+
+    @property
+    def needs_cub(self) -> bool:
+        return "ops/sort.h" in self.headers
+
+
 class Grid(NamedTuple):
     blocks: int
     teams_per_block: int

@@ -1,12 +1,14 @@
-"""Compiles `csrc/gpu_entry.cu` with NVRTC. It needs no GPU."""
+"""Compiles the kernels of `csrc/` with NVRTC. It needs no GPU."""
 
 import functools
 import hashlib
+import importlib.util
 import os
+from pathlib import Path
 from typing import Any
 
 from allreduce.devices import cache
-from allreduce.devices.base import KernelSpec
+from allreduce.devices.base import KernelSpec, OpKernel
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import VIEWS
@@ -26,20 +28,44 @@ def team_size(spec: KernelSpec) -> int:
 
 def cubin(spec: KernelSpec, architecture: int) -> bytes:
     """Return a kernel's machine code, from the cache if it is there and whole."""
-    options = _options(spec, architecture)
+    return _build(spec.kernel, "gpu_entry.cu", _macros(spec), architecture)
+
+
+def op_cubin(kernel: OpKernel, architecture: int) -> bytes:
+    macros = {
+        "KERNEL": kernel.name,
+        "THREADS": kernel.threads,
+        "OPERANDS": kernel.operands,
+        "AXES": kernel.axes,
+    }
+    options = [f"--pre-include={header}" for header in kernel.headers]
+    if kernel.needs_cub:
+        options += _cub_options()
+    return _build(kernel.name.partition("<")[0], "ops/entry.cu", macros, architecture, *options)
+
+
+def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *more: str) -> bytes:
+    options = [
+        f"--gpu-architecture=sm_{architecture}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--fmad=false",
+        *(f"-DALLREDUCE_{macro}={value}" for macro, value in macros.items()),
+        *more,
+    ]
     key = hashlib.sha256("\0".join((_toolchain_digest(), *options)).encode()).hexdigest()
 
     def compile_kernel() -> bytes:
         _require_support(architecture)
-        return _compile([*options, f"--include-path={SOURCES}"])
+        return _compile(entry, [*options, f"--include-path={SOURCES}"])
 
-    return cache.load_or_compile(f"{spec.kernel}-{key[:32]}.cubin", compile_kernel)
+    return cache.load_or_compile(f"{name}-{key[:32]}.cubin", compile_kernel)
 
 
-def _options(spec: KernelSpec, architecture: int) -> list[str]:
+def _macros(spec: KernelSpec) -> dict[str, Any]:
     block_size = team_size(spec) * TEAMS_PER_BLOCK
     packs_a_unit = {"exact": 1, "bf16": 2, "q8_0": 8}[spec.wire]
-    macros = {
+    return {
         "KERNEL": spec.kernel,
         "COLLECTIVE": spec.collective,
         "DTYPE": spec.dtype,
@@ -53,13 +79,22 @@ def _options(spec: KernelSpec, architecture: int) -> list[str]:
         "BLOCK_SIZE": block_size,
         "PACKS_IN_FLIGHT": _PACKS_IN_FLIGHT_A_BLOCK // block_size // packs_a_unit,
     }
-    return [
-        f"--gpu-architecture=sm_{architecture}",
-        "--std=c++17",
-        "--device-as-default-execution-space",
-        "--fmad=false",
-        *(f"-DALLREDUCE_{name}={value}" for name, value in macros.items()),
-    ]
+
+
+@functools.cache
+def _cub_options() -> list[str]:
+    """CuPy carries a copy of CUB, and so does the CUDA toolkit."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    cupy = importlib.util.find_spec("cupy")
+    folders = (
+        list(Path(cupy.origin or "").parent.glob("_core/include/cupy/_cccl/*/")) if cupy else []
+    )
+    if not folders and (toolkits := find_nvidia_header_directory("cccl")):
+        folders = [Path(toolkits)]
+    if not folders:
+        raise SetupError(advise_install("CUB"))
+    return [f"--include-path={folder}" for folder in sorted(folders)]
 
 
 @functools.cache
@@ -91,10 +126,10 @@ def _require_support(architecture: int) -> None:
         )
 
 
-def _compile(options: list[str]) -> bytes:
+def _compile(entry: str, options: list[str]) -> bytes:
     nvrtc = _nvrtc()
-    source = (SOURCES / "gpu_entry.cu").read_bytes()
-    _, program = nvrtc.nvrtcCreateProgram(source, b"gpu_entry.cu", 0, [], [])
+    source = (SOURCES / entry).read_bytes()
+    _, program = nvrtc.nvrtcCreateProgram(source, entry.encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
         if status:

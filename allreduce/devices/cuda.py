@@ -143,12 +143,17 @@ class Gpu:
 
     def load(self, spec: KernelSpec) -> Any:
         if spec not in self._functions:
-            code = compiler.cubin(spec, self.architecture)
+            module = self.load_module(compiler.cubin(spec, self.architecture))
             with self.context.aside():
-                module = checked(cu.cuModuleLoadData(code))
-                self.context.release_with(self, cu.cuModuleUnload, module)
                 self._functions[spec] = checked(cu.cuModuleGetFunction(module, b"allreduce_kernel"))
         return self._functions[spec]
+
+    def load_module(self, code: bytes) -> Any:
+        """It lives as long as this object."""
+        with self.context.aside():
+            module = checked(cu.cuModuleLoadData(code))
+        self.context.release_with(self, cu.cuModuleUnload, module)
+        return module
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -11,22 +11,23 @@ from allreduce.devices.files import installed
 
 SOURCES = installed("csrc")
 
-_INTEGERS = {
+_NUMBERS = {
     "u8": ctypes.c_uint8,
     "u16": ctypes.c_uint16,
     "u32": ctypes.c_uint32,
     "u64": ctypes.c_uint64,
     "i32": ctypes.c_int32,
     "i64": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
 }
 
 
-def _parse(header: str) -> dict[str, Any]:
-    text = re.sub(r"//.*", "", header)
-    found: dict[str, Any] = {
-        name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", text)
-    }
-    types: dict[str, Any] = dict(_INTEGERS)
+def _parse(header: str, **macros: int) -> dict[str, Any]:
+    text = re.sub(r"//.*", "", (SOURCES / header).read_text(encoding="utf-8"))
+    constants = re.findall(r"constexpr int (\w+) = (\w+);", text)
+    found: dict[str, Any] = {name: int(macros.get(value, value)) for name, value in constants}
+    types: dict[str, Any] = dict(_NUMBERS)
     for name, base, body in re.findall(r"enum class (\w+) : (\w+) \{(.*?)\};", text, re.DOTALL):
         found[name] = enum.IntEnum(name, re.findall(r"\w+", body), start=0)
         types[name] = types[base]
@@ -48,7 +49,13 @@ def build_id() -> str:
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
-_LAYOUT = _parse((SOURCES / "layout.h").read_text(encoding="utf-8"))
+@functools.cache
+def op_layout(operands: int, axes: int) -> dict[str, Any]:
+    """Return the structs of `csrc/ops/parameters.h`, as a kernel of this size sees them."""
+    return _parse("ops/parameters.h", ALLREDUCE_OPERANDS=operands, ALLREDUCE_AXES=axes)
+
+
+_LAYOUT = _parse("layout.h")
 
 MAX_RANKS: int = _LAYOUT["kMaxRanks"]
 CPU_PACK_BYTES: int = _LAYOUT["kCpuPackBytes"]
@@ -81,6 +88,7 @@ ChannelState = _LAYOUT["ChannelState"]
 Header = _LAYOUT["Header"]
 Launch = _LAYOUT["Launch"]
 Log = _LAYOUT["Log"]
+OpLaunch = _LAYOUT["OpLaunch"]
 Queue = _LAYOUT["Queue"]
 Signature = _LAYOUT["Signature"]
 Status = _LAYOUT["Status"]

@@ -43,6 +43,7 @@ def queue() -> ctypes.CDLL:
         queue_leave=(c_int, c_void_p, c_void_p),
         launch_kernel=(c_int, c_void_p),
         queue_kernel=(c_int, c_void_p, c_void_p, c_void_p),
+        launch_op=(c_int, c_void_p, c_char_p, c_void_p),
     )
 
 

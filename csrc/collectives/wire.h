@@ -3,6 +3,7 @@
 #pragma once
 
 #include "collectives/reduction.h"
+#include "quant/codes.h"
 
 namespace allreduce {
 
@@ -18,7 +19,7 @@ struct Format<DType::float32, Wire::bf16> : Format<DType::bfloat16> {
 
 // A block of q8_0: each value is its code times `bound` / 127.
 struct Block {
-  Several<u32, kQ8Elements / sizeof(u32)> codes;
+  ByteCodes codes;
   // The largest finite magnitude, rounded up to BF16: GGUF's F16 scale would turn small gradients
   // to 0, and large ones to inf. Its sign marks a block with codes for inf and NaN.
   u32 bound;
@@ -39,22 +40,9 @@ INLINE float levels(bool has_specials) {
   return has_specials ? kInfinityCode - 1 : kInfinityCode;
 }
 
-INLINE u32 magnitude(float value) {
-  return bit_cast<u32>(value) & 0x7FFFFFFF;
-}
-
 // Adding 1.5 x 2^23 rounds to the nearest integer, and leaves it in the low byte.
 INLINE u32 code_of(float scaled) {
   return bit_cast<u32>(scaled + 0x1.8p23f) & 0xFF;
-}
-
-template <class CodeOf>
-INLINE void set_codes(Block& block, const Values& values, CodeOf code_of) {
-  UNROLL
-  for (int i = 0; i < kQ8Elements; i += 4) {
-    block.codes[i / 4] = code_of(values[i]) | code_of(values[i + 1]) << 8 |
-                         code_of(values[i + 2]) << 16 | code_of(values[i + 3]) << 24;
-  }
 }
 
 // The BF16 at or above a magnitude.
@@ -75,7 +63,7 @@ OUTLINE Block encode_extreme(Values values) {
   const float inverse = levels(true) / bit_cast<float>(bound << 16);
   Block block;
   block.bound = bound | kHasSpecials;
-  set_codes(block, values, [&](float value) {
+  block.codes = byte_codes(values, [&](float value) {
     if (magnitude(value) > kInfinity) return u32(u8(kNanCode));
     if (magnitude(value) == kInfinity) return u32(u8(value > 0 ? kInfinityCode : -kInfinityCode));
     return code_of(value * inverse);
@@ -84,23 +72,19 @@ OUTLINE Block encode_extreme(Values values) {
 }
 
 COLD Block encode(const Values& values) {
-  u32 largest = 0;
-  UNROLL
-  for (int i = 0; i < kQ8Elements; ++i) {
-    largest = magnitude(values[i]) > largest ? magnitude(values[i]) : largest;
-  }
+  const u32 largest = largest_magnitude(values);
   if (largest > kLargestBound << 16) return encode_extreme(values);
   Block block;
   block.bound = bound_above(largest);
   const float inverse = levels(false) / bit_cast<float>(block.bound << 16);
-  set_codes(block, values, [&](float value) { return code_of(value * inverse); });
+  block.codes = byte_codes(values, [&](float value) { return code_of(value * inverse); });
   return block;
 }
 
 COLD Values decode(const Block& block) {
   const bool has_specials = block.bound & kHasSpecials;
   const float scale = bit_cast<float>((block.bound & ~kHasSpecials) << 16) / levels(has_specials);
-  const auto code_at = [&](int i) { return i32(block.codes[i / 4] << (24 - i % 4 * 8)) >> 24; };
+  const auto code_at = [&](int i) { return signed_code(block.codes, i); };
   Values values;
   UNROLL
   for (int i = 0; i < kQ8Elements; ++i) {
@@ -158,8 +142,8 @@ struct Format<kDType, Wire::q8_0> {
   static INLINE Bits from_float(float value) {
     if constexpr (kDType == DType::float16) {
       // F16's largest values have a bound of 65536, which must not pass for an overflow.
-      const u32 bits = q8::magnitude(value);
-      const bool is_largest = bits > q8::magnitude(65504.0f) && bits < q8::magnitude(65600.0f);
+      const u32 bits = magnitude(value);
+      const bool is_largest = bits > magnitude(65504.0f) && bits < magnitude(65600.0f);
       return narrow_float16(is_largest ? (value > 0 ? 65504.0f : -65504.0f) : value);
     }
     if constexpr (kDType == DType::bfloat16) return round_to_bfloat16(bit_cast<u32>(value));

@@ -27,11 +27,26 @@ struct Driver {
   int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
   int (*launch)(Handle, Handle, void*,
                 void*) = driver_function<Handle, Handle, void*, void*>("cuLaunchKernelEx");
+  int (*launch_plain)(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, void*, void*) =
+      driver_function<Handle, u32, u32, u32, u32, u32, u32, u32, Handle, void*, void*>(
+          "cuLaunchKernel");
 };
 
 const Driver& driver() {
   static const Driver functions;
   return functions;
+}
+
+// Leaves the caller's context as it was.
+template <class Work>
+int in_context(Handle context, Work work) {
+  Handle callers = nullptr;
+  driver().current_context(&callers);
+  if (callers == context) return work();
+  if (const int error = driver().push_context(context)) return error;
+  const int error = work();
+  driver().pop_context(&callers);
+  return error;
 }
 
 }  // namespace
@@ -74,19 +89,23 @@ extern "C" int launch_kernel(Launch* launch) {
   return driver().launch(launch->config, launch->function, &launch->call, nullptr);
 }
 
-// A whole call of one kernel, which leaves the caller's context as it was.
+// A whole call of one kernel.
 extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
-  Handle callers = nullptr;
-  driver().current_context(&callers);
-  const bool switches = callers != queue->context;
-  if (const int error = switches ? driver().push_context(queue->context) : 0) return error;
-  int error = queue_enter(queue, stream);
-  Call& call = *launch->call;
-  if (!error) call.number = queue->is_capturing ? 0 : append(*queue->log, &call.header);
-  if (!error) error = launch_kernel(launch);
-  if (!error) error = queue_leave(queue, stream);
-  if (switches) driver().pop_context(&callers);
-  return error;
+  return in_context(queue->context, [&] {
+    int error = queue_enter(queue, stream);
+    Call& call = *launch->call;
+    if (!error) call.number = queue->is_capturing ? 0 : append(*queue->log, &call.header);
+    if (!error) error = launch_kernel(launch);
+    return error ? error : queue_leave(queue, stream);
+  });
+}
+
+extern "C" int launch_op(const OpLaunch* op, u8* addresses, Handle stream) {
+  u8* parameters[] = {addresses, op->walk, op->settings};
+  return in_context(op->context, [&] {
+    return driver().launch_plain(op->function, op->blocks, 1, 1, op->threads, 1, 1,
+                                 op->shared_bytes, stream, parameters, nullptr);
+  });
 }
 
 #pragma GCC visibility pop

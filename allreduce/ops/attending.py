@@ -1,0 +1,207 @@
+"""Attention against a cache of keys and values.
+
+A *row* is one query head of one token. The rows that share a KV head are taken together, so that
+they read it once. Where they are too few to fill the GPU, the keys are cut into *parts*.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from allreduce.ops.dispatch import apply
+from allreduce.ops.norms import softmax_in_numpy
+from allreduce.ops.op import FLOATS, INDICES, LocalOp, Result, require, require_axes, require_fit
+from allreduce.ops.plan import THREADS, WARP, Plan, template
+from allreduce.ops.quantized import values_of
+from allreduce.ops.settings import finite, flag, integer, is_number, or_none
+from allreduce.ops.view import View, ceil_div, ceil_power_of_two, counter, pack_width
+
+_LARGEST_DIM = 512
+_LONGEST = (1 << 30) - 1  # Kernels count keys and rows in 32 bits.
+_CPU_SCORES = 1 << 22  # That are held at once.
+
+_TENSOR_CORE_DIMS = (64, 128)
+_TENSOR_CORE_ROWS = 16  # Of a warp.
+_SCALAR_QUERY_VALUES = 32  # That a thread holds.
+_BLOCKS_A_MULTIPROCESSOR = 4
+_FEWEST_KEYS_A_PART = 64
+
+
+def _shortest(tokens: int, causal: bool) -> int:
+    return max(1, tokens if causal else 1)
+
+
+def _rule(
+    q: View,
+    k: View,
+    v: View,
+    lengths: View | None,
+    length: int | None,
+    causal: bool,
+    scale: float | None,
+) -> Result:
+    require_axes(q, "q", "tokens", "heads", "dim")
+    require_axes(k, "k", "context", "kv_heads", "dim")
+    if k.dtype != v.dtype:
+        raise TypeError("k and v must have one dtype")
+    (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
+    require(k.shape == v.shape, "k and v must have one shape")
+    require(k.shape[:-3] == q.shape[:-3], "q and k must have the same leading axes")
+    require(k.shape[-1] == dim, "q and k must have the same dim")
+    require(1 <= dim <= _LARGEST_DIM, f"dim must be from 1 to {_LARGEST_DIM}")
+    require(kv_heads and heads % kv_heads == 0, "the heads of q must be a multiple of those of k")
+    require(max(context, tokens * heads) <= _LONGEST, "there must be under 2^30 keys and queries")
+    require_fit(lengths, "length", q.shape[:-3])
+    keys, shortest = context if length is None else length, _shortest(tokens, causal)
+    require(
+        shortest <= keys <= context or not q.count,
+        f"the length is {keys}, but must be at least {shortest}, and at most the context",
+    )
+    return Result(q.dtype, q.shape)
+
+
+def _on_cpu(
+    out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    lengths: Any,
+    length: int | None,
+    causal: bool,
+    scale: float | None,
+) -> None:
+    (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
+    lengths = np.broadcast_to((length or context) if lengths is None else lengths, q.shape[:-3])
+    shortest = _shortest(tokens, causal)
+    for keys in lengths[(lengths < shortest) | (lengths > context)]:
+        raise IndexError(f"the length {keys} is outside {shortest} to {context}")
+    for sequence, keys in np.ndenumerate(lengths):
+        cached = (values_of(each[sequence][:keys]).swapaxes(0, 1)[:, None] for each in (k, v))
+        keys_by_head, values_by_head = cached
+        step = max(1, _CPU_SCORES // (heads * int(keys)))
+        for start in range(0, tokens, step):
+            part = (*sequence, slice(start, start + step))
+            queries = (
+                values_of(q, part).swapaxes(0, 1).reshape(kv_heads, heads // kv_heads, -1, dim)
+            )
+            scores = queries @ keys_by_head.mT * (dim**-0.5 if scale is None else scale)
+            if causal:
+                own_keys = np.arange(keys - tokens, keys)[part[-1], None]
+                scores[..., np.arange(keys) > own_keys] = -np.inf
+            mixed = softmax_in_numpy(scores) @ values_by_head
+            out[part] = mixed.reshape(heads, -1, dim).swapaxes(0, 1)
+
+
+def _choose_method(plan: Plan, q: View, k: View, v: View, rows: int) -> tuple[str, str, int]:
+    """Return the header, the method, and the rows of a block."""
+    dim, width = q.shape[-1], pack_width(k, v)
+    suits_tensor_cores = (
+        plan.architecture >= 80
+        and q.dtype == k.dtype != "float32"
+        and dim in _TENSOR_CORE_DIMS
+        and width > 1
+        and rows >= _TENSOR_CORE_ROWS
+    )
+    if suits_tensor_cores:
+        method = template("TensorCoreAttention", k.dtype, dim)
+        return "attention_tiles", method, THREADS // WARP * _TENSOR_CORE_ROWS
+    team = min(ceil_power_of_two(dim // width), WARP)
+    packs = ceil_power_of_two(ceil_div(dim // width, team))
+    most = min(4, _SCALAR_QUERY_VALUES // (packs * width))
+    together = ceil_div(rows, ceil_div(rows, most))
+    method = template("ScalarAttention", k.dtype, team, width, packs, together)
+    return "attention_rows", method, together
+
+
+def _on_gpu(
+    plan: Plan,
+    out: View,
+    q: View,
+    k: View,
+    v: View,
+    lengths: View | None,
+    length: int | None,
+    causal: bool,
+    scale: float | None,
+) -> None:
+    (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
+    context, group = length or context, heads // kv_heads
+    rows = tokens * group
+    header, method, together = _choose_method(plan, q, k, v, rows)
+    blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, together)
+    wanted = plan.multiprocessors * _BLOCKS_A_MULTIPROCESSOR // blocks
+    parts = max(1, min(wanted, context // max(_FEWEST_KEYS_A_PART, 8 * together)))
+
+    # A part's result has one more element: the logarithm of its weight.
+    partials = plan.scratch("float32", (*out.shape[:-1], parts, dim + 1)) if parts > 1 else None
+    target = partials or out.select([*range(out.ndim - 1), None, -1])
+    leading = range(q.ndim - 3)
+    fields = {
+        "result": (target.strides[-4], target.strides[-3], target.strides[-1]),
+        "queries": q.strides[-3:],
+        "keys": k.strides[-3:],
+        "values": v.strides[-3:],
+        "group": group,
+        "parts": parts,
+        "tokens": tokens,
+        "context": context,
+        "dim": dim,
+        "causal": causal,
+        "log2_scale": (dim**-0.5 if scale is None else scale) * math.log2(math.e),
+    }
+    length_type = lengths.dtype if lengths else "WholeContext"
+    plan.launch(
+        header,
+        template("Attention", method, target.dtype, q.dtype, length_type),
+        [  # The axes are the sequences', then rows, parts and KV heads.
+            target.every(group, -3).select([*leading, None, -2, -3]),
+            *(view.select([*leading, None, None, -2]) for view in (q.every(group, -2), k, v)),
+            lengths and lengths.without_last(0, then=3),
+            counter(range(0, rows, together)[::-1], then=2),  # The rows with most keys first.
+            counter(range(parts), then=1),
+        ],
+        ("AttentionSettings", fields),
+    )
+    if partials:
+        plan.launch(
+            "attention",
+            template("JoinParts", out.dtype),
+            [out.without_last(), partials.without_last(2)],
+            ("AttentionSettings", {**fields, "result": out.strides[-3:]}),
+        )
+
+
+ATTENTION = LocalOp(
+    "attention",
+    {"q": FLOATS, "k": FLOATS, "v": FLOATS, "length": INDICES},
+    _rule,
+    _on_cpu,
+    _on_gpu,
+    settings={"length": or_none(integer), "causal": flag, "scale": or_none(finite)},
+    optional=("length",),
+)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    length: Any = None,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    out: Any = None,
+) -> Any:
+    """Return `softmax(q @ k.T * scale) @ v` for each head, in the shape and dtype of `q`.
+
+    Args:
+        q: [..., tokens, heads, dim].
+        k, v: [..., context, kv_heads, dim]. Consecutive heads of `q` share one of theirs.
+        length: How many keys are in use, with those of the queries; by default all. An array
+            gives it for each sequence, and is read on the device.
+        causal: The queries are the last tokens, and see no later ones.
+        scale: By default `dim ** -0.5`.
+    """
+    lengths, length = (None, length) if is_number(length) else (length, None)
+    return apply(ATTENTION, (q, k, v, lengths), out, length, causal, scale)

@@ -1,0 +1,202 @@
+"""Checks a call, makes its result, and runs it on the device of its arrays."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from allreduce.arrays import ArrayInfo, Library, describe, library_of
+from allreduce.core.overlap import overlaps
+from allreduce.ops.op import LocalOp, Op
+from allreduce.ops.quantized import Quantized
+from allreduce.ops.settings import is_number
+from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, View, contiguous, float_bits
+from allreduce.quant import FORMATS
+
+if TYPE_CHECKING:
+    from allreduce.ops.gpu import LoadedPlan
+
+_MOST_CHECKED_CALLS = 4096
+
+
+class Checked:
+    """All that follows from the forms of a call's result and operands, which come in that order.
+
+    A form is that of `arrays.py` with a block format or None after it; or `NUMBER`; or None.
+    """
+
+    def __init__(self, op: Op, forms: tuple[Any, ...], settings: tuple[Any, ...]) -> None:
+        self.op = op
+        self.settings = dict(zip(op.settings, settings, strict=True))
+        self._infos = {
+            slot: describe(form[:-1], writes=slot == RESULT)
+            for slot, form in enumerate(forms)
+            if isinstance(form, tuple)
+        }
+        self.views = [_view(form, self._infos.get(slot), slot) for slot, form in enumerate(forms)]
+        self.result = op.result_of(self.views[1:], self.settings)
+        self.library, self.device, self.gpu = self._place(forms)
+        if (out := self.views[RESULT]) is None:
+            self.views[RESULT] = contiguous(*self.result, RESULT)
+        elif (out.dtype, out.shape) != self.result:
+            kind = ValueError if out.dtype == self.result.dtype else TypeError
+            raise kind(f"out must be {_spell(*self.result)}, not {_spell(out.dtype, out.shape)}")
+
+    @functools.cached_property
+    def loaded(self) -> "LoadedPlan":
+        from allreduce.ops.gpu import LoadedPlan, gpu_at
+
+        assert isinstance(self.op, LocalOp)
+        assert self.gpu is not None
+        gpu = gpu_at(self.gpu)
+        plan = gpu.new_plan()
+        if all(self.result.shape):
+            self.op.on_gpu(plan, *self.views, **self.settings)
+        return LoadedPlan(gpu, plan)
+
+    def new_result(self) -> Any:
+        dtype, shape = self.result
+        if dtype not in FORMATS:
+            return self.library.empty(shape, dtype, self.device)
+        stored = contiguous(dtype, shape, RESULT).as_bytes().shape
+        return Quantized(self.library.empty(stored, "uint8", self.device), dtype)
+
+    def require_apart(self, addresses: Sequence[int]) -> None:
+        """The result may share memory with an operand only by being it, where the op allows."""
+        out, start = self._infos[RESULT], addresses[RESULT]
+        for slot, info in self._infos.items():
+            distance = addresses[slot] - start
+            is_near = out.span[0] - info.span[1] < distance < out.span[1] - info.span[0]
+            if slot == RESULT or not is_near:
+                continue
+            name = self.op.operand_name(slot - 1)
+            is_same = not distance and (info.axes, info.itemsize) == (out.axes, out.itemsize)
+            if is_same and name in self.op.in_place:
+                continue
+            if any(overlaps((out, info), (start, addresses[slot]))):
+                raise ValueError(f"the result shares memory with {name}; pass a copy")
+
+    def _place(self, forms: tuple[Any, ...]) -> tuple[Library, Any, int | None]:
+        gpus = {info.gpu for info in self._infos.values()}
+        if len(gpus) > 1:
+            places = sorted("the CPU" if gpu is None else f"GPU {gpu}" for gpu in gpus)
+            raise ValueError(f"the arrays must be on one device, not on {' and '.join(places)}")
+        if len({forms[slot][0] for slot in self._infos}) > 1:
+            raise TypeError("the arrays must be of one library: NumPy, CuPy or PyTorch")
+        library, device, *_ = forms[min(self._infos)]
+        return library, device, gpus.pop()
+
+
+class Bound(NamedTuple):
+    checked: Checked
+    out: Any
+    addresses: list[int]
+
+
+def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> Bound:
+    """Check a call, and make its result unless it has one. Nothing is launched."""
+    try:
+        inspected = [_inspect(out, writes=True), *map(_inspect, operands)]
+        addresses = [address for address, _ in inspected]
+        forms = tuple(form for _, form in inspected)
+        checked = _check(op, forms, _read_settings(op, settings) if settings else ())
+        if out is not None:
+            checked.require_apart(addresses)
+    except (TypeError, ValueError) as error:
+        raise named(error, op, operands) from None
+    if out is None:
+        out = checked.new_result()
+        addresses[RESULT] = _inspect(out)[0]
+    return Bound(checked, out, addresses)
+
+
+def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any) -> Any:
+    """Run an op, and return its result. Settings come in the order of `op.settings`."""
+    checked, out, addresses = bind(op, operands, out, settings)
+    library = checked.library
+    if checked.gpu is not None:
+        checked.loaded.run(addresses, library, checked.device)
+    elif all(checked.result.shape):
+        try:
+            with np.errstate(all="ignore"):  # As on a GPU, inf and NaN are results like any other.
+                arrays = (_as_numpy(each, library) for each in (out, *operands))
+                op.on_cpu(*arrays, **checked.settings)
+        except IndexError as error:
+            raise named(error, op, operands) from None
+    return out
+
+
+def named(error: Exception, op: Op, operands: Sequence[Any]) -> Exception:
+    """Return an error like this one that names the op and its operands."""
+    shown = ", ".join(_show(each) for each in operands if each is not None)
+    return type(error)(f"{op.name}({shown}): {error}")
+
+
+_check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
+
+
+def _read_settings(op: Op, given: Sequence[Any]) -> tuple[Any, ...]:
+    settings = []
+    for (name, check), value in zip(op.settings.items(), given, strict=True):
+        try:
+            settings.append(check(value))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} {error}") from None
+    return tuple(settings)
+
+
+def _inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
+    """Return an operand's address and form."""
+    if operand is None:
+        return 0, None
+    block_format = None
+    if isinstance(operand, Quantized):
+        operand, block_format = operand.data, operand.format
+    try:
+        library = library_of(operand)
+    except TypeError:
+        if writes or not is_number(operand):
+            raise
+        return float_bits(float(operand)), NUMBER
+    address, form = library.inspect(operand, writes)
+    return address, (*form, block_format)
+
+
+def _view(form: Any, info: ArrayInfo | None, slot: int) -> View | None:
+    if info is None:
+        return form and View(NUMBER, slot=slot)
+    library, _, _, shape, strides, misalignment, block_format = form
+    unit = info.itemsize if library.strides_count_elements else 1
+    shape, strides = tuple(shape), tuple(stride * unit for stride in strides)
+    alignment = math.gcd(misalignment, PACK_BYTES)
+    if block_format is None:
+        return View(info.dtype, shape, strides, slot, 0, alignment)
+    if info.count and strides[-1] != 1:
+        raise ValueError("the bytes of each quantised row must be contiguous; pass a copy")
+    block = FORMATS[block_format]
+    shape = (*shape[:-1], shape[-1] // block.nbytes * block.values)
+    return View(block_format, shape, (*strides[:-1], block.nbytes), slot, 0, alignment)
+
+
+def _as_numpy(operand: Any, library: Library) -> Any:
+    if operand is None:
+        return None
+    if isinstance(operand, Quantized):
+        return Quantized(library.as_numpy(operand.data), operand.format)
+    return np.float32(operand) if is_number(operand) else library.as_numpy(operand)
+
+
+def _show(operand: Any) -> str:
+    if isinstance(operand, Quantized):
+        return _spell(operand.format, operand.shape)
+    if is_number(operand):
+        return str(operand)
+    if hasattr(operand, "dtype") and hasattr(operand, "shape"):
+        return _spell(str(operand.dtype).removeprefix("torch."), operand.shape)
+    return type(operand).__name__
+
+
+def _spell(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype}{list(shape)}"

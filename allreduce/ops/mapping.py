@@ -1,0 +1,97 @@
+"""Plans the kernel that computes a formula for each element, which many ops use."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from allreduce.ops.plan import THREADS, Plan, template
+from allreduce.ops.view import NUMBER, PACK_BYTES, View, merged, pack_width
+
+_BYTES_IN_FLIGHT = 32  # For each thread, in the widest operand.
+_MOST_IN_FLIGHT = 8
+_WORTH_A_SECOND_LAUNCH = 1 << 20  # Elements, so that all but a ragged end can move in packs.
+
+
+class Lookup(NamedTuple):
+    """Moves one operand of a kernel along an axis, by the index in its last operand."""
+
+    name: str = "Direct"
+    extent: int = 0
+    stride: int = 0
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"lookup": (self.extent, self.stride)}
+
+
+DIRECT = Lookup()
+
+
+def look_up(table: View, axis: int, position: int, indices: View) -> tuple[Lookup, View]:
+    """Return the lookup for the operand at a position, and that operand without the axis."""
+    stride = table.strides[axis]
+    rest = table.select(each for each in range(table.ndim) if each != axis % table.ndim)
+    lookup = Lookup(template("Indexed", indices.dtype, position), table.shape[axis], stride)
+    return lookup, rest._replace(alignment=math.gcd(rest.alignment, stride))
+
+
+def input_term(view: View, position: int) -> str:
+    """Return the formula that reads a kernel's operand."""
+    if view.dtype == NUMBER:
+        return template("Number", position)
+    return template("Input", view.dtype, position)
+
+
+def plan_map(
+    plan: Plan,
+    out: View,
+    inputs: Sequence[View],
+    formula: Callable[..., str],
+    lookup: Lookup = DIRECT,
+    indices: View | None = None,
+) -> None:
+    """`formula` takes a term for each input, and returns one of `ops/formula.h`."""
+    views = [out, *inputs, *([indices] if indices else [])]
+    if lookup is DIRECT:  # Walk the result in the order of its memory.
+        order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
+        views = [view.broadcast_to(out.shape).select(order) for view in views]
+    views = merged(views)
+    columns = views[0].shape[-1]
+    whole = columns - columns % PACK_BYTES
+    is_ragged = views[0].ndim == 1 and _WORTH_A_SECOND_LAUNCH <= whole < columns
+    for start, stop in [(0, whole), (whole, columns)] if is_ragged else [(0, columns)]:
+        parts = [view.slice(-1, start, stop) for view in views]
+        _launch(plan, parts, len(inputs), formula, lookup)
+
+
+def plan_copy(
+    plan: Plan, out: View, x: View, lookup: Lookup = DIRECT, indices: View | None = None
+) -> None:
+    """Copy bit for bit, or from one float type to another."""
+    if out.dtype == x.dtype:
+        raw = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}[x.itemsize]
+        out, x = out._replace(dtype=raw), x._replace(dtype=raw)
+    plan_map(plan, out, [x], lambda term: term, lookup, indices)
+
+
+def _launch(
+    plan: Plan, views: Sequence[View], inputs: int, formula: Callable[..., str], lookup: Lookup
+) -> None:
+    out, *others = views
+    moving = [out, *(view for view in others[:inputs] if view.strides[-1])]
+    has_own_indices = any(view.strides[-1] for view in others[inputs:])
+    width = 1 if has_own_indices else pack_width(*moving)
+    terms = []
+    for position, view in enumerate(others[:inputs], 1):
+        term = input_term(view, position)
+        is_splat = width > 1 and view.dtype != NUMBER and not view.strides[-1]
+        terms.append(template("Splat", term) if is_splat else term)
+    in_flight = _BYTES_IN_FLIGHT // (width * max(view.itemsize for view in moving))
+    in_flight = min(in_flight, _MOST_IN_FLIGHT)
+    plan.launch(
+        "map",
+        template("Map", width, in_flight, lookup.name, out.dtype, formula(*terms)),
+        [view.every(width) for view in views],
+        ("MapSettings", lookup.fields),
+        items_per_block=THREADS * in_flight,
+    )

@@ -1,0 +1,113 @@
+"""What an op does on a GPU, as data: its launches and its scratch memory. Planning needs no GPU."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from allreduce.devices import layout
+from allreduce.devices.base import OpKernel
+from allreduce.ops.view import ABSENT, SCRATCH, View, ceil_div, contiguous, merged
+
+WARP = layout.WARP_SIZE
+THREADS = 128
+_SCRATCH_ALIGNMENT = 256
+_MOST_BLOCKS = (1 << 31) - 1
+
+
+class Launch(NamedTuple):
+    kernel: OpKernel
+    blocks: int
+    operands: Sequence[View]
+    walk: ctypes.Structure
+    settings: ctypes.Structure
+
+
+class MatrixProduct(NamedTuple):
+    """`out = x @ w.T` by cuBLAS. All three are matrices with contiguous rows."""
+
+    out: View
+    x: View
+    w: View
+    workspace: View
+
+
+@dataclass
+class Plan:
+    architecture: int
+    multiprocessors: int
+    steps: list[Launch | MatrixProduct] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def scratch(self, dtype: str, shape: Sequence[int]) -> View:
+        """Return memory that lasts for one call."""
+        view = contiguous(dtype, tuple(shape), SCRATCH, self.scratch_bytes)
+        nbytes = view.count * view.itemsize
+        self.scratch_bytes += ceil_div(nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return view
+
+    def launch(
+        self,
+        header: str,
+        kernel: str,
+        operands: Sequence[View | None],
+        settings: tuple[str, dict[str, Any]],
+        *,
+        threads: int = THREADS,
+        items_per_block: int = 1,
+    ) -> None:
+        """Add a kernel, with an item of work for each element of the operands, once broadcast.
+
+        `settings` names a struct of `ops/parameters.h`, and has its fields. A list of views stands for
+        a `Walk`, and a number for a `Divisor`.
+        """
+        views = merged([view or ABSENT for view in operands])
+        struct_name, fields = settings
+        inner_walks = [value for value in fields.values() if isinstance(value, list)]
+        axes = max(walked[0].ndim for walked in (views, *inner_walks))
+        structs = layout.op_layout(len(views), axes)
+        struct = structs[struct_name]()
+        for name, value in fields.items():
+            _fill(struct, name, value)
+        walk = structs["Walk"]()
+        _fill_walk(walk, views)
+        formats = sorted({f"quant/{view.dtype}.h" for view in views if view.is_quantized})
+        blocks = ceil_div(walk.count, items_per_block)
+        if blocks > _MOST_BLOCKS:
+            raise ValueError(f"the call needs {blocks:,} blocks, which is more than a GPU launches")
+        if blocks:
+            compiled = OpKernel(kernel, (f"ops/{header}.h", *formats), threads, len(views), axes)
+            self.steps.append(Launch(compiled, blocks, views, walk, struct))
+
+
+def template(name: str, *arguments: object) -> str:
+    """Return the name of an instance of a C++ template."""
+    spelt = (str(each).lower() if isinstance(each, bool) else str(each) for each in arguments)
+    return f"{name}<{','.join(spelt)}>"
+
+
+def _fill(struct: Any, name: str, value: Any) -> None:
+    member = getattr(struct, name)
+    if isinstance(value, list):
+        _fill_walk(member, value)
+    elif type(member).__name__ == "Divisor":
+        _fill_divisor(member, value)
+    else:
+        setattr(struct, name, value)
+
+
+def _fill_walk(walk: Any, views: Sequence[View]) -> None:
+    walk.count = views[0].count
+    for divisor, strides, axis in zip(
+        walk.extents, walk.strides, range(-1, -1 - len(walk.extents), -1), strict=True
+    ):
+        is_padding = -axis > views[0].ndim
+        _fill_divisor(divisor, 1 if is_padding else max(1, views[0].shape[axis]))
+        strides[: len(views)] = [0 if is_padding else view.strides[axis] for view in views]
+
+
+def _fill_divisor(divisor: Any, value: int) -> None:
+    """By Granlund and Montgomery's method, which `divide` in `ops/walk.h` completes."""
+    divisor.value = value
+    divisor.shift = (value - 1).bit_length()
+    divisor.multiplier = (((1 << divisor.shift) - value) << 64) // value + 1

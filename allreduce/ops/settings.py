@@ -1,0 +1,86 @@
+"""Checks an op's arguments that are no arrays. A message goes on from the argument's name."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from allreduce.arrays import dtype_name
+from allreduce.ops.op import FLOATS
+from allreduce.ops.view import Shape
+
+
+def is_number(value: Any) -> bool:
+    if type(value) in (float, int):
+        return True
+    # NumPy does not count the scalars of ml_dtypes as real.
+    return isinstance(value, numbers.Real) or type(value).__name__ == "bfloat16"
+
+
+def finite(value: Any) -> float:
+    if not is_number(value):
+        raise TypeError(f"must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"must be finite, not {value}")
+    return float(value)
+
+
+def not_negative(value: Any) -> float:
+    if finite(value) < 0:
+        raise ValueError(f"must not be negative, as {value} is")
+    return float(value)
+
+
+def integer(value: Any) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise TypeError(f"must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def at_least(lowest: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if integer(value) < lowest:
+            raise ValueError(f"must be at least {lowest}, not {value}")
+        return operator.index(value)
+
+    return check
+
+
+def integers(value: Any) -> Shape:
+    return tuple(map(integer, value if isinstance(value, tuple | list) else (value,)))
+
+
+def extents(value: Any) -> Shape:
+    return tuple(map(at_least(0), integers(value)))
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"must be True or False, not {value!r}")
+    return bool(value)
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {value!r}")
+        return value
+
+    return check
+
+
+def float_dtype(value: Any) -> str:
+    try:
+        name = dtype_name(value)
+    except TypeError:
+        name = repr(value)
+    if name not in FLOATS:
+        raise TypeError(f"must be one of {', '.join(FLOATS)}, not {name}")
+    return name
+
+
+def or_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else check(value)

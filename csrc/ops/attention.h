@@ -1,0 +1,132 @@
+// What the methods of attention share. An item is some rows of one KV head, and one part of its
+// keys.
+//
+// Scores are scaled for powers of 2. A softmax is kept as its largest score, and the sum of the
+// powers under that, and is rescaled when a larger one comes.
+#pragma once
+
+#include "ops/team.h"
+
+namespace allreduce::ops {
+
+struct WholeContext {};
+
+// A block's work. Rows past the end repeat the last one.
+template <class Result, class Query>
+struct Heads {
+  enum Operand { kResult, kQueries, kKeys, kValues, kLength, kFirstRow, kPart };
+
+  const Addresses at;
+  const AttentionSettings& settings;
+  const i32 length;
+
+  INLINE i32 rows() const {
+    return settings.tokens * i32(settings.group.value) - i32(at.count(kFirstRow));
+  }
+
+  INLINE bool is_valid() const {
+    return length >= (settings.causal ? settings.tokens : 1) && length <= settings.context;
+  }
+
+  // How many keys a row sees.
+  INLINE i32 visible(i32 row) const {
+    if (!is_valid()) return 0;
+    return settings.causal ? length - settings.tokens + token_of(row) + 1 : length;
+  }
+
+  struct Range {
+    i32 begin, end;
+  };
+
+  // This part of the keys that any of the first rows sees. It begins at a multiple of kStep.
+  template <int kStep>
+  INLINE Range part(i32 block_rows) const {
+    const i32 keys = visible(block_rows - 1), steps = (keys + kStep - 1) / kStep;
+    const auto edge = [&](u64 part) { return i32(divide(part * steps, settings.parts)) * kStep; };
+    return {edge(at.count(kPart)), min(edge(at.count(kPart) + 1), keys)};
+  }
+
+  INLINE float query(i32 row, i32 element) const {
+    return load<Query>(locate(kQueries, settings.queries, row, element));
+  }
+
+  INLINE const u8* key(i32 index) const { return at[kKeys] + index * settings.keys.token; }
+  INLINE const u8* value(i32 index) const { return at[kValues] + index * settings.values.token; }
+
+  // What turns a row's sums into its results. A part may have no keys; a whole row may not.
+  INLINE float normalizer(float weight) const {
+    if (!is_valid()) return missing<float>();
+    return weight == 0 && settings.parts.value > 1 ? 0 : 1 / weight;
+  }
+
+  INLINE void set_result(i32 row, i32 element, float result) const {
+    if (row < rows()) store<Result>(locate(kResult, settings.result, row, element), result);
+  }
+
+  INLINE void set_weight(i32 row, float largest, float weight) const {
+    if (settings.parts.value > 1) set_result(row, settings.dim, largest + log2f(weight));
+  }
+
+ private:
+  INLINE i32 place_of(i32 row) const { return at.count(kFirstRow) + min(row, rows() - 1); }
+  INLINE i32 token_of(i32 row) const { return divide(place_of(row), settings.group); }
+
+  INLINE u8* locate(Operand operand, const HeadSteps& steps, i32 row, i32 element) const {
+    const i32 token = token_of(row), head = place_of(row) - token * i32(settings.group.value);
+    return at[operand] + token * steps.token + head * steps.head + element * steps.element;
+  }
+};
+
+template <class Method, class Result, class Query, class Length>
+struct Attention : Kernel {
+  using Settings = AttentionSettings;
+  using Shared = typename Method::Shared;
+  using Work = Heads<Result, Query>;
+  static constexpr int kResidentBlocks = Method::kResidentBlocks;
+
+  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
+    const Addresses at = start.of(blockIdx.x, walk);
+    i32 length = settings.context;
+    if constexpr (!kIsSame<Length, WholeContext>) {
+      const u64 given = i64{load<Length>(at[Work::kLength])};
+      length = given <= settings.context ? given : 0;
+    }
+    Method::run(Work{at, settings, length});
+  }
+};
+
+// An item is a row, whose parts each have `dim` results, then the logarithm of their weight.
+template <class Result>
+struct JoinParts : Kernel {
+  using Settings = AttentionSettings;
+
+  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
+    constexpr int kInFlight = 16;
+    const Addresses at = start.of(blockIdx.x, walk);
+    const i32 parts = settings.parts.value;
+    const auto partial = [&](i32 part, i32 element) {
+      return load<float32>(at[1] +
+                           (min(part, parts - 1) * (settings.dim + 1) + element) * sizeof(float));
+    };
+    for (i32 element = threadIdx.x; element < settings.dim; element += kThreads) {
+      float largest = kLowestFloat, weight = 0, sum = 0;
+      for (i32 first = 0; first < parts; first += kInFlight) {
+        const auto results =
+            generate<kInFlight>([&](int i) { return partial(first + i, element); });
+        const auto logarithms =
+            generate<kInFlight>([&](int i) { return partial(first + i, settings.dim); });
+        const float larger = max_of(logarithms, largest), fade = fast_exp2(largest - larger);
+        largest = larger, weight *= fade, sum *= fade;
+        UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          const float share = first + i < parts ? fast_exp2(logarithms[i] - largest) : 0;
+          weight += share;
+          sum = fmaf(share, results[i], sum);
+        }
+      }
+      store<Result>(at[0] + element * settings.result.element, sum / weight);
+    }
+  }
+};
+
+}  // namespace allreduce::ops

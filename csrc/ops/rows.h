@@ -1,0 +1,88 @@
+// Ops that pass over each row several times. An item is a row, and a team takes it.
+#pragma once
+
+#include "ops/formula.h"
+#include "ops/team.h"
+
+namespace allreduce::ops {
+
+// A thread's share of a stretch of a row, in registers.
+template <int kTeam, int kWidth, int kPacks, class Source>
+class Stretch {
+ public:
+  INLINE Stretch(const Addresses& row, const RowSettings& settings, u64 first_pack)
+      : start_(row.after(first_pack, settings.steps)),
+        settings_(settings),
+        packs_(min(settings.packs - first_pack, u64{kTeam * kPacks})),
+        held_(generate<kPacks>([&](int i) { return Source::template values<kWidth>(at(i)); })) {}
+
+  template <class Function>
+  INLINE void each(Function function) const {
+    UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      if (pack(i) < packs_) function(held_[i]);
+    }
+  }
+
+  // Stores what a function returns for each pack's values and addresses.
+  template <class Result, class Function>
+  INLINE void replace(Function function) const {
+    const auto results = generate<kPacks>(
+        [&](int i) { return Pack<Result, kWidth>::of(function(held_[i], at(i))); });
+    UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      if (pack(i) < packs_) write(at(i)[0], results[i]);
+    }
+  }
+
+ private:
+  static INLINE u32 pack(int i) { return i * kTeam + lane_in<kTeam>(); }
+  INLINE Addresses at(int i) const {
+    return start_.after(min(pack(i), packs_ - 1), settings_.steps);
+  }
+
+  const Addresses start_;
+  const RowSettings& settings_;
+  const u32 packs_;
+  const Several<Floats<kWidth>, kPacks> held_;
+};
+
+// A row that is too long for the registers, and so is read again for each pass.
+template <int kTeam, int kWidth, int kPacks, class Source>
+struct LongRow {
+  using Part = Stretch<kTeam, kWidth, kPacks, Source>;
+
+  const Addresses& row;
+  const RowSettings& settings;
+  const u64 first_pack;
+
+  template <class Function>
+  INLINE void each(Function function) const {
+    for (u64 pack = first_pack; pack < settings.packs; pack += kTeam * kPacks) {
+      Part(row, settings, pack).each(function);
+    }
+  }
+
+  template <class Result, class Function>
+  INLINE void replace(Function function) const {
+    for (u64 pack = first_pack; pack < settings.packs; pack += kTeam * kPacks) {
+      Part(row, settings, pack).template replace<Result>(function);
+    }
+  }
+};
+
+// `Kind` has the `Source` of the values, and `measure`, which returns the function that maps them.
+template <class Kind, template <int, int, int, class> class Row, int kTeam, int kWidth, int kPacks,
+          class Result>
+struct Rows : Kernel {
+  using Settings = RowSettings;
+
+  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
+    const Addresses at = start.of_or_last(own_item<kTeam>(), walk);
+    const Row<kTeam, kWidth, kPacks, typename Kind::Source> row{at, settings, 0};
+    const auto function = Kind::template measure<kTeam, kWidth>(row, settings);
+    if (own_item<kTeam>() < walk.count) row.template replace<Result>(function);
+  }
+};
+
+}  // namespace allreduce::ops

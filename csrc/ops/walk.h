@@ -1,0 +1,87 @@
+// Finds the operands of an item of work. The result is always operand 0.
+#pragma once
+
+#include "ops/elements.h"
+#include "ops/parameters.h"
+
+namespace allreduce::ops {
+
+constexpr int kThreads = ALLREDUCE_THREADS;
+
+// What a kernel has unless it says otherwise.
+struct Kernel {
+  using Shared = u8;
+  static constexpr int kResidentBlocks = 1;
+};
+
+template <class Shared>
+INLINE Shared& shared_memory() {
+  extern __shared__ Chunk<kGpuPackBytes> memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+// For a dividend below 2^63.
+INLINE u64 divide(u64 dividend, const Divisor& divisor) {
+  return (__umul64hi(dividend, divisor.multiplier) + dividend) >> u32(divisor.shift);
+}
+
+// An operand is an address, or else a number: the bits of a float, or a counter of the walk.
+struct Addresses {
+  u64 operands[kOperands];
+
+  // Without the detour, the compiler would not know that this is global memory.
+  INLINE u8* operator[](int operand) const {
+    return static_cast<u8*>(__cvta_global_to_generic(operands[operand]));
+  }
+
+  INLINE u64 count(int operand) const { return operands[operand]; }
+
+  INLINE Addresses after(u64 steps, const i64 (&strides)[kOperands]) const {
+    return bit_cast<Addresses>(
+        generate<kOperands>([&](int i) { return operands[i] + steps * strides[i]; }));
+  }
+
+  INLINE Addresses of(u64 item, const Walk& walk) const {
+    Addresses found = *this;
+    UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const u64 rest = axis + 1 < kAxes ? divide(item, walk.extents[axis]) : 0;
+      found = found.after(item - rest * walk.extents[axis].value, walk.strides[axis]);
+      item = rest;
+    }
+    return found;
+  }
+
+  // Threads past the end redo the last item and store nothing, so that no load hides in a branch.
+  INLINE Addresses of_or_last(u64 item, const Walk& walk) const {
+    return of(min(item, walk.count - 1), walk);
+  }
+};
+
+// The item of a thread, where each kTeam threads take one.
+template <int kTeam = 1>
+INLINE u64 own_item() {
+  return u64{blockIdx.x} * (kThreads / kTeam) + threadIdx.x / kTeam;
+}
+
+// A lookup moves an operand by an index, and returns whether that was in range. If not, the operand
+// stays at index 0, which is safe to read.
+
+struct Direct {
+  static constexpr bool kMovesResult = false;
+
+  static INLINE bool follow(Addresses&, const LookupAxis&) { return true; }
+};
+
+template <class Index, int kMoved>
+struct Indexed {
+  static constexpr bool kMovesResult = kMoved == 0;
+
+  static INLINE bool follow(Addresses& at, const LookupAxis& axis) {
+    const u64 index = i64{load<Index>(at[kOperands - 1])};
+    if (index < axis.extent) at.operands[kMoved] += index * axis.stride;
+    return index < axis.extent;
+  }
+};
+
+}  // namespace allreduce::ops

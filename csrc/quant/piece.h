@@ -1,0 +1,134 @@
+// What the block formats share on a GPU. A format is a struct with:
+//
+//   kValues, kBytes         the size of a block
+//   decode(bytes, piece)    one of the block's *pieces*: 32 consecutive values, still as codes
+//   encode(values)          an `Encoded` block, if the format can be written
+//
+// A piece has `value(i)`, and `dot`, which adds the products of a half of it to a total.
+#pragma once
+
+#include "platform/gpu_basics.h"
+#include "quant/codes.h"
+
+namespace allreduce::ops {
+
+constexpr int kPieceValues = 32;
+constexpr int kHalfPiece = kPieceValues / 2;
+constexpr u32 kEachByte = 0x01010101;
+
+using HalfPiece = Several<float, kHalfPiece>;
+
+// Reads a block whose address is a multiple of kAlignment, in aligned words.
+template <int kAlignment>
+struct Bytes {
+  const u8* block;
+
+  INLINE u32 byte(int offset) const { return block[offset]; }
+
+  INLINE float half(int offset) const {
+    if constexpr (kAlignment >= 2) return widen_float16(read<u16>(block + offset));
+    return widen_float16(byte(offset) | byte(offset + 1) << 8);
+  }
+
+  // `offset` is a multiple of kStep.
+  template <int kCount, int kStep>
+  INLINE Several<u32, kCount> words(int offset) const {
+    constexpr int kAligned = kAlignment < kStep ? kAlignment : kStep;
+    using Words = Several<u32, kCount>;
+    const u8* const start = block + offset;
+    if constexpr (kAligned >= 4) {
+      struct alignas(kAligned < sizeof(Words) ? kAligned : sizeof(Words)) Aligned : Words {};
+      return read<Aligned>(start);
+    }
+    const u32 skew = u64(start) % 4;
+    Several<u32, kCount + 1> raw;
+    UNROLL
+    for (int i = 0; i < kCount; ++i)
+      raw[i] = read<u32>(start - skew + 4 * i);
+    // With no skew, the next word may lie past the array.
+    raw[kCount] = skew ? read<u32>(start - skew + 4 * kCount) : 0;
+    Words shifted;
+    UNROLL
+    for (int i = 0; i < kCount; ++i)
+      shifted[i] = __funnelshift_r(raw[i], raw[i + 1], 8 * skew);
+    return shifted;
+  }
+
+  // A field of each of 32 bytes.
+  template <int kBits, int kStep>
+  INLINE ByteCodes fields(int offset, int shift) const {
+    ByteCodes codes = words<8, kStep>(offset);
+    UNROLL
+    for (int i = 0; i < 8; ++i)
+      codes[i] = codes[i] >> shift & ((1 << kBits) - 1) * kEachByte;
+    return codes;
+  }
+};
+
+// The low nibbles of 16 bytes, then their high ones.
+INLINE ByteCodes nibbles(const Several<u32, 4>& words) {
+  ByteCodes codes;
+  UNROLL
+  for (int i = 0; i < 8; ++i)
+    codes[i] = words[i % 4] >> i / 4 * 4 & 15 * kEachByte;
+  return codes;
+}
+
+INLINE ByteCodes with_high_bits(ByteCodes low, const ByteCodes& high) {
+  UNROLL
+  for (int i = 0; i < 8; ++i)
+    low[i] |= high[i] << 4;
+  return low;
+}
+
+// A value is `scale * (code - kZero) - minimum`, with the scale and the minimum of its half.
+template <int kZero, bool kHasMinimums = false>
+struct Piece {
+  ByteCodes codes;
+  Several<float, 2> scales;
+  Several<float, 2> minimums;
+
+  // A byte under the exponent of 2^23 is a float already. A conversion would be four times slower.
+  INLINE float level(int i) const {
+    return bit_cast<float>(__byte_perm(codes[i / 4], 0x4B000000, 0x7440 | i % 4)) -
+           (0x1p23f + kZero);
+  }
+
+  INLINE float value(int i) const {
+    const float scaled = scales[i / kHalfPiece] * level(i);
+    return kHasMinimums ? scaled - minimums[i / kHalfPiece] : scaled;
+  }
+
+  INLINE float dot(int half, const HalfPiece& x, float sum_of_x, float total) const {
+    float sum = level(half * kHalfPiece) * x[0];
+    UNROLL
+    for (int i = 1; i < kHalfPiece; ++i)
+      sum = fmaf(level(half * kHalfPiece + i), x[i], sum);
+    total = fmaf(scales[half], sum, total);
+    return kHasMinimums ? fmaf(-minimums[half], sum_of_x, total) : total;
+  }
+};
+
+template <int kBytes>
+struct Encoded : Several<u8, kBytes> {
+  INLINE void set_half(int offset, float value) {
+    const u16 half = narrow_float16(value);
+    (*this)[offset] = half;
+    (*this)[offset + 1] = half >> 8;
+  }
+
+  // The first half of some values goes into low nibbles, and the second into high ones.
+  template <int kCount, class CodeOf>
+  INLINE void set_nibbles(int offset, const Several<float, kCount>& values, CodeOf code_of) {
+    UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      (*this)[offset + i] = code_of(values[i]) | code_of(values[kCount / 2 + i]) << 4;
+    }
+  }
+};
+
+INLINE float inverse_or_zero(float scale) {
+  return scale == 0 ? 0 : 1 / scale;
+}
+
+}  // namespace allreduce::ops
