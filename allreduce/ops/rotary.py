@@ -40,10 +40,8 @@ def _on_cpu(
         frequencies = (base ** (-np.arange(0, dims, 2) / dims)).astype(np.float32)
     angles = positions.astype(np.float32)[..., None, None] * frequencies
     cosines, sines = np.cos(angles), np.sin(angles)
-    if pairing == "halves":
-        firsts, seconds = np.s_[..., : dims // 2], np.s_[..., dims // 2 : dims]
-    else:
-        firsts, seconds = np.s_[..., :dims:2], np.s_[..., 1:dims:2]
+    step, distance = (1, dims // 2) if pairing == "halves" else (2, 1)
+    firsts, seconds = np.s_[..., : dims - distance : step], np.s_[..., distance:dims:step]
     first, second = values_of(x, firsts), values_of(x, seconds)
     out[firsts], out[seconds] = first * cosines - second * sines, second * cosines + first * sines
     out[..., dims:] = x[..., dims:]
