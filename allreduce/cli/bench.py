@@ -2,7 +2,8 @@
 
 It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
 --local or no MPI holds them all. With --soak it times nothing, and verifies random calls instead.
-With --torch or --ddp it goes through PyTorch, whose own backends are then the peers.
+With --torch or --ddp it goes through PyTorch, whose own backends are then the peers. With --ops
+it times the op library instead, in one process.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
 from allreduce.bench.team import Team
 from allreduce.bench.trial import Method
-from allreduce.cli import bench_torch
+from allreduce.cli import bench_ops, bench_torch
 from allreduce.cli import flags as types
 from allreduce.cli.flags import Noted, UsageError, at_least
 from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
@@ -57,6 +58,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     peers = dict.fromkeys([*PEERS, *bench_torch.BACKENDS])
     timed("--vs", type=str.lower, choices=peers, help="time a peer in the same run")
     bench_torch.add_flags(parser)
+    bench_ops.add_flags(parser)
     add("--empty", action="store_true", help="reduce arrays from pipe.empty")
     add(
         "--json",
@@ -76,6 +78,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
+    if flags.ops:
+        return _time_ops(flags)
     torch_flag = bench_torch.read_mode(flags)
     job = None if flags.ddp else _read_soak(flags) if flags.soak else _read_sweep(flags)
     given, options = read_options(path=flags.path, transport=flags.transport)
@@ -171,6 +175,13 @@ def _train(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any]) -> 
     with ranks.team(flags.device == "cpu", through_torch=True, **options) as team:
         report = bench_torch.train(flags, team, prints=team.leads and flags.json != _STDOUT)
     if team.leads and flags.json:
+        _save(report.to_json(), flags.json)
+    return int(any(row.wrong for row in report.rows))
+
+
+def _time_ops(flags: argparse.Namespace) -> int:
+    report = bench_ops.measure(flags, prints=flags.json != _STDOUT)
+    if flags.json:
         _save(report.to_json(), flags.json)
     return int(any(row.wrong for row in report.rows))
 
