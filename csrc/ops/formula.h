@@ -36,10 +36,17 @@ template <class Function, class... Terms>
 struct Apply {
   template <int kWidth>
   static INLINE auto values(const Addresses& at) {
-    const auto on_packs = [](const auto&... packs) {
-      return generate<kWidth>([&](int i) { return Function::of(packs[i]...); });
-    };
-    return on_packs(Terms::template values<kWidth>(at)...);
+    return on_packs<kWidth>(Terms::template values<kWidth>(at)...);
+  }
+
+ private:
+  template <int kWidth, class... Packs>
+  static INLINE Floats<kWidth> on_packs(const Packs&... packs) {
+    Floats<kWidth> results;
+    UNROLL
+    for (int i = 0; i < kWidth; ++i)
+      results[i] = Function::of(packs[i]...);
+    return results;
   }
 };
 
