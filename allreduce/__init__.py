@@ -1,7 +1,7 @@
 """A multi-GPU allreduce that is fast, exact, never hangs, and runs without a GPU too.
 
-Only the names exported here, by `allreduce.torch` and by `allreduce.testing` are public; the other
-submodules may change in any release.
+Only the names exported here and by `allreduce.ops`, `allreduce.torch` and `allreduce.testing` are
+public; the other submodules may change in any release.
 """
 
 from allreduce.errors import (
