@@ -119,12 +119,10 @@ def _gelu(x, approximate=False):
 
 
 def _repeat_back(x, shape):
-    """The gradient of tiling."""
-    small = torch.zeros(shape, dtype=x.dtype, requires_grad=True)
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    counts = [large // max(each, 1) for each, large in zip(padded, x.shape, strict=True)]
-    tiled = small.repeat(counts)
-    return torch.autograd.grad(tiled, small, x)[0] if x.numel() else small.detach()
+    """Each element is added to the one of which `repeat` would have made it a copy."""
+    totals = torch.zeros(math.prod(shape), dtype=x.dtype)
+    origins = _repeat(np.arange(len(totals)).reshape(shape), x.shape)
+    return totals.index_add(0, torch.from_numpy(origins.ravel()), x.ravel()).reshape(shape)
 
 
 def _norm(function, default_eps):

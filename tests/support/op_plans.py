@@ -1,0 +1,66 @@
+"""Plans the table's cases for a GPU without having one, and picks kernels that stand for them."""
+
+import functools
+import re
+from unittest import mock
+
+from allreduce import ops
+from allreduce.ops import dispatch
+from allreduce.ops.plan import Launch, Plan
+from allreduce.quant import FORMATS
+from support.op_cases import CASES
+
+_MULTIPROCESSORS = 132
+
+
+class _Intercepted(Exception):  # noqa: N818
+    """Ends a call once it has been checked."""
+
+
+@functools.cache
+def checked_call(case):
+    """NumPy arrays give the same views as GPU arrays that are laid out alike."""
+    bind = dispatch.bind
+
+    def bind_and_stop(*arguments):
+        raise _Intercepted(bind(*arguments).checked)
+
+    args, kwargs = case.arguments()
+    with mock.patch.object(dispatch, "bind", bind_and_stop):
+        try:
+            getattr(ops, case.op)(*args, **kwargs)
+        except _Intercepted as stopped:
+            return stopped.args[0]
+    raise AssertionError(f"{case.op} did not go through dispatch.bind")
+
+
+@functools.cache
+def plan_of(case, architecture):
+    checked, plan = checked_call(case), Plan(architecture, _MULTIPROCESSORS)
+    if all(checked.result.shape):
+        checked.op.on_gpu(plan, *checked.views, **checked.settings)
+    return plan
+
+
+def planned_kernels(architecture):
+    steps = (step for case in CASES for step in plan_of(case, architecture).steps)
+    return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch)))
+
+
+def classes_in(kernel):
+    return set(re.findall(r"\b[A-Z]\w*", kernel.name))
+
+
+def formats_in(kernel):
+    return FORMATS.keys() & re.findall(r"\w+", kernel.name)
+
+
+def covering(kernels, traits_of):
+    """Return a few kernels that have between them every trait of any."""
+    missing, chosen = {kernel: set(traits_of(kernel)) for kernel in kernels}, []
+    while any(missing.values()):
+        chosen.append(max(missing, key=lambda kernel: len(missing[kernel])))
+        covered = missing.pop(chosen[-1])
+        for traits in missing.values():
+            traits -= covered
+    return chosen
