@@ -220,6 +220,11 @@ def test_bytes_that_are_not_blocks(kind, data, name):
         ops.dequantize(ops.Quantized(data, name))
 
 
+def test_signed_bytes_are_told_the_one_dtype_that_would_do():
+    with pytest.raises(TypeError, match=r"^Quantized: data must be uint8, not int8\[34\]"):
+        ops.Quantized(np.zeros(34, np.int8), "q8_0")
+
+
 def test_mixed_libraries(with_torch):
     array = place(np.ones(4, np.float32))
     tensor = Call(PyTorch("cpu"), "exp", (array,)).args[0]

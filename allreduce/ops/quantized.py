@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import dtype_name, library_of
+from allreduce.arrays import library_of
 from allreduce.quant import FORMATS
 
 
@@ -35,7 +35,7 @@ class Quantized:
         except (TypeError, ValueError) as error:
             raise type(error)(f"Quantized: format {error}") from None
         library_of(self.data)
-        dtype, shape = dtype_name(self.data.dtype), list(self.data.shape)
+        dtype, shape = str(self.data.dtype).removeprefix("torch."), list(self.data.shape)
         if dtype != "uint8":
             raise TypeError(f"Quantized: data must be uint8, not {dtype}{shape}")
         nbytes = FORMATS[self.format].nbytes
