@@ -52,10 +52,9 @@ struct Dequantize : Kernel {
     UNROLL
     for (int i = 0; i < kPacks; ++i) {
       const u32 owner = (i * kWarpSize + lane) / kPacks, pack = lane % kPacks;
-      Addresses owners = at;
-      owners.operands[0] = __shfl_sync(~0u, at.operands[0], owner);
+      u8* const target = start[0] + __shfl_sync(~0u, i64(at[0] - start[0]), owner);
       if (own_item() - lane + owner >= walk.count) continue;
-      write(owners[0] + pack * kWidth * settings.step, packs[threadIdx.x - lane + owner][pack]);
+      write(target + pack * kWidth * settings.step, packs[threadIdx.x - lane + owner][pack]);
     }
   }
 };

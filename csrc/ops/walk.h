@@ -26,19 +26,21 @@ INLINE u64 divide(u64 dividend, const Divisor& divisor) {
 }
 
 // An operand is an address, or else a number: the bits of a float, or a counter of the walk.
+//
+// They are pointers so that the compiler knows this to be global memory. Telling it so with
+// __cvta_global_to_generic sends NVRTC 13.0 into an endless loop.
 struct Addresses {
-  u64 operands[kOperands];
+  u8* operands[kOperands];
 
-  // Without the detour, the compiler would not know that this is global memory.
-  INLINE u8* operator[](int operand) const {
-    return static_cast<u8*>(__cvta_global_to_generic(operands[operand]));
-  }
-
-  INLINE u64 count(int operand) const { return operands[operand]; }
+  INLINE u8* operator[](int operand) const { return operands[operand]; }
+  INLINE u64 count(int operand) const { return reinterpret_cast<u64>(operands[operand]); }
 
   INLINE Addresses after(u64 steps, const i64 (&strides)[kOperands]) const {
-    return bit_cast<Addresses>(
-        generate<kOperands>([&](int i) { return operands[i] + steps * strides[i]; }));
+    Addresses moved;
+    UNROLL
+    for (int i = 0; i < kOperands; ++i)
+      moved.operands[i] = operands[i] + steps * strides[i];
+    return moved;
   }
 
   INLINE Addresses of(u64 item, const Walk& walk) const {
