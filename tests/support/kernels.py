@@ -19,6 +19,6 @@ def collective_specs(reductions, rank_counts, views=("dense", "ragged", "strided
     ]
 
 
-def compile_all(specs, architecture):
+def compile_all(specs, architecture, build=compiler.cubin):
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda spec: compiler.cubin(spec, architecture), specs))
+        return list(pool.map(lambda spec: build(spec, architecture), specs))

@@ -1,0 +1,35 @@
+"""The op library's kernels compile. The table's plans name hundreds, so a few stand for them."""
+
+import pytest
+from support import kernels
+from support.op_arrays import FLOATS
+from support.op_plans import classes_in, covering, formats_in, planned_kernels
+
+from allreduce.devices import compiler
+
+pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
+
+
+def outer_class(kernel):
+    return kernel.name.partition("<")[0]
+
+
+def classes_and_formats(kernel):
+    """A format has code of its own to encode, to decode and to multiply."""
+    return classes_in(kernel) | {(outer_class(kernel), name) for name in formats_in(kernel)}
+
+
+def headers_and_types(kernel):
+    """What differs between GPUs is in a few headers, and in how a result is rounded to 16 bits."""
+    arguments = kernel.name.split(",") if outer_class(kernel) == "Map" else []
+    return {kernel.headers[0]} | set(FLOATS).intersection(arguments)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "traits_of"),
+    [(90, classes_and_formats), (75, headers_and_types), (120, headers_and_types)],
+)
+def test_a_covering_subset_compiles(architecture, traits_of):
+    chosen = covering(planned_kernels(architecture), traits_of)
+    compiled = kernels.compile_all(chosen, architecture, compiler.op_cubin)
+    assert {code[:4] for code in compiled} == {b"\x7fELF"}
