@@ -226,6 +226,7 @@ struct OpLaunch {
   u8* function;
   u8* walk;
   u8* settings;
+  u8* attribute;  // A CUlaunchAttribute, if it has one.
   u32 blocks;
   u32 threads;
   u32 shared_bytes;

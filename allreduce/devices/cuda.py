@@ -61,7 +61,7 @@ class Gpu:
             raise SetupError(f"{self.name} has compute capability {major}.{minor}; 7.0 is needed")
         driver_version = checked(cu.cuDriverGetVersion())
         # Before CUDA 12.3, graphs cannot capture a dependent launch, and MPS cannot be asked for.
-        self._launches_early = major >= 9 and driver_version >= 12_030
+        self.early_start = _early_start() if major >= 9 and driver_version >= 12_030 else None
         self.under_mps = driver_version >= 12_030 and bool(self._attribute("MPS_ENABLED"))
         self.context = Context(self._device)
         self._checked_stream = 0
@@ -128,11 +128,8 @@ class Gpu:
         config.blockDimX, config.blockDimY = self.team_size(spec), grid.teams_per_block
         config.blockDimZ = 1
         # Only small calls gain; early blocks of a large one would crowd onto busy multiprocessors.
-        if self._launches_early and spec.kernel in compiler.STAMPED_KERNELS:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        if self.early_start and spec.kernel in compiler.STAMPED_KERNELS:
+            config.attrs, config.numAttrs = [self.early_start], 1
         return GpuLaunch(config, function, call)
 
     def run(self, launch: Launch, stream: int | None = None) -> None:
@@ -158,6 +155,14 @@ class Gpu:
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(cu.cuDeviceGetAttribute(attribute, self._device)))
+
+
+def _early_start() -> Any:
+    """Return the attribute that lets a kernel start before the one ahead of it has ended."""
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 def _text(padded: bytes) -> str:

@@ -93,6 +93,7 @@ def _load_launch(gpu: OpGpu, launch: Launch) -> Step:
             function=function,
             walk=ctypes.addressof(launch.walk),
             settings=ctypes.addressof(launch.settings),
+            attribute=gpu.early_start and gpu.early_start.getPtr(),
             blocks=launch.blocks,
             threads=launch.kernel.threads,
             shared_bytes=shared_bytes,

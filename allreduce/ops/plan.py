@@ -58,8 +58,8 @@ class Plan:
     ) -> None:
         """Add a kernel, with an item of work for each element of the operands, once broadcast.
 
-        `settings` names a struct of `ops/parameters.h`, and has its fields. A list of views stands for
-        a `Walk`, and a number for a `Divisor`.
+        `settings` names a struct of `ops/parameters.h`, and has its fields. A list of views stands
+        for a `Walk`, and a number for a `Divisor`.
         """
         views = merged([view or ABSENT for view in operands])
         struct_name, fields = settings

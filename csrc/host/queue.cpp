@@ -25,11 +25,8 @@ struct Driver {
   int (*stream_id)(Handle, u64*) = driver_function<Handle, u64*>("cuStreamGetId");
   int (*wait)(Handle, Handle, u32) = driver_function<Handle, Handle, u32>("cuStreamWaitEvent");
   int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
-  int (*launch)(Handle, Handle, void*,
-                void*) = driver_function<Handle, Handle, void*, void*>("cuLaunchKernelEx");
-  int (*launch_plain)(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, void*, void*) =
-      driver_function<Handle, u32, u32, u32, u32, u32, u32, u32, Handle, void*, void*>(
-          "cuLaunchKernel");
+  int (*launch)(void*, Handle, void*,
+                void*) = driver_function<void*, Handle, void*, void*>("cuLaunchKernelEx");
 };
 
 const Driver& driver() {
@@ -102,10 +99,15 @@ extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
 
 extern "C" int launch_op(const OpLaunch* op, u8* addresses, Handle stream) {
   u8* parameters[] = {addresses, op->walk, op->settings};
-  return in_context(op->context, [&] {
-    return driver().launch_plain(op->function, op->blocks, 1, 1, op->threads, 1, 1,
-                                 op->shared_bytes, stream, parameters, nullptr);
-  });
+  struct {  // A CUlaunchConfig.
+    u32 grid[3], block[3], shared_bytes;
+    Handle stream;
+    u8* attributes;
+    u32 attribute_count;
+  } config = {{op->blocks, 1, 1}, {op->threads, 1, 1},     op->shared_bytes, stream,
+              op->attribute,      op->attribute != nullptr};
+  return in_context(op->context,
+                    [&] { return driver().launch(&config, op->function, parameters, nullptr); });
 }
 
 #pragma GCC visibility pop

@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Chosen::kResidentBlocks)
     op_kernel(const Addresses addresses, const __grid_constant__ Walk walk,
               const __grid_constant__ Chosen::Settings settings) {
   await_previous_kernel();
+  admit_next_kernel();
   Chosen::run(addresses, walk, settings);
 }
 

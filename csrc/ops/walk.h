@@ -11,7 +11,7 @@ constexpr int kThreads = ALLREDUCE_THREADS;
 // What a kernel has unless it says otherwise.
 struct Kernel {
   using Shared = u8;
-  static constexpr int kResidentBlocks = 1;
+  static constexpr int kResidentBlocks = 0;  // On a multiprocessor, at least; 0 leaves it open.
 };
 
 template <class Shared>
