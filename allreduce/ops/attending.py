@@ -5,7 +5,7 @@ they read it once. Where they are too few to fill the GPU, the keys are cut into
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,16 @@ _TENSOR_CORE_ROWS = 16  # Of a warp.
 _SCALAR_QUERY_VALUES = 32  # That a thread holds.
 _BLOCKS_A_MULTIPROCESSOR = 4
 _FEWEST_KEYS_A_PART = 64
+_JOINING_THREADS = 256
+_FEWEST = 2
+_KEYS = 64
+
+
+class _Method(NamedTuple):
+    header: str
+    name: str
+    threads: int
+    rows: int  # Of a block.
 
 
 def _shortest(tokens: int, causal: bool) -> int:
@@ -93,25 +103,25 @@ def _on_cpu(
             out[part] = mixed.reshape(heads, -1, dim).swapaxes(0, 1)
 
 
-def _choose_method(plan: Plan, q: View, k: View, v: View, rows: int) -> tuple[str, str, int]:
-    """Return the header, the method, and the rows of a block."""
+def _choose_method(plan: Plan, out: View, q: View, k: View, v: View, rows: int) -> _Method:
     dim, width = q.shape[-1], pack_width(k, v)
     suits_tensor_cores = (
         plan.architecture >= 80
         and q.dtype == k.dtype != "float32"
         and dim in _TENSOR_CORE_DIMS
-        and width > 1
-        and rows >= _TENSOR_CORE_ROWS
+        and pack_width(out, q, k, v) > 1
+        and rows >= _FEWEST
     )
     if suits_tensor_cores:
-        method = template("TensorCoreAttention", k.dtype, dim)
-        return "attention_tiles", method, THREADS // WARP * _TENSOR_CORE_ROWS
+        warps = min(ceil_power_of_two(ceil_div(rows, _TENSOR_CORE_ROWS)), THREADS // WARP)
+        name = template("TensorCoreAttention", k.dtype, dim, _KEYS)
+        return _Method("attention_tiles", name, warps * WARP, warps * _TENSOR_CORE_ROWS)
     team = min(ceil_power_of_two(dim // width), WARP)
     packs = ceil_power_of_two(ceil_div(dim // width, team))
     most = min(4, _SCALAR_QUERY_VALUES // (packs * width))
     together = ceil_div(rows, ceil_div(rows, most))
-    method = template("ScalarAttention", k.dtype, team, width, packs, together)
-    return "attention_rows", method, together
+    name = template("ScalarAttention", k.dtype, team, width, packs, together)
+    return _Method("attention_rows", name, THREADS, together)
 
 
 def _on_gpu(
@@ -128,13 +138,13 @@ def _on_gpu(
     (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     context, group = length or context, heads // kv_heads
     rows = tokens * group
-    header, method, together = _choose_method(plan, q, k, v, rows)
+    header, method, threads, together = _choose_method(plan, out, q, k, v, rows)
     blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, together)
     wanted = plan.multiprocessors * _BLOCKS_A_MULTIPROCESSOR // blocks
-    parts = max(1, min(wanted, context // max(_FEWEST_KEYS_A_PART, 8 * together)))
+    parts = max(1, min(wanted, context // max(_FEWEST_KEYS_A_PART, 8 * min(rows, together))))
 
-    # A part's result has one more element: the logarithm of its weight.
-    partials = plan.scratch("float32", (*out.shape[:-1], parts, dim + 1)) if parts > 1 else None
+    # A part's result ends with the logarithm of its weight, and a gap that keeps pairs aligned.
+    partials = plan.scratch("float32", (*out.shape[:-1], parts, dim + 2)) if parts > 1 else None
     target = partials or out.select([*range(out.ndim - 1), None, -1])
     leading = range(q.ndim - 3)
     fields = {
@@ -144,6 +154,7 @@ def _on_gpu(
         "values": v.strides[-3:],
         "group": group,
         "parts": parts,
+        "part_step": target.strides[-2],
         "tokens": tokens,
         "context": context,
         "dim": dim,
@@ -162,13 +173,19 @@ def _on_gpu(
             counter(range(parts), then=1),
         ],
         ("AttentionSettings", fields),
+        threads=threads,
     )
     if partials:
         plan.launch(
             "attention",
             template("JoinParts", out.dtype),
-            [out.without_last(), partials.without_last(2)],
+            [
+                out.without_last(then=1),
+                partials.without_last(2, then=1),
+                counter(range(0, dim, WARP)),
+            ],
             ("AttentionSettings", {**fields, "result": out.strides[-3:]}),
+            threads=_JOINING_THREADS,
         )
 
 

@@ -93,7 +93,7 @@ def _load_launch(gpu: OpGpu, launch: Launch) -> Step:
             function=function,
             walk=ctypes.addressof(launch.walk),
             settings=ctypes.addressof(launch.settings),
-            attribute=gpu.early_start and gpu.early_start.getPtr(),
+            attribute=gpu.early_start.getPtr() if gpu.early_start else 0,
             blocks=launch.blocks,
             threads=launch.kernel.threads,
             shared_bytes=shared_bytes,

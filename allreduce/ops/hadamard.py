@@ -10,15 +10,16 @@ from allreduce.ops.plan import WARP, Plan, template
 from allreduce.ops.view import View, ceil_power_of_two, merged
 
 _WIDTH = 4
-# For each size of tile, which holds whole rows: its warps, and the packs of each thread.
-_TILES = {2048: (4, 4), 4096: (4, 8), 8192: (8, 8), 16384: (8, 16), 32768: (16, 16)}
+_LONGEST = 32768
+# For each size of tile: its warps, and the packs of each thread.
+_TILES = {2048: (4, 4), 4096: (4, 8), 8192: (8, 8), 16384: (8, 16)}
 
 
 def _rule(x: View) -> Result:
     require_axes(x, "x", "columns")
     columns = x.shape[-1]
-    fits = 2 <= columns <= max(_TILES) and columns == ceil_power_of_two(columns)
-    require(fits, f"a row's length must be a power of two from 2 to {max(_TILES)}")
+    fits = 2 <= columns <= _LONGEST and columns == ceil_power_of_two(columns)
+    require(fits, f"a row's length must be a power of two from 2 to {_LONGEST}")
     return Result("float32", x.shape)
 
 
@@ -33,7 +34,7 @@ def _on_cpu(out: Any, x: Any) -> None:
 
 def _on_gpu(plan: Plan, out: View, x: View) -> None:
     columns = x.shape[-1]
-    tile = max(columns, min(_TILES))
+    tile = min(max(columns, min(_TILES)), max(_TILES))
     warps, packs = _TILES[tile]
     views = merged([out, x])
     width = _WIDTH if all(view.is_packed(_WIDTH) for view in views) else 1
@@ -41,7 +42,7 @@ def _on_gpu(plan: Plan, out: View, x: View) -> None:
         "fwht",
         template("Fwht", columns, packs, width, x.dtype),
         [view.every(width) for view in views],
-        ("FwhtSettings", {"scale": columns**-0.5, "resident_blocks": plan.multiprocessors}),
+        ("FwhtSettings", {"scale": columns**-0.5}),
         threads=warps * WARP,
         items_per_block=tile // width,
     )

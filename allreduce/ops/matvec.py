@@ -1,12 +1,33 @@
 """Plans our own kernels for a matrix of weights times a few rows."""
 
 import math
+from typing import NamedTuple
 
 from allreduce.ops.mapping import DIRECT, Lookup, plan_copy
 from allreduce.ops.plan import THREADS, WARP, Plan, template
-from allreduce.ops.view import PACK_BYTES, View, ceil_power_of_two, counter
+from allreduce.ops.quantization import PIECE
+from allreduce.ops.view import PACK_BYTES, View, ceil_div, ceil_power_of_two, counter
+from allreduce.quant import FORMATS
 
 MOST_ROWS = 8
+
+_SLAB = WARP * PIECE
+_LARGEST_SHARE = 128  # `kLargestShare` of `ops/parameters.h`.
+_MOST_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
+_STAGES = 2
+_STEP = 4
+_WARPS = 16
+
+
+class _Method(NamedTuple):
+    header: str
+    kernel: str
+    arguments: tuple[object, ...]  # The kernel's first.
+    threads: int
+    # What a block takes, and the outputs of each of its teams.
+    rows: int
+    outputs: int
+    share: int
 
 
 def plan_matvec(
@@ -14,14 +35,10 @@ def plan_matvec(
 ) -> None:
     """`out` is [..., rows, outputs], `x` [..., rows, columns], and `w` [outputs, columns]."""
     rows, outputs = out.shape[-2:]
-    batch = ceil_power_of_two(rows)
-    if w.is_quantized:
-        if not x.is_packed(PACK_BYTES // x.itemsize):
-            x, given = plan.scratch(x.dtype, x.shape), x
-            plan_copy(plan, x, given)
-        header, shape, threads, per_block = _for_blocks(plan, w, batch, out.count // rows)
-    else:
-        header, shape, threads, per_block = _for_floats(x, w, batch)
+    if w.is_quantized and not x.is_packed(PACK_BYTES // x.itemsize):
+        x, given = plan.scratch(x.dtype, x.shape), x
+        plan_copy(plan, x, given)
+    method = _for_blocks(plan, out, w) if w.is_quantized else _for_floats(x, w)
     fields = {
         **lookup.fields,
         "row_steps": tuple(view.strides[-2] for view in (out, x, w)),
@@ -29,32 +46,52 @@ def plan_matvec(
         "rows": rows,
         "outputs": outputs,
         "columns": w.shape[-1],
+        "share": method.share,
     }
     plan.launch(
-        header,
-        template("MatVec", shape, batch, lookup.name, x.dtype),
+        method.header,
+        template(method.kernel, w.dtype, *method.arguments, method.rows, lookup.name, x.dtype),
         [
-            *(view.without_last(2, then=1) for view in (out, x, w)),
-            counter(range(0, outputs, per_block)),
-            experts and experts.without_last(0, then=1),
+            *(view.without_last(2, then=2) for view in (out, x, w)),
+            counter(range(0, rows, method.rows)),
+            counter(range(0, outputs, method.outputs), then=1),
+            experts and experts.without_last(0, then=2),
         ],
         ("MatVecSettings", fields),
-        threads=threads,
+        threads=method.threads,
     )
 
 
-def _for_floats(x: View, w: View, batch: int) -> tuple[str, str, int, int]:
-    """Return the header, the method, and a block's threads and outputs."""
+def _dense(rows, team):
+    return (team, 2, 4) if rows == 1 else (team, 4, 2)
+
+
+def _for_floats(x: View, w: View) -> _Method:
+    rows = ceil_power_of_two(x.shape[-2])
     width = PACK_BYTES // w.itemsize
     width = width if x.is_packed(width) and w.is_packed(width) else 1
     team = THREADS if w.shape[-1] >= 2 * THREADS * width else WARP
-    together = 2 if batch == 1 else 4
-    method = template("DenseDots", w.dtype, width, team, together, 4 if batch == 1 else 2)
-    return "dense_dots", method, THREADS, THREADS // team * together
+    team, share, in_flight = _dense(rows, team)
+    arguments = (width, team, share, in_flight)
+    outputs = THREADS // team * share
+    return _Method("matvec_dense", "DenseMatVec", arguments, THREADS, rows, outputs, share)
 
 
-def _for_blocks(plan: Plan, w: View, batch: int, outputs: int) -> tuple[str, str, int, int]:
+def _for_blocks(plan: Plan, out: View, w: View) -> _Method:
+    """Each multiprocessor gets one block, unless the shares would be too large."""
+    *leading, all_rows, outputs = out.shape
+    rows = min(ceil_power_of_two(all_rows), _MOST_HELD_ROWS)
+    warps, step = (_WARPS if rows < 4 else 8), _STEP
+    slabs = ceil_div(w.shape[-1], _SLAB)
+    team_warps = ceil_div(slabs, ceil_div(slabs, warps))
+    teams = warps // team_warps
+
+    products = math.prod(leading) * ceil_div(all_rows, rows)
+    fewest_blocks = ceil_div(outputs, teams * _LARGEST_SHARE)
+    waves = ceil_div(products * fewest_blocks, plan.multiprocessors)
+    share = ceil_div(outputs, waves * plan.multiprocessors // products * teams)
+
     alignment = math.gcd(w.row_alignment, w.as_bytes().shape[-1])
-    together, warps, stages = 4, 4, 2 if w.dtype == "q8_0" and batch > 4 else 3
-    method = template("BlockDots", w.dtype, alignment, together, stages)
-    return "block_dots", method, warps * WARP, warps * together
+    arguments = (alignment, team_warps, step, _STAGES)
+    threads = teams * team_warps * WARP
+    return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, teams * share, share)

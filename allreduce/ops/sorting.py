@@ -15,7 +15,7 @@ from allreduce.ops.view import View, ceil_power_of_two, counter
 # For each length of run: the class of `ops/sort.h`, its threads, and the entries of each.
 _SORTERS = {
     32: ("WarpSorter", 8, 4),
-    128: ("WarpSorter", 16, 8),
+    128: ("WarpSorter", 8, 16),
     256: ("WarpSorter", 32, 8),
     512: ("BlockSorter", 64, 8),
     1024: ("BlockSorter", 128, 8),

@@ -12,8 +12,10 @@ namespace allreduce::ops {
 struct WholeContext {};
 
 // A block's work. Rows past the end repeat the last one.
-template <class Result, class Query>
+template <class ResultType, class QueryType>
 struct Heads {
+  using Result = ResultType;
+  using Query = QueryType;
   enum Operand { kResult, kQueries, kKeys, kValues, kLength, kFirstRow, kPart };
 
   const Addresses at;
@@ -46,10 +48,8 @@ struct Heads {
     return {edge(at.count(kPart)), min(edge(at.count(kPart) + 1), keys)};
   }
 
-  INLINE float query(i32 row, i32 element) const {
-    return load<Query>(locate(kQueries, settings.queries, row, element));
-  }
-
+  INLINE const u8* query(i32 row) const { return locate(kQueries, settings.queries, row); }
+  INLINE u8* result(i32 row) const { return locate(kResult, settings.result, row); }
   INLINE const u8* key(i32 index) const { return at[kKeys] + index * settings.keys.token; }
   INLINE const u8* value(i32 index) const { return at[kValues] + index * settings.values.token; }
 
@@ -59,21 +59,18 @@ struct Heads {
     return weight == 0 && settings.parts.value > 1 ? 0 : 1 / weight;
   }
 
-  INLINE void set_result(i32 row, i32 element, float result) const {
-    if (row < rows()) store<Result>(locate(kResult, settings.result, row, element), result);
-  }
-
   INLINE void set_weight(i32 row, float largest, float weight) const {
-    if (settings.parts.value > 1) set_result(row, settings.dim, largest + log2f(weight));
+    if (settings.parts.value == 1) return;
+    store<Result>(result(row) + settings.dim * sizeof(float), largest + log2f(weight));
   }
 
  private:
   INLINE i32 place_of(i32 row) const { return at.count(kFirstRow) + min(row, rows() - 1); }
   INLINE i32 token_of(i32 row) const { return divide(place_of(row), settings.group); }
 
-  INLINE u8* locate(Operand operand, const HeadSteps& steps, i32 row, i32 element) const {
+  INLINE u8* locate(Operand operand, const HeadSteps& steps, i32 row) const {
     const i32 token = token_of(row), head = place_of(row) - token * i32(settings.group.value);
-    return at[operand] + token * steps.token + head * steps.head + element * steps.element;
+    return at[operand] + token * steps.token + head * steps.head;
   }
 };
 
@@ -95,37 +92,56 @@ struct Attention : Kernel {
   }
 };
 
-// An item is a row, whose parts each have `dim` results, then the logarithm of their weight.
+// The softmax of one element of a row, over some of its keys.
+struct Weighted {
+  float largest = kLowestFloat;
+  float weight = 0;
+  float sum = 0;
+
+  template <int kCount>
+  INLINE void add(const Several<Weighted, kCount>& others) {
+    const float larger =
+        max_of(generate<kCount>([&](int i) { return others[i].largest; }), largest);
+    const float fade = fast_exp2(largest - larger);
+    largest = larger, weight *= fade, sum *= fade;
+    UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float share = fast_exp2(others[i].largest - largest);
+      weight = fmaf(share, others[i].weight, weight);
+      sum = fmaf(share, others[i].sum, sum);
+    }
+  }
+};
+
+// An item is an element of a row for each lane, and the counter the first of them. Each part has
+// `dim` results, then the logarithm of their weight. The warps take the parts in turn.
 template <class Result>
 struct JoinParts : Kernel {
   using Settings = AttentionSettings;
+  static constexpr int kWarps = kThreads / kWarpSize, kInFlight = 8;
+  using Shared = Several<Weighted, kWarps>[kWarpSize];
 
   static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    constexpr int kInFlight = 16;
     const Addresses at = start.of(blockIdx.x, walk);
-    const i32 parts = settings.parts.value;
-    const auto partial = [&](i32 part, i32 element) {
-      return load<float32>(at[1] +
-                           (min(part, parts - 1) * (settings.dim + 1) + element) * sizeof(float));
-    };
-    for (i32 element = threadIdx.x; element < settings.dim; element += kThreads) {
-      float largest = kLowestFloat, weight = 0, sum = 0;
-      for (i32 first = 0; first < parts; first += kInFlight) {
-        const auto results =
-            generate<kInFlight>([&](int i) { return partial(first + i, element); });
-        const auto logarithms =
-            generate<kInFlight>([&](int i) { return partial(first + i, settings.dim); });
-        const float larger = max_of(logarithms, largest), fade = fast_exp2(largest - larger);
-        largest = larger, weight *= fade, sum *= fade;
-        UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
-          const float share = first + i < parts ? fast_exp2(logarithms[i] - largest) : 0;
-          weight += share;
-          sum = fmaf(share, results[i], sum);
-        }
-      }
-      store<Result>(at[0] + element * settings.result.element, sum / weight);
+    const i32 parts = settings.parts.value, lane = lane_in<kWarpSize>();
+    const i32 element = at.count(2) + lane, warp = threadIdx.x / kWarpSize;
+    Weighted own;
+    for (i32 first = warp; first < parts; first += kInFlight * kWarps) {
+      own.add(generate<kInFlight>([&](int i) {
+        const i32 part = first + i * kWarps;
+        const u8* const partial = at[1] + min(part, parts - 1) * settings.part_step;
+        const float logarithm = load<float32>(partial + settings.dim * sizeof(float));
+        return Weighted{part < parts ? logarithm : -infinity(), 1,
+                        load<float32>(partial + min(element, settings.dim - 1) * sizeof(float))};
+      }));
     }
+    auto& of_warps = shared_memory<Shared>()[lane];
+    of_warps[warp] = own;
+    __syncthreads();
+    if (warp || element >= settings.dim) return;
+    Weighted all;
+    all.add(of_warps);
+    store<Result>(at[0] + element * settings.result.element, all.sum / all.weight);
   }
 };
 

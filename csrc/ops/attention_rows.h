@@ -61,8 +61,10 @@ struct ScalarAttention {
   static INLINE void run(const Work& work) {
     const AttentionSettings& settings = work.settings;
     const auto queries = generate<kRows>([&](int row) {
+      const u8* const head = work.query(row);
       return generate<kSlice>([&](int i) {
-        const float query = work.query(row, min(element_of(i), settings.dim - 1));
+        const i32 element = min(element_of(i), settings.dim - 1);
+        const float query = load<typename Work::Query>(head + element * settings.queries.element);
         return element_of(i) < settings.dim ? query * settings.log2_scale : 0;
       });
     });
@@ -118,16 +120,17 @@ struct ScalarAttention {
     for (i32 element = threadIdx.x; element < work.settings.dim; element += kThreads) {
       UNROLL
       for (int row = 0; row < kRows; ++row) {
-        float largest = kLowestFloat, weight = 0, sum = 0;
-        for (int team = 0; team < kTeams; ++team)
-          largest = fmaxf(largest, shared.largest[team][row]);
-        for (int team = 0; team < kTeams; ++team) {
-          const float fade = fast_exp2(shared.largest[team][row] - largest);
-          weight = fmaf(fade, shared.weights[team][row], weight);
-          sum = fmaf(fade, shared.sums[team][row][element], sum);
+        if (row >= work.rows()) break;
+        Weighted all;
+        for (int first = 0; first < kTeams; first += 4) {
+          all.add(generate<4>([&](int i) {
+            return Weighted{shared.largest[first + i][row], shared.weights[first + i][row],
+                            shared.sums[first + i][row][element]};
+          }));
         }
-        work.set_result(row, element, sum * work.normalizer(weight));
-        if (element == 0) work.set_weight(row, largest, weight);
+        store<typename Work::Result>(work.result(row) + element * work.settings.result.element,
+                                     all.sum * work.normalizer(all.weight));
+        if (element == 0) work.set_weight(row, all.largest, all.weight);
       }
     }
   }

@@ -1,5 +1,6 @@
-// Attention for many rows, on tensor cores. Each warp takes 16 rows, and the block copies tiles of
-// keys and values into shared memory, one while it multiplies the other.
+// Attention on tensor cores, for arrays whose heads are contiguous and aligned. Each warp takes 16
+// rows, and the block copies tiles of keys and values into shared memory, one while it multiplies
+// the other.
 #pragma once
 
 #include "ops/async_copy.h"
@@ -8,9 +9,9 @@
 
 namespace allreduce::ops {
 
-template <class Element, int kDim>
+template <class Element, int kDim, int kKeys>
 struct TensorCoreAttention {
-  static constexpr int kWarpRows = 16, kKeys = 64, kChunks = kDim / 8, kResidentBlocks = 3;
+  static constexpr int kWarpRows = 16, kChunks = kDim / 8, kResidentBlocks = 3;
 
   // The padding spreads the rows of a matrix over the banks.
   using Tile = Sixteen[kKeys][kChunks + 1];
@@ -34,12 +35,17 @@ struct TensorCoreAttention {
 
   // Past the end, where the cache may hold anything, a tile is cleared.
   static INLINE void fetch(Tile& tile, const u8* first, i64 step, i32 count) {
-    UNROLL
-    for (int i = 0; i < kKeys * kChunks / kThreads; ++i) {
-      const i32 key = i * (kThreads / kChunks) + threadIdx.x / kChunks,
-                chunk = threadIdx.x % kChunks;
-      const u8* const source = first + min(key, count - 1) * step + chunk * sizeof(Sixteen);
-      copy_async(tile[key][chunk], source, key < count ? sizeof(Sixteen) : 0);
+    constexpr int kKeysATurn = kThreads / kChunks;
+    const i32 key = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+    const u8* source = first + key * step + chunk * sizeof(Sixteen);
+    if (count >= kKeys) {
+      UNROLL
+      for (int i = 0; i < kKeys; i += kKeysATurn, source += kKeysATurn * step)
+        copy_async(tile[key + i][chunk], source);
+    } else if (count > 0) {
+      NO_UNROLL
+      for (int i = key; i < kKeys; i += kKeysATurn, source += kKeysATurn * step)
+        copy_async(tile[i][chunk], i < count ? source : first, i < count ? sizeof(Sixteen) : 0);
     }
     end_batch_of_copies();
   }
@@ -107,11 +113,17 @@ struct TensorCoreAttention {
     const AttentionSettings& settings = work.settings;
     Shared& shared = shared_memory<Shared>();
     const auto [begin, end] = work.template part<kKeys>(kThreads / kWarpSize * kWarpRows);
-    if (begin < end) fetch(shared.keys, work.key(begin), settings.keys.token, end - begin);
+    const auto fetch_keys = [&, end = end](i32 first) {
+      fetch(shared.keys, work.key(first), settings.keys.token, end - first);
+    };
+    const auto fetch_values = [&, end = end](i32 first) {
+      fetch(shared.values, work.value(first), settings.values.token, end - first);
+    };
+    fetch_keys(begin);
+    const u8* const heads[] = {work.query(own_row(0)), work.query(own_row(1))};
     const auto queries = generate<kDim / 16>([&](int depth) {
       return generate<4>([&](int i) {
-        const i32 row = own_row(i % 2), column = own_column(2 * depth + i / 2, 0);
-        return Element::narrow(work.query(row, column), work.query(row, column + 1));
+        return read<u32>(heads[i % 2] + own_column(2 * depth + i / 2, 0) * kSizeOf<Element>);
       });
     });
     const i32 visible[] = {work.visible(own_row(0)), work.visible(own_row(1))};
@@ -119,29 +131,32 @@ struct TensorCoreAttention {
     Sums<kDim> sums = {};
     Softmax softmaxes[2];
     for (i32 first = begin; first < end; first += kKeys) {
-      await_copies<0>();
       __syncthreads();
-      fetch(shared.values, work.value(first), settings.values.token, end - first);
+      fetch_values(first);
+      await_copies<1>();
+      __syncthreads();
       Sums<kKeys> scores = score(queries, shared.keys);
-      await_copies<0>();
       __syncthreads();
-      if (const i32 next = first + kKeys; next < end) {
-        fetch(shared.keys, work.key(next), settings.keys.token, end - next);
-      }
+      fetch_keys(first + kKeys);
       UNROLL
       for (int lower = 0; lower < 2; ++lower) {
         softmaxes[lower].add(lower, scores, sums, visible[lower] - first, settings.log2_scale);
       }
+      await_copies<1>();
+      __syncthreads();
       mix(sums, scores, shared.values);
     }
 
     UNROLL
     for (int lower = 0; lower < 2; ++lower) {
       const float weight = team_sum<4>(softmaxes[lower].weight), scale = work.normalizer(weight);
+      if (own_row(lower) >= work.rows()) continue;
+      using Result = typename Work::Result;
+      u8* const head = work.result(own_row(lower));
       UNROLL
-      for (int i = 0; i < kDim / 4; ++i) {
-        work.set_result(own_row(lower), own_column(i / 2, i % 2),
-                        sums[i / 2][2 * lower + i % 2] * scale);
+      for (int i = 0; i < kDim / 8; ++i) {
+        store<Result, 2>(head + own_column(i, 0) * kSizeOf<Result>,
+                         {sums[i][2 * lower] * scale, sums[i][2 * lower + 1] * scale});
       }
       if (lane() % 4 == 0) work.set_weight(own_row(lower), softmaxes[lower].largest, weight);
     }

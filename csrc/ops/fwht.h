@@ -1,4 +1,4 @@
-// The Walsh-Hadamard transform. A block holds a tile of whole rows in its registers.
+// The Walsh-Hadamard transform. A block holds a tile of the rows in its registers.
 //
 // From the lowest up, the bits of an element's index are its place in a pack, the lane, the
 // thread's pack, and the warp. Each bit below the row's length takes one round of butterflies.
@@ -14,7 +14,9 @@ struct Fwht : Kernel {
   using Settings = FwhtSettings;
   static constexpr int kPack = 4, kWarps = kThreads / kWarpSize, kLine = kPack * kWarpSize;
   static constexpr bool kSpansWarps = kColumns > kLine* kPacks;
-  static_assert(kPacks >= kWarps);
+  static constexpr int kTile = kThreads * kPacks * kPack, kItems = kPacks * kPack / kWidth;
+  static constexpr int kResidentBlocks = 2;
+  static_assert(kPacks >= kWarps && kColumns <= 2 * kTile);
 
   using Shared = float[kSpansWarps ? kWarps * kPacks : 1][kWarpSize];
   using Held = Floats<kPacks * kPack>;
@@ -64,22 +66,26 @@ struct Fwht : Kernel {
     return (line * kWarpSize + lane_in<kWarpSize>()) * (kPack / kWidth) + i % (kPack / kWidth);
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    constexpr int kItems = kPacks * kPack / kWidth;
-    Held held = bit_cast<Held>(generate<kItems>([&](int i) {
-      return load<Element, kWidth>(start.of_or_last(item_of(blockIdx.x, i, false), walk)[1]);
+  static INLINE Held load_tile(const Addresses& start, const Walk& walk, u64 tile) {
+    return bit_cast<Held>(generate<kItems>([&](int i) {
+      return load<Element, kWidth>(start.of_or_last(item_of(tile, i, false), walk)[1]);
     }));
-    // A block this large runs alone, so memory would idle while it computes.
-    if constexpr (kPacks * kPack * kThreads == 32768 && kWidth > 1) {
-      UNROLL
-      for (int i = 0; i < kItems; ++i) {
-        const u64 item = item_of(blockIdx.x + settings.resident_blocks, i, false);
-        asm volatile("prefetch.L2 [%0];" ::"l"(start.of_or_last(item, walk)[1]));
-      }
-    }
+  }
 
+  // Two blocks share a row that is longer than a tile. Both read all of it, one of them from L2,
+  // and begin with their own half of the highest bit's butterflies.
+  static INLINE Held load_own(const Addresses& start, const Walk& walk) {
+    if constexpr (kColumns <= kTile) return load_tile(start, walk, blockIdx.x);
+    const Held own = load_tile(start, walk, blockIdx.x);
+    const Held other = load_tile(start, walk, blockIdx.x ^ 1);
+    const float sign = blockIdx.x % 2 ? -1 : 1;
+    return generate<kPacks * kPack>([&](int i) { return fmaf(sign, own[i], other[i]); });
+  }
+
+  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
+    Held held = load_own(start, walk);
     UNROLL
-    for (int distance = 1; distance < kColumns; distance *= 2) {
+    for (int distance = 1; distance < kColumns && distance < kTile; distance *= 2) {
       if (distance < kPack) {
         butterflies_in_thread(held, distance);
       } else if (distance < kLine) {

@@ -68,8 +68,9 @@ struct SortSettings {
 
 struct FwhtSettings {
   float scale;
-  u32 resident_blocks;
 };
+
+constexpr int kLargestShare = 128;
 
 // The steps are those of the result, x and the weights.
 struct MatVecSettings {
@@ -79,6 +80,7 @@ struct MatVecSettings {
   u64 outputs;
   u64 columns;
   u32 rows;
+  u32 share;  // The outputs of a team.
 };
 
 struct HeadSteps {
@@ -94,6 +96,7 @@ struct AttentionSettings {
   HeadSteps values;
   Divisor group;  // The query heads of a KV head.
   Divisor parts;
+  i64 part_step;
   i32 tokens;
   i32 context;
   i32 dim;

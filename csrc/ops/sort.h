@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cub/block/block_exchange.cuh>
-#include <cub/block/block_merge_sort.cuh>
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/warp/warp_exchange.cuh>
 #include <cub/warp/warp_merge_sort.cuh>
@@ -55,35 +54,10 @@ struct WarpSorter {
 };
 
 template <class ElementType, int kTeamSize, int kCount>
-struct MergeSorter {
-  using Element = ElementType;
-  using Key = typename Keys<Element>::Key;
-  using Short = typename Choose<sizeof(Key) == 2, u32, u64>::Type;  // An entry within one run.
-  using Sort = cub::BlockMergeSort<Short, kTeamSize, kCount>;
-  using Exchange = cub::BlockExchange<Short, kTeamSize, kCount>;
-  static constexpr int kTeam = kTeamSize, kEntries = kCount, kShift = Keys<Element>::kBits;
-
-  union Shared {
-    typename Sort::TempStorage sort;
-    typename Exchange::TempStorage exchange;
-  };
-
-  static INLINE auto sort(const Several<Key, kCount>& keys, Shared& shared) {
-    auto entries = generate<kCount>(
-        [&](int i) { return Short{keys[i]} << kShift | (i * kTeam + lane_in<kTeam>()); });
-    Sort(shared.sort).Sort(entries.values, [](Short a, Short b) { return a < b; });
-    __syncthreads();
-    Exchange(shared.exchange).BlockedToStriped(entries.values, entries.values);
-    return generate<kCount>(
-        [&](int i) { return make_entry(entries[i] >> kShift, Key(entries[i])); });
-  }
-};
-
-template <class ElementType, int kTeamSize, int kCount, int kRadixBits = 4>
 struct BlockSorter {
   using Element = ElementType;
   using Key = typename Keys<Element>::Key;
-  using Sort = cub::BlockRadixSort<Key, kTeamSize, kCount, u16, kRadixBits>;
+  using Sort = cub::BlockRadixSort<Key, kTeamSize, kCount, u16>;
   using Exchange = cub::BlockExchange<Key, kTeamSize, kCount>;
   static constexpr int kTeam = kTeamSize, kEntries = kCount;
 

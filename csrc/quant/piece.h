@@ -22,6 +22,13 @@ using HalfPiece = Several<float, kHalfPiece>;
 template <int kAlignment>
 struct Bytes {
   const u8* block;
+  u32 misalignment;  // From a word.
+
+  INLINE explicit Bytes(const u8* address) : block(address), misalignment(u64(address) % 4) {}
+
+  // This way the compiler sees that blocks at one offset from several words are misaligned alike.
+  INLINE Bytes(const void* word, u32 offset)
+      : block(static_cast<const u8*>(word) + offset), misalignment(offset % 4) {}
 
   INLINE u32 byte(int offset) const { return block[offset]; }
 
@@ -40,7 +47,7 @@ struct Bytes {
       struct alignas(kAligned < sizeof(Words) ? kAligned : sizeof(Words)) Aligned : Words {};
       return read<Aligned>(start);
     }
-    const u32 skew = u64(start) % 4;
+    const u32 skew = (misalignment + offset) % 4;
     Several<u32, kCount + 1> raw;
     UNROLL
     for (int i = 0; i < kCount; ++i)
@@ -113,7 +120,8 @@ template <int kBytes>
 struct Encoded : Several<u8, kBytes> {
   INLINE void set_half(int offset, float value) {
     const u16 half = narrow_float16(value);
-    (*this)[offset] = half;
+    // If it stored the low byte directly, ptxas 13.0 would convert the float to an integer.
+    (*this)[offset] = __byte_perm(half, 0, 0x4440);
     (*this)[offset + 1] = half >> 8;
   }
 

@@ -14,9 +14,9 @@ struct q4_0 {
   }
 
   static INLINE Encoded<kBytes> encode(const Several<float, kValues>& values) {
-    float extreme = values[0];
+    float extreme = 0;
     UNROLL
-    for (int i = 1; i < kValues; ++i) {
+    for (int i = 0; i < kValues; ++i) {
       if (magnitude(values[i]) > magnitude(extreme)) extreme = values[i];
     }
     const float scale = extreme / -8, inverse = inverse_or_zero(scale);

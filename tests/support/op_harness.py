@@ -255,7 +255,7 @@ def _widen(array):
 def _uses_tensor_cores(q, k, v):
     *_, tokens, heads, dim = q.shape
     rows = tokens * heads // k.shape[-2]
-    return q.dtype == k.dtype and q.itemsize == 2 and dim in (64, 128) and rows >= 16
+    return q.dtype == k.dtype and q.itemsize == 2 and dim in (64, 128) and rows >= 2
 
 
 def check_call(library, op, args, kwargs, expectation, views):
