@@ -27,8 +27,6 @@ _SCALAR_QUERY_VALUES = 32  # That a thread holds.
 _BLOCKS_A_MULTIPROCESSOR = 4
 _FEWEST_KEYS_A_PART = 64
 _JOINING_THREADS = 256
-_FEWEST = 2
-_KEYS = 64
 
 
 class _Method(NamedTuple):
@@ -110,11 +108,11 @@ def _choose_method(plan: Plan, out: View, q: View, k: View, v: View, rows: int) 
         and q.dtype == k.dtype != "float32"
         and dim in _TENSOR_CORE_DIMS
         and pack_width(out, q, k, v) > 1
-        and rows >= _FEWEST
+        and rows > 1
     )
     if suits_tensor_cores:
         warps = min(ceil_power_of_two(ceil_div(rows, _TENSOR_CORE_ROWS)), THREADS // WARP)
-        name = template("TensorCoreAttention", k.dtype, dim, _KEYS)
+        name = template("TensorCoreAttention", k.dtype, dim)
         return _Method("attention_tiles", name, warps * WARP, warps * _TENSOR_CORE_ROWS)
     team = min(ceil_power_of_two(dim // width), WARP)
     packs = ceil_power_of_two(ceil_div(dim // width, team))

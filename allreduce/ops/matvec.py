@@ -14,9 +14,6 @@ MOST_ROWS = 8
 _SLAB = WARP * PIECE
 _LARGEST_SHARE = 128  # `kLargestShare` of `ops/parameters.h`.
 _MOST_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
-_STAGES = 2
-_STEP = 4
-_WARPS = 16
 
 
 class _Method(NamedTuple):
@@ -38,7 +35,7 @@ def plan_matvec(
     if w.is_quantized and not x.is_packed(PACK_BYTES // x.itemsize):
         x, given = plan.scratch(x.dtype, x.shape), x
         plan_copy(plan, x, given)
-    method = _for_blocks(plan, out, w) if w.is_quantized else _for_floats(x, w)
+    method = _for_blocks(plan, out, x, w) if w.is_quantized else _for_floats(x, w)
     fields = {
         **lookup.fields,
         "row_steps": tuple(view.strides[-2] for view in (out, x, w)),
@@ -62,28 +59,31 @@ def plan_matvec(
     )
 
 
-def _dense(rows, team):
-    return (team, 2, 4) if rows == 1 else (team, 4, 2)
-
-
 def _for_floats(x: View, w: View) -> _Method:
     rows = ceil_power_of_two(x.shape[-2])
     width = PACK_BYTES // w.itemsize
     width = width if x.is_packed(width) and w.is_packed(width) else 1
     team = THREADS if w.shape[-1] >= 2 * THREADS * width else WARP
-    team, share, in_flight = _dense(rows, team)
+    share, in_flight = (2, 4) if rows == 1 else (4, 2)
     arguments = (width, team, share, in_flight)
     outputs = THREADS // team * share
     return _Method("matvec_dense", "DenseMatVec", arguments, THREADS, rows, outputs, share)
 
 
-def _for_blocks(plan: Plan, out: View, w: View) -> _Method:
+def _for_blocks(plan: Plan, out: View, x: View, w: View) -> _Method:
     """Each multiprocessor gets one block, unless the shares would be too large."""
     *leading, all_rows, outputs = out.shape
     rows = min(ceil_power_of_two(all_rows), _MOST_HELD_ROWS)
-    warps, step = (_WARPS if rows < 4 else 8), _STEP
+    slab_bytes = _SLAB // FORMATS[w.dtype].values * w.itemsize
+    # A step has costs of its own, which count where the weights are few or each is used often.
+    step = 4 if slab_bytes < 256 or rows == _MOST_HELD_ROWS else 2
+    weights_and_totals = 2 * step * (slab_bytes + 2 * PACK_BYTES) + 4 * rows * _LARGEST_SHARE
+    slab_of_x = WARP * (PIECE * x.itemsize + PACK_BYTES)
     slabs = ceil_div(w.shape[-1], _SLAB)
-    team_warps = ceil_div(slabs, ceil_div(slabs, warps))
+    for warps in range(8 if rows == _MOST_HELD_ROWS else 16, 0, -1):  # As the registers allow.
+        team_warps = ceil_div(slabs, ceil_div(slabs, warps))
+        if warps * weights_and_totals + team_warps * slab_of_x <= plan.shared_bytes:
+            break
     teams = warps // team_warps
 
     products = math.prod(leading) * ceil_div(all_rows, rows)
@@ -91,7 +91,6 @@ def _for_blocks(plan: Plan, out: View, w: View) -> _Method:
     waves = ceil_div(products * fewest_blocks, plan.multiprocessors)
     share = ceil_div(outputs, waves * plan.multiprocessors // products * teams)
 
-    alignment = math.gcd(w.row_alignment, w.as_bytes().shape[-1])
-    arguments = (alignment, team_warps, step, _STAGES)
+    arguments = (math.gcd(w.row_alignment, w.as_bytes().shape[-1]), team_warps, step)
     threads = teams * team_warps * WARP
     return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, teams * share, share)

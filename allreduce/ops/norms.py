@@ -15,7 +15,6 @@ from allreduce.ops.view import NUMBER, View, ceil_div, ceil_power_of_two, consta
 
 _PACKS_A_THREAD = 4
 _LARGEST_TEAM = 1024
-_MOST_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
 
 
 def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) -> None:
@@ -27,10 +26,11 @@ def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) 
     wanted = _PACKS_A_THREAD if width > 1 else 4 * _PACKS_A_THREAD
     team = min(ceil_power_of_two(ceil_div(packs, wanted)), _LARGEST_TEAM)
     held = ceil_div(packs, team)
-    held = held if held <= _PACKS_A_THREAD else ceil_power_of_two(held)
     row = "Stretch"
-    if held * width > _MOST_HELD_VALUES:
+    if held > wanted:  # Too long for the registers.
         row, held = "LongRow", min(wanted, 8)
+    elif held > _PACKS_A_THREAD:
+        held = ceil_power_of_two(held)
     threads = team if team > WARP else THREADS
     steps = tuple(view.strides[-1] * width for view in views)
     plan.launch(

@@ -39,6 +39,13 @@ class Plan:
     steps: list[Launch | MatrixProduct] = field(default_factory=list)
     scratch_bytes: int = 0
 
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block may have."""
+        if self.architecture < 80:
+            return 64 << 10
+        return {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}.get(self.architecture, 99 << 10)
+
     def scratch(self, dtype: str, shape: Sequence[int]) -> View:
         """Return memory that lasts for one call."""
         view = contiguous(dtype, tuple(shape), SCRATCH, self.scratch_bytes)

@@ -9,9 +9,9 @@
 
 namespace allreduce::ops {
 
-template <class Element, int kDim, int kKeys>
+template <class Element, int kDim>
 struct TensorCoreAttention {
-  static constexpr int kWarpRows = 16, kChunks = kDim / 8, kResidentBlocks = 3;
+  static constexpr int kWarpRows = 16, kKeys = 64, kChunks = kDim / 8, kResidentBlocks = 3;
 
   // The padding spreads the rows of a matrix over the banks.
   using Tile = Sixteen[kKeys][kChunks + 1];

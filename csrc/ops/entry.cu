@@ -13,8 +13,7 @@ __device__ u8 as_large_as_shared[sizeof(Chosen::Shared)];
 extern "C" __global__ void __launch_bounds__(kThreads, Chosen::kResidentBlocks)
     op_kernel(const Addresses addresses, const __grid_constant__ Walk walk,
               const __grid_constant__ Chosen::Settings settings) {
-  await_previous_kernel();
-  admit_next_kernel();
+  if constexpr (!Chosen::kBeginsEarly) take_turn();
   Chosen::run(addresses, walk, settings);
 }
 

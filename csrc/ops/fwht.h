@@ -15,7 +15,7 @@ struct Fwht : Kernel {
   static constexpr int kPack = 4, kWarps = kThreads / kWarpSize, kLine = kPack * kWarpSize;
   static constexpr bool kSpansWarps = kColumns > kLine* kPacks;
   static constexpr int kTile = kThreads * kPacks * kPack, kItems = kPacks * kPack / kWidth;
-  static constexpr int kResidentBlocks = 2;
+  static constexpr int kResidentBlocks = 3;  // So that some load while others compute.
   static_assert(kPacks >= kWarps && kColumns <= 2 * kTile);
 
   using Shared = float[kSpansWarps ? kWarps * kPacks : 1][kWarpSize];
@@ -66,24 +66,21 @@ struct Fwht : Kernel {
     return (line * kWarpSize + lane_in<kWarpSize>()) * (kPack / kWidth) + i % (kPack / kWidth);
   }
 
-  static INLINE Held load_tile(const Addresses& start, const Walk& walk, u64 tile) {
-    return bit_cast<Held>(generate<kItems>([&](int i) {
+  static INLINE Floats<kWidth> load_item(const Addresses& start, const Walk& walk, int i) {
+    const auto of_tile = [&](u64 tile) {
       return load<Element, kWidth>(start.of_or_last(item_of(tile, i, false), walk)[1]);
-    }));
-  }
-
-  // Two blocks share a row that is longer than a tile. Both read all of it, one of them from L2,
-  // and begin with their own half of the highest bit's butterflies.
-  static INLINE Held load_own(const Addresses& start, const Walk& walk) {
-    if constexpr (kColumns <= kTile) return load_tile(start, walk, blockIdx.x);
-    const Held own = load_tile(start, walk, blockIdx.x);
-    const Held other = load_tile(start, walk, blockIdx.x ^ 1);
+    };
+    const auto own = of_tile(blockIdx.x);
+    if constexpr (kColumns <= kTile) return own;
+    // Two blocks share this row. Both read all of it, one of them from L2, and begin with their own
+    // half of the highest bit's butterflies.
+    const auto other = of_tile(blockIdx.x ^ 1);
     const float sign = blockIdx.x % 2 ? -1 : 1;
-    return generate<kPacks * kPack>([&](int i) { return fmaf(sign, own[i], other[i]); });
+    return generate<kWidth>([&](int j) { return fmaf(sign, own[j], other[j]); });
   }
 
   static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    Held held = load_own(start, walk);
+    Held held = bit_cast<Held>(generate<kItems>([&](int i) { return load_item(start, walk, i); }));
     UNROLL
     for (int distance = 1; distance < kColumns && distance < kTile; distance *= 2) {
       if (distance < kPack) {

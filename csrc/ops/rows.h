@@ -63,10 +63,11 @@ struct LongRow {
     }
   }
 
+  // Backwards, since the end of the row is the most likely to be still in a cache.
   template <class Result, class Function>
   INLINE void replace(Function function) const {
-    for (u64 pack = first_pack; pack < settings.packs; pack += kTeam * kPacks) {
-      Part(row, settings, pack).template replace<Result>(function);
+    for (u64 parts = (settings.packs - first_pack - 1) / (kTeam * kPacks) + 1; parts--;) {
+      Part(row, settings, first_pack + parts * kTeam * kPacks).template replace<Result>(function);
     }
   }
 };

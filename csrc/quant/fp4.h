@@ -10,16 +10,21 @@ namespace fp4 {
 constexpr int kLargest = 12;
 using Levels = Piece<kLargest>;
 
-// For the four nibbles in the low half of a word, their levels plus kLargest, a byte each.
-INLINE u32 look_up(u32 nibbles) {
-  const u32 positive = __byte_perm(0x0F0E0D0C, 0x18141210, nibbles);
-  const u32 negative = __byte_perm(0x090A0B0C, 0x00040608, nibbles);
-  return __byte_perm(positive, negative, 0x3210 | (nibbles & 0x8888) >> 1);
+// For each of four nibbles, the byte of `low` or `high` that it counts. One that has its top bit
+// set gives 0, as no byte here has.
+INLINE u32 look_up(u32 low, u32 high, u32 nibbles) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+  return bytes;
 }
 
 // Fills two words of codes, from a word's low nibbles and from its high ones.
 INLINE void expand(u32 word, u32& low, u32& high) {
-  const u32 first = look_up(word), second = look_up(word >> 16);
+  const auto codes_of = [](u32 nibbles) {
+    return look_up(0x0F0E0D0C, 0x18141210, nibbles) |
+           look_up(0x090A0B0C, 0x00040608, nibbles ^ 0x8888);
+  };
+  const u32 first = codes_of(word), second = codes_of(word >> 16);
   low = __byte_perm(first, second, 0x6420);
   high = __byte_perm(first, second, 0x7531);
 }

@@ -4,7 +4,8 @@
 //   decode(bytes, piece)    one of the block's *pieces*: 32 consecutive values, still as codes
 //   encode(values)          an `Encoded` block, if the format can be written
 //
-// A piece has `value(i)`, and `dot`, which adds the products of a half of it to a total.
+// A piece has `value(i)`, and `dot`, the sum of its products with some `Activations`. Those come
+// with two sums that every row needs, which the piece's `sums_of` computes.
 #pragma once
 
 #include "platform/gpu_basics.h"
@@ -17,6 +18,11 @@ constexpr int kHalfPiece = kPieceValues / 2;
 constexpr u32 kEachByte = 0x01010101;
 
 using HalfPiece = Several<float, kHalfPiece>;
+
+struct Activations {
+  Several<float, kPieceValues> values;
+  Several<float, 2> sums;
+};
 
 // Reads a block whose address is a multiple of kAlignment, in aligned words.
 template <int kAlignment>
@@ -53,7 +59,7 @@ struct Bytes {
     for (int i = 0; i < kCount; ++i)
       raw[i] = read<u32>(start - skew + 4 * i);
     // With no skew, the next word may lie past the array.
-    raw[kCount] = skew ? read<u32>(start - skew + 4 * kCount) : 0;
+    raw[kCount] = read<u32>(start - skew + 4 * kCount - (skew ? 0 : 4));
     Words shifted;
     UNROLL
     for (int i = 0; i < kCount; ++i)
@@ -106,13 +112,27 @@ struct Piece {
     return kHasMinimums ? scaled - minimums[i / kHalfPiece] : scaled;
   }
 
-  INLINE float dot(int half, const HalfPiece& x, float sum_of_x, float total) const {
-    float sum = level(half * kHalfPiece) * x[0];
+  // Of each half.
+  static INLINE Several<float, 2> sums_of(const Several<float, kPieceValues>& x) {
+    Several<float, 2> sums = {};
     UNROLL
-    for (int i = 1; i < kHalfPiece; ++i)
-      sum = fmaf(level(half * kHalfPiece + i), x[i], sum);
-    total = fmaf(scales[half], sum, total);
-    return kHasMinimums ? fmaf(-minimums[half], sum_of_x, total) : total;
+    for (int i = 0; kHasMinimums && i < kPieceValues; ++i)
+      sums[i / kHalfPiece] += x[i];
+    return sums;
+  }
+
+  INLINE float dot(const Activations& x) const {
+    float total = -0.0f;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float sum = -0.0f;
+      UNROLL
+      for (int i = half * kHalfPiece; i < (half + 1) * kHalfPiece; ++i)
+        sum = fmaf(level(i), x.values[i], sum);
+      total = fmaf(scales[half], sum, total);
+      if constexpr (kHasMinimums) total = fmaf(-minimums[half], x.sums[half], total);
+    }
+    return total;
   }
 };
 

@@ -14,16 +14,34 @@ struct q1_0 {
 
     INLINE float value(int i) const { return bits >> i & 1 ? scale : -scale; }
 
-    // One instruction a value: an addition under a predicate.
-    INLINE float dot(int half, const HalfPiece& x, float sum_of_x, float total) const {
-      float positives = 0;
+    // Seven bits of a byte load as predicates at once, and each adds its value to minus half of it.
+    // The eighth becomes the sign of a factor of a half.
+    static INLINE bool is_predicate(int i) { return i % 8 < 7; }
+
+    static INLINE Several<float, 2> sums_of(const Several<float, kPieceValues>& x) {
+      Several<float, 2> sums = {};
       UNROLL
-      for (int i = 0; i < kHalfPiece; ++i) {
-        asm("{ .reg .pred is_set; setp.ne.u32 is_set, %2, 0; @is_set add.rn.f32 %0, %0, %1; }"
-            : "+f"(positives)
-            : "f"(x[i]), "r"(bits & 1u << (half * kHalfPiece + i)));
+      for (int i = 0; i < kPieceValues; ++i) {
+        if (is_predicate(i)) sums[i % 2] = fmaf(x[i], -0.5f, sums[i % 2]);
       }
-      return fmaf(scale, fmaf(2, positives, -sum_of_x), total);
+      return sums;
+    }
+
+    INLINE float dot(const Activations& x) const {
+      Several<float, 2> sums = x.sums;
+      const u32 top_bytes = (~bits & 0x80 * kEachByte) | 0x3F * kEachByte;
+      UNROLL
+      for (int i = 0; i < kPieceValues; ++i) {
+        if (is_predicate(i)) {
+          asm("{ .reg .pred is_set; setp.ne.u32 is_set, %2, 0; @is_set add.rn.f32 %0, %0, %1; }"
+              : "+f"(sums[i % 2])
+              : "f"(x.values[i]), "r"(bits & 1u << i));
+        } else {
+          const float half = bit_cast<float>(__byte_perm(top_bytes, 0, i / 8 << 12 | 0x444));
+          sums[1] = fmaf(half, x.values[i], sums[1]);
+        }
+      }
+      return scale * (sums[0] + sums[1]) * 2;
     }
   };
 

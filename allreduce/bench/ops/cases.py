@@ -38,7 +38,7 @@ def _elementwise(size: int) -> Iterator[Case]:
 
 def _rows(size: int) -> Iterator[Case]:
     for op in ("rms_norm", "softmax"):
-        for length in (128, _ROW, 32_768):
+        for length in (128, _ROW, 32_768, _LONG_ROW):
             yield from _in_each_type(op, size, length)
     for op in ("layer_norm", "sum"):
         yield from _in_each_type(op, size, _ROW)
