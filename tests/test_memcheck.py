@@ -4,28 +4,16 @@ It may run a process's kernels one at a time, so each rank is a process with its
 They take turns on a shared GPU, at milliseconds a step, and so the calls are few.
 """
 
-import os
-import shutil
-import sys
-
-import pytest
 from support import pinned
-from support.commands import run
 from support.exercises import Exercise, comes_out_right, compile_ahead
 from support.ranks import open_pipe
+from support.sanitizer import NEEDS_SANITIZER, run_with_our_imports, under_sanitizer
 
 from allreduce import LocalPipeline, arrays, testing
 from allreduce.cli.mpirun import find_launcher
 from allreduce.local import ends_of
-from allreduce.testing import shipping
 
-SANITIZER = shutil.which("compute-sanitizer") or shutil.which(
-    "compute-sanitizer", path="/usr/local/cuda/bin"
-)
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(SANITIZER is None, reason="compute-sanitizer is not installed"),
-]
+pytestmark = NEEDS_SANITIZER
 
 RANKS = 2
 TIMEOUT_SECONDS = 30
@@ -66,21 +54,6 @@ EXERCISES = {
 }
 
 
-def under_memcheck(function):
-    """The command that calls a function of this module, with allocations of exact sizes."""
-    program = (
-        "import cupy; cupy.cuda.set_allocator(None); "  # The pool would round them up.
-        f"import {__name__}; {__name__}.{function.__name__}()"
-    )
-    # Set-up tries calls of the driver that may fail, and handles that.
-    flags = ["--tool", "memcheck", "--error-exitcode", 1, "--report-api-errors", "no"]
-    return [SANITIZER, *flags, "--print-limit", 10, sys.executable, "-c", program]
-
-
-def run_with_our_imports(command, folder, **variables):
-    return run(command, folder, PYTHONPATH=os.pathsep.join(shipping.search_path()), **variables)
-
-
 def fill_the_kernel_cache():
     for kind, exercises in EXERCISES.items():
         transport = "pinned" if kind in pinned.KINDS else "auto"
@@ -109,7 +82,7 @@ def read_one_element_too_many():
 def test_no_kernel_touches_memory_outside_its_allocations(tmp_path):
     fill_the_kernel_cache()
     launcher = find_launcher()
-    command = [*launcher.command(RANKS), *under_memcheck(make_every_call)]
+    command = [*launcher.command(RANKS), *under_sanitizer("memcheck", make_every_call)]
     outcome = run_with_our_imports(command, tmp_path, **launcher.environment())
     output = outcome.stdout + outcome.stderr
     assert outcome.returncode == 0, output
@@ -118,7 +91,7 @@ def test_no_kernel_touches_memory_outside_its_allocations(tmp_path):
 
 
 def test_an_array_that_is_longer_than_its_allocation_is_reported(tmp_path):
-    outcome = run_with_our_imports(under_memcheck(read_one_element_too_many), tmp_path)
+    outcome = run_with_our_imports(under_sanitizer("memcheck", read_one_element_too_many), tmp_path)
     output = outcome.stdout + outcome.stderr
     assert outcome.returncode != 0, output
     assert "Invalid __global__ read" in output

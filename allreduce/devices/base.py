@@ -29,6 +29,7 @@ class OpKernel(NamedTuple):
     threads: int
     operands: int
     axes: int
+    cluster: int = 1  # Its blocks.
 
     @property
     def needs_cub(self) -> bool:

@@ -37,6 +37,7 @@ def op_cubin(kernel: OpKernel, architecture: int) -> bytes:
         "THREADS": kernel.threads,
         "OPERANDS": kernel.operands,
         "AXES": kernel.axes,
+        "CLUSTER": kernel.cluster,
     }
     options = [f"--pre-include={header}" for header in kernel.headers]
     if kernel.needs_cub:

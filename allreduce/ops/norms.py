@@ -14,7 +14,9 @@ from allreduce.ops.settings import finite, not_negative
 from allreduce.ops.view import NUMBER, View, ceil_div, ceil_power_of_two, constant, pack_width
 
 _PACKS_A_THREAD = 4
-_LARGEST_TEAM = 1024
+_MOST_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
+_LARGEST_BLOCK = 1024
+_CLUSTERED_BLOCK = 512
 
 
 def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) -> None:
@@ -24,14 +26,15 @@ def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) 
     width = pack_width(*(view for view in views if view.dtype != NUMBER))
     packs = out.shape[-1] // width
     wanted = _PACKS_A_THREAD if width > 1 else 4 * _PACKS_A_THREAD
-    team = min(ceil_power_of_two(ceil_div(packs, wanted)), _LARGEST_TEAM)
+    team = min(ceil_power_of_two(ceil_div(packs, wanted)), _LARGEST_BLOCK * plan.largest_cluster)
     held = ceil_div(packs, team)
+    held = held if held <= 2 * _PACKS_A_THREAD else ceil_power_of_two(held)
     row = "Stretch"
-    if held > wanted:  # Too long for the registers.
+    if held * width > _MOST_HELD_VALUES:
         row, held = "LongRow", min(wanted, 8)
-    elif held > _PACKS_A_THREAD:
-        held = ceil_power_of_two(held)
     threads = team if team > WARP else THREADS
+    if team > _LARGEST_BLOCK:
+        threads = max(_CLUSTERED_BLOCK, team // plan.largest_cluster)
     steps = tuple(view.strides[-1] * width for view in views)
     plan.launch(
         "norms",
@@ -39,7 +42,8 @@ def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) 
         [view.without_last() for view in views],
         ("RowSettings", {"steps": steps, "packs": packs, "columns": out.shape[-1], "eps": eps}),
         threads=threads,
-        items_per_block=threads // team,
+        items_per_block=ceil_div(threads, team),
+        blocks_per_item=ceil_div(team, threads),
     )
 
 

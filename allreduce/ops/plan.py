@@ -46,6 +46,11 @@ class Plan:
             return 64 << 10
         return {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}.get(self.architecture, 99 << 10)
 
+    @property
+    def largest_cluster(self) -> int:
+        """The most blocks that can share an item."""
+        return 8 if self.architecture >= 90 else 1
+
     def scratch(self, dtype: str, shape: Sequence[int]) -> View:
         """Return memory that lasts for one call."""
         view = contiguous(dtype, tuple(shape), SCRATCH, self.scratch_bytes)
@@ -62,6 +67,7 @@ class Plan:
         *,
         threads: int = THREADS,
         items_per_block: int = 1,
+        blocks_per_item: int = 1,
     ) -> None:
         """Add a kernel, with an item of work for each element of the operands, once broadcast.
 
@@ -79,11 +85,12 @@ class Plan:
         walk = structs["Walk"]()
         _fill_walk(walk, views)
         formats = sorted({f"quant/{view.dtype}.h" for view in views if view.is_quantized})
-        blocks = ceil_div(walk.count, items_per_block)
+        blocks = ceil_div(walk.count, items_per_block) * blocks_per_item
         if blocks > _MOST_BLOCKS:
             raise ValueError(f"the call needs {blocks:,} blocks, which is more than a GPU launches")
         if blocks:
-            compiled = OpKernel(kernel, (f"ops/{header}.h", *formats), threads, len(views), axes)
+            headers = (f"ops/{header}.h", *formats)
+            compiled = OpKernel(kernel, headers, threads, len(views), axes, blocks_per_item)
             self.steps.append(Launch(compiled, blocks, views, walk, struct))
 
 

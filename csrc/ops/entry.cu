@@ -10,7 +10,13 @@ extern "C" {
 __device__ u8 as_large_as_shared[sizeof(Chosen::Shared)];
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, Chosen::kResidentBlocks)
+#if ALLREDUCE_CLUSTER > 1
+#define CLUSTERED __cluster_dims__(ALLREDUCE_CLUSTER, 1, 1)
+#else
+#define CLUSTERED
+#endif
+
+extern "C" __global__ void CLUSTERED __launch_bounds__(kThreads, Chosen::kResidentBlocks)
     op_kernel(const Addresses addresses, const __grid_constant__ Walk walk,
               const __grid_constant__ Chosen::Settings settings) {
   if constexpr (!Chosen::kBeginsEarly) take_turn();

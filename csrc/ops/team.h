@@ -1,4 +1,5 @@
-// A *team* is the threads that share an item: a part of a warp, a warp, or the whole block.
+// A *team* is the threads that share an item: a part of a warp, a warp, the whole block, or from
+// Hopper on a cluster of blocks.
 #pragma once
 
 #include "ops/walk.h"
@@ -7,7 +8,7 @@ namespace allreduce::ops {
 
 template <int kTeam>
 INLINE u32 lane_in() {
-  return threadIdx.x % kTeam;
+  return (kTeam > kThreads ? blockIdx.x * kThreads + threadIdx.x : threadIdx.x) % kTeam;
 }
 
 template <class Value>
@@ -15,25 +16,47 @@ INLINE Value from_partner(Value value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
+// Each block of the cluster offers a value, and each thread takes that of one block.
+template <class Value>
+INLINE Value from_block(const Value& offered, u32 block) {
+  const auto meet = [] {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  };
+  __shared__ Value own;
+  if (threadIdx.x == 0) own = offered;
+  meet();
+  const Value* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(&own), "r"(block));
+  const Value taken = *theirs;
+  meet();  // Until then, no block may leave or offer again.
+  return taken;
+}
+
 // Gives every thread the combination of its team's values. Every thread of the block must call it.
 template <int kTeam, class Value, int kCount, class Combine>
 INLINE Several<Value, kCount> team_reduce(Several<Value, kCount> values, Combine combine) {
-  UNROLL
-  for (int distance = (kTeam < kWarpSize ? kTeam : kWarpSize) / 2; distance; distance /= 2) {
-    values = generate<kCount>(
-        [&](int i) { return combine(values[i], from_partner(values[i], distance)); });
-  }
-  if constexpr (kTeam > kWarpSize) {
+  if constexpr (kTeam > kThreads) {
+    constexpr int kBlocks = kTeam / kThreads;
+    values = from_block(team_reduce<kThreads>(values, combine), lane_in<kBlocks>());
+    return team_reduce<kBlocks>(values, combine);
+  } else if constexpr (kTeam > kWarpSize) {
     static_assert(kTeam == kThreads);
     constexpr int kWarps = kTeam / kWarpSize;
     __shared__ Several<Value, kCount> of_warps[kWarps];
+    values = team_reduce<kWarpSize>(values, combine);
     if (lane_in<kWarpSize>() == 0) of_warps[threadIdx.x / kWarpSize] = values;
     __syncthreads();
     values = of_warps[lane_in<kWarps>()];
     __syncthreads();  // The next call writes the same cells.
     return team_reduce<kWarps>(values, combine);
+  } else {
+    UNROLL
+    for (int distance = kTeam / 2; distance; distance /= 2) {
+      values = generate<kCount>(
+          [&](int i) { return combine(values[i], from_partner(values[i], distance)); });
+    }
+    return values;
   }
-  return values;
 }
 
 template <int kTeam, class Value, class Combine>

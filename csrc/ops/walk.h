@@ -70,7 +70,7 @@ struct Addresses {
 // The item of a thread, where each kTeam threads take one.
 template <int kTeam = 1>
 INLINE u64 own_item() {
-  return u64{blockIdx.x} * (kThreads / kTeam) + threadIdx.x / kTeam;
+  return (u64{blockIdx.x} * kThreads + threadIdx.x) / kTeam;
 }
 
 // A lookup moves an operand by an index, and returns whether that was in range. If not, the operand

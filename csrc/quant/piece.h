@@ -54,16 +54,20 @@ struct Bytes {
       return read<Aligned>(start);
     }
     const u32 skew = (misalignment + offset) % 4;
-    Several<u32, kCount + 1> raw;
+    Words raw, shifted;
     UNROLL
     for (int i = 0; i < kCount; ++i)
       raw[i] = read<u32>(start - skew + 4 * i);
-    // With no skew, the next word may lie past the array.
-    raw[kCount] = read<u32>(start - skew + 4 * kCount - (skew ? 0 : 4));
-    Words shifted;
     UNROLL
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i + 1 < kCount; ++i)
       shifted[i] = __funnelshift_r(raw[i], raw[i + 1], 8 * skew);
+    // The next word may reach past the array.
+    const u8* const last = start + 4 * (kCount - 1);
+    if constexpr (kAligned == 2) {
+      shifted[kCount - 1] = __funnelshift_r(raw[kCount - 1], read<u16>(last + 2), 8 * skew);
+    } else {
+      shifted[kCount - 1] = last[0] | last[1] << 8 | last[2] << 16 | u32{last[3]} << 24;
+    }
     return shifted;
   }
 

@@ -61,6 +61,15 @@ def linears():
         yield Case("linear", Array((rows, depth)), Array((count, depth)))
     yield Case("linear", Array((2, 0)), Array((5, 0), "q8_0"))
     yield Case("linear", Array((1, 64), F16), Array((4099, 64), "q4_0"))
+    # A warp takes several slabs of a row; it takes many rows; blocks outnumber multiprocessors.
+    for rows, count, depth, weights in (
+        (1, 5, 17_408 + 32, "q8_0"),
+        (3, 7, 9216 + 256, "q6_k"),
+        (1, 9001, 128, "q1_0"),
+        (1, 2100, 2048, "q4_0"),
+        (7, 70_001, 32, "mxfp4"),
+    ):
+        yield Case("linear", Array((rows, depth)), Array((count, depth), weights))
 
 
 def mixtures():
@@ -109,6 +118,8 @@ def decoding():
     for dtype, cache in ((F32, F16), (F32, BF16), (F16, F32), (BF16, F16)):
         yield _attention(2, 200, (2, 8), 64, dtype, cache=cache, length=150)
     yield _attention(1, 1, (1, 1), 64, F16)
+    yield _attention(1, 9000, (1, 2), 64, F16, length=_lengths((), (70, 8999)))  # Over 64 parts.
+    yield _attention(3, 300, (2, 8), 128, BF16, length=_lengths((), (3, 65, 300)))
     yield _attention(1, 40, (2, 2), 16, F32, batch=(2, 3), length=_lengths((3,), range(1, 41)))
     yield _attention(1, 40, (2, 2), 64, F16, batch=(0,))
     yield _attention(0, 40, (2, 2), 64, F16)

@@ -57,6 +57,13 @@ def _rows(turn, fill=normal):
         yield Array((5, width), dtype, fill=spoiled)
 
 
+def _long_rows(fill=normal):
+    """Where there are clusters: one of two blocks, one that is full, and rows that none holds."""
+    for width, dtype in ((20_000, F32), (65_536, F16), (151_936, F32), (270_000, BF16)):
+        yield Array((2, width), dtype, fill=fill)
+    yield Array((140_001,), fill=fill)
+
+
 def norms():
     for x, has_weight in rotate(_rows(0), (True, True, True, False)):
         yield Case("rms_norm", x, Array(x.shape[-1:], x.dtype) if has_weight else None)
@@ -74,10 +81,12 @@ def norms():
         yield Case(op, Array((3, 1024), F16, fill=off_centre))
     for width in (100, 50_257):
         yield Case("layer_norm", Array((2, width), fill=off_centre))
+    for x, op in rotate(_long_rows(), ("rms_norm", "layer_norm")):
+        yield Case(op, x, Array(x.shape[-1:], x.dtype))
 
 
 def softmaxes():
-    for x in _rows(2, wide):
+    for x in (*_rows(2, wide), *_long_rows(wide)):
         yield Case("softmax", x)
     for width, dtype in rotate((2, 33, 128, 1024, 4099, 8192, 50_257), FLOATS):
         mask = Array((width,), dtype, fill=masking)
