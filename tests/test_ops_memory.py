@@ -24,6 +24,8 @@ from support.op_harness import (
 from support.ranks import download
 
 from allreduce import ops
+from allreduce.ops.dispatch import bind
+from allreduce.ops.products import LINEAR
 
 
 def can_take(array, result):
@@ -110,6 +112,13 @@ def test_views_that_touch_or_interleave_do_not_overlap(device):
     values[2:] = values[:2] + 1
     values[:, 8:] = values[:, :8] * 2
     assert_same(download(x), values)
+
+
+def test_the_stride_of_a_lone_row_never_reaches_a_kernel():
+    """The mat-vec decodes rows past the last, which an odd stride would misalign."""
+    weights = ops.Quantized(np.zeros((3, 35), np.uint8)[:1, :34], "q8_0")
+    checked = bind(LINEAR, (np.ones(32, np.float32), weights), None, ()).checked
+    assert checked.views[-1].strides == (0, 34)
 
 
 def test_a_read_only_table():

@@ -169,7 +169,9 @@ def _view(form: Any, info: ArrayInfo | None, slot: int) -> View | None:
         return form and View(NUMBER, slot=slot)
     library, _, _, shape, strides, misalignment, block_format = form
     unit = info.itemsize if library.strides_count_elements else 1
-    shape, strides = tuple(shape), tuple(stride * unit for stride in strides)
+    # An axis of one element may have any stride, and kernels count on aligned ones.
+    axes = zip(shape, strides, strict=True)
+    shape, strides = tuple(shape), tuple(0 if size == 1 else step * unit for size, step in axes)
     alignment = math.gcd(misalignment, PACK_BYTES)
     if block_format is None:
         return View(info.dtype, shape, strides, slot, 0, alignment)
