@@ -1,5 +1,6 @@
 """The NumPy side of every op against PyTorch, SciPy and gguf. `op_bounds` states the bounds."""
 
+import numpy as np
 import pytest
 
 for package in ("torch", "scipy", "gguf"):
@@ -17,6 +18,8 @@ from support.op_harness import (  # noqa: E402
 )
 from support.op_references import expect  # noqa: E402
 
+from allreduce import ops  # noqa: E402
+
 
 @each_case(CASES)
 def test_numpy_arrays(case):
@@ -24,6 +27,12 @@ def test_numpy_arrays(case):
     expectation = expect(case.op, args, kwargs)
     views = (None, awkward_view(case, expectation.result))
     check_call(NumPy(), case.op, args, kwargs, expectation, views)
+
+
+def test_axes_and_shapes_may_be_any_sequence():
+    x = np.ones((2, 3), np.float32)
+    assert ops.sum(x, range(2)) == 6
+    assert ops.repeat(x, np.array([4, 3], np.uint64)).shape == (4, 3)
 
 
 @pytest.mark.parametrize("op", OP_NAMES)

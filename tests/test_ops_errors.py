@@ -41,6 +41,8 @@ BAD_VALUES = [
     Case("repeat", floats(0), (3,)),
     *(Case("repeat_back", X, shape) for shape in ((2, 3), (1, 2, 4), (0, 4), (-1, 4))),
     Case("clamp", X, 2.0, 1.0),
+    Case("add", X, 10**400),
+    Case("softmax", X, scale=10**400),
     *(Case(op, X, floats(3)) for op in ("rms_norm", "layer_norm", "softmax")),
     *(Case(op, X, floats(3, 2, 4)) for op in ("rms_norm", "layer_norm", "softmax")),
     Case("layer_norm", X, None, floats(5)),
@@ -164,6 +166,27 @@ def test_the_whole_of_a_message():
     args, _ = Case("add", floats(2, 3), floats(4)).arguments()
     message = assert_refused(ValueError, NumPy(), "add", args)
     assert message == "add(float32[2, 3], float32[4]): the shapes do not broadcast"
+
+
+def test_a_message_shows_a_bad_out():
+    with pytest.raises(TypeError, match=r"^exp\(float32\[4\], out=list\): expected"):
+        ops.exp(np.ones(4, np.float32), out=[0.0] * 4)
+
+
+def test_a_message_advises_only_dtypes_that_the_op_takes():
+    x = np.ones(4, np.float32)
+    with pytest.raises(TypeError, match="mask must be one of float32, float16, bfloat16, not bool"):
+        ops.softmax(x, x > 0)
+    with pytest.raises(TypeError, match="byte order"):
+        ops.softmax(x, x.astype(x.dtype.newbyteorder()))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor(with_torch):
+    import torch
+
+    with pytest.raises(TypeError, match=r"^exp\(Tensor\): .*nested"):
+        ops.exp(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
 
 
 @pytest.mark.parametrize("op", OP_NAMES)

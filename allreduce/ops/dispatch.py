@@ -31,7 +31,7 @@ class Checked:
         self.op = op
         self.settings = dict(zip(op.settings, settings, strict=True))
         self._infos = {
-            slot: describe(form[:-1], writes=slot == RESULT)
+            slot: _describe(op, form, slot)
             for slot, form in enumerate(forms)
             if isinstance(form, tuple)
         }
@@ -104,8 +104,8 @@ def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> 
         checked = _check(op, forms, _read_settings(op, settings) if settings else ())
         if out is not None:
             checked.require_apart(addresses)
-    except (TypeError, ValueError) as error:
-        raise named(error, op, operands) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise named(error, op, operands, out) from None
     if out is None:
         out = checked.new_result()
         addresses[RESULT] = _inspect(out)[0]
@@ -128,10 +128,13 @@ def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any)
     return out
 
 
-def named(error: Exception, op: Op, operands: Sequence[Any]) -> Exception:
+def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) -> Exception:
     """Return an error like this one that names the op and its operands."""
-    shown = ", ".join(_show(each) for each in operands if each is not None)
-    return type(error)(f"{op.name}({shown}): {error}")
+    shown = [_show(each) for each in operands if each is not None]
+    if out is not None and not any(out is each for each in operands):
+        shown.append(f"out={_show(out)}")
+    kind = ValueError if isinstance(error, OverflowError) else type(error)
+    return kind(f"{op.name}({', '.join(shown)}): {error}")
 
 
 _check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
@@ -162,6 +165,14 @@ def _inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
         return float_bits(float(operand)), NUMBER
     address, form = library.inspect(operand, writes)
     return address, (*form, block_format)
+
+
+def _describe(op: Op, form: Any, slot: int) -> ArrayInfo:
+    _, _, dtype, *_, block_format = form
+    if slot != RESULT and getattr(dtype, "isnative", True):
+        # Before `describe`, which would advise dtypes that this op does not take.
+        op.require_support(slot - 1, block_format or _spell_dtype(dtype))
+    return describe(form[:-1], writes=slot == RESULT)
 
 
 def _view(form: Any, info: ArrayInfo | None, slot: int) -> View | None:
@@ -195,9 +206,14 @@ def _show(operand: Any) -> str:
         return _spell(operand.format, operand.shape)
     if is_number(operand):
         return str(operand)
-    if hasattr(operand, "dtype") and hasattr(operand, "shape"):
-        return _spell(str(operand.dtype).removeprefix("torch."), operand.shape)
-    return type(operand).__name__
+    try:
+        return _spell(_spell_dtype(operand.dtype), operand.shape)
+    except (AttributeError, RuntimeError):  # It is no array, or a nested tensor.
+        return type(operand).__name__
+
+
+def _spell_dtype(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _spell(dtype: str, shape: Sequence[int]) -> str:

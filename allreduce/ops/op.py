@@ -45,12 +45,15 @@ class Op:
     def supports(self, operand: str, dtype: str | None) -> bool:
         return operand in self.optional if dtype is None else dtype in self.operands[operand]
 
+    def require_support(self, position: int, dtype: str | None) -> None:
+        name = self.operand_name(position)
+        if not self.supports(name, dtype):
+            taken = ", ".join(self.operands[name])
+            raise TypeError(f"{name} must be one of {taken}, not {dtype}")
+
     def result_of(self, views: Sequence[View | None], settings: Mapping[str, Any]) -> Result:
         for position, view in enumerate(views):
-            name, dtype = self.operand_name(position), view.dtype if view else None
-            if not self.supports(name, dtype):
-                taken = ", ".join(self.operands[name])
-                raise TypeError(f"{name} must be one of {taken}, not {dtype}")
+            self.require_support(position, view.dtype if view else None)
         return self.rule(*views, **settings)
 
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,8 @@ def at_least(lowest: int) -> Callable[[Any], int]:
 
 
 def integers(value: Any) -> Shape:
-    return tuple(map(integer, value if isinstance(value, tuple | list) else (value,)))
+    is_several = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return tuple(map(integer, value if is_several and not isinstance(value, str) else (value,)))
 
 
 def extents(value: Any) -> Shape:
