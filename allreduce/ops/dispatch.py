@@ -117,7 +117,11 @@ def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any)
     checked, out, addresses = bind(op, operands, out, settings)
     library = checked.library
     if checked.gpu is not None:
-        checked.loaded.run(addresses, library, checked.device)
+        try:
+            loaded = checked.loaded
+        except ValueError as error:
+            raise named(error, op, operands) from None
+        loaded.run(addresses, library, checked.device)
     elif all(checked.result.shape):
         try:
             with np.errstate(all="ignore"):  # As on a GPU, inf and NaN are results like any other.

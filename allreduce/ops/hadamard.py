@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from allreduce.ops.dispatch import apply
+from allreduce.ops.mapping import plan_copy
 from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import WARP, Plan, template
 from allreduce.ops.view import View, ceil_power_of_two, merged
@@ -38,6 +39,13 @@ def _on_gpu(plan: Plan, out: View, x: View) -> None:
     warps, packs = _TILES[tile]
     views = merged([out, x])
     width = _WIDTH if all(view.is_packed(_WIDTH) for view in views) else 1
+    if width == 1 and tile > min(_TILES):  # A large tile of single elements is too slow to compile.
+        packed = plan.scratch("float32", x.shape)
+        transformed = plan.scratch("float32", x.shape)
+        plan_copy(plan, packed, x)
+        _on_gpu(plan, transformed, packed)
+        plan_copy(plan, out, transformed)
+        return
     plan.launch(
         "fwht",
         template("Fwht", columns, packs, width, x.dtype),

@@ -40,6 +40,7 @@ def plan_matvec(
         **lookup.fields,
         "row_steps": tuple(view.strides[-2] for view in (out, x, w)),
         "column_steps": tuple(view.strides[-1] for view in (out, x, w)),
+        "weights_end": _end_of(w.as_bytes(), lookup) if w.is_quantized else 0,
         "rows": rows,
         "outputs": outputs,
         "columns": w.shape[-1],
@@ -57,6 +58,11 @@ def plan_matvec(
         ("MatVecSettings", fields),
         threads=method.threads,
     )
+
+
+def _end_of(matrix: View, experts: Lookup) -> int:
+    axes = [*zip(matrix.shape, matrix.strides, strict=True), (experts.extent, experts.stride)]
+    return 1 + sum(max(0, (extent - 1) * stride) for extent, stride in axes)
 
 
 def _for_floats(x: View, w: View) -> _Method:

@@ -16,25 +16,28 @@ from allreduce.ops.view import NUMBER, View, ceil_div, ceil_power_of_two, consta
 _PACKS_A_THREAD = 4
 _MOST_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
 _LARGEST_BLOCK = 1024
-_CLUSTERED_BLOCK = 512
+_LARGEST_BLOCK_IN_A_CLUSTER = 512
 
 
-def _plan_rows(plan: Plan, kind: str, operands: Sequence[View], eps: float = 0) -> None:
+def _plan_rows(
+    plan: Plan, kind: str, operands: Sequence[View], eps: float = 0, has_weights: bool = False
+) -> None:
     """`kind` is a class of `ops/norms.h`."""
     out = operands[0]
     views = [view.broadcast_to(out.shape) for view in operands]
     width = pack_width(*(view for view in views if view.dtype != NUMBER))
     packs = out.shape[-1] // width
     wanted = _PACKS_A_THREAD if width > 1 else 4 * _PACKS_A_THREAD
-    team = min(ceil_power_of_two(ceil_div(packs, wanted)), _LARGEST_BLOCK * plan.largest_cluster)
+    largest_team = max(_LARGEST_BLOCK, _LARGEST_BLOCK_IN_A_CLUSTER * plan.largest_cluster)
+    team = min(ceil_power_of_two(ceil_div(packs, wanted)), largest_team)
     held = ceil_div(packs, team)
-    held = held if held <= 2 * _PACKS_A_THREAD else ceil_power_of_two(held)
-    row = "Stretch"
-    if held * width > _MOST_HELD_VALUES:
+    row, held = "Stretch", held if held <= _PACKS_A_THREAD else ceil_power_of_two(held)
+    most_held = wanted if has_weights else _MOST_HELD_VALUES // width  # Weights take registers too.
+    if held > most_held:
         row, held = "LongRow", min(wanted, 8)
     threads = team if team > WARP else THREADS
     if team > _LARGEST_BLOCK:
-        threads = max(_CLUSTERED_BLOCK, team // plan.largest_cluster)
+        threads = team // plan.largest_cluster
     steps = tuple(view.strides[-1] * width for view in views)
     plan.launch(
         "norms",
@@ -73,7 +76,8 @@ def _rms_norm_on_cpu(out: Any, x: Any, weight: Any, eps: float) -> None:
 
 def _rms_norm_on_gpu(plan: Plan, out: View, x: View, weight: View | None, eps: float) -> None:
     inputs = [x, weight or constant(1)]
-    _plan_rows(plan, template("RmsNorm", *_terms(inputs)), [out, *inputs], eps)
+    kind = template("RmsNorm", *_terms(inputs))
+    _plan_rows(plan, kind, [out, *inputs], eps, has_weights=bool(weight))
 
 
 RMS_NORM = LocalOp(
@@ -103,7 +107,8 @@ def _layer_norm_on_gpu(
     plan: Plan, out: View, x: View, weight: View | None, bias: View | None, eps: float
 ) -> None:
     inputs = [x, weight or constant(1), bias or constant(-0.0)]
-    _plan_rows(plan, template("LayerNorm", *_terms(inputs)), [out, *inputs], eps)
+    kind = template("LayerNorm", *_terms(inputs))
+    _plan_rows(plan, kind, [out, *inputs], eps, has_weights=bool(weight or bias))
 
 
 LAYER_NORM = LocalOp(

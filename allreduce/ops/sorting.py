@@ -6,7 +6,7 @@ import numpy as np
 
 from allreduce.ops.dispatch import apply
 from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
-from allreduce.ops.plan import THREADS, Plan, template
+from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.reductions import MOST_INDEXED_COLUMNS
 from allreduce.ops.settings import at_least, flag
@@ -23,6 +23,7 @@ _SORTERS = {
     4096: ("BlockSorter", 256, 16),
     8192: ("BlockSorter", 512, 16),
 }
+_FEW_ROWS = 8  # For each multiprocessor. Up to this, a whole warp a row ends soonest.
 _MERGE_THREADS, _MERGE_ENTRIES = 256, 7  # An odd count spreads the threads over the banks.
 
 
@@ -50,6 +51,8 @@ def _on_gpu(plan: Plan, out: View, x: View, descending: bool, k: int | None = No
     target = out if run >= columns else plan.scratch("int64", x.shape)
 
     sorter, team, entries = _SORTERS[run]
+    if sorter == "WarpSorter" and x.count <= columns * plan.multiprocessors * _FEW_ROWS:
+        team, entries = WARP, run // WARP
     threads = THREADS if sorter == "WarpSorter" else team
     plan.launch(
         "sort",

@@ -41,6 +41,8 @@ def widen(field: NDArray[Any]) -> Floats:
 def reciprocal(scales: Floats) -> Floats:
     """Return what `widen` does for 1 / scale, or for 0 where the scale is 0.
 
-    ggml multiplies by this, and dividing by the scale would round some codes the other way.
+    ggml multiplies by this, and dividing by the scale would round some codes the other way. Where
+    it overflows, NaN gives every value the code 0, as ggml does on x86.
     """
-    return widen(np.where(scales == 0, np.float32(0), np.float32(1) / scales))
+    inverses = np.where(scales == 0, np.float32(0), np.float32(1) / scales)
+    return widen(np.where(np.isinf(inverses), np.float32("nan"), inverses))

@@ -7,17 +7,15 @@ namespace allreduce::ops {
 
 using Sixteen = Chunk<16>;
 
-// Reads `count` of the 16 bytes, and clears the others.
-INLINE void copy_async(Sixteen& target, const u8* source, u32 count = sizeof(Sixteen)) {
+// If the source is not wanted, the target is cleared.
+INLINE void copy_async(Sixteen& target, const u8* source, bool is_wanted = true) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(&target))),
-      "l"(__cvta_generic_to_global(source)), "r"(count)
+      "l"(__cvta_generic_to_global(source)), "r"(is_wanted ? 16 : 0)
       : "memory");
 #else
-  target = count == sizeof(Sixteen) ? read<Sixteen>(source) : Sixteen{};
-  for (u32 i = 0; i < count % sizeof(Sixteen); ++i)
-    reinterpret_cast<u8*>(&target)[i] = source[i];
+  target = is_wanted ? read<Sixteen>(source) : Sixteen{};
 #endif
 }
 

@@ -45,7 +45,7 @@ struct TensorCoreAttention {
     } else if (count > 0) {
       NO_UNROLL
       for (int i = key; i < kKeys; i += kKeysATurn, source += kKeysATurn * step)
-        copy_async(tile[i][chunk], i < count ? source : first, i < count ? sizeof(Sixteen) : 0);
+        copy_async(tile[i][chunk], i < count ? source : first, i < count);
     }
     end_batch_of_copies();
   }

@@ -62,7 +62,7 @@ struct BlockMatVec : Kernel {
   static INLINE void add_slab(Totals& totals, Weights& weights,
                               const Several<Activations, kBatch>& x, u32 outputs) {
     const u32 lane = lane_in<kWarpSize>();
-    NO_UNROLL
+#pragma unroll Weights::kStages
     for (u32 step = 0; step * kOutputs < outputs; ++step) {
       const auto pieces = weights.decode(step);
       __syncwarp();
@@ -89,6 +89,7 @@ struct BlockMatVec : Kernel {
       const u32 values = within(settings.columns, slab * kSlabValues, kSlabValues);
       const u32 rows = values ? outputs : 0;
       Weights weights(shared.weights[warp], work.weights(first_output),
+                      start[Work::kWeights] + settings.weights_end,
                       settings.row_steps[Work::kWeights], rows, slab, values);
       if constexpr (kBeginsEarly) take_turn();
       // x comes before most of the weights, or all would wait while it queued behind them.

@@ -70,12 +70,20 @@ struct Softmax {
       rescale(max_of(scores, own_largest));
       sum += sum_of(powers(scores, own_largest));
     });
-    rescale(team_max<kTeam>(own_largest));
-    return [largest = own_largest, scale = 1 / team_sum<kTeam>(sum)](const Floats<kWidth>& scores,
-                                                                     const Addresses&) {
-      const Floats<kWidth> unscaled = powers(scores, largest);
-      return generate<kWidth>([&](int i) { return unscaled[i] * scale; });
-    };
+    constexpr int kInBlock = kTeam < kThreads ? kTeam : kThreads, kBlocks = kTeam / kInBlock;
+    rescale(team_max<kInBlock>(own_largest));
+    sum = team_sum<kInBlock>(sum);
+    if constexpr (kBlocks > 1) {  // A cluster is slow to meet, so it trades both at once.
+      const auto theirs = from_blocks<kBlocks>(Floats<2>{own_largest, sum});
+      own_largest = theirs[0], sum = theirs[1];
+      rescale(team_max<kBlocks>(own_largest));
+      sum = team_sum<kBlocks>(sum);
+    }
+    return
+        [largest = own_largest, scale = 1 / sum](const Floats<kWidth>& scores, const Addresses&) {
+          const Floats<kWidth> unscaled = powers(scores, largest);
+          return generate<kWidth>([&](int i) { return unscaled[i] * scale; });
+        };
   }
 };
 

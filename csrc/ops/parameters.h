@@ -77,6 +77,7 @@ struct MatVecSettings {
   LookupAxis lookup;
   i64 row_steps[3];
   i64 column_steps[3];
+  i64 weights_end;  // From their first element to the end of the highest.
   u64 outputs;
   u64 columns;
   u32 rows;

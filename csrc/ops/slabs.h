@@ -36,10 +36,12 @@ class Slabs {
   using Shared = Sixteen[kStages][kOutputs][kChunks];
   using Decoded = decltype(Format::decode(Bytes<1>(nullptr), 0));
 
-  // `values` is the slab's length.
-  INLINE Slabs(Shared& stages, const u8* first_row, i64 row_step, u32 rows, u64 slab, u32 values)
+  // `values` is the slab's length, and `end` that of the array.
+  INLINE Slabs(Shared& stages, const u8* first_row, const u8* end, i64 row_step, u32 rows, u64 slab,
+               u32 values)
       : stages_(stages),
         start_(first_row + slab * kBytes),
+        end_(end),
         next_(start_ + own_output() * row_step + own_offset()),
         own_chunk_(kept(own_output() * kChunks + lane_in<kLanesARow>())),
         row_step_(row_step),
@@ -50,13 +52,14 @@ class Slabs {
   // Steps are fetched in order, once no lane needs the one that was in their stage.
   INLINE void fetch(u32 step) {
     const u32 row = step * kOutputs + own_output();
-    const i32 bytes = row < rows_ ? bytes_ + skew(row) : 0;
+    const u8* const source = next_ - skew(row);
     Sixteen* const target = stages_[step % kStages][0] + own_chunk_;
+    i32 bytes = row < rows_ ? bytes_ + skew(row) : 0;
+    if constexpr (kRowAlignment < sizeof(Sixteen)) bytes = copy_end(target, source, bytes);
     UNROLL
     for (int chunk = 0; chunk < kChunks; chunk += kLanesARow) {
       const i32 done = chunk * sizeof(Sixteen);
-      if (bytes <= done) continue;
-      copy_async(target[chunk], next_ - skew(row) + done, kIsSkewed ? min(bytes - done, 16) : 16);
+      if (done < bytes) copy_async(target[chunk], source + done);
     }
     end_batch_of_copies();
     next_ += kOutputs * row_step_;
@@ -77,6 +80,16 @@ class Slabs {
   static INLINE u32 own_output() { return lane_in<kWarpSize>() / kLanesARow; }
   static INLINE i32 own_offset() { return lane_in<kLanesARow>() * sizeof(Sixteen); }
 
+  // Copies a chunk that the end of the array cuts short, and returns how many bytes come before it.
+  INLINE i32 copy_end(Sixteen* target, const u8* source, i32 bytes) const {
+    const i64 whole = (end_ - source) & -i64{sizeof(Sixteen)};
+    if (bytes <= 0 || bytes <= whole) return bytes;
+    NO_UNROLL
+    for (i32 i = whole; i < bytes && whole % (kLanesARow * sizeof(Sixteen)) == 0; ++i)
+      reinterpret_cast<u8*>(target)[i] = source[i];
+    return whole;
+  }
+
   INLINE u32 skew(u32 row) const {
     const u32 moved = kRowAlignment == sizeof(Sixteen) ? 0 : row * u32(row_step_);
     return kIsSkewed ? (u32(u64(start_)) + moved) % sizeof(Sixteen) : 0;
@@ -84,6 +97,7 @@ class Slabs {
 
   Shared& stages_;
   const u8* const start_;
+  const u8* const end_;
   const u8* next_;
   const u32 own_chunk_;
   const i64 row_step_;

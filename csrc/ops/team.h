@@ -2,7 +2,7 @@
 // Hopper on a cluster of blocks.
 #pragma once
 
-#include "ops/walk.h"
+#include "ops/cluster.h"
 
 namespace allreduce::ops {
 
@@ -16,28 +16,12 @@ INLINE Value from_partner(Value value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
-// Each block of the cluster offers a value, and each thread takes that of one block.
-template <class Value>
-INLINE Value from_block(const Value& offered, u32 block) {
-  const auto meet = [] {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  };
-  __shared__ Value own;
-  if (threadIdx.x == 0) own = offered;
-  meet();
-  const Value* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(&own), "r"(block));
-  const Value taken = *theirs;
-  meet();  // Until then, no block may leave or offer again.
-  return taken;
-}
-
 // Gives every thread the combination of its team's values. Every thread of the block must call it.
 template <int kTeam, class Value, int kCount, class Combine>
 INLINE Several<Value, kCount> team_reduce(Several<Value, kCount> values, Combine combine) {
   if constexpr (kTeam > kThreads) {
     constexpr int kBlocks = kTeam / kThreads;
-    values = from_block(team_reduce<kThreads>(values, combine), lane_in<kBlocks>());
+    values = from_blocks<kBlocks>(team_reduce<kThreads>(values, combine));
     return team_reduce<kBlocks>(values, combine);
   } else if constexpr (kTeam > kWarpSize) {
     static_assert(kTeam == kThreads);

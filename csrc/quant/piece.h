@@ -159,8 +159,11 @@ struct Encoded : Several<u8, kBytes> {
   }
 };
 
-INLINE float inverse_or_zero(float scale) {
-  return scale == 0 ? 0 : 1 / scale;
+// ggml multiplies by this. Where it overflows, NaN gives every value the code 0, as ggml does on
+// x86.
+INLINE float reciprocal(float scale) {
+  const float inverse = scale == 0 ? 0 : 1 / scale;
+  return isinf(inverse) ? nanf("") : inverse;
 }
 
 }  // namespace allreduce::ops

@@ -19,7 +19,7 @@ struct q4_0 {
     for (int i = 0; i < kValues; ++i) {
       if (magnitude(values[i]) > magnitude(extreme)) extreme = values[i];
     }
-    const float scale = extreme / -8, inverse = inverse_or_zero(scale);
+    const float scale = extreme / -8, inverse = reciprocal(scale);
     Encoded<kBytes> block;
     block.set_half(0, scale);
     block.set_nibbles(2, values,

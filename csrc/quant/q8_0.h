@@ -19,7 +19,7 @@ struct q8_0 {
 
   static INLINE Encoded<kBytes> encode(const Several<float, kValues>& values) {
     const float scale = bit_cast<float>(largest_magnitude(values)) / 127;
-    const float inverse = inverse_or_zero(scale);
+    const float inverse = reciprocal(scale);
     const ByteCodes codes =
         byte_codes(values, [&](float value) { return u32(i32(roundf(value * inverse)) & 0xFF); });
     Encoded<kBytes> block;

@@ -157,6 +157,11 @@ def magnitudes(generator, shape, dtype):
     return (groups * 2.0 ** generator.integers(-13, 12, (len(groups), 1))).reshape(shape)
 
 
+def tiny(generator, shape, dtype):
+    """So small that the inverse of a block's scale overflows."""
+    return generator.uniform(-1e-38, 1e-38, shape)
+
+
 def rounding_edges(generator, shape, dtype):
     """Rows whose peaks give round scales, and whose other values lie on and between the codes."""
     below = [np.nextafter(np.float32(power), np.float32(0)) for power in (1, 256)]

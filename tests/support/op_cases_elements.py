@@ -21,6 +21,7 @@ from support.op_arrays import (
     positive,
     rounding_edges,
     special,
+    tiny,
     wide,
 )
 from support.op_case import Case, rotate
@@ -203,6 +204,8 @@ def blocks():
         yield Case("quantize", Array((20, 256), fill=rounding_edges), name)
         for shape, view, dtype in rotate([(block,), (2, 3, 256)], VIEWS[:-1], FLOATS, start=turn):
             yield Case("quantize", Array(shape, dtype, view), name.upper())
+    for name in ("q8_0", "q4_0"):
+        yield Case("quantize", Array((3, 64), fill=tiny), name)
     for name, view, dtype in rotate(FORMATS, BLOCK_VIEWS, (F16, BF16)):
         block = FORMATS[name].values
         yield Case("dequantize", Array((67, 9 * block), name, fill=bits))

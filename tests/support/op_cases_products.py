@@ -61,6 +61,8 @@ def linears():
         yield Case("linear", Array((rows, depth)), Array((count, depth)))
     yield Case("linear", Array((2, 0)), Array((5, 0), "q8_0"))
     yield Case("linear", Array((1, 64), F16), Array((4099, 64), "q4_0"))
+    for view in ("padded", "unaligned"):
+        yield Case("linear", Array((32,)), Array((1, 32), "q8_0", view))
     # A warp takes several slabs of a row; it takes many rows; blocks outnumber multiprocessors.
     for rows, count, depth, weights in (
         (1, 5, 17_408 + 32, "q8_0"),

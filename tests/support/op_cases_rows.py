@@ -165,7 +165,7 @@ def sorts():
         yield Case("argsort", Array((2, 20_000), fill=special), descending)
     for view, dtype, width in rotate(VIEWS, FLOATS, (100, 100, 100, 8200)):
         yield Case("argsort", Array((2, 2, width), dtype, view, ties))
-    for shape in ((3001, 7), (0, 5), (3, 0)):
+    for shape in ((3001, 7), (1100, 100), (0, 5), (3, 0)):
         yield Case("argsort", Array(shape))
     tops = ((1, 1), (8, 2), (100, 0), (100, 100), (1025, 40), (8193, 1), (20_000, 9000))
     for (width, count), dtype, fill in rotate(tops, FLOATS, fills):
@@ -185,6 +185,7 @@ def transforms():
     for view, dtype, size in rotate(VIEWS, FLOATS, (64, 4096, 4, 512)):
         yield Case("fwht", Array((2, 3, size), dtype, view))
     yield Case("fwht", Array((3, 1024), F16, fill=off_centre))  # The first result is beyond F16.
+    yield Case("fwht", Array((2, 32_768), BF16, "stepped"))
     yield Case("fwht", Array((0, 8)))
 
 
