@@ -1,5 +1,7 @@
 """allreduce, allgather and reduce_scatter as ops, which leave their input as it was."""
 
+import time
+
 import numpy as np
 import pytest
 from support import reference
@@ -10,7 +12,7 @@ from support.op_harness import Call, PyTorch, library_on, out_for, run
 from support.ranks import catch, kept_pipe, next_seed, open_pipe
 from support.streams import capture, new_stream
 
-from allreduce import MismatchError
+from allreduce import MismatchError, ops
 
 COLLECTIVES = ("allreduce", "allgather", "reduce_scatter")
 
@@ -72,6 +74,28 @@ def replay_collectives():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_graphs(job, ranks):
     job(ranks).run(replay_collectives)
+
+
+def interleave_with_ops(width):
+    """The last rank is late, so its ops must find room while the others' collectives wait."""
+    import cupy
+
+    with open_pipe("gpu") as pipe, new_stream():
+        values = cupy.zeros((2, width), np.float32)
+        weights = ops.quantize(cupy.full((200, width), 127, np.float32), "q8_0")
+        for _ in range(3):
+            if pipe.rank == pipe.size - 1:
+                time.sleep(0.05)
+            values = ops.allreduce(ops.softmax(values), pipe)
+            products = ops.allreduce(ops.linear(values, weights), pipe)
+        pipe.synchronize()
+        return np.unique(products.get()).tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1024, 131_072])
+def test_ops_between_collectives(job, width):
+    assert job(8).run(interleave_with_ops, width) == [[127 * 8 * 8]] * 8
 
 
 def refuse_on_one_rank(device, name):

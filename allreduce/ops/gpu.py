@@ -31,7 +31,7 @@ class OpGpu(Gpu):
         return Cublas(self.context)
 
     def new_plan(self) -> Plan:
-        return Plan(self.architecture, self.multiprocessors)
+        return Plan(self.architecture, self.multiprocessors, self.under_mps)
 
     def load_op(self, kernel: OpKernel) -> tuple[int, int]:
         """Return a kernel's function, and the bytes of shared memory that its launch must give."""

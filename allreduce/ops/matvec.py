@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from allreduce.devices import layout
 from allreduce.ops.mapping import DIRECT, Lookup, plan_copy
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantization import PIECE
@@ -12,7 +13,7 @@ from allreduce.quant import FORMATS
 MOST_ROWS = 8
 
 _SLAB = WARP * PIECE
-_LARGEST_SHARE = 128  # `kLargestShare` of `ops/parameters.h`.
+_LARGEST_SHARE: int = layout.op_layout(1, 1)["kLargestShare"]
 _MOST_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
 
 
@@ -76,21 +77,30 @@ def _for_floats(x: View, w: View) -> _Method:
     return _Method("matvec_dense", "DenseMatVec", arguments, THREADS, rows, outputs, share)
 
 
+def _fit_teams(plan: Plan, x: View, w: View, rows: int, step: int) -> tuple[int, int]:
+    """Return a block's teams and the warps of each, as registers and shared memory allow."""
+    weights_and_totals = 2 * step * (_slab_bytes(w) + 2 * PACK_BYTES) + 4 * rows * _LARGEST_SHARE
+    slab_of_x = WARP * (PIECE * x.itemsize + PACK_BYTES)
+    slabs = ceil_div(w.shape[-1], _SLAB)
+    warps = 8 if rows == _MOST_HELD_ROWS else 16
+    while True:
+        team_warps = ceil_div(slabs, ceil_div(slabs, warps))
+        if warps * weights_and_totals + team_warps * slab_of_x <= plan.shared_bytes:
+            return warps // team_warps, team_warps
+        warps -= 1
+
+
+def _slab_bytes(w: View) -> int:
+    return _SLAB // FORMATS[w.dtype].values * w.itemsize
+
+
 def _for_blocks(plan: Plan, out: View, x: View, w: View) -> _Method:
     """Each multiprocessor gets one block, unless the shares would be too large."""
     *leading, all_rows, outputs = out.shape
     rows = min(ceil_power_of_two(all_rows), _MOST_HELD_ROWS)
-    slab_bytes = _SLAB // FORMATS[w.dtype].values * w.itemsize
-    # A step has costs of its own, which count where the weights are few or each is used often.
-    step = 4 if slab_bytes < 256 or rows == _MOST_HELD_ROWS else 2
-    weights_and_totals = 2 * step * (slab_bytes + 2 * PACK_BYTES) + 4 * rows * _LARGEST_SHARE
-    slab_of_x = WARP * (PIECE * x.itemsize + PACK_BYTES)
-    slabs = ceil_div(w.shape[-1], _SLAB)
-    for warps in range(8 if rows == _MOST_HELD_ROWS else 16, 0, -1):  # As the registers allow.
-        team_warps = ceil_div(slabs, ceil_div(slabs, warps))
-        if warps * weights_and_totals + team_warps * slab_of_x <= plan.shared_bytes:
-            break
-    teams = warps // team_warps
+    # More outputs a step pay only where computing takes longer than reading.
+    step = 4 if _slab_bytes(w) < 256 or rows == _MOST_HELD_ROWS else 2
+    teams, team_warps = _fit_teams(plan, x, w, rows, step)
 
     products = math.prod(leading) * ceil_div(all_rows, rows)
     fewest_blocks = ceil_div(outputs, teams * _LARGEST_SHARE)

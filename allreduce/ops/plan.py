@@ -36,6 +36,7 @@ class MatrixProduct(NamedTuple):
 class Plan:
     architecture: int
     multiprocessors: int
+    is_shared: bool = False  # With other ranks.
     steps: list[Launch | MatrixProduct] = field(default_factory=list)
     scratch_bytes: int = 0
 
@@ -49,7 +50,10 @@ class Plan:
     @property
     def largest_cluster(self) -> int:
         """The most blocks that can share an item."""
-        return 8 if self.architecture >= 90 else 1
+        if self.architecture < 90:
+            return 1
+        # Ranks that wait for this one may leave few free multiprocessors side by side.
+        return 4 if self.is_shared else 8
 
     def scratch(self, dtype: str, shape: Sequence[int]) -> View:
         """Return memory that lasts for one call."""

@@ -17,9 +17,9 @@ class Inbox {
   // Each block offers a value, and the threads take them in turn. Every thread must call it.
   INLINE Value trade(const Value& offered) {
     if (threadIdx.x == 0) open();
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                     : "memory");
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     if (threadIdx.x < kBlocks) send(offered, threadIdx.x);
     for (u32 tries = 0; !is_full();) {
       if (++tries == kMostTries) __trap();
@@ -41,24 +41,24 @@ class Inbox {
   }
 
   INLINE void open() {
-    asm volatile(
-        "mbarrier.init.shared.b64 [%0], 1;"
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-        "fence.mbarrier_init.release.cluster;" ::"r"(own(&barrier_)),
-        "n"(kBlocks * kWords * 4)
-        : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(own(&barrier_)), "n"(kBlocks)
+                 : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  // Also expects that block's value in return.
   INLINE void send(const Value& value, u32 block) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(own(&barrier_)),
+                 "n"(kWords * 4)
+                 : "memory");
     const u32 target = in_block(&values_[blockIdx.x % kBlocks], block);
     const auto words = bit_cast<Several<u32, kWords>>(value);
     UNROLL
     for (int i = 0; i < kWords; ++i) {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(target +
-                                                                                            4 * i),
-          "r"(words[i]), "r"(in_block(&barrier_, block))
-          : "memory");
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                   :
+                   : "r"(target + 4 * i), "r"(words[i]), "r"(in_block(&barrier_, block))
+                   : "memory");
     }
   }
 

@@ -10,8 +10,8 @@ namespace fp4 {
 constexpr int kLargest = 12;
 using Levels = Piece<kLargest>;
 
-// For each of four nibbles, the byte of `low` or `high` that it counts. One that has its top bit
-// set gives 0, as no byte here has.
+// Each of four nibbles picks a byte of `low` and `high`. From 8 up it picks that byte's sign
+// instead, which in our tables is 0.
 INLINE u32 look_up(u32 low, u32 high, u32 nibbles) {
   u32 bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
