@@ -7,10 +7,14 @@ import ctypes
 import functools
 import math
 import sys
+import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+
+from allreduce.recording import OUTLIVED, Symbol
 
 ITEMSIZES = {
     "float32": 4,
@@ -24,10 +28,10 @@ ITEMSIZES = {
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 # All that a call's plan depends on, cheap to read and to hash: the array's library, device,
-# dtype, shape and strides as that library gives them, and its address modulo `_ALIGNMENT`.
+# dtype, shape and strides as that library gives them, and its address modulo `ALIGNMENT`.
 Form = tuple["Library", Any, Any, tuple[int, ...], tuple[int, ...], int]
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _MOST_ELEMENTS_TO_ENUMERATE = 1 << 24
 
 
@@ -60,6 +64,10 @@ class ArrayInfo:
         return sum(min(0, each) for each in reaches), self.itemsize + sum(
             max(0, each) for each in reaches
         )
+
+    def in_numpy(self, address: int) -> Any:
+        """Return the elements at an address, in their order but with the merged axes."""
+        return numpy_at(address, self.dtype, *zip(*reversed(self.axes), strict=True))
 
 
 @dataclass(eq=False)
@@ -116,7 +124,7 @@ class _NumPy:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
         except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
             address = array.ctypes.data
-        return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+        return address, (self, None, array.dtype, array.shape, array.strides, address % ALIGNMENT)
 
     def gpu_index(self, device: None) -> None:
         return None
@@ -140,7 +148,7 @@ class _CuPy:
     def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
         address = array.data.ptr
         gpu = array.data.device_id
-        return address, (self, gpu, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+        return address, (self, gpu, array.dtype, array.shape, array.strides, address % ALIGNMENT)
 
     def gpu_index(self, device: int) -> int:
         return device
@@ -176,7 +184,7 @@ class _PyTorch:
         address = array.data_ptr()
         if not address and array.numel():
             raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
-        form = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
+        form = (self, array.device, array.dtype, array.shape, array.stride(), address % ALIGNMENT)
         return address, form
 
     def gpu_index(self, device: Any) -> int | None:
@@ -219,6 +227,10 @@ _libraries: dict[type, Library] = {}
 
 def library_of(array: Any) -> Library:
     kind = type(array)
+    return _libraries.get(kind) or library_of_type(kind)
+
+
+def library_of_type(kind: type) -> Library:
     return _libraries.get(kind) or _libraries.setdefault(kind, _find_library(kind))
 
 
@@ -234,6 +246,8 @@ def _find_library(kind: type) -> Library:
         return CUPY
     if derives_from("torch", "Tensor"):
         return PYTORCH
+    if issubclass(kind, Symbol):
+        raise TypeError(OUTLIVED)
     raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
 
 
@@ -253,6 +267,23 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
     return np.dtype(name)
+
+
+def numpy_at(address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """Return a NumPy array over CPU memory that something else keeps alive."""
+    interface = {
+        "version": 3,
+        "typestr": f"|V{ITEMSIZES[dtype]}",
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+        "data": (address or 1, False),  # An empty tensor has no address, and NumPy wants one.
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(numpy_dtype(dtype))
+
+
+def dtype_of(library: Library, name: str) -> Any:
+    """Return a dtype as a library's arrays have it."""
+    return getattr(sys.modules["torch"], name) if library is PYTORCH else numpy_dtype(name)
 
 
 def float_limits(dtype: np.dtype[Any]) -> Any:

@@ -8,7 +8,7 @@ from allreduce import arrays as libraries
 from allreduce.core.crew import Crew, Share
 from allreduce.core.endpoint import Endpoint
 from allreduce.core.identities import Identities
-from allreduce.core.operands import Order, checked_root, listed
+from allreduce.core.operands import Order, checked_root, listed, norm_call
 from allreduce.core.options import DEFAULT, make_options
 from allreduce.core.overlap import overlaps
 from allreduce.core.stats import Stats, stats_of
@@ -90,6 +90,24 @@ class LocalPipeline:
         ]
         self._collective(Order("allreduce_many", op, path, wire), given, stream)
         return given
+
+    def allreduce_rmsnorm(
+        self,
+        arrays: Iterable[Any],
+        residuals: Iterable[Any],
+        weights: Iterable[Any],
+        eps: float = 1e-6,
+        *,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        """Add the arrays' sum to each residual, replace each array with the `rms_norm` of its
+        residual, and return them."""
+        arrays = self._one_a_rank(arrays, "arrays")
+        others = self._one_a_rank(residuals, "residuals"), self._one_a_rank(weights, "weights")
+        calls = [norm_call(*each, eps, path) for each in zip(arrays, *others, strict=True)]
+        self._collective(calls[0][0], [members for _, members in calls], stream)
+        return arrays
 
     def broadcast(
         self, arrays: Iterable[Any], root: int = 0, *, path: str | None = None, stream: Any = None
@@ -215,7 +233,7 @@ class LocalPipeline:
             ]
             sides = self._crew.run(shares)
             for rank, arrays in present.items():
-                if streams[rank] is not None and model.prepared.plans:
+                if streams[rank] is not None and (model.prepared.plans or model.prepared.norm):
                     self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
 
     def _bind(self, end: Endpoint, order: Order, arrays: Sequence[Any], stream: Any) -> Share:
@@ -269,6 +287,9 @@ def _require_agreement(shares: dict[int, Share]) -> None:
                 for rank, (dtype, count, on_cpu) in zip(kinds, across_ranks, strict=True)
             }
             raise ValueError(f"the ranks' arrays differ\n{list_by_rank(words)}")
+    labels = {rank: share.prepared.label for rank, share in shares.items()}
+    if len(set(labels.values())) > 1:  # As when the rows of a norm differ.
+        raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
 
 
 def _require_apart(order: Order, shares: dict[int, Share]) -> None:

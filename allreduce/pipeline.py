@@ -112,6 +112,21 @@ class Pipeline:
         """
         return self._end.call(self._end.start, Order("allreduce", op, path, wire), (x,), stream)
 
+    def allreduce_rmsnorm(
+        self,
+        x: Array,
+        residual: Any,
+        weight: Any,
+        eps: float = 1e-6,
+        *,
+        path: str | None = None,
+        stream: Any = None,
+    ) -> Array:
+        """Add every rank's `x` to `residual`, replace `x` with `rms_norm(residual, weight, eps)`,
+        and return it. Small calls on a GPU are one kernel."""
+        self._end.call(self._end.allreduce_rmsnorm, (x, residual, weight, eps, path), stream)
+        return x
+
     def broadcast(
         self, x: Array, root: int = 0, *, path: str | None = None, stream: Any = None
     ) -> Array:

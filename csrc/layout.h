@@ -16,6 +16,7 @@ constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
 constexpr int kMostCpuTeams = 4;
 constexpr int kWarpSize = 32;
+constexpr int kTeamWarps = 8;  // In the kernels that use stamps.
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
@@ -32,6 +33,7 @@ enum class Collective : u8 {
   allgather,
   reduce_scatter,
   barrier,
+  replay,
   empty,
   close,
   refused,
@@ -88,7 +90,8 @@ struct Signature {
   Target target;
   u8 by_copy_engines;
   u32 channels;
-  u32 detail;  // A broadcast's root, a digest of a list's launches, or what was handed over.
+  // A broadcast's root, a norm's columns, a digest of a list or a graph, or what was handed over.
+  u32 detail;
 };
 
 struct Header {
@@ -131,7 +134,9 @@ struct ChannelState {
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
   u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
   Tally tally;  // Channel 0's is whole, since it takes part in every call.
-  u64 padding[11];
+  u64 squares[kTeamWarps];  // This and the next are for `Trade` in rmsnorm.h.
+  u64 tickets;
+  u64 padding[2];
 };
 
 // The start of each channel's part of a workspace. Its stamped and its flagged slots follow, so
@@ -207,6 +212,11 @@ struct Call {
   u32 hop;  // For `accumulate`: how many ranks have added to the sum.
 
   u32 array_count;
+
+  // For the norm after a sum.
+  u64 columns;
+  float eps;
+  u32 channels;  // Of the workspace.
 
   u64 number;  // In the rank's log, or 0 in a graph.
   u64 bytes;   // For the tally.

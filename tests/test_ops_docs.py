@@ -15,7 +15,7 @@ from allreduce.ops.view import NUMBER
 from allreduce.quant import FORMATS
 
 PAGE = (TESTS.parent / "docs" / "ops.md").read_text()
-FUNCTIONS = sorted(set(ops.__all__) - {"Quantized"})
+FUNCTIONS = sorted(set(ops.__all__) - {"Quantized", "compile"})
 
 
 def table(first_heading):

@@ -20,6 +20,7 @@ from allreduce.group.ledger import Turn
 from allreduce.group.threads import ThreadGroup
 from allreduce.group.worker import Ticket, Worker
 from allreduce.paths.steps import run_together
+from allreduce.recording import refuse_while_tracing
 
 if TYPE_CHECKING:
     from allreduce.devices.side_streams import SideStreams
@@ -60,6 +61,7 @@ class Crew:
         """Hold the ranks for one call."""
         if os.getpid() != self._pid:
             raise RuntimeError("a forked child cannot use a LocalPipeline, whose threads it lacks")
+        refuse_while_tracing()
         with self._lock:
             self.ends[0].require_open()
             monitor = self._monitor
@@ -197,6 +199,10 @@ class Crew:
                     addresses = [share.addresses[index] for index in indices]
                     calls.append(plan.steps(addresses, share.stream, turn))
                 run_together(calls, contexts)
+            for share, context in zip(shares, contexts, strict=True):
+                if norm := share.prepared.norm:
+                    with context:
+                        norm.run(share.addresses, share.stream)
 
 
 def _wait_for(tickets: Sequence[Ticket]) -> None:

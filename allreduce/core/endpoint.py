@@ -8,24 +8,31 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from allreduce import arrays
 from allreduce.arrays import Library
 from allreduce.core.handles import CpuHandle, GpuHandle, Handle
-from allreduce.core.operands import Order, checked_root, listed
+from allreduce.core.operands import Order, checked_root, listed, norm_call
 from allreduce.core.options import Options
 from allreduce.core.planner import Planner, Prepared
 from allreduce.core.rank import HURRY_SECONDS, Rank, RefusalError
+from allreduce.core.submit import Submit
 from allreduce.errors import SetupError
 from allreduce.group import exiting
 from allreduce.group.base import Group
 from allreduce.group.signatures import HANDED_OVER, make_header
+from allreduce.recording import refuse_while_tracing, thread
 
 Result = TypeVar("Result")
 
 _MOST_AXES = 64  # NumPy's limit, and CuPy's.
 _BARRIER = make_header("barrier")
+
+
+class Dependent(Protocol):
+    def release(self) -> None:
+        """Let go of all that is the pipeline's, which is closing."""
 
 
 class Endpoint:
@@ -46,12 +53,14 @@ class Endpoint:
         self._abort_word = self.parts.monitor.control.abort_word
         self._lock = threading.RLock()
         self._in_call = False
+        self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         _endpoints.add(self)
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
         """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
         with self._lock:
-            if self._in_call or not self.is_open or self._abort_word.value:
+            if self._in_call or not self.is_open or self._abort_word.value or thread.recorder:
+                refuse_while_tracing()
                 self.require_open()
                 self._require_no_call()
                 self.parts.monitor.check()
@@ -79,7 +88,7 @@ class Endpoint:
             current, chosen = self._streams_for(library, prepared.gpu, stream)
         except Exception as error:
             raise self._refuse(error) from None
-        self._submit(prepared, (address,), chosen)
+        self.submit(prepared.submit, (address,), chosen)
         if chosen != current and prepared.plans:
             self.parts.streams.keep_until_done((x,), chosen)
 
@@ -96,13 +105,20 @@ class Endpoint:
         except Exception as error:
             raise self._refuse(error) from None
         if not members:
-            self._catch_up()
+            self.catch_up()
             self.parts.ledger.meet(make_header(order.collective, op=order.op))
             return members
-        self._submit(prepared, addresses, chosen)
-        if chosen != current and prepared.plans:
+        self.submit(prepared.submit, addresses, chosen)
+        if chosen != current and (prepared.plans or prepared.norm):
             self.parts.streams.keep_until_done(members, chosen)
         return members
+
+    def allreduce_rmsnorm(self, arguments: Sequence[Any], stream: Any) -> None:
+        try:
+            order, members = norm_call(*arguments)
+        except Exception as error:
+            raise self._refuse(error) from None
+        self.collective(order, members, stream)
 
     def start(
         self,
@@ -149,6 +165,18 @@ class Endpoint:
             parts.ledger.settle()
             parts.ledger.pass_unchecked(header)
 
+    def submit(self, submit: Submit, addresses: Sequence[int], stream: int) -> None:
+        """Make a call that has been checked and planned."""
+        parts = self.parts
+        if parts.background:
+            self.catch_up()
+        if parts.ledger.refusals:
+            parts.ledger.settle()
+        submit(addresses, stream)
+
+    def note_refusal(self, reason: Exception) -> None:
+        self._refuse(reason)
+
     def refuse(self, reason: Exception) -> NoReturn:
         """Count a call whose arguments a layer above has found fault with."""
         raise self._refuse(reason)
@@ -187,7 +215,7 @@ class Endpoint:
             return library.wrap(buffer, extents, name)
 
     def synchronize(self) -> None:
-        self._catch_up()
+        self.catch_up()
         self.parts.tracer.traced("synchronize", self.parts.drain)()
         self.parts.monitor.check()
 
@@ -226,6 +254,13 @@ class Endpoint:
         finally:
             self._lock.release()
 
+    def catch_up(self) -> None:
+        """Let the calls in the background end: they come first in this rank's order."""
+        if background := self.parts.background:
+            background.wait()
+            self.parts.background = None
+            self.parts.monitor.check()
+
     def require_open(self) -> None:
         if not self.is_open:
             raise ValueError("the pipeline is closed")
@@ -236,20 +271,12 @@ class Endpoint:
             self.parts.gpu.require_own(chosen)
         return current, chosen
 
-    def _submit(self, prepared: Prepared, addresses: Sequence[int], stream: int) -> None:
-        parts = self.parts
-        if parts.background:
-            self._catch_up()
-        if parts.ledger.refusals:
-            parts.ledger.settle()
-        prepared.submit(addresses, stream)
-
     def _start_on_cpu(
         self, given: Sequence[Any], call: Callable[[], object], needs_group: bool
     ) -> CpuHandle:
         parts = self.parts
         if needs_group and not parts.group.allows_threads():
-            self._catch_up()
+            self.catch_up()
             parts.ledger.settle()
             call()
             return CpuHandle(given[0], None, parts.monitor)
@@ -276,7 +303,7 @@ class Endpoint:
         with own_stream.context:
             (side,) = sides = own_stream.fork(stream)
             try:
-                self._submit(prepared, addresses, side)
+                self.submit(prepared.submit, addresses, side)
             except RefusalError:
                 own_stream.join(stream, sides)  # Or a capture could not end.
                 raise
@@ -286,15 +313,8 @@ class Endpoint:
             self.parts.streams.keep_until_done(given, side)
         return GpuHandle(given[0], library, ended, self.parts.monitor)
 
-    def _catch_up(self) -> None:
-        """Let the calls in the background end: they come first in this rank's order."""
-        if background := self.parts.background:
-            background.wait()
-            self.parts.background = None
-            self.parts.monitor.check()
-
     def _refuse(self, reason: Exception) -> RefusalError:
-        self._catch_up()
+        self.catch_up()
         return self.parts.refuse(reason)
 
     def _meet(self, header: bytes) -> None:
@@ -308,6 +328,8 @@ class Endpoint:
     def _release(self, reason: str) -> None:
         self.is_open = False
         exiting.forget(self.leave)
+        for dependent in list(self.dependents):
+            dependent.release()
         parts = self.parts
         del self.parts, self.planner, self._abort_word
         parts.release(reason)

@@ -1,5 +1,7 @@
 """Checks a call's arrays against each other, and cuts the call into tasks."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,10 +10,14 @@ from allreduce.arrays import FLOATS, ArrayInfo
 from allreduce.core.options import require_choice
 from allreduce.core.overlap import is_segment, overlaps
 from allreduce.devices.parameter import MOST_LISTED_ARRAYS
+from allreduce.paths.rmsnorm import Norm
 from allreduce.paths.select import OPS, PATHS
 from allreduce.paths.task import WIRES, Task
 
 _WIRE_DTYPES = {"bf16": ("float32", "bfloat16"), "q8_0": ("float32", "float16", "bfloat16")}
+_NORM_ARRAYS = ("x", "residual", "weight")
+_NORM_DTYPES = ("float32", "float16", "bfloat16")
+_ON_ONE_DEVICE = "the arrays of one call must be on one device"
 
 
 class Order(NamedTuple):
@@ -23,6 +29,10 @@ class Order(NamedTuple):
     path: str | None = None
     wire: str | None = None
     root: int = 0
+    eps: float | None = None  # Of the norm that follows an allreduce of x, residual and weight.
+    # A compiled function's calls. Peers may have fused otherwise, so its norms go unannounced.
+    is_compiled: bool = False
+    starts_early: bool = True
 
     def require_known(self) -> None:
         """Check all that does not depend on the arrays."""
@@ -38,6 +48,8 @@ class Order(NamedTuple):
         """Whether a rank writes one of the call's arrays, or only reads it."""
         if self.collective == "broadcast":
             return rank != self.root
+        if self.eps is not None:
+            return index < 2
         return index != {"allgather": 0, "reduce_scatter": 1}.get(self.collective)
 
 
@@ -47,6 +59,33 @@ def checked_root(root: Any, ranks: int) -> int:
     if not 0 <= root < ranks:
         raise ValueError(f"root must be from 0 to {ranks - 1}, not {root}")
     return operator.index(root)
+
+
+def norm_call(
+    x: Any, residual: Any, weight: Any, eps: Any, path: str | None
+) -> tuple[Order, Sequence[Any]]:
+    """Return the order and the arrays of an `allreduce_rmsnorm`."""
+    if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be finite and not negative, but is {eps}")
+    arrays = (x, residual) if weight is None else (x, residual, weight)
+    return Order("allreduce", path=path, eps=float(eps)), arrays
+
+
+def make_norm(eps: float, arrays: Sequence[ArrayInfo], shapes: Sequence[Sequence[int]]) -> Norm:
+    if len({array.gpu for array in arrays}) > 1:
+        raise ValueError(_ON_ONE_DEVICE)
+    for name, array in zip(_NORM_ARRAYS, arrays, strict=False):
+        if array.dtype not in _NORM_DTYPES:
+            raise TypeError(f"{name} must be one of {', '.join(_NORM_DTYPES)}, not {array.dtype}")
+    shape, *others = map(list, shapes)
+    if not shape:
+        raise ValueError("x must have the axes [..., columns]")
+    for name, given, wanted in zip(_NORM_ARRAYS[1:], others, (shape, shape[-1:]), strict=False):
+        if given != wanted:
+            raise ValueError(f"{name} must have the shape {wanted} to suit x, not {given}")
+    return Norm(tuple(arrays), shape[-1], eps)
 
 
 def listed(arrays: Any, name: str = "arrays") -> Sequence[Any]:
@@ -64,7 +103,7 @@ def make_tasks(
     """Return each task, and which of the arrays it takes. All ranks cut a call alike."""
     order.require_known()
     if len({array.gpu for array in arrays}) > 1:
-        raise ValueError("the arrays of one call must be on one device")
+        raise ValueError(_ON_ONE_DEVICE)
     wires = {array.dtype: _wire_for(order, array.dtype) for array in arrays}
     if order.op == "avg" and (integers := sorted(wires.keys() - FLOATS)):
         raise TypeError(f"op 'avg' needs a floating-point array, not {integers[0]}")
@@ -90,6 +129,8 @@ def require_apart(
     for first, second in overlaps(arrays, addresses) if len(arrays) > 1 else ():
         if order.collective == "allreduce_many":
             raise ValueError(f"arrays {first} and {second} of the list share memory")
+        if order.eps is not None:
+            raise ValueError(f"{_NORM_ARRAYS[first]} and {_NORM_ARRAYS[second]} share memory")
         if not is_segment(arrays[0], arrays[1], addresses, rank):
             raise ValueError("x and out share memory, and one is not this rank's part of the other")
 

@@ -1,6 +1,5 @@
 """Finds arrays that share memory. Only addresses are compared, so they may lie on a GPU."""
 
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ def overlaps(arrays: Sequence[ArrayInfo], addresses: Sequence[int]) -> Iterator[
             start, _, second = spans[later]
             if start >= end:
                 break
-            if _share(*(_skeleton(arrays[index], addresses[index]) for index in (first, second))):
+            if _share(*(arrays[index].in_numpy(addresses[index]) for index in (first, second))):
                 yield min(first, second), max(first, second)
 
 
@@ -45,19 +44,6 @@ def _offset(array: ArrayInfo, element: int) -> int:
         element, index = divmod(element, extent)
         offset += index * stride
     return offset
-
-
-def _skeleton(array: ArrayInfo, address: int) -> Any:
-    """Return a NumPy array that must never be read."""
-    shape, strides = zip(*array.axes, strict=True)
-    interface = {
-        "version": 3,
-        "typestr": f"|V{array.itemsize}",
-        "shape": shape,
-        "strides": strides,
-        "data": (address, True),
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def _share(first: Any, second: Any) -> bool:

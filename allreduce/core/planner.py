@@ -1,29 +1,34 @@
 """Turns a call's arguments into a function that makes the call. Later calls only look it up."""
 
+import contextlib
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from allreduce import arrays
 from allreduce.arrays import ArrayInfo, Form, Library
 from allreduce.core import operands
 from allreduce.core.operands import Order
 from allreduce.core.rank import Rank
-from allreduce.core.submit import Submit, submitter, tallied
+from allreduce.core.submit import Submit, norm_submitter, submitter, tallied
 from allreduce.errors import SetupError
 from allreduce.group.signatures import in_words
 from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
 from allreduce.paths.nccl import NcclPlan
+from allreduce.paths.rmsnorm import Norm, NormPlan
 from allreduce.paths.select import Choice, Request, choose_path, nccl_arithmetic
 from allreduce.paths.solo import CopyPlan
 from allreduce.paths.steps import Plan
 from allreduce.paths.task import Task
 from allreduce.paths.tiling import Gating
 from allreduce.paths.tuning import Tuning
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import GpuLaunch
 
 logger = logging.getLogger("allreduce")
 
@@ -38,6 +43,10 @@ class Prepared:
     paths: set[str]
     label: str  # For a profiler.
     submit: Submit
+    # The parts of `submit`: the plans, the sizes that the host counts, and a norm that follows.
+    exchange: Submit
+    untallied: Sequence[int]
+    norm: NormPlan | None
     checked_addresses: Sequence[int] = ()
 
 
@@ -106,7 +115,12 @@ class Planner:
             else arrays.describe(form, order.writes(index, group.rank))
             for index, form in enumerate(forms)
         ]
-        tasks = operands.make_tasks(order, described, group.size)
+        norm = None
+        if order.eps is not None:
+            shapes = [cast("Form", form)[3] for form in forms]
+            norm = operands.make_norm(order.eps, described, shapes)
+            order = order._replace(root=0 if order.is_compiled else norm.columns % (1 << 32))
+        tasks = operands.make_tasks(order, described[:1] if norm else described, group.size)
         requests = [self._request(task, order.path) for task, _ in tasks]
         choices = list(map(self._choose, requests))
         digest = _digest(described, requests, choices)
@@ -114,22 +128,45 @@ class Planner:
         for (task, indices), request, choice in zip(tasks, requests, choices, strict=True):
             logger.debug("rank %d: %s: %s", group.rank, request, choice)
             marked = replace(task, detail=digest) if task.is_list else task
-            try:
-                plan = self._plan(marked, request, choice)
-            except SetupError as error:  # This rank's own want of memory, or of a compiler.
-                raise SetupError(str(error), [group.rank]) from None
+            with self._own_shortage():
+                plan = self._plan(marked, request, choice, norm)
+            is_fused = isinstance(plan, KernelPlan) and plan.has_norm
+            norm = None if is_fused else norm
             if plan:
-                plans.append((plan, indices))
+                plans.append((plan, range(len(forms)) if is_fused else indices))
                 paths.add(choice.path)
             if group.size == 1 or choice.path == "mpi":
                 untallied.append(task.nbytes)
         gpu = described[0].gpu
+        with self._own_shortage():
+            norm_plan = self._plan_norm(norm, choices[0]) if norm and described[0].count else None
+        if gpu is not None and not order.starts_early:
+            for each in (norm_plan, *(plan for plan, _ in plans)):
+                if isinstance(each, KernelPlan | NormPlan):
+                    cast("GpuLaunch", each.launch).start_late()
         submits = [(submitter(self._rank, plan, gpu is not None), taken) for plan, taken in plans]
         label = in_words(tasks[0][0].header(choices[0].path))
-        submit = tallied(self._rank, _in_turn(submits), untallied)
-        return Prepared(
-            gpu, described, plans, paths, label, self._rank.tracer.traced(label, submit)
-        )
+        exchange = _in_turn(submits, len(forms))
+        if norm_plan:
+            submits.append((norm_submitter(self._rank, norm_plan), range(len(forms))))
+        submit = tallied(self._rank, _in_turn(submits, len(forms)), untallied)
+        submit = self._rank.tracer.traced(label, submit)
+        return Prepared(gpu, described, plans, paths, label, submit, exchange, untallied, norm_plan)
+
+    @contextlib.contextmanager
+    def _own_shortage(self) -> Iterator[None]:
+        """A want of memory, or of a compiler, is this rank's alone."""
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(str(error), [self._rank.group.rank]) from None
+
+    def _plan_norm(self, norm: Norm, choice: Choice) -> NormPlan:
+        rank = self._rank
+        if norm.arrays[0].gpu is None or rank.gpu is None:
+            return NormPlan(norm, rank.cpu, 0)
+        workspace = rank.transports.workspaces.get(choice.transport or "")
+        return NormPlan(norm, rank.gpu, workspace.states.address if workspace else 0)
 
     def _request(self, task: Task, path: str | None) -> Request:
         options = self._rank.options
@@ -157,7 +194,7 @@ class Planner:
             return "never"
         return "on a shared GPU" if self._rank.topology.ranks_per_gpu > 1 else "on own GPUs"
 
-    def _plan(self, task: Task, request: Request, choice: Choice) -> Plan | None:
+    def _plan(self, task: Task, request: Request, choice: Choice, norm: Norm | None) -> Plan | None:
         rank = self._rank
         device = rank.gpu if task.on_gpu and rank.gpu else rank.cpu
         if rank.group.size == 1:
@@ -168,7 +205,7 @@ class Planner:
         if choice.transport:
             workspace = rank.transports.workspaces[choice.transport]
             heap = rank.transports.heaps.get(choice.transport)
-            return KernelPlan(task, choice.path, workspace, heap, self._gating(task))
+            return KernelPlan(task, choice.path, workspace, heap, self._gating(task), norm)
         if choice.path == "nccl":
             return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
         return MpiPlan(task, rank.group, device, rank.mpi_buffers, rank.finish_stream)
@@ -190,8 +227,8 @@ def _digest(
     return zlib.crc32(repr(([(array.dtype, array.count) for array in described], ways)).encode())
 
 
-def _in_turn(submits: Sequence[tuple[Submit, Sequence[int]]]) -> Submit:
-    if len(submits) == 1:
+def _in_turn(submits: Sequence[tuple[Submit, Sequence[int]]], arrays: int) -> Submit:
+    if len(submits) == 1 and len(submits[0][1]) == arrays:
         return submits[0][0]
 
     def submit_all(addresses: Sequence[int], stream: int) -> None:

@@ -1,5 +1,6 @@
 """How one rank makes a planned call: logged for its peers, and in order with its other calls."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -8,6 +9,7 @@ from allreduce.group.ledger import Turn
 from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
+from allreduce.paths.rmsnorm import NormPlan
 from allreduce.paths.steps import Plan, run_alone
 
 if TYPE_CHECKING:
@@ -35,6 +37,14 @@ def tallied(rank: Rank, submit: Submit, sizes: Sequence[int]) -> Submit:
         tally.bytes += nbytes
 
     return submit_and_count if sizes else submit
+
+
+def norm_submitter(rank: Rank, norm: NormPlan) -> Submit:
+    def submit(addresses: Sequence[int], stream: int) -> None:
+        with rank.streams.queue_call(stream) if norm.on_gpu else contextlib.nullcontext():
+            norm.run(addresses, stream)
+
+    return submit
 
 
 def _cpu_kernel(rank: Rank, plan: KernelPlan) -> Submit:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+STAMPED_KERNELS = ("oneshot_stamped", "twoshot_stamped")
+
 # Starts a kernel on a stream, with its `Call` as it is then. The CPU runs it to its end.
 Launch = Callable[[int], None]
 
@@ -19,6 +21,12 @@ class KernelSpec(NamedTuple):
     collective: str = "allreduce"
     wire: str = "exact"
     pinned: bool = False
+    norm: tuple[str, ...] = ()  # For the kernels of `rmsnorm.h`: the residual's and weight's types.
+
+    @property
+    def starts_early(self) -> bool:
+        """Only small calls gain; early blocks of a large one would crowd busy multiprocessors."""
+        return self.kernel in STAMPED_KERNELS or bool(self.norm)
 
 
 class OpKernel(NamedTuple):
@@ -39,6 +47,7 @@ class OpKernel(NamedTuple):
 class Grid(NamedTuple):
     blocks: int
     teams_per_block: int
+    lanes: int = 0  # Of a team, if it has fewer than the kernel's most.
 
     @property
     def teams(self) -> int:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from allreduce.devices import cache
-from allreduce.devices.base import KernelSpec, OpKernel
+from allreduce.devices.base import STAMPED_KERNELS, KernelSpec, OpKernel
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import VIEWS
 from allreduce.errors import SetupError
 
 TEAMS_PER_BLOCK = 2
-STAMPED_KERNELS = ("oneshot_stamped", "twoshot_stamped")
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
@@ -28,7 +27,11 @@ def team_size(spec: KernelSpec) -> int:
 
 def cubin(spec: KernelSpec, architecture: int) -> bytes:
     """Return a kernel's machine code, from the cache if it is there and whole."""
-    return _build(spec.kernel, "gpu_entry.cu", _macros(spec), architecture)
+    if not spec.norm:
+        return _build(spec.kernel, "gpu_entry.cu", _macros(spec), architecture)
+    residual, weight = spec.norm
+    more = {"RESIDUAL": residual, "WEIGHT": weight, "IS_DENSE": int(spec.view == "dense rows")}
+    return _build(spec.kernel, "rmsnorm_entry.cu", _macros(spec) | more, architecture)
 
 
 def op_cubin(kernel: OpKernel, architecture: int) -> bytes:

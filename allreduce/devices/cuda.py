@@ -28,6 +28,16 @@ class GpuLaunch:
         """From now on, launch another kernel just before this one."""
         self._gate, self._launch.gate = gate, gate.on(self._stream)
 
+    def start_late(self) -> None:
+        """From now on, never start before the kernel ahead has ended."""
+        self._config.numAttrs = 0
+
+    def arguments(self) -> int:
+        """Return the address of the kernel's array of arguments, as a graph's node takes it."""
+        self._call.number = 0
+        offset: int = layout.Launch.call.offset
+        return self._address + offset
+
     def on(self, stream: int) -> int:
         """Choose the stream, and return the address of the `Launch` for native code."""
         if stream != self._stream:
@@ -110,10 +120,10 @@ class Gpu:
     def clear(self, address: int, nbytes: int) -> None:
         self.run(lambda stream: checked(cu.cuMemsetD8Async(address, 0, nbytes, stream)))
 
-    def read(self, address: int, nbytes: int) -> bytes:
+    def read(self, address: int, nbytes: int, stream: int | None = None) -> bytes:
         copy = ctypes.create_string_buffer(nbytes)
         target = ctypes.addressof(copy)
-        self.run(lambda stream: checked(cu.cuMemcpyAsync(target, address, nbytes, stream)))
+        self.run(lambda stream: checked(cu.cuMemcpyAsync(target, address, nbytes, stream)), stream)
         return copy.raw
 
     def write(self, address: int, content: bytes) -> None:
@@ -125,15 +135,17 @@ class Gpu:
         function = self.load(spec)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
-        config.blockDimX, config.blockDimY = self.team_size(spec), grid.teams_per_block
+        config.blockDimX, config.blockDimY = (
+            grid.lanes or self.team_size(spec),
+            grid.teams_per_block,
+        )
         config.blockDimZ = 1
-        # Only small calls gain; early blocks of a large one would crowd onto busy multiprocessors.
-        if self.early_start and spec.kernel in compiler.STAMPED_KERNELS:
+        if self.early_start and spec.starts_early:
             config.attrs, config.numAttrs = [self.early_start], 1
         return GpuLaunch(config, function, call)
 
     def run(self, launch: Launch, stream: int | None = None) -> None:
-        stream = stream or self.stream
+        stream = self.stream if stream is None else stream
         with self.context.aside():
             launch(stream)
             checked(cu.cuStreamSynchronize(stream))

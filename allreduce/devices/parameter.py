@@ -27,6 +27,7 @@ class View(NamedTuple):
 VIEWS = {
     "dense": View("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
     "ragged": View("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
+    "dense rows": View("DenseView", 3 * _ARRAY_BYTES),
     "strided": View("StridedView", 2 * (_ARRAY_BYTES + MOST_AXES * _AXIS_BYTES)),
     "list": View("ListView", 4096 - _CALL_BYTES),
     "long list": View("ListView", 32760 - _CALL_BYTES),

@@ -71,6 +71,15 @@ class StreamOrder:
                 status = self._native.queue_leave(self._queue_address, stream)
             require_success(status)
 
+    @contextlib.contextmanager
+    def own_capture(self) -> Iterator[None]:
+        """For a graph whose replays are queued as calls, so that no wait need look for them."""
+        had_captured = self._queue.has_captured
+        try:
+            yield
+        finally:
+            self._queue.has_captured = had_captured
+
     def keep_until_done(self, arrays: Iterable[Any], stream: int) -> None:
         """Keep the arrays of the call just queued alive at least until that call has ended.
 

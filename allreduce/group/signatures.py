@@ -95,6 +95,8 @@ def _describe(signature: Any) -> str:
         return "a call that was refused for its arguments"
     if collective == "handed_over":
         return f"{HANDED_OVER[signature.detail]}, by PyTorch's own backend"
+    if collective == "replay":
+        return f"a compiled function's graph with NCCL in it, of digest {signature.detail:08x}"
     if collective == "empty":
         return f"empty {array} on the {device}"
     if signature.collective >= layout.Collective.barrier:
@@ -107,6 +109,8 @@ def _describe(signature: Any) -> str:
         "allgather": f"{array} a rank",
         "reduce_scatter": f"{op} {array} a rank",
     }[collective]
+    if collective == "allreduce" and signature.detail:
+        collective, call = "allreduce_rmsnorm", f"{array} in rows of {signature.detail}"
     way = layout.Path(signature.path).name
     if signature.arithmetic:
         way += f" ({layout.Arithmetic(signature.arithmetic).name})"

@@ -4,6 +4,8 @@ Each takes arrays of one library and device, and returns a new one, or fills `ou
 exported here are public.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from allreduce.ops.attending import attention
 from allreduce.ops.collectives import allgather, allreduce, reduce_scatter
 from allreduce.ops.convolution import conv_transpose_1d
@@ -36,6 +38,9 @@ from allreduce.ops.reductions import argmax, mean, repeat_back, sum  # noqa: A00
 from allreduce.ops.rotary import rope
 from allreduce.ops.sorting import argsort, top_k
 
+if TYPE_CHECKING:
+    from allreduce.graph.compiled import compile  # noqa: A004
+
 __all__ = [
     "Quantized",
     "add",
@@ -46,6 +51,7 @@ __all__ = [
     "attention",
     "cast",
     "clamp",
+    "compile",
     "concat",
     "conv_transpose_1d",
     "copy",
@@ -82,3 +88,12 @@ __all__ = [
     "tanh",
     "top_k",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`compile` is built on the ops, so it is imported at its first use."""
+    if name != "compile":
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    from allreduce.graph import compiled
+
+    return compiled.compile

@@ -11,6 +11,7 @@ from allreduce.ops.settings import integer, one_of
 from allreduce.ops.view import View
 from allreduce.paths.select import OPS as REDUCTIONS
 from allreduce.pipeline import Pipeline, endpoint_of
+from allreduce.recording import thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,8 @@ class CollectiveOp(Op):
 def _apply(op: CollectiveOp, x: Any, pipe: Pipeline, out: Any, *settings: Any) -> Any:
     if not isinstance(pipe, Pipeline):
         raise named(TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}"), op, (x,))
+    if recorder := thread.recorder:
+        return recorder.record(op, (x,), out, (pipe.size, *settings), pipe)
     try:
         out = bind(op, (x,), out, (pipe.size, *settings)).out
     except Exception as error:

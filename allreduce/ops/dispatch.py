@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from allreduce.arrays import ArrayInfo, Library, describe, library_of
+from allreduce.arrays import ArrayInfo, Library, describe, dtype_of, library_of
 from allreduce.core.overlap import overlaps
 from allreduce.ops.op import LocalOp, Op
 from allreduce.ops.quantized import Quantized
 from allreduce.ops.settings import is_number
 from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, View, contiguous, float_bits
 from allreduce.quant import FORMATS
+from allreduce.recording import thread
 
 if TYPE_CHECKING:
     from allreduce.ops.gpu import LoadedPlan
@@ -55,6 +56,18 @@ class Checked:
         if all(self.result.shape):
             self.op.on_gpu(plan, *self.views, **self.settings)
         return LoadedPlan(gpu, plan)
+
+    @functools.cached_property
+    def result_form(self) -> Any:
+        """That of the array which `new_result` makes."""
+        return form_of(contiguous(*self.result, RESULT), self.library, self.device)
+
+    @functools.cached_property
+    def result_view(self) -> View | None:
+        """The result as a later op would see it."""
+        if RESULT in self._infos:
+            return self.views[RESULT]
+        return _view(self.result_form, describe(self.result_form[:-1]), RESULT)
 
     def new_result(self) -> Any:
         dtype, shape = self.result
@@ -98,22 +111,24 @@ class Bound(NamedTuple):
 def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> Bound:
     """Check a call, and make its result unless it has one. Nothing is launched."""
     try:
-        inspected = [_inspect(out, writes=True), *map(_inspect, operands)]
+        inspected = [inspect(out, writes=True), *map(inspect, operands)]
         addresses = [address for address, _ in inspected]
         forms = tuple(form for _, form in inspected)
-        checked = _check(op, forms, _read_settings(op, settings) if settings else ())
+        checked = check(op, forms, read_settings(op, settings) if settings else ())
         if out is not None:
             checked.require_apart(addresses)
     except (TypeError, ValueError, OverflowError) as error:
         raise named(error, op, operands, out) from None
     if out is None:
         out = checked.new_result()
-        addresses[RESULT] = _inspect(out)[0]
+        addresses[RESULT] = inspect(out)[0]
     return Bound(checked, out, addresses)
 
 
 def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any) -> Any:
     """Run an op, and return its result. Settings come in the order of `op.settings`."""
+    if recorder := thread.recorder:
+        return recorder.record(op, operands, out, settings)
     checked, out, addresses = bind(op, operands, out, settings)
     library = checked.library
     if checked.gpu is not None:
@@ -141,20 +156,20 @@ def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) ->
     return kind(f"{op.name}({', '.join(shown)}): {error}")
 
 
-_check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
+check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
 
 
-def _read_settings(op: Op, given: Sequence[Any]) -> tuple[Any, ...]:
+def read_settings(op: Op, given: Sequence[Any]) -> tuple[Any, ...]:
     settings = []
-    for (name, check), value in zip(op.settings.items(), given, strict=True):
+    for (name, read), value in zip(op.settings.items(), given, strict=True):
         try:
-            settings.append(check(value))
+            settings.append(read(value))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name} {error}") from None
     return tuple(settings)
 
 
-def _inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
+def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
     """Return an operand's address and form."""
     if operand is None:
         return 0, None
@@ -169,6 +184,24 @@ def _inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
         return float_bits(float(operand)), NUMBER
     address, form = library.inspect(operand, writes)
     return address, (*form, block_format)
+
+
+def form_of(view: View, library: Library, device: Any) -> Any:
+    """Return the form of an array that has this view."""
+    block_format = view.dtype if view.is_quantized else None
+    view = view.as_bytes() if block_format else view
+    unit = view.itemsize if library.strides_count_elements else 1
+    strides = tuple(stride // unit for stride in view.strides)
+    misalignment = view.alignment % PACK_BYTES
+    return (
+        library,
+        device,
+        dtype_of(library, view.dtype),
+        view.shape,
+        strides,
+        misalignment,
+        block_format,
+    )
 
 
 def _describe(op: Op, form: Any, slot: int) -> ArrayInfo:

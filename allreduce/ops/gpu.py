@@ -1,10 +1,11 @@
 """Loads plans on a GPU, and runs them. Importing this needs cuda-bindings."""
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
@@ -16,9 +17,6 @@ from allreduce.devices.cuda import Gpu
 from allreduce.devices.driver import checked, require_success
 from allreduce.ops.plan import Launch, MatrixProduct, Plan
 from allreduce.ops.view import View
-
-# Takes a call's addresses and its stream.
-Step = Callable[[Sequence[int], int], None]
 
 
 class OpGpu(Gpu):
@@ -32,6 +30,23 @@ class OpGpu(Gpu):
 
     def new_plan(self) -> Plan:
         return Plan(self.architecture, self.multiprocessors, self.under_mps)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.context:
+            return bool(checked(cu.cuStreamIsCapturing(stream)))
+
+    @contextlib.contextmanager
+    def graph_memory(self, nbytes: int, stream: int) -> Iterator[int]:
+        """Memory that belongs to a capture. CuPy's pool would hand its own out between replays."""
+        if not nbytes:
+            yield 0
+            return
+        with self.context:
+            address = checked(cu.cuMemAllocAsync(nbytes, stream))
+            try:
+                yield int(address)
+            finally:
+                cu.cuMemFreeAsync(address, stream)
 
     def load_op(self, kernel: OpKernel) -> tuple[int, int]:
         """Return a kernel's function, and the bytes of shared memory that its launch must give."""
@@ -49,51 +64,56 @@ class OpGpu(Gpu):
 gpu_at = functools.cache(OpGpu)
 
 
+class LoadedStep(NamedTuple):
+    run: Callable[[Sequence[int], int], None]  # Takes a call's addresses and its stream.
+    slots: Collection[int]
+    # For a kernel of ours: its arguments for some addresses, as a graph's node takes them.
+    arguments: Callable[[Sequence[int]], int] | None = None
+
+
 class LoadedPlan:
     """No run changes it, so threads may share it."""
 
     def __init__(self, gpu: OpGpu, plan: Plan) -> None:
         self._gpu = gpu
-        self._plan = plan  # The launches point into it.
-        self._steps = [
-            _load_launch(gpu, step) if isinstance(step, Launch) else _load_product(gpu, step)
-            for step in plan.steps
-        ]
+        self._scratch_bytes = plan.scratch_bytes
+        self._steps = [load_step(gpu, step).run for step in plan.steps]
 
     def run(self, addresses: Sequence[int], library: Library, device: Any) -> None:
         """Queue the steps on the library's current stream."""
         stream = library.current_stream(self._gpu.index)
-        nbytes = self._plan.scratch_bytes
+        nbytes = self._scratch_bytes
         if not nbytes:
             self._queue((*addresses, 0, 0), stream)
-            return
-        with self._gpu.context:
-            if not checked(cu.cuStreamIsCapturing(stream)):
-                # The library reuses memory in stream order, so this may be freed at once.
-                scratch = library.empty((nbytes,), "uint8", device)
-                self._queue((*addresses, library.inspect(scratch)[0], 0), stream)
-                return
-            # The graph owns this memory. CuPy's pool would hand its own out again between replays.
-            owned = checked(cu.cuMemAllocAsync(nbytes, stream))
-            try:
-                self._queue((*addresses, int(owned), 0), stream)
-            finally:
-                cu.cuMemFreeAsync(owned, stream)
+        elif self._gpu.is_capturing(stream):
+            with self._gpu.graph_memory(nbytes, stream) as address:
+                self._queue((*addresses, address, 0), stream)
+        else:
+            # The library reuses memory in stream order, so this may be freed at once.
+            scratch = library.empty((nbytes,), "uint8", device)
+            self._queue((*addresses, library.inspect(scratch)[0], 0), stream)
 
     def _queue(self, addresses: Sequence[int], stream: int) -> None:
         for step in self._steps:
             step(addresses, stream)
 
 
-def _load_launch(gpu: OpGpu, launch: Launch) -> Step:
+def load_step(gpu: OpGpu, step: Launch | MatrixProduct, starts_early: bool = True) -> LoadedStep:
+    if isinstance(step, Launch):
+        return _load_launch(gpu, step, starts_early)
+    return _load_product(gpu, step)
+
+
+def _load_launch(gpu: OpGpu, launch: Launch, starts_early: bool) -> LoadedStep:
     function, shared_bytes = gpu.load_op(launch.kernel)
+    walk, settings = map(ctypes.addressof, (launch.walk, launch.settings))
     prepared = ctypes.pointer(
         layout.OpLaunch(
             context=gpu.context.handle,
             function=function,
-            walk=ctypes.addressof(launch.walk),
-            settings=ctypes.addressof(launch.settings),
-            attribute=gpu.early_start.getPtr() if gpu.early_start else 0,
+            walk=walk,
+            settings=settings,
+            attribute=gpu.early_start.getPtr() if gpu.early_start and starts_early else 0,
             blocks=launch.blocks,
             threads=launch.kernel.threads,
             shared_bytes=shared_bytes,
@@ -101,18 +121,24 @@ def _load_launch(gpu: OpGpu, launch: Launch) -> Step:
     )
     places = [(view.slot, view.offset) for view in launch.operands]
     pack, launch_op = struct.Struct(f"{len(places)}q").pack, native.queue().launch_op
+    operands = (ctypes.c_int64 * len(places))()
+    pointers = (ctypes.c_void_p * 3)(ctypes.addressof(operands), walk, settings)
 
-    def step(addresses: Sequence[int], stream: int) -> None:
+    def run(addresses: Sequence[int], stream: int, pointed_into: Launch = launch) -> None:
         packed = pack(*[addresses[slot] + offset for slot, offset in places])
         require_success(launch_op(prepared, packed, stream))
 
-    return step
+    def arguments(addresses: Sequence[int]) -> int:
+        operands[:] = [addresses[slot] + offset for slot, offset in places]
+        return ctypes.addressof(pointers)
+
+    return LoadedStep(run, {slot for slot, _ in places}, arguments)
 
 
-def _load_product(gpu: OpGpu, product: MatrixProduct) -> Step:
+def _load_product(gpu: OpGpu, product: MatrixProduct) -> LoadedStep:
     cublas, workspace = gpu.cublas, product.workspace
 
-    def step(addresses: Sequence[int], stream: int) -> None:
+    def run(addresses: Sequence[int], stream: int) -> None:
         def matrix(view: View) -> Matrix:
             rows, columns = view.shape
             pitch = view.strides[0] // view.itemsize if rows > 1 else columns
@@ -121,4 +147,4 @@ def _load_product(gpu: OpGpu, product: MatrixProduct) -> Step:
         memory = addresses[workspace.slot] + workspace.offset, workspace.count
         cublas.multiply(matrix(product.out), matrix(product.x), matrix(product.w), memory, stream)
 
-    return step
+    return LoadedStep(run, {view.slot for view in product})

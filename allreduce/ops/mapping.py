@@ -1,5 +1,6 @@
 """Plans the kernel that computes a formula for each element, which many ops use."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,20 @@ class Lookup(NamedTuple):
 
 
 DIRECT = Lookup()
+
+
+class Formula(NamedTuple):
+    """What fused ops compute from a kernel's own sums, which are its `Given` terms."""
+
+    inputs: Sequence[View] = ()
+    spell: Callable[..., str] = lambda: template("Given", 0)  # Takes a term for each input.
+
+    def at(self, first_position: int) -> str:
+        """Return the term of `ops/formula.h` for a kernel that has the inputs from there on."""
+        return self.spell(*map(input_term, self.inputs, itertools.count(first_position)))
+
+
+AS_GIVEN = Formula()
 
 
 def look_up(table: View, axis: int, position: int, indices: View) -> tuple[Lookup, View]:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from allreduce.ops.dispatch import apply
-from allreduce.ops.mapping import input_term
+from allreduce.ops.mapping import AS_GIVEN, Formula, input_term
 from allreduce.ops.op import FLOATS, LocalOp, Result, require_axes, require_fit
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import finite, not_negative
 from allreduce.ops.view import NUMBER, View, ceil_div, ceil_power_of_two, constant, pack_width
+from allreduce.paths.rmsnorm import normalized, row_means
 
 _PACKS_A_THREAD = 4
 _MOST_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
@@ -19,13 +20,24 @@ _LARGEST_BLOCK = 1024
 _LARGEST_BLOCK_IN_A_CLUSTER = 512
 
 
+def row_width(operands: Sequence[View]) -> int:
+    """Return a pack's elements, on which the order of a row's sum depends. The result is first."""
+    arrays = (view for view in operands if view.dtype != NUMBER)
+    return pack_width(*(view.broadcast_to(operands[0].shape) for view in arrays))
+
+
 def _plan_rows(
-    plan: Plan, kind: str, operands: Sequence[View], eps: float = 0, has_weights: bool = False
+    plan: Plan,
+    kind: str,
+    operands: Sequence[View],
+    eps: float = 0,
+    has_weights: bool = False,
+    width: int = 0,
 ) -> None:
     """`kind` is a class of `ops/norms.h`."""
     out = operands[0]
     views = [view.broadcast_to(out.shape) for view in operands]
-    width = pack_width(*(view for view in views if view.dtype != NUMBER))
+    width = width or row_width(operands)
     packs = out.shape[-1] // width
     wanted = _PACKS_A_THREAD if width > 1 else 4 * _PACKS_A_THREAD
     largest_team = max(_LARGEST_BLOCK, _LARGEST_BLOCK_IN_A_CLUSTER * plan.largest_cluster)
@@ -61,12 +73,8 @@ def _norm_rule(x: View, weight: View | None, bias: View | None = None, *, eps: f
     return Result(x.dtype, x.shape)
 
 
-def _mean(values: Any) -> Any:
-    return values.mean(-1, np.float64, keepdims=True).astype(np.float32)
-
-
 def _normalized(values: Any, weight: Any, eps: float) -> Any:
-    values = values * (1 / np.sqrt(_mean(values * values) + eps))
+    values = normalized(values, eps)
     return values if weight is None else values * values_of(weight)
 
 
@@ -74,10 +82,22 @@ def _rms_norm_on_cpu(out: Any, x: Any, weight: Any, eps: float) -> None:
     out[...] = _normalized(values_of(x), weight, eps)
 
 
-def _rms_norm_on_gpu(plan: Plan, out: View, x: View, weight: View | None, eps: float) -> None:
+def plan_rms_norm(
+    plan: Plan,
+    out: View,
+    x: View,
+    weight: View | None,
+    eps: float,
+    then: Formula = AS_GIVEN,
+    width: int = 0,
+) -> None:
+    """`width` is that of a pack, by default the `row_width`."""
     inputs = [x, weight or constant(1)]
     kind = template("RmsNorm", *_terms(inputs))
-    _plan_rows(plan, kind, [out, *inputs], eps, has_weights=bool(weight))
+    if then is not AS_GIVEN:
+        kind = template("Then", kind, then.at(1 + len(inputs)))
+    has_weights = bool(weight or then.inputs)
+    _plan_rows(plan, kind, [out, *inputs, *then.inputs], eps, has_weights, width)
 
 
 RMS_NORM = LocalOp(
@@ -85,7 +105,7 @@ RMS_NORM = LocalOp(
     {"x": FLOATS, "weight": FLOATS},
     _norm_rule,
     _rms_norm_on_cpu,
-    _rms_norm_on_gpu,
+    plan_rms_norm,
     settings={"eps": not_negative},
     optional=("weight",),
     in_place=("x",),
@@ -99,7 +119,7 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
 
 def _layer_norm_on_cpu(out: Any, x: Any, weight: Any, bias: Any, eps: float) -> None:
     values = values_of(x)
-    values = _normalized(values - _mean(values), weight, eps)
+    values = _normalized(values - row_means(values), weight, eps)
     out[...] = values if bias is None else values + values_of(bias)
 
 

@@ -1,7 +1,7 @@
 """What an op does on a GPU, as data: its launches and its scratch memory. Planning needs no GPU."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Plan:
     architecture: int
     multiprocessors: int
     is_shared: bool = False  # With other ranks.
+    settled: Container[int] = ()  # The slots that no kernel ahead of these is still writing.
     steps: list[Launch | MatrixProduct] = field(default_factory=list)
     scratch_bytes: int = 0
 

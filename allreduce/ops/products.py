@@ -8,7 +8,7 @@ import numpy as np
 from allreduce.ops.dispatch import apply
 from allreduce.ops.indexing import require_in_range
 from allreduce.ops.mapping import look_up, plan_copy
-from allreduce.ops.matvec import MOST_ROWS, plan_matvec
+from allreduce.ops.matvec import MOST_ROWS, Part, plan_matvec
 from allreduce.ops.op import FLOATS, INDICES, QUANTIZED, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import MatrixProduct, Plan
 from allreduce.ops.quantization import plan_dequantize
@@ -46,7 +46,7 @@ def _linear_on_cpu(out: Any, x: Any, w: Any) -> None:
     out[...] = _multiply_on_cpu(x, w)
 
 
-def _as_matrix(view: View) -> View | None:
+def as_matrix(view: View) -> View | None:
     """Join the leading axes, if that leaves rows that cuBLAS can address."""
     (rows,) = merged([view.without_last()])
     columns = view.shape[-1]
@@ -58,7 +58,7 @@ def _as_matrix(view: View) -> View | None:
 
 def _matrix_for(plan: Plan, view: View, dtype: str) -> tuple[View, View | None]:
     """Return a view as a matrix of this dtype, and the scratch memory that stands in, if any."""
-    if view.dtype == dtype and (matrix := _as_matrix(view)):
+    if view.dtype == dtype and (matrix := as_matrix(view)):
         return matrix, None
     stand_in = plan.scratch(dtype, view.shape)
     return _matrix_for(plan, stand_in, dtype)[0], stand_in
@@ -66,7 +66,7 @@ def _matrix_for(plan: Plan, view: View, dtype: str) -> tuple[View, View | None]:
 
 def _plan_cublas(plan: Plan, out: View, x: View, w: View) -> None:
     workspace = plan.scratch("uint8", (_CUBLAS_WORKSPACE_BYTES,))
-    if w.dtype == x.dtype and (matrix := _as_matrix(w)):
+    if w.dtype == x.dtype and (matrix := as_matrix(w)):
         plan.steps.append(MatrixProduct(out, x, matrix, workspace))
         return
     outputs, columns = w.shape
@@ -91,7 +91,10 @@ def _linear_on_gpu(plan: Plan, out: View, x: View, w: View) -> None:
     results, results_stand_in = _matrix_for(plan, out, dtype)
     if rows_stand_in:
         plan_copy(plan, rows_stand_in, x)
-    (plan_matvec if is_few else _plan_cublas)(plan, results, rows, w)
+    if is_few:
+        plan_matvec(plan, rows, [Part(results, [w])])
+    else:
+        _plan_cublas(plan, results, rows, w)
     if results_stand_in:
         plan_copy(plan, out, results_stand_in)
 
@@ -121,13 +124,24 @@ def _indexed_on_cpu(out: Any, x: Any, w: Any, experts: Any) -> None:
         out[choices == expert] = _multiply_on_cpu(rows[choices == expert], w, expert)
 
 
+def plan_indexed(plan: Plan, x: View, part: Part, experts: View) -> None:
+    """The part is as the op has it: its matrices have an axis of experts, and no row is special."""
+
+    def as_one_row(view: View) -> View:
+        return view.select([*range(view.ndim - 1), None, -1])
+
+    lookups, matrices = zip(*(look_up(w, 0, 1, experts) for w in part.matrices), strict=True)
+    formula = part.formula._replace(inputs=[*map(as_one_row, part.formula.inputs)])
+    plan_matvec(
+        plan, as_one_row(x), [Part(as_one_row(part.out), matrices, formula)], lookups[0], experts
+    )
+
+
 def _indexed_on_gpu(plan: Plan, out: View, x: View, w: View, experts: View) -> None:
     if not x.count:
         plan_copy(plan, out, constant(0))
         return
-    lookup, matrix = look_up(w, 0, 2, experts)
-    results, rows = (view.select([*range(view.ndim - 1), None, -1]) for view in (out, x))
-    plan_matvec(plan, results, rows, matrix, lookup, experts)
+    plan_indexed(plan, x, Part(out, [w]), experts)
 
 
 LINEAR_INDEXED = LocalOp(

@@ -7,6 +7,7 @@ import numpy as np
 
 from allreduce.arrays import library_of
 from allreduce.quant import FORMATS
+from allreduce.recording import Symbol
 
 
 def format_named(name: Any) -> str:
@@ -34,7 +35,8 @@ class Quantized:
             object.__setattr__(self, "format", format_named(self.format))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Quantized: format {error}") from None
-        library_of(self.data)
+        if not isinstance(self.data, Symbol):
+            library_of(self.data)
         dtype, shape = str(self.data.dtype).removeprefix("torch."), list(self.data.shape)
         if dtype != "uint8":
             raise TypeError(f"Quantized: data must be uint8, not {dtype}{shape}")

@@ -8,6 +8,7 @@ from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.group.ledger import Turn
+from allreduce.paths.rmsnorm import Norm
 from allreduce.paths.steps import Steps, WaitingKernel
 from allreduce.paths.task import Task
 from allreduce.paths.tiling import Gating, choose_tiling, needs_gate
@@ -26,11 +27,18 @@ class KernelPlan:
         workspace: Workspace,
         heap: SymmetricHeap | None,
         gating: Gating = "never",
+        norm: Norm | None = None,
     ) -> None:
+        """If the kernel can also do the `norm`, it `has_norm`, and takes all of its arrays."""
         device, geometry = workspace.device, workspace.geometry
         tiling = choose_tiling(task, path, device, geometry)
         self.header = task.header(path, channels=tiling.grid.teams)
-        parameter = task.parameter(workspace.new_call(), task.coding(device.pack_bytes))
+        norm = norm if norm and norm.can_join(tiling) else None
+        self.has_norm = norm is not None
+        if norm:
+            parameter = norm.parameter(workspace.new_call())
+        else:
+            parameter = task.parameter(workspace.new_call(), task.coding(device.pack_bytes))
         self.call = call = parameter.call
         call.header = layout.Header.from_buffer_copy(self.header)
         call.bytes = task.nbytes
@@ -51,7 +59,9 @@ class KernelPlan:
             ranks=geometry.ranks,
             pinned=geometry.is_pinned,
         )
-        self.launch = device.prepare(spec, tiling.grid, call)
+        self.launch = device.prepare(
+            norm.after(spec, parameter) if norm else spec, tiling.grid, call
+        )
         if needs_gate(tiling, gating):
             call.token = layout.Phase.gate
             gate = KernelSpec("meet", ranks=geometry.ranks, pinned=geometry.is_pinned)

@@ -8,8 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from allreduce.devices.base import Device, Grid
-from allreduce.devices.compiler import STAMPED_KERNELS
+from allreduce.devices.base import STAMPED_KERNELS, Device, Grid
 from allreduce.paths.task import Task, divide_up, round_up
 from allreduce.transport.geometry import Geometry
 

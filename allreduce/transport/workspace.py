@@ -52,6 +52,7 @@ class Workspace:
             stamped_slot_packs=geometry.stamped_slice_bytes // self.device.pack_bytes,
             flagged_slot_packs=geometry.flagged_slot_bytes // self.device.pack_bytes,
             channel_bytes=geometry.channel_bytes,
+            channels=geometry.channels,
             is_pinned=geometry.is_pinned,
             states=self.states.address,
             abort=self._control,

@@ -9,9 +9,9 @@ INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
   return reinterpret_cast<ChannelHead*>(call.workspaces[rank] + channel * call.channel_bytes);
 }
 
-INLINE ChannelState* channel_state(const Call& call) {
-  if (is_pinned(call)) return call.states + team_index();
-  return &channel_head(call, call.rank, team_index())->state;
+INLINE ChannelState* channel_state(const Call& call, u32 channel = team_index()) {
+  if (is_pinned(call)) return call.states + channel;
+  return &channel_head(call, call.rank, channel)->state;
 }
 
 INLINE u64* workspace_failure(const Call& call) {

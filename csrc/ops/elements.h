@@ -118,6 +118,12 @@ struct Pack : Chunk<kWidth * kSizeOf<Type>> {
   }
 };
 
+// The values as they would come back from memory.
+template <class Type, int kWidth>
+INLINE Floats<kWidth> rounded(const Floats<kWidth>& values) {
+  return Pack<Type, kWidth>::of(values).widen();
+}
+
 template <class Type, int kWidth>
 INLINE auto load(const u8* address) {
   return read<Pack<Type, kWidth>>(address).widen();

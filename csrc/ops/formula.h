@@ -32,10 +32,33 @@ struct Splat {
   }
 };
 
+// A pack's addresses, and what a kernel has computed for it before its formula.
+template <int kWidth, int kCount>
+struct WithGiven : Addresses {
+  Several<Floats<kWidth>, kCount> given;
+};
+
+template <int kIndex>
+struct Given {
+  template <int kWidth, class At>
+  static INLINE Floats<kWidth> values(const At& at) {
+    return at.given[kIndex];
+  }
+};
+
+// The result of a fused op, with the bits that it would have had in memory.
+template <class Type, class Term>
+struct Rounded {
+  template <int kWidth, class At>
+  static INLINE auto values(const At& at) {
+    return rounded<Type>(Term::template values<kWidth>(at));
+  }
+};
+
 template <class Function, class... Terms>
 struct Apply {
-  template <int kWidth>
-  static INLINE auto values(const Addresses& at) {
+  template <int kWidth, class At>
+  static INLINE auto values(const At& at) {
     return on_packs<kWidth>(Terms::template values<kWidth>(at)...);
   }
 

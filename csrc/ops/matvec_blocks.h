@@ -1,5 +1,5 @@
 // The mat-vec for quantised weights. A warp keeps a slab of x in registers, as floats, and goes
-// down the same slab of its team's share of the outputs.
+// down the same slab of its team's share of the lines.
 #pragma once
 
 #include "ops/matvec.h"
@@ -40,18 +40,20 @@ struct SlabsOfX {
   }
 };
 
-// A team is kSlabs warps, which take as many slabs of a row at a time.
-template <class Format, int kRowAlignment, int kSlabs, int kOutputs, int kBatch, class Lookup,
-          class Element>
+// A team is kSlabs warps, which take as many slabs of a line at a time. With kIsSettled, the kernel
+// before this one does not write the weights, so their first steps are fetched while it runs.
+template <class Format, int kRowAlignment, int kSlabs, int kLines, bool kIsSettled, int kBatch,
+          class Work>
 struct BlockMatVec : Kernel {
   using Settings = MatVecSettings;
-  using Work = Product<Lookup, Element>;
-  using Weights = Slabs<Format, kRowAlignment, kOutputs>;
+  using Element = typename Work::Element;
+  using Weights = Slabs<Format, kRowAlignment, kLines, Work::kFactors>;
   using X = SlabsOfX<Element, kSlabs>;
   using Totals = float[kLargestShare * kBatch];
   static constexpr int kResidentBlocks = 1, kTeam = kSlabs * kWarpSize;
-  static constexpr int kSums = kOutputs * kBatch, kLanesASum = kWarpSize / kSums;
-  static constexpr bool kBeginsEarly = kIsSame<Lookup, Direct>;
+  static constexpr int kSums = kLines * kBatch, kLanesASum = kWarpSize / kSums;
+  static constexpr bool kBeginsEarly = Work::kIsDirect;
+  static constexpr bool kFetchesEarly = kBeginsEarly && kIsSettled;
 
   struct Shared {
     typename Weights::Shared weights[kThreads / kWarpSize];
@@ -60,10 +62,10 @@ struct BlockMatVec : Kernel {
   };
 
   static INLINE void add_slab(Totals& totals, Weights& weights,
-                              const Several<Activations, kBatch>& x, u32 outputs) {
+                              const Several<Activations, kBatch>& x, u32 lines) {
     const u32 lane = lane_in<kWarpSize>();
 #pragma unroll Weights::kStages
-    for (u32 step = 0; step * kOutputs < outputs; ++step) {
+    for (u32 step = 0; step * kLines < lines; ++step) {
       const auto pieces = weights.decode(step);
       __syncwarp();
       weights.fetch(step + Weights::kStages);
@@ -78,8 +80,8 @@ struct BlockMatVec : Kernel {
     Shared& shared = shared_memory<Shared>();
     // The shuffle tells the compiler that all that follows from this is the same in each lane.
     const u32 warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0), team = warp / kSlabs;
-    const u32 first_output = team * settings.share;
-    const u32 outputs = within(work.outputs(), first_output, settings.share);
+    const u32 first_line = team * settings.share;
+    const u32 lines = within(work.lines(), first_line, settings.share);
     UNROLL
     for (int i = 0; i < kLargestShare * kBatch; i += kWarpSize)
       shared.totals[warp][i + lane_in<kWarpSize>()] = 0;
@@ -87,31 +89,34 @@ struct BlockMatVec : Kernel {
     for (u64 column = 0; column < settings.columns; column += kSlabs * kSlabValues) {
       const u64 slab = column / kSlabValues + warp % kSlabs;
       const u32 values = within(settings.columns, slab * kSlabValues, kSlabValues);
-      const u32 rows = values ? outputs : 0;
-      Weights weights(shared.weights[warp], work.weights(first_output),
-                      start[Work::kWeights] + settings.weights_end,
-                      settings.row_steps[Work::kWeights], rows, slab, values);
+      const u32 own_lines = values ? lines : 0;
+      Weights weights(shared.weights[warp], work, first_line, own_lines, slab, values);
+      if constexpr (kFetchesEarly) weights.fetch(0), weights.fetch(1);
       if constexpr (kBeginsEarly) take_turn();
       // x comes before most of the weights, or all would wait while it queued behind them.
       const auto loaded = generate<kBatch>([&](int row) {
         return X::load(work.x(row) + column * kSizeOf<Element>,
                        within(settings.columns, column, kSlabs * kSlabValues));
       });
-      weights.fetch(0);
+      if constexpr (!kFetchesEarly) weights.fetch(0);
       const auto x = generate<kBatch>([&](int row) {
         const auto piece = loaded[row].deal(shared.x, column || row);
         const auto sums = Weights::Decoded::sums_of(piece);
         return Activations{piece, {kept(sums[0]), kept(sums[1])}};
       });
-      weights.fetch(1);
-      add_slab(shared.totals[warp], weights, x, rows);
+      if constexpr (!kFetchesEarly) weights.fetch(1);
+      add_slab(shared.totals[warp], weights, x, own_lines);
     }
 
     __syncthreads();
-    for (u32 i = lane_in<kTeam>(); i < outputs * kBatch; i += kTeam) {
-      const auto totals =
-          generate<kSlabs>([&](int j) { return shared.totals[team * kSlabs + j][i]; });
-      work.set_result(i % kBatch, first_output + i / kBatch, sum_of(totals));
+    for (u32 i = lane_in<kTeam>(); i < lines / Work::kFactors * kBatch; i += kTeam) {
+      const u32 row = i % kBatch, output = i / kBatch;
+      const auto sums = generate<Work::kFactors>([&](int factor) {
+        const u32 cell = (output * Work::kFactors + factor) * kBatch + row;
+        return sum_of(
+            generate<kSlabs>([&](int j) { return shared.totals[team * kSlabs + j][cell]; }));
+      });
+      work.set_result(row, first_line / Work::kFactors + output, sums);
     }
   }
 

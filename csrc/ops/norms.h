@@ -30,6 +30,20 @@ struct RmsNorm {
   }
 };
 
+// Another kind, whose results then pass through a formula.
+template <class Kind, class Formula>
+struct Then {
+  using Source = typename Kind::Source;
+
+  template <int kTeam, int kWidth, class Row>
+  static INLINE auto measure(const Row& row, const RowSettings& settings) {
+    const auto first = Kind::template measure<kTeam, kWidth>(row, settings);
+    return [=](const Floats<kWidth>& x, const Addresses& at) {
+      return Formula::template values<kWidth>(WithGiven<kWidth, 1>{at, {first(x, at)}});
+    };
+  }
+};
+
 template <class X, class Weight, class Bias>
 struct LayerNorm {
   using Source = X;

@@ -71,17 +71,20 @@ struct FwhtSettings {
 };
 
 constexpr int kLargestShare = 128;
+constexpr int kMostMatrices = 3;
 
-// The steps are those of the result, x and the weights.
 struct MatVecSettings {
   LookupAxis lookup;
-  i64 row_steps[3];
-  i64 column_steps[3];
-  i64 weights_end;  // From their first element to the end of the highest.
-  u64 outputs;
+  i64 row_steps[kOperands];
+  i64 output_steps[kOperands];
+  i64 x_step;  // From column to column, as is the next.
+  i64 weight_step;
+  i64 weights_ends[kMostMatrices];   // From their first element to the end of the highest.
+  u64 outputs[kMostMatrices];        // Of each part.
+  u64 first_outputs[kMostMatrices];  // Where the counter comes to each part.
   u64 columns;
   u32 rows;
-  u32 share;  // The outputs of a team.
+  u32 share;  // The lines of a team.
 };
 
 struct HeadSteps {

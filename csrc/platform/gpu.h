@@ -161,6 +161,18 @@ INLINE void store_release(u64* address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Words that only this GPU uses.
+
+INLINE u64 load_own_word(const u64* address) {
+  u64 word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address));
+  return word;
+}
+
+INLINE void store_own_word(u64* address, u64 word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word));
+}
+
 // Read-modify-write, on this rank's own workspace only: PCIe need not carry atomics.
 
 INLINE u64 fetch_or(u64* address, u64 bits) {

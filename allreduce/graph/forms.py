@@ -1,0 +1,97 @@
+"""NumPy's rules for views, on forms. Each returns the view's form and how many bytes in it lies."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from allreduce.arrays import ALIGNMENT
+
+_cached = functools.lru_cache(4096)
+
+Derived = tuple[Any, int]
+
+
+def _stride_bytes(form: Any) -> int:
+    library, _, dtype, *_ = form
+    return int(dtype.itemsize) if library.strides_count_elements else 1
+
+
+def _derive(form: Any, axes: Sequence[tuple[int, int]], skipped: int = 0) -> Derived:
+    """`axes` are extents and strides. Those, and `skipped`, count as the library does."""
+    library, device, dtype, _, _, misalignment, block_format = form
+    shape, strides = tuple(extent for extent, _ in axes), tuple(stride for _, stride in axes)
+    offset = skipped * _stride_bytes(form) if all(shape) else 0
+    misalignment = (misalignment + offset) % ALIGNMENT
+    return (library, device, dtype, shape, strides, misalignment, block_format), offset
+
+
+@_cached
+def span(form: Any) -> tuple[int, int]:
+    """Return an array's lowest byte, and the one after its highest, from its first element."""
+    _, _, dtype, shape, strides, *_ = form
+    if not all(shape):
+        return 0, 0
+    unit = _stride_bytes(form)
+    reaches = [(extent - 1) * stride * unit for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(0, each) for each in reaches), dtype.itemsize + sum(
+        max(0, each) for each in reaches
+    )
+
+
+@_cached
+def indexed(form: Any, index: tuple[Any, ...]) -> Derived:
+    """`index` has integers, None, Ellipsis, and a tuple in place of each slice."""
+    shape, strides = form[3:5]
+    spare = len(shape) - sum(each not in (None, ...) for each in index)
+    if spare < 0:
+        raise IndexError(f"too many indices for an array of {len(shape)} axes")
+    if index.count(...) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    given, axes, skipped = iter(zip(shape, strides, strict=True)), [], 0
+    for each in index if ... in index else (*index, ...):
+        if each is None:
+            axes.append((1, 0))
+        elif each is ...:
+            axes += [next(given) for _ in range(spare)]
+        elif isinstance(each, tuple):
+            extent, stride = next(given)
+            taken = range(extent)[slice(*each)]
+            axes.append((len(taken), stride * taken.step))
+            skipped += stride * taken.start
+        else:
+            extent, stride = next(given)
+            if not -extent <= each < extent:
+                raise IndexError(f"index {each} is outside an axis of {extent}")
+            skipped += stride * (each % extent)
+    return _derive(form, axes, skipped)
+
+
+@_cached
+def permuted(form: Any, order: tuple[int, ...]) -> Derived:
+    shape, strides = form[3:5]
+    if sorted(axis + len(shape) * (axis < 0) for axis in order) != list(range(len(shape))):
+        raise ValueError(f"{list(order)} is no order of {len(shape)} axes")
+    return _derive(form, [(shape[axis], strides[axis]) for axis in order])
+
+
+@_cached
+def reshaped(form: Any, wanted: tuple[int, ...]) -> Derived | None:
+    """Return None if only a copy can have that shape."""
+    shape, strides = form[3:5]
+    count, known = math.prod(shape), math.prod(extent for extent in wanted if extent != -1)
+    extents = [count // known if extent == -1 and known else extent for extent in wanted]
+    if wanted.count(-1) > 1 or min(extents, default=0) < 0 or math.prod(extents) != count:
+        raise ValueError(f"cannot reshape {list(shape)} to {list(wanted)}")
+    given = [axis for axis in zip(shape, strides, strict=True) if axis[0] > 1 and count]
+    # From the fastest axis: `left` elements are still to be dealt out, at `stride` apart.
+    axes, left, stride = [], 1, form[2].itemsize // _stride_bytes(form)
+    for extent in reversed(extents):
+        while count and left % extent:
+            next_extent, next_stride = given.pop()
+            if left > 1 and next_stride != left * stride:
+                return None
+            left, stride = left * next_extent, stride if left > 1 else next_stride
+        axes.append((extent, stride))
+        left, stride = left // max(extent, 1), stride * extent
+    return _derive(form, axes[::-1])

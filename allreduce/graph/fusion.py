@@ -1,0 +1,130 @@
+"""Joins ops into steps. `kernels.py` says what can be joined, and one rule here whether it may."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from allreduce.graph.kernels import ancestry, is_elementwise, step_for
+from allreduce.graph.nodes import Graph, Node, Step
+from allreduce.ops.norms import RMS_NORM
+from allreduce.ops.products import LINEAR
+
+_PEERS = -1  # Every collective writes this, as if it were a buffer, so that they keep their order.
+
+
+def fuse(graph: Graph) -> list[Step]:
+    """Return the steps, in an order in which they do what the ops did in theirs."""
+    schedule = _Schedule(graph)
+    for node in graph.nodes:
+        if node.op is RMS_NORM and (add := node.sources[0]):
+            _join_sum_and_norm(schedule, add, node)
+    for node in reversed(graph.nodes):
+        if is_elementwise(node) and node in schedule.step_of[node].outputs:
+            _join_sources(schedule, node)
+    _join_siblings(schedule, [node for node in graph.nodes if node.op is LINEAR])
+    return schedule.steps
+
+
+def _join_sum_and_norm(schedule: "_Schedule", add: Node, norm: Node) -> None:
+    for total in add.sources:
+        if total and total.pipe and schedule.join(total, add, norm):
+            return
+
+
+def _join_sources(schedule: "_Schedule", root: Node) -> None:
+    """Grow an elementwise op's step upwards, by other such ops first."""
+    while True:
+        sources = {each for node in schedule.step_of[root].nodes for each in node.sources if each}
+        in_turn = sorted(sources, key=lambda each: (not is_elementwise(each), -each.number))
+        if not any(schedule.join(source, root) for source in in_turn):
+            return
+
+
+def _join_siblings(schedule: "_Schedule", products: Iterable[Node]) -> None:
+    """Those with the same x, as Q, K and V have."""
+    firsts: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in products:
+        earlier = firsts[node.operands[0], node.sources[0]]
+        if not any(schedule.join(other, node) for other in earlier):
+            earlier.append(node)
+
+
+class _Schedule:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.steps = list(map(Step.of, graph.nodes))
+        self.step_of = dict(zip(graph.nodes, self.steps, strict=True))
+        self._users = defaultdict(list)
+        self._writes: dict[Node, set[int]] = {}
+        self._touches: dict[Node, set[int]] = {}
+        for node in graph.nodes:
+            peers = {_PEERS} if node.pipe else set()
+            self._writes[node] = graph.aliases(node.out.slot) | peers
+            self._touches[node] = {node.out.slot, *(view.slot for view, _ in node.links()), *peers}
+            for buffer in self._touches[node]:
+                self._users[buffer].append(node)
+
+    def join(self, *nodes: Node) -> bool:
+        """Make one step of these nodes' steps, if that is possible and legal."""
+        steps = {self.step_of[node] for node in nodes}
+        if len(steps) < len(nodes):
+            return False
+        members = sorted(
+            (node for step in steps for node in step.nodes), key=lambda node: node.number
+        )
+        joined = step_for(tuple(members))
+        if joined is None or not self._is_legal(joined):
+            return False
+        places = sorted(map(self.steps.index, steps))
+        meeting = next((each for each in reversed(places) if self._can_meet(places, each)), None)
+        if meeting is None:
+            return False
+        self.steps[meeting] = joined
+        self.steps = [step for step in self.steps if step not in steps]
+        self.step_of |= dict.fromkeys(members, joined)
+        return True
+
+    def _is_legal(self, step: Step) -> bool:
+        """The rule: values pass whole from node to node, nothing else can see one that is dropped,
+        and no thread writes what another has yet to read."""
+        links = [link for node in step.nodes for link in node.links()]
+        return (
+            all(view == source.out for view, source in links if source and source in step.nodes)
+            and all(self._may_drop(node, step) for node in step.nodes if node not in step.outputs)
+            and all(self._may_write(node, step) for node in step.outputs)
+        )
+
+    def _may_drop(self, node: Node, step: Step) -> bool:
+        # Its readers until then are between two nodes of the step, which so cannot meet.
+        if any(each.out == node.out and each.number > node.number for each in step.outputs):
+            return True
+        later = (each for each in self._users[node.out.slot] if each.number > node.number)
+        return self._graph.is_temporary(node.out.slot) and all(each in step.nodes for each in later)
+
+    def _may_write(self, output: Node, step: Step) -> bool:
+        aliases, own = self._graph.aliases(output.out.slot), ancestry(output, step.nodes)
+        if any(each.out.slot in aliases for each in step.outputs if each is not output):
+            return False
+        return all(
+            view == output.out
+            and reader in own
+            and reader.op.operand_name(position) in reader.op.in_place
+            for reader, position, view in step.inputs()
+            if view.slot in aliases
+        )
+
+    def _can_meet(self, places: Sequence[int], meeting: int) -> bool:
+        """Whether the steps at these places can all move to one of them, past those in between."""
+        for place in places:
+            between = set(range(min(place, meeting), max(place, meeting))).difference(places)
+            passed = [node for each in between for node in self.steps[each].nodes]
+            if self._conflict(self.steps[place].nodes, passed):
+                return False
+        return True
+
+    def _conflict(self, some: Iterable[Node], others: Iterable[Node]) -> bool:
+        return any(
+            self._writes[first] & self._touches[second]
+            or self._writes[second] & self._touches[first]
+            for first, second in itertools.product(some, others)
+        )

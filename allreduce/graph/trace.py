@@ -1,0 +1,248 @@
+"""Runs a function on traced arrays, and notes the ops that it calls.
+
+By default that happens on every call, so this code is written for speed.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from allreduce.graph import forms
+from allreduce.graph.traced import Place, Traced
+from allreduce.graph.trees import are_same, is_array, items_of, map_leaves
+from allreduce.graph.watch import Watch
+from allreduce.ops import dispatch
+from allreduce.ops.dispatch import Checked
+from allreduce.ops.op import Op
+from allreduce.ops.quantized import Quantized
+from allreduce.ops.view import NUMBER
+from allreduce.pipeline import Pipeline
+from allreduce.recording import OUTLIVED, Line, Symbol, TraceError, thread
+
+# Results have no memory yet, so for the check of overlaps they lie far apart, above all real ones.
+_MADE_UP_START, _MADE_UP_BYTES = 1 << 60, 1 << 42
+
+# The pairs of the caller's arrays that may share memory, and of which an op writes one.
+Sharing = frozenset[tuple[int, int]]
+
+
+class Call(NamedTuple):
+    checked: Checked
+    places: tuple[Place | None, ...]  # Of the result, and then of the operands.
+    pipe: Pipeline | None
+
+
+class Script:
+    """What a function did, without addresses and numbers. Equal scripts make equal programs."""
+
+    def __init__(self, calls: Sequence[Call], given: int, returned: Sequence[int]) -> None:
+        self.calls = calls
+        self.given = given  # The caller's arrays and numbers.
+        self.returned = returned  # The results that the caller gets, whole or as views.
+        self._key = (*calls, given, *returned)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Script) and self._key == other._key
+
+
+class Trace:
+    """The caller's arrays and numbers are *given*. The arrays among the arguments come first."""
+
+    def __init__(self, watch: Watch | None = None) -> None:
+        self.given: list[Any] = []
+        self.addresses: list[int] = []  # A number's bits stand in for its address.
+        self.lines: list[Line] = []  # Of each call.
+        self.pipes: dict[Pipeline, None] = {}
+        self.arguments = 0
+        self.script: Script
+        self._calls: list[Call] = []
+        self._forms: list[Any] = []
+        self._known: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        self._written: set[int] = set()
+        self._made = 0
+        self._refusal: TraceError | None = None
+        self._watch = watch
+        self._result: Any = None
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        copies: list[Any] = []
+        args = map_leaves(self._take_argument, args, copies)
+        kwargs = kwargs and {
+            name: map_leaves(self._take_argument, each, copies) for name, each in kwargs.items()
+        }
+        self.arguments = len(self.given)
+        before = list(map(items_of, copies))
+        thread.recorder = self
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            if self._refusal is None:
+                raise
+        finally:
+            thread.recorder = None
+        if self._refusal:  # A library may have caught it, and raised one that explains less.
+            raise self._refusal
+        if not all(map(are_same, before, map(items_of, copies))):
+            raise TraceError(
+                f"{_line_of(function).quoted()}\nthe function changed a list or dict of arrays "
+                "among its arguments, of which it has only a copy\nReturn the new arrays instead."
+            )
+        if self._watch:
+            self._watch.check()
+            self._watch = None
+        returned: dict[int, None] = {}
+        self._result = map_leaves(functools.partial(self._take_result, returned), result)
+        self.script = Script(self._calls, len(self.given), tuple(returned))
+
+    def record(
+        self, op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any], pipe: Any = None
+    ) -> Any:
+        line = Line.of_caller(3)
+        self.lines.append(line)
+        if pipe:
+            self.pipes[pipe] = None
+        try:
+            places, found = zip(self._find(out, True), *map(self._find, operands), strict=True)
+            checked = dispatch.check(
+                op, found, dispatch.read_settings(op, settings) if settings else ()
+            )
+            if out is not None:
+                checked.require_apart(list(map(self._address_of, places)))
+        except TraceError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self._explain(dispatch.named(error, op, operands, out), settings) from None
+        if out is None:
+            self._made += 1
+            places, form = ((-self._made, 0), *places[1:]), checked.result_form
+        else:
+            self._written.add(places[0][0])
+            form = found[0]
+        self._calls.append(Call(checked, places, pipe))
+        if self._watch:
+            self._watch_new(places)
+        if type(out.data if type(out) is Quantized else out) is Traced:
+            return out
+        if form[-1] is None:
+            return Traced(self, places[0], form)
+        return Quantized(Traced(self, places[0], (*form[:-1], None)), form[-1])
+
+    def refuse(self, problem: str, advice: str) -> TraceError:
+        error = TraceError(f"{Line.of_caller().quoted()}\n{problem}\n{advice}")
+        self._refusal = self._refusal or error
+        return error
+
+    def sharing(self, addresses: Sequence[int]) -> Sharing:
+        if not any(buffer >= 0 for buffer in self._written):
+            return frozenset()
+        spans = sorted(
+            (address + low, address + high, buffer)
+            for buffer, (address, form) in enumerate(zip(addresses, self._forms, strict=True))
+            if form is not NUMBER
+            for low, high in [forms.span(form)]
+        )
+        pairs, unended = set(), list[tuple[int, int]]()
+        for start, end, buffer in spans:
+            unended = [each for each in unended if each[0] > start]
+            pairs |= {(other, buffer) for _, other in unended}
+            unended.append((end, buffer))
+        return frozenset(
+            (min(pair), max(pair)) for pair in pairs if self._written.intersection(pair)
+        )
+
+    def result(self, given: Sequence[Any], made: Sequence[Any]) -> Any:
+        """Return what the function did, with real arrays. `made` are those of `script.returned`."""
+
+        def real(leaf: Any) -> Any:
+            if type(leaf) is not _Returned:
+                return leaf
+            array = (made if leaf.is_made else given)[leaf.index]
+            for step in leaf.route:
+                array = step(array)
+            return array
+
+        return map_leaves(real, self._result)
+
+    def _give(self, value: Any, address: int, form: Any) -> Place:
+        self.given.append(value)
+        self.addresses.append(address)
+        self._forms.append(form)
+        return len(self.given) - 1, 0
+
+    def _take_argument(self, leaf: Any) -> Any:
+        kind: type = type(leaf)
+        if not is_array(kind):
+            return leaf
+        address, form = dispatch.inspect(leaf)
+        return Traced(self, self._give(leaf, address, form), form)
+
+    def _take_result(self, returned: dict[int, None], leaf: Any) -> Any:
+        if type(leaf) is not Traced:
+            return leaf
+        if leaf.recorder is not self:
+            raise TraceError(OUTLIVED)
+        buffer = leaf.place[0]
+        if buffer >= 0:
+            return _Returned(leaf, False, buffer)
+        returned[buffer] = None
+        return _Returned(leaf, True, list(returned).index(buffer))
+
+    def _find(self, operand: Any, writes: bool = False) -> tuple[Place | None, Any]:
+        """Return an operand's place and form."""
+        if operand is None:
+            return None, None
+        array = operand.data if type(operand) is Quantized else operand
+        if type(array) is Traced:
+            if array.recorder is not self:
+                raise self.refuse(OUTLIVED, "Then pass it to the next call.")
+            if writes and array.place[0] >= 0:
+                dispatch.inspect(self.given[array.place[0]], writes=True)
+            return array.place, array.form if array is operand else (
+                *array.form[:-1],
+                operand.format,
+            )
+        key = address, form = dispatch.inspect(operand, writes)
+        if form is NUMBER:
+            return self._give(operand, address, form), form
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._give(array, address, form), form
+        return known
+
+    def _address_of(self, place: Place | None) -> int:
+        buffer, offset = place or (-1, 0)
+        return offset + (
+            self.addresses[buffer] if buffer >= 0 else _MADE_UP_START - buffer * _MADE_UP_BYTES
+        )
+
+    def _watch_new(self, places: Sequence[Place | None]) -> None:
+        assert self._watch
+        for buffer, _ in filter(None, places):
+            if buffer >= self.arguments and self._forms[buffer] is not NUMBER:
+                self._watch.add(buffer, self.addresses[buffer], self._forms[buffer], self.lines[-1])
+
+    def _explain(self, error: Exception, settings: Sequence[Any]) -> Exception:
+        line = self.lines.pop()
+        if any(type(each) is Traced for each in settings):
+            return self.refuse(
+                str(error), "A setting cannot be a traced array; pass a Python value."
+            )
+        return type(error)(f"{error}\nat {line.quoted()}")
+
+
+class _Returned(Symbol):
+    """A result, without the trace: so no cycle keeps the caller's arrays alive."""
+
+    __slots__ = ("dtype", "index", "is_made", "route", "shape")
+
+    def __init__(self, traced: Traced, is_made: bool, index: int) -> None:
+        self.dtype, self.shape = traced.dtype, traced.shape  # A `Quantized` checks them.
+        self.route, self.is_made, self.index = traced.route, is_made, index
+
+
+def _line_of(function: Any) -> Line:
+    code = getattr(function, "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code else Line.of_caller()
