@@ -1,6 +1,7 @@
 """Times a call, in microseconds. An untimed run comes first, which lines the ranks up."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -109,6 +110,12 @@ class GpuClock:
 
 
 Clock = HostClock | GpuClock
+
+
+def race(timers: Sequence[Timer], turns: int) -> list[float]:
+    """The contenders take turns, so that a drift of the machine touches all alike."""
+    samples = [[timer() for timer in timers] for _ in range(turns)]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]
 
 
 def suitable_iterations(nbytes: int) -> int:

@@ -3,7 +3,7 @@
 It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
 --local or no MPI holds them all. With --soak it times nothing, and verifies random calls instead.
 With --torch or --ddp it goes through PyTorch, whose own backends are then the peers. With --ops
-it times the op library instead, in one process.
+it times the op library and ops.compile instead.
 """
 
 import argparse
@@ -180,10 +180,12 @@ def _train(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any]) -> 
 
 
 def _time_ops(flags: argparse.Namespace) -> int:
+    if flags.as_rank:
+        return bench_ops.measure_as_rank(flags)
     report = bench_ops.measure(flags, prints=flags.json != _STDOUT)
     if flags.json:
         _save(report.to_json(), flags.json)
-    return int(any(row.wrong for row in report.rows))
+    return int(report.wrong > 0)
 
 
 def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:

@@ -54,25 +54,25 @@ def _fwht(size: int) -> Iterator[Case]:
 
 def _matvec(size: int) -> Iterator[Case]:
     outputs, inputs = _FEED_FORWARD
-    usual = (1, _shrunk(outputs, size), inputs)
+    usual = (1, shrunk(outputs, size), inputs)
     yield from (Case("linear", dtype, usual) for dtype in DTYPES)
     yield from (Case("linear", "float32", usual, name) for name in FORMATS)
     for rows, outputs, inputs in ((8, *_FEED_FORWARD), (1, 4096, 4096), (1, 4096, 11008)):
-        shape = (rows, _shrunk(outputs, size), inputs)
+        shape = (rows, shrunk(outputs, size), inputs)
         yield Case("linear", "float16", shape)
         yield Case("linear", "float32", shape, "q4_0")
 
 
 def _linear(size: int) -> Iterator[Case]:
     outputs, inputs = _FEED_FORWARD
-    shape = (_shrunk(512, size, _FEWEST_TOKENS), _shrunk(outputs, size), inputs)
+    shape = (shrunk(512, size, _FEWEST_TOKENS), shrunk(outputs, size), inputs)
     yield Case("linear", "float16", shape)
     yield Case("linear", "float16", shape, "q4_0")
 
 
 def _sort(size: int) -> Iterator[Case]:
     for length in (128, _ROW, _LONG_ROW):
-        shape = _in_rows(_shrunk(1 << 24, size), length)
+        shape = _in_rows(shrunk(1 << 24, size), length)
         yield Case("argsort", "float32", shape)
         yield Case("argsort", "float16", shape)
         yield Case("argsort", "float32", (1, shape[1]))
@@ -80,11 +80,11 @@ def _sort(size: int) -> Iterator[Case]:
 
 
 def _attention(size: int) -> Iterator[Case]:
-    context = _shrunk(4096, size, _FEWEST_TOKENS)
+    context = shrunk(4096, size, _FEWEST_TOKENS)
     for kv_heads in (32, 8):
         for dtype in ("float16", "bfloat16"):
             yield Case("attention", dtype, (1, context, 32, kv_heads, 128))
-    for tokens in (_shrunk(512, size, _FEWEST_TOKENS), context):
+    for tokens in (shrunk(512, size, _FEWEST_TOKENS), context):
         yield Case("attention", "float16", (tokens, tokens, 32, 32, 128))
 
 
@@ -104,6 +104,8 @@ FAMILIES = {
     "attention": _attention,
     "quant": _quant,
 }
+# The families that time two ways to make one call, and the type of each.
+COMPARISONS = {"compile": "float32", "allreduce_rmsnorm": "bfloat16"}
 
 
 def _in_each_type(op: str, size: int, length: int) -> Iterator[Case]:
@@ -117,5 +119,5 @@ def _in_rows(count: int, length: int) -> tuple[int, int]:
     return max(1, count // length), length
 
 
-def _shrunk(extent: int, size: int, least: int = 1) -> int:
+def shrunk(extent: int, size: int, least: int = 1) -> int:
     return max(least, extent * min(size, FULL_SIZE) // FULL_SIZE)

@@ -24,9 +24,9 @@ class Maker:
 
     def arrays(self, work: Work) -> list[Any]:
         result = self._module.empty(work.result.shape, numpy_dtype(work.result.dtype))
-        return [*map(self._input, work.inputs), result]
+        return [*map(self.input, work.inputs), result]
 
-    def _input(self, operand: Operand) -> Any:
+    def input(self, operand: Operand) -> Any:
         if operand.values is not None:
             return self._module.asarray(np.array(operand.values, operand.dtype))
         if operand.format:
@@ -49,7 +49,7 @@ def poison(array: Any) -> None:
 def is_right(work: Work, arrays: Sequence[Any]) -> bool:
     """Whether both ends of the result are what the NumPy implementation gives."""
     for end in _ENDS:
-        *inputs, result = map(_on_host, work.part(arrays, end))
+        *inputs, result = map(on_host, work.part(arrays, end))
         expected = np.empty_like(result)
         work.call(*inputs, expected)
         if not is_close(result, expected):
@@ -64,7 +64,7 @@ def is_close(result: Any, expected: Any) -> bool:
     return bool(np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected))
 
 
-def _on_host(array: Any) -> Any:
+def on_host(array: Any) -> Any:
     if isinstance(array, int) or library_of(array) is NUMPY:
         return array
     return array.view(f"u{array.itemsize}").get().view(array.dtype)

@@ -1,6 +1,6 @@
 """The results of `--ops`, as a table and as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from allreduce.bench import tables
 from allreduce.bench.results import Setting
@@ -10,6 +10,7 @@ VERSION = 1
 
 _COLUMNS = "{:>11} {:>8} {:>6} {:>19} {:>9} {:>7} {:>6} {:>5}"
 _PEER_COLUMNS = " {:>9} {:>6} {}"
+_COMPARED = "{:>17} {:>8} {:>9} {:>5} {:>13} {:>9} {:>9} {:>6} {:>5} {}"
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,55 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """Two ways to make the same call."""
+
+    case: str
+    dtype: str
+    shape: tuple[int, ...]  # Of the first input.
+    ranks: int
+    way: str
+    time_us: float
+    baseline: str
+    baseline_time_us: float
+    wrong: bool
+
+    @staticmethod
+    def heading() -> str:
+        names = (
+            "case",
+            "type",
+            "shape",
+            "ranks",
+            "way",
+            "time",
+            "baseline",
+            "ratio",
+            "check",
+            "against",
+        )
+        units = ("", "", "", "", "", "(us)", "(us)", "", "", "")
+        return "\n".join(f"#{_COMPARED.format(*cells)[1:]}".rstrip() for cells in (names, units))
+
+    def line(self) -> str:
+        case = self.case, self.dtype, "x".join(map(str, self.shape)), self.ranks, self.way
+        figures = self.time_us, self.baseline_time_us, self.baseline_time_us / self.time_us
+        check = "WRONG" if self.wrong else "ok"
+        return _COMPARED.format(*case, *(f"{each:.2f}" for each in figures), check, self.baseline)
+
+
+@dataclass(frozen=True)
 class Report(Setting):
     copy_gbps: float
     rows: list[Timing]
+    comparisons: list[Comparison] = field(default_factory=list)
+
+    @property
+    def wrong(self) -> int:
+        return sum(row.wrong for row in self.rows) + sum(row.wrong for row in self.comparisons)
+
+    def title(self) -> str:
+        return f"# allreduce bench --ops on {self.hardware}"
 
     def heading(self, why_no_peer: str | None) -> str:
         names = _COLUMNS.format("op", "type", "format", "shape", "time", "speed", "copy", "check")
@@ -48,7 +95,6 @@ class Report(Setting):
             names += _PEER_COLUMNS.format("torch", "ratio", "call")
             units += _PEER_COLUMNS.format("(us)", "", "")
         lines = (
-            f" allreduce bench --ops on {self.hardware}",
             f" {self.method}",
             f" copy ceiling: {self.copy_gbps:.1f} GB/s, read and written",
             f" ratio: the time of {self.peer} over ours"
@@ -60,7 +106,7 @@ class Report(Setting):
         return "\n".join(f"#{line}".rstrip() for line in lines)
 
     def summary(self) -> str:
-        return tables.verdict("cases", sum(row.wrong for row in self.rows))
+        return tables.verdict("cases", self.wrong)
 
     def to_json(self) -> str:
         return self._as_json(FORMAT, VERSION)

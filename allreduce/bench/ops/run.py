@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib.util
 import itertools
-import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from allreduce.bench.ops.devices import Cpu, Device, Gpu
 from allreduce.bench.ops.report import Report, Timing
 from allreduce.bench.ops.works import WORKS, Operand, Work
 from allreduce.bench.sweep import SAMPLES
-from allreduce.bench.timers import Call, Timer
+from allreduce.bench.timers import Call, Timer, race
 
 if TYPE_CHECKING:
     from allreduce.bench.ops.peer import Peer
@@ -56,27 +55,27 @@ def why_no_peer(on_gpu: bool) -> str | None:
 
 class Bench:
     def __init__(self, device: Device, peer: "Peer | None", iterations: int | None) -> None:
-        self._device, self._peer, self._iterations = device, peer, iterations
+        self.device, self._peer, self._iterations = device, peer, iterations
         self._maker = data.Maker(device.module)
         self.copy_gbps = self._measure_copy()
 
     def empty_report(self) -> Report:
-        method = f"{self._device.way}, inputs in rotation, median of {SAMPLES}"
+        method = f"{self.device.way}, inputs in rotation, median of {SAMPLES}"
         peer = self._peer.description if self._peer else None
-        return Report(1, self._device.name, method, peer, self.copy_gbps, [])
+        return Report(1, self.device.name, method, peer, self.copy_gbps, [])
 
     def measure(self, case: Case) -> Timing:
         timing = self._measure(case, WORKS[case.op](case))
-        self._device.release()
+        self.device.release()
         if self._peer:
             self._peer.release()
         return timing
 
     def _measure(self, case: Case, work: Work) -> Timing:
         rotation, calls = self._rotation(work)
-        ours = self._timer(work.call, rotation, calls, self._device.replay)
+        ours = self._timer(work.call, rotation, calls, self.device.replay)
         peers = self._peer_timers(case, rotation, calls)
-        time, *peer_times = _race([ours, *peers.values()])
+        time, *peer_times = race([ours, *peers.values()], SAMPLES)
         peer_time, peer_call = min(zip(peer_times, peers, strict=True), default=(None, None))
         # What is checked is what was timed, and the peer has written to the same result.
         data.poison(rotation[-1][-1])
@@ -97,20 +96,20 @@ class Bench:
         )
 
     def _measure_copy(self) -> float:
-        x = Operand("float32", (max(1, self._device.rotation_bytes // 4),))
-        work = Work(self._device.copy, (x,), x)
+        x = Operand("float32", (max(1, self.device.rotation_bytes // 4),))
+        work = Work(self.device.copy, (x,), x)
         rotation, calls = self._rotation(work)
         timers = [
-            self._timer(work.call, rotation, calls, self._device.replay),
+            self._timer(work.call, rotation, calls, self.device.replay),
             # The driver may carry out a graph's copy in another way than a stream's.
             self._timer(work.call, rotation, calls, lambda call: call),
             *self._peer_timers(Case("copy", x.dtype, x.shape), rotation, calls).values(),
         ]
-        return work.nbytes / min(_race(timers)) / 1e3
+        return work.nbytes / min(race(timers, SAMPLES)) / 1e3
 
     def _rotation(self, work: Work) -> tuple[Rotation, int]:
         """Return the arrays, and the calls of a timing: whole turns, or some would stay cached."""
-        nbytes = self._device.rotation_bytes
+        nbytes = self.device.rotation_bytes
         copies = min(_MOST_CALLS, -(-nbytes // work.input_bytes))
         usual = min(_MOST_CALLS, -(-_ROTATIONS_OF_TRAFFIC * nbytes // work.nbytes))
         turns = -(-(self._iterations or usual) // copies)
@@ -138,8 +137,8 @@ class Bench:
                 function(*arrays)
 
         function(*rotation[0])  # Whatever a first call sets up is then no part of the capture.
-        self._device.clock.synchronize()
-        timer = self._device.clock.timer(replay(call_in_turn), 1)
+        self.device.clock.synchronize()
+        timer = self.device.clock.timer(replay(call_in_turn), 1)
         return lambda: timer() / calls
 
 
@@ -151,9 +150,3 @@ def _can_run(call: Call) -> bool:
         except (RuntimeError, TypeError):
             return False
     return True
-
-
-def _race(timers: Sequence[Timer]) -> list[float]:
-    """The contenders take turns, so that a drift of the machine touches all alike."""
-    samples = [[timer() for timer in timers] for _ in range(SAMPLES)]
-    return [statistics.median(times) for times in zip(*samples, strict=True)]
