@@ -139,6 +139,7 @@ def test_a_rank_that_is_stopped_in_mid_call_is_named(spoilt_job, device, path):
 
 
 def never_join(device):
+    world().Barrier()  # Or a rank that was slow to import this file would be late too.
     if world().rank == 1:
         return None
     error, seconds = catch(SetupError, open_pipe, device, timeout=SHORT_TIMEOUT)
@@ -152,6 +153,7 @@ def test_a_rank_that_never_joins_is_named(device):
 
 
 def join_late(seconds):
+    world().Barrier()
     time.sleep(seconds * (world().rank == 1))
     return catch(SetupError, open_pipe, "cpu", timeout=SHORT_TIMEOUT)[0].ranks
 
