@@ -1,5 +1,6 @@
 """Whether this thread is tracing a compiled function, which the layers below `graph` must know."""
 
+import functools
 import linecache
 import sys
 import threading
@@ -7,6 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 _LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "torch")
+_OWN_USERS = "allreduce.bench."
 
 
 class TraceError(TypeError):
@@ -27,9 +29,9 @@ class Line(NamedTuple):
     def of_caller(cls, depth: int = 1) -> "Line":
         """Return the innermost line that is not a library's, from `depth` frames up."""
         frame: FrameType = sys._getframe(depth)
-        while frame.f_back and _is_library(frame):
+        while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
             frame = frame.f_back
-        return cls(frame.f_code.co_filename, frame.f_lineno)
+        return tuple.__new__(cls, (frame.f_code.co_filename, frame.f_lineno))  # Twice as quick.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
@@ -68,5 +70,8 @@ def refuse_while_tracing() -> None:
         )
 
 
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+@functools.cache
+def _is_library(module: str | None) -> bool:
+    return module is not None and (
+        module.partition(".")[0] in _LIBRARIES and not module.startswith(_OWN_USERS)
+    )

@@ -82,6 +82,17 @@ def test_a_covering_subset_compiles_for_other_gpus(architecture):
     assert_compile([*specs, KernelSpec("stage", "float16", wire="q8_0")], architecture)
 
 
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_the_norms_after_a_sum_compile(architecture):
+    specs = [
+        KernelSpec(
+            "oneshot_stamped", "bfloat16", ranks=4, view="dense rows", norm=("float32",) * 2
+        ),
+        KernelSpec("rmsnorm", "float16", view="strided", norm=("float16", "NoWeight")),
+    ]
+    assert {code[:4] for code in kernels.compile_all(specs, architecture)} == {b"\x7fELF"}
+
+
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     monkeypatch.setenv("ALLREDUCE_CACHE_DIR", str(tmp_path / "cache"))

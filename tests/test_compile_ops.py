@@ -2,12 +2,16 @@
 
 import pytest
 from support import kernels
+from support.graph_patterns import FUSED
+from support.graphs import build, gpu_plans
 from support.op_arrays import FLOATS
 from support.op_plans import classes_in, covering, formats_in, planned_kernels
 
 from allreduce.devices import compiler
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
+
+_FUSING = {"Rounded", "Given", "Direct"}
 
 
 def outer_class(kernel):
@@ -25,6 +29,12 @@ def headers_and_types(kernel):
     return {kernel.headers[0]} | set(FLOATS).intersection(arguments)
 
 
+def shape_of(kernel):
+    """Which classes meet in it, and how many results and sums it has."""
+    counts = kernel.name.count("Part<"), "Given<1>" in kernel.name
+    return {(outer_class(kernel), each) for each in (counts, *classes_in(kernel) & _FUSING)}
+
+
 @pytest.mark.parametrize(
     ("architecture", "traits_of"),
     [(90, classes_and_formats), (75, headers_and_types), (120, headers_and_types)],
@@ -32,4 +42,11 @@ def headers_and_types(kernel):
 def test_a_covering_subset_compiles(architecture, traits_of):
     chosen = covering(planned_kernels(architecture), traits_of)
     compiled = kernels.compile_all(chosen, architecture, compiler.op_cubin)
+    assert {code[:4] for code in compiled} == {b"\x7fELF"}
+
+
+def test_fused_kernels_compile():
+    plans = (plan for each in FUSED for plan in gpu_plans(each.function, build(each.recipes), 90))
+    chosen = covering({step.kernel: None for plan in plans for step in plan.steps}, shape_of)
+    compiled = kernels.compile_all(chosen, 90, compiler.op_cubin)
     assert {code[:4] for code in compiled} == {b"\x7fELF"}

@@ -73,9 +73,8 @@ class Compiled:
         try:
             trace, given, addresses, sharing = self._bind(state, args, kwargs)
             state.pipes = trace.pipes
-            if not trace.script.calls:
+            if (first := trace.script.first) is None:
                 return trace.result(given, ())
-            first = trace.script.calls[0].checked
             stream = 0 if first.gpu is None else first.library.current_stream(first.gpu)
             return trace.result(
                 given, state.cache.find(trace, sharing, stream).run(addresses, stream)

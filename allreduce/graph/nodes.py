@@ -60,7 +60,8 @@ class Step:
 
 class Graph:
     def __init__(self, script: Script, sharing: Sharing, lines: Sequence[Line]) -> None:
-        first = script.calls[0].checked
+        first = script.first
+        assert first
         self.library, self.device, self.gpu = first.library, first.device, first.gpu
         self.given = script.given
         self.returned = [self._buffer(number) for number in script.returned]

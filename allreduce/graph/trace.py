@@ -5,7 +5,7 @@ By default that happens on every call, so this code is written for speed.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from allreduce.graph import forms
 from allreduce.graph.traced import Place, Traced
@@ -26,10 +26,8 @@ _MADE_UP_START, _MADE_UP_BYTES = 1 << 60, 1 << 42
 Sharing = frozenset[tuple[int, int]]
 
 
-class Call(NamedTuple):
-    checked: Checked
-    places: tuple[Place | None, ...]  # Of the result, and then of the operands.
-    pipe: Pipeline | None
+# An op, the places of its result and then of its operands, and its pipeline.
+Call = tuple[Checked, tuple[Place | None, ...], Pipeline | None]
 
 
 class Script:
@@ -39,6 +37,7 @@ class Script:
         self.calls = calls
         self.given = given  # The caller's arrays and numbers.
         self.returned = returned  # The results that the caller gets, whole or as views.
+        self.first = calls[0][0] if calls else None
         self._key = (*calls, given, *returned)
         self._hash = hash(self._key)
 
@@ -101,35 +100,42 @@ class Trace:
     def record(
         self, op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any], pipe: Any = None
     ) -> Any:
-        line = Line.of_caller(3)
-        self.lines.append(line)
+        self.lines.append(Line.of_caller(4))
         if pipe:
             self.pipes[pipe] = None
         try:
-            places, found = zip(self._find(out, True), *map(self._find, operands), strict=True)
-            checked = dispatch.check(
-                op, found, dispatch.read_settings(op, settings) if settings else ()
-            )
+            place, form = (None, None) if out is None else self._find(out, writes=True)
+            places, found = [place], [form]
+            for operand in operands:
+                if type(operand) is Traced and operand.recorder is self:
+                    place, form = operand.place, operand.form
+                else:
+                    place, form = self._find(operand)
+                places.append(place)
+                found.append(form)
+            read = dispatch.read_settings(op, settings) if settings else ()
+            checked = dispatch.check(op, tuple(found), read)
             if out is not None:
                 checked.require_apart(list(map(self._address_of, places)))
         except TraceError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise self._explain(dispatch.named(error, op, operands, out), settings) from None
-        if out is None:
+        if (place := places[0]) is None:
             self._made += 1
-            places, form = ((-self._made, 0), *places[1:]), checked.result_form
+            place = places[0] = -self._made, 0
+            form = checked.result_form
         else:
-            self._written.add(places[0][0])
+            self._written.add(place[0])
             form = found[0]
-        self._calls.append(Call(checked, places, pipe))
+        self._calls.append((checked, tuple(places), pipe))
         if self._watch:
             self._watch_new(places)
-        if type(out.data if type(out) is Quantized else out) is Traced:
+        if out is not None and type(out.data if type(out) is Quantized else out) is Traced:
             return out
         if form[-1] is None:
-            return Traced(self, places[0], form)
-        return Quantized(Traced(self, places[0], (*form[:-1], None)), form[-1])
+            return Traced(self, place, form)
+        return Quantized(Traced(self, place, (*form[:-1], None)), form[-1])
 
     def refuse(self, problem: str, advice: str) -> TraceError:
         error = TraceError(f"{Line.of_caller().quoted()}\n{problem}\n{advice}")
@@ -201,10 +207,8 @@ class Trace:
                 raise self.refuse(OUTLIVED, "Then pass it to the next call.")
             if writes and array.place[0] >= 0:
                 dispatch.inspect(self.given[array.place[0]], writes=True)
-            return array.place, array.form if array is operand else (
-                *array.form[:-1],
-                operand.format,
-            )
+            form = array.form if array is operand else (*array.form[:-1], operand.format)
+            return array.place, form
         key = address, form = dispatch.inspect(operand, writes)
         if form is NUMBER:
             return self._give(operand, address, form), form

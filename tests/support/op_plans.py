@@ -10,7 +10,7 @@ from allreduce.ops.plan import Launch, Plan
 from allreduce.quant import FORMATS
 from support.op_cases import CASES
 
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132
 
 
 class _Intercepted(Exception):  # noqa: N818
@@ -36,7 +36,7 @@ def checked_call(case):
 
 @functools.cache
 def plan_of(case, architecture):
-    checked, plan = checked_call(case), Plan(architecture, _MULTIPROCESSORS)
+    checked, plan = checked_call(case), Plan(architecture, MULTIPROCESSORS)
     if all(checked.result.shape):
         checked.op.on_gpu(plan, *checked.views, **checked.settings)
     return plan
