@@ -13,7 +13,6 @@ struct Parameter {
 
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
     allreduce_kernel(const __grid_constant__ Parameter parameter) {
-  await_previous_kernel();
 #if ALLREDUCE_RANKS
   static_assert(kTeamSize == kTeamWarps * kWarpSize);
   Channel channel(parameter.call);

@@ -12,7 +12,7 @@ from test_bench import assert_refused, figures
 from allreduce import ops
 from allreduce.bench.ops import data
 from allreduce.bench.ops import run as running
-from allreduce.bench.ops.cases import FAMILIES, Case, list_cases
+from allreduce.bench.ops.cases import COMPARISONS, FAMILIES, Case, list_cases
 from allreduce.bench.ops.works import WORKS
 from allreduce.cli import main
 
@@ -31,7 +31,7 @@ def without_torch(monkeypatch):
 def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_torch):
     monkeypatch.setattr(running, "SAMPLES", 1)
     file = tmp_path / "ops.json"
-    assert main(["bench", "--ops", *TINY, "--json", str(file)]) == 0
+    assert main(["bench", "--ops", ",".join(FAMILIES), *TINY, "--json", str(file)]) == 0
     output, stored = capsys.readouterr().out, json.loads(file.read_text())
     assert "# no peer: PyTorch is not installed" in output
     assert (stored["format"], stored["version"], stored["peer"]) == ("allreduce-ops", 1, None)
@@ -44,6 +44,28 @@ def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_tor
         assert row["percent_of_copy"] == pytest.approx(100 * row["gbps"] / stored["copy_gbps"])
     assert stored["rows"][0]["bytes"] == 3 * 1024
     assert_refused(capsys, ["compare", file], "not written by a sweep")
+
+
+def test_comparisons(tmp_path, capsys, without_torch):
+    file = tmp_path / "ops.json"
+    assert main(["bench", "--ops", ",".join(COMPARISONS), *TINY, "--json", str(file)]) == 0
+    stored = json.loads(file.read_text())["comparisons"]
+    assert {(row["case"], row["ranks"]) for row in stored} == {
+        ("feed_forward", 1),
+        ("add_chain", 1),
+        ("allreduce_rmsnorm", 2),
+        ("allreduce_rmsnorm", 4),
+    }
+    for printed, row in zip(figures(capsys.readouterr().out), stored, strict=True):
+        assert (printed[0], printed[4], printed[8]) == (row["case"], row["way"], "ok")
+        ratio = row["baseline_time_us"] / row["time_us"]
+        assert float(printed[7]) == pytest.approx(ratio, abs=0.01)
+
+
+def test_a_wrong_compiled_function_fails_the_run(capsys, monkeypatch, without_torch):
+    monkeypatch.setattr(ops, "compile", lambda function, **_: lambda x: ops.relu(function(x)))
+    assert main(["bench", "--ops", "compile", *TINY]) == 1
+    assert {row[8] for row in figures(capsys.readouterr().out)} == {"WRONG"}
 
 
 def test_against_pytorch(capsys, with_torch):

@@ -1,5 +1,7 @@
 """The op library's kernels compile. The table's plans name hundreds, so a few stand for them."""
 
+import struct
+
 import pytest
 from support import kernels
 from support.graph_patterns import FUSED
@@ -45,8 +47,13 @@ def test_a_covering_subset_compiles(architecture, traits_of):
     assert {code[:4] for code in compiled} == {b"\x7fELF"}
 
 
-def test_fused_kernels_compile():
+def stack_bytes(code):
+    """From the cubin's attribute EIATTR_FRAME_SIZE: its tag, a function's number, and the bytes."""
+    return struct.unpack_from("<I", code, code.index(b"\x04\x11\x08\x00") + 8)[0]
+
+
+def test_fused_kernels_compile_and_keep_their_addresses_in_registers():
     plans = (plan for each in FUSED for plan in gpu_plans(each.function, build(each.recipes), 90))
     chosen = covering({step.kernel: None for plan in plans for step in plan.steps}, shape_of)
     compiled = kernels.compile_all(chosen, 90, compiler.op_cubin)
-    assert {code[:4] for code in compiled} == {b"\x7fELF"}
+    assert set(map(stack_bytes, compiled)) == {0}

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -163,20 +164,16 @@ def test_temporaries_share_memory_by_their_lifetimes(device):
 
 
 def memory_in_use(device):
+    """Return bytes, and CUDA graphs. A GPU's own count of free memory includes other processes."""
     gc.collect()
-    if device == "cpu":
-        return tracemalloc.get_traced_memory()[0], 0
-    import cupy
-
-    cupy.cuda.Device().synchronize()
-    cupy.get_default_memory_pool().free_all_blocks()
-    free, total = cupy.cuda.runtime.memGetInfo()
-    return cupy.get_default_memory_pool().total_bytes(), total - free
+    graphs = sum(type(each).__name__ == "CudaGraph" for each in gc.get_objects())
+    pool = sys.modules["cupy"].get_default_memory_pool().total_bytes() if device == "gpu" else 0
+    return tracemalloc.get_traced_memory()[0] + pool, graphs
 
 
 @both_ways
 def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
-    """Their temporaries come to 256 MiB, and the largest has a thousandth of that."""
+    """Their temporaries come to 305 MiB in all."""
     compiled = ops.compile(lambda x: ops.sum(ops.exp(ops.add(x, x))), retrace=retrace)
     (whole,) = on(device, Array((3000, 32)))
     tracemalloc.start()
@@ -190,7 +187,7 @@ def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
         tracemalloc.stop()
     assert len(executables_of(compiled)) == cache.MOST_ENTRIES
     assert after[0] - before[0] < 12 << 20  # The checks of single ops are kept for 4,096 calls.
-    assert after[1] - before[1] < 64 << 20
+    assert after[1] <= before[1]
     assert_as_eager(compiled, whole[:2000])
 
 

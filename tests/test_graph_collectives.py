@@ -1,6 +1,8 @@
 """Collectives inside compiled functions, in real jobs."""
 
+import contextlib
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -156,8 +158,6 @@ def test_ranks_may_fuse_differently(job, device):
 
 
 def count_launches():
-    from unittest import mock
-
     from allreduce.devices.graphs import CudaGraph
     from allreduce.devices.native import queue
 
@@ -243,7 +243,8 @@ def stay_away(device):
 
     missing = catch(PeerTimeoutError, call)[0].ranks if pipe.rank == 0 else None
     world().Barrier()
-    pipe.close()
+    with contextlib.suppress(PeerTimeoutError):  # The absent rank learns of it here.
+        pipe.close()
     return missing
 
 

@@ -148,7 +148,7 @@ class Planner:
         label = in_words(tasks[0][0].header(choices[0].path))
         exchange = _in_turn(submits, len(forms))
         if norm_plan:
-            submits.append((norm_submitter(self._rank, norm_plan), range(len(forms))))
+            submits = [*submits, (norm_submitter(self._rank, norm_plan), range(len(forms)))]
         submit = tallied(self._rank, _in_turn(submits, len(forms)), untallied)
         submit = self._rank.tracer.traced(label, submit)
         return Prepared(gpu, described, plans, paths, label, submit, exchange, untallied, norm_plan)

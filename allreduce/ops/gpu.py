@@ -22,7 +22,7 @@ from allreduce.ops.view import View
 class OpGpu(Gpu):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._op_functions: dict[OpKernel, tuple[int, int]] = {}
+        self._op_functions: dict[tuple[OpKernel, int], tuple[int, int]] = {}
 
     @functools.cached_property
     def cublas(self) -> Cublas:
@@ -48,17 +48,18 @@ class OpGpu(Gpu):
             finally:
                 cu.cuMemFreeAsync(address, stream)
 
-    def load_op(self, kernel: OpKernel) -> tuple[int, int]:
+    def load_op(self, kernel: OpKernel, least_shared_bytes: int) -> tuple[int, int]:
         """Return a kernel's function, and the bytes of shared memory that its launch must give."""
-        if kernel not in self._op_functions:
+        if (key := (kernel, least_shared_bytes)) not in self._op_functions:
             module = self.load_module(compiler.op_cubin(kernel, self.architecture))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.context.aside():
                 function = checked(cu.cuModuleGetFunction(module, b"op_kernel"))
-                shared_bytes = checked(cu.cuModuleGetGlobal(module, b"as_large_as_shared"))
+                needed = checked(cu.cuModuleGetGlobal(module, b"as_large_as_shared"))
+                shared_bytes = max(needed, least_shared_bytes)
                 checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
-            self._op_functions[kernel] = int(function), shared_bytes
-        return self._op_functions[kernel]
+            self._op_functions[key] = int(function), shared_bytes
+        return self._op_functions[key]
 
 
 gpu_at = functools.cache(OpGpu)
@@ -105,7 +106,8 @@ def load_step(gpu: OpGpu, step: Launch | MatrixProduct, starts_early: bool = Tru
 
 
 def _load_launch(gpu: OpGpu, launch: Launch, starts_early: bool) -> LoadedStep:
-    function, shared_bytes = gpu.load_op(launch.kernel)
+    early_start = gpu.early_start if starts_early else None
+    function, shared_bytes = gpu.load_op(launch.kernel, launch.claimed_bytes if early_start else 0)
     walk, settings = map(ctypes.addressof, (launch.walk, launch.settings))
     prepared = ctypes.pointer(
         layout.OpLaunch(
@@ -113,7 +115,7 @@ def _load_launch(gpu: OpGpu, launch: Launch, starts_early: bool) -> LoadedStep:
             function=function,
             walk=walk,
             settings=settings,
-            attribute=gpu.early_start.getPtr() if gpu.early_start and starts_early else 0,
+            attribute=early_start.getPtr() if early_start else 0,
             blocks=launch.blocks,
             threads=launch.kernel.threads,
             shared_bytes=shared_bytes,

@@ -93,6 +93,7 @@ def plan_matvec(
         ],
         ("MatVecSettings", fields),
         threads=method.threads,
+        spreads=w.is_quantized,
     )
 
 

@@ -21,6 +21,8 @@ class Launch(NamedTuple):
     operands: Sequence[View]
     walk: ctypes.Structure
     settings: ctypes.Structure
+    # Shared memory that a block takes if it starts early, to keep its like off its multiprocessor.
+    claimed_bytes: int = 0
 
 
 class MatrixProduct(NamedTuple):
@@ -73,11 +75,13 @@ class Plan:
         threads: int = THREADS,
         items_per_block: int = 1,
         blocks_per_item: int = 1,
+        spreads: bool = False,
     ) -> None:
         """Add a kernel, with an item of work for each element of the operands, once broadcast.
 
         `settings` names a struct of `ops/parameters.h`, and has its fields. A list of views stands
-        for a `Walk`, and a number for a `Divisor`.
+        for a `Walk`, and a number for a `Divisor`. A kernel that `spreads` counts on having one
+        block on each multiprocessor.
         """
         views = merged([view or ABSENT for view in operands])
         struct_name, fields = settings
@@ -96,7 +100,10 @@ class Plan:
         if blocks:
             headers = (f"ops/{header}.h", *formats)
             compiled = OpKernel(kernel, headers, threads, len(views), axes, blocks_per_item)
-            self.steps.append(Launch(compiled, blocks, views, walk, struct))
+            # Early blocks go wherever there is room first, so two might share a multiprocessor.
+            claims = spreads and blocks <= self.multiprocessors and not self.is_shared
+            claimed_bytes = claims * (self.shared_bytes // 2 + 1024)
+            self.steps.append(Launch(compiled, blocks, views, walk, struct, claimed_bytes))
 
 
 def template(name: str, *arguments: object) -> str:

@@ -36,12 +36,13 @@ class RowPack {
     return bit_cast<ops::Pack<X, kWidth>>(pack).widen();
   }
 
-  INLINE Values x() const { return load<X>(kX, first_); }
-  INLINE Values residual() const { return load<Residual>(kResidual, first_); }
+  // Widening one of these waits for its load.
+  INLINE auto x() const { return load<X>(kX, first_); }
+  INLINE auto residual() const { return load<Residual>(kResidual, first_); }
 
-  INLINE Values weights() const {
+  INLINE auto weights() const {
     if constexpr (ops::kIsSame<Weight, NoWeight>) {
-      return ops::generate<kWidth>([](int) { return 1.0f; });
+      return Wide::of(ops::generate<kWidth>([](int) { return 1.0f; }));
     } else {
       return load<Weight>(kWeight, column_);
     }
@@ -50,6 +51,12 @@ class RowPack {
   static INLINE Values added(const Values& residual, const Values& sum) {
     const auto exact = ops::generate<kWidth>([&](int i) { return residual[i] + sum[i]; });
     return ops::rounded<Residual>(exact);
+  }
+
+  INLINE Values new_residual() const {
+    const auto old = residual();
+    const auto sum = x();
+    return added(old.widen(), sum.widen());
   }
 
   // Of the warp's stretch.
@@ -71,6 +78,7 @@ class RowPack {
 
  private:
   enum Operand { kX, kResidual, kWeight };
+  using Wide = ops::Pack<ops::float32, kWidth>;
 
   template <class Type>
   INLINE u8* address(Operand operand, u64 element) const {
@@ -79,13 +87,14 @@ class RowPack {
   }
 
   template <class Type>
-  INLINE Values load(Operand operand, u64 first) const {
+  INLINE auto load(Operand operand, u64 first) const {
     if constexpr (kIsDense) {
-      return count_ ? ops::load<Type, kWidth>(address<Type>(operand, first)) : Values{};
+      using Packed = ops::Pack<Type, kWidth>;
+      return count_ ? read<Packed>(address<Type>(operand, first)) : Packed{};
     } else {
-      return ops::generate<kWidth>([&](int i) {
+      return Wide::of(ops::generate<kWidth>([&](int i) {
         return i < count_ ? ops::load<Type>(address<Type>(operand, first + i)) : 0;
-      });
+      }));
     }
   }
 
@@ -111,6 +120,7 @@ class RowPack {
 template <class Part>
 INLINE void rmsnorm(const Call& call) {
   __shared__ float cells[kWarpSize];
+  await_previous_kernel();
   admit_next_kernel();
   // A call that failed has left no sum, and must leave the arrays as they were.
   const bool has_failed = call.states && load_word(workspace_failure(call));
@@ -119,7 +129,7 @@ INLINE void rmsnorm(const Call& call) {
   const u64 end = call.columns + warp_lane * Part::kWidth;  // Whole warps take each turn.
   const Part first(call, blockIdx.x, own_column);
   const auto first_weights = first.weights();
-  const auto first_residual = Part::added(first.residual(), first.x());
+  const auto first_residual = first.new_residual();
   if (lane() < kWarpSize) cells[lane()] = 0;
   if (__syncthreads_or(has_failed)) return;
 
@@ -131,14 +141,14 @@ INLINE void rmsnorm(const Call& call) {
   add(first, own_column, first_residual);
   for (u64 column = own_column + step; column < end; column += step) {
     const Part part(call, blockIdx.x, column);
-    add(part, column, Part::added(part.residual(), part.x()));
+    add(part, column, part.new_residual());
   }
   __syncthreads();
 
-  first.set_x(first_residual, first_weights, cells[warp_lane]);
+  first.set_x(first_residual, first_weights.widen(), cells[warp_lane]);
   for (u64 column = own_column + step; column < end; column += step) {
     const Part part(call, blockIdx.x, column);
-    part.set_x(part.residual(), part.weights(), cells[warp_lane]);
+    part.set_x(part.residual().widen(), part.weights().widen(), cells[warp_lane]);
   }
 }
 
@@ -153,18 +163,18 @@ class Trade {
     own_stamp() = atomicAdd(&call_.states->tickets, drawn) / kTickets + 1;
   }
 
-  INLINE void post(float squares) const {
+  INLINE void post(u32 stretch, float squares) const {
     const u64 word = stamped(bit_cast<u32>(squares), own_stamp());
-    if (lane() % kWarpSize == 0) store_own_word(cell(team_index(), lane() / kWarpSize), word);
+    if (lane() % kWarpSize == 0) store_own_word(cell(stretch), word);
   }
 
   // Returns this lane's share of the squares of some stretches.
   INLINE float collect(u32 first, u32 count) const {
-    const u32 stamp = own_stamp(), warps = call_.slice_units / kWarpSize;
+    const u32 stamp = own_stamp();
     float total = 0;
     NO_UNROLL
     for (u32 stretch = first + lane() % kWarpSize; stretch < first + count; stretch += kWarpSize) {
-      const u64* const address = cell(stretch / warps, stretch % warps);
+      const u64* const address = cell(stretch);
       u64 word = 0;
       channel_.wait(
           [&] { return u32(!has_stamp(word = load_own_word(address), stamp)) << call_.rank; });
@@ -173,14 +183,11 @@ class Trade {
     return total;
   }
 
-  // Stamps repeat every 2^32 calls. So each call renews one cell in turn, unless it has posted
-  // there.
+  // Stamps repeat every 2^32 calls. So each call renews one cell in turn, unless it posts there.
   INLINE void renew_one(u32 stretches) const {
-    if (team_index() || lane()) return;
-    const u32 stamp = own_stamp(), warps = call_.slice_units / kWarpSize;
-    const u32 warp = stamp % kTeamWarps, team = stamp / kTeamWarps % call_.channels;
-    const bool is_posted = warp < warps && team * warps + warp < stretches;
-    if (!is_posted) store_own_word(cell(team, warp), stamped(0, stamp));
+    if (team_index() || lane() != kTeamSize - 1) return;
+    const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kTeamWarps);
+    if (stretch >= stretches) store_own_word(cell(stretch), stamped(0, stamp));
   }
 
  private:
@@ -191,7 +198,9 @@ class Trade {
     return stamps[threadIdx.y];
   }
 
-  INLINE u64* cell(u32 team, u32 warp) const { return &channel_state(call_, team)->squares[warp]; }
+  INLINE u64* cell(u32 stretch) const {
+    return &channel_state(call_, stretch / kTeamWarps)->squares[stretch % kTeamWarps];
+  }
 
   Channel& channel_;
   const Call& call_;
@@ -203,16 +212,20 @@ template <class Reduction, class Part>
 INLINE void oneshot_rmsnorm(Channel& channel) {
   const Call& call = channel.call;
   const StampedMailbox<Pack> mailbox{channel};
-  const Pack own = DenseView<Reduction>(call, channel.tile(0, 1)).load(lane());
   const u32 packs = array_of(call).count / Part::kWidth, row_packs = call.columns / Part::kWidth;
   const u32 pack = channel.tile(0, 1) + lane(), row = pack / row_packs;
   const bool has_pack = lane() < call.slice_units && pack < packs;
   const Part part(call, row, has_pack ? pack % row_packs * Part::kWidth : call.columns);
-  const auto old_residual = part.residual(), weights = part.weights();
+  const u32 row_stretches = row_packs / kWarpSize, first_stretch = fetched(row * row_stretches);
+  await_previous_kernel();
+  const Pack own = DenseView<Reduction>(call, channel.tile(0, 1)).load(lane());
+  const auto old_residual = part.residual();
+  const auto weights = part.weights();
   const Trade trade(channel);
   if (!channel.open()) return;
 
   if (lane() < call.slice_units) mailbox.publish(lane(), own);
+  trade.renew_one(packs / kWarpSize);
   if (!mailbox.deliver()) return;
   Pack sum{};
   reduce_delivered<Reduction>(
@@ -220,12 +233,11 @@ INLINE void oneshot_rmsnorm(Channel& channel) {
       [&](u32, const Pack& result) { sum = result; });
   if (!__all_sync(~0u, has_pack && channel.healthy())) return;
 
-  const auto residual = Part::added(old_residual, Part::widen(sum));
-  trade.post(Part::squares(residual));
+  const auto residual = Part::added(old_residual.widen(), Part::widen(sum));
+  trade.post(pack / kWarpSize, Part::squares(residual));
   part.set_residual(residual);
-  const float squares = trade.collect(row * row_packs / kWarpSize, row_packs / kWarpSize);
-  if (__all_sync(~0u, channel.healthy())) part.set_x(residual, weights, squares);
-  trade.renew_one(packs / kWarpSize);
+  const float squares = trade.collect(first_stretch, row_stretches);
+  if (__all_sync(~0u, channel.healthy())) part.set_x(residual, weights.widen(), squares);
 }
 
 }  // namespace allreduce

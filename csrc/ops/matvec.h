@@ -79,12 +79,15 @@ class Product {
     return at_.count(kFirstOutput) - (kParts > 1 ? settings_.first_outputs[part_] : 0) + output;
   }
 
-  // It chooses by comparing, since an index would move the addresses out of the registers.
+  // The compiler would turn a plain choice into an index, which moves addresses out of registers.
   INLINE const u8* matrix(const Addresses& at, u32 factor) const {
     const u8* chosen = at[kWeights];
     UNROLL
-    for (int i = 1; i < kParts * kFactors; ++i)
-      chosen = part_ + factor == i ? at[kWeights + i] : chosen;
+    for (int i = 1; i < kParts * kFactors; ++i) {
+      i64 distance = at[kWeights + i] - at[kWeights];
+      asm("" : "+l"(distance));
+      chosen += part_ + factor == i ? distance : 0;
+    }
     return chosen;
   }
 

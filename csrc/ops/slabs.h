@@ -40,8 +40,8 @@ class Slabs {
   template <class Work>
   INLINE Slabs(Shared& stages, const Work& work, u32 first_line, u32 lines, u64 slab, u32 values)
       : stages_(stages),
-        starts_(generate<kFactors>(
-            [&](int i) { return work.weights(first_line + i) + slab * kBytes; })),
+        start_(work.weights(first_line) + slab * kBytes),
+        to_second_(kFactors > 1 ? work.weights(first_line + 1) - work.weights(first_line) : 0),
         end_(work.end_of_weights(own_line() % kFactors)),
         next_(start_of(own_line()) + own_line() / kFactors * work.pitch() + own_offset()),
         own_chunk_(kept(own_line() * kChunks + lane_in<kLanesALine>())),
@@ -91,9 +91,7 @@ class Slabs {
     return whole;
   }
 
-  INLINE const u8* start_of(u32 line) const {
-    return line % kFactors ? starts_[kFactors - 1] : starts_[0];
-  }
+  INLINE const u8* start_of(u32 line) const { return start_ + (line % kFactors ? to_second_ : 0); }
 
   INLINE u32 skew(u32 line) const {
     const u32 moved = kRowAlignment == sizeof(Sixteen) ? 0 : line / kFactors * u32(pitch_);
@@ -101,7 +99,8 @@ class Slabs {
   }
 
   Shared& stages_;
-  const Several<const u8*, kFactors> starts_;
+  const u8* const start_;
+  const i64 to_second_;  // From the first matrix.
   const u8* const end_;
   const u8* next_;
   const u32 own_chunk_;
