@@ -191,14 +191,23 @@ def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
     assert_as_eager(compiled, whole[:2000])
 
 
+def test_growing_shapes_seldom_allocate():
+    compiled, whole = ops.compile(lambda x: ops.sum(ops.exp(x))), np.ones((400, 64), np.float32)
+    sizes = set()
+    for rows in range(100, 400):
+        compiled(whole[:rows])
+        sizes.add(executables_of(compiled)[0].arena.nbytes)
+    assert len(sizes) == 5
+
+
 def test_an_idle_program_goes_and_its_memory_with_it(device):
     compiled = ops.compile(lambda x: ops.sum(ops.exp(x)))
     large, small = on(device, Array((100, 256)), Array((1, 256)))
     with mock.patch.object(cache.time, "monotonic", return_value=0) as clock:
         compiled(large)
         idle = weakref.ref(executables_of(compiled)[0])
-        for clock.return_value in (0, cache.IDLE_SECONDS - 1):  # noqa: B020
-            compiled(small)
+        clock.return_value = cache.IDLE_SECONDS - 1
+        compiled(small)
         assert idle() is not None
         clock.return_value = cache.IDLE_SECONDS + 1
         assert_as_eager(compiled, small)

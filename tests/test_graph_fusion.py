@@ -7,7 +7,8 @@ import pytest
 from support.graph_patterns import FUSED, UNFUSED
 from support.graphs import assert_all_same, build, check_compiled, outcome, steps_of
 from support.op_arrays import F16, I32, Array, between, special
-from support.op_harness import PyTorch, library_on
+from support.op_cases import OP_NAMES, cases_of
+from support.op_harness import PyTorch, library_on, noting
 
 from allreduce import ops
 
@@ -35,6 +36,22 @@ def test_each_switch_gives_the_same(device, pattern, switch):
 @each([*FUSED[::11], *UNFUSED])
 def test_pytorch_tensors(device, with_torch, pattern):
     check_compiled(PyTorch("cpu" if device == "cpu" else "cuda"), pattern.function, pattern.recipes)
+
+
+@pytest.mark.parametrize("op", OP_NAMES)
+def test_every_op(device, op):
+    def function(args, kwargs):
+        result = getattr(ops, op)(*args, **kwargs)
+        return result, ops.copy(result)
+
+    library, compiled, held = library_on(device), ops.compile(function), []
+    for case in cases_of(op)[::3]:
+        for turn in range(2):
+            with noting(case.id):
+                expected, _ = outcome(library, function, case.arguments(turn))
+                results, copies = outcome(library, compiled, case.arguments(turn))
+                held.append(copies)
+                assert_all_same(results, expected)
 
 
 def test_an_inner_value_overflows_as_its_type_would(device):

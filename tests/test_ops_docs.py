@@ -99,3 +99,11 @@ def test_the_example_runs(tmp_path):
     code = f"{example}\nprint(x.shape, np.isfinite(x).all())"
     outcome = run([sys.executable, "-c", code], tmp_path)
     assert outcome.stdout == "(1, 256) True\n", outcome.stderr
+
+
+def test_the_example_of_compile_prints_what_its_page_says(tmp_path):
+    page = (TESTS.parent / "docs/compile.md").read_text(encoding="utf-8")
+    example, printed, *_ = re.findall(r"```\w*\n(.*?)```", page, re.S)
+    (tmp_path / "example.py").write_text(example)
+    outcome = run([sys.executable, "example.py"], tmp_path)
+    assert outcome.stdout.replace(f"{tmp_path}/", "") == printed, outcome.stderr

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 from support import kernels
+from support.graph_patterns import FUSED
+from support.graphs import Copies, build
 from support.op_cases import CASES
 from support.op_harness import Call, CuPy
 from support.op_plans import planned_kernels
@@ -44,6 +46,24 @@ def call_cases(part):
     print(f"called {len(cases)}")
 
 
+def call_patterns():
+    import cupy
+
+    for pattern in FUSED:
+        copies = Copies(Unguarded(), build(pattern.recipes))
+        ops.compile(pattern.function)(*copies.arrays)
+        cupy.cuda.Device().synchronize()
+    print(f"called {len(FUSED)}")
+
+
+def assert_clean(tool, folder, calls, function, *arguments):
+    outcome = run_with_our_imports(under_sanitizer(tool, function, *arguments), folder)
+    output = outcome.stdout + outcome.stderr
+    assert outcome.returncode == 0, output
+    assert CLEAN[tool] in output
+    assert f"called {calls}" in output
+
+
 def read_one_element_too_many():
     import cupy
 
@@ -55,11 +75,12 @@ def read_one_element_too_many():
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("tool", CLEAN)
 def test_the_sanitizer_finds_nothing(compiled, tmp_path, tool, part):
-    outcome = run_with_our_imports(under_sanitizer(tool, call_cases, part), tmp_path)
-    output = outcome.stdout + outcome.stderr
-    assert outcome.returncode == 0, output
-    assert CLEAN[tool] in output
-    assert f"called {len(CASES[part::PARTS])}" in output
+    assert_clean(tool, tmp_path, len(CASES[part::PARTS]), call_cases, part)
+
+
+@pytest.mark.parametrize("tool", CLEAN)
+def test_nor_in_fused_kernels(tmp_path, tool):
+    assert_clean(tool, tmp_path, len(FUSED), call_patterns)
 
 
 def test_an_array_that_is_longer_than_its_allocation_is_reported(tmp_path):

@@ -27,8 +27,10 @@ class Arena:
 
     def fit(self, nbytes: int) -> None:
         """The library reuses memory in the order of its stream, so this may be freed at once."""
-        if not nbytes <= self.nbytes <= 2 * nbytes:
+        if self.nbytes > 2 * nbytes:
             self.nbytes, self._array = nbytes, None
+        elif self.nbytes < nbytes:  # In strides, or a pool would keep a block for each new shape.
+            self.nbytes, self._array = max(nbytes, self.nbytes * 3 // 2), None
 
     def address(self) -> int:
         """The arena's stream must be the current one."""

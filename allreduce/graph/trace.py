@@ -104,7 +104,7 @@ class Trace:
         if pipe:
             self.pipes[pipe] = None
         try:
-            place, form = (None, None) if out is None else self._find(out, writes=True)
+            place, form = self._find(out, writes=True)
             places, found = [place], [form]
             for operand in operands:
                 if type(operand) is Traced and operand.recorder is self:
