@@ -28,10 +28,10 @@ ITEMSIZES = {
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 # All that a call's plan depends on, cheap to read and to hash: the array's library, device,
-# dtype, shape and strides as that library gives them, and its address modulo `ALIGNMENT`.
+# dtype, shape and strides as that library gives them, and its address modulo `_ALIGNMENT`.
 Form = tuple["Library", Any, Any, tuple[int, ...], tuple[int, ...], int]
 
-ALIGNMENT = 64
+_ALIGNMENT = 64
 _MOST_ELEMENTS_TO_ENUMERATE = 1 << 24
 
 
@@ -124,7 +124,7 @@ class _NumPy:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
         except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
             address = array.ctypes.data
-        return address, (self, None, array.dtype, array.shape, array.strides, address % ALIGNMENT)
+        return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
 
     def gpu_index(self, device: None) -> None:
         return None
@@ -148,7 +148,7 @@ class _CuPy:
     def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
         address = array.data.ptr
         gpu = array.data.device_id
-        return address, (self, gpu, array.dtype, array.shape, array.strides, address % ALIGNMENT)
+        return address, (self, gpu, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
 
     def gpu_index(self, device: int) -> int:
         return device
@@ -184,7 +184,7 @@ class _PyTorch:
         address = array.data_ptr()
         if not address and array.numel():
             raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
-        form = (self, array.device, array.dtype, array.shape, array.stride(), address % ALIGNMENT)
+        form = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
         return address, form
 
     def gpu_index(self, device: Any) -> int | None:

@@ -104,6 +104,23 @@ def test_without_retracing_the_function_runs_once_for_each_kind_of_arguments(dev
     assert function.call_count == 2
 
 
+def test_without_retracing_a_parameter_whose_data_is_replaced_is_seen(with_torch):
+    import torch
+
+    weight, x = torch.nn.Parameter(torch.ones(2, 4)), torch.ones(4)
+    compiled = ops.compile(lambda x: ops.linear(x, weight), retrace=False)
+    for value in (1, 2, 3):
+        weight.data = torch.full((2, 4), float(value))
+        assert compiled(x).tolist() == [4 * value] * 2
+
+
+def test_alignment_beyond_a_pack_makes_no_new_program():
+    compiled, (whole,) = ops.compile(ops.exp), build([Array((64,))])
+    for start in range(0, 32, 4):
+        compiled(whole[start:][:8])
+    assert len(executables_of(compiled)) == 1
+
+
 def test_new_addresses_and_numbers_need_no_new_program_or_capture(device):
     compiled, held = ops.compile(block), []
     for seed in range(5):
@@ -185,7 +202,7 @@ def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
         after = memory_in_use(device)
     finally:
         tracemalloc.stop()
-    assert len(executables_of(compiled)) == cache.MOST_ENTRIES
+    assert len(executables_of(compiled)) == cache.MOST_PROGRAMS
     assert after[0] - before[0] < 12 << 20  # The checks of single ops are kept for 4,096 calls.
     assert after[1] <= before[1]
     assert_as_eager(compiled, whole[:2000])
@@ -242,7 +259,13 @@ def test_threads_share_a_function(device):
         list(pool.map(work, range(4)))
 
 
+@ops.compile
+def decorated(x):
+    return ops.exp(x)
+
+
 def test_compiled_functions_nest_and_pickle():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
     inner = pickle.loads(pickle.dumps(ops.compile(ops.tanh)))
     outer = ops.compile(lambda x: ops.exp(inner(x)))
     x = np.ones(3, np.float32)

@@ -276,6 +276,20 @@ def test_a_call_that_one_rank_could_not_trace_is_not_matched_with_its_next(job, 
     assert all("refused" in each for each in job(2).run(fail_to_trace_on_one_rank, device))
 
 
+def fail_after_the_collective():
+    pipe, table = kept_pipe("cpu"), np.ones((2, 3), np.float32)
+    compiled = ops.compile(lambda x, indices: ops.get_rows(ops.allreduce(x, pipe), indices))
+    if pipe.rank == 1:
+        catch(IndexError, compiled, table, np.array([2]))
+    else:
+        compiled(table, np.array([0]))
+    return compiled(table, np.array([1])).tolist()
+
+
+def test_an_error_after_the_last_collective_does_the_peers_no_harm(job):
+    assert job(2).run(fail_after_the_collective) == [[[2, 2, 2]]] * 2
+
+
 def call_methods():
     pipe, held = kept_pipe("cpu"), np.ones(4, np.float32)
     for function in (pipe.allreduce, lambda _: pipe.allreduce(held), lambda _: pipe.barrier()):

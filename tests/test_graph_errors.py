@@ -1,8 +1,10 @@
 """What cannot be traced raises an error that names the line and says what to do."""
 
+import collections
 import contextlib
 import copy
 import inspect
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,11 +35,18 @@ def assert_names_line(error, function, lines_down=0):
         (lambda x: x if ops.sum(x, None) else None, DECIDE),
         (lambda x: x if ops.sum(x, None) > 0 else None, DECIDE),
         (lambda x: x == 1, DECIDE),
-        (lambda x: float(x[0, 0]), DECIDE),
+        (lambda x: float(x[0, 0, ...]), DECIDE),
         (lambda x: range(ops.argmax(x[0])), DECIDE),
-        (lambda x: max(x[0]), DECIDE),
+        (lambda x: max(x), DECIDE),
         (lambda x: x.item(), USE_OPS),
-        (lambda x: x.astype(np.float16), USE_OPS),
+        (lambda x: x.astype(np.float16), "Use ops.cast"),
+        (lambda x: x.reshape(6, order="F"), "Pass only the shape"),
+        (lambda x: ops.add(x, x[0, 0]), "x[i, ...]"),
+        (lambda x: x if isinstance(x, np.ndarray) else None, "Test for None"),
+        (lambda x: ops.exp(x, out=ones()), "Pass the array as an argument"),
+        (lambda x: ops.set_rows(ones(), np.arange(2), x), "Pass the array as an argument"),
+        (lambda x: collections.OrderedDict(y=ops.exp(x)), "Use a tuple"),
+        (lambda x: [types.SimpleNamespace(ys=[ops.exp(x)])], "Use a tuple"),
         (lambda x: np.exp(x), USE_OPS),
         (lambda x: np.asarray(x), USE_OPS),
         (lambda x: np.concatenate([x, x]), USE_OPS),
@@ -50,7 +59,7 @@ def assert_names_line(error, function, lines_down=0):
         (lambda x: x[[0, 1]], "ops.get_rows"),
         (lambda x: x[ops.argmax(x)], "ops.get_rows"),
         (lambda x: x.__setitem__(0, 1), "ops.copy(value, out=x[index])"),
-        (lambda x: ops.rms_norm(x, eps=x[0, 0]), "pass a Python value"),
+        (lambda x: ops.rms_norm(x, eps=x[0, 0, ...]), "pass a Python value"),
     ],
 )
 def test_what_cannot_be_traced(function, advice):
@@ -67,7 +76,7 @@ def test_pytorchs_own_functions(with_torch):
         lambda x: torch.exp(x),
         lambda x: torch.nn.functional.silu(x),
         lambda x: torch.ones(3) + x,
-        lambda x: x.contiguous(),
+        lambda x: x.softmax(0),
     ):
         with pytest.raises(TypeError, match=USE_OPS) as caught:
             ops.compile(function)(torch.ones(3))
@@ -154,18 +163,44 @@ def test_a_list_of_arrays_that_the_function_changes():
         ops.compile(lambda cache: cache.append(ops.exp(cache[0])))([ones()])
 
 
-def test_an_array_that_is_changed_behind_an_op(device):
-    x, bias = Copies(library_on(device), build([Array((3,))] * 2)).arrays
+@pytest.mark.parametrize("recipe", [Array((3,)), Array((700, 900), view="transposed")], ids=str)
+def test_an_array_that_is_changed_behind_an_op(device, recipe):
+    x, bias = Copies(library_on(device), build([recipe] * 2)).arrays
 
     def add_and_clear(x):
         total = ops.add(x, bias)
         bias.fill(0)
         return total
 
-    with pytest.raises(TypeError, match="Write the array with ops") as caught:
+    with pytest.raises(TypeError, match="write it with ops") as caught:
         ops.compile(add_and_clear)(x)
     assert_names_line(caught.value, add_and_clear, 1)
     assert not download(bias).any()
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_the_same_on_a_later_call(library):
+    module = pytest.importorskip(library)
+    x, bias = (module.ones(3, dtype=module.float32) for _ in range(2))
+
+    @ops.compile
+    def add(x, clears):
+        total = ops.add(x, bias)
+        if clears:
+            bias[1] = 0
+        return total
+
+    assert add(x, False).tolist() == [2] * 3
+    with pytest.raises(TypeError, match="changed an array"):
+        add(x, True)
+
+
+def test_a_tensors_shape_and_type(with_torch):
+    import torch
+
+    assert ops.compile(lambda x: x[1:].shape.numel())(torch.ones(3, 2)) == 4
+    with pytest.raises(TypeError, match="Test for None"):
+        ops.compile(torch.is_tensor)(torch.ones(3))
 
 
 def test_arrays_of_two_libraries(with_torch):

@@ -11,14 +11,15 @@ from allreduce.graph.trace import Sharing, Trace
 
 Value = TypeVar("Value")
 
-MOST_ENTRIES = 32
+MOST_PROGRAMS = 32
 IDLE_SECONDS = 60.0
 
 
 class Recent(Generic[Value]):
     """A map that forgets what has gone unused for longest, and whatever is idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._entries: OrderedDict[Hashable, tuple[Value, float]] = OrderedDict()
 
     def __iter__(self) -> Iterator[Value]:
@@ -37,7 +38,9 @@ class Recent(Generic[Value]):
     def evict(self) -> bool:
         """Return whether anything went."""
         entries, count, oldest = self._entries, len(self._entries), time.monotonic() - IDLE_SECONDS
-        while len(entries) > MOST_ENTRIES or (entries and next(iter(entries.values()))[1] < oldest):
+        while len(entries) > self._capacity or (
+            entries and next(iter(entries.values()))[1] < oldest
+        ):
             entries.popitem(last=False)
         return len(entries) < count
 
@@ -46,7 +49,7 @@ class Cache:
     def __init__(self, switches: Switches) -> None:
         self._switches = switches
         self._arenas: dict[object, Arena] = {}
-        self.executables = Recent[Executable]()
+        self.executables = Recent[Executable](MOST_PROGRAMS)
 
     def find(self, trace: Trace, sharing: Sharing, stream: int) -> Executable:
         key = trace.script, sharing, stream

@@ -2,21 +2,23 @@
 
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from allreduce.core.endpoint import Endpoint
 from allreduce.graph.cache import Cache, Recent
 from allreduce.graph.program import Program, Switches
 from allreduce.graph.trace import Sharing, Trace
 from allreduce.graph.trees import signature
-from allreduce.graph.watch import Watch
 from allreduce.ops.settings import flag
 from allreduce.pipeline import Pipeline, endpoint_of
 from allreduce.recording import refuse_while_tracing, thread
 
 _MOST_REMEMBERED_ADDRESSES = 16
+_MOST_KEPT_TRACES = 256  # A method has one for each layer of a model, and they share a program.
 
 
 class _Bound(NamedTuple):
@@ -34,14 +36,17 @@ class _Kept:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         trace.given[: trace.arguments] = [None] * trace.arguments
+        # A tensor's `data` can be replaced, as `Module.to` does. Its old memory is held, so that
+        # the new lies elsewhere.
+        self._tensors = [(each, each.detach()) for each in trace.given if hasattr(each, "data_ptr")]
         self._sharing = functools.lru_cache(_MOST_REMEMBERED_ADDRESSES)(
             lambda addresses: trace.sharing([*addresses, *trace.addresses[trace.arguments :]])
         )
 
     def bind(self, arrays: list[Any], addresses: list[int]) -> _Bound | None:
-        """Return None if an argument shares written memory: only a trace checks the ops for it."""
+        """Return None if written memory is shared, for which only a trace checks the ops."""
         trace, sharing = self._trace, self._sharing(tuple(addresses))
-        if any(first < trace.arguments for first, _ in sharing):
+        if sharing or any(now.data_ptr() != then.data_ptr() for now, then in self._tensors):
             return None
         others = slice(trace.arguments, None)
         return _Bound(
@@ -52,7 +57,7 @@ class _Kept:
 class _ThreadState(threading.local):
     def __init__(self, switches: Switches) -> None:
         self.cache = Cache(switches)
-        self.kept = Recent[_Kept]()
+        self.kept = Recent[_Kept](_MOST_KEPT_TRACES)
         self.pipes: Iterable[Pipeline] = ()  # Those of the last call.
         self.has_traced = False
 
@@ -76,17 +81,23 @@ class Compiled:
             if (first := trace.script.first) is None:
                 return trace.result(given, ())
             stream = 0 if first.gpu is None else first.library.current_stream(first.gpu)
-            return trace.result(
-                given, state.cache.find(trace, sharing, stream).run(addresses, stream)
-            )
+            executable = state.cache.find(trace, sharing, stream)
         except Exception as error:
-            _tell_peers(state.pipes, error)
+            _tell_peers(map(endpoint_of, state.pipes), error)
+            raise
+        try:
+            return trace.result(given, executable.run(addresses, stream))
+        except Exception as error:
+            _tell_peers(executable.unreached(), error)
             raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name  # It has taken its function's place in the module.
         return Compiled, (self._function, self._switches)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
@@ -105,7 +116,7 @@ class Compiled:
 
     def _bind(self, state: _ThreadState, args: Any, kwargs: Any) -> _Bound:
         if self._switches.retrace:
-            return self._trace(state, args, kwargs, watches=not state.has_traced)
+            return self._trace(state, args, kwargs, is_first=not state.has_traced)
         arrays: list[Any] = []
         addresses: list[int] = []
         key = signature((args, kwargs) if kwargs else args, arrays, addresses), bool(kwargs)
@@ -118,13 +129,13 @@ class Compiled:
         state.kept.evict()
         if bound := kept and kept.bind(arrays, addresses):
             return bound
-        bound = self._trace(state, args, kwargs, watches=kept is None)
+        bound = self._trace(state, args, kwargs, is_first=kept is None)
         bound = bound._replace(given=list(bound.given))
         state.kept.put(key, _Kept(bound.trace))
         return bound
 
-    def _trace(self, state: _ThreadState, args: Any, kwargs: Any, watches: bool) -> _Bound:
-        trace = Trace(Watch() if watches else None)
+    def _trace(self, state: _ThreadState, args: Any, kwargs: Any, is_first: bool) -> _Bound:
+        trace = Trace(waits_for_gpu=is_first)
         try:
             trace.run(self._function, args, kwargs)
         except Exception:
@@ -134,9 +145,9 @@ class Compiled:
         return _Bound(trace, trace.given, trace.addresses, trace.sharing(trace.addresses))
 
 
-def _tell_peers(pipes: Iterable[Pipeline], error: Exception) -> None:
+def _tell_peers(ends: Iterable[Endpoint], error: Exception) -> None:
     """Or they would sum this step with our next."""
-    for end in (endpoint_of(pipe) for pipe in pipes):
+    for end in ends:
         if end.is_open and not end.parts.monitor.fault():
             end.call(end.note_refusal, error)
 
@@ -155,10 +166,10 @@ def compile(  # noqa: A001
     It is a decorator, with or without arguments.
 
     Args:
-        fuse: Join ops into one kernel where that changes no result.
+        fuse: Join ops into one kernel where nothing else needs the values between them.
         graphs: On a GPU, replay a CUDA graph in place of launching each kernel.
         dependent_launch: From Hopper on, let each kernel start before the last has ended.
-        reuse_results: Let a call overwrite the results of earlier ones, and allocate none.
+        reuse_results: Let a call overwrite the results of earlier ones, unless it takes them.
         retrace: Run the Python code on every call, so that any change is seen. If False, it runs
             once for each kind of arguments, and all else that it read is taken to stay as it was.
     """

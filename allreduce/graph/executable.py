@@ -1,13 +1,15 @@
 """A program that is loaded on its device, with memory to run in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from allreduce.arrays import Library
+from allreduce.core.endpoint import Endpoint
 from allreduce.graph import on_cpu
 from allreduce.graph.actions import Action, load_exchange
 from allreduce.graph.exchanges import Exchange
 from allreduce.graph.memory import stored
+from allreduce.graph.nodes import Step
 from allreduce.graph.program import Program, Switches
 from allreduce.graph.trace import Script
 
@@ -46,40 +48,25 @@ class Executable:
         self.arena_bytes = program.memory.arena_bytes
         self.is_open = True  # Until one of its pipelines closes.
         self.replayer: Replayer | None = None
-        self._graph, self._memory = graph, memory = program.graph, program.memory
+        graph = program.graph
+        self._graph, self._memory = graph, program.memory
         self._gpu: OpGpu | None = None
         self._reuses_results = switches.reuse_results
         self._results: list[tuple[Any, int]] = []  # With their addresses.
         self._result_views = [stored(graph.made[buffer]) for buffer in graph.returned]
         self._in_arena = (-1, list[int]())  # The arena's address, and the table's end for it.
-
-        load_step = on_cpu.load_step
-        if graph.gpu is not None:
-            from allreduce.graph.on_gpu import Loader
-            from allreduce.ops.gpu import gpu_at
-
-            self._gpu = gpu_at(graph.gpu)
-            loader = Loader(self._gpu, graph, switches.dependent_launch)
-            load_step = loader.load
         self._actions: list[Action] = []
-        for step in program.steps:
-            if isinstance(step, Exchange):
-                self._actions += load_exchange(step, graph, switches.dependent_launch)
-            else:
-                self._actions += load_step(step)
-        for collective in filter(None, (action.collective for action in self._actions)):
-            collective.end.dependents.add(self)
-        if self._gpu:
-            self.arena_bytes += loader.scratch_bytes
-        if self._gpu and switches.graphs:
-            from allreduce.graph import replay
-
-            self.replayer = replay.Replayer(
-                self._gpu, self._actions, [*range(graph.given), *memory.results]
-            )
+        self._begun = 0  # Of the actions, in the last run.
+        if graph.gpu is None:
+            self._load(program, on_cpu.load_step, starts_early=False)
+        else:
+            self._load_on_gpu(program, graph.gpu, switches)
+        for end in self.unreached():
+            end.dependents.add(self)
 
     def run(self, addresses: list[int], stream: int) -> list[Any]:
         """Take the addresses of what is given, and return the arrays of `script.returned`."""
+        self._begun = 0
         results = self._make_results(addresses)
         gpu = self._gpu
         if gpu and gpu.is_capturing(stream):  # The caller's own graph takes the launches.
@@ -94,12 +81,38 @@ class Executable:
         (self.replayer.run if self.replayer else self._run_each)(table, stream)
         return [array for array, _ in results]
 
+    def unreached(self) -> set[Endpoint]:
+        """Return the pipelines with a call that the last run failed before."""
+        return {each.collective.end for each in self._actions[self._begun :] if each.collective}
+
     def release(self) -> None:
         """Let go of a pipeline's memory. NCCL cannot even close while a graph holds it."""
         self.is_open, self.replayer, self._actions = False, None, []
 
+    def _load(
+        self, program: Program, load_step: Callable[[Step], list[Action]], starts_early: bool
+    ) -> None:
+        for step in program.steps:
+            if isinstance(step, Exchange):
+                self._actions += load_exchange(step, program.graph, starts_early)
+            else:
+                self._actions += load_step(step)
+
+    def _load_on_gpu(self, program: Program, index: int, switches: Switches) -> None:
+        from allreduce.graph import on_gpu, replay
+        from allreduce.ops.gpu import gpu_at
+
+        self._gpu = gpu_at(index)
+        loader = on_gpu.Loader(self._gpu, program.graph, switches.dependent_launch)
+        self._load(program, loader.load, switches.dependent_launch)
+        self.arena_bytes += loader.scratch_bytes
+        if switches.graphs:
+            movable = [*range(program.graph.given), *program.memory.results]
+            self.replayer = replay.Replayer(self._gpu, self._actions, movable)
+
     def _run_each(self, table: Sequence[int], stream: int) -> None:
         for action in self._actions:
+            self._begun += 1
             action.run(table, stream)
 
     def _make_results(self, addresses: Sequence[int]) -> list[tuple[Any, int]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from allreduce.arrays import ALIGNMENT
+from allreduce.ops.view import PACK_BYTES
 
 _cached = functools.lru_cache(4096)
 
@@ -22,7 +22,7 @@ def _derive(form: Any, axes: Sequence[tuple[int, int]], skipped: int = 0) -> Der
     library, device, dtype, _, _, misalignment, block_format = form
     shape, strides = tuple(extent for extent, _ in axes), tuple(stride for _, stride in axes)
     offset = skipped * _stride_bytes(form) if all(shape) else 0
-    misalignment = (misalignment + offset) % ALIGNMENT
+    misalignment = (misalignment + offset) % PACK_BYTES
     return (library, device, dtype, shape, strides, misalignment, block_format), offset
 
 

@@ -95,7 +95,7 @@ class _Schedule:
         )
 
     def _may_drop(self, node: Node, step: Step) -> bool:
-        # Its readers until then are between two nodes of the step, which so cannot meet.
+        # The step overwrites it. Any reader in between is left to `_can_meet`.
         if any(each.out == node.out and each.number > node.number for each in step.outputs):
             return True
         later = (each for each in self._users[node.out.slot] if each.number > node.number)

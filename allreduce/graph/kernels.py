@@ -1,6 +1,7 @@
 """The subgraphs that one kernel can compute. Whether it may is for `fusion.py` to say.
 
-Each kernel rounds where the separate ops would, and adds in their order, so it gives their bits.
+Each kernel rounds where the separate ops would. All but the norm after a sum also add in their
+order, and so give their bits.
 """
 
 import functools

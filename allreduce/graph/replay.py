@@ -121,8 +121,12 @@ class _Segment:
 
     def _launch(self, table: Table, stream: int) -> None:
         if table != self._table:
-            old = self._table
-            moved = (users for buffer, users in self._users.items() if table[buffer] != old[buffer])
+            old, self._table = self._table, ()  # If this is cut short, all are set the next time.
+            moved = (
+                users
+                for buffer, users in self._users.items()
+                if not old or table[buffer] != old[buffer]
+            )
             for kernel, arguments in dict(itertools.chain.from_iterable(moved)).items():
                 self._graph.set_arguments(kernel, arguments(table))
             self._table = table

@@ -9,7 +9,7 @@ from typing import Any
 
 from allreduce.graph import forms
 from allreduce.graph.traced import Place, Traced
-from allreduce.graph.trees import are_same, is_array, items_of, map_leaves
+from allreduce.graph.trees import are_same, holds, is_array, items_of, map_leaves
 from allreduce.graph.watch import Watch
 from allreduce.ops import dispatch
 from allreduce.ops.dispatch import Checked
@@ -21,6 +21,7 @@ from allreduce.recording import OUTLIVED, Line, Symbol, TraceError, thread
 
 # Results have no memory yet, so for the check of overlaps they lie far apart, above all real ones.
 _MADE_UP_START, _MADE_UP_BYTES = 1 << 60, 1 << 42
+_PASS_ON = "Then pass it to the next call."
 
 # The pairs of the caller's arrays that may share memory, and of which an op writes one.
 Sharing = frozenset[tuple[int, int]]
@@ -51,7 +52,7 @@ class Script:
 class Trace:
     """The caller's arrays and numbers are *given*. The arrays among the arguments come first."""
 
-    def __init__(self, watch: Watch | None = None) -> None:
+    def __init__(self, waits_for_gpu: bool = False) -> None:
         self.given: list[Any] = []
         self.addresses: list[int] = []  # A number's bits stand in for its address.
         self.lines: list[Line] = []  # Of each call.
@@ -64,7 +65,7 @@ class Trace:
         self._written: set[int] = set()
         self._made = 0
         self._refusal: TraceError | None = None
-        self._watch = watch
+        self._watch = Watch(waits_for_gpu)
         self._result: Any = None
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -86,15 +87,12 @@ class Trace:
         if self._refusal:  # A library may have caught it, and raised one that explains less.
             raise self._refusal
         if not all(map(are_same, before, map(items_of, copies))):
-            raise TraceError(
-                f"{_line_of(function).quoted()}\nthe function changed a list or dict of arrays "
-                "among its arguments, of which it has only a copy\nReturn the new arrays instead."
-            )
-        if self._watch:
-            self._watch.check()
-            self._watch = None
+            problem = "the function changed a list or dict of arrays, of which it has only a copy"
+            raise _error_in(function, problem, "Return the new arrays instead.")
+        self._watch.check()
         returned: dict[int, None] = {}
-        self._result = map_leaves(functools.partial(self._take_result, returned), result)
+        take = functools.partial(self._take_result, function, returned)
+        self._result = map_leaves(take, result)
         self.script = Script(self._calls, len(self.given), tuple(returned))
 
     def record(
@@ -124,16 +122,11 @@ class Trace:
         if (place := places[0]) is None:
             self._made += 1
             place = places[0] = -self._made, 0
-            form = checked.result_form
-        else:
-            self._written.add(place[0])
-            form = found[0]
         self._calls.append((checked, tuple(places), pipe))
-        if self._watch:
-            self._watch_new(places)
-        if out is not None and type(out.data if type(out) is Quantized else out) is Traced:
+        if out is not None:
+            self._written.add(place[0])
             return out
-        if form[-1] is None:
+        if (form := checked.result_form)[-1] is None:
             return Traced(self, place, form)
         return Quantized(Traced(self, place, (*form[:-1], None)), form[-1])
 
@@ -186,11 +179,14 @@ class Trace:
         address, form = dispatch.inspect(leaf)
         return Traced(self, self._give(leaf, address, form), form)
 
-    def _take_result(self, returned: dict[int, None], leaf: Any) -> Any:
+    def _take_result(self, function: Any, returned: dict[int, None], leaf: Any) -> Any:
         if type(leaf) is not Traced:
+            if holds(leaf, Traced):
+                problem = f"the function returned arrays inside a {type(leaf).__name__}"
+                raise _error_in(function, problem, "Use a tuple, named tuple, list or dict.")
             return leaf
         if leaf.recorder is not self:
-            raise TraceError(OUTLIVED)
+            raise _error_in(function, OUTLIVED, _PASS_ON)
         buffer = leaf.place[0]
         if buffer >= 0:
             return _Returned(leaf, False, buffer)
@@ -204,7 +200,7 @@ class Trace:
         array = operand.data if type(operand) is Quantized else operand
         if type(array) is Traced:
             if array.recorder is not self:
-                raise self.refuse(OUTLIVED, "Then pass it to the next call.")
+                raise self.refuse(OUTLIVED, _PASS_ON)
             if writes and array.place[0] >= 0:
                 dispatch.inspect(self.given[array.place[0]], writes=True)
             form = array.form if array is operand else (*array.form[:-1], operand.format)
@@ -212,8 +208,14 @@ class Trace:
         key = address, form = dispatch.inspect(operand, writes)
         if form is NUMBER:
             return self._give(operand, address, form), form
+        if writes:  # Python could read it, unseen, before the op has run.
+            raise self.refuse(
+                "an op cannot write to an array that is not traced",
+                "Pass the array as an argument, or use the op's result in its place.",
+            )
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._give(array, address, form), form
+            self._watch.add(array, address, form, self.lines[-1])
         return known
 
     def _address_of(self, place: Place | None) -> int:
@@ -221,12 +223,6 @@ class Trace:
         return offset + (
             self.addresses[buffer] if buffer >= 0 else _MADE_UP_START - buffer * _MADE_UP_BYTES
         )
-
-    def _watch_new(self, places: Sequence[Place | None]) -> None:
-        assert self._watch
-        for buffer, _ in filter(None, places):
-            if buffer >= self.arguments and self._forms[buffer] is not NUMBER:
-                self._watch.add(buffer, self.addresses[buffer], self._forms[buffer], self.lines[-1])
 
     def _explain(self, error: Exception, settings: Sequence[Any]) -> Exception:
         line = self.lines.pop()
@@ -247,6 +243,7 @@ class _Returned(Symbol):
         self.route, self.is_made, self.index = traced.route, is_made, index
 
 
-def _line_of(function: Any) -> Line:
+def _error_in(function: Any, problem: str, advice: str) -> TraceError:
     code = getattr(function, "__code__", None)
-    return Line(code.co_filename, code.co_firstlineno) if code else Line.of_caller()
+    line = Line(code.co_filename, code.co_firstlineno) if code else Line.of_caller()
+    return TraceError(f"{line.quoted()}\n{problem}\n{advice}")

@@ -2,13 +2,14 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from allreduce import ops
-from allreduce.arrays import PYTORCH
+from allreduce.arrays import NUMPY, PYTORCH
 from allreduce.graph import forms
 from allreduce.ops.settings import integer, integers
 from allreduce.recording import OUTLIVED, Recorder, Symbol, TraceError, thread
@@ -18,6 +19,11 @@ Place = tuple[int, int]
 
 _DECIDE_OUTSIDE = "Decide outside the compiled function, and pass the outcome as an argument."
 _USE_OPS = "Use the functions of allreduce.ops, or do this outside the compiled function."
+_IN_PLACE_OF = {
+    **dict.fromkeys(("view", "ravel", "flatten", "squeeze", "unsqueeze"), "Use .reshape."),
+    **dict.fromkeys(("copy", "clone", "contiguous"), "Use ops.copy."),
+    **dict.fromkeys(("astype", "to", "float", "half", "bfloat16"), "Use ops.cast."),
+}
 _OPERATORS = {
     "add": "ops.add",
     "sub": "ops.sub",
@@ -64,7 +70,16 @@ class Traced(Symbol):
     @property
     def shape(self) -> tuple[int, ...]:
         shape: tuple[int, ...] = self.form[3]
-        return shape
+        return sys.modules["torch"].Size(shape) if self.form[0] is PYTORCH else shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this before it says no, which would take the wrong branch unseen."""
+        names = sys._getframe(1).f_code.co_names
+        if "isinstance" in names and ("ndarray" in names or "Tensor" in names):
+            advice = "Test for None or a number instead, or decide outside the compiled function."
+            self.refuse("a traced array is no instance of its library's class", advice)
+        return Traced
 
     @property
     def ndim(self) -> int:
@@ -105,7 +120,9 @@ class Traced(Symbol):
     def permute(self, *axes: Any) -> "Traced":
         return self._permuted(integers(axes[0] if len(axes) == 1 else axes))
 
-    def reshape(self, *extents: Any) -> "Traced":
+    def reshape(self, *extents: Any, **keywords: Any) -> "Traced":
+        if keywords:
+            self.refuse("the keywords of reshape cannot be traced", "Pass only the shape.")
         shape = integers(extents[0] if len(extents) == 1 else extents)
         if derived := forms.reshaped(self.form, shape):
             return self._view(derived, operator.methodcaller("reshape", shape))
@@ -115,9 +132,10 @@ class Traced(Symbol):
     def __getitem__(self, index: Any) -> "Traced":
         index = index if isinstance(index, tuple) else (index,)
         derived = forms.indexed(self.form, tuple(map(self._read_index, index)))
-        # Without the ellipsis, NumPy would give one element as a scalar.
-        whole = index if any(each is ... for each in index) else (*index, ...)
-        return self._view(derived, operator.itemgetter(whole))
+        if self.form[0] is NUMPY and not derived[0][3] and ... not in index:
+            advice = "Take it as an array without axes, as by x[i, ...]."
+            self.refuse("NumPy reads one element as a number, but it has no value yet", advice)
+        return self._view(derived, operator.itemgetter(index))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -138,7 +156,7 @@ class Traced(Symbol):
         is_probe = name.startswith("_") and name != "__cuda_array_interface__"
         if is_probe or not hasattr(type(self._empty()), name):
             raise AttributeError(f"a traced array has no attribute '{name}'")
-        self.refuse(f"an array's .{name} cannot be traced", _USE_OPS)
+        self.refuse(f"an array's .{name} cannot be traced", _IN_PLACE_OF.get(name, _USE_OPS))
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:

@@ -1,12 +1,14 @@
 """Finds the arrays in arguments and results: in tuples, lists, dicts and quantised arrays."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from allreduce.arrays import NUMPY, library_of_type
+from allreduce.ops.dispatch import inspect
 from allreduce.ops.quantized import Quantized
 
 _SEQUENCES = (tuple, list)
@@ -45,11 +47,10 @@ def signature(tree: Any, arrays: list[Any], addresses: list[int]) -> Any:
     """Return all that a trace may depend on, and list the arrays in the order of `map_leaves`."""
     kind: type = type(tree)
     if is_array(kind):
-        library = library_of_type(kind)
-        address, form = library.inspect(tree, False)
+        address, form = inspect(tree)
         arrays.append(tree)
         addresses.append(address)
-        return form, library is not NUMPY or tree.flags.writeable
+        return form, form[0] is not NUMPY or tree.flags.writeable
     if kind is Quantized:
         return signature(tree.data, arrays, addresses), tree.format
     if _is_container(kind):
@@ -57,6 +58,24 @@ def signature(tree: Any, arrays: list[Any], addresses: list[int]) -> Any:
         return kind, keys, *[signature(each, arrays, addresses) for each in items_of(tree)]
     # As numbers, 0.0 equals -0.0, and NaN not even itself.
     return kind, repr(tree) if isinstance(tree, float | np.floating) else tree
+
+
+def holds(value: Any, kind: type) -> bool:
+    """Whether an object has something of this kind among its own items or fields."""
+    if isinstance(value, Mapping):
+        members = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        members = list(getattr(value, "__dict__", {}).values())
+    return _has_leaf(members, kind)
+
+
+def _has_leaf(tree: Any, kind: type) -> bool:
+    own_kind: type = type(tree)
+    if _is_container(own_kind):
+        return any(_has_leaf(each, kind) for each in items_of(tree))
+    return type(tree.data if own_kind is Quantized else tree) is kind
 
 
 def items_of(container: Any) -> list[Any]:

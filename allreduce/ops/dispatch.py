@@ -25,7 +25,8 @@ _MOST_CHECKED_CALLS = 4096
 class Checked:
     """All that follows from the forms of a call's result and operands, which come in that order.
 
-    A form is that of `arrays.py` with a block format or None after it; or `NUMBER`; or None.
+    A form is that of `arrays.py`, but with the address modulo a pack, and then a block format or
+    None. Or it is `NUMBER`, or None.
     """
 
     def __init__(self, op: Op, forms: tuple[Any, ...], settings: tuple[Any, ...]) -> None:
@@ -183,7 +184,7 @@ def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
             raise
         return float_bits(float(operand)), NUMBER
     address, form = library.inspect(operand, writes)
-    return address, (*form, block_format)
+    return address, (*form[:-1], address % PACK_BYTES, block_format)
 
 
 def form_of(view: View, library: Library, device: Any) -> Any:
