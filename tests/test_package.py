@@ -26,6 +26,7 @@ LAYERS = [
     "ops",
     "graph",
     "torch",
+    "models",
     "bench",
     "cli",
     "testing",

@@ -1,0 +1,1 @@
+"""Llama and Qwen models, split over the ranks of a pipeline."""
