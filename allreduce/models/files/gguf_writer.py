@@ -1,0 +1,153 @@
+"""Writes a checkpoint as one GGUF file, which llama.cpp can load too."""
+
+import contextlib
+import math
+import os
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from allreduce.models.checkpoint import Checkpoint, Tensor
+from allreduce.models.config import Config
+from allreduce.models.errors import ModelError
+from allreduce.models.extras import require
+from allreduce.models.files.gguf_config import PAIRINGS
+from allreduce.models.files.gguf_file import DIVISORS
+from allreduce.models.files.stored import FLOATS, bytes_of
+
+_PIECE_BYTES = 16 << 20  # Of a tensor, in memory at a time.
+_TYPE_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+_FILE_TYPES = {  # Those that are not MOSTLY_ and the name of the tensors' type.
+    "F32": "ALL_F32",
+    "MXFP4": "MOSTLY_MXFP4_MOE",
+    "Q4_K": "MOSTLY_Q4_K_M",
+    "Q5_K": "MOSTLY_Q5_K_M",
+}
+
+
+@dataclass(frozen=True)
+class _Vector:
+    """llama.cpp computes only with vectors in float32."""
+
+    values: Any
+    dtype: str = "float32"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, len(self.values)
+
+    def read(self, rows: range, columns: range) -> Any:
+        return np.array([self.values], np.float32)[np.ix_(rows, columns)]
+
+
+def write_gguf(
+    checkpoint: Checkpoint,
+    path: str | os.PathLike[str],
+    advance: Callable[[int], object] | None = None,
+) -> None:
+    """`advance` is told the bytes of each piece of a tensor that has been written."""
+    config = checkpoint.config
+    if config.rope_pairing != PAIRINGS[config.architecture]:
+        raise ValueError(
+            f"in GGUF a {config.architecture} model has the rope_pairing "
+            f"'{PAIRINGS[config.architecture]}', not '{config.rope_pairing}'"
+        )
+    tensors = {name: _as_written(tensor) for name, tensor in checkpoint.tensors.items()}
+    writer = require("gguf").GGUFWriter(None, config.architecture)
+    _add_config(writer, config)
+    if len(set(config.rope_divisors)) == 1:  # The only scaling that llama.cpp has for a Qwen.
+        writer.add_rope_scaling_type(require("gguf").RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope_divisors[0])
+    elif config.rope_divisors:
+        tensors[DIVISORS] = _Vector(config.rope_divisors)
+    _add_tokenizer(writer, checkpoint.text if isinstance(checkpoint.text, Mapping) else {})
+    _add_tensors(writer, tensors)
+
+    with _replacing(Path(path)) as temporary, contextlib.closing(writer):
+        writer.write_header_to_file(temporary)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        (file,) = writer.fout  # The writer's own method wants a whole tensor at once.
+        for tensor in tensors.values():
+            writer.write_padding(file, file.tell())
+            for piece in _pieces(tensor):
+                file.write(piece)
+                if advance:
+                    advance(piece.nbytes)
+        writer.write_padding(file, file.tell())
+
+
+def _as_written(tensor: Tensor) -> Tensor:
+    rows, columns = tensor.shape
+    if rows == 1 and tensor.dtype in ("float16", "bfloat16"):
+        return _Vector(tensor.read(range(1), range(columns))[0])
+    return tensor
+
+
+def _add_config(writer: Any, config: Config) -> None:
+    writer.add_block_count(config.layers)
+    writer.add_embedding_length(config.hidden)
+    writer.add_feed_forward_length(config.feed_forward)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_vocab_size(config.vocabulary)
+    writer.add_context_length(config.context)
+    writer.add_layer_norm_rms_eps(config.eps)
+    writer.add_rope_freq_base(config.rope_base)
+
+
+def _add_tokenizer(writer: Any, metadata: Mapping[str, Any]) -> None:
+    types = require("gguf").GGUFValueType
+    copied = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+    for key, value in ({"tokenizer.ggml.model": "none"} | copied).items():
+        if value != []:  # Which the writer refuses.
+            # llama.cpp insists that a token's id is unsigned.
+            kind = types.UINT32 if type(value) is int and value >= 0 else types.get_type(value)
+            writer.add_key_value(key, value, kind)
+
+
+def _add_tensors(writer: Any, tensors: Mapping[str, Tensor]) -> None:
+    gguf = require("gguf")
+    values_by_type: Counter[str] = Counter()
+    for name, tensor in tensors.items():
+        rows, columns = tensor.shape
+        kind = _TYPE_NAMES.get(tensor.dtype, tensor.dtype.upper())
+        axes = (columns,) if rows == 1 else (rows, columns)
+        nbytes = rows * bytes_of(tensor.dtype, columns)
+        writer.add_tensor_info(name, axes, None, nbytes, gguf.GGMLQuantizationType[kind])
+        values_by_type[kind] += rows * columns
+    ((commonest, _),) = values_by_type.most_common(1)
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+
+
+def _pieces(tensor: Tensor) -> Iterator[Any]:
+    rows, columns = tensor.shape
+    step = math.ceil(_PIECE_BYTES / bytes_of(tensor.dtype, columns))
+    for start in range(0, rows, step):
+        piece = tensor.read(range(start, min(start + step, rows)), range(columns))
+        yield np.ascontiguousarray(piece).view(np.uint8)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, which takes the place of `path` only if all goes well."""
+    if path.exists() and not path.is_file():
+        raise ModelError(f"{path}: cannot be written: not a regular file")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.gguf.part")
+    try:
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"{path}: cannot be written: {str(error.strerror).lower()}") from error
