@@ -15,7 +15,8 @@ from allreduce.models.files.folder import CONFIG, INDEX, WEIGHTS, weight_files
 from allreduce.models.files.folder_config import read_config
 from allreduce.models.files.gguf_file import shard_paths
 
-_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>(\w[^/]*/)*[^/]+\.gguf))?")
+_ERRORS = "huggingface_hub.errors"
+_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)((/\w[^/]*)+\.gguf)?")
 _SMALL_FILES = [
     INDEX,
     "chat_template.jinja",
@@ -34,25 +35,38 @@ def could_have(name: str) -> bool:
 
 def download(name: str) -> Path:
     """Return the folder or the GGUF file in the cache."""
-    match = _NAME.fullmatch(name)
-    assert match
-    with _in_one_line(name):
-        if match["file"]:
-            return _download_gguf(match["repository"], Path(match["file"]))
+    owner, model, *file = name.split("/")
+    if not file:
         return _download_folder(name)
-
-
-def _download_gguf(repository: str, file: Path) -> Path:
-    hub = require("huggingface_hub")
-    shards = [hub.hf_hub_download(repository, str(shard)) for shard in shard_paths(file)]
-    return Path(shards[0])
+    shards = [_fetch(f"{owner}/{model}", str(shard)) for shard in shard_paths(Path(*file))]
+    return shards[0]
 
 
 def _download_folder(repository: str) -> Path:
+    config = _fetch(repository, CONFIG)
+    read_config(config)  # Refuses a model that cannot run, before gigabytes are fetched.
+    folder, commit = config.parent, config.parent.name
+    _fetch_small_files(repository, commit)
+    try:
+        _fetch(repository, WEIGHTS, commit)
+    except ModelError as error:
+        is_absent = isinstance(error.__cause__, require(_ERRORS).EntryNotFoundError)
+        if not is_absent or not (folder / INDEX).exists():
+            raise
+        for shard in weight_files(folder):
+            _fetch(repository, shard, commit)
+    return folder
+
+
+def _fetch(repository: str, file: str, commit: str | None = None) -> Path:
     hub = require("huggingface_hub")
-    folder = Path(hub.hf_hub_download(repository, CONFIG)).parent
-    read_config(folder / CONFIG)  # Refuses a model that cannot run, before gigabytes are fetched.
-    commit = folder.name
+    with _in_one_line(repository, file):
+        return Path(hub.hf_hub_download(repository, file, revision=commit))
+
+
+def _fetch_small_files(repository: str, commit: str) -> None:
+    """Fetch those that the model has."""
+    hub = require("huggingface_hub")
 
     class Hidden(require("tqdm").tqdm):  # type: ignore[misc]
         """A snapshot draws its progress bars even when it has nothing to fetch."""
@@ -60,42 +74,34 @@ def _download_folder(repository: str) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
-    hub.snapshot_download(
-        repository, revision=commit, allow_patterns=_SMALL_FILES, tqdm_class=Hidden
-    )
-    try:
-        hub.hf_hub_download(repository, WEIGHTS, revision=commit)
-    except hub.errors.EntryNotFoundError:
-        if not (folder / INDEX).exists():
-            raise
-        for shard in weight_files(folder):
-            hub.hf_hub_download(repository, shard, revision=commit)
-    return folder
+    with _in_one_line(repository, "tokenizer"):
+        hub.snapshot_download(
+            repository, revision=commit, allow_patterns=_SMALL_FILES, tqdm_class=Hidden
+        )
 
 
 @contextlib.contextmanager
-def _in_one_line(name: str) -> Iterator[None]:
+def _in_one_line(repository: str, file: str) -> Iterator[None]:
     try:
         yield
-    except ModelError:
-        raise
     except Exception as error:  # The library's HTTP clients and its own errors share no base.
-        raise ModelError(f"{name}: {_explain(error)}") from error
+        raise ModelError(f"{repository}: {_explain(error, file)}") from error
 
 
-def _explain(error: Exception) -> str:
-    errors = require("huggingface_hub.errors")
+def _explain(error: Exception, file: str) -> str:
+    errors = require(_ERRORS)
     if isinstance(error, errors.GatedRepoError):
         return "the model is gated; ask for access on the hub, then set HF_TOKEN"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "no such file or folder, nor model on the hub; for a private one, set HF_TOKEN"
     if isinstance(error, errors.LocalEntryNotFoundError):
         cause = _first_line(error.__cause__ or error)
-        return f"no such file or folder, and not in the cache, and the hub cannot give it: {cause}"
+        return (
+            f"no such file or folder, its {file} is not in the cache, and the hub failed: {cause}"
+        )
     if isinstance(error, errors.EntryNotFoundError):
-        file = str(error.response.url).rpartition("/")[2]
-        return f"the hub has no {file} there; a model needs safetensors, or is org/name/file.gguf"
-    return f"the download failed: {_first_line(error)}"
+        return f"the hub has no {file} for it; a model is safetensors, or org/name/file.gguf"
+    return f"the download of its {file} failed: {_first_line(error)}"
 
 
 def _first_line(error: BaseException) -> str:
