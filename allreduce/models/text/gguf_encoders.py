@@ -1,6 +1,6 @@
 """The two kinds of BPE in GGUF files, built from the parts of the `tokenizers` library.
 
-Each function returns an encoder, and whether its kind starts a prompt with BOS.
+Each builder returns an encoder, and whether its kind starts a prompt with BOS.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ def byte_level(fields: Fields, ids: dict[str, int]) -> tuple[Any, bool]:
         known = ", ".join(PRE_TOKENIZERS)
         raise fields.error("ggml.pre", f"is {name!r:.60}; only these are supported: {known}")
     way = PRE_TOKENIZERS[name]
-    merges = [merge.partition(" ")[::2] for merge in fields.many("ggml.merges", str)]
+    merges = _listed_merges(fields, ids)
     with blaming(fields.source):
         model = tokenizers.models.BPE(ids, merges, ignore_merges=way.whole_words)
     encoder = tokenizers.Tokenizer(model)
@@ -35,6 +35,14 @@ def byte_level(fields: Fields, ids: dict[str, int]) -> tuple[Any, bool]:
     return encoder, way.adds_bos
 
 
+def _listed_merges(fields: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in fields.many("ggml.merges", str)]
+    for left, right in merges:
+        if left + right not in ids:  # The library may panic at that, and print a backtrace.
+            raise fields.error("ggml.merges", f"gives {left + right!r:.60}, which is no token")
+    return merges
+
+
 def sentencepiece(
     fields: Fields, ids: dict[str, int], scores: dict[str, float], unknown: str | None
 ) -> tuple[Any, bool]:
@@ -44,7 +52,7 @@ def sentencepiece(
         raise fields.error("ggml.tokens", f"has a token of over {_LONGEST_PIECE} characters")
     with blaming(fields.source):
         model = tokenizers.models.BPE(
-            ids, _merges(scores), unk_token=unknown, fuse_unk=True, byte_fallback=True
+            ids, _scored_merges(scores), unk_token=unknown, fuse_unk=True, byte_fallback=True
         )
     encoder = tokenizers.Tokenizer(model)
     has_prefix = fields.one("ggml.add_space_prefix", bool, True)
@@ -56,7 +64,7 @@ def sentencepiece(
     return encoder, True
 
 
-def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+def _scored_merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours give the best piece, so any cut of one is a merge.
 
     Among equals, such as runs of spaces, it takes the leftmost, which has grown the longest.
