@@ -1,19 +1,22 @@
 """The `allreduce` command."""
 
+import json
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from allreduce.cli.flags import Parser, UsageError
+from allreduce.cli.flags import IN_JSON, Parser, UsageError
 from allreduce.errors import AllreduceError
 
 # Imported only when needed: `run` and the ranks of `allreduce.testing` use none of the others.
-_COMMANDS = ("run", "bench", "compare", "doctor", "tune")
+_COMMANDS = ("run", "bench", "compare", "doctor", "tune", "generate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if len(arguments) == 2 and arguments[0] == IN_JSON:
+        arguments = json.loads(arguments[1])
     parser = Parser(prog="allreduce", description="Run, measure and check allreduce jobs.")
     parser.add_argument("--version", action="version", version=metadata.version("allreduce"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -3,7 +3,7 @@
 It takes the flags of nccl-tests. It starts the ranks itself, runs as one under your mpirun, or with
 --local or no MPI holds them all. With --soak it times nothing, and verifies random calls instead.
 With --torch or --ddp it goes through PyTorch, whose own backends are then the peers. With --ops
-it times the op library and ops.compile instead.
+it times the op library and ops.compile instead, and with --model a language model.
 """
 
 import argparse
@@ -19,20 +19,29 @@ from rich.progress import Progress
 
 from allreduce.arrays import FLOATS, ITEMSIZES, NUMPY, describe, numpy_dtype
 from allreduce.bench import tables
+from allreduce.bench.model import llama_cpp
 from allreduce.bench.peers import GPU_PEERS, PEERS, open_peer
 from allreduce.bench.results import Results
 from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
 from allreduce.bench.team import Team
 from allreduce.bench.trial import Method
-from allreduce.cli import bench_ops, bench_torch
+from allreduce.cli import bench_model, bench_ops, bench_torch
 from allreduce.cli import flags as types
 from allreduce.cli.flags import Noted, UsageError, at_least
-from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
+from allreduce.cli.model_ranks import find_ranks
+from allreduce.cli.ranks import (
+    NO_MPI_NOTE,
+    Ranks,
+    add_rank_flags,
+    add_way_flags,
+    read_options,
+    settle_device,
+)
 from allreduce.core.operands import Order, make_tasks
 from allreduce.errors import SetupError
 from allreduce.group.world import NO_MPI
-from allreduce.paths.select import OPS, PATHS, TRANSPORTS
+from allreduce.paths.select import OPS
 from allreduce.paths.task import WIRES
 
 _STDOUT = Path("-")
@@ -51,11 +60,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count("--iters", type=at_least(1), help="calls in a timing (3 to 200, by size)")
     count("-c", "--check", type=at_least(0), default=1, help="verified calls (1)")
     count("-G", "--cudagraph", type=at_least(0), default=0, help="time N graph launches")
-    add("--path", type=str.lower, choices=PATHS, help="(ALLREDUCE_PATH, or auto)")
-    add("--transport", type=str.lower, choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
+    add_way_flags(parser)
     timed("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
     count("--many", type=at_least(1), help="call allreduce_many on N arrays of the size")
-    peers = dict.fromkeys([*PEERS, *bench_torch.BACKENDS])
+    peers = dict.fromkeys([*PEERS, *bench_torch.BACKENDS, llama_cpp.NAME])
     timed("--vs", type=str.lower, choices=peers, help="time a peer in the same run")
     bench_torch.add_flags(parser)
     bench_ops.add_flags(parser)
@@ -75,9 +83,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="verify random calls of every type, op and path, up to 4M, for this long",
     )
     add("--seed", type=at_least(0), metavar="S", help="of a soak's calls (a random one)")
+    bench_model.add_flags(parser)
 
 
 def execute(flags: argparse.Namespace) -> int:
+    bench_model.refuse_unfit(flags)
+    if flags.model is not None:
+        return _time_model(flags)
     if flags.ops:
         return _time_ops(flags)
     torch_flag = bench_torch.read_mode(flags)
@@ -186,6 +198,24 @@ def _time_ops(flags: argparse.Namespace) -> int:
     if flags.json:
         _save(report.to_json(), flags.json)
     return int(report.wrong > 0)
+
+
+def _time_model(flags: argparse.Namespace) -> int:
+    def work() -> int:
+        with ranks.team(flags.device == "cpu", **given) as team:
+            report = bench_model.time_model(flags, team, ranks.on_terminal)
+        if team.leads and flags.vs:
+            report = bench_model.with_peer(flags, report, team.on_gpu)
+        if team.leads and flags.json != _STDOUT:
+            print(report.table(), flush=True)
+        if team.leads and flags.json:
+            _save(report.to_json(), flags.json)
+        return int(report.wrong > 0)
+
+    ranks, given = find_ranks(flags)
+    if ranks.role == "starter":
+        bench_model.open_model(flags)  # A download happens here, once.
+    return ranks.run(flags, work)
 
 
 def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:

@@ -12,6 +12,9 @@ from typing import Any, NoReturn
 from allreduce.arrays import ITEMSIZES
 from allreduce.paths.select import OPS
 
+# Comes before a whole command line in one argument. Launchers take a lone ":" for their own.
+IN_JSON = "--arguments-in-json"
+
 _DTYPE_ALIASES = {
     "float32": ("float", "f32", "fp32"),
     "float16": ("half", "f16", "fp16"),

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from allreduce.bench.team import Team
-from allreduce.cli.flags import UsageError, add_launch_flags
+from allreduce.cli.flags import IN_JSON, UsageError, add_launch_flags
 from allreduce.cli.job import run_job
 from allreduce.cli.mpirun import find_library
 from allreduce.core.options import Options, make_options
@@ -17,17 +19,31 @@ from allreduce.devices import discovery
 from allreduce.errors import SetupError
 from allreduce.group.world import launcher_and_size
 from allreduce.local import LocalPipeline
+from allreduce.models.errors import ModelError
+from allreduce.paths.select import PATHS, TRANSPORTS
 from allreduce.pipeline import Pipeline
 
 NO_MPI_NOTE = "no MPI is installed, so the ranks run in this one process, as with --local"
 
 
-def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+def add_rank_flags(parser: argparse.ArgumentParser, *, may_be_local: bool = True) -> None:
     add_launch_flags(parser, ranks_required=False)
     add = parser.add_argument
-    add("--local", action="store_true", help="run every rank in this process, with no MPI")
+    parser.set_defaults(local=False)
+    if may_be_local:
+        add("--local", action="store_true", help="run every rank in this process, with no MPI")
     add("--device", type=str.lower, choices=("auto", "cpu", "gpu"), default="auto")
     add("--as-rank", choices=("terminal", "plain"), help=argparse.SUPPRESS)
+
+
+def add_way_flags(parser: argparse.ArgumentParser) -> None:
+    add = functools.partial(parser.add_argument, type=str.lower)
+    add("--path", choices=PATHS, help="(ALLREDUCE_PATH, or auto)")
+    add("--transport", choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
+
+
+def is_on_terminal(flags: argparse.Namespace) -> bool:
+    return flags.as_rank == "terminal" or (sys.stdout.isatty() and sys.stderr.isatty())
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class Ranks:
     def find(cls, flags: argparse.Namespace) -> "Ranks":
         """Call this before anything starts CUDA."""
         launcher, started = launcher_and_size() or (None, 0)
-        on_terminal = flags.as_rank == "terminal" or (sys.stdout.isatty() and sys.stderr.isatty())
+        on_terminal = is_on_terminal(flags)
         if flags.local:
             if started > 1:
                 raise UsageError(f"--local is one process, but {launcher} started {started}")
@@ -65,7 +81,9 @@ class Ranks:
         if self.role == "starter":
             # The ranks write to the launcher, so they cannot tell whether there is a terminal.
             role = f"--as-rank={'terminal' if self.on_terminal else 'plain'}"
-            arguments = ["-m", "allreduce", *flags.command_line, role]
+            command, *others = flags.command_line
+            line = json.dumps([command, role, *others], ensure_ascii=False)
+            arguments = ["-m", "allreduce", IN_JSON, line]
             mps = not flags.no_mps and flags.device != "cpu"
             return run_job(self.count, arguments, mps=mps, seconds=seconds)
         try:
@@ -75,7 +93,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def team(self, on_cpu: bool, through_torch: bool = False, **options: Any) -> Iterator[Team]:
-        """Collective. Of a SetupError that every rank has, only rank 0's is printed."""
+        """Collective. Of an error that every rank has, only rank 0's is printed."""
         shared_error = None
         open_team = _torch_team if through_torch else self._plain_team
         stack = contextlib.ExitStack()
@@ -94,7 +112,7 @@ class Ranks:
                 cupy.cuda.Device(team.first.gpu.index).use()
             try:
                 yield team
-            except SetupError as error:
+            except (SetupError, ModelError) as error:
                 if team.first.monitor.fault():
                     raise
                 shared_error = error if team.leads else _ToldByTheLeaderError()

@@ -15,6 +15,7 @@ from allreduce.ops import dispatch
 from allreduce.ops.dispatch import Checked
 from allreduce.ops.op import Op
 from allreduce.ops.quantized import Quantized
+from allreduce.ops.settings import read_each
 from allreduce.ops.view import NUMBER
 from allreduce.pipeline import Pipeline
 from allreduce.recording import OUTLIVED, Line, Symbol, TraceError, thread
@@ -111,7 +112,7 @@ class Trace:
                     place, form = self._find(operand)
                 places.append(place)
                 found.append(form)
-            read = dispatch.read_settings(op, settings) if settings else ()
+            read = read_each(op.settings, settings) if settings else ()
             checked = dispatch.check(op, tuple(found), read)
             if out is not None:
                 checked.require_apart(list(map(self._address_of, places)))

@@ -1,11 +1,13 @@
 """A model before it is loaded, wherever it comes from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from allreduce.models.config import Config
+
+Progress = Callable[[int, int], object]  # Takes the bytes that are read or written, and all.
 
 
 class Tensor(Protocol):

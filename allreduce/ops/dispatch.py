@@ -11,7 +11,7 @@ from allreduce.arrays import ArrayInfo, Library, describe, dtype_of, library_of
 from allreduce.core.overlap import overlaps
 from allreduce.ops.op import LocalOp, Op
 from allreduce.ops.quantized import Quantized
-from allreduce.ops.settings import is_number
+from allreduce.ops.settings import is_number, read_each
 from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, View, contiguous, float_bits
 from allreduce.quant import FORMATS
 from allreduce.recording import thread
@@ -115,7 +115,7 @@ def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> 
         inspected = [inspect(out, writes=True), *map(inspect, operands)]
         addresses = [address for address, _ in inspected]
         forms = tuple(form for _, form in inspected)
-        checked = check(op, forms, read_settings(op, settings) if settings else ())
+        checked = check(op, forms, read_each(op.settings, settings) if settings else ())
         if out is not None:
             checked.require_apart(addresses)
     except (TypeError, ValueError, OverflowError) as error:
@@ -158,16 +158,6 @@ def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) ->
 
 
 check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
-
-
-def read_settings(op: Op, given: Sequence[Any]) -> tuple[Any, ...]:
-    settings = []
-    for (name, read), value in zip(op.settings.items(), given, strict=True):
-        try:
-            settings.append(read(value))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name} {error}") from None
-    return tuple(settings)
 
 
 def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:

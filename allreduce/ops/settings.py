@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,17 @@ import numpy as np
 from allreduce.arrays import dtype_name
 from allreduce.ops.op import FLOATS
 from allreduce.ops.view import Shape
+
+
+def read_each(checks: Mapping[str, Callable[[Any], Any]], given: Iterable[Any]) -> tuple[Any, ...]:
+    """Return what each check makes of its value. An error names the argument."""
+    settings = []
+    for (name, read), value in zip(checks.items(), given, strict=True):
+        try:
+            settings.append(read(value))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} {error}") from None
+    return tuple(settings)
 
 
 def is_number(value: Any) -> bool:

@@ -5,14 +5,14 @@ import math
 import os
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from allreduce.models.checkpoint import Checkpoint, Tensor
+from allreduce.models.checkpoint import Checkpoint, Progress, Tensor
 from allreduce.models.config import Config
 from allreduce.models.errors import ModelError
 from allreduce.models.extras import require
@@ -48,9 +48,8 @@ class _Vector:
 def write_gguf(
     checkpoint: Checkpoint,
     path: str | os.PathLike[str],
-    advance: Callable[[int], object] | None = None,
+    progress: Progress | None = None,
 ) -> None:
-    """`advance` is told the bytes of each piece of a tensor that has been written."""
     config = checkpoint.config
     if config.rope_pairing != PAIRINGS[config.architecture]:
         raise ValueError(
@@ -68,6 +67,7 @@ def write_gguf(
     _add_tokenizer(writer, checkpoint.text if isinstance(checkpoint.text, Mapping) else {})
     _add_tensors(writer, tensors)
 
+    done, total = 0, sum(bytes_of(each.dtype, math.prod(each.shape)) for each in tensors.values())
     with _replacing(Path(path)) as temporary, contextlib.closing(writer):
         writer.write_header_to_file(temporary)
         writer.write_kv_data_to_file()
@@ -77,8 +77,9 @@ def write_gguf(
             writer.write_padding(file, file.tell())
             for piece in _pieces(tensor):
                 file.write(piece)
-                if advance:
-                    advance(piece.nbytes)
+                done += piece.nbytes
+                if progress:
+                    progress(done, total)
         writer.write_padding(file, file.tell())
 
 

@@ -1,0 +1,1 @@
+"""`allreduce bench --model`: how quickly a model reads and writes tokens."""

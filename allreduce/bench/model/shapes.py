@@ -1,0 +1,75 @@
+"""Models with random weights, in the shapes of well-known ones. They need no file."""
+
+import functools
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from allreduce import ops
+from allreduce.arrays import numpy_dtype
+from allreduce.models.checkpoint import Checkpoint, Tensor
+from allreduce.models.config import OUTPUT, Config
+from allreduce.quant import FORMATS
+
+_LLAMA = Config("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096, rope_pairing="adjacent")
+_LLAMA3 = replace(_LLAMA, kv_heads=8, vocabulary=128256, context=8192, rope_base=5e5)
+SHAPES = {
+    "llama2-7b": _LLAMA,
+    "llama3-8b": replace(_LLAMA3, feed_forward=14336),
+    "llama3-70b": replace(_LLAMA3, layers=80, hidden=8192, feed_forward=28672, heads=64),
+    "qwen3-8b": Config("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, 1e-6, 1e6),
+    "tiny": Config("llama", 2, 256, 768, 4, 2, 64, 512, 1024, rope_pairing="adjacent"),
+}
+
+_POOL_VALUES = 1 << 22
+_STRIDE = 1_000_003  # A prime: in blocks, from the start of one row to that of the next.
+
+
+def random_checkpoint(shape: str, dtype: str) -> Checkpoint:
+    """`dtype` is that of the matrices: a float type, or a format that can be written."""
+    config = SHAPES[shape]
+    shapes = config.required_tensors() | {OUTPUT: (config.vocabulary, config.hidden)}
+    tensors: dict[str, Tensor] = {
+        name: _Ones(extents) if extents[0] == 1 else _Random(name, extents, dtype, config.hidden)
+        for name, extents in shapes.items()
+    }
+    return Checkpoint(shape, config, tensors, {})
+
+
+@dataclass(frozen=True)
+class _Ones:
+    shape: tuple[int, int]
+    dtype: str = "float32"
+
+    def read(self, rows: range, columns: range) -> Any:
+        return np.ones((len(rows), len(columns)), np.float32)
+
+
+@dataclass(frozen=True)
+class _Random:
+    """Each row is another stretch of one pool, which makes billions of values at a copy's speed."""
+
+    name: str
+    shape: tuple[int, int]
+    dtype: str
+    hidden: int
+
+    def read(self, rows: range, columns: range) -> Any:
+        pool = _pool(self.dtype, self.hidden)
+        blocks, width = pool.shape
+        values = _POOL_VALUES // blocks
+        numbers = zlib.crc32(self.name.encode()) + np.arange(rows.start, rows.stop)
+        starts = numbers * _STRIDE % (blocks - self.shape[1] // values) + columns.start // values
+        return sliding_window_view(pool.ravel(), len(columns) // values * width)[starts * width]
+
+
+@functools.cache
+def _pool(dtype: str, hidden: int) -> Any:
+    """Return a row for each block. A product with such weights keeps the size of its input."""
+    values = np.random.default_rng(0).standard_normal(_POOL_VALUES, np.float32) * hidden**-0.5
+    if block := FORMATS.get(dtype):
+        return ops.quantize(values.reshape(-1, block.values), dtype).data
+    return values.astype(numpy_dtype(dtype))[:, None]

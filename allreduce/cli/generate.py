@@ -1,0 +1,121 @@
+"""Write a language model's reply to a prompt.
+
+The model is split over the ranks, which it starts itself, or which your mpirun has. The text goes
+to standard output as it comes, and all else to standard error.
+"""
+
+import argparse
+import functools
+import sys
+import time
+from typing import Any
+
+from allreduce.cli import flags as types
+from allreduce.cli.flags import UsageError, at_least
+from allreduce.cli.model_ranks import add_quant_flag, find_ranks, pipeline_of, progress_bar
+from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
+from allreduce.models import Generation, ModelError, load
+from allreduce.models.decoder import require_room
+from allreduce.models.files import open_checkpoint
+from allreduce.models.loading import USUAL_CONTEXT, usual_context
+from allreduce.models.model import Prompt, encode_prompt
+from allreduce.models.sampling import Sampling
+from allreduce.models.text import open_tokenizer
+from allreduce.models.together import together
+from allreduce.ops.op import FLOATS
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    count = functools.partial(add, metavar="N")
+    add("model", metavar="MODEL", help="a GGUF file, a Hugging Face folder, or a name on the hub")
+    add("prompt", metavar="PROMPT")
+    add_rank_flags(parser, may_be_local=False)
+    add_way_flags(parser)
+    add_quant_flag(parser)
+    add("--dtype", type=_float_dtype, help="of activations, the cache, and unquantised weights")
+    count("--context", type=at_least(1), help=f"the model's limit, up to {USUAL_CONTEXT}")
+    count("--max-tokens", type=at_least(1), default=512, help="of the reply (512)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest (0)")
+    add("--top-k", type=at_least(1), metavar="K", help="draw among so many tokens (all)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and of them this probability (1)")
+    add("--seed", type=at_least(0), metavar="S", help="of the draws (a random one)")
+    template = parser.add_mutually_exclusive_group().add_argument
+    template("--system", metavar="TEXT", help="a system message for the chat template")
+    template("--raw", action="store_true", help="continue the prompt, without the chat template")
+
+
+def execute(flags: argparse.Namespace) -> int:
+    if not flags.prompt.strip():
+        raise UsageError("the prompt is empty")
+    try:
+        sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    except ValueError as error:
+        raise UsageError(f"--{error}".replace("_", "-")) from None
+    ranks, given = find_ranks(flags)
+    if ranks.role == "starter":
+        _check_model(flags)
+    return ranks.run(flags, lambda: _generate(flags, ranks, given, sampling))
+
+
+def _float_dtype(text: str) -> str:
+    names = types.dtypes(text)
+    if len(names) > 1 or names[0] not in FLOATS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(FLOATS)}")
+    return names[0]
+
+
+def _prompt(flags: argparse.Namespace) -> Prompt:
+    if flags.system is None:
+        return str(flags.prompt)
+    return [{"role": "system", "content": flags.system}, {"role": "user", "content": flags.prompt}]
+
+
+def _check_model(flags: argparse.Namespace) -> None:
+    """Find what can be found before any weight is read. A download happens here, once."""
+    checkpoint = open_checkpoint(flags.model)
+    try:
+        tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw)
+    except ValueError as error:
+        raise ModelError(str(error)) from None
+    require_room(len(tokens), flags.context or usual_context(checkpoint))
+
+
+def _generate(
+    flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sampling: Sampling
+) -> int:
+    def tell(text: str) -> None:
+        if team.leads:
+            print(f"allreduce: {text}", file=sys.stderr, flush=True)
+
+    with ranks.team(flags.device == "cpu", **options) as team:
+        pipe, start = pipeline_of(team), time.perf_counter()
+        if not flags.as_rank:
+            together(pipe, lambda: _check_model(flags))
+        place = f"{pipe.size} {'GPU' if team.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
+        tell(f"loading {flags.model} on {place}")
+        with progress_bar("loading", team.leads and ranks.on_terminal) as progress:
+            settings = {"quant": flags.quant, "dtype": flags.dtype, "context": flags.context}
+            model = load(flags.model, pipe, progress=progress, **settings)
+        seconds = time.perf_counter() - start
+        reply = model.generate(
+            _prompt(flags), max_tokens=flags.max_tokens, chat=not flags.raw, **vars(sampling)
+        )
+        try:
+            for piece in reply:
+                if team.leads:
+                    print(piece, end="", flush=True)
+        finally:
+            if team.leads and not reply.text.endswith("\n"):
+                print(flush=True)
+        tell(f"loaded in {seconds:.1f} s; {_figures(reply)}")
+    return 0
+
+
+def _figures(reply: Generation) -> str:
+    speed = f" at {reply.tokens_per_second:.1f} tokens/s" if reply.tokens_per_second else ""
+    ending = "" if reply.has_stopped else ", up to --max-tokens"
+    return (
+        f"read {len(reply.prompt)} tokens in {reply.prompt_seconds:.2f} s; "
+        f"wrote {len(reply.tokens)}{speed}{ending}"
+    )

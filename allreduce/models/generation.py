@@ -1,0 +1,81 @@
+"""The tokens that follow a prompt, one at a time."""
+
+import time
+from collections.abc import Container, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from allreduce.models.decoder import Decoder
+from allreduce.models.errors import ModelError
+from allreduce.models.sampling import Sampling
+from allreduce.models.text import Tokenizer
+from allreduce.pipeline import Pipeline
+
+
+def continuation(
+    decoder: Decoder, pipe: Pipeline, prompt: Sequence[int], sampling: Sampling
+) -> Iterator[int]:
+    """Yield tokens for as long as they are asked for, and the context has room."""
+    sequence, random = list(prompt), np.random.default_rng(sampling.seed)
+    count = sampling.candidates(decoder.config.vocabulary)
+    while True:
+        tokens, logits = decoder.candidates(sequence, count)
+        if not np.isfinite(logits[0]):
+            raise ModelError(
+                f"the model gave a logit of {logits[0]} after {len(sequence):,} tokens: its "
+                "weights are damaged, or its values overflow float16 and need the dtype bfloat16"
+            )
+        if count > 1:  # Rank 0 decides, since others may draw or round differently.
+            tokens = pipe.broadcast(tokens[[sampling.draw(logits, random)]])
+        sequence.append(int(tokens[0]))
+        yield sequence[-1]
+
+
+class Generation:
+    """An iterator over the pieces of a reply, which are computed as they are asked for.
+
+    Attributes:
+        prompt: The prompt's tokens.
+        tokens: The reply's tokens so far, without the one that ended it.
+        text: The pieces so far, joined.
+        has_stopped: Whether the model has ended the reply itself.
+    """
+
+    def __init__(self, prompt: Sequence[int], source: Iterator[int], tokenizer: Tokenizer) -> None:
+        self.prompt = list(prompt)
+        self.tokens: list[int] = []
+        self.text = ""
+        self.has_stopped = False
+        self._seconds: list[float] = []  # Of each step.
+        self._pieces = tokenizer.stream(self._take(source, tokenizer.stop_tokens), after=prompt)
+
+    @property
+    def prompt_seconds(self) -> float | None:
+        """The time to the first token."""
+        return self._seconds[0] if self._seconds else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """From the third token on, since the second may have to wait for the compiler."""
+        steady = self._seconds[2:]
+        return len(steady) / sum(steady) if steady else None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        piece = next(self._pieces)
+        self.text += piece
+        return piece
+
+    def _take(self, source: Iterator[int], stop_tokens: Container[int]) -> Iterator[int]:
+        start = time.perf_counter()
+        for token in source:
+            self._seconds.append(time.perf_counter() - start)
+            if token in stop_tokens:
+                self.has_stopped = True
+                return
+            self.tokens.append(token)
+            yield token
+            start = time.perf_counter()

@@ -1,0 +1,91 @@
+"""From a checkpoint to a rank's decoder."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from allreduce.arrays import ITEMSIZES
+from allreduce.models.checkpoint import Checkpoint, Progress
+from allreduce.models.decoder import Decoder, cache_shape
+from allreduce.models.errors import ModelError
+from allreduce.models.llama import Cache, Llama
+from allreduce.models.places import place_for
+from allreduce.models.together import require_same, together
+from allreduce.models.weights import Loader
+from allreduce.ops.op import QUANTIZABLE
+from allreduce.ops.quantized import format_named
+from allreduce.ops.settings import at_least, float_dtype, one_of, or_none, read_each
+from allreduce.pipeline import Pipeline
+
+USUAL_CONTEXT = 4096
+
+
+def _writable_format(name: Any) -> str:
+    return one_of(*QUANTIZABLE)(format_named(name))
+
+
+_CHECKS = {
+    "quant": or_none(_writable_format),
+    "dtype": or_none(float_dtype),
+    "context": or_none(at_least(1)),
+}
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a model is to be loaded."""
+
+    quant: str | None
+    dtype: str
+    context: int
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, on_gpu: bool, quant: Any, dtype: Any, context: Any
+    ) -> "Loading":
+        """Check what the caller has asked for, and choose the rest."""
+        quant, dtype, context = read_each(_CHECKS, (quant, dtype, context))
+        stored = checkpoint.tensors["blk.0.attn_q.weight"].dtype
+        if not on_gpu:
+            usual = "float32"  # NumPy would widen any other for each product.
+        elif stored in ("float16", "bfloat16") or (stored == "float32" and not quant):
+            usual = stored
+        else:
+            usual = "float16"
+        return cls(quant, dtype or usual, context or usual_context(checkpoint))
+
+
+def usual_context(checkpoint: Checkpoint) -> int:
+    return min(checkpoint.config.context, USUAL_CONTEXT)
+
+
+def load_decoder(
+    checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress | None = None
+) -> Decoder:
+    """Collective."""
+    kinds = sorted((name, tensor.dtype) for name, tensor in checkpoint.tensors.items())
+    require_same(pipe, (checkpoint.config, kinds, loading), "load different models, or differently")
+    return together(pipe, lambda: _load(checkpoint, pipe, loading, progress or (lambda *_: None)))
+
+
+def _load(checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress) -> Decoder:
+    config, place = checkpoint.config, place_for(pipe.device)
+    loader = Loader(checkpoint, loading.dtype, loading.quant, pipe.rank, pipe.size)
+    shape = cache_shape(config, loader.share, loading.context)
+    cache_bytes = 2 * math.prod(shape) * ITEMSIZES[loading.dtype]
+    shortage = ModelError(
+        f"{checkpoint.name} does not fit in memory: rank {pipe.rank} needs "
+        f"{loader.nbytes >> 20:,} MiB for weights and {cache_bytes >> 20:,} MiB for its cache; "
+        "use more ranks, a smaller context, or quantised weights"
+    )
+    with place.current():
+        if loader.nbytes + cache_bytes > place.total_bytes():
+            raise shortage
+        try:
+            cache = Cache(*(place.zeros(shape, loading.dtype) for _ in Cache._fields))
+            weights = loader.load(place, progress)
+        except MemoryError as error:
+            raise shortage from error
+        llama = Llama(config, weights, place.upload(config.rope_frequencies()), pipe)
+        place.finish()
+    return Decoder(llama, config, loader.share, cache, pipe, place)

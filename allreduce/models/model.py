@@ -1,0 +1,153 @@
+"""`load`, and the `Model` that it returns."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from allreduce.models.checkpoint import Checkpoint, Progress
+from allreduce.models.decoder import Decoder, require_room
+from allreduce.models.files import open_checkpoint
+from allreduce.models.generation import Generation, continuation
+from allreduce.models.loading import Loading, load_decoder
+from allreduce.models.sampling import Sampling
+from allreduce.models.text import Tokenizer, open_tokenizer
+from allreduce.models.together import require_same, together
+from allreduce.ops.settings import at_least, flag, integer, or_none, read_each
+from allreduce.pipeline import Pipeline
+
+Prompt = str | Sequence[Mapping[str, str]]
+
+_CHECKS = {"max_tokens": or_none(at_least(0)), "chat": flag}
+
+
+def load(
+    model: str | os.PathLike[str],
+    pipe: Pipeline,
+    *,
+    quant: str | None = None,
+    dtype: Any = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+) -> "Model":
+    """Collective. Read this rank's share of a model onto the pipeline's device.
+
+    Args:
+        model: A GGUF file, a Hugging Face folder, or a name on the hub.
+        quant: A block format, such as "q4_0", to which every matrix is quantised.
+        dtype: Of the activations, the KV cache and the weights that are not quantised. By default
+            float32 on the CPU; on a GPU that of the weights, or float16 if they are in blocks.
+        context: How many tokens the cache holds. By default the model's limit, up to 4,096.
+        progress: Is told how many bytes this rank has loaded, and of how many.
+    """
+    if not isinstance(pipe, Pipeline):
+        raise TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}")
+    checkpoint = together(pipe, lambda: open_checkpoint(model))
+    on_gpu = pipe.device != "cpu"
+    loading = together(pipe, lambda: Loading.of(checkpoint, on_gpu, quant, dtype, context))
+    return Model(checkpoint, load_decoder(checkpoint, pipe, loading, progress), pipe)
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> list[int]:
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ValueError("the prompt is empty")
+    if not isinstance(prompt, str):
+        tokens = tokenizer.encode_chat(prompt)
+    elif chat and tokenizer.has_chat_template:
+        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    else:
+        tokens = tokenizer.encode(prompt)
+    if not tokens:
+        raise ValueError("the prompt is empty once it is encoded")
+    return tokens
+
+
+class Model:
+    """One rank's share of a model, and of its KV cache. Every rank must make the same calls."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, pipe: Pipeline) -> None:
+        self._checkpoint, self._decoder, self._pipe = checkpoint, decoder, pipe
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return open_tokenizer(self._checkpoint)
+
+    @property
+    def context(self) -> int:
+        """How many tokens the cache can hold."""
+        return self._decoder.context
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those that the cache holds."""
+        return list(self._decoder.tokens)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = 512,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = True,
+    ) -> Generation:
+        """Return an iterator over the pieces of the text that follows a prompt.
+
+        What the cache holds of the prompt's beginning is not computed again; the rest is dropped.
+
+        Args:
+            prompt: A text, or messages with a "role" and a "content".
+            max_tokens: Where to end if the model does not. None leaves that to the context.
+            temperature: 0 always takes the likeliest token. Above that, tokens are drawn.
+            top_k, top_p: Draw only among so many, and the fewest of them with this probability.
+            seed: Of the draws. By default they differ each time.
+            chat: Make a text the user's message, if the model has a chat template.
+        """
+
+        def prepare() -> tuple[list[int], Sampling]:
+            read_each(_CHECKS, (max_tokens, chat))
+            tokens = self._checked(encode_prompt(self.tokenizer, prompt, chat))
+            require_room(len(tokens), self.context)
+            return tokens, Sampling(temperature, top_k, top_p, seed)
+
+        tokens, sampling = together(self._pipe, prepare)
+        self._require_same(tokens, max_tokens, temperature, top_k, top_p)
+        source = continuation(self._decoder, self._pipe, tokens, sampling)
+        return Generation(tokens, itertools.islice(source, max_tokens), self.tokenizer)
+
+    def logits(self, tokens: Iterable[int]) -> Any:
+        """Add tokens to the cache. Return the logits after each, as float32 in NumPy."""
+        checked = together(self._pipe, lambda: self._checked(tokens))
+        self._require_same(checked)
+        return self._decoder.logits(checked)
+
+    def truncate(self, length: int) -> None:
+        """Keep only the first tokens in the cache."""
+        held = self._decoder.tokens
+        if not 0 <= read_each({"length": integer}, [length])[0] <= len(held):
+            raise ValueError(f"length is {length}, but the cache holds {len(held):,} tokens")
+        del held[length:]
+
+    def clear(self) -> None:
+        """Empty the cache."""
+        self.truncate(0)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model {self._checkpoint.name}, {len(self._decoder.tokens)} of {self.context} tokens>"
+        )
+
+    def _checked(self, tokens: Iterable[int]) -> list[int]:
+        vocabulary = self._checkpoint.config.vocabulary
+        checked = [read_each({"a token": integer}, [token])[0] for token in tokens]
+        for token in checked:
+            if not 0 <= token < vocabulary:
+                raise ValueError(f"token {token} is outside the vocabulary of {vocabulary:,}")
+        return checked
+
+    def _require_same(self, *values: object) -> None:
+        problem = "were given different tokens or settings, or hold different ones in their caches"
+        require_same(self._pipe, (self._decoder.tokens, values), problem)

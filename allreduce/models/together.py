@@ -1,0 +1,49 @@
+"""Steps that each rank takes alone, but that must fail on all of them or on none."""
+
+import zlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from allreduce.errors import name_ranks
+from allreduce.models.errors import ModelError
+from allreduce.pipeline import Pipeline
+
+Result = TypeVar("Result")
+
+
+def together(pipe: Pipeline, action: Callable[[], Result]) -> Result:
+    """A rank whose action fails raises that error, and the others a ModelError that quotes it."""
+    try:
+        result = action()
+    except Exception as error:
+        failed, _ = _share_problem(pipe, " ".join(str(error).split()) or repr(error))
+        if isinstance(error, ModelError):
+            error.ranks = failed
+        raise
+    failed, problem = _share_problem(pipe, "")
+    if failed:
+        raise ModelError(f"on {name_ranks(failed)}: {problem}", failed)
+    return result
+
+
+def require_same(pipe: Pipeline, value: object, otherwise: str) -> None:
+    """The value's `repr` must be that of rank 0's."""
+    digests = _gather(pipe, zlib.crc32(repr(value).encode()))
+    if odd := np.flatnonzero(digests != digests[0]).tolist():
+        raise ModelError(f"rank 0 and {name_ranks(odd)} {otherwise}", odd)
+
+
+def _gather(pipe: Pipeline, number: int) -> np.ndarray:
+    return pipe.allgather(np.array([number], np.int64), np.empty(pipe.size, np.int64))
+
+
+def _share_problem(pipe: Pipeline, own: str) -> tuple[list[int], str]:
+    """Return the ranks that have a problem, and that of the first."""
+    encoded = own.encode(errors="backslashreplace")
+    lengths = _gather(pipe, len(encoded))
+    if not (failed := np.flatnonzero(lengths).tolist()):
+        return [], ""
+    text = np.frombuffer(encoded.ljust(lengths[failed[0]]), np.uint8, lengths[failed[0]]).copy()
+    return failed, pipe.broadcast(text, failed[0]).tobytes().decode()
