@@ -451,16 +451,19 @@ def test_a_written_model_is_the_same_model(tmp_path, monkeypatch, scaling):
     tokenizer = {"tokenizer.ggml.tokens": ["a", "b"], "tokenizer.ggml.eos_token_id": 1}
     folder = save_folder(tmp_path, "llama", **TINY, rope_scaling=scaling)
     path = convert_to_gguf(folder, tmp_path / "m.gguf", formats="q4_0", metadata=tokenizer)
-    original, pieces = open_checkpoint(path), []
+    original, steps = open_checkpoint(path), []
     expected = contents(original)
-    write_gguf(original, path, pieces.append)  # Over the file that it reads from.
+    write_gguf(
+        original, path, lambda *counts: steps.append(counts)
+    )  # Over the file that it reads from.
 
     written = open_checkpoint(path)
     assert (written.config, contents(written)) == (original.config, expected)
     assert tokenizer.items() <= written.text.items()
     divisors = 16 if scaling is LLAMA3_SCALING else 0
-    assert sum(pieces) == sum(len(data) for _, data in expected.values()) + divisors
-    assert max(pieces) < 250
+    total = sum(len(data) for _, data in expected.values()) + divisors
+    assert steps[-1] == (total, total)
+    assert np.diff([0, *(done for done, _ in steps)]).max() < 250
 
 
 def test_a_folder_is_written_as_llama_cpp_needs_it(tmp_path):
