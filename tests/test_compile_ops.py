@@ -14,6 +14,7 @@ from allreduce.devices import compiler
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
 
 _FUSING = {"Rounded", "Given", "Direct"}
+_STACK_OF_SINES = 32  # Bytes, with which `sincosf` reduces a huge angle.
 
 
 def outer_class(kernel):
@@ -56,4 +57,7 @@ def test_fused_kernels_compile_and_keep_their_addresses_in_registers():
     plans = (plan for each in FUSED for plan in gpu_plans(each.function, build(each.recipes), 90))
     chosen = covering({step.kernel: None for plan in plans for step in plan.steps}, shape_of)
     compiled = kernels.compile_all(chosen, 90, compiler.op_cubin)
-    assert set(map(stack_bytes, compiled)) == {0}
+    for kernel, code in zip(chosen, compiled, strict=True):
+        assert stack_bytes(code) <= (_STACK_OF_SINES if outer_class(kernel) == "Rope" else 0), (
+            kernel
+        )

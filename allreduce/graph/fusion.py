@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from allreduce.graph.kernels import ancestry, is_elementwise, step_for
 from allreduce.graph.nodes import Graph, Node, Step
+from allreduce.ops.indexing import SET_ROWS
 from allreduce.ops.norms import RMS_NORM
 from allreduce.ops.products import LINEAR
+from allreduce.ops.rotary import ROPE
 
 _PEERS = -1  # Every collective writes this, as if it were a buffer, so that they keep their order.
 
@@ -22,6 +24,7 @@ def fuse(graph: Graph) -> list[Step]:
         if is_elementwise(node) and node in schedule.step_of[node].outputs:
             _join_sources(schedule, node)
     _join_siblings(schedule, [node for node in graph.nodes if node.op is LINEAR])
+    _join_ropes(schedule, [node for node in graph.nodes if node.op in (ROPE, SET_ROWS)])
     return schedule.steps
 
 
@@ -47,6 +50,15 @@ def _join_siblings(schedule: "_Schedule", products: Iterable[Node]) -> None:
         earlier = firsts[node.operands[0], node.sources[0]]
         if not any(schedule.join(other, node) for other in earlier):
             earlier.append(node)
+
+
+def _join_ropes(schedule: "_Schedule", nodes: Sequence[Node]) -> None:
+    """Keys join their rope first. A layer's other ropes and rows lie next to them."""
+    for node in nodes:
+        if node.op is SET_ROWS and (rows := node.sources[2]) and rows.op is ROPE:
+            schedule.join(rows, node)
+    for neighbours in itertools.pairwise(nodes):
+        schedule.join(*neighbours)
 
 
 class _Schedule:

@@ -11,11 +11,13 @@ from allreduce.graph.nodes import Node, Step
 from allreduce.ops.collectives import ALLREDUCE
 from allreduce.ops.copies import CAST
 from allreduce.ops.elementwise import ADD, ElementwiseOp
+from allreduce.ops.indexing import SET_ROWS
 from allreduce.ops.mapping import Formula, plan_map
 from allreduce.ops.matvec import MOST_MATRICES, MOST_ROWS, Part, plan_matvec
 from allreduce.ops.norms import RMS_NORM, plan_rms_norm, row_width
 from allreduce.ops.plan import Plan, template
 from allreduce.ops.products import LINEAR, LINEAR_INDEXED, as_matrix, plan_indexed
+from allreduce.ops.rotary import MOST_TURNED, ROPE, Turned, plan_rope
 from allreduce.ops.view import NUMBER, View, merged
 
 # Beyond these, a kernel runs out of registers, and takes long to compile.
@@ -41,14 +43,16 @@ def ancestry(root: Node, nodes: Sequence[Node]) -> list[Node]:
 
 def step_for(nodes: tuple[Node, ...]) -> Step | None:
     """Return the step that computes these nodes, which are in order, if a kernel can."""
-    if len({node.out.shape[:-1] for node in nodes}) > 1 or not all(
-        node.out.count for node in nodes
-    ):
+    if not all(node.out.count for node in nodes):
+        return None
+    used = {source for node in nodes for source in node.sources}
+    roots = tuple(node for node in nodes if node not in used)
+    if any(node.op in (ROPE, SET_ROWS) for node in nodes):
+        return (turning := _ropes(nodes, roots)) and Step(nodes, roots, turning)
+    if len({node.out.shape[:-1] for node in nodes}) > 1:
         return None
     if any(node.pipe for node in nodes):
         return Step(nodes, nodes[1:], None) if _is_sum_and_norm(nodes) else None
-    used = {source for node in nodes for source in node.sources}
-    roots = tuple(node for node in nodes if node not in used)
     heads = [node for node in nodes if not is_elementwise(node)]
     kinds = {head.op for head in heads}
     if any(source in nodes for head in heads for source in head.sources):
@@ -156,6 +160,33 @@ def _in_rows(part: Part) -> Part | None:
         for view, rows in zip(views, leading, strict=True)
     )
     return Part(out, part.matrices, part.formula._replace(inputs=inputs))
+
+
+def _ropes(nodes: Sequence[Node], roots: Sequence[Node]) -> Planner | None:
+    """Each root is a rope, or sets rows of a table, which may be the result of one."""
+    ropes, stores = ([node for node in nodes if node.op is op] for op in (ROPE, SET_ROWS))
+    if not ropes or len(ropes) + len(stores) < len(nodes) or len(roots) > MOST_TURNED:
+        return None
+    inner = [source for node in nodes for source in node.sources if source in nodes]
+    if inner != [node.sources[2] for node in stores if node.sources[2] in ropes]:
+        return None
+    parts = []
+    for root in roots:
+        rope = next((each for each in (root, root.sources[2]) if each in ropes), None)
+        x = rope.operands[0] if rope else root.operands[2]
+        assert x
+        parts.append(Turned(root.out, x, rope is not None, root in stores))
+    angles = {(*node.operands[1:], *node.settings.values()) for node in ropes}
+    indices = {node.operands[1] for node in stores} or {None}
+    kinds = {(part.out.dtype, part.x.dtype, part.x.shape[:-2], part.x.shape[-1:]) for part in parts}
+    if len(angles) > 1 or len(indices) > 1 or len(kinds) > 1:
+        return None
+    (positions, frequencies, base, pairing, dims), x = angles.pop(), parts[0].x
+    has_rows_of_heads = all(node.out.ndim == 3 for node in stores)
+    if not has_rows_of_heads or parts[0].out.dtype != x.dtype or dims not in (None, x.shape[-1]):
+        return None
+    (chosen,) = indices
+    return lambda plan: plan_rope(plan, parts, positions, frequencies, base, pairing, chosen)
 
 
 def _is_sum_and_norm(nodes: Sequence[Node]) -> bool:

@@ -174,9 +174,10 @@ def _on_gpu(
         threads=threads,
     )
     if partials:
+        in_flight = min(ceil_power_of_two(ceil_div(parts * WARP, _JOINING_THREADS)), 8)
         plan.launch(
             "attention",
-            template("JoinParts", out.dtype),
+            template("JoinParts", out.dtype, in_flight),
             [
                 out.without_last(then=1),
                 partials.without_last(2, then=1),

@@ -18,6 +18,14 @@ MOST_MATRICES: int = layout.op_layout(1, 1)["kMostMatrices"]
 _SLAB = WARP * PIECE
 _LARGEST_SHARE: int = layout.op_layout(1, 1)["kLargestShare"]
 _MOST_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
+_MOST_WARPS = 16  # Of a block, that multiply.
+
+_TILE_FETCHERS: int = layout.op_layout(1, 1)["kTileFetchers"]
+_TILE_LINES = 16
+_TILE_COLUMNS_A_WARP = 4 * PIECE
+_MOST_TILED_LINES = 256  # Of a block.
+_TILED_BYTES_AHEAD = 54 << 10  # Fewer leave the memory idle, and behind more x waits too long.
+_MOST_STAGES = 16
 
 
 class Part(NamedTuple):
@@ -37,6 +45,7 @@ class _Method(NamedTuple):
     rows: int
     outputs: int
     share: int
+    spreads: bool = False  # As for `Plan.launch`.
 
 
 def plan_matvec(
@@ -52,7 +61,11 @@ def plan_matvec(
     if w.is_quantized and not x.is_packed(PACK_BYTES // x.itemsize):
         x, given = plan.scratch(x.dtype, x.shape), x
         plan_copy(plan, x, given)
-    method = _for_blocks(plan, x, parts) if w.is_quantized else _for_floats(x, parts[0])
+    is_settled = all(each.slot in plan.settled for each in matrices)
+    if w.is_quantized:
+        method = _for_tiles(plan, x, parts, is_settled) or _for_blocks(plan, x, parts, is_settled)
+    else:
+        method = _for_floats(x, parts[0], is_settled)
     outputs = tuple(part.out.shape[-1] for part in parts)
     padded = (ceil_div(count, method.outputs) * method.outputs for count in outputs)
     *firsts, total = itertools.accumulate(padded, initial=0)
@@ -93,7 +106,7 @@ def plan_matvec(
         ],
         ("MatVecSettings", fields),
         threads=method.threads,
-        spreads=w.is_quantized,
+        spreads=method.spreads,
     )
 
 
@@ -102,14 +115,14 @@ def _end_of(matrix: View, experts: Lookup) -> int:
     return 1 + sum(max(0, (extent - 1) * stride) for extent, stride in axes)
 
 
-def _for_floats(x: View, part: Part) -> _Method:
+def _for_floats(x: View, part: Part, is_settled: bool) -> _Method:
     w = part.matrices[0]
     rows = ceil_power_of_two(x.shape[-2])
     width = PACK_BYTES // w.itemsize
     width = width if x.is_packed(width) and w.is_packed(width) else 1
     team = THREADS if w.shape[-1] >= 2 * THREADS * width else WARP
     share, in_flight = (2, 4) if rows == 1 else (4, 2)
-    arguments = (width, team, share, in_flight)
+    arguments = (width, team, share, in_flight, is_settled)
     outputs = THREADS // team * share // len(part.matrices)
     return _Method("matvec_dense", "DenseMatVec", arguments, THREADS, rows, outputs, share)
 
@@ -119,7 +132,7 @@ def _fit_teams(plan: Plan, x: View, w: View, rows: int, step: int) -> tuple[int,
     weights_and_totals = 2 * step * (_slab_bytes(w) + 2 * PACK_BYTES) + 4 * rows * _LARGEST_SHARE
     slab_of_x = WARP * (PIECE * x.itemsize + PACK_BYTES)
     slabs = ceil_div(w.shape[-1], _SLAB)
-    warps = 8 if rows == _MOST_HELD_ROWS else 16
+    warps = _MOST_WARPS // 2 if rows == _MOST_HELD_ROWS else _MOST_WARPS
     while True:
         team_warps = ceil_div(slabs, ceil_div(slabs, warps))
         if warps * weights_and_totals + team_warps * slab_of_x <= plan.shared_bytes:
@@ -131,25 +144,62 @@ def _slab_bytes(w: View) -> int:
     return _SLAB // FORMATS[w.dtype].values * w.itemsize
 
 
-def _for_blocks(plan: Plan, x: View, parts: Sequence[Part]) -> _Method:
-    """Each multiprocessor gets one block, unless the shares would be too large."""
+def _share_of_lines(plan: Plan, parts: Sequence[Part], rows: int, teams: int, largest: int) -> int:
+    """Return a team's lines. Each multiprocessor gets one block, unless they would be too many."""
     *leading, all_rows, _ = parts[0].out.shape
-    w, factors = parts[0].matrices[0], len(parts[0].matrices)
-    rows = min(ceil_power_of_two(all_rows), _MOST_HELD_ROWS)
-    # More lines a step pay only where computing takes longer than reading.
-    step = 4 if _slab_bytes(w) < 256 or rows == _MOST_HELD_ROWS else 2
-    teams, team_warps = _fit_teams(plan, x, w, rows, step)
+    factors = len(parts[0].matrices)
 
     def blocks_with(share: int) -> int:
         return sum(ceil_div(part.out.shape[-1] * factors, teams * share) for part in parts)
 
     products = math.prod(leading) * ceil_div(all_rows, rows)
-    waves = ceil_div(products * blocks_with(_LARGEST_SHARE), plan.multiprocessors)
+    waves = ceil_div(products * blocks_with(largest), plan.multiprocessors)
     room = waves * plan.multiprocessors // products
-    share = next(each for each in itertools.count(factors, factors) if blocks_with(each) <= room)
+    return next(each for each in itertools.count(factors, factors) if blocks_with(each) <= room)
 
-    alignment = math.gcd(w.row_alignment, w.as_bytes().shape[-1])
-    is_settled = all(each.slot in plan.settled for part in parts for each in part.matrices)
-    arguments = (alignment, team_warps, step, is_settled)
+
+def _alignment(w: View) -> int:
+    """Of the addresses and the lengths of the lines."""
+    return math.gcd(w.row_alignment, w.as_bytes().shape[-1])
+
+
+def _for_tiles(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> _Method | None:
+    w, columns = parts[0].matrices[0], x.shape[-1]
+    suits = (
+        plan.architecture >= 90
+        and parts[0].out.shape[-2] == 1
+        and x.dtype != "float32"
+        and w.dtype != "q1_0"  # Its pieces have no codes.
+        and (w.dtype, x.dtype) != ("q8_0", "bfloat16")  # Its codes are too long.
+        and columns % (2 * _TILE_COLUMNS_A_WARP) == 0
+        and _alignment(w) == PACK_BYTES
+    )
+    if not suits:
+        return None
+    warps = min(columns // _TILE_COLUMNS_A_WARP, _MOST_WARPS)
+    line_bytes = warps * _TILE_COLUMNS_A_WARP // FORMATS[w.dtype].values * w.itemsize
+    tile_bytes = _TILE_LINES * (line_bytes + PACK_BYTES) + PACK_BYTES
+    # Another rank's block shares the multiprocessor, and keeps the memory busy too.
+    resident, ahead = (
+        (2, _TILED_BYTES_AHEAD * 2 // 3) if plan.is_shared else (1, _TILED_BYTES_AHEAD)
+    )
+    stages = min(max(2, ceil_div(ahead, tile_bytes)), _MOST_STAGES)
+    x_and_totals = columns * x.itemsize + 4 * warps * _MOST_TILED_LINES
+    if stages * tile_bytes + x_and_totals > plan.shared_bytes:
+        return None
+    share = _share_of_lines(plan, parts, 1, 1, _MOST_TILED_LINES)
+    arguments = (columns, ceil_div(share, _TILE_LINES), stages, resident, is_settled)
+    threads, outputs = (warps + _TILE_FETCHERS) * WARP, share // len(parts[0].matrices)
+    return _Method("matvec_tiles", "TileMatVec", arguments, threads, 1, outputs, share, True)
+
+
+def _for_blocks(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> _Method:
+    w, factors = parts[0].matrices[0], len(parts[0].matrices)
+    rows = min(ceil_power_of_two(parts[0].out.shape[-2]), _MOST_HELD_ROWS)
+    # More lines a step pay only where computing takes longer than reading.
+    step = 4 if _slab_bytes(w) < 256 or rows == _MOST_HELD_ROWS else 2
+    teams, team_warps = _fit_teams(plan, x, w, rows, step)
+    share = _share_of_lines(plan, parts, rows, teams, _LARGEST_SHARE)
+    arguments = (_alignment(w), team_warps, step, is_settled)
     threads, outputs = teams * team_warps * WARP, teams * share // factors
-    return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, outputs, share)
+    return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, outputs, share, True)

@@ -1,21 +1,35 @@
 """Rotary position embedding."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from allreduce.devices import layout
 from allreduce.ops.dispatch import apply
-from allreduce.ops.mapping import plan_copy
+from allreduce.ops.mapping import DIRECT, look_up, plan_copy
 from allreduce.ops.op import FLOATS, INDICES, LocalOp, Result, require, require_axes, require_fit
 from allreduce.ops.plan import THREADS, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import at_least, finite, one_of, or_none
 from allreduce.ops.view import View, counter
 
+MOST_TURNED: int = layout.op_layout(1, 1)["kMostTurned"]
+
 _WIDTH = 4
+_SOME_ELEMENTS = 1 << 14  # With fewer, it is quickest to give each pair a thread.
 _HEADS_A_THREAD = 8  # They share its sines, once there is work enough for all threads.
 _MANY_ELEMENTS = 1 << 20
+
+
+class Turned(NamedTuple):
+    """A part of a launch."""
+
+    out: View
+    x: View  # [..., heads, dim]
+    turns: bool = True  # Else it is only copied.
+    is_table: bool = False  # Then the indices choose the rows of `out`, as in `set_rows`.
 
 
 def _rule(
@@ -57,38 +71,66 @@ def _on_gpu(
     pairing: str,
     dims: int | None,
 ) -> None:
-    heads, dim = x.shape[-2:]
+    dim = x.shape[-1]
     dims = dims or dim
     plan_copy(plan, out.slice(-1, dims, dim), x.slice(-1, dims, dim))
-    pairs, is_adjacent = dims // 2, pairing == "adjacent"
-    is_packed = all(view.slice(-1, 0, pairs).is_packed(_WIDTH) for view in (out, x))
-    width = _WIDTH if is_packed else 1
-    together = _HEADS_A_THREAD if x.count >= _MANY_ELEMENTS else 1
+    part = Turned(out.slice(-1, 0, dims), x.slice(-1, 0, dims))
+    plan_rope(plan, [part], positions, frequencies, base, pairing)
+
+
+def plan_rope(
+    plan: Plan,
+    parts: Sequence[Turned],
+    positions: View,
+    frequencies: View | None,
+    base: float,
+    pairing: str,
+    indices: View | None = None,
+) -> None:
+    """The parts differ only in their heads, and in where their results go."""
+    lookups, results = [], []
+    for place, part in enumerate(parts):
+        lookup, out = (
+            look_up(part.out, 0, place, indices)
+            if indices and part.is_table
+            else (DIRECT, part.out)
+        )
+        lookups.append(lookup)
+        results.append(out)
+    arrays = [*results, *(part.x for part in parts)]
+    heads, x = [part.x.shape[-2] for part in parts], parts[0].x
+    pairs, is_adjacent = x.shape[-1] // 2, pairing == "adjacent"
+    is_packed = all(view.slice(-1, 0, pairs).is_packed(_WIDTH) for view in arrays)
+    width = _WIDTH if is_packed and x.count >= _SOME_ELEMENTS else 1
+    together = _HEADS_A_THREAD // len(parts) if x.count >= _MANY_ELEMENTS else 1
 
     def first_packs(view: View) -> View:
-        if is_adjacent:
-            return view.slice(-1, 0, dims).every(2 * width).every(together, -2)
-        return view.slice(-1, 0, pairs).every(width).every(together, -2)
+        head = view.select([*range(view.ndim - 2), None, -1])
+        return head.every(2 * width) if is_adjacent else head.slice(-1, 0, pairs).every(width)
 
-    is_given = frequencies is not None
     distance = width if is_adjacent else pairs
     fields = {
-        "log2_ratio": -2 * math.log2(base) / dims,
+        "log2_ratio": -math.log2(base) / pairs,
         "frequency_step": frequencies.strides[0] if frequencies else 0,
-        "head_steps": (out.strides[-2], x.strides[-2]),
-        "partner_steps": (distance * out.strides[-1], distance * x.strides[-1]),
-        "heads": heads,
+        "head_steps": tuple(view.strides[-2] for view in arrays),
+        "partner_steps": tuple(distance * view.strides[-1] for view in arrays),
+        "heads": tuple(heads),
+        "lookups": tuple((each.extent, each.stride) for each in lookups),
     }
+    kinds = (
+        template("Turned", part.turns, each.name) for part, each in zip(parts, lookups, strict=True)
+    )
+    types = x.dtype, positions.dtype, frequencies is not None
     plan.launch(
         "rope",
-        template("Rope", is_adjacent, width, together, x.dtype, positions.dtype, is_given),
+        template("Rope", is_adjacent, width, together, *types, *kinds),
         [
-            first_packs(out),
-            first_packs(x),
+            *map(first_packs, arrays),
             positions.without_last(0, then=2),
             frequencies and frequencies.every(width),
-            counter(range(0, heads, together), then=1),
+            counter(range(0, max(heads), together), then=1),
             counter(range(0, pairs, width)),
+            indices and indices.without_last(0, then=2),
         ],
         ("RopeSettings", fields),
         items_per_block=THREADS,

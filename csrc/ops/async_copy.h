@@ -1,7 +1,7 @@
 // Copies from global to shared memory that pass no register. Before Ampere they are plain copies.
 #pragma once
 
-#include "ops/elements.h"
+#include "ops/barrier.h"
 
 namespace allreduce::ops {
 
@@ -10,10 +10,9 @@ using Sixteen = Chunk<16>;
 // If the source is not wanted, the target is cleared.
 INLINE void copy_async(Sixteen& target, const u8* source, bool is_wanted = true) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(&target))),
-      "l"(__cvta_generic_to_global(source)), "r"(is_wanted ? 16 : 0)
-      : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(in_shared(&target)),
+               "l"(__cvta_generic_to_global(source)), "r"(is_wanted ? 16 : 0)
+               : "memory");
 #else
   target = is_wanted ? read<Sixteen>(source) : Sixteen{};
 #endif
@@ -31,6 +30,18 @@ INLINE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// From Hopper on, by the copy engine. The source is not needed again soon, so the L2 cache drops it
+// first. Both addresses and the length are multiples of 16 bytes, which the barrier counts.
+INLINE void copy_once(Sixteen* target, const u8* source, u32 bytes, Barrier& barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(in_shared(target)),
+      "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(in_shared(&barrier)), "l"(policy)
+      : "memory");
 }
 
 }  // namespace allreduce::ops

@@ -115,10 +115,10 @@ struct Weighted {
 
 // An item is an element of a row for each lane, and the counter the first of them. Each part has
 // `dim` results, then the logarithm of their weight. The warps take the parts in turn.
-template <class Result>
+template <class Result, int kInFlight>
 struct JoinParts : Kernel {
   using Settings = AttentionSettings;
-  static constexpr int kWarps = kThreads / kWarpSize, kInFlight = 8;
+  static constexpr int kWarps = kThreads / kWarpSize;
   using Shared = Several<Weighted, kWarps>[kWarpSize];
 
   static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {

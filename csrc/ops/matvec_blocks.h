@@ -78,8 +78,7 @@ struct BlockMatVec : Kernel {
   static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
     const Work work(start, walk, settings);
     Shared& shared = shared_memory<Shared>();
-    // The shuffle tells the compiler that all that follows from this is the same in each lane.
-    const u32 warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0), team = warp / kSlabs;
+    const u32 warp = own_warp(), team = warp / kSlabs;
     const u32 first_line = team * settings.share;
     const u32 lines = within(work.lines(), first_line, settings.share);
     UNROLL

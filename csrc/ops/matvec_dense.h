@@ -1,16 +1,19 @@
 // The mat-vec for float weights, which go straight from memory to registers. Each team takes
-// kLines lines.
+// kLines lines. With kIsSettled, the kernel before this one does not write them, so their first
+// packs are loaded while it runs.
 #pragma once
 
 #include "ops/matvec.h"
 
 namespace allreduce::ops {
 
-template <class Weight, int kWidth, int kTeam, int kLines, int kInFlight, int kBatch, class Work>
+template <class Weight, int kWidth, int kTeam, int kLines, int kInFlight, bool kIsSettled,
+          int kBatch, class Work>
 struct DenseMatVec : Kernel {
   using Settings = MatVecSettings;
   using Element = typename Work::Element;
   static constexpr int kSums = kBatch * kLines, kTeamWarps = kTeam / kWarpSize;
+  static constexpr bool kBeginsEarly = Work::kIsDirect && kIsSettled;
   using Shared = float[kThreads / kTeam][kTeamWarps][kSums];
 
   // A thread's share of the sums, row after row.
@@ -27,6 +30,7 @@ struct DenseMatVec : Kernel {
         return read<Pack<Weight, kWidth>>(work.weights(first_line + i % kLines) +
                                           own * weight_step);
       });
+      if constexpr (kBeginsEarly) take_turn();
       UNROLL
       for (int turn = 0; turn < kInFlight; ++turn) {
         const bool is_inside = column(turn) < columns;
@@ -46,6 +50,7 @@ struct DenseMatVec : Kernel {
         }
       }
     }
+    if constexpr (kBeginsEarly) take_turn();  // Some threads have no columns.
     return sums;
   }
 

@@ -50,12 +50,15 @@ struct RowSettings {
   float eps;
 };
 
+constexpr int kMostTurned = 3;
+
 struct RopeSettings {
   double log2_ratio;  // Of one pair's frequency to that of the pair before.
   i64 frequency_step;
-  i64 head_steps[2];
-  i64 partner_steps[2];
-  u64 heads;
+  i64 head_steps[kOperands];
+  i64 partner_steps[kOperands];
+  u64 heads[kMostTurned];  // Of each part, as is the next.
+  LookupAxis lookups[kMostTurned];
 };
 
 struct SortSettings {
@@ -70,6 +73,7 @@ struct FwhtSettings {
   float scale;
 };
 
+constexpr int kTileFetchers = 2;  // Warps. One cannot start copies as quickly as they are done.
 constexpr int kLargestShare = 128;
 constexpr int kMostMatrices = 3;
 

@@ -1,16 +1,45 @@
 // Rotates pairs. An item is kWidth pairs of kHeads heads, and the pairs lie in two packs.
+//
+// A launch has one or more *parts*, such as a layer's queries, keys and values, which share their
+// angles. Each may turn or not, and may go to the rows of a table that some indices choose.
 #pragma once
 
 #include "ops/walk.h"
 
 namespace allreduce::ops {
 
+template <bool kTurning, class Choice>
+struct Turned {
+  static constexpr bool kTurns = kTurning;
+  using Lookup = Choice;
+};
+
 template <bool kIsAdjacent, int kWidth, int kHeads, class Element, class Position,
-          bool kHasFrequencies>
+          bool kHasFrequencies, class... Parts>
 struct Rope : Kernel {
   using Settings = RopeSettings;
-  enum Operand { kResult, kX, kPosition, kFrequency, kFirstHead, kFirstPair };
-  using Packs = Several<Floats<kWidth>, 2>;
+  static constexpr int kParts = sizeof...(Parts);
+  // The parts' results come first, then their inputs, and the indices last.
+  enum Operand { kX = kParts, kPosition = 2 * kParts, kFrequency, kFirstHead, kFirstPair };
+  using Packs = Several<Pack<Element, kWidth>, 2>;
+
+  struct Angles {
+    Floats<kWidth> sines, cosines;
+
+    INLINE Packs turn(const Packs& packs) const {
+      using Wide = Several<Floats<kWidth>, 2>;
+      auto x = bit_cast<Floats<2 * kWidth>>(Wide{packs[0].widen(), packs[1].widen()});
+      UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        float &first = x[kIsAdjacent ? 2 * i : i],
+              &second = x[kIsAdjacent ? 2 * i + 1 : kWidth + i];
+        const float turned = first * cosines[i] - second * sines[i];
+        second = second * cosines[i] + first * sines[i];
+        first = turned;
+      }
+      return generate<2>([&](int i) { return Pack<Element, kWidth>::of(bit_cast<Wide>(x)[i]); });
+    }
+  };
 
   static INLINE float frequency(const Addresses& at, const Settings& settings, int pair) {
     if constexpr (kHasFrequencies)
@@ -21,36 +50,35 @@ struct Rope : Kernel {
 
   static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
     if (own_item() >= walk.count) return;
-    const Addresses at = start.of(own_item(), walk);
-    const int heads = min(settings.heads - at.count(kFirstHead), u64{kHeads});
-    const auto pack_at = [&](int operand, int head, int pack) {
+    Addresses at = start.of(own_item(), walk);
+    const u64 first_head = at.count(kFirstHead);
+    const auto pack_at = [&](int operand, u64 head, int pack) {
       return at[operand] + head * settings.head_steps[operand] +
              pack * settings.partner_steps[operand];
     };
-    const auto inputs = generate<2 * kHeads>([&](int i) {
-      return read<Pack<Element, kWidth>>(pack_at(kX, min(i / 2, heads - 1), i % 2));
+    const auto inputs = generate<kParts * kHeads>([&](int i) {
+      const u64 head = min(first_head + i % kHeads, settings.heads[i / kHeads] - 1);
+      return generate<2>([&](int pack) {
+        return read<Pack<Element, kWidth>>(pack_at(kX + i / kHeads, head, pack));
+      });
     });
+    int place = 0;
+    const bool is_found[] = {Parts::Lookup::follow(at, settings.lookups[place++])...};
     const float position = load<Position>(at[kPosition]);
-    Floats<kWidth> sines, cosines;
+    Angles angles;
     UNROLL
     for (int i = 0; i < kWidth; ++i)
-      sincosf(position * frequency(at, settings, i), &sines[i], &cosines[i]);
+      sincosf(position * frequency(at, settings, i), &angles.sines[i], &angles.cosines[i]);
 
+    constexpr bool kTurns[] = {Parts::kTurns...};
     UNROLL
-    for (int head = 0; head < kHeads; ++head) {
-      auto x = bit_cast<Floats<2 * kWidth>>(
-          Packs{inputs[2 * head].widen(), inputs[2 * head + 1].widen()});
-      UNROLL
-      for (int i = 0; i < kWidth; ++i) {
-        float &first = x[kIsAdjacent ? 2 * i : i],
-              &second = x[kIsAdjacent ? 2 * i + 1 : kWidth + i];
-        const float turned = first * cosines[i] - second * sines[i];
-        second = second * cosines[i] + first * sines[i];
-        first = turned;
-      }
-      if (head >= heads) return;
-      store<Element>(pack_at(kResult, head, 0), bit_cast<Packs>(x)[0]);
-      store<Element>(pack_at(kResult, head, 1), bit_cast<Packs>(x)[1]);
+    for (int i = 0; i < kParts * kHeads; ++i) {
+      const int part = i / kHeads;
+      const u64 head = first_head + i % kHeads;
+      const Packs results = kTurns[part] ? angles.turn(inputs[i]) : inputs[i];
+      if (head >= settings.heads[part] || !is_found[part]) continue;
+      write(pack_at(part, head, 0), results[0]);
+      write(pack_at(part, head, 1), results[1]);
     }
   }
 };

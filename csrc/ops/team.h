@@ -11,6 +11,11 @@ INLINE u32 lane_in() {
   return (kTeam > kThreads ? blockIdx.x * kThreads + threadIdx.x : threadIdx.x) % kTeam;
 }
 
+// The shuffle tells the compiler that all that follows from this is the same in each lane.
+INLINE u32 own_warp() {
+  return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+}
+
 template <class Value>
 INLINE Value from_partner(Value value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);

@@ -11,7 +11,7 @@ using Fragment = Several<u32, 4>;  // Four 8 x 8 matrices.
 // Lanes 8i to 8i + 7 give the rows of matrix i, in shared memory.
 template <bool kTransposes>
 INLINE Fragment load_fragment(const void* row) {
-  const u32 address = __cvta_generic_to_shared(row);
+  const u32 address = in_shared(row);
   Fragment loaded;
   if constexpr (kTransposes) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from allreduce import ops
 from allreduce.quant import FORMATS
-from support.op_arrays import BF16, F16, F32, I32, Array, between
+from support.op_arrays import BF16, F16, F32, I32, Array, between, drawn_from
 
 
 class Pattern(NamedTuple):
@@ -144,7 +144,59 @@ PRODUCTS = [
     for turn, weights in enumerate((F32, F16, BF16, *FORMATS))
     for pattern in _products(weights, (1, 3, 8, 1, 2)[turn % 5], (F32, F16, BF16, F32)[turn % 4])
 ]
-FUSED = [*ELEMENTWISE, *NORMS, *PRODUCTS]
+PRODUCTS += [*_products("q4_0", 1, F16), *_products("q4_k", 1, BF16)]  # On tensor cores.
+
+
+def _rope_and_cache(q, k, v, keys, values, positions, rows, frequencies=None, **options):
+    q, k = (ops.rope(x, positions, frequencies=frequencies, **options) for x in (q, k))
+    ops.set_rows(keys, rows, k)
+    ops.set_rows(values, rows, v)
+    return q
+
+
+def _heads_and_cache(tokens, heads, dim, dtype, view="plain", cache=None):
+    q, kv = Array((tokens, heads, dim), dtype), Array((tokens, 2, dim), dtype, view)
+    table = Array((tokens + 5, 2, dim), cache or dtype, view)
+    positions = Array((tokens,), I32, fill=between(0, 5000))
+    return [
+        q,
+        kv,
+        kv,
+        table,
+        table,
+        positions,
+        Array((tokens,), I32, fill=drawn_from(range(tokens + 5))),
+    ]
+
+
+def _ropes_in_place(q, k, positions):
+    for x in (q, k):
+        ops.rope(x, positions, out=x)
+
+
+_CACHED = ["rope + rope + set_rows + set_rows"]
+ROPES = [
+    Pattern("rope and a cache", _rope_and_cache, _heads_and_cache(1, 6, 64, F16), _CACHED),
+    Pattern(
+        "rope and a cache, of many tokens",
+        functools.partial(_rope_and_cache, pairing="adjacent"),
+        [*_heads_and_cache(1700, 5, 128, BF16, "heads first"), Array((64,))],
+        _CACHED,
+    ),
+    Pattern(
+        "rope and a cache, unaligned",
+        _rope_and_cache,
+        _heads_and_cache(700, 1, 24, F32, "padded"),
+        _CACHED,
+    ),
+    Pattern(
+        "ropes in place",
+        _ropes_in_place,
+        [Array((2, 3, 4, 32)), Array((2, 3, 1, 32)), Array((3,), I32, fill=between(0, 99))],
+        ["rope + rope"],
+    ),
+]
+FUSED = [*ELEMENTWISE, *NORMS, *PRODUCTS, *ROPES]
 
 
 def _used_twice(x, y):
@@ -205,6 +257,17 @@ def _x_changes_between_products(x, w):
     return first, ops.linear(x[:2], w)
 
 
+def _keys_returned(q, k, v, keys, values, positions, rows):
+    k = ops.rope(k, positions)
+    ops.set_rows(keys, rows, k)
+    return k
+
+
+def _ropes_of_two_kinds(q, k, v, keys, values, positions, rows):
+    twice = ops.rope(ops.rope(q, positions), positions)
+    return twice, ops.rope(k, rows), ops.rope(v, rows, base=500)
+
+
 _SQUARES = [Array((64, 64), F16)] * 2
 _ROW_AND_MATRIX = [Array((1, 64)), Array((64, 64))]
 UNFUSED = [
@@ -249,5 +312,19 @@ UNFUSED = [
         _qkv,
         [Array((1, 256)), Array((8, 256), "q4_0"), Array((8, 256), "q6_k")],
         ["linear", "linear"],
+    ),
+    Pattern("keys that are returned", _keys_returned, ROPES[0].recipes, ["rope", "set_rows"]),
+    Pattern("ropes with other angles", _ropes_of_two_kinds, ROPES[0].recipes, ["rope"] * 4),
+    Pattern(
+        "a rope of half a head",
+        functools.partial(_rope_and_cache, dims=32),
+        ROPES[0].recipes,
+        ["rope", "rope", "set_rows", "set_rows"],
+    ),
+    Pattern(
+        "a cache of another type",
+        _rope_and_cache,
+        _heads_and_cache(2, 6, 64, F32, cache=F16),
+        ["rope + rope", "set_rows", "set_rows"],
     ),
 ]

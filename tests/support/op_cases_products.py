@@ -74,6 +74,19 @@ def linears():
         yield Case("linear", Array((rows, depth)), Array((count, depth), weights))
 
 
+def tiles():
+    """One row of 16 bits, and aligned blocks: from Hopper on, that is for tensor cores."""
+    for weights in FORMATS:
+        for dtype, count, depth in ((F16, 33, 4096), (BF16, 17, 2048)):
+            yield Case("linear", Array((1, depth), dtype), Array((count, depth), weights))
+    # A last tile that is short; more tiles than stages; many lines a block; many blocks.
+    shapes = ((1, 2304), (35, 11_008), (2200, 4096), (34_001, 256))
+    for (count, depth), dtype, weights in rotate(shapes, (F16, BF16), ("q4_0", "q4_k")):
+        yield Case("linear", Array((depth,), dtype), Array((count, depth), weights))
+    for view, dtype in rotate(("pitched", "flipped"), (BF16, F16)):
+        yield Case("linear", Array((1, 512), dtype, "stepped"), Array((300, 512), "q5_0", view))
+
+
 def mixtures():
     def experts(shape, dtype=I32, view="plain"):
         return Array(shape, dtype, view, between(0, 4))
@@ -168,4 +181,4 @@ def convolutions():
         yield Case("conv_transpose_1d", x, w, stride=2)
 
 
-FAMILIES = (linears, mixtures, decoding, prefills, convolutions)
+FAMILIES = (linears, tiles, mixtures, decoding, prefills, convolutions)
