@@ -33,7 +33,7 @@ class Replay:
         self._end = end
         # `compare_graphs` stands for those of NCCL.
         ours = (call for call in calls if "nccl" not in call.paths)
-        self._headers = [plan.header for call in ours for plan, _ in call.plans]
+        self._headers = b"".join(plan.header for call in ours for plan, _ in call.plans)
         self._untallied = [nbytes for call in calls for nbytes in call.untallied]
 
     def run(self, launch: Callable[[], None], stream: int) -> None:
@@ -45,8 +45,7 @@ class Replay:
         self._end.catch_up()
         parts.ledger.settle()
         with parts.streams.queue_call(stream):
-            for header in self._headers:
-                parts.ledger.log(header)
+            parts.ledger.log_all(self._headers)
             launch()
         parts.host_tally.calls += len(self._untallied)
         parts.host_tally.bytes += sum(self._untallied)

@@ -27,6 +27,7 @@ def control() -> ctypes.CDLL:
         hold_lifeline=(c_bool, c_void_p),
         drop_lifeline=(None,),
         log_post=(c_uint64, c_void_p, c_char_p),
+        log_post_all=(None, c_void_p, c_char_p, c_uint64),
         log_read=(c_bool, c_void_p, c_uint64, c_void_p),
         log_common=(c_uint64, c_void_p, c_uint32),
         log_find_mismatch=(c_uint64, c_void_p, c_uint32, c_uint64, c_uint64, c_bool),

@@ -49,6 +49,10 @@ class Ledger(ABC):
             native.control().log_post, monitor.control.own_log
         )
 
+    def log_all(self, headers: bytes) -> None:
+        """Log calls whose headers are joined."""
+        native.control().log_post_all(self._control.own_log, headers, len(headers) // HEADER_BYTES)
+
     def meet(self, header: bytes) -> Turn:
         """Log a call, and wait for agreement."""
         self.settle()

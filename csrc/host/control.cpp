@@ -57,6 +57,12 @@ extern "C" u64 log_post(Log* log, const u8* header) {
   return append(*log, header);
 }
 
+extern "C" void log_post_all(Log* log, const u8* headers, u64 count) {
+  for (u64 call = 0; call < count; ++call) {
+    append(*log, headers + call * sizeof(Header));
+  }
+}
+
 extern "C" bool log_read(const Log* log, u64 number, Header* header) {
   return look_up(*log, number, *header);
 }
