@@ -1,8 +1,8 @@
 """Runs a model on a sequence of tokens, and keeps its KV cache.
 
-Several tokens at once run op by op, since their products take longer than Python does. A single
-token is a compiled function. Tokens and choices pass through memory that both the host and the GPU
-can reach, so on a GPU a step is one launch of a graph, and nothing else.
+Several tokens at once run layer by layer. A single token is one compiled function. Tokens and
+choices pass through memory that both the host and the GPU can reach, so on a GPU that step is one
+launch of a graph, and nothing else.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ class Decoder:
 
     def compile(self, **switches: bool) -> None:
         """The switches are those of `ops.compile`."""
-        self._step = ops.compile(self._rank_next, retrace=False, **switches)
+        self._step = ops.compile(_rank_next, retrace=False, **switches)
 
     def candidates(self, sequence: list[int], count: int) -> Candidates:
         """Return what may follow a sequence. Of the cache, all is kept that begins it too."""
@@ -67,7 +67,7 @@ class Decoder:
         if sequence[:-1] != self.tokens:
             del self.tokens[_common_length(self.tokens, sequence[:-1]) :]
         for batch in _batches(sequence[len(self.tokens) :], BATCH):
-            step = self._step if len(batch) == 1 else self._rank_next
+            step = self._step if len(batch) == 1 else _rank_next
             self._run(step, batch, self._outputs, count)
         return Candidates(*(each[0, :count].copy() for each in self._found))
 
@@ -76,7 +76,9 @@ class Decoder:
         require_room(len(self.tokens) + len(tokens), self.context)
         logits, done = np.empty((len(tokens), self.config.vocabulary), np.float32), 0
         for batch in _batches(tokens, min(BATCH, max(1, _LOGITS_AT_ONCE // logits.shape[1]))):
-            logits[done : done + len(batch)] = self._run(self._all_logits, batch)
+            on_device = self._run(_all_logits, batch)
+            with self._place.current():
+                logits[done : done + len(batch)] = self._place.download(on_device)
             done += len(batch)
         return logits
 
@@ -90,7 +92,7 @@ class Decoder:
         )
         with self._place.current():
             try:
-                result = step(self._inputs[:, :count], self._cache, *arguments)
+                result = step(self._llama, self._inputs[:, :count], self._cache, *arguments)
                 self._pipe.synchronize()
             finally:  # The next step overwrites the inputs.
                 self._place.finish()
@@ -99,20 +101,21 @@ class Decoder:
         self.tokens += batch
         return result
 
-    def _states(self, inputs: Any, cache: Cache) -> Any:
-        rows, positions, lengths = ops.copy(inputs)  # Each layer would else ask the host.
-        return self._llama.forward(rows, positions, lengths[-1, ...], cache)
 
-    def _all_logits(self, inputs: Any, cache: Cache) -> Any:
-        logits = ops.copy(self._llama.logits(self._states(inputs, cache)))
-        self._pipe.synchronize()
-        return self._place.download(logits)
+def _states(llama: Llama, inputs: Any, cache: Cache) -> Any:
+    rows, positions, lengths = ops.copy(inputs)  # Each layer would else ask the host.
+    return llama.forward(rows, positions, lengths[-1, ...], cache)
 
-    def _rank_next(self, inputs: Any, cache: Cache, out: Candidates, count: int) -> None:
-        logits = self._llama.logits(self._states(inputs, cache)[-1:])
-        best = ops.argmax(logits)[:, None] if count == 1 else ops.top_k(logits, count)
-        ops.copy(best, out=out.tokens[:, :count])
-        ops.take_along(logits, best, out=out.logits[:, :count])
+
+def _all_logits(llama: Llama, inputs: Any, cache: Cache) -> Any:
+    return ops.copy(llama.logits(_states(llama, inputs, cache)))
+
+
+def _rank_next(llama: Llama, inputs: Any, cache: Cache, out: Candidates, count: int) -> None:
+    logits = llama.logits(_states(llama, inputs, cache)[-1:])
+    best = ops.argmax(logits)[:, None] if count == 1 else ops.top_k(logits, count)
+    ops.copy(best, out=out.tokens[:, :count])
+    ops.take_along(logits, best, out=out.logits[:, :count])
 
 
 def _batches(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
