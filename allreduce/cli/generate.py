@@ -6,6 +6,8 @@ to standard output as it comes, and all else to standard error.
 
 import argparse
 import functools
+import os
+import signal
 import sys
 import time
 from typing import Any
@@ -15,13 +17,12 @@ from allreduce.cli.flags import UsageError, at_least
 from allreduce.cli.model_ranks import add_quant_flag, find_ranks, pipeline_of, progress_bar
 from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
 from allreduce.models import Generation, ModelError, load
-from allreduce.models.decoder import require_room
 from allreduce.models.files import open_checkpoint
 from allreduce.models.loading import USUAL_CONTEXT, usual_context
-from allreduce.models.model import Prompt, encode_prompt
+from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.sampling import Sampling
 from allreduce.models.text import open_tokenizer
-from allreduce.models.together import together
+from allreduce.models.together import on_first_rank
 from allreduce.ops.op import FLOATS
 
 
@@ -46,6 +47,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
+    if flags.prompt == []:  # What older versions of argparse make of a second "--".
+        flags.prompt = "--"
     if not flags.prompt.strip():
         raise UsageError("the prompt is empty")
     try:
@@ -67,7 +70,7 @@ def _float_dtype(text: str) -> str:
 
 def _prompt(flags: argparse.Namespace) -> Prompt:
     if flags.system is None:
-        return str(flags.prompt)
+        return plain_prompt(flags.prompt)
     return [{"role": "system", "content": flags.system}, {"role": "user", "content": flags.prompt}]
 
 
@@ -76,9 +79,9 @@ def _check_model(flags: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(flags.model)
     try:
         tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw)
+        check_length(tokens, flags.context or usual_context(checkpoint))
     except ValueError as error:
         raise ModelError(str(error)) from None
-    require_room(len(tokens), flags.context or usual_context(checkpoint))
 
 
 def _generate(
@@ -91,7 +94,7 @@ def _generate(
     with ranks.team(flags.device == "cpu", **options) as team:
         pipe, start = pipeline_of(team), time.perf_counter()
         if not flags.as_rank:
-            together(pipe, lambda: _check_model(flags))
+            on_first_rank(pipe, lambda: _check_model(flags))
         place = f"{pipe.size} {'GPU' if team.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
         tell(f"loading {flags.model} on {place}")
         with progress_bar("loading", team.leads and ranks.on_terminal) as progress:
@@ -104,12 +107,25 @@ def _generate(
         try:
             for piece in reply:
                 if team.leads:
-                    print(piece, end="", flush=True)
+                    _write(piece)
         finally:
             if team.leads and not reply.text.endswith("\n"):
-                print(flush=True)
+                _write("\n")
         tell(f"loaded in {seconds:.1f} s; {_figures(reply)}")
     return 0
+
+
+def _write(text: str) -> None:
+    """A model may write any character, whatever the output's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except OSError as error:
+        # Or what is left in the buffer would fail again as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
+            sys.exit(128 + signal.SIGPIPE)
+        raise UsageError(f"cannot write the reply: {error.strerror}") from None
 
 
 def _figures(reply: Generation) -> str:

@@ -14,12 +14,12 @@ from allreduce.pipeline import Pipeline
 
 
 def continuation(
-    decoder: Decoder, pipe: Pipeline, prompt: Sequence[int], sampling: Sampling
+    decoder: Decoder, pipe: Pipeline, prompt: Sequence[int], sampling: Sampling, most: int | None
 ) -> Iterator[int]:
-    """Yield tokens for as long as they are asked for, and the context has room."""
+    """Yield tokens as they are asked for, up to `most` of them, while the context has room."""
     sequence, random = list(prompt), np.random.default_rng(sampling.seed)
     count = sampling.candidates(decoder.config.vocabulary)
-    while True:
+    while len(sequence) - len(prompt) != most:
         tokens, logits = decoder.candidates(sequence, count)
         if not np.isfinite(logits[0]):
             raise ModelError(

@@ -1,6 +1,7 @@
 """From a checkpoint to a rank's decoder."""
 
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +14,16 @@ from allreduce.models.places import place_for
 from allreduce.models.together import require_same, together
 from allreduce.models.weights import Loader
 from allreduce.ops.op import QUANTIZABLE
-from allreduce.ops.quantized import format_named
 from allreduce.ops.settings import at_least, float_dtype, one_of, or_none, read_each
 from allreduce.pipeline import Pipeline
+from allreduce.quant import FORMATS
 
 USUAL_CONTEXT = 4096
+_SAMPLED_VALUES = 16
 
 
 def _writable_format(name: Any) -> str:
-    return one_of(*QUANTIZABLE)(format_named(name))
+    return one_of(*QUANTIZABLE)(name.lower() if isinstance(name, str) else name)
 
 
 _CHECKS = {
@@ -63,12 +65,24 @@ def load_decoder(
     checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress | None = None
 ) -> Decoder:
     """Collective."""
-    kinds = sorted((name, tensor.dtype) for name, tensor in checkpoint.tensors.items())
-    require_same(pipe, (checkpoint.config, kinds, loading), "load different models, or differently")
+    fingerprint = together(pipe, lambda: _fingerprint(checkpoint))
+    require_same(pipe, (fingerprint, loading), "load different models, or differently")
     return together(pipe, lambda: _load(checkpoint, pipe, loading, progress or (lambda *_: None)))
 
 
+def _fingerprint(checkpoint: Checkpoint) -> object:
+    """Each tensor's first values tell a model from a fine-tuned one, wherever the files lie."""
+    tensors = {}
+    for name, tensor in sorted(checkpoint.tensors.items()):
+        count = FORMATS[tensor.dtype].values if tensor.dtype in FORMATS else _SAMPLED_VALUES
+        first = tensor.read(range(1), range(min(count, tensor.shape[1])))
+        tensors[name] = tensor.dtype, zlib.crc32(first.tobytes())
+    return checkpoint.config, tensors
+
+
 def _load(checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress) -> Decoder:
+    if not callable(progress):
+        raise TypeError(f"progress must be a function, not {type(progress).__name__}")
     config, place = checkpoint.config, place_for(pipe.device)
     loader = Loader(checkpoint, loading.dtype, loading.quant, pipe.rank, pipe.size)
     shape = cache_shape(config, loader.share, loading.context)

@@ -1,23 +1,21 @@
 """`load`, and the `Model` that it returns."""
 
 import functools
-import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from allreduce.models.checkpoint import Checkpoint, Progress
-from allreduce.models.decoder import Decoder, require_room
+from allreduce.models.decoder import Decoder
 from allreduce.models.files import open_checkpoint
 from allreduce.models.generation import Generation, continuation
 from allreduce.models.loading import Loading, load_decoder
+from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.sampling import Sampling
 from allreduce.models.text import Tokenizer, open_tokenizer
-from allreduce.models.together import require_same, together
+from allreduce.models.together import from_first_rank, require_same, together
 from allreduce.ops.settings import at_least, flag, integer, or_none, read_each
 from allreduce.pipeline import Pipeline
-
-Prompt = str | Sequence[Mapping[str, str]]
 
 _CHECKS = {"max_tokens": or_none(at_least(0)), "chat": flag}
 
@@ -47,20 +45,6 @@ def load(
     on_gpu = pipe.device != "cpu"
     loading = together(pipe, lambda: Loading.of(checkpoint, on_gpu, quant, dtype, context))
     return Model(checkpoint, load_decoder(checkpoint, pipe, loading, progress), pipe)
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> list[int]:
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise ValueError("the prompt is empty")
-    if not isinstance(prompt, str):
-        tokens = tokenizer.encode_chat(prompt)
-    elif chat and tokenizer.has_chat_template:
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
-    else:
-        tokens = tokenizer.encode(prompt)
-    if not tokens:
-        raise ValueError("the prompt is empty once it is encoded")
-    return tokens
 
 
 class Model:
@@ -107,16 +91,18 @@ class Model:
             chat: Make a text the user's message, if the model has a chat template.
         """
 
-        def prepare() -> tuple[list[int], Sampling]:
+        def prepare() -> tuple[Prompt, Sampling, Tokenizer]:
             read_each(_CHECKS, (max_tokens, chat))
-            tokens = self._checked(encode_prompt(self.tokenizer, prompt, chat))
-            require_room(len(tokens), self.context)
-            return tokens, Sampling(temperature, top_k, top_p, seed)
+            return plain_prompt(prompt), Sampling(temperature, top_k, top_p, seed), self.tokenizer
 
-        tokens, sampling = together(self._pipe, prepare)
-        self._require_same(tokens, max_tokens, temperature, top_k, top_p)
-        source = continuation(self._decoder, self._pipe, tokens, sampling)
-        return Generation(tokens, itertools.islice(source, max_tokens), self.tokenizer)
+        plain, sampling, tokenizer = together(self._pipe, prepare)
+        require_same(self._pipe, sorted(tokenizer.stop_tokens), "have different tokenizers")
+        self._require_same(plain, chat, max_tokens, temperature, top_k, top_p)
+        # A template may write the time, which would differ from rank to rank.
+        tokens = from_first_rank(self._pipe, lambda: encode_prompt(tokenizer, plain, chat))
+        check_length(tokens, self.context)
+        source = continuation(self._decoder, self._pipe, tokens, sampling, max_tokens)
+        return Generation(tokens, source, tokenizer)
 
     def logits(self, tokens: Iterable[int]) -> Any:
         """Add tokens to the cache. Return the logits after each, as float32 in NumPy."""
@@ -149,5 +135,5 @@ class Model:
         return checked
 
     def _require_same(self, *values: object) -> None:
-        problem = "were given different tokens or settings, or hold different ones in their caches"
+        problem = "were given different prompts or settings, or hold different tokens"
         require_same(self._pipe, (self._decoder.tokens, values), problem)

@@ -35,6 +35,18 @@ def require_same(pipe: Pipeline, value: object, otherwise: str) -> None:
         raise ModelError(f"rank 0 and {name_ranks(odd)} {otherwise}", odd)
 
 
+def on_first_rank(pipe: Pipeline, action: Callable[[], Result]) -> Result | None:
+    return together(pipe, lambda: None if pipe.rank else action())
+
+
+def from_first_rank(pipe: Pipeline, action: Callable[[], list[int]]) -> list[int]:
+    """Only rank 0 takes the action, and all get its numbers."""
+    own = on_first_rank(pipe, action) or []
+    numbers = np.zeros(_gather(pipe, len(own))[0], np.int64)
+    numbers[: len(own)] = own
+    return list(pipe.broadcast(numbers).tolist())
+
+
 def _gather(pipe: Pipeline, number: int) -> np.ndarray:
     return pipe.allgather(np.array([number], np.int64), np.empty(pipe.size, np.int64))
 

@@ -18,7 +18,7 @@ from allreduce.models.extras import require
 from allreduce.models.text.complaints import one_line
 
 _CPU_SECONDS = 5.0
-_WAIT_SECONDS = 60.0  # Generous, as every rank of a busy machine may be rendering.
+_WAIT_SECONDS = 60.0  # Generous, as the machine may be busy.
 _MEMORY_BYTES = 512 << 20
 # What it writes is then tokenized, outside those limits. It may write this much of its own.
 _OWN_CHARACTERS = 1 << 18
@@ -68,7 +68,7 @@ class ChatTemplate:
 def _run_sandbox(request: bytes) -> subprocess.CompletedProcess[bytes]:
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in sys.path if folder)
-    environment["PYTHONHASHSEED"] = "0"  # Every rank must get the same text.
+    environment["PYTHONHASHSEED"] = "0"  # Every run must give the same text.
     # Without a preexec_fn this is a vfork, which leaves CUDA's and MPI's pinned pages alone.
     return subprocess.run(
         [sys.executable, "-S", "-P", "-X", "utf8", Path(__file__).with_name("sandbox.py")],

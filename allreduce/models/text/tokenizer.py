@@ -36,12 +36,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of a plain prompt, after a BOS token if the model expects one."""
-        _check_text(text, "the prompt")
+        check_text(text, "the prompt")
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """Return the tokens of a conversation, up to where the model's answer starts."""
-        _check_messages(messages)
+        check_messages(messages)
         if self._template is None:
             raise ModelError(f"{self._source}: there is no chat template; give a plain prompt")
         # A template writes its own BOS token.
@@ -69,7 +69,7 @@ class Tokenizer:
         return tokens
 
 
-def _check_text(text: object, what: str) -> None:
+def check_text(text: object, what: str) -> None:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a str, not {type(text).__name__}")
     try:
@@ -81,7 +81,7 @@ def _check_text(text: object, what: str) -> None:
         ) from None
 
 
-def _check_messages(messages: object) -> None:
+def check_messages(messages: object) -> None:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
         raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
     if not messages:
@@ -94,5 +94,5 @@ def _check_messages(messages: object) -> None:
             if key not in message:
                 raise ValueError(f"{what} has no {key!r}")
         for key, value in message.items():
-            _check_text(key, f"a key of {what}")
-            _check_text(value, f"{what}[{key!r}]")
+            check_text(key, f"a key of {what}")
+            check_text(value, f"{what}[{key!r}]")
