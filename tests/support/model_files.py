@@ -94,7 +94,7 @@ def convert_to_gguf(folder, path, *, formats=None, shards=1, metadata=None):
         chosen = formats(name) if callable(formats) and values.ndim == 2 else formats
         chosen = chosen if chosen and values.ndim == 2 else "float32"
         kind = gguf.GGMLQuantizationType[_FLOATS.get(chosen, chosen.upper())]
-        writer.add_tensor(name, _encode(values, chosen).view(np.uint8), raw_dtype=kind)
+        writer.add_tensor(name, encode(values, chosen).view(np.uint8), raw_dtype=kind)
     first = writer.format_shard_names(Path(path))[0]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -199,7 +199,7 @@ def _metadata(config):
     return prefixed | {"tokenizer.ggml.model": "none"}
 
 
-def _encode(values, name):
+def encode(values, name):
     if name in _FLOATS:
         return values.astype(numpy_dtype(name))
     block = FORMATS[name]
