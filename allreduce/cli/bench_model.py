@@ -17,7 +17,7 @@ from allreduce.cli.model_ranks import add_quant_flag, pipeline_of, progress_bar
 from allreduce.models.checkpoint import Checkpoint
 from allreduce.models.files import open_checkpoint, write_gguf
 from allreduce.models.loading import Loading, load_decoder, usual_context
-from allreduce.models.together import together
+from allreduce.models.together import on_first_rank, together
 from allreduce.ops.op import FLOATS
 
 _SAMPLES = 5
@@ -76,9 +76,20 @@ def refuse_unfit(flags: argparse.Namespace) -> None:
         raise UsageError(f"--write-gguf needs the name of a shape: {', '.join(SHAPES)}")
     if not _cases(flags):
         raise UsageError("with --prefill 0 and --decode 0 there is nothing to time")
-    if flags.vs and not _peers_file(flags):
+    if flags.switches and flags.decode == 0:
+        raise UsageError("--switches times decoding, so it cannot be used with --decode 0")
+    if flags.vs:
+        _refuse_unfit_peer(_peers_file(flags))
+
+
+def _refuse_unfit_peer(file: Path | None) -> None:
+    if file is None:
         raise UsageError("--vs llama.cpp needs a GGUF file without --quant, or --write-gguf")
-    if flags.vs and not llama_cpp.is_installed():
+    if "," in str(file):
+        raise UsageError(
+            f"{llama_cpp.PROGRAM} would take the comma in {file} for a list; rename it"
+        )
+    if not llama_cpp.is_installed():
         raise UsageError(f"--vs llama.cpp needs {llama_cpp.PROGRAM} on the PATH")
 
 
@@ -95,9 +106,7 @@ def time_model(flags: argparse.Namespace, team: Team, on_terminal: bool) -> Repo
     checkpoint = together(pipe, lambda: open_model(flags))
     if flags.write_gguf:
         with bar("writing") as progress:
-            together(
-                pipe, lambda: team.leads and write_gguf(checkpoint, flags.write_gguf, progress)
-            )
+            on_first_rank(pipe, lambda: write_gguf(checkpoint, flags.write_gguf, progress))
         checkpoint = together(pipe, lambda: open_checkpoint(flags.write_gguf))
     context = max(usual_context(checkpoint), *(case.depth + case.tokens for case in cases))
     dtype = flags.datatype and flags.datatype[0]

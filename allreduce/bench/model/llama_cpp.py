@@ -1,6 +1,7 @@
 """The peer: llama.cpp's own `llama-bench`, on the same file."""
 
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -22,8 +23,6 @@ def time_peer(
     file: Path, cases: Sequence[Case], samples: int, on_gpu: bool
 ) -> tuple[str, dict[Case, float]]:
     """Return what the peer is, and its median tokens a second in each case without a switch."""
-    if "," in str(file):
-        raise SetupError(f"{PROGRAM} would take the comma in {file} for a list; rename the file")
     tokens = {case.test: case.tokens for case in cases}
     options = {
         "--model": file,
@@ -36,18 +35,24 @@ def time_peer(
         "--output": "json",
     }
     command = [PROGRAM, *(str(word) for option in options.items() for word in option)]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise SetupError(f"{PROGRAM} cannot be run: {error.strerror}") from None
     complaint = done.stderr.strip().rpartition("\n")[2]
     if done.returncode:
         raise SetupError(f"{PROGRAM} ended with code {done.returncode}: {complaint}")
     try:
         rows = json.loads(done.stdout)
         build, gpus = rows[0]["build_number"], rows[0]["gpu_info"]
-        speeds = {_case_of(row): statistics.median(row["samples_ts"]) for row in rows}
+        speeds = {_case_of(row): float(statistics.median(row["samples_ts"])) for row in rows}
     except (ValueError, LookupError, TypeError) as error:
         raise SetupError(f"the output of {PROGRAM} cannot be read: {error!r}") from None
+    for case in cases:
+        if not case.without and not 0 < speeds.get(case, 0) < math.inf:
+            raise SetupError(f"{PROGRAM} gave no speed for {case.test} at depth {case.depth}")
     if on_gpu and not gpus:  # It would name CUDA as its backend all the same.
         raise SetupError(f"{PROGRAM} found no GPU, and ran on the CPU: {complaint}")
     return f"{NAME} build {build} on {gpus if on_gpu else 'the CPU'}, flash attention", speeds

@@ -1,6 +1,5 @@
 """Times a decoder as `generate` uses it: the host waits for each token, and then gives it back."""
 
-import dataclasses
 import time
 
 import numpy as np
@@ -11,9 +10,8 @@ from allreduce.models.decoder import Decoder
 
 SWITCHES = ("graphs", "fuse", "dependent_launch")
 
-_TOLERANCE = (
-    0.25  # Of the logits' deviation. A wrong token lies about four of those below the best.
-)
+# Of the logits' deviation. A wrong token lies about four of those below the best.
+_TOLERANCE = 0.25
 
 
 def list_cases(prefill: int, decode: int, depths: list[int], with_switches: bool) -> list[Case]:
@@ -48,7 +46,7 @@ def measure(team: Team, decoder: Decoder, case: Case, samples: int) -> Speed:
     (microseconds,) = team.race([timer], samples)
     wrong = not _agrees(decoder, sequence, logit, case.depth if is_decoding else len(sequence) - 2)
     speed = case.tokens / microseconds * 1e6
-    return Speed(*dataclasses.astuple(case), speed, any(team.gather(wrong)))
+    return Speed(**vars(case), tokens_per_second=speed, wrong=any(team.gather(wrong)))
 
 
 def _agrees(decoder: Decoder, sequence: list[int], logit: float, kept: int) -> bool:
