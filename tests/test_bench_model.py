@@ -246,10 +246,11 @@ def test_a_peer_that_fails(tmp_path, monkeypatch, script, cause):
         llama_cpp.time_peer(tmp_path / "m.gguf", [Case("decode", 3, 0)], 1, on_gpu=True)
 
 
-def test_a_peers_failure_is_one_line(job, tmp_path):
+def test_a_peers_failure_is_one_line_and_keeps_our_figures(job, tmp_path):
     path = install_peer(tmp_path, "#!/bin/sh\necho 'no memory' >&2; exit 3")
     outcome = run_on(job(1), *BENCH, "--model", gguf_of("llama"), "--vs", "llama.cpp", PATH=path)
     assert (outcome.returncode, outcome.stderr) == (
         1,
         "allreduce: llama-bench ended with code 3: no memory\n",
     )
+    assert "decode" in outcome.stdout

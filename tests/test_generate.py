@@ -157,6 +157,18 @@ def test_a_full_disk(job):
     assert job(1).run(to_a_full_disk, folder_of("llama")) == [(2, [line])]
 
 
+def test_a_closed_output(capsys):
+    with contextlib.redirect_stdout(None):
+        assert main([*GENERATE, "a model", "AB"]) == 2
+    assert "standard output is closed" in capsys.readouterr().err
+
+
+def test_a_prompt_too_long_to_pass_to_ranks(tmp_path):
+    folder = copy_of("llama", tmp_path, chat_template="A")
+    outcome = run_exactly([*ALLREDUCE, *GENERATE, "-n", 2, folder, "A" + "\n" * 70_000], tmp_path)
+    assert_fails(outcome, 1, "the ranks cannot be started: Argument list too long")
+
+
 def test_progress_shows_on_a_terminal(job):
     def on_a_terminal(path):
         ours, theirs = pty.openpty()

@@ -20,8 +20,10 @@ from support.model_zoo import (
     random_tokens,
     reply_to,
 )
-from support.ranks import catch, kept_pipe
+from support.paths import skip_without_nccl
+from support.ranks import catch, kept_pipe, open_pipe
 
+from allreduce import models
 from allreduce.graph.trace import Trace
 from allreduce.models import ContextFullError
 from allreduce.models.sampling import Sampling
@@ -41,6 +43,20 @@ def test_a_reply_is_the_greedy_tokens_of_transformers(job, device):
     tokens = with_greedy_tokens(folder, prompt, 12)[len(prompt) :]
     expected = prompt, tokens, tokenizer.decode(tokens, skip_special_tokens=True), False
     assert job(2).run(reply_to, device, folder, HELLO, max_tokens=12) == [expected] * 2
+
+
+def reply_on_a_named_way(folder, **way):
+    with open_pipe("gpu", **way) as pipe:
+        reply = models.load(folder, pipe).generate(HELLO, max_tokens=6, temperature=1, seed=1)
+        return finished(reply).tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [{"path": "nccl"}, {"path": "mpi"}, {"transport": "pinned"}])
+def test_a_pipeline_with_a_path_or_transport_of_its_own(job, way):
+    skip_without_nccl(job(2), way.get("path"))
+    replies = (job(2).run(reply_on_a_named_way, folder_of("llama"), **each) for each in (way, {}))
+    assert next(replies) == next(replies)
 
 
 def test_kinds_of_prompt(job, tmp_path):

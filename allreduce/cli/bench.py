@@ -204,12 +204,14 @@ def _time_model(flags: argparse.Namespace) -> int:
     def work() -> int:
         with ranks.team(flags.device == "cpu", **given) as team:
             report = bench_model.time_model(flags, team, ranks.on_terminal)
-        if team.leads and flags.vs:
-            report = bench_model.with_peer(flags, report, team.on_gpu)
-        if team.leads and flags.json != _STDOUT:
-            print(report.table(), flush=True)
-        if team.leads and flags.json:
-            _save(report.to_json(), flags.json)
+        try:
+            if team.leads and flags.vs:
+                report = bench_model.with_peer(flags, report, team.on_gpu)
+        finally:  # Our own figures outlast a peer's failure.
+            if team.leads and flags.json != _STDOUT:
+                print(report.table(), flush=True)
+            if team.leads and flags.json:
+                _save(report.to_json(), flags.json)
         return int(report.wrong > 0)
 
     ranks, given = find_ranks(flags)

@@ -51,6 +51,8 @@ def execute(flags: argparse.Namespace) -> int:
         flags.prompt = "--"
     if not flags.prompt.strip():
         raise UsageError("the prompt is empty")
+    if not sys.stdout:
+        raise UsageError("cannot write the reply: standard output is closed")
     try:
         sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.seed)
     except ValueError as error:

@@ -25,10 +25,13 @@ def run_job(
             signal.signal(number, _exit_cleanly)
     with contextlib.ExitStack() as stack:
         variables = stack.enter_context(mps_if_sharing(ranks)) if mps else {}
-        job = subprocess.Popen(
-            guard.guarded([*launcher.command(ranks), sys.executable, *python_arguments]),
-            env=os.environ | launcher.environment() | variables,
-        )
+        try:
+            job = subprocess.Popen(
+                guard.guarded([*launcher.command(ranks), sys.executable, *python_arguments]),
+                env=os.environ | launcher.environment() | variables,
+            )
+        except OSError as error:  # As when the arguments, once joined, are too long.
+            raise SetupError(f"the ranks cannot be started: {error.strerror}") from None
         try:
             code = job.wait(seconds)
         except subprocess.TimeoutExpired:

@@ -43,7 +43,8 @@ def add_way_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def is_on_terminal(flags: argparse.Namespace) -> bool:
-    return flags.as_rank == "terminal" or (sys.stdout.isatty() and sys.stderr.isatty())
+    outputs = sys.stdout, sys.stderr  # None if closed.
+    return flags.as_rank == "terminal" or all(each and each.isatty() for each in outputs)
 
 
 @dataclass(frozen=True)

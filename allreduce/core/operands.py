@@ -33,6 +33,8 @@ class Order(NamedTuple):
     # A compiled function's calls. Peers may have fused otherwise, so its norms go unannounced.
     is_compiled: bool = False
     starts_early: bool = True
+    # The package's own call on CPU arrays, which a path or transport for GPUs must not refuse.
+    is_bookkeeping: bool = False
 
     def require_known(self) -> None:
         """Check all that does not depend on the arrays."""

@@ -11,6 +11,7 @@ from allreduce import arrays
 from allreduce.arrays import ArrayInfo, Form, Library
 from allreduce.core import operands
 from allreduce.core.operands import Order
+from allreduce.core.options import for_cpu
 from allreduce.core.rank import Rank
 from allreduce.core.submit import Submit, norm_submitter, submitter, tallied
 from allreduce.errors import SetupError
@@ -90,7 +91,7 @@ class Planner:
     def explain(self, order: Order, x: Any) -> Choice:
         array = arrays.describe(arrays.library_of(x).inspect(x)[1])
         ((task, _),) = operands.make_tasks(order, [array], self._rank.group.size)
-        return self._choose(self._request(task, order.path))
+        return self._choose(self._request(task, order))
 
     def retune(self, tuning: Tuning) -> None:
         """Choose by another table from now on. All ranks must, between the same two calls."""
@@ -121,7 +122,7 @@ class Planner:
             norm = operands.make_norm(order.eps, described, shapes)
             order = order._replace(root=0 if order.is_compiled else norm.columns % (1 << 32))
         tasks = operands.make_tasks(order, described[:1] if norm else described, group.size)
-        requests = [self._request(task, order.path) for task, _ in tasks]
+        requests = [self._request(task, order) for task, _ in tasks]
         choices = list(map(self._choose, requests))
         digest = _digest(described, requests, choices)
         plans, paths, untallied = [], set(), []
@@ -168,10 +169,12 @@ class Planner:
         workspace = rank.transports.workspaces.get(choice.transport or "")
         return NormPlan(norm, rank.gpu, workspace.states.address if workspace else 0)
 
-    def _request(self, task: Task, path: str | None) -> Request:
+    def _request(self, task: Task, order: Order) -> Request:
         options = self._rank.options
-        if path is None:
-            path = options.path if task.on_gpu else options.cpu_path
+        path = order.path or (options.path if task.on_gpu else options.cpu_path)
+        transport = options.transport if task.on_gpu else options.cpu_transport
+        if order.is_bookkeeping:
+            path, transport = for_cpu(path), for_cpu(transport)
         self.require_device(task.arrays[0].gpu)
         return Request(
             count=sum(task.counts),
@@ -179,7 +182,7 @@ class Planner:
             on_gpu=task.on_gpu,
             op=task.op,
             path=path,
-            transport=options.transport if task.on_gpu else options.cpu_transport,
+            transport=transport,
             reproducible=options.reproducible,
             collective=task.collective,
             wire=task.wire,

@@ -6,6 +6,7 @@ order, and so give their bits.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from allreduce.graph.nodes import Node, Step
 from allreduce.ops.collectives import ALLREDUCE
@@ -176,7 +177,7 @@ def _ropes(nodes: Sequence[Node], roots: Sequence[Node]) -> Planner | None:
         x = rope.operands[0] if rope else root.operands[2]
         assert x
         parts.append(Turned(root.out, x, rope is not None, root in stores))
-    angles = {(*node.operands[1:], *node.settings.values()) for node in ropes}
+    angles: set[tuple[Any, ...]] = {(*node.operands[1:], *node.settings.values()) for node in ropes}
     indices = {node.operands[1] for node in stores} or {None}
     kinds = {(part.out.dtype, part.x.dtype, part.x.shape[:-2], part.x.shape[-1:]) for part in parts}
     if len(angles) > 1 or len(indices) > 1 or len(kinds) > 1:

@@ -10,6 +10,7 @@ from allreduce.models.decoder import Decoder
 from allreduce.models.errors import ModelError
 from allreduce.models.sampling import Sampling
 from allreduce.models.text import Tokenizer
+from allreduce.models.together import broadcast
 from allreduce.pipeline import Pipeline
 
 
@@ -27,7 +28,7 @@ def continuation(
                 "weights are damaged, or its values overflow float16 and need the dtype bfloat16"
             )
         if count > 1:  # Rank 0 decides, since others may draw or round differently.
-            tokens = pipe.broadcast(tokens[[sampling.draw(logits, random)]])
+            tokens = broadcast(pipe, tokens[[sampling.draw(logits, random)]])
         sequence.append(int(tokens[0]))
         yield sequence[-1]
 

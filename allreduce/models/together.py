@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from allreduce.core.operands import Order
 from allreduce.errors import name_ranks
 from allreduce.models.errors import ModelError
-from allreduce.pipeline import Pipeline
+from allreduce.pipeline import Pipeline, endpoint_of
 
 Result = TypeVar("Result")
 
@@ -44,11 +45,23 @@ def from_first_rank(pipe: Pipeline, action: Callable[[], list[int]]) -> list[int
     own = on_first_rank(pipe, action) or []
     numbers = np.zeros(_gather(pipe, len(own))[0], np.int64)
     numbers[: len(own)] = own
-    return list(pipe.broadcast(numbers).tolist())
+    return list(broadcast(pipe, numbers).tolist())
+
+
+def broadcast(pipe: Pipeline, array: np.ndarray, root: int = 0) -> np.ndarray:
+    _exchange(pipe, Order("broadcast", root=root), array)
+    return array
 
 
 def _gather(pipe: Pipeline, number: int) -> np.ndarray:
-    return pipe.allgather(np.array([number], np.int64), np.empty(pipe.size, np.int64))
+    numbers = np.empty(pipe.size, np.int64)
+    _exchange(pipe, Order("allgather"), np.array([number], np.int64), numbers)
+    return numbers
+
+
+def _exchange(pipe: Pipeline, order: Order, *arrays: np.ndarray) -> None:
+    end = endpoint_of(pipe)
+    end.call(end.collective, order._replace(is_bookkeeping=True), arrays, None)
 
 
 def _share_problem(pipe: Pipeline, own: str) -> tuple[list[int], str]:
@@ -58,4 +71,4 @@ def _share_problem(pipe: Pipeline, own: str) -> tuple[list[int], str]:
     if not (failed := np.flatnonzero(lengths).tolist()):
         return [], ""
     text = np.frombuffer(encoded.ljust(lengths[failed[0]]), np.uint8, lengths[failed[0]]).copy()
-    return failed, pipe.broadcast(text, failed[0]).tobytes().decode()
+    return failed, broadcast(pipe, text, failed[0]).tobytes().decode()
