@@ -309,7 +309,7 @@ def describe(form: Form, writes: bool = True) -> ArrayInfo:
     library, device, dtype, shape, strides, misalignment = form
     name, gpu = dtype_name(dtype), library.gpu_index(device)
     itemsize, count = ITEMSIZES[name], math.prod(shape)
-    if gpu is not None and not library.strides_count_elements:
+    if gpu is not None and count and not library.strides_count_elements:
         offsets = [stride for extent, stride in zip(shape, strides, strict=True) if extent > 1]
         if any(offset % itemsize for offset in (misalignment, *offsets)):
             raise ValueError(f"the GPU array's elements are not aligned to their {itemsize} bytes")

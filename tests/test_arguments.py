@@ -11,6 +11,7 @@ from support import commands
 from support.ranks import Case, catch, kept_pipe, open_pipe, upload, world
 
 import allreduce
+from allreduce import arrays
 from allreduce.devices import discovery
 
 
@@ -239,6 +240,17 @@ def fail_set_up_more_often_than_mpi_has_communicators():
 
 def test_a_failed_set_up_frees_its_communicator(job):
     job(2).run(fail_set_up_more_often_than_mpi_has_communicators)
+
+
+def test_only_a_gpu_array_with_elements_must_be_aligned():
+    """CuPy's view of bytes as floats keeps an empty array's strides."""
+
+    def describe(columns):
+        return arrays.describe((arrays.CUPY, 0, np.dtype("f4"), (5, columns), (9, 4), 0))
+
+    assert describe(0).count == 0
+    with pytest.raises(ValueError, match="not aligned to their 4 bytes"):
+        describe(2)
 
 
 def test_errors_keep_their_ranks_when_pickled():
