@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 from support import chaos, kernels, reference
-from support.job import DEADLINE, Job
+from support.job import DEADLINE, PooledJob
 from support.paths import require_torch
 
 from allreduce.devices import discovery
@@ -24,10 +24,18 @@ os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--huge", action="store_true", help="run the tests that need 4 GiB a rank")
+    parser.addoption(
+        "--huge",
+        action="store_true",
+        help="run the tests that need 4 GiB a rank, or a real model on more ranks",
+    )
     parser.addoption(
         "--chaos", type=int, default=4, metavar="N", help="kills and stalls on each device (4)"
     )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "doomed_job" in item.fixturenames)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -71,7 +79,7 @@ def warm_kernels():
 
 @pytest.fixture(scope="session")
 def job_pool():
-    with contextlib.closing(JobPool(Job)) as pool:
+    with contextlib.closing(JobPool(PooledJob)) as pool:
         yield pool
 
 
@@ -82,3 +90,9 @@ def job(request, job_pool):
     if on_gpu:
         request.getfixturevalue("warm_kernels")
     return functools.partial(job_pool.get, deadline=DEADLINE, mps=on_gpu)
+
+
+@pytest.fixture
+def doomed_job(job_pool):
+    """As `job`, for a test that kills a rank. It runs last, so no other has to start a new job."""
+    return functools.partial(job_pool.get, deadline=DEADLINE, mps=False)

@@ -22,13 +22,15 @@ from support.faults import (
 )
 from support.job import DEADLINE, DIED, Job
 from support.paths import OURS, every_way, on_devices, skip_without_nccl
-from support.ranks import Case, catch, kept_pipe, open_pipe, world
+from support.ranks import Case, catch, kept_pipe, line_up, open_pipe, world
 
 from allreduce import PeerLostError, PeerTimeoutError, SetupError
 from allreduce.core import rank as rank_module
 from allreduce.group.monitor import Monitor
 from allreduce.paths.nccl_link import NcclLink
 from allreduce.testing.pool import JobPool
+
+PR_SET_TIMERSLACK, SLACK_NANOSECONDS = 29, 1_000_000
 
 
 def be_late(device, path):
@@ -68,7 +70,7 @@ def never_call(device, path, call="allreduce", **options):
             PeerTimeoutError, lambda: (CALLS[call](pipe, case.array), pipe.synchronize())
         )
         outcome = error.ranks, seconds
-    world().Barrier()
+    line_up()
     if pipe.rank == 1:
         assert catch(PeerTimeoutError, pipe.allreduce, case.array)[0].ranks == [1]
     pipe.close()
@@ -90,9 +92,16 @@ def spoilt_pool():
         yield pool
 
 
+def nap_longer():
+    """Ten thousand naps a second would keep much of a core busy while a rank awaits a deadline."""
+    ctypes.CDLL(None).prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(SLACK_NANOSECONDS))
+
+
 @pytest.fixture
 def spoilt_job(spoilt_pool):
-    return spoilt_pool.get(3, deadline=DEADLINE, mps=False)
+    job = spoilt_pool.get(3, deadline=DEADLINE, mps=False)
+    job.run(nap_longer)
+    return job
 
 
 @every_way
@@ -325,7 +334,7 @@ def interrupt_a_wait(device, path):
         signal_self_later(signal.SIGINT, 0.3)
         _, seconds = catch(KeyboardInterrupt, case.reduce, path=path)
         assert seconds < 3
-    world().Barrier()
+    line_up()
     error, _ = catch(PeerLostError, pipe.barrier)
     pipe.close()
     return error.ranks

@@ -1,6 +1,7 @@
 """Ranks that disagree all raise MismatchError, soon, with their arrays untouched."""
 
 import contextlib
+import functools
 import time
 
 import numpy as np
@@ -9,16 +10,21 @@ from support import reference
 from support.faults import NOTICE_SECONDS
 from support.job import Job
 from support.paths import NO_NCCL, every_way, on_devices, skip_without_nccl
-from support.ranks import Case, can_run, catch, kept_pipe, open_pipe, reduce_now, world
+from support.ranks import Case, can_run, catch, kept_pipe, line_up, open_pipe, reduce_now, world
 
 from allreduce import MismatchError
 from allreduce.core.operands import Order
 from allreduce.pipeline import planner_of
 
 
+@functools.cache
+def one_input(count, dtype):
+    """Kept, since making a large one takes longer than its test."""
+    return reference.random_inputs(1, 1, count, dtype)[0]
+
+
 def own_case(pipe, count=8, dtype="float32", library="default"):
-    inputs = reference.random_inputs(1, 1, count, dtype) * pipe.size
-    return Case(pipe, inputs, library=library)
+    return Case(pipe, [one_input(count, dtype)] * pipe.size, library=library)
 
 
 def disagree(device, path, usual, odd):
@@ -34,7 +40,7 @@ def disagree(device, path, usual, odd):
     for call, case in zip(calls, cases, strict=True):  # Compiling kernels is not to be timed.
         order = Order("allreduce", call.get("op", "sum"), call.get("path"))
         planner_of(pipe).bind(order, [case.array])
-    world().Barrier()
+    line_up()
 
     def make_calls():
         for call, case in zip(calls, cases, strict=True):

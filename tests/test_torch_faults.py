@@ -11,8 +11,8 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
-from support.job import DIED, Job
-from support.ranks import catch, world
+from support.job import DIED
+from support.ranks import catch, line_up, world
 from support.torch_groups import default_group, in_group
 from support.torch_models import Network, loss_on, own_batch, train
 from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
@@ -99,14 +99,14 @@ def absent_ranks():
             set_timeout(allreduce.torch.pipeline())
             if world().rank != 2:
                 assert catch(PeerTimeoutError, dist.all_reduce, torch.ones(1))[0].ranks == [2]
-            world().Barrier()
+            line_up()
             if world().rank == 2 and names == "aaa":
                 assert catch(PeerTimeoutError, dist.barrier)[0].ranks == [2]
     with default_group("cpu"):
         if world().rank != 2:
             error, _ = catch(SetupError, dist.new_group, timeout=timedelta(seconds=0.5))
             assert error.ranks == [2]
-        world().Barrier()
+        line_up()
     for call, *arguments in [(dist.all_reduce, torch.ones(1)), (dist.new_group,)]:
         with default_group("cpu"):
             if world().rank != 2:
@@ -151,7 +151,6 @@ def die_in_a_step(device):
         return [(error.ranks, seconds < NOTICE_SECONDS) for error, seconds in faults]
 
 
-def test_a_rank_that_dies_in_a_step_is_named(device):
-    with Job(3) as job:
-        named = [([2], True)] * 3
-        assert job.run(die_in_a_step, device, may_die=[2]) == [named, named, DIED]
+def test_a_rank_that_dies_in_a_step_is_named(doomed_job, device):
+    named = [([2], True)] * 3
+    assert doomed_job(3).run(die_in_a_step, device, may_die=[2]) == [named, named, DIED]

@@ -1,5 +1,7 @@
 """The package's test job, with the suite's deadline and environment, and ranks that may die."""
 
+import atexit
+import gc
 import os
 from pathlib import Path
 
@@ -33,3 +35,15 @@ class Job(testing.Job):
         __tracebackhide__ = True
         results = self._call(shipping.pack_call(function, *arguments, **keywords), may_die)
         return [results.get(rank, DIED) for rank in range(self.size)]
+
+
+class PooledJob(Job):
+    """Its ranks gather millions of objects, which they need not search for cycles as they exit."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.run(_freeze_at_exit)
+
+
+def _freeze_at_exit():
+    atexit.register(gc.freeze)

@@ -12,8 +12,10 @@ import pytest
 import allreduce
 from allreduce import arrays
 from allreduce.devices import layout
+from allreduce.group.waiting import becomes_true
 from allreduce.pipeline import parts_of
 from support import pinned, reference
+from support.job import DEADLINE
 
 GUARD = 64  # Elements on each side: a whole number of packs, so the array stays aligned.
 _seeds = itertools.count()
@@ -28,6 +30,11 @@ def world():
     from mpi4py import MPI
 
     return MPI.COMM_WORLD
+
+
+def line_up():
+    """A barrier for ranks that may wait long. MPI's own would spin all the while."""
+    assert becomes_true(world().Ibarrier().Test, DEADLINE), "a rank never came"
 
 
 def open_pipe(device, comm=None, **options):
@@ -158,7 +165,8 @@ class Case:
         return result
 
     def assert_untouched(self):
-        assert self._is_as_before(download(self._whole))
+        is_numpy = isinstance(self._whole, np.ndarray)
+        assert self._is_as_before(self._whole if is_numpy else download(self._whole))
 
     def _is_as_before(self, whole):
         """Bit for bit. Copying large arrays into `bytes` would take longer than the call did."""

@@ -1,6 +1,7 @@
 """Inputs, and the right results, in plain NumPy. This uses nothing of the package."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -26,11 +27,17 @@ def random_inputs(seed, ranks, shape, dtype):
     generator = np.random.default_rng(seed)
     full = (ranks, *np.atleast_1d(shape).astype(int))
     if dtype in FLOATS:
-        values = _stock_of_floats(dtype).take(generator.integers(_STOCK, size=full, dtype="u2"))
+        values = _stock_of_floats(dtype).take(_random_bits(generator, full, "u2"), mode="wrap")
     else:
-        limits = np.iinfo(dtype)
-        values = generator.integers(limits.min, limits.max, full, dtype, endpoint=True)
+        values = _random_bits(generator, full, dtype)
     return [values[rank, ...] for rank in range(ranks)]
+
+
+def _random_bits(generator, shape, dtype):
+    """Integers from the dtype's whole range. `integers` would draw them one at a time."""
+    count = math.prod(shape)
+    words = generator.bit_generator.random_raw(count * np.dtype(dtype).itemsize // 8 + 1)
+    return words.view(dtype)[:count].reshape(shape)
 
 
 @functools.cache
@@ -55,8 +62,11 @@ def reduce_in_order(inputs, op):
 def same_bits(left, right):
     """Elementwise. Any NaN stands for any other."""
     unsigned = f"u{left.dtype.itemsize}"
+    same = left.view(unsigned) == right.view(unsigned)
+    if same.all():
+        return same
     with np.errstate(invalid="ignore"):
-        return (left.view(unsigned) == right.view(unsigned)) | ((left != left) & (right != right))
+        return same | ((left != left) & (right != right))
 
 
 def assert_reduced(result, inputs, op="sum", path="auto"):
@@ -66,6 +76,8 @@ def assert_reduced(result, inputs, op="sum", path="auto"):
     right = same_bits(result, expected)
     if path == "ring":
         for first in range(1, len(inputs)):
+            if right.all():
+                break
             right |= same_bits(result, reduce_in_order(inputs[first:] + inputs[:first], op))
     elif path == "nccl" and op in ("sum", "avg") and result.dtype.name in FLOATS:
         with np.errstate(invalid="ignore"):
