@@ -28,6 +28,14 @@ class SetupError(AllreduceError):
     """A pipeline, or something that a call needs, could not be set up."""
 
 
+class ModelError(AllreduceError):
+    """A model cannot be found, read or run. The message is one line."""
+
+
+class ContextFullError(ModelError):
+    """The KV cache has no room for more tokens. It holds what it held before."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return "rank 3", "ranks 0-2, 5", or "a peer" for none."""
     ordered = sorted(ranks)

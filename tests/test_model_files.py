@@ -18,8 +18,8 @@ import safetensors.numpy
 from huggingface_hub import errors as hub_errors
 from support.model_files import LLAMA3_SCALING, convert_to_gguf, load_weights, save_folder
 
+from allreduce.errors import ModelError
 from allreduce.models.config import EMBEDDING, OUTPUT, Config
-from allreduce.models.errors import ModelError
 from allreduce.models.files import gguf_writer, open_checkpoint, write_gguf
 from allreduce.models.files.folder_config import read_config
 from allreduce.quant import FORMATS
@@ -477,7 +477,7 @@ def test_a_folder_is_written_as_llama_cpp_needs_it(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file(folder, file, tmp_path):
-    def interrupt(nbytes):
+    def interrupt(done, total):
         raise KeyboardInterrupt
 
     checkpoint, old = open_checkpoint(folder), file.read_bytes()

@@ -12,8 +12,8 @@ from support import model_text
 from support.commands import run
 from support.model_text import BYTE, CONTROL, NORMAL, SIZE, UNKNOWN, USER_DEFINED
 
+from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint
-from allreduce.models.errors import ModelError
 from allreduce.models.text import chat, open_tokenizer
 
 tokenizers = pytest.importorskip("tokenizers")

@@ -29,7 +29,6 @@ from allreduce.bench.trial import Method
 from allreduce.cli import bench_model, bench_ops, bench_torch
 from allreduce.cli import flags as types
 from allreduce.cli.flags import Noted, UsageError, at_least
-from allreduce.cli.model_ranks import find_ranks
 from allreduce.cli.ranks import (
     NO_MPI_NOTE,
     Ranks,
@@ -87,9 +86,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
-    bench_model.refuse_unfit(flags)
     if flags.model is not None:
         return _time_model(flags)
+    bench_model.refuse_without_model(flags)
     if flags.ops:
         return _time_ops(flags)
     torch_flag = bench_torch.read_mode(flags)
@@ -201,12 +200,15 @@ def _time_ops(flags: argparse.Namespace) -> int:
 
 
 def _time_model(flags: argparse.Namespace) -> int:
+    from allreduce.cli import time_model
+    from allreduce.cli.model_ranks import find_ranks
+
     def work() -> int:
         with ranks.team(flags.device == "cpu", **given) as team:
-            report = bench_model.time_model(flags, team, ranks.on_terminal)
+            report = time_model.measure_cases(flags, team, ranks.on_terminal)
         try:
             if team.leads and flags.vs:
-                report = bench_model.with_peer(flags, report, team.on_gpu)
+                report = time_model.with_peer(flags, report, team.on_gpu)
         finally:  # Our own figures outlast a peer's failure.
             if team.leads and flags.json != _STDOUT:
                 print(report.table(), flush=True)
@@ -214,9 +216,10 @@ def _time_model(flags: argparse.Namespace) -> int:
                 _save(report.to_json(), flags.json)
         return int(report.wrong > 0)
 
+    time_model.refuse_unfit(flags)
     ranks, given = find_ranks(flags)
     if ranks.role == "starter":
-        bench_model.open_model(flags)  # A download happens here, once.
+        time_model.open_model(flags)  # A download happens here, once.
     return ranks.run(flags, work)
 
 

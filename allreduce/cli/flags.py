@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from allreduce.arrays import ITEMSIZES
 from allreduce.paths.select import OPS
+from allreduce.quant import QUANTIZABLE
 
 # Comes before a whole command line in one argument. Launchers take a lone ":" for their own.
 IN_JSON = "--arguments-in-json"
@@ -98,6 +99,12 @@ def output_file(text: str) -> Path:
     except OSError as error:
         raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None
     return path
+
+
+def add_quant_flag(parser: Any) -> None:
+    parser.add_argument(
+        "--quant", type=str.lower, choices=QUANTIZABLE, help="quantise every matrix on load"
+    )
 
 
 def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -> None:

@@ -13,8 +13,8 @@ import time
 from typing import Any
 
 from allreduce.cli import flags as types
-from allreduce.cli.flags import UsageError, at_least
-from allreduce.cli.model_ranks import add_quant_flag, find_ranks, pipeline_of, progress_bar
+from allreduce.cli.flags import UsageError, add_quant_flag, at_least
+from allreduce.cli.model_ranks import find_ranks, pipeline_of, progress_bar
 from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
 from allreduce.models import Generation, ModelError, load
 from allreduce.models.files import open_checkpoint

@@ -14,14 +14,7 @@ from allreduce.cli.flags import UsageError
 from allreduce.cli.ranks import Ranks, is_on_terminal, read_options, settle_device
 from allreduce.group.world import NO_MPI, launcher_and_size
 from allreduce.models.checkpoint import Progress
-from allreduce.ops.op import QUANTIZABLE
 from allreduce.pipeline import Pipeline
-
-
-def add_quant_flag(parser: Any) -> None:
-    parser.add_argument(
-        "--quant", type=str.lower, choices=QUANTIZABLE, help="quantise every matrix on load"
-    )
 
 
 def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:

@@ -16,10 +16,9 @@ from allreduce.cli.job import run_job
 from allreduce.cli.mpirun import find_library
 from allreduce.core.options import Options, make_options
 from allreduce.devices import discovery
-from allreduce.errors import SetupError
+from allreduce.errors import ModelError, SetupError
 from allreduce.group.world import launcher_and_size
 from allreduce.local import LocalPipeline
-from allreduce.models.errors import ModelError
 from allreduce.paths.select import PATHS, TRANSPORTS
 from allreduce.pipeline import Pipeline
 

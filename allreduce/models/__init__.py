@@ -3,7 +3,7 @@
 Only the names exported here are public.
 """
 
-from allreduce.models.errors import ContextFullError, ModelError
+from allreduce.errors import ContextFullError, ModelError
 from allreduce.models.generation import Generation
 from allreduce.models.model import Model, load
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allreduce import ops
+from allreduce.errors import ContextFullError
 from allreduce.models.config import Config
-from allreduce.models.errors import ContextFullError
 from allreduce.models.llama import Cache, Llama
 from allreduce.models.places import Place
 from allreduce.models.shares import Share

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 
 def require(module_name: str) -> ModuleType:

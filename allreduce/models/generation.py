@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from allreduce.errors import ModelError
 from allreduce.models.decoder import Decoder
-from allreduce.models.errors import ModelError
 from allreduce.models.sampling import Sampling
 from allreduce.models.text import Tokenizer
 from allreduce.models.together import broadcast

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.regular_file import check_downloaded, open_regular
 
 _MOST_BYTES = 64 << 20  # The largest tokenizer.json in use has half of that.

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from allreduce.arrays import ITEMSIZES
+from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, cache_shape
-from allreduce.models.errors import ModelError
 from allreduce.models.llama import Cache, Llama
 from allreduce.models.places import place_for
 from allreduce.models.together import require_same, together
 from allreduce.models.weights import Loader
-from allreduce.ops.op import QUANTIZABLE
 from allreduce.ops.settings import at_least, float_dtype, one_of, or_none, read_each
 from allreduce.pipeline import Pipeline
-from allreduce.quant import FORMATS
+from allreduce.quant import FORMATS, QUANTIZABLE
 
 USUAL_CONTEXT = 4096
 _SAMPLED_VALUES = 16

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -7,8 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from allreduce.core.operands import Order
-from allreduce.errors import name_ranks
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError, name_ranks
 from allreduce.pipeline import Pipeline, endpoint_of
 
 Result = TypeVar("Result")

@@ -7,9 +7,9 @@ from typing import Any
 
 from allreduce import ops
 from allreduce.arrays import numpy_dtype
+from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint, Progress, Tensor
 from allreduce.models.config import EMBEDDING, OUTPUT
-from allreduce.models.errors import ModelError
 from allreduce.models.files.stored import bytes_of
 from allreduce.models.places import Place
 from allreduce.models.shares import share_of

@@ -10,7 +10,6 @@ from allreduce.ops.op import (
     DENSE,
     FLOATS,
     INDICES,
-    QUANTIZABLE,
     QUANTIZED,
     LocalOp,
     Result,
@@ -22,6 +21,7 @@ from allreduce.ops.quantization import plan_dequantize, plan_quantize
 from allreduce.ops.quantized import Quantized, store, values_of
 from allreduce.ops.settings import float_dtype, or_none
 from allreduce.ops.view import Shape, View
+from allreduce.quant import QUANTIZABLE
 
 
 def require_in_range(indices: Any, extent: int) -> None:

@@ -12,7 +12,6 @@ FLOATS = ("float32", "float16", "bfloat16")
 INDICES = ("int32", "int64")
 DENSE = tuple(ITEMSIZES)
 QUANTIZED = tuple(FORMATS)
-QUANTIZABLE = tuple(name for name, block in FORMATS.items() if block.encode)
 
 OPS: dict[str, "Op"] = {}
 

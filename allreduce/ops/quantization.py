@@ -7,7 +7,6 @@ from allreduce.ops.dispatch import apply
 from allreduce.ops.mapping import DIRECT, Lookup
 from allreduce.ops.op import (
     FLOATS,
-    QUANTIZABLE,
     QUANTIZED,
     LocalOp,
     Result,
@@ -19,7 +18,7 @@ from allreduce.ops.plan import THREADS, Plan, template
 from allreduce.ops.quantized import Quantized, format_named, store, values_of
 from allreduce.ops.settings import float_dtype
 from allreduce.ops.view import View, counter, pack_width
-from allreduce.quant import FORMATS
+from allreduce.quant import FORMATS, QUANTIZABLE
 
 PIECE = 32  # The values that a thread decodes at once: `kPieceValues` of `quant/piece.h`.
 

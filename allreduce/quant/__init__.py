@@ -18,5 +18,6 @@ FORMATS: dict[str, Format] = {
         q6_k.FORMAT,
     )
 }
+QUANTIZABLE = tuple(name for name, block in FORMATS.items() if block.encode)
 
-__all__ = ["FORMATS", "Format"]
+__all__ = ["FORMATS", "QUANTIZABLE", "Format"]

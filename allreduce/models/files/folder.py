@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint
 from allreduce.models.config import EMBEDDING, OUTPUT
-from allreduce.models.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.files.checks import add_shard, check_layers, check_tensors
 from allreduce.models.files.folder_config import FolderConfig, read_config

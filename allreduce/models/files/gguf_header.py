@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.files.settings import Settings, quoted
 from allreduce.models.files.stored import DTYPES, StoredTensor, bytes_of, dtype_named

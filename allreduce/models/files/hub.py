@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.files.folder import CONFIG, INDEX, WEIGHTS, weight_files
 from allreduce.models.files.folder_config import read_config

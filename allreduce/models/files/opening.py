@@ -4,8 +4,8 @@ import dataclasses
 import os
 from pathlib import Path
 
+from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint
-from allreduce.models.errors import ModelError
 from allreduce.models.files import hub
 from allreduce.models.files.folder import CONFIG, INDEX, open_folder, weight_files
 from allreduce.models.files.gguf_file import open_gguf

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 SMALLEST, LARGEST = 1e-30, 1e30  # Such a number and its inverse fit a float32.
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from allreduce.arrays import ITEMSIZES, numpy_dtype
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.regular_file import open_regular
 from allreduce.quant import FORMATS
 

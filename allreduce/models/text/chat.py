@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.text.complaints import one_line
 

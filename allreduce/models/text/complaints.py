@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 _LONGEST = 300
 

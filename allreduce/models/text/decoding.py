@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 SPACE = "▁"  # As SentencePiece writes it.
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")

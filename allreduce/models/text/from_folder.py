@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.json_file import read_json
 from allreduce.models.regular_file import check_downloaded, open_regular

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.extras import require
 from allreduce.models.text import gguf_encoders
 from allreduce.models.text.chat import ChatTemplate

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 
 
 @dataclass(frozen=True)

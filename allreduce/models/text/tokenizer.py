@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from allreduce.models.errors import ModelError
+from allreduce.errors import ModelError
 from allreduce.models.text.chat import ChatTemplate
 from allreduce.models.text.complaints import blaming
 from allreduce.models.text.decoding import Decoder
