@@ -120,6 +120,7 @@ class _Schedule:
         return all(
             view == output.out
             and reader in own
+            and (reader is output or output.op is not SET_ROWS)  # That one moves its rows.
             and reader.op.operand_name(position) in reader.op.in_place
             for reader, position, view in step.inputs()
             if view.slot in aliases

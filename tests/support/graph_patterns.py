@@ -263,6 +263,10 @@ def _keys_returned(q, k, v, keys, values, positions, rows):
     return k
 
 
+def _cache_turned_and_reordered(keys, positions, rows):
+    ops.set_rows(keys, rows, ops.rope(keys, positions))
+
+
 def _ropes_of_two_kinds(q, k, v, keys, values, positions, rows):
     twice = ops.rope(ops.rope(q, positions), positions)
     return twice, ops.rope(k, rows), ops.rope(v, rows, base=500)
@@ -314,6 +318,12 @@ UNFUSED = [
         ["linear", "linear"],
     ),
     Pattern("keys that are returned", _keys_returned, ROPES[0].recipes, ["rope", "set_rows"]),
+    Pattern(
+        "a cache that is turned into other rows of itself",
+        _cache_turned_and_reordered,
+        [Array((700, 2, 64)), *[Array((700,), I32, fill=drawn_from(range(700)))] * 2],
+        ["rope", "set_rows"],
+    ),
     Pattern("ropes with other angles", _ropes_of_two_kinds, ROPES[0].recipes, ["rope"] * 4),
     Pattern(
         "a rope of half a head",
