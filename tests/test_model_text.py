@@ -151,6 +151,17 @@ def test_a_folders_stop_tokens_come_from_three_files(folder):
     assert opened(folder).stop_tokens == {5, 6, 7, END}
 
 
+def test_an_old_folder_has_its_special_tokens_in_a_file_of_their_own(folder):
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps({"chat_template": "{{ bos_token }}Hello{{ eos_token }}"}))
+    roles = {"bos_token": {"content": "<|im_start|>"}, "eos_token": "<|im_end|>"}
+    update(folder / "special_tokens_map.json", **roles)
+    assert opened(folder).encode_chat(HI) == [START, HELLO, END]
+    assert opened(folder).stop_tokens == {END}
+    update(settings, added_tokens_decoder={})  # Then transformers ignores that file.
+    assert opened(folder).encode_chat(HI) == [HELLO]
+
+
 def test_a_ggufs_stop_tokens_include_the_ends_of_turns(metadata):
     metadata["tokenizer.ggml.tokens"][SIZE] = "</s>"
     metadata["tokenizer.ggml.token_type"][SIZE] = NORMAL

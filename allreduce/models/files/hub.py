@@ -20,7 +20,6 @@ _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)((/\w[^/]*)+\.gguf)?")
 _SMALL_FILES = [
     INDEX,
     "chat_template.jinja",
-    "chat_template.json",
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer.json",

@@ -46,7 +46,7 @@ def spelling_of(source: str, encoder: Any) -> Spelling:
         ) from None
 
 
-class Decoder:
+class Detokenizer:
     def __init__(self, source: str, encoder: Any) -> None:
         self._encoder = encoder
         self._spelling = spelling_of(source, encoder)

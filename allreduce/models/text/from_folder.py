@@ -23,6 +23,9 @@ def tokenizer_from_folder(name: str, folder: Path, vocabulary: int) -> Tokenizer
     encoder = _read_encoder(file)
     settings = _read_if_there(settings_file)
     special_tokens = _special_tokens(settings_file, settings)
+    if "added_tokens_decoder" not in settings:  # It was saved by an old transformers.
+        older_file = folder / "special_tokens_map.json"
+        special_tokens |= _special_tokens(older_file, _read_if_there(older_file))
     is_sentencepiece = spelling_of(str(file), encoder) is not Spelling.BYTE_LEVEL
     with blaming(str(settings_file)):
         if is_sentencepiece and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):

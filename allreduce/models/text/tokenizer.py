@@ -6,7 +6,7 @@ from typing import Any
 from allreduce.errors import ModelError
 from allreduce.models.text.chat import ChatTemplate
 from allreduce.models.text.complaints import blaming
-from allreduce.models.text.decoding import Decoder
+from allreduce.models.text.decoding import Detokenizer
 
 
 class Tokenizer:
@@ -25,7 +25,7 @@ class Tokenizer:
     ) -> None:
         self._source = source
         self._encoder = encoder
-        self._decoder = Decoder(source, encoder)
+        self._detokenizer = Detokenizer(source, encoder)
         self._template = template
         self._vocabulary = vocabulary
         self.stop_tokens = frozenset(token for token in stop_tokens if 0 <= token < vocabulary)
@@ -53,7 +53,7 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yield text as soon as the tokens complete it. `after` is the prompt that they follow."""
-        return self._decoder.stream(tokens, after)
+        return self._detokenizer.stream(tokens, after)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         with blaming(self._source):
