@@ -140,6 +140,16 @@ def test_a_model_that_cannot_fit(job, device):
     )
 
 
+def test_ranks_that_share_memory_must_fit_together(job):
+    def load_in_room_for_one_share(path):
+        room = (path / "model.safetensors").stat().st_size * 3 // 4
+        with mock.patch.object(OnCpu, "total_bytes", return_value=room):
+            load_on("cpu", path, context=8)
+
+    outcomes = job(2).run(refused, load_in_room_for_one_share, folder_of("even"))
+    assert_everywhere(outcomes, ModelError, "the device of ranks 0-1 needs")
+
+
 def test_memory_that_runs_out_on_one_rank(job):
     def load_with(error):
         with mock.patch.object(OnCpu, "upload", side_effect=error or (lambda array: array)):
@@ -147,7 +157,7 @@ def test_memory_that_runs_out_on_one_rank(job):
 
     path = folder_of("llama")
     outcomes = job(2).run(refused, load_with, None, MemoryError)
-    assert_blames(outcomes, 1, ModelError, "does not fit in memory: rank 1 needs")
+    assert_blames(outcomes, 1, ModelError, "does not fit in memory: the device of ranks 0-1 needs")
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from allreduce.arrays import ITEMSIZES
-from allreduce.errors import ModelError
+from allreduce.errors import ModelError, name_ranks
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, cache_shape
 from allreduce.models.llama import Cache, Llama
@@ -14,7 +14,7 @@ from allreduce.models.places import place_for
 from allreduce.models.together import require_same, together
 from allreduce.models.weights import Loader
 from allreduce.ops.settings import at_least, float_dtype, one_of, or_none, read_each
-from allreduce.pipeline import Pipeline
+from allreduce.pipeline import Pipeline, parts_of
 from allreduce.quant import FORMATS, QUANTIZABLE
 
 USUAL_CONTEXT = 4096
@@ -79,20 +79,31 @@ def _fingerprint(checkpoint: Checkpoint) -> object:
     return checkpoint.config, tensors
 
 
+def _ranks_on_own_device(pipe: Pipeline) -> list[int]:
+    topology = parts_of(pipe).topology
+    own = topology.members[pipe.rank].gpu
+    return [rank for rank in topology.neighbours_of(pipe.rank) if topology.members[rank].gpu == own]
+
+
 def _load(checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress) -> Decoder:
     if not callable(progress):
         raise TypeError(f"progress must be a function, not {type(progress).__name__}")
     config, place = checkpoint.config, place_for(pipe.device)
-    loader = Loader(checkpoint, loading.dtype, loading.quant, pipe.rank, pipe.size)
-    shape = cache_shape(config, loader.share, loading.context)
-    cache_bytes = 2 * math.prod(shape) * ITEMSIZES[loading.dtype]
+    loaders = {
+        rank: Loader(checkpoint, loading.dtype, loading.quant, rank, pipe.size)
+        for rank in _ranks_on_own_device(pipe)
+    }
+    shapes = {rank: cache_shape(config, loaders[rank].share, loading.context) for rank in loaders}
+    weight_bytes = sum(each.nbytes for each in loaders.values())
+    cache_bytes = 2 * sum(map(math.prod, shapes.values())) * ITEMSIZES[loading.dtype]
     shortage = ModelError(
-        f"{checkpoint.name} does not fit in memory: rank {pipe.rank} needs "
-        f"{loader.nbytes >> 20:,} MiB for weights and {cache_bytes >> 20:,} MiB for its cache; "
-        "use more ranks, a smaller context, or quantised weights"
+        f"{checkpoint.name} does not fit in memory: the device of {name_ranks(loaders)} needs "
+        f"{weight_bytes >> 20:,} MiB for weights and {cache_bytes >> 20:,} MiB for the cache; "
+        "use more devices, a smaller context, or quantised weights"
     )
+    loader, shape = loaders[pipe.rank], shapes[pipe.rank]
     with place.current():
-        if loader.nbytes + cache_bytes > place.total_bytes():
+        if weight_bytes + cache_bytes > place.total_bytes():
             raise shortage
         try:
             cache = Cache(*(place.zeros(shape, loading.dtype) for _ in Cache._fields))
