@@ -18,9 +18,11 @@ from support.model_commands import assert_fails, run_here, run_on
 from support.model_files import convert_to_gguf
 from support.model_zoo import copy_of, finished, folder_of, gguf_of, load_on, reply_to
 
-from allreduce.cli import main
+from allreduce.cli import main, model_ranks
 from allreduce.cli.mpirun import find_launcher
+from allreduce.cli.ranks import Ranks
 from allreduce.models.decoder import Decoder
+from allreduce.models.files import hub
 
 GENERATE = ["generate", "--device", "cpu", "--max-tokens", "8"]
 FIGURES = r"loaded in [\d.]+ s; read (\d+) tokens in [\d.]+ s; wrote 8 at [\d.]+ tokens/s, up to"
@@ -175,7 +177,7 @@ def test_progress_shows_on_a_terminal(job):
         with (
             open(ours, "rb", buffering=0) as screen,  # noqa: PTH123
             open(theirs, "w", encoding="utf-8") as terminal,  # noqa: PTH123
-            mock.patch.multiple(sys, stdout=terminal, stderr=terminal),
+            mock.patch.multiple(sys, stdout=io.StringIO(), stderr=terminal),
             mock.patch.dict(os.environ, TERM="xterm"),
         ):
             assert main([*GENERATE, "--raw", str(path), "AB"]) == 0
@@ -186,6 +188,48 @@ def test_progress_shows_on_a_terminal(job):
 
     (shown,) = job(1).run(on_a_terminal, folder_of("llama"))
     assert re.search(rb"([\d.]+)/\1 MiB", shown)
+
+
+def test_a_slow_load_shows_its_progress_in_lines_elsewhere(job):
+    def slowly(path):
+        with mock.patch.object(model_ranks, "_SECONDS_A_LINE", 0):
+            return run_here(*GENERATE, "--raw", path, "AB").stderr
+
+    first, second = job(2).run(slowly, folder_of("even"))
+    assert re.search(r"allreduce: loading: 0 of (\d) MiB\n.*: \1 of \1 MiB\n", first, re.DOTALL)
+    assert second == ""
+
+
+def test_a_model_is_fetched_before_a_deadline_runs(job):
+    def order_of_steps(path):
+        steps = mock.Mock()
+        steps.download.return_value = path
+        steps.open_pipeline.side_effect = Ranks.open_pipeline
+        with (
+            mock.patch.object(hub, "download", steps.download),
+            mock.patch.object(Ranks, "open_pipeline", lambda *a, **k: steps.open_pipeline(*a, **k)),
+        ):
+            assert run_here(*GENERATE, "--raw", "an-org/a-model", "AB").returncode == 0
+        return [name for name, _, _ in steps.mock_calls[:2]]
+
+    assert job(2).run(order_of_steps, folder_of("llama")) == [["download", "open_pipeline"]] * 2
+
+
+def test_ctrl_c_ends_a_reply_without_a_report_of_faults(tmp_path):
+    arguments = ["-n", "2", "--raw", "--max-tokens", "99999", "--context", "99999"]
+    with subprocess.Popen(
+        [*ALLREDUCE, *GENERATE, *arguments, folder_of("narrow"), "\1"],
+        cwd=tmp_path,
+        env=os.environ | ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as command:
+        assert command.stdout.read(1)
+        os.killpg(command.pid, signal.SIGINT)
+        _, stderr = command.communicate(timeout=DEADLINE)
+    assert command.returncode == 128 + signal.SIGINT
+    assert b"PeerLostError" not in stderr
 
 
 @pytest.fixture(scope="module")

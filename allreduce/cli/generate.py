@@ -14,7 +14,7 @@ from typing import Any
 
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError, add_quant_flag, at_least
-from allreduce.cli.model_ranks import find_ranks, pipeline_of, progress_bar
+from allreduce.cli.model_ranks import find_ranks, pipeline_of, showing_progress
 from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
 from allreduce.models import Generation, ModelError, load
 from allreduce.models.files import open_checkpoint
@@ -22,7 +22,7 @@ from allreduce.models.loading import USUAL_CONTEXT, usual_context
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.sampling import Sampling
 from allreduce.models.text import open_tokenizer
-from allreduce.models.together import on_first_rank
+from allreduce.models.together import together
 from allreduce.ops.op import FLOATS
 
 
@@ -58,9 +58,11 @@ def execute(flags: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(f"--{error}".replace("_", "-")) from None
     ranks, given = find_ranks(flags)
-    if ranks.role == "starter":
-        _check_model(flags)
-    return ranks.run(flags, lambda: _generate(flags, ranks, given, sampling))
+    # Before there is a pipeline, whose deadline a download could outlast.
+    problem = None if flags.as_rank else _find_problem(flags)
+    if problem and ranks.role == "starter":
+        raise problem
+    return ranks.run(flags, lambda: _generate(flags, ranks, given, sampling, problem))
 
 
 def _float_dtype(text: str) -> str:
@@ -76,30 +78,38 @@ def _prompt(flags: argparse.Namespace) -> Prompt:
     return [{"role": "system", "content": flags.system}, {"role": "user", "content": flags.prompt}]
 
 
-def _check_model(flags: argparse.Namespace) -> None:
-    """Find what can be found before any weight is read. A download happens here, once."""
-    checkpoint = open_checkpoint(flags.model)
+def _find_problem(flags: argparse.Namespace) -> ModelError | None:
+    """Of those that show before any weight is read."""
     try:
+        checkpoint = open_checkpoint(flags.model)
         tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw)
         check_length(tokens, flags.context or usual_context(checkpoint))
-    except ValueError as error:
-        raise ModelError(str(error)) from None
+    except (ModelError, ValueError) as error:
+        return ModelError(str(error))
+    return None
 
 
 def _generate(
-    flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sampling: Sampling
+    flags: argparse.Namespace,
+    ranks: Ranks,
+    options: dict[str, Any],
+    sampling: Sampling,
+    problem: ModelError | None,
 ) -> int:
+    def raise_problem() -> None:
+        if problem:
+            raise problem
+
     def tell(text: str) -> None:
         if team.leads:
             print(f"allreduce: {text}", file=sys.stderr, flush=True)
 
     with ranks.team(flags.device == "cpu", **options) as team:
         pipe, start = pipeline_of(team), time.perf_counter()
-        if not flags.as_rank:
-            on_first_rank(pipe, lambda: _check_model(flags))
+        together(pipe, raise_problem)
         place = f"{pipe.size} {'GPU' if team.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
         tell(f"loading {flags.model} on {place}")
-        with progress_bar("loading", team.leads and ranks.on_terminal) as progress:
+        with showing_progress("loading", team.leads, ranks.on_terminal) as progress:
             settings = {"quant": flags.quant, "dtype": flags.dtype, "context": flags.context}
             model = load(flags.model, pipe, progress=progress, **settings)
         seconds = time.perf_counter() - start

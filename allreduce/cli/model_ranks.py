@@ -2,7 +2,11 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
+import signal
+import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,17 +15,23 @@ from rich.console import Console
 
 from allreduce.bench.team import Team
 from allreduce.cli.flags import UsageError
-from allreduce.cli.ranks import Ranks, is_on_terminal, read_options, settle_device
+from allreduce.cli.ranks import Ranks, read_options, settle_device
 from allreduce.group.world import NO_MPI, launcher_and_size
 from allreduce.models.checkpoint import Progress
 from allreduce.pipeline import Pipeline
+
+_SECONDS_A_LINE = 3.0
 
 
 def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
     """Also return their pipeline's arguments. Without -n or a launcher, this is the only rank."""
     given, options = read_options(path=flags.path, transport=flags.transport)
     is_alone = flags.ranks in (None, 1) and not launcher_and_size()
-    ranks = Ranks("rank", 1, is_on_terminal(flags)) if is_alone else Ranks.find(flags)
+    ranks = Ranks("rank", 1, on_terminal=False) if is_alone else Ranks.find(flags)
+    if sys.stderr and sys.stderr.isatty():  # Progress goes there, wherever the results do.
+        ranks = dataclasses.replace(ranks, on_terminal=True)
+    if flags.as_rank:  # On Ctrl-C the starter ends them all, and none should report a lost peer.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     settle_device(flags, options, {"the path nccl": options.path == "nccl"})
     if ranks.lacks_mpi:
         raise UsageError(f"-n {flags.ranks} cannot run: {NO_MPI}")
@@ -37,14 +47,31 @@ def pipeline_of(team: Team) -> Pipeline:
 
 
 @contextlib.contextmanager
-def progress_bar(activity: str, shows: bool) -> Iterator[Progress]:
+def showing_progress(activity: str, shows: bool, on_terminal: bool) -> Iterator[Progress]:
+    if not (shows and on_terminal):
+        yield _in_lines(activity) if shows else lambda done, total: None
+        return
     columns = (
         bars.TextColumn(activity),
         bars.BarColumn(),
         bars.DownloadColumn(binary_units=True),
         bars.TimeRemainingColumn(),
     )
-    console = Console(stderr=True, force_terminal=shows, quiet=not shows)
-    with bars.Progress(*columns, console=console, transient=True, disable=not shows) as bar:
+    console = Console(stderr=True, force_terminal=True)
+    with bars.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(activity, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _in_lines(activity: str) -> Progress:
+    """For a log, or a launcher's pipe."""
+    last = time.monotonic()
+
+    def tell(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_A_LINE:
+            last = time.monotonic()
+            line = f"allreduce: {activity}: {done >> 20:,} of {total >> 20:,} MiB"
+            print(line, file=sys.stderr, flush=True)
+
+    return tell

@@ -13,7 +13,7 @@ from allreduce.bench.sweep import describe_hardware
 from allreduce.bench.team import Team
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError
-from allreduce.cli.model_ranks import pipeline_of, progress_bar
+from allreduce.cli.model_ranks import pipeline_of, showing_progress
 from allreduce.models.checkpoint import Checkpoint
 from allreduce.models.files import open_checkpoint, write_gguf
 from allreduce.models.loading import Loading, load_decoder, usual_context
@@ -68,7 +68,7 @@ def open_model(flags: argparse.Namespace) -> Checkpoint:
 def measure_cases(flags: argparse.Namespace, team: Team, on_terminal: bool) -> Report:
     """Collective."""
     pipe, cases, samples = pipeline_of(team), _cases(flags), flags.iters or _SAMPLES
-    bar = functools.partial(progress_bar, shows=team.leads and on_terminal)
+    bar = functools.partial(showing_progress, shows=team.leads, on_terminal=on_terminal)
     checkpoint = together(pipe, lambda: open_model(flags))
     if flags.write_gguf:
         with bar("writing") as progress:
