@@ -46,9 +46,9 @@ def test_plans_write_the_result_and_walk_within_their_arrays(op):
     for case in cases_of(op):
         views = checked_call(case).views
         has_work = views[-1 if op == "set_rows" else RESULT].count
-        for architecture in ARCHITECTURES:
-            with noting(f"{case.id} on sm_{architecture}"):
-                plan = plan_of(case, architecture)
+        for gpu in (*zip(ARCHITECTURES), (90, True)):  # The last is shared with other ranks.
+            with noting(f"{case.id} on {gpu}"):
+                plan = plan_of(case, *gpu)
                 assert bool(plan.steps) == bool(has_work)
                 if has_work:
                     check_plan(plan, views)

@@ -35,8 +35,8 @@ def checked_call(case):
 
 
 @functools.cache
-def plan_of(case, architecture):
-    checked, plan = checked_call(case), Plan(architecture, MULTIPROCESSORS)
+def plan_of(case, architecture, is_shared=False):
+    checked, plan = checked_call(case), Plan(architecture, MULTIPROCESSORS, is_shared)
     if all(checked.result.shape):
         checked.op.on_gpu(plan, *checked.views, **checked.settings)
     return plan

@@ -56,7 +56,8 @@ def _matvec(size: int) -> Iterator[Case]:
     outputs, inputs = _FEED_FORWARD
     usual = (1, shrunk(outputs, size), inputs)
     yield from (Case("linear", dtype, usual) for dtype in DTYPES)
-    yield from (Case("linear", "float32", usual, name) for name in FORMATS)
+    for dtype in ("float32", "float16"):  # They take different kernels.
+        yield from (Case("linear", dtype, usual, name) for name in FORMATS)
     for rows, outputs, inputs in ((8, *_FEED_FORWARD), (1, 4096, 4096), (1, 4096, 11008)):
         shape = (rows, shrunk(outputs, size), inputs)
         yield Case("linear", "float16", shape)
