@@ -123,7 +123,8 @@ def _generate(
         finally:
             if team.leads and not reply.text.endswith("\n"):
                 _write("\n")
-        tell(f"loaded in {seconds:.1f} s; {_figures(reply)}")
+    # Only now, or a launcher could pass it on ahead of the reply's end.
+    tell(f"loaded in {seconds:.1f} s; {_figures(reply)}")
     return 0
 
 

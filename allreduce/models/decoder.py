@@ -76,9 +76,9 @@ class Decoder:
         require_room(len(self.tokens) + len(tokens), self.context)
         logits, done = np.empty((len(tokens), self.config.vocabulary), np.float32), 0
         for batch in _batches(tokens, min(BATCH, max(1, _LOGITS_AT_ONCE // logits.shape[1]))):
-            on_device = self._run(_all_logits, batch)
             with self._place.current():
-                logits[done : done + len(batch)] = self._place.download(on_device)
+                found = self._place.download(self._run(_all_logits, batch))
+            logits[done : done + len(batch)] = found
             done += len(batch)
         return logits
 
@@ -108,7 +108,7 @@ def _states(llama: Llama, inputs: Any, cache: Cache) -> Any:
 
 
 def _all_logits(llama: Llama, inputs: Any, cache: Cache) -> Any:
-    return ops.copy(llama.logits(_states(llama, inputs, cache)))
+    return llama.logits(_states(llama, inputs, cache))
 
 
 def _rank_next(llama: Llama, inputs: Any, cache: Cache, out: Candidates, count: int) -> None:
