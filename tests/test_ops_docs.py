@@ -12,7 +12,7 @@ from support.op_cases import OP_NAMES
 from allreduce import ops
 from allreduce.ops import op as definitions
 from allreduce.ops.view import NUMBER
-from allreduce.quant import FORMATS
+from allreduce.quant import FORMATS, QUANTIZABLE
 
 PAGE = (TESTS.parent / "docs" / "ops.md").read_text()
 FUNCTIONS = sorted(set(ops.__all__) - {"Quantized", "compile"})
@@ -50,7 +50,7 @@ def read_operands(cell):
         "float32": ["float32"],
         "number": [NUMBER],
         "blocks": definitions.QUANTIZED,
-        "writable blocks": definitions.QUANTIZABLE,
+        "writable blocks": QUANTIZABLE,
     }
     operands = {}
     for names, words in (group.split(": ") for group in cell.split("; ")):
