@@ -145,6 +145,13 @@ def test_a_stream_does_not_hoard_broken_bytes(tokenizer):
     assert list(tokenizer.stream([0x80] * 1000)) == ["\ufffd"] * 1000
 
 
+def test_tokenizers_with_another_interface_is_named(folder, metadata, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    for source in (folder, metadata):
+        with pytest.raises(ModelError, match=r"tokenizers before 1\.0, not 1\.0\.1: pip install"):
+            opened(source)
+
+
 def test_a_folders_stop_tokens_come_from_three_files(folder):
     update(folder / "config.json", eos_token_id=5)
     update(folder / "generation_config.json", eos_token_id=[6, 7, 5000])
