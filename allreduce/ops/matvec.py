@@ -45,7 +45,6 @@ class _Method(NamedTuple):
     rows: int
     outputs: int
     share: int
-    spreads: bool = False  # As for `Plan.launch`.
 
 
 def plan_matvec(
@@ -106,7 +105,7 @@ def plan_matvec(
         ],
         ("MatVecSettings", fields),
         threads=method.threads,
-        spreads=method.spreads,
+        spreads=w.is_quantized,
     )
 
 
@@ -190,7 +189,7 @@ def _for_tiles(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> 
     share = _share_of_lines(plan, parts, 1, 1, _MOST_TILED_LINES)
     arguments = (columns, ceil_div(share, _TILE_LINES), stages, resident, is_settled)
     threads, outputs = (warps + _TILE_FETCHERS) * WARP, share // len(parts[0].matrices)
-    return _Method("matvec_tiles", "TileMatVec", arguments, threads, 1, outputs, share, True)
+    return _Method("matvec_tiles", "TileMatVec", arguments, threads, 1, outputs, share)
 
 
 def _for_blocks(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> _Method:
@@ -202,4 +201,4 @@ def _for_blocks(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) ->
     share = _share_of_lines(plan, parts, rows, teams, _LARGEST_SHARE)
     arguments = (_alignment(w), team_warps, step, is_settled)
     threads, outputs = teams * team_warps * WARP, teams * share // factors
-    return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, outputs, share, True)
+    return _Method("matvec_blocks", "BlockMatVec", arguments, threads, rows, outputs, share)
