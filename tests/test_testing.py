@@ -14,7 +14,7 @@ from support.commands import run, write_script
 from support.watched import PROMISED_SECONDS, wait_until
 
 from allreduce import SetupError
-from allreduce.devices import discovery
+from allreduce.devices import discovery, memfd
 from allreduce.group.processes import birth_of
 from allreduce.testing import Job, RankError, devices, notices, run_on_ranks
 from allreduce.testing.notices import Notice
@@ -174,7 +174,7 @@ def test_a_malformed_notice_is_refused(links, text):
 
 
 def test_only_sealed_memory_is_taken_for_a_parcel(links, tmp_path):
-    with (tmp_path / "file").open("w+b") as file, os.fdopen(os.memfd_create("open")) as memory:
+    with (tmp_path / "file").open("w+b") as file, os.fdopen(memfd.create("open")) as memory:
         for parcel in (file, memory):
             os.write(parcel.fileno(), b"content")
             socket.send_fds(links[0], [b"returned"], [parcel.fileno()])

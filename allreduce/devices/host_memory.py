@@ -1,7 +1,6 @@
 """Shared memory that has no name: a `memfd`, which leaves no file behind however a process ends."""
 
 import ctypes
-import fcntl
 import mmap
 import os
 import re
@@ -9,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from allreduce.devices import memfd
 from allreduce.errors import SetupError
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -41,12 +41,11 @@ class HostMemory:
 
 def allocate(nbytes: int) -> HostMemory:
     try:
-        descriptor = os.memfd_create("allreduce", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create("allreduce")
         memory = HostMemory(descriptor, nbytes)
-        os.fchmod(descriptor, 0o600)
         # Reserved and sealed, so that a shortage is an error here and never a SIGBUS later.
         os.posix_fallocate(descriptor, 0, nbytes)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memfd.add_seals(descriptor, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
     except OSError as error:
         raise SetupError(f"cannot allocate {nbytes:,} bytes of shared memory: {error}") from None
     return memory

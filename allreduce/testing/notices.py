@@ -7,7 +7,6 @@ dies in mid-answer can block the caller in a send or a receive.
 
 import array
 import contextlib
-import fcntl
 import mmap
 import os
 import re
@@ -17,6 +16,7 @@ import socket
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from allreduce.devices import memfd
 from allreduce.group.processes import user_at
 
 # To a rank.
@@ -47,7 +47,7 @@ _SHAPES = {
 }
 _NUMBER = re.compile(r"-?[0-9]{1,9}")
 _MOST_BYTES = 256
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+_SEALS = memfd.SEAL_WRITE | memfd.SEAL_SHRINK | memfd.SEAL_GROW
 
 
 class Notice(NamedTuple):
@@ -102,17 +102,16 @@ def readable(links: list[socket.socket], seconds: float) -> list[socket.socket]:
 
 @contextlib.contextmanager
 def _sealed(content: bytes) -> Iterator[int]:
-    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
-    with os.fdopen(os.memfd_create("allreduce-parcel", flags), "wb") as memory:
+    with os.fdopen(memfd.create("allreduce-parcel"), "wb") as memory:
         memory.write(content)
         memory.flush()
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, _SEALS)
+        memfd.add_seals(memory.fileno(), _SEALS)
         yield memory.fileno()
 
 
 def _unseal(descriptor: int) -> bytes:
     try:
-        if fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+        if memfd.get_seals(descriptor) & _SEALS != _SEALS:
             raise ValueError("a parcel that is not sealed")
         # Mapped, because all the ranks share one file position.
         with mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as memory:

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from allreduce.devices import memfd
 from allreduce.group import exiting
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.world import find_communicator, launcher_local_rank, started_by_mpi
@@ -74,13 +75,7 @@ def _open_memory_store(group: MpiGroup) -> Any:
 
     The store opens it anew for each request, so the descriptor is never closed.
     """
-
-    def create() -> int:
-        descriptor = os.memfd_create("allreduce-store")
-        os.fchmod(descriptor, 0o600)
-        return descriptor
-
-    created = group.together(lambda: None if group.rank else create())
+    created = group.together(lambda: None if group.rank else memfd.create("allreduce-store"))
     pid, offered = group.gather((os.getpid(), created))[0]
     own = group.together(lambda: created or os.open(f"/proc/{pid:d}/fd/{offered:d}", os.O_RDWR))
     return group.together(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
