@@ -30,7 +30,7 @@ def execute(flags: argparse.Namespace) -> int:
     report, ranks = Report(flags.timeout), None
     with report.step("starting", f"see that `nvidia-smi` answers; {_START_REMEDY}"):
         ranks = Ranks.find(flags)
-        if ranks.role == "rank" and (world := find_communicator(None)):
+        if ranks.role == "rank" and ranks.count != 1 and (world := find_communicator(None)):
             report.prints = world.rank == 0
     if ranks and not report.has_failed:
         _examine(flags, report, ranks)

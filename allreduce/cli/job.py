@@ -1,7 +1,6 @@
 """Starts the ranks of a job on this machine, and sees it to its end."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from allreduce.cli import guard
 from allreduce.cli.mpirun import find_launcher
 from allreduce.cli.mps import mps_if_sharing
 from allreduce.errors import SetupError
+from allreduce.group.world import environment_for_new_job
 
 
 def run_job(
@@ -28,7 +28,7 @@ def run_job(
         try:
             job = subprocess.Popen(
                 guard.guarded([*launcher.command(ranks), sys.executable, *python_arguments]),
-                env=os.environ | launcher.environment() | variables,
+                env=environment_for_new_job() | launcher.environment() | variables,
             )
         except OSError as error:  # As when the arguments, once joined, are too long.
             raise SetupError(f"the ranks cannot be started: {error.strerror}") from None

@@ -15,8 +15,8 @@ from rich.console import Console
 
 from allreduce.bench.team import Team
 from allreduce.cli.flags import UsageError
-from allreduce.cli.ranks import Ranks, read_options, settle_device
-from allreduce.group.world import NO_MPI, launcher_and_size
+from allreduce.cli.ranks import Ranks, launcher_of, read_options, settle_device
+from allreduce.group.world import NO_MPI
 from allreduce.models.checkpoint import Progress
 from allreduce.pipeline import Pipeline
 
@@ -26,7 +26,7 @@ _SECONDS_A_LINE = 3.0
 def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
     """Also return their pipeline's arguments. Without -n or a launcher, this is the only rank."""
     given, options = read_options(path=flags.path, transport=flags.transport)
-    is_alone = flags.ranks in (None, 1) and not launcher_and_size()
+    is_alone = flags.ranks in (None, 1) and not launcher_of(flags)
     ranks = Ranks("rank", 1, on_terminal=False) if is_alone else Ranks.find(flags)
     if sys.stderr and sys.stderr.isatty():  # Progress goes there, wherever the results do.
         ranks = dataclasses.replace(ranks, on_terminal=True)

@@ -17,10 +17,11 @@ from allreduce.cli.mpirun import find_library
 from allreduce.core.options import Options, make_options
 from allreduce.devices import discovery
 from allreduce.errors import ModelError, SetupError
+from allreduce.group.mpi import MpiGroup
 from allreduce.group.world import launcher_and_size
 from allreduce.local import LocalPipeline
 from allreduce.paths.select import PATHS, TRANSPORTS
-from allreduce.pipeline import Pipeline
+from allreduce.pipeline import Pipeline, pipeline_on
 
 NO_MPI_NOTE = "no MPI is installed, so the ranks run in this one process, as with --local"
 
@@ -46,6 +47,12 @@ def is_on_terminal(flags: argparse.Namespace) -> bool:
     return flags.as_rank == "terminal" or all(each and each.isatty() for each in outputs)
 
 
+def launcher_of(flags: argparse.Namespace) -> tuple[str, int] | None:
+    """Return the launcher whose rank this is, and its job's size. `-n 1` stays out of any job."""
+    found = launcher_and_size()
+    return None if found and flags.ranks == 1 and found[1] > 1 else found
+
+
 @dataclass(frozen=True)
 class Ranks:
     # This process starts the ranks, is one of them, or holds them all.
@@ -57,7 +64,7 @@ class Ranks:
     @classmethod
     def find(cls, flags: argparse.Namespace) -> "Ranks":
         """Call this before anything starts CUDA."""
-        launcher, started = launcher_and_size() or (None, 0)
+        launcher, started = launcher_of(flags) or (None, 0)
         on_terminal = is_on_terminal(flags)
         if flags.local:
             if started > 1:
@@ -121,7 +128,12 @@ class Ranks:
 
     def open_pipeline(self, on_cpu: bool, **options: Any) -> Pipeline | LocalPipeline:
         if self.role == "rank":
-            return Pipeline(device="cpu" if on_cpu else None, **options)
+            device = "cpu" if on_cpu else None
+            if self.count != 1:
+                return Pipeline(device=device, **options)
+            # Starting MPI could abort, on the variables of a launcher that is not ours.
+            settled = make_options(device, **options)
+            return pipeline_on(MpiGroup(None, settled.timeout), settled)
         gpus = 0 if on_cpu else len(discovery.visible_gpus())
         if gpus and (missing := discovery.missing_gpu_package()):
             print(f"allreduce: using the CPU although there is a GPU: {missing}", file=sys.stderr)

@@ -1,11 +1,18 @@
 """Finds the job that this process belongs to."""
 
+import contextlib
+import logging
 import os
+import re
+import stat
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from allreduce.errors import SetupError
+
+logger = logging.getLogger("allreduce")
 
 NO_MPI = (
     "no MPI library was found; load your cluster's MPI, or install the extra: "
@@ -29,20 +36,35 @@ _LOCAL_RANKS = (
     "LOCAL_RANK",
     "SLURM_LOCALID",
 )
+# Together these tell a rank from its launcher, and from the ranks of another job.
+_IDENTITY = re.compile(
+    r"PMI_(RANK|ID|PORT)|PMIX_(RANK|NAMESPACE)|(OMPI|MV2)_COMM_WORLD_RANK|PALS_RANKID"
+    r"|SLURM_(STEP_ID|PROCID)|TORCHELASTIC_RUN_ID"
+)
+# What launchers tell a rank about its job, as against the user's settings for MPI.
+_MPI_JOB = re.compile(
+    r"PMI_.*|HYDI_.*|MPI_LOCAL.*|(OMPI|MV2)_COMM_WORLD_.*|PALS_.*|PRTE_LAUNCHED"
+    r"|PMIX_(RANK|ID|NAMESPACE|SERVER_.*|DSTORE_.*)|OMPI_(UNIVERSE_SIZE|APP_CTX_NUM_PROCS)"
+    r"|OMPI_MCA_(ess.*|pmix|orte_(.*_uri|ess_.*|launch|.*_session_dir|precondition_transports))"
+    r"|SLURM_(STEP_NUM_TASKS|LOCALID)"
+)
+_TORCH_JOB = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
 
 
 def launcher_and_size() -> tuple[str, int] | None:
     """Return the launcher that started this process, if one did, and how many it started.
 
-    Of launchers within each other, such as torchrun under srun, that is the one with the most.
+    A program that a rank started has the launcher's variables too, but is no rank.
     """
-    found = [(_LAUNCHERS[variable], size) for variable, size in _numbers_in(_LAUNCHERS)]
-    return max(found, key=lambda launcher: launcher[1], default=None)
+    return None if _is_child_of_rank() or _has_lost_launcher() else _launcher_in_environment()
 
 
 def started_by_mpi() -> bool:
     """Whether a launcher that MPI can join started this process, and others."""
-    return any(size > 1 for name, size in _numbers_in(_LAUNCHERS) if name != "WORLD_SIZE")
+    sizes = [size for name, size in _numbers_in(_LAUNCHERS) if name != "WORLD_SIZE"]
+    return max(sizes, default=1) > 1 and not _is_child_of_rank()
 
 
 def launcher_local_rank() -> int | None:
@@ -50,10 +72,30 @@ def launcher_local_rank() -> int | None:
     return next((rank for _, rank in _numbers_in(_LOCAL_RANKS)), None)
 
 
+def environment_for_new_job() -> dict[str, str]:
+    """Return this process's environment, less what would tie new ranks to its own job."""
+    # Without RANK, PyTorch's variables are the user's settings.
+    jobs = [_MPI_JOB, _TORCH_JOB] if "RANK" in os.environ else [_MPI_JOB]
+    inherited = {name for job in jobs for name in os.environ if job.fullmatch(name)}
+    return {name: value for name, value in os.environ.items() if name not in inherited}
+
+
 def find_communicator(comm: Any) -> Any:
     """Return `comm`, checked, or by default MPI's world; None for a lone process without MPI."""
-    launcher, started = launcher_and_size() or (None, 1)
+    launcher, started = _launcher_in_environment() or (None, 1)
     if comm is None:
+        if _is_child_of_rank():
+            if started > 1:
+                logger.warning("a rank started this process, so its pipeline is a world of one")
+            return None
+        if _has_lost_launcher():
+            if started == 1:
+                return None
+            raise SetupError(
+                f"{launcher} started {started} processes, but the program that started this one "
+                f"closed descriptor {os.environ['PMI_FD']} (PMI_FD), through which MPI joins "
+                "them. Keep it open, as with `close_fds=False`."
+            )
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
@@ -75,6 +117,56 @@ def find_communicator(comm: Any) -> Any:
             "MPI's own mpirun; or pass MPI.COMM_SELF if alone is what you want."
         )
     return comm
+
+
+def _launcher_in_environment() -> tuple[str, int] | None:
+    """Of launchers within each other, such as torchrun under srun, that with the most processes."""
+    found = [(_LAUNCHERS[variable], size) for variable, size in _numbers_in(_LAUNCHERS)]
+    return max(found, key=lambda launcher: launcher[1], default=None)
+
+
+def _has_lost_launcher() -> bool:
+    """Whether the socket to the launcher was closed on the way here, so that MPI would abort."""
+    return "mpi4py.MPI" not in sys.modules and "PMI_FD" in os.environ and not _launcher_socket()
+
+
+def _is_child_of_rank() -> bool:
+    """Whether an ancestor has this process's place in the job, which only one can take.
+
+    A wrapper, such as a shell script or a profiler, has the same variables but has not loaded MPI.
+    """
+    own = _identity(os.environ.items())
+    if "mpi4py.MPI" in sys.modules or not own:
+        return False
+    library = b"/libtorch" if "TORCHELASTIC_RUN_ID" in own else b"/libmpi"
+    own_socket, ancestor = _launcher_socket(), Path("/proc/self")
+    # The search also ends at a process that has gone, or is outside our container.
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        while True:
+            parent = (ancestor / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            ancestor = Path("/proc", parent.decode())
+            entries = os.fsdecode((ancestor / "environ").read_bytes()).split("\0")
+            if _identity(entry.partition("=")[::2] for entry in entries) != own:
+                break
+            # The ranks of a job within a job may have the same numbers, but not the same socket.
+            if own_socket and own_socket != (ancestor / "fd" / os.environ["PMI_FD"]).stat().st_ino:
+                break
+            if library in (ancestor / "maps").read_bytes():
+                return True
+    return False
+
+
+def _identity(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {name: value for name, value in variables if _IDENTITY.fullmatch(name)}
+
+
+def _launcher_socket() -> int | None:
+    """Return the inode of the socket that PMI_FD names, if this process has it open."""
+    for _, descriptor in _numbers_in(["PMI_FD"]):
+        with contextlib.suppress(OSError):  # It is closed.
+            status = os.fstat(descriptor)
+            return status.st_ino if stat.S_ISSOCK(status.st_mode) else None
+    return None
 
 
 def _numbers_in(variables: Iterable[str]) -> list[tuple[str, int]]:

@@ -16,6 +16,7 @@ from allreduce.cli import guard
 from allreduce.cli.mpirun import find_launcher
 from allreduce.errors import SetupError
 from allreduce.group.processes import birth_of
+from allreduce.group.world import environment_for_new_job
 from allreduce.testing import folder, notices, shipping
 from allreduce.testing.failures import describe_exit, with_output
 from allreduce.testing.notices import Notice
@@ -78,7 +79,7 @@ class Processes:
 
     def _launch(self, size: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
         launcher, files = find_launcher(), self.files
-        variables = {**_DEFAULTS, **os.environ, **launcher.environment(), **environment}
+        variables = _DEFAULTS | environment_for_new_job() | launcher.environment() | {**environment}
         # So that the ranks import the same `allreduce` as this process.
         entries = [environment.get("PYTHONPATH"), *shipping.search_path()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
