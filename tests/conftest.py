@@ -4,7 +4,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import chaos, kernels, reference
+from support import chaos, kernels, reference, signals
 from support.job import DEADLINE, PooledJob
 from support.paths import require_torch
 
@@ -21,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A file that cannot exist, so that the developer's own tuning changes no choice.
 os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
+signals.restore_defaults()
 
 
 def pytest_addoption(parser):

@@ -116,7 +116,7 @@ def test_text_comes_as_it_is_made_in_any_encoding(job):
     )
     ((seen, written),) = job(1).run(stream_in_ascii, folder_of("llama"))
     assert not text.isascii()
-    assert written == text.encode("ascii", "replace") + b"\n"
+    assert written == text.encode() + b"\n"
     assert len(set(seen)) >= 4
 
 

@@ -33,6 +33,7 @@ def draw(speedups: Sequence[Speedup], names: tuple[str, str], title: str, target
 
 
 def _literal(text: str) -> str:
+    text = text.encode(errors="replace").decode()  # A file's name may hold bytes that are no text.
     return text.replace("$", r"\$")  # Matplotlib would read a pair as mathematics.
 
 

@@ -86,7 +86,7 @@ def measure_as_rank(flags: argparse.Namespace) -> int:
             no_nccl = team.connect_nccl() if team.on_gpu else None
             rows = [dataclasses.asdict(row) for row in compare_rmsnorm(team, flags.iters)]
         if team.leads:
-            flags.json.write_text(json.dumps({"no_nccl": no_nccl, "rows": rows}))
+            flags.json.write_text(json.dumps({"no_nccl": no_nccl, "rows": rows}), encoding="utf-8")
         return 0
 
     ranks = Ranks.find(flags)
@@ -109,7 +109,7 @@ def _compare_in_a_job(
             raise SetupError(
                 f"the {ranks} ranks that time allreduce_rmsnorm ended with code {code}"
             )
-        found = json.loads(file.read_text())
+        found = json.loads(file.read_bytes())
     if found["no_nccl"]:
         show(f"# NCCL is not timed on {ranks} ranks: {found['no_nccl']}")
     return [Comparison(**row | {"shape": tuple(row["shape"])}) for row in found["rows"]]

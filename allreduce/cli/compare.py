@@ -8,7 +8,7 @@ from pathlib import Path
 
 from allreduce.bench import speedups, tables
 from allreduce.bench.results import Results, load_results
-from allreduce.cli.flags import UsageError, output_file
+from allreduce.cli.flags import UsageError, as_text, output_file
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def execute(flags: argparse.Namespace) -> int:
         pairs = speedups.between_runs(first, last)
         if not pairs:
             raise UsageError(f"{flags.first} and {flags.second} share no size, type and op")
-        names = (str(flags.first), str(flags.second))
+        names = (as_text(str(flags.first)), as_text(str(flags.second)))
     else:
         pairs = speedups.over_peer(first)
         if not pairs:

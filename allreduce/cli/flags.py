@@ -51,6 +51,12 @@ def noted(flags: argparse.Namespace) -> list[str]:
     return getattr(flags, "noted", [])
 
 
+def as_text(text: str) -> str:
+    """Read as UTF-8 the bytes of an argument or a file name that the locale could not decode."""
+    escaped = re.compile("[\udc80-\udcff]+")
+    return escaped.sub(lambda run: os.fsencode(run[0]).decode(errors="surrogateescape"), text)
+
+
 def at_least(lowest: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < lowest:

@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from allreduce.cli import flags as types
-from allreduce.cli.flags import UsageError, add_quant_flag, at_least
+from allreduce.cli.flags import UsageError, add_quant_flag, as_text, at_least
 from allreduce.cli.model_ranks import find_ranks, pipeline_of, showing_progress
 from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
 from allreduce.models import Generation, ModelError, load
@@ -74,8 +74,9 @@ def _float_dtype(text: str) -> str:
 
 def _prompt(flags: argparse.Namespace) -> Prompt:
     if flags.system is None:
-        return plain_prompt(flags.prompt)
-    return [{"role": "system", "content": flags.system}, {"role": "user", "content": flags.prompt}]
+        return plain_prompt(as_text(flags.prompt))
+    turns = {"system": flags.system, "user": flags.prompt}
+    return [{"role": role, "content": as_text(content)} for role, content in turns.items()]
 
 
 def _find_problem(flags: argparse.Namespace) -> ModelError | None:
@@ -102,7 +103,7 @@ def _generate(
 
     def tell(text: str) -> None:
         if team.leads:
-            print(f"allreduce: {text}", file=sys.stderr, flush=True)
+            print(as_text(f"allreduce: {text}"), file=sys.stderr, flush=True)
 
     with ranks.team(flags.device == "cpu", **options) as team:
         pipe, start = pipeline_of(team), time.perf_counter()
@@ -129,10 +130,8 @@ def _generate(
 
 
 def _write(text: str) -> None:
-    """A model may write any character, whatever the output's encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        print(text, end="", flush=True)
     except OSError as error:
         # Or what is left in the buffer would fail again as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

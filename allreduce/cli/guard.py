@@ -96,7 +96,10 @@ def main() -> None:
 
 
 def _prepare_launcher() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The ranks would inherit our caller's, too.
+    # A launcher would take a closed standard stream for one of its own sockets.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 

@@ -14,6 +14,8 @@ from allreduce.cli.mps import mps_if_sharing
 from allreduce.errors import SetupError
 from allreduce.group.world import environment_for_new_job
 
+_TERMINAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+
 
 def run_job(
     ranks: int, python_arguments: Sequence[str], *, mps: bool, seconds: float | None = None
@@ -29,6 +31,8 @@ def run_job(
             job = subprocess.Popen(
                 guard.guarded([*launcher.command(ranks), sys.executable, *python_arguments]),
                 env=environment_for_new_job() | launcher.environment() | variables,
+                # Launchers handle these even where `nohup` or a script's `&` has them ignored.
+                start_new_session=signal.SIG_IGN in map(signal.getsignal, _TERMINAL_SIGNALS),
             )
         except OSError as error:  # As when the arguments, once joined, are too long.
             raise SetupError(f"the ranks cannot be started: {error.strerror}") from None

@@ -67,7 +67,12 @@ def _candidates(library: str | None, is_open_mpi: bool) -> Iterator[str]:
 def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_ASK_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_ASK_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"cannot run {command[0]}: {error}") from None

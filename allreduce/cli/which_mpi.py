@@ -1,6 +1,7 @@
 """A script that prints the vendor and the file of the MPI library that mpi4py loads."""
 
 import json
+import os
 from pathlib import Path
 
 import mpi4py
@@ -10,9 +11,8 @@ def main() -> None:
     mpi4py.rc.initialize = False
     from mpi4py import MPI
 
-    mapped = (
-        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
-    )
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    mapped = (os.fsdecode(line.split(maxsplit=5)[-1]) for line in lines)
     libraries = (file for file in mapped if Path(file).name.startswith("libmpi"))
     print(json.dumps([MPI.get_vendor()[0], next(libraries, None)]))
 

@@ -67,4 +67,4 @@ class Answers:
             self.failures[rank] = Failure(Blame.SILENT, f"{how}\n{self._stacks(rank)}")
 
     def _stacks(self, rank: int) -> str:
-        return self._files.stacks(rank).read_text(errors="replace")
+        return self._files.stacks(rank).read_text(encoding="utf-8", errors="replace")

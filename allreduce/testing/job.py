@@ -127,7 +127,7 @@ class Job:
             answers = Answers(self._processes, self._deadline, may_die)
         except BaseException:  # Such as Ctrl-C, which leaves the ranks in mid-call.
             try:
-                sys.stdout.write(self._processes.new_output())
+                _show(self._processes.new_output())
             finally:
                 self._end()
             raise
@@ -135,7 +135,7 @@ class Job:
         if answers.failures:
             self._end()
             raise rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:])
-        sys.stdout.write(output)
+        _show(output)
         return answers.results
 
 
@@ -160,6 +160,12 @@ def run_on_ranks(
     mps = mps and options.get("device") != "cpu"
     with Job(ranks, deadline=deadline, environment=environment, mps=mps) as job:
         return job.run_with_pipeline(function, *arguments, **options)
+
+
+def _show(output: str) -> None:
+    """The caller's own stream stays as it is, so what it cannot encode is escaped."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(output.encode(encoding, "backslashreplace").decode(encoding), end="")
 
 
 def _checked_deadline(deadline: object) -> float:

@@ -43,7 +43,9 @@ class Processes:
             stack.enter_context(tempfile.TemporaryDirectory(prefix="allreduce-job-"))
         )
         self.files.output.touch()
-        self._output = stack.enter_context(self.files.output.open(errors="replace"))
+        self._output = stack.enter_context(
+            self.files.output.open(encoding="utf-8", errors="replace")
+        )
         self._lock = stack.enter_context(self.files.lock.open("wb"))
         fcntl.flock(self._lock, fcntl.LOCK_EX)  # The keepers let the ranks live while it is held.
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:

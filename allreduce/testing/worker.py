@@ -1,6 +1,7 @@
 """The program of a rank: runs the functions that it is sent, until it is told to quit."""
 
 import faulthandler
+import io
 import os
 import socket
 import sys
@@ -12,6 +13,9 @@ from allreduce.testing.notices import Notice
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # As the caller reads them, in any locale.
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     files = folder.Folder(sys.argv[1])
     link = socket.socket(fileno=int(sys.argv[2]))
     link.set_inheritable(False)

@@ -62,8 +62,6 @@ class WatchedJob:
                 stdin=subprocess.DEVNULL,
                 stderr=errors,
                 start_new_session=True,
-                # A suite that runs in the background ignores Ctrl-C, and so would its children.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):

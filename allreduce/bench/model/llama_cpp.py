@@ -37,7 +37,11 @@ def time_peer(
     command = [PROGRAM, *(str(word) for option in options.items() for word in option)]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
         )
     except OSError as error:
         raise SetupError(f"{PROGRAM} cannot be run: {error.strerror}") from None

@@ -67,7 +67,7 @@ class Watch:
     def _read(self) -> dict[str, int]:
         process = Path("/proc/self")
         # Shared pages become resident as calls happen to touch them, so ours count by their size.
-        resident, shared = map(int, (process / "statm").read_text().split()[1:3])
+        resident, shared = map(int, (process / "statm").read_bytes().split()[1:3])
         mappings = _OUR_MAPPING.findall((process / "maps").read_bytes())
         return {
             "resident_bytes": (resident - shared) * os.sysconf("SC_PAGE_SIZE"),
