@@ -5,6 +5,7 @@ It shows versions, GPUs and their links, and verifies a sum on each transport an
 
 import argparse
 
+from allreduce.cli.checkup.clashes import check_clashes
 from allreduce.cli.checkup.pipelines import PipelineChecks
 from allreduce.cli.checkup.report import Report
 from allreduce.cli.checkup.settings import sound_settings
@@ -44,6 +45,8 @@ def _examine(flags: argparse.Namespace, report: Report, ranks: Ranks) -> None:
     report.prints = leads and not flags.as_rank  # The process that started us has shown this much.
     report.say("Software")
     check_versions(report)
+    if flags.device != "cpu":
+        check_clashes(report)
     on_gpu = flags.device != "cpu" and check_gpus(report, required=flags.device == "gpu")
     # The ranks that we start must find what we found: MPS can leave them with no GPU.
     flags.device = "gpu" if on_gpu else "cpu"

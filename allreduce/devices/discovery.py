@@ -3,7 +3,11 @@
 import ctypes
 import functools
 import importlib.util
+import runpy
 import uuid
+from pathlib import Path
+
+CUDA_MAJORS = (12, 13)  # Each has an extra.
 
 
 @functools.cache
@@ -35,8 +39,19 @@ def can_access_peer(index: int, peer: int) -> bool:
     return bool(can.value)
 
 
+def torch_cuda_major() -> int | None:
+    """Return the major of `torch.version.cuda`, without the slow import of PyTorch."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
+    return int(version.partition(".")[0]) if version else None
+
+
 def cuda_extra() -> str:
-    """Return the extra of this package that suits the driver."""
+    """Return the extra of this package that suits PyTorch's CUDA, or else the driver."""
+    if (major := torch_cuda_major()) in CUDA_MAJORS:
+        return f"cuda{major}"
     driver, version = _driver(), ctypes.c_int(13_000)
     if driver is not None:
         driver.cuDriverGetVersion(ctypes.byref(version))
