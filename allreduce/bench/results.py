@@ -63,7 +63,7 @@ def load_results(path: Path) -> Results:
         raise ValueError(f"{path} was not written by a sweep of `allreduce bench --json`")
     if document.get("version") != VERSION:
         raise ValueError(
-            f"{path} has format version {document.get('version')}; this release reads {VERSION}"
+            f"{path} has format version {document.get('version')!r}; this release reads {VERSION}"
         )
     try:
         fields = _fields_of(Results, document)
