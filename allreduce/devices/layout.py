@@ -5,7 +5,7 @@ import enum
 import functools
 import hashlib
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from allreduce.devices.files import installed
 
@@ -23,22 +23,60 @@ _NUMBERS = {
 }
 
 
+# The only C++ that the headers may hold. Anything else could have a layout that we do not know.
+_DECLARATION = re.compile(
+    r"""\s*(?:
+        \#pragma\ once$ | \#include\ "layout\.h"$ | namespace\ [\w:]+\ \{ | \}(?=\s*\Z)
+      | using\ [ui]\d+\ =\ [a-z ]+;
+      | constexpr\ int\ (?P<constant>\w+)\ =\ (?P<value>\w+);
+      | enum\ class\ (?P<enum>\w+)\ :\ (?P<base>[ui]\d+)\ \{(?P<members>[\w\s,]+)\};
+      | struct\ (?P<struct>\w+)\ \{(?P<fields>[^{}]+;)\s*\};
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+_FIELD = re.compile(r"(\w+)(\*?) (\w+)((?:\[\w+\])*)")
+
+
 def _parse(header: str, **macros: int) -> dict[str, Any]:
-    text = re.sub(r"//.*", "", (SOURCES / header).read_text(encoding="utf-8"))
-    constants = re.findall(r"constexpr int (\w+) = (\w+);", text)
-    found: dict[str, Any] = {name: int(macros.get(value, value)) for name, value in constants}
+    """Return a header's constants, enums and structs by name. Any other C++ is a ValueError."""
+    # A comment that ends in a backslash goes on in the next line, so it is left to be refused.
+    text = re.sub(r"(?m)//.*[^\\\s][ \t]*$|//$", "", (SOURCES / header).read_text(encoding="utf-8"))
+    text, position = text.rstrip(), 0
+    found: dict[str, Any] = {}
     types: dict[str, Any] = dict(_NUMBERS)
-    for name, base, body in re.findall(r"enum class (\w+) : (\w+) \{(.*?)\};", text, re.DOTALL):
-        found[name] = enum.IntEnum(name, re.findall(r"\w+", body), start=0)
-        types[name] = types[base]
-    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):
-        fields = []
-        for kind, pointer, field, extents in re.findall(r"(\w+)(\*?) (\w+)(\S*);", body):
-            ctype = ctypes.c_uint64 if pointer else types[kind]
-            for extent in reversed(re.findall(r"\w+", extents)):
-                ctype *= int(found.get(extent, extent))
-            fields.append((field, ctype))
-        found[name] = types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+    integers = dict(macros)
+
+    def refuse(code: str) -> NoReturn:
+        raise ValueError(
+            f"csrc/{header}: Python cannot read `{' '.join(code.split()):.80}`; keep to decimal "
+            "constants, enums without values, and structs of fields such as `u32 name[kCount];`"
+        )
+
+    def integer(word: str, code: str) -> int:
+        if word.isdecimal() and word == str(int(word)):  # C++ reads 010 as octal.
+            return int(word)
+        return integers[word] if word in integers else refuse(code)
+
+    def field(code: str) -> tuple[str, Any]:
+        kind, pointer, name, extents = (_FIELD.fullmatch(code.strip()) or refuse(code)).groups()
+        ctype = ctypes.c_uint64 if pointer else types.get(kind) or refuse(code)
+        for extent in reversed(re.findall(r"\w+", extents)):
+            ctype *= integer(extent, code)
+        return name, ctype
+
+    while position < len(text):
+        match = _DECLARATION.match(text, position) or refuse(text[position:])
+        position = match.end()
+        if name := match["constant"]:
+            found[name] = integers[name] = integer(match["value"], match[0])
+            if found[name] >> 31:
+                refuse(match[0])
+        elif name := match["enum"]:
+            found[name] = enum.IntEnum(name, re.findall(r"\w+", match["members"]), start=0)
+            types[name] = types.get(match["base"]) or refuse(match[0])
+        elif name := match["struct"]:
+            fields = list(map(field, match["fields"].split(";")[:-1]))
+            found[name] = types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
     return found
 
 
