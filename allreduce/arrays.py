@@ -238,6 +238,8 @@ def _find_library(kind: type) -> Library:
     def derives_from(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
+    if issubclass(kind, Symbol):  # First, since a traced tensor is a tensor too.
+        raise TypeError(OUTLIVED)
     if derives_from("numpy.ma", "MaskedArray"):
         raise TypeError("masked arrays are not supported: the mask would be ignored")
     if issubclass(kind, np.ndarray):
@@ -246,8 +248,6 @@ def _find_library(kind: type) -> Library:
         return CUPY
     if derives_from("torch", "Tensor"):
         return PYTORCH
-    if issubclass(kind, Symbol):
-        raise TypeError(OUTLIVED)
     raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
 
 

@@ -4,6 +4,7 @@ import functools
 import linecache
 import sys
 import threading
+import traceback
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,14 @@ class Line(NamedTuple):
         while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
             frame = frame.f_back
         return tuple.__new__(cls, (frame.f_code.co_filename, frame.f_lineno))  # Twice as quick.
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "Line":
+        """Return the innermost line of an error's traceback that is not a library's."""
+        for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if not _is_library(frame.f_globals.get("__name__")):
+                return cls(frame.f_code.co_filename, number)
+        return cls.of_caller()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"

@@ -42,7 +42,8 @@ def assert_names_line(error, function, lines_down=0):
         (lambda x: x.astype(np.float16), "Use ops.cast"),
         (lambda x: x.reshape(6, order="F"), "Pass only the shape"),
         (lambda x: ops.add(x, x[0, 0]), "x[i, ...]"),
-        (lambda x: x if isinstance(x, np.ndarray) else None, "Test for None"),
+        (lambda x: x.strides, USE_OPS),
+        (lambda x: hasattr(x, "__array_interface__"), USE_OPS),
         (lambda x: ops.exp(x, out=ones()), "Pass the array as an argument"),
         (lambda x: ops.set_rows(ones(), np.arange(2), x), "Pass the array as an argument"),
         (lambda x: collections.OrderedDict(y=ops.exp(x)), "Use a tuple"),
@@ -75,8 +76,14 @@ def test_pytorchs_own_functions(with_torch):
     for function in (
         lambda x: torch.exp(x),
         lambda x: torch.nn.functional.silu(x),
-        lambda x: torch.ones(3) + x,
+        lambda x: torch.ones(3).add(x),
         lambda x: x.softmax(0),
+        lambda x: x.is_cuda,
+        # These reach C++ unasked, and would crash on an object that only claimed to be a tensor.
+        lambda x: torch.as_tensor(x, dtype=torch.float64),
+        lambda x: torch.Tensor(x),
+        lambda x: torch.asarray(x, dtype=torch.float64),
+        lambda x: torch.utils.dlpack.to_dlpack(x),
     ):
         with pytest.raises(TypeError, match=USE_OPS) as caught:
             ops.compile(function)(torch.ones(3))
@@ -96,6 +103,15 @@ def test_cupys_own_functions():
         with pytest.raises(TypeError, match=r"ops") as caught:
             ops.compile(function)(cupy.ones(3, np.float32))
         assert_names_line(caught.value, function)
+
+
+def test_a_conversion_that_cython_refuses():
+    def convert(x):
+        raise TypeError(f"Cannot convert {type(x).__name__} to cupy._core.core._ndarray_base")
+
+    with pytest.raises(TypeError, match=USE_OPS) as caught:
+        ops.compile(convert)(ones())
+    assert_names_line(caught.value, convert, 1)
 
 
 def test_a_refusal_that_the_function_catches_still_fails_the_call():
@@ -195,12 +211,20 @@ def test_the_same_on_a_later_call(library):
         add(x, True)
 
 
-def test_a_tensors_shape_and_type(with_torch):
+def test_a_tensors_shape(with_torch):
     import torch
 
     assert ops.compile(lambda x: x[1:].shape.numel())(torch.ones(3, 2)) == 4
-    with pytest.raises(TypeError, match="Test for None"):
-        ops.compile(torch.is_tensor)(torch.ones(3))
+
+
+def test_a_traced_tensor_that_outlives_its_call(with_torch):
+    import torch
+
+    leaked = []
+    ops.compile(leaked.append)(torch.ones(3))
+    for use in (ops.exp, torch.exp, ops.compile(ops.exp)):
+        with pytest.raises(TypeError, match="outside the call"):
+            use(*leaked)
 
 
 def test_arrays_of_two_libraries(with_torch):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from allreduce.graph import forms
-from allreduce.graph.traced import Place, Traced
+from allreduce.graph.traced import USE_OPS, Place, Traced, traced
 from allreduce.graph.trees import are_same, holds, is_array, items_of, map_leaves
 from allreduce.graph.watch import Watch
 from allreduce.ops import dispatch
@@ -80,8 +80,9 @@ class Trace:
         thread.recorder = self
         try:
             result = function(*args, **kwargs)
-        except Exception:
+        except Exception as error:
             if self._refusal is None:
+                _refuse_conversion(error)
                 raise
         finally:
             thread.recorder = None
@@ -106,7 +107,7 @@ class Trace:
             place, form = self._find(out, writes=True)
             places, found = [place], [form]
             for operand in operands:
-                if type(operand) is Traced and operand.recorder is self:
+                if isinstance(operand, Traced) and operand.recorder is self:
                     place, form = operand.place, operand.form
                 else:
                     place, form = self._find(operand)
@@ -128,8 +129,8 @@ class Trace:
             self._written.add(place[0])
             return out
         if (form := checked.result_form)[-1] is None:
-            return Traced(self, place, form)
-        return Quantized(Traced(self, place, (*form[:-1], None)), form[-1])
+            return traced(self, place, form)
+        return Quantized(traced(self, place, (*form[:-1], None)), form[-1])
 
     def refuse(self, problem: str, advice: str) -> TraceError:
         error = TraceError(f"{Line.of_caller().quoted()}\n{problem}\n{advice}")
@@ -178,10 +179,10 @@ class Trace:
         if not is_array(kind):
             return leaf
         address, form = dispatch.inspect(leaf)
-        return Traced(self, self._give(leaf, address, form), form)
+        return traced(self, self._give(leaf, address, form), form, leaf)
 
     def _take_result(self, function: Any, returned: dict[int, None], leaf: Any) -> Any:
-        if type(leaf) is not Traced:
+        if not isinstance(leaf, Traced):
             if holds(leaf, Traced):
                 problem = f"the function returned arrays inside a {type(leaf).__name__}"
                 raise _error_in(function, problem, "Use a tuple, named tuple, list or dict.")
@@ -199,7 +200,7 @@ class Trace:
         if operand is None:
             return None, None
         array = operand.data if type(operand) is Quantized else operand
-        if type(array) is Traced:
+        if isinstance(array, Traced):
             if array.recorder is not self:
                 raise self.refuse(OUTLIVED, _PASS_ON)
             if writes and array.place[0] >= 0:
@@ -227,7 +228,7 @@ class Trace:
 
     def _explain(self, error: Exception, settings: Sequence[Any]) -> Exception:
         line = self.lines.pop()
-        if any(type(each) is Traced for each in settings):
+        if any(isinstance(each, Traced) for each in settings):
             return self.refuse(
                 str(error), "A setting cannot be a traced array; pass a Python value."
             )
@@ -239,9 +240,16 @@ class _Returned(Symbol):
 
     __slots__ = ("dtype", "index", "is_made", "route", "shape")
 
-    def __init__(self, traced: Traced, is_made: bool, index: int) -> None:
-        self.dtype, self.shape = traced.dtype, traced.shape  # A `Quantized` checks them.
-        self.route, self.is_made, self.index = traced.route, is_made, index
+    def __init__(self, array: Traced, is_made: bool, index: int) -> None:
+        self.dtype, self.shape = array.dtype, array.shape  # A `Quantized` checks them.
+        self.route, self.is_made, self.index = array.route, is_made, index
+
+
+def _refuse_conversion(error: Exception) -> None:
+    """CuPy's Cython takes a traced array for its own, and then fails with this, which says less."""
+    if isinstance(error, TypeError) and str(error).startswith("Cannot convert Traced to"):
+        problem = "only ops can compute with a traced array"
+        raise TraceError(f"{Line.of_error(error).quoted()}\n{problem}\n{USE_OPS}") from None
 
 
 def _error_in(function: Any, problem: str, advice: str) -> TraceError:

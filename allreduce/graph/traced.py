@@ -1,5 +1,6 @@
 """`Traced`: what a compiled function sees in place of an array. It has a shape, but no values."""
 
+import functools
 import math
 import operator
 import sys
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from allreduce import ops
-from allreduce.arrays import NUMPY, PYTORCH
+from allreduce.arrays import NUMPY, PYTORCH, Library
 from allreduce.graph import forms
 from allreduce.ops.settings import integer, integers
 from allreduce.recording import OUTLIVED, Recorder, Symbol, TraceError, thread
@@ -18,7 +19,7 @@ from allreduce.recording import OUTLIVED, Recorder, Symbol, TraceError, thread
 Place = tuple[int, int]
 
 _DECIDE_OUTSIDE = "Decide outside the compiled function, and pass the outcome as an argument."
-_USE_OPS = "Use the functions of allreduce.ops, or do this outside the compiled function."
+USE_OPS = "Use the functions of allreduce.ops, or do this outside the compiled function."
 _IN_PLACE_OF = {
     **dict.fromkeys(("view", "ravel", "flatten", "squeeze", "unsqueeze"), "Use .reshape."),
     **dict.fromkeys(("copy", "clone", "contiguous"), "Use ops.copy."),
@@ -47,25 +48,19 @@ _READERS = (
     "ge",
 )
 _FOREIGN = (
-    *("array", "array_ufunc", "array_function", "dlpack", "copy", "deepcopy"),
+    *("array", "array_ufunc", "array_function", "dlpack", "copy", "deepcopy", "reduce_ex"),
     *("neg", "pos", "abs", "invert", "round"),
 )
 
 
 class Traced(Symbol):
-    __slots__ = ("form", "place", "recorder", "route")
+    """Made by `traced`, as a subclass that has the special methods of its library's arrays."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        place: Place,
-        form: Any,
-        route: tuple[Callable[[Any], Any], ...] = (),
-    ) -> None:
-        self.recorder = recorder
-        self.place = place
-        self.form = form
-        self.route = route  # What makes this view of the buffer's real array.
+    recorder: Recorder
+    place: Place
+    form: Any
+    source: Any  # The caller's array that this is, or is a view of. None for an op's result.
+    route: tuple[Callable[[Any], Any], ...]  # What makes this view of the buffer's real array.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,12 +69,8 @@ class Traced(Symbol):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks this before it says no, which would take the wrong branch unseen."""
-        names = sys._getframe(1).f_code.co_names
-        if "isinstance" in names and ("ndarray" in names or "Tensor" in names):
-            advice = "Test for None or a number instead, or decide outside the compiled function."
-            self.refuse("a traced array is no instance of its library's class", advice)
-        return Traced
+        """The real array's, which `isinstance`, `match` and `singledispatch` go by."""
+        return type(self._like())
 
     @property
     def ndim(self) -> int:
@@ -91,7 +82,7 @@ class Traced(Symbol):
 
     @property
     def device(self) -> Any:
-        return self._empty().device
+        return self._like().device
 
     @property
     def size(self) -> Any:
@@ -127,6 +118,7 @@ class Traced(Symbol):
         if derived := forms.reshaped(self.form, shape):
             return self._view(derived, operator.methodcaller("reshape", shape))
         copy: Traced = ops.copy(self)
+        copy.source = self.source  # NumPy's own copy would be of the same class.
         return copy.reshape(shape)
 
     def __getitem__(self, index: Any) -> "Traced":
@@ -152,26 +144,33 @@ class Traced(Symbol):
         advice = "Use ops.copy(value, out=x[index]), or ops.set_rows."
         self.refuse("a traced array cannot be assigned to", advice)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        is_probe = name.startswith("_") and name != "__cuda_array_interface__"
-        if is_probe or not hasattr(type(self._empty()), name):
-            raise AttributeError(f"a traced array has no attribute '{name}'")
-        self.refuse(f"an array's .{name} cannot be traced", _IN_PLACE_OF.get(name, _USE_OPS))
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec)  # Not a tensor's, which reads its values.
 
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        _refuse(thread.recorder, f"PyTorch's {function.__name__} cannot be traced", _USE_OPS)
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        """A method is refused only once it is called, so that `hasattr` can ask for it."""
+        like = self._like()
+        if not hasattr(like, name):
+            raise AttributeError(f"a traced array has no attribute '{name}'")
+        refusal = f"an array's .{name} cannot be traced", _IN_PLACE_OF.get(name, USE_OPS)
+        if not callable(getattr(type(like), name, None)):
+            self.refuse(*refusal)
+        return lambda *_, **__: self.refuse(*refusal)
 
     def refuse(self, problem: str, advice: str) -> NoReturn:
         _refuse(thread.recorder if thread.recorder is self.recorder else None, problem, advice)
 
-    def _empty(self) -> Any:
+    def _like(self) -> Any:
+        """Return a real array with the class and the attributes that this one would have."""
+        if self.source is not None:
+            return self.source[...] if self.route else self.source
         library, device, *_ = self.form
         return library.empty((0,), "uint8", device)
 
     def _view(self, derived: forms.Derived, step: Callable[[Any], Any]) -> "Traced":
         (form, moved), (buffer, offset) = derived, self.place
-        return Traced(self.recorder, (buffer, offset + moved), form, (*self.route, step))
+        place = buffer, offset + moved
+        return traced(self.recorder, place, form, self.source, (*self.route, step))
 
     def _permuted(self, order: tuple[int, ...]) -> "Traced":
         method = "permute" if self.form[0] is PYTORCH else "transpose"
@@ -192,22 +191,69 @@ class Traced(Symbol):
         return integer(index)
 
 
+def traced(
+    recorder: Recorder,
+    place: Place,
+    form: Any,
+    source: Any = None,
+    route: tuple[Callable[[Any], Any], ...] = (),
+) -> Traced:
+    array = _constructor(*form[:3])()
+    array.recorder, array.place, array.form = recorder, place, form
+    array.source, array.route = source, route
+    return array
+
+
+@functools.cache
+def _constructor(library: Library, device: Any, dtype: Any) -> Callable[[], Traced]:
+    if library is not PYTORCH:
+        return _array_class(np.ndarray if library is NUMPY else sys.modules["cupy"].ndarray)
+    torch = sys.modules["torch"]
+    return functools.partial(
+        torch.Tensor._make_subclass,
+        _tensor_class(torch.Tensor),
+        torch.empty(0, dtype=dtype, device=device),
+        dispatch_sizes_strides_policy="sizes",  # C++ that asks for the shape is refused too.
+    )
+
+
+@functools.cache
+def _array_class(real: type) -> type:
+    return type("Traced", (Traced,), _special_methods(real))
+
+
+@functools.cache
+def _tensor_class(tensor: type) -> type:
+    """A true subclass: PyTorch's C++ takes whatever passes `isinstance` to have its layout."""
+
+    def refuse_function(_: type, function: Any, *__: Any, **___: Any) -> NoReturn:
+        _refuse(thread.recorder, f"PyTorch's {function.__name__} cannot be traced", USE_OPS)
+
+    inherited = {name for name in dir(tensor) if not name.startswith("__")} - set(dir(Traced))
+    members = _special_methods(tensor)
+    for name in (*inherited, "__cuda_array_interface__"):
+        members[name] = property(operator.methodcaller("__getattr__", name))
+    members["__torch_function__"] = members["__torch_dispatch__"] = classmethod(refuse_function)
+    members["__reversed__"] = lambda self: reversed(list(self))
+    return type("Traced", (Traced, tensor), members)
+
+
+def _special_methods(real: type) -> dict[str, Any]:
+    """Return a refusal for each that the real class has. Python looks for them on the class."""
+    reading = "Python cannot read or branch on a traced array, which has no values yet"
+    refusals = dict.fromkeys(_READERS, (reading, _DECIDE_OUTSIDE))
+    refusals |= dict.fromkeys(_FOREIGN, ("only ops can compute with a traced array", USE_OPS))
+    for name, op in _OPERATORS.items():
+        refusal = "operators cannot be traced", f"Use {op}." if op else USE_OPS
+        refusals |= dict.fromkeys((name, f"r{name}", f"i{name}"), refusal)
+    methods = {f"__{name}__": _refusing(*refusal) for name, refusal in refusals.items()}
+    kept = {name: method for name, method in methods.items() if hasattr(real, name)}
+    return kept | {"__hash__": real.__hash__}
+
+
+def _refusing(problem: str, advice: str) -> Callable[..., NoReturn]:
+    return lambda self, *_, **__: Traced.refuse(self, problem, advice)
+
+
 def _refuse(recorder: Recorder | None, problem: str, advice: str) -> NoReturn:
     raise recorder.refuse(problem, advice) if recorder else TraceError(OUTLIVED)
-
-
-def _forbid(name: str, problem: str, advice: str) -> None:
-    setattr(Traced, f"__{name}__", lambda self, *_, **__: self.refuse(problem, advice))
-
-
-for _name in _READERS:
-    _forbid(
-        _name,
-        "Python cannot read or branch on a traced array, which has no values yet",
-        _DECIDE_OUTSIDE,
-    )
-for _name in _FOREIGN:
-    _forbid(_name, "only ops can compute with a traced array", _USE_OPS)
-for _name, _op in _OPERATORS.items():
-    for _side in ("", "r"):
-        _forbid(_side + _name, "operators cannot be traced", f"Use {_op}." if _op else _USE_OPS)

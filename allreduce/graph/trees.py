@@ -50,7 +50,9 @@ def signature(tree: Any, arrays: list[Any], addresses: list[int]) -> Any:
         address, form = inspect(tree)
         arrays.append(tree)
         addresses.append(address)
-        return form, form[0] is not NUMPY or tree.flags.writeable
+        is_writable = form[0] is not NUMPY or tree.flags.writeable
+        # The class and the names of its own attributes are for `isinstance` and `hasattr`.
+        return form, is_writable, kind, *getattr(tree, "__dict__", ())
     if kind is Quantized:
         return signature(tree.data, arrays, addresses), tree.format
     if _is_container(kind):
@@ -75,7 +77,7 @@ def _has_leaf(tree: Any, kind: type) -> bool:
     own_kind: type = type(tree)
     if _is_container(own_kind):
         return any(_has_leaf(each, kind) for each in items_of(tree))
-    return type(tree.data if own_kind is Quantized else tree) is kind
+    return isinstance(tree.data if own_kind is Quantized else tree, kind)
 
 
 def items_of(container: Any) -> list[Any]:
