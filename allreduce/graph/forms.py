@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from allreduce.arrays import ArrayInfo
 from allreduce.ops.view import PACK_BYTES
 
 _cached = functools.lru_cache(4096)
@@ -27,16 +28,13 @@ def _derive(form: Any, axes: Sequence[tuple[int, int]], skipped: int = 0) -> Der
 
 
 @_cached
-def span(form: Any) -> tuple[int, int]:
-    """Return an array's lowest byte, and the one after its highest, from its first element."""
+def footprint(form: Any) -> ArrayInfo:
+    """Return an array's bytes as an array of their own. Its dtype need not be one that ops take."""
     _, _, dtype, shape, strides, *_ = form
-    if not all(shape):
-        return 0, 0
     unit = _stride_bytes(form)
-    reaches = [(extent - 1) * stride * unit for extent, stride in zip(shape, strides, strict=True)]
-    return sum(min(0, each) for each in reaches), dtype.itemsize + sum(
-        max(0, each) for each in reaches
-    )
+    axes = [(size, stride * unit) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    nbytes = math.prod(shape) * dtype.itemsize
+    return ArrayInfo(None, "uint8", nbytes, ((dtype.itemsize, 1), *reversed(axes)), 0)
 
 
 @_cached

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from allreduce.arrays import ArrayInfo
+from allreduce.core.overlap import overlaps
 from allreduce.graph import forms
 from allreduce.graph.traced import USE_OPS, Place, Traced, traced
 from allreduce.graph.trees import are_same, holds, is_array, items_of, map_leaves
@@ -23,8 +25,9 @@ from allreduce.recording import OUTLIVED, Line, Symbol, TraceError, thread
 # Results have no memory yet, so for the check of overlaps they lie far apart, above all real ones.
 _MADE_UP_START, _MADE_UP_BYTES = 1 << 60, 1 << 42
 _PASS_ON = "Then pass it to the next call."
+_NO_BYTES = ArrayInfo(None, "uint8", 0, ((0, 1),), 0)
 
-# The pairs of the caller's arrays that may share memory, and of which an op writes one.
+# The pairs of the caller's arrays that share memory, and of which an op writes one.
 Sharing = frozenset[tuple[int, int]]
 
 
@@ -92,7 +95,7 @@ class Trace:
             problem = "the function changed a list or dict of arrays, of which it has only a copy"
             raise _error_in(function, problem, "Return the new arrays instead.")
         self._watch.check()
-        returned: dict[int, None] = {}
+        returned: dict[int, int] = {}  # Each buffer's place among the results.
         take = functools.partial(self._take_result, function, returned)
         self._result = map_leaves(take, result)
         self.script = Script(self._calls, len(self.given), tuple(returned))
@@ -140,20 +143,8 @@ class Trace:
     def sharing(self, addresses: Sequence[int]) -> Sharing:
         if not any(buffer >= 0 for buffer in self._written):
             return frozenset()
-        spans = sorted(
-            (address + low, address + high, buffer)
-            for buffer, (address, form) in enumerate(zip(addresses, self._forms, strict=True))
-            if form is not NUMBER
-            for low, high in [forms.span(form)]
-        )
-        pairs, unended = set(), list[tuple[int, int]]()
-        for start, end, buffer in spans:
-            unended = [each for each in unended if each[0] > start]
-            pairs |= {(other, buffer) for _, other in unended}
-            unended.append((end, buffer))
-        return frozenset(
-            (min(pair), max(pair)) for pair in pairs if self._written.intersection(pair)
-        )
+        arrays = [_NO_BYTES if form is NUMBER else forms.footprint(form) for form in self._forms]
+        return frozenset(overlaps(arrays, addresses, self._written))
 
     def result(self, given: Sequence[Any], made: Sequence[Any]) -> Any:
         """Return what the function did, with real arrays. `made` are those of `script.returned`."""
@@ -181,7 +172,7 @@ class Trace:
         address, form = dispatch.inspect(leaf)
         return traced(self, self._give(leaf, address, form), form, leaf)
 
-    def _take_result(self, function: Any, returned: dict[int, None], leaf: Any) -> Any:
+    def _take_result(self, function: Any, returned: dict[int, int], leaf: Any) -> Any:
         if not isinstance(leaf, Traced):
             if holds(leaf, Traced):
                 problem = f"the function returned arrays inside a {type(leaf).__name__}"
@@ -192,8 +183,7 @@ class Trace:
         buffer = leaf.place[0]
         if buffer >= 0:
             return _Returned(leaf, False, buffer)
-        returned[buffer] = None
-        return _Returned(leaf, True, list(returned).index(buffer))
+        return _Returned(leaf, True, returned.setdefault(buffer, len(returned)))
 
     def _find(self, operand: Any, writes: bool = False) -> tuple[Place | None, Any]:
         """Return an operand's place and form."""
