@@ -14,6 +14,7 @@ from allreduce.core.operands import Order
 from allreduce.core.options import for_cpu
 from allreduce.core.rank import Rank
 from allreduce.core.submit import Submit, norm_submitter, submitter, tallied
+from allreduce.devices.layout import GPU_PACK_BYTES
 from allreduce.errors import SetupError
 from allreduce.group.signatures import in_words
 from allreduce.paths.copy_engines import CopyEnginePlan
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("allreduce")
 
 _MOST_PLANS = 1024
+_MOST_PLANNED_ARRAYS = 1 << 15  # In all the plans. Each takes about 1.6 kB.
 
 
 @dataclass
@@ -68,6 +70,8 @@ class Planner:
                 for index, library in enumerate(libraries)
             ]
         addresses, forms = zip(*found, strict=True)
+        if len(forms) > 1:
+            forms = _without_needless_alignment(order, forms)
         prepared = self.prepare(order, forms)
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None and len(set(libraries)) > 1:
@@ -83,8 +87,9 @@ class Planner:
         except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
             pass
         prepared = self._prepare(Order(*order), forms)
-        if len(self._cache) >= _MOST_PLANS:
-            del self._cache[next(iter(self._cache))]
+        planned = len(forms) + sum(len(each.arrays) for each in list(self._cache.values()))
+        while self._cache and (len(self._cache) >= _MOST_PLANS or planned > _MOST_PLANNED_ARRAYS):
+            planned -= len(self._cache.pop(next(iter(self._cache))).arrays)
         self._cache[order, forms] = prepared
         return prepared
 
@@ -212,6 +217,22 @@ class Planner:
         if choice.path == "nccl":
             return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
         return MpiPlan(task, rank.group, device, rank.mpi_buffers, rank.finish_stream)
+
+
+def _without_needless_alignment(order: Order, forms: Sequence[Form]) -> tuple[Form, ...]:
+    """Or each mix of addresses would have a plan of its own.
+
+    Kernels on several arrays look at the addresses as they run, and only a norm has another kernel
+    for aligned ones. All other arrays are planned as if they lay one element past alignment.
+    """
+    has_norm, plain = order.eps is not None, []
+    for library, device, dtype, shape, strides, misalignment in forms:
+        if has_norm and not misalignment % GPU_PACK_BYTES:
+            misalignment = 0
+        elif size := dtype.itemsize:  # Elements that are themselves misaligned must still show.
+            misalignment = misalignment % size or size
+        plain.append((library, device, dtype, shape, strides, misalignment))
+    return tuple(plain)
 
 
 def _digest(

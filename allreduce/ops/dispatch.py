@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from allreduce.arrays import ArrayInfo, Library, describe, dtype_of, library_of
+from allreduce.arrays import NUMPY, PYTORCH, ArrayInfo, Library, describe, dtype_of, library_of
 from allreduce.core.overlap import overlaps
 from allreduce.ops.op import LocalOp, Op
 from allreduce.ops.quantized import Quantized
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from allreduce.ops.gpu import LoadedPlan
 
 _MOST_CHECKED_CALLS = 4096
+_CPU_PACK_BYTES = 1  # NumPy computes there, so one check and one program serve every address.
 
 
 class Checked:
@@ -174,7 +175,9 @@ def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
             raise
         return float_bits(float(operand)), NUMBER
     address, form = library.inspect(operand, writes)
-    return address, (*form[:-1], address % PACK_BYTES, block_format)
+    on_cpu = library is NUMPY or (library is PYTORCH and operand.is_cpu)
+    misalignment = address % (_CPU_PACK_BYTES if on_cpu else PACK_BYTES)
+    return address, (*form[:-1], misalignment, block_format)
 
 
 def form_of(view: View, library: Library, device: Any) -> Any:

@@ -11,7 +11,7 @@ from allreduce.ops.plan import Plan
 from support.op_arrays import offset_of
 from support.op_bounds import assert_same
 from support.op_harness import data_of, map_arrays, noting
-from support.op_plans import MULTIPROCESSORS
+from support.op_plans import MULTIPROCESSORS, aligned_as_on_a_gpu
 from support.ranks import download
 
 
@@ -81,7 +81,8 @@ def executables_of(compiled):
 def gpu_plans(function, arguments, architecture):
     """Plan a function's fused steps for a GPU, without having one."""
     trace = Trace()
-    trace.run(function, arguments, {})
+    with aligned_as_on_a_gpu():
+        trace.run(function, arguments, {})
     program = Program(trace.script, trace.sharing(trace.addresses), trace.lines, fuses=True)
     for step in (each for each in program.steps if len(each.nodes) > 1):
         plan = Plan(architecture, MULTIPROCESSORS)

@@ -7,6 +7,7 @@ from unittest import mock
 from allreduce import ops
 from allreduce.ops import dispatch
 from allreduce.ops.plan import Launch, Plan
+from allreduce.ops.view import PACK_BYTES
 from allreduce.quant import FORMATS
 from support.op_cases import CASES
 
@@ -15,6 +16,11 @@ MULTIPROCESSORS = 132
 
 class _Intercepted(Exception):  # noqa: N818
     """Ends a call once it has been checked."""
+
+
+def aligned_as_on_a_gpu():
+    """Ops otherwise ignore the alignment of CPU arrays."""
+    return mock.patch.object(dispatch, "_CPU_PACK_BYTES", PACK_BYTES)
 
 
 @functools.cache
@@ -26,7 +32,7 @@ def checked_call(case):
         raise _Intercepted(bind(*arguments).checked)
 
     args, kwargs = case.arguments()
-    with mock.patch.object(dispatch, "bind", bind_and_stop):
+    with mock.patch.object(dispatch, "bind", bind_and_stop), aligned_as_on_a_gpu():
         try:
             getattr(ops, case.op)(*args, **kwargs)
         except _Intercepted as stopped:
