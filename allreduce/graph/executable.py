@@ -1,5 +1,6 @@
 """A program that is loaded on its device, with memory to run in."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -127,11 +128,11 @@ class Executable:
 
     def _takes_own_results(self, addresses: Sequence[int]) -> bool:
         """As in `x = f(x)`, where a step might overwrite what a later one reads."""
-        spans = [
-            range(start, start + view.count * view.itemsize)
+        taken = sorted(addresses)
+        return any(
+            bisect_left(taken, start) < bisect_left(taken, start + view.count * view.itemsize)
             for (_, start), view in zip(self._results, self._result_views, strict=True)
-        ]
-        return any(any(map(span.__contains__, addresses)) for span in spans)
+        )
 
     def _table_end(self, arena: int) -> list[int]:
         """What follows the given addresses. As for a single op, it ends with the scratch and 0."""

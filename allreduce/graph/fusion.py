@@ -1,5 +1,6 @@
 """Joins ops into steps. `kernels.py` says what can be joined, and one rule here whether it may."""
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from allreduce.ops.products import LINEAR
 from allreduce.ops.rotary import ROPE
 
 _PEERS = -1  # Every collective writes this, as if it were a buffer, so that they keep their order.
+_MOST_SIBLINGS = 8  # The latest steps of products that a new one tries to join.
 
 
 def fuse(graph: Graph) -> list[Step]:
@@ -25,7 +27,7 @@ def fuse(graph: Graph) -> list[Step]:
             _join_sources(schedule, node)
     _join_siblings(schedule, [node for node in graph.nodes if node.op is LINEAR])
     _join_ropes(schedule, [node for node in graph.nodes if node.op in (ROPE, SET_ROWS)])
-    return schedule.steps
+    return list(filter(None, schedule.steps))
 
 
 def _join_sum_and_norm(schedule: "_Schedule", add: Node, norm: Node) -> None:
@@ -48,7 +50,7 @@ def _join_siblings(schedule: "_Schedule", products: Iterable[Node]) -> None:
     firsts: defaultdict[object, list[Node]] = defaultdict(list)
     for node in products:
         earlier = firsts[node.operands[0], node.sources[0]]
-        if not any(schedule.join(other, node) for other in earlier):
+        if not any(schedule.join(other, node) for other in earlier[-_MOST_SIBLINGS:]):
             earlier.append(node)
 
 
@@ -62,19 +64,27 @@ def _join_ropes(schedule: "_Schedule", nodes: Sequence[Node]) -> None:
 
 
 class _Schedule:
+    """The steps in order. Each keeps its *place*, and one that has joined another leaves None."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.steps = list(map(Step.of, graph.nodes))
-        self.step_of = dict(zip(graph.nodes, self.steps, strict=True))
+        self.step_of = {node: Step.of(node) for node in graph.nodes}
+        self.steps: list[Step | None] = list(self.step_of.values())
+        self._place_of = {step: node.number for node, step in self.step_of.items()}
         self._users = defaultdict(list)
         self._writes: dict[Node, set[int]] = {}
         self._touches: dict[Node, set[int]] = {}
+        # For each buffer, the sorted places of the nodes that write it, and of those that touch it.
+        self._written_at: defaultdict[int, list[int]] = defaultdict(list)
+        self._touched_at: defaultdict[int, list[int]] = defaultdict(list)
         for node in graph.nodes:
             peers = {_PEERS} if node.pipe else set()
             self._writes[node] = graph.aliases(node.out.slot) | peers
             self._touches[node] = {node.out.slot, *(view.slot for view, _ in node.links()), *peers}
             for buffer in self._touches[node]:
                 self._users[buffer].append(node)
+            for places in self._listings(node):
+                places.append(node.number)
 
     def join(self, *nodes: Node) -> bool:
         """Make one step of these nodes' steps, if that is possible and legal."""
@@ -87,14 +97,28 @@ class _Schedule:
         joined = step_for(tuple(members))
         if joined is None or not self._is_legal(joined):
             return False
-        places = sorted(map(self.steps.index, steps))
+        places = sorted(self._place_of[step] for step in steps)
         meeting = next((each for each in reversed(places) if self._can_meet(places, each)), None)
         if meeting is None:
             return False
-        self.steps[meeting] = joined
-        self.steps = [step for step in self.steps if step not in steps]
+        for step in steps:
+            self._move(step, meeting)
+        self.steps[meeting], self._place_of[joined] = joined, meeting
         self.step_of |= dict.fromkeys(members, joined)
         return True
+
+    def _move(self, step: Step, meeting: int) -> None:
+        place = self._place_of.pop(step)
+        self.steps[place] = None
+        for node in step.nodes if place != meeting else ():
+            for places in self._listings(node):
+                del places[bisect.bisect_left(places, place)]
+                bisect.insort(places, meeting)
+
+    def _listings(self, node: Node) -> list[list[int]]:
+        """Return the lists of places that a node is in."""
+        written = [self._written_at[buffer] for buffer in self._writes[node]]
+        return written + [self._touched_at[buffer] for buffer in self._touches[node]]
 
     def _is_legal(self, step: Step) -> bool:
         """The rule: values pass whole from node to node, nothing else can see one that is dropped,
@@ -110,7 +134,8 @@ class _Schedule:
         # The step overwrites it. Any reader in between is left to `_can_meet`.
         if any(each.out == node.out and each.number > node.number for each in step.outputs):
             return True
-        later = (each for each in self._users[node.out.slot] if each.number > node.number)
+        users = reversed(self._users[node.out.slot])
+        later = itertools.takewhile(lambda each: each.number > node.number, users)
         return self._graph.is_temporary(node.out.slot) and all(each in step.nodes for each in later)
 
     def _may_write(self, output: Node, step: Step) -> bool:
@@ -129,15 +154,16 @@ class _Schedule:
     def _can_meet(self, places: Sequence[int], meeting: int) -> bool:
         """Whether the steps at these places can all move to one of them, past those in between."""
         for place in places:
-            between = set(range(min(place, meeting), max(place, meeting))).difference(places)
-            passed = [node for each in between for node in self.steps[each].nodes]
-            if self._conflict(self.steps[place].nodes, passed):
-                return False
+            step, (low, high) = self.steps[place], sorted((place, meeting))
+            assert step
+            for node in step.nodes if low < high else ():
+                conflicts = [self._touched_at[buffer] for buffer in self._writes[node]]
+                conflicts += [self._written_at[buffer] for buffer in self._touches[node]]
+                if any(_lies_between(others, low, high, places) for others in conflicts):
+                    return False
         return True
 
-    def _conflict(self, some: Iterable[Node], others: Iterable[Node]) -> bool:
-        return any(
-            self._writes[first] & self._touches[second]
-            or self._writes[second] & self._touches[first]
-            for first, second in itertools.product(some, others)
-        )
+
+def _lies_between(places: Sequence[int], low: int, high: int, but: Sequence[int]) -> bool:
+    between = range(bisect.bisect_right(places, low), bisect.bisect_left(places, high))
+    return any(places[index] not in but for index in between)

@@ -44,7 +44,7 @@ def ancestry(root: Node, nodes: Sequence[Node]) -> list[Node]:
 
 def step_for(nodes: tuple[Node, ...]) -> Step | None:
     """Return the step that computes these nodes, which are in order, if a kernel can."""
-    if not all(node.out.count for node in nodes):
+    if not all(node.out.count and len(node.operands) <= _MOST_INPUTS for node in nodes):
         return None
     used = {source for node in nodes for source in node.sources}
     roots = tuple(node for node in nodes if node not in used)

@@ -64,7 +64,8 @@ class Graph:
         assert first
         self.library, self.device, self.gpu = first.library, first.device, first.gpu
         self.given = script.given
-        self.returned = [self._buffer(number) for number in script.returned]
+        # Each buffer that the caller gets, and its place among the results.
+        self.returned = {self._buffer(each): place for place, each in enumerate(script.returned)}
         self.made: dict[int, View] = {}  # Each buffer that is not given, whole.
         self.nodes: list[Node] = []
         self._aliases: dict[int, set[int]] = {}
