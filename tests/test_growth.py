@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.graphs import executables_of
+from support.job import ENVIRONMENT
 from support.ranks import catch, download, kept_pipe
 from support.work import assert_linear
 
@@ -63,9 +64,11 @@ def test_a_call_on_several_arrays_has_one_plan_wherever_they_lie(job, device):
     assert job(2).run(call_at_new_addresses, device) == [[1] * 4] * 2
 
 
-def test_a_local_pipeline_has_one_plan_a_rank(device):
+def test_a_local_pipeline_has_one_plan_a_rank(device, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
     chooser = random.Random(0)
-    with LocalPipeline(["cpu" if device == "cpu" else 0] * 2) as pipe:
+    with LocalPipeline(["cpu" if device == "cpu" else 0] * 2, timeout=20) as pipe:
         for _ in range(20):
             lists = pipe.allreduce_many([scattered(device, chooser, [5] * 40) for _ in range(2)])
             pipe.synchronize()

@@ -74,7 +74,7 @@ def _candidates(
         is_written = written is None or span.number in written
         left, width = span.start % pitch, _width(span.array, pitch)
         lefts = (left, left - pitch) if left + width > pitch else (left,)  # It may wrap around.
-        near = {}
+        near: dict[int, _Span] = {}
         for (bits, are_written), earlier in lists.items():
             for left in lefts if is_written or are_written else ():
                 low = bisect.bisect(earlier, (left - (1 << bits),))
