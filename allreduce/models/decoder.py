@@ -36,10 +36,14 @@ def cache_shape(config: Config, share: Share, context: int) -> Shape:
 
 def require_room(length: int, context: int) -> None:
     if length > context:
-        raise ContextFullError(
-            f"the context is full: it holds {context:,} tokens, and {length:,} are needed; "
-            "load the model with a larger context, or use less of it"
-        )
+        raise context_full(context, f"{length:,} are needed")
+
+
+def context_full(context: int, need: str) -> ContextFullError:
+    return ContextFullError(
+        f"the context is full: it holds {context:,} tokens, and {need}; "
+        "load the model with a larger context, or use less of it"
+    )
 
 
 class Decoder:

@@ -1,12 +1,13 @@
 """`load`, and the `Model` that it returns."""
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from allreduce.models.checkpoint import Checkpoint, Progress
-from allreduce.models.decoder import Decoder
+from allreduce.models.decoder import Decoder, context_full, require_room
 from allreduce.models.files import open_checkpoint
 from allreduce.models.generation import Generation, continuation
 from allreduce.models.loading import Loading, load_decoder
@@ -99,7 +100,9 @@ class Model:
         require_same(self._pipe, sorted(tokenizer.stop_tokens), "have different tokenizers")
         self._require_same(plain, chat, max_tokens, temperature, top_k, top_p)
         # A template may write the time, which would differ from rank to rank.
-        tokens = from_first_rank(self._pipe, lambda: encode_prompt(tokenizer, plain, chat))
+        tokens = from_first_rank(
+            self._pipe, lambda: encode_prompt(tokenizer, plain, chat, self.context)
+        )
         check_length(tokens, self.context)
         source = continuation(self._decoder, self._pipe, tokens, sampling, max_tokens)
         return Generation(tokens, source, tokenizer)
@@ -128,7 +131,12 @@ class Model:
 
     def _checked(self, tokens: Iterable[int]) -> list[int]:
         vocabulary = self._checkpoint.config.vocabulary
-        checked = [read_each({"a token": integer}, [token])[0] for token in tokens]
+        if isinstance(tokens, Sized):
+            require_room(len(self._decoder.tokens) + len(tokens), self.context)
+        taken = itertools.islice(tokens, self.context + 1)  # An iterator may never end.
+        checked = [read_each({"a token": integer}, [token])[0] for token in taken]
+        if len(checked) > self.context:
+            raise context_full(self.context, "more are needed")
         for token in checked:
             if not 0 <= token < vocabulary:
                 raise ValueError(f"token {token} is outside the vocabulary of {vocabulary:,}")

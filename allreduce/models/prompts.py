@@ -2,10 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from allreduce.models.decoder import require_room
+from allreduce.models.decoder import context_full, require_room
 from allreduce.models.text.tokenizer import Tokenizer, check_messages, check_text
 
 Prompt = str | Sequence[Mapping[str, str]]
+
+# Tokenizing takes over 100 bytes a character, so a longer text is first counted in such chunks.
+_CHUNK_CHARACTERS = 1 << 16
+_MOST_CHARACTERS_A_TOKEN = 128
+# Longer messages might not fit in a template's sandbox, so they are counted before it runs.
+_MOST_UNCOUNTED_CHARACTERS = 1 << 22
 
 
 def plain_prompt(prompt: object) -> Prompt:
@@ -21,12 +27,37 @@ def plain_prompt(prompt: object) -> Prompt:
     return [dict(message) for message in prompt]
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> list[int]:
-    if not isinstance(prompt, str):
-        return tokenizer.encode_chat(prompt)
-    if chat and tokenizer.has_chat_template:
-        return tokenizer.encode_chat([{"role": "user", "content": prompt}])
-    return tokenizer.encode(prompt)
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool, context: int) -> list[int]:
+    """Return a prompt's tokens. One that is far too long is refused without being encoded whole."""
+    if isinstance(prompt, str) and chat and tokenizer.has_chat_template:
+        prompt = [{"role": "user", "content": prompt}]
+    is_plain = isinstance(prompt, str)
+    if isinstance(prompt, str):
+        text = prompt
+    else:
+        given = "".join(value for message in prompt for value in message.values())
+        _refuse_by_characters(given, context)
+        if len(given) > _MOST_UNCOUNTED_CHARACTERS:
+            _refuse_by_chunks(tokenizer, given, context)
+        text = tokenizer.render_chat(prompt)
+    _refuse_by_characters(text, context)
+    if len(text) > _CHUNK_CHARACTERS:
+        _refuse_by_chunks(tokenizer, text, context)
+    return tokenizer.tokenize(text, add_special_tokens=is_plain)
+
+
+def _refuse_by_characters(text: str, context: int) -> None:
+    if len(text) > max(_CHUNK_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context):
+        raise context_full(context, f"the prompt has {len(text):,} characters")
+
+
+def _refuse_by_chunks(tokenizer: Tokenizer, text: str, context: int) -> None:
+    count = 0
+    for start in range(0, len(text), _CHUNK_CHARACTERS):
+        chunk = text[start : start + _CHUNK_CHARACTERS]
+        count += len(tokenizer.tokenize(chunk, add_special_tokens=False))
+        if count > 2 * context:  # A cut may add a few tokens, so only the whole decides near it.
+            raise context_full(context, f"the prompt has {len(text):,} characters")
 
 
 def check_length(tokens: Sequence[int], context: int) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from allreduce.core.operands import Order
-from allreduce.errors import ModelError, name_ranks
+from allreduce.errors import ContextFullError, ModelError, name_ranks
 from allreduce.pipeline import Pipeline, endpoint_of
 
 Result = TypeVar("Result")
@@ -18,13 +18,13 @@ def together(pipe: Pipeline, action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except Exception as error:
-        failed, _ = _share_problem(pipe, " ".join(str(error).split()) or repr(error))
+        failed, _ = _share_problem(pipe, error)
         if isinstance(error, ModelError):
             error.ranks = failed
         raise
-    failed, problem = _share_problem(pipe, "")
-    if failed:
-        raise ModelError(f"on {name_ranks(failed)}: {problem}", failed)
+    _, problem = _share_problem(pipe, None)
+    if problem:
+        raise problem
     return result
 
 
@@ -63,11 +63,16 @@ def _exchange(pipe: Pipeline, order: Order, *arrays: np.ndarray) -> None:
     end.call(end.collective, order._replace(is_bookkeeping=True), arrays, None)
 
 
-def _share_problem(pipe: Pipeline, own: str) -> tuple[list[int], str]:
-    """Return the ranks that have a problem, and that of the first."""
-    encoded = own.encode(errors="backslashreplace")
+def _share_problem(pipe: Pipeline, own: Exception | None) -> tuple[list[int], ModelError | None]:
+    """Return the ranks that have a problem, and an error that quotes that of the first."""
+    line = "" if own is None else " ".join(str(own).split()) or repr(own)
+    encoded = line.encode(errors="backslashreplace")
     lengths = _gather(pipe, len(encoded))
     if not (failed := np.flatnonzero(lengths).tolist()):
-        return [], ""
+        return [], None
     text = np.frombuffer(encoded.ljust(lengths[failed[0]]), np.uint8, lengths[failed[0]]).copy()
-    return failed, broadcast(pipe, text, failed[0]).tobytes().decode()
+    problem = broadcast(pipe, text, failed[0]).tobytes().decode()
+    # A program that catches this one must do so on every rank.
+    is_full = _gather(pipe, isinstance(own, ContextFullError))[failed[0]]
+    kind = ContextFullError if is_full else ModelError
+    return failed, kind(f"on {name_ranks(failed)}: {problem}", failed)

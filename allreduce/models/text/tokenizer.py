@@ -37,15 +37,19 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Return the tokens of a plain prompt, after a BOS token if the model expects one."""
         check_text(text, "the prompt")
-        return self._encode(text, add_special_tokens=True)
+        return self.tokenize(text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """Return the tokens of a conversation, up to where the model's answer starts."""
+        # A template writes its own BOS token.
+        return self.tokenize(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """Return the text of a conversation, up to where the model's answer starts."""
         check_messages(messages)
         if self._template is None:
             raise ModelError(f"{self._source}: there is no chat template; give a plain prompt")
-        # A template writes its own BOS token.
-        return self._encode(self._template.render(messages), add_special_tokens=False)
+        return self._template.render(messages)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Return the text of the tokens, without the special ones."""
@@ -55,7 +59,7 @@ class Tokenizer:
         """Yield text as soon as the tokens complete it. `after` is the prompt that they follow."""
         return self._detokenizer.stream(tokens, after)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         with blaming(self._source):
             tokens: list[int] = self._encoder.encode(
                 text, add_special_tokens=add_special_tokens
