@@ -83,8 +83,9 @@ def _find_problem(flags: argparse.Namespace) -> ModelError | None:
     """Of those that show before any weight is read."""
     try:
         checkpoint = open_checkpoint(flags.model)
-        tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw)
-        check_length(tokens, flags.context or usual_context(checkpoint))
+        context = flags.context or usual_context(checkpoint)
+        tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw, context)
+        check_length(tokens, context)
     except (ModelError, ValueError) as error:
         return ModelError(str(error))
     return None
