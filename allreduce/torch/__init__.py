@@ -3,6 +3,9 @@
 To keep another backend, and have only DDP's gradients go through a pipeline, register `ddp_hook`.
 """
 
+from allreduce.torch import version as _version  # noqa: F401  # It must come first.
+
+# isort: split
 from allreduce.torch import rendezvous as _rendezvous
 from allreduce.torch.backend import register as _register
 from allreduce.torch.hook import ddp_hook
