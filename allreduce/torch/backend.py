@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from allreduce.group import exiting
 from allreduce.pipeline import endpoint_of
-from allreduce.torch import callers
+from allreduce.torch import callers, functional
 from allreduce.torch.handover import Handover
 from allreduce.torch.joining import Members, open_pipeline, seconds_of
 from allreduce.torch.mixed import MixedGroup
@@ -21,6 +21,7 @@ def register() -> None:
 
 def _create(order: Any, pg_options: Any) -> PipelineGroup:
     """Collective. `order` is what PyTorch says of the group."""
+    functional.install()
     other_device = _other_device()
     nccl_options = pg_options if _is_for_nccl(pg_options) else None
     given = _inherited() | _given(None if nccl_options else pg_options)
@@ -29,12 +30,15 @@ def _create(order: Any, pg_options: Any) -> PipelineGroup:
         options.setdefault("device", device)
     ranks = order.global_ranks_in_group or range(order.group_size)
     pipe, store = open_pipeline(Members(order.store, order.group_rank, ranks), options)
+    handover = None
     try:
         runner = Runner(pipe)
         handover = Handover(runner, store, order.group_id, ranks, nccl_options)
         pipe.barrier()  # The rank that serves the store may end as soon as it returns.
     except BaseException as error:
         exiting.leave_for(error, endpoint_of(pipe).leave)
+        if handover:
+            handover.leave(exiting.describe_exception(error), True)
         raise
     parts = runner, handover, order.store, given | {"device": pipe.device}
     return MixedGroup(other_device, *parts) if other_device else PipelineGroup(*parts)

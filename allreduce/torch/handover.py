@@ -1,6 +1,9 @@
 """PyTorch's own backends, which make the calls that a pipeline lacks: NCCL's and Gloo's."""
 
 import functools
+import logging
+import os
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -8,20 +11,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.group.gloo import connect_gloo
-from allreduce.group.waiting import Errand
+from allreduce.errors import name_ranks
+from allreduce.group import exiting
+from allreduce.group.gloo import connect_gloo, disconnect_gloo
+from allreduce.group.waiting import Errand, becomes_true
 from allreduce.pipeline import parts_of
 from allreduce.torch import callers
-from allreduce.torch.runner import Runner
-from allreduce.torch.tensors import as_bits, fill, joined, plain
-from allreduce.torch.work import ENDED, GlooWork
+from allreduce.torch.runner import ArgumentError, Runner
+from allreduce.torch.side_stream import SideStream
+from allreduce.torch.staging import Staging, tensors_in
+from allreduce.torch.tensors import as_bits, fill, joined
+from allreduce.torch.untraced import untraced
+from allreduce.torch.waiters import COLLECTIVES, Channel, Waiters
+from allreduce.torch.work import ENDED, GlooWork, GpuWork
 
-_POINT_TO_POINT = ("send", "recv", "recv_anysource")
-_ENDED_BY_WAIT = (*_POINT_TO_POINT, "reduce_scatter", "_reduce_scatter_base")  # In Gloo.
+logger = logging.getLogger("allreduce")
+
+_THREADS_SECONDS = 1.0  # For the waiters to end, once Gloo's connections are closed.
 
 
+@untraced
 class Handover:
-    """A ward of the pipeline's watchdog."""
+    """Passes calls to Gloo and NCCL, each through a `Staging`. A ward of the watchdog."""
 
     def __init__(
         self, runner: Runner, store: Any, name: str, global_ranks: Sequence[int], nccl_options: Any
@@ -31,8 +42,12 @@ class Handover:
         group = parts.group
         self._runner = runner
         self._monitor = parts.monitor
-        self._batch: list[Callable[[], object]] | None = None
+        self._batch: list[tuple[Callable[[], object], Staging]] | None = None
         self._unfinished: list[Any] = []
+        self._unlogged: list[Any] = []
+        self._waiters = Waiters()
+        self._streams: dict[tuple[int, int | None], SideStream] = {}
+        self._pid = os.getpid()
         self.gloo = connect_gloo(group, dist.PrefixStore("gloo", store))
         self.nccl: Any = None
         self._link = None if parts.topology.ranks_without_gpu else parts.nccl_link
@@ -43,6 +58,7 @@ class Handover:
             nccl_store = dist.PrefixStore("nccl", store)
             self.nccl = dist.ProcessGroupNCCL(nccl_store, group.rank, group.size, options)
         parts.watchdog.wards.append(self)
+        exiting.watch(self.leave)
 
     @property
     def is_batching(self) -> bool:
@@ -58,17 +74,34 @@ class Handover:
     def collective(self, name: str, method: str, tensor: Any, *arguments: Any) -> Any:
         """Call a `method` of the backend for `tensor`. `name` is the collective's in the logs."""
         self._require_device(tensor)
+        try:
+            staging = self._stage(method, arguments, self._needs_host_copy(tensor))
+        except ArgumentError as error:
+            self._runner.refuse(str(error))
         self._runner.hand_over(name)
-        work = self._call(method, tensor, arguments)
-        if _can_be_polled(method, tensor):
-            self._unfinished = [each for each in self._unfinished if not each.is_completed()]
+        work = self._call(method, tensor, staging, COLLECTIVES)
+        if not _is_captured(tensor):
+            self._unfinished = [each for each in self._unfinished if not _is_settled(each)]
             self._unfinished.append(work)
         return work
+
+    def unlogged(self, group: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call a `method` of a group that holds our backends, outside the order of our calls."""
+        tensor = next(tensors_in(arguments))
+        staging = self._stage(method, arguments, root=keywords.get("root"))
+        start = functools.partial(getattr(group, method), *staging.arguments, **keywords)
+        if tensor.is_cuda:
+            return self._call_nccl(start, staging, None) if self.nccl else start()
+        if _has_future(method, staging) and not self.is_batching:
+            work = start()  # Gloo's own, which also serves callers that keep only a C++ half.
+            self._unlogged = [*(each for each in self._unlogged if not each.is_completed()), work]
+            return work
+        return self._call_gloo(start, method, staging, COLLECTIVES)
 
     def finish_collectives(self) -> None:
         """For a barrier, after which PyTorch's backends have ended their earlier calls."""
         while self._unfinished:
-            if not (work := self._unfinished.pop()).is_completed():
+            if not _is_settled(work := self._unfinished.pop()):
                 work.wait()
 
     def exchange_lists(self, outputs: Sequence[Any], tensors: Sequence[Any], *opts: Any) -> Any:
@@ -83,18 +116,25 @@ class Handover:
         fill(outputs, received)
         return work
 
-    def point_to_point(self, method: str, tensors: Sequence[Any], *arguments: Any) -> Any:
-        """On the GPU the first call of a batch makes them all, and the others return no work."""
+    def point_to_point(self, kind: str, tensors: Sequence[Any], peer: int | None, tag: int) -> Any:
+        """Make a "send" or a "recv". With no `peer`, that is from any rank.
+
+        On the GPU the first call of a batch makes them all, and the others return no work.
+        """
         self._monitor.check()
         batch = callers.unsent_batch() if tensors[0].is_cuda and self.nccl else None
         if batch is None:
-            return self._call(method, tensors[0], (list(map(plain, tensors)), *arguments))
+            return self._transfer(Channel(kind, peer, tag), tensors)
         if not batch:
             return None
         self.begin_batch()
-        for each in batch:
-            method, tensor = "send" if each.op is dist.isend else "recv", as_bits(each.tensor)
-            self._call(method, tensor, ([tensor], each.group_peer, each.tag))
+        try:
+            for each in batch:
+                kind = "send" if each.op is dist.isend else "recv"
+                self._transfer(Channel(kind, each.group_peer, each.tag), [as_bits(each.tensor)])
+        except BaseException:
+            self._batch = None
+            raise
         return self.end_batch()
 
     def begin_batch(self) -> None:
@@ -107,17 +147,19 @@ class Handover:
             return ENDED
         self.nccl._start_coalescing()
         try:
-            for call in calls:
-                call()
+            for start, _ in calls:
+                start()
         finally:
             work = self.nccl._end_coalescing()
-        return work or ENDED
+        return self._delivering(work, [staging for _, staging in calls], None)
 
     def close(self) -> None:
-        self._unfinished = []
-        if self._monitor.fault():
-            self._monitor.group.keep_for_ever(self.gloo)
-        elif self.nccl:
+        """For a rank that has left the pipeline."""
+        error = sys.exception()
+        self.leave(
+            "destroyed its process group", error is not None and not isinstance(error, SystemExit)
+        )
+        if self.nccl and not self._monitor.fault():
             self.nccl.shutdown()
 
     def inspect(self) -> None:
@@ -128,28 +170,140 @@ class Handover:
         if self.nccl:
             Errand(self.nccl.abort)
 
+    def leave(self, reason: str, hurry: bool) -> None:
+        """End Gloo's calls and their threads: one that wakes as Python exits aborts the process."""
+        exiting.forget(self.leave)
+        waiters, monitor = self._waiters, self._monitor
+        if waiters.is_closed or os.getpid() != self._pid:
+            return
+        try:
+            if not hurry:
+                becomes_true(
+                    lambda: monitor.fault() or not self._is_needed(), monitor.group.timeout
+                )
+        finally:
+            waiters.is_closed = True
+            self._unfinished, self._unlogged = [], []
+            disconnect_gloo(self.gloo)
+            # Nothing can wake the wait for a receive from any rank.
+            if not becomes_true(self._waits_only_for_any_rank, _THREADS_SECONDS) or monitor.fault():
+                monitor.group.keep_for_ever(self.gloo)
+            if peers := {each.peer for each in waiters.failed if each.kind == "send"}:
+                unsent = name_ranks(rank for rank in peers if rank is not None)
+                logger.warning("rank %d: its sends to %s were not received", monitor.rank, unsent)
+
+    def _is_needed(self) -> bool:
+        """Whether a peer may still want this rank's part of a collective, or its send."""
+        control = self._monitor.control
+        gone = [
+            control.ranks[place]
+            for place in control.places
+            if control.has_departed(place) or control.has_died(place)
+        ]
+        channels = self._waiters.unfinished()
+        for channel in channels:
+            if channel.kind == "send" and channel.peer not in gone:
+                self._waiters.serve(channel, None)
+                return True
+        return COLLECTIVES in channels or not all(each.is_completed() for each in self._unlogged)
+
+    def _waits_only_for_any_rank(self) -> bool:
+        return all(each.is_from_any_rank for each in self._waiters.unfinished())
+
     def _require_device(self, tensor: Any) -> None:
         if not tensor.is_cpu and not (tensor.is_cuda and self._runner.pipe.device != "cpu"):
             self._runner.refuse_device(tensor)
 
-    def _call(self, method: str, tensor: Any, arguments: Sequence[Any]) -> Any:
+    def _needs_host_copy(self, tensor: Any) -> bool:
+        """Gloo cannot send from a GPU, and its other calls would end on a waiter's stream."""
+        return bool(tensor.is_cuda) and not self.nccl
+
+    def _stage(
+        self, method: str, arguments: Sequence[Any], on_host: bool = False, root: Any = None
+    ) -> Staging:
+        writes = method != "send"
+        if method in ("broadcast", "reduce"):
+            given = arguments[1] if len(arguments) > 1 else root or 0
+            is_root = getattr(given, "rootRank", given) == self._monitor.rank
+            writes = is_root == (method == "reduce")
+        try:
+            return Staging(arguments, writes, on_host)
+        except ValueError as error:
+            raise ArgumentError(str(error)) from None
+
+    def _transfer(self, channel: Channel, tensors: Sequence[Any]) -> Any:
+        tensor, group = tensors[0], self._monitor.group
+        on_host = self._needs_host_copy(tensor)
+        if channel.peer is None and group.size == 2 and (tensor.is_cpu or on_host):
+            channel = channel._replace(peer=1 - group.rank)  # Gloo then notices if it is gone.
+        if channel.peer is None:
+            method, arguments = "recv_anysource", [tensors, channel.tag]
+        else:
+            method, arguments = channel.kind, [tensors, channel.peer, channel.tag]
+        return self._call(method, tensor, self._stage(method, arguments, on_host), channel)
+
+    def _call(self, method: str, tensor: Any, staging: Staging, channel: Channel) -> Any:
         if not (tensor.is_cuda and self.nccl):
-            start = functools.partial(getattr(self.gloo, method), *arguments)
-            peer = arguments[1] if method in ("send", "recv") else None
-            work = GlooWork(start, self._monitor, method not in _ENDED_BY_WAIT, peer)
-            if self.is_batching and method not in _POINT_TO_POINT:
-                work.wait()
-            return work
+            start = functools.partial(getattr(self.gloo, method), *staging.arguments)
+            return self._call_gloo(start, method, staging, channel)
+        start = functools.partial(getattr(self.nccl, method), *staging.arguments)
+        return self._call_nccl(start, staging, channel.peer)
+
+    def _call_gloo(
+        self, start: Callable[[], Any], method: str, staging: Staging, channel: Channel
+    ) -> GlooWork:
+        has_future = channel == COLLECTIVES and _has_future(method, staging)
+        work = GlooWork(start, staging, channel, has_future, self._monitor, self._waiters)
+        if self.is_batching and channel == COLLECTIVES:
+            work.wait()
+        return work
+
+    def _call_nccl(self, start: Callable[[], Any], staging: Staging, peer: int | None) -> Any:
         if self._link:
             self._link.allow_shared_gpus(beside_compute=True)
-        call = functools.partial(getattr(self.nccl, method), *arguments)
         if self._batch is None:
-            return call() or ENDED
-        self._batch.append(call)
+            return self._delivering(start(), [staging], peer)
+        self._batch.append((start, staging))
         return ENDED
 
+    def _delivering(self, work: Any, stagings: Sequence[Staging], peer: int | None) -> Any:
+        """Queue the copies into views behind NCCL's work, which is None on the current stream."""
+        delivering = [each for each in stagings if each.must_deliver]
+        if not delivering:
+            return work or ENDED
 
-def _can_be_polled(method: str, tensor: Any) -> bool:
-    if tensor.is_cuda:
-        return not torch.cuda.is_current_stream_capturing()
-    return method not in _ENDED_BY_WAIT
+        def deliver() -> None:
+            if work:
+                work.wait()
+            for staging in delivering:
+                staging.deliver()
+
+        if not work:
+            deliver()
+            return ENDED
+        # A stream for each of NCCL's, so that no call waits for one that NCCL would let it pass.
+        gpu = delivering[0].outputs[0].get_device()
+        if (gpu, peer) not in self._streams:
+            self._streams[gpu, peer] = SideStream(gpu)
+        side = self._streams[gpu, peer]
+        origin = side.fork()
+        side.run(deliver)
+        outputs = [tensor for each in stagings for tensor in each.outputs]
+        used = [tensor for each in stagings for tensor in each.memory()]
+        return GpuWork(outputs, self._monitor, side, origin, used)
+
+
+def _has_future(method: str, staging: Staging) -> bool:
+    """Whether a collective of Gloo's ends by itself, in the caller's own tensors."""
+    return "reduce_scatter" not in method and not staging.must_deliver
+
+
+def _is_settled(work: Any) -> bool:
+    return bool(work.is_settled() if isinstance(work, GlooWork) else work.is_completed())
+
+
+def _is_captured(tensor: Any) -> bool:
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):
+        return bool(torch.cuda.is_current_stream_capturing())

@@ -3,31 +3,24 @@
 The other device's calls have an order of their own, on which a thread may count.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from allreduce.torch.process_group import PipelineGroup
+from allreduce.torch.staging import tensors_in
 from allreduce.torch.untraced import untraced
 
 
 def _routed(name: str) -> Callable[..., Any]:
     def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> Any:
-        tensor = next(_tensors_in(arguments), None)
+        tensor = next(tensors_in(arguments), None)
         if tensor is not None and tensor.device.type == self.other_device:
-            return getattr(self.other_group, name)(*arguments, **keywords)
+            return self._handover.unlogged(self.other_group, name, *arguments, **keywords)
         return getattr(PipelineGroup, name)(self, *arguments, **keywords)
 
     return call
-
-
-def _tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
 
 
 @untraced

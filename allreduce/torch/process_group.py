@@ -14,7 +14,7 @@ from allreduce.torch import callers
 from allreduce.torch.arguments import Arguments, Tensors, in_full
 from allreduce.torch.handover import Handover
 from allreduce.torch.runner import Call, Runner, Unpack
-from allreduce.torch.tensors import as_bits, fill, joined, our_op, plain
+from allreduce.torch.tensors import as_bits, fill, joined, our_op
 from allreduce.torch.untraced import untraced
 from allreduce.torch.work import ENDED
 
@@ -165,7 +165,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._handover.exchange_lists(outputs, tensors, *opts)
 
     def all_to_all_single(self, output: Any, tensor: Any, *splits_and_opts: Any) -> Any:
-        arguments = (plain(output), plain(tensor), *splits_and_opts)
+        arguments = (output, tensor, *splits_and_opts)
         return self._handover.collective("alltoall", "alltoall_base", tensor, *arguments)
 
     alltoall_base = all_to_all_single
@@ -177,7 +177,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._handover.point_to_point("recv", tensors, peer, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        return self._handover.point_to_point("recv_anysource", tensors, tag)
+        return self._handover.point_to_point("recv", tensors, None, tag)
 
     def shutdown(self) -> None:
         try:
@@ -191,6 +191,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def abort(self) -> None:
         self.runner.abort()
         self._handover.abort()
+        self._handover.leave("aborted its process group", True)
 
     def getBackendName(self) -> str:  # noqa: N802  # C++ looks it up by this name.
         return NAME
