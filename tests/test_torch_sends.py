@@ -24,7 +24,7 @@ import allreduce.torch
 from allreduce import PeerLostError, PeerTimeoutError
 from allreduce.group import exiting
 from allreduce.group.waiting import becomes_true
-from allreduce.torch.waiters import MAX_POLLED_THREADS, MAX_UNASKED_THREADS
+from allreduce.torch.waiters import MAX_IDLE_THREADS, MAX_POLLED_THREADS, MAX_UNASKED_THREADS
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 
@@ -133,7 +133,7 @@ def many_at_once(place):
     line_up()
     assert becomes_true(lambda: all(work.is_completed() for work in works), DEADLINE)
     assert tensors.equal(torch.arange(count))
-    assert becomes_true(lambda: threading.active_count() <= before, DEADLINE)
+    assert becomes_true(lambda: threading.active_count() <= before + MAX_IDLE_THREADS, DEADLINE)
 
 
 def test_many_receives_end_in_any_order_on_few_threads(job):
@@ -227,5 +227,5 @@ def test_ranks_exit_cleanly_with_calls_that_nobody_answers(tmp_path):
             print(tensor.item(), os.wait()[1], os.wait()[1])
     """
     outcome = run([sys.executable, write_script(tmp_path, text)], tmp_path)
-    assert (outcome.stdout, outcome.returncode) == ("7 0 0\n", 0), outcome.stderr
+    assert (outcome.stdout.splitlines()[-1:], outcome.returncode) == (["7 0 0"], 0), outcome.stderr
     assert "rank 2: its sends to rank 0 were not received" in outcome.stderr

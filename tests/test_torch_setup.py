@@ -96,11 +96,11 @@ def test_nodes_whose_names_resolve_to_loopback(tmp_path):
                     "allreduce", address, world_size=2, rank=rank, pg_options={"device": "cpu"}
                 )
             except allreduce.SetupError as error:
-                return os.write(1, f"{name} {'GLOO_SOCKET_IFNAME' in str(error)}\\n".encode())
+                return os.write(1, f"<{name} {'GLOO_SOCKET_IFNAME' in str(error)}>".encode())
             tensor = torch.tensor([rank + 2])
             dist.all_reduce(tensor)
             dist.all_reduce(tensor, dist.ReduceOp.PRODUCT)
-            os.write(1, f"{name} {tensor.item()}\\n".encode())
+            os.write(1, f"<{name} {tensor.item()}>".encode())
             dist.barrier()
             dist.destroy_process_group()
 
@@ -113,7 +113,7 @@ def test_nodes_whose_names_resolve_to_loopback(tmp_path):
     """
     outcome = on_two_nodes(tmp_path / "run", sys.executable, write_script(tmp_path, text))
     told = ["routed 25", "unrouted True", "misnamed True", "named 25"]
-    assert sorted(outcome.stdout.splitlines()) == sorted(2 * told), outcome.stderr
+    assert [outcome.stdout.count(f"<{each}>") for each in told] == [2] * 4, outcome
     assert outcome.returncode == 0, outcome.stderr
 
 

@@ -1,6 +1,7 @@
 """Views in the calls that Gloo and NCCL make for us: their elements pair by logical index."""
 
 import itertools
+import json
 
 import pytest
 
@@ -251,17 +252,19 @@ def test_views_on_a_gpu_that_is_left_to_nccl(job):
     job(2).run(in_group, in_every_layout, "gpu", calls, backend="cpu:allreduce,cuda:nccl")
 
 
-def handed_to_gloo(place):
+def handed_to_gloo(place, folder):
     """Gloo's allgather happens to get views right, so only its arguments show the staging."""
     views = Views("channels_last", place)
     with torch.profiler.profile(record_shapes=True) as profile:
         functional_all_gather_out(views, dist.get_rank(), async_op=True)
-    (call,) = (each for each in profile.events() if each.name == "c10d::_allgather_base_")
-    assert call.structured_input_strides[:2] == [[12, 6, 2, 1]] * 2
+    profile.export_chrome_trace(str(trace := folder / f"{dist.get_rank()}.json"))
+    events = json.loads(trace.read_text())["traceEvents"]
+    (call,) = (each for each in events if each["name"] == "c10d::_allgather_base_")
+    assert call["args"]["Input Strides"][:2] == [[12, 6, 2, 1]] * 2
 
 
-def test_no_view_reaches_a_backend_through_a_functional_collective(job):
-    job(2).run(in_group, handed_to_gloo, "cpu")
+def test_no_view_reaches_a_backend_through_a_functional_collective(job, tmp_path):
+    job(2).run(in_group, handed_to_gloo, "cpu", tmp_path)
 
 
 def without_a_wait(place):

@@ -182,7 +182,7 @@ class Handover:
                     lambda: monitor.fault() or not self._is_needed(), monitor.group.timeout
                 )
         finally:
-            waiters.is_closed = True
+            waiters.close()
             self._unfinished, self._unlogged = [], []
             disconnect_gloo(self.gloo)
             # Nothing can wake the wait for a receive from any rank.

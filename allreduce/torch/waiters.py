@@ -4,7 +4,7 @@ Gloo tells that a send, a receive or a reduce-scatter has ended only by returnin
 wait that times out closes all its connections. So threads make those waits, with no time limit.
 """
 
-import functools
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from allreduce.group.waiting import Errand
 
 MAX_UNASKED_THREADS = 16  # For works that the program has neither polled nor awaited.
 MAX_POLLED_THREADS = 256
+MAX_IDLE_THREADS = 4  # Starting one takes longer than a small send.
 
 
 class Channel(NamedTuple):
@@ -29,6 +30,7 @@ class Channel(NamedTuple):
 
 
 COLLECTIVES = Channel("collective")
+_Inbox = queue.SimpleQueue[Channel | None]  # What a thread serves next. None ends it.
 
 
 class Completion:
@@ -58,7 +60,7 @@ class Completion:
 
 
 class Waiters:
-    """A thread for each channel that has unfinished works, up to a limit. None is ever idle."""
+    """A thread for each channel that has unfinished works, up to a limit."""
 
     def __init__(self) -> None:
         self.is_closed = False
@@ -66,6 +68,7 @@ class Waiters:
         self._lock = threading.Lock()
         self._queues: dict[Channel, deque[Completion]] = {}
         self._served: set[Channel] = set()
+        self._idle: list[_Inbox] = []
 
     def add(self, channel: Channel, finish: Callable[[], None]) -> Completion:
         """Have a thread call `finish`, which blocks until a work has ended."""
@@ -76,36 +79,54 @@ class Waiters:
         return completion
 
     def serve(self, channel: Channel, max_threads: int | None) -> None:
-        """Start a thread for a channel that needs one, unless that many are running."""
+        """Give a thread to a channel that needs one, unless that many are busy."""
         with self._lock:
             has_room = max_threads is None or len(self._served) < max_threads
             if has_room and channel in self._queues and channel not in self._served:
-                Errand(functools.partial(self._run, channel))
-                self._served.add(channel)
+                inbox = self._idle.pop() if self._idle else self._start()
+                try:
+                    self._served.add(channel)
+                finally:  # Ctrl-C must not leave a channel that only seems to have a thread.
+                    inbox.put(channel if channel in self._served else None)
 
     def unfinished(self) -> list[Channel]:
         with self._lock:
             return list(self._queues)
 
-    def _run(self, first: Channel) -> None:
-        with self._lock:  # If Ctrl-C broke off `serve`, a later one starts another thread.
-            channel = first if first in self._served else None
-        while channel:
+    def close(self) -> None:
+        """Let each thread end as soon as it has no work."""
+        with self._lock:
+            self.is_closed = True
+            while self._idle:
+                self._idle.pop().put(None)
+
+    def _start(self) -> _Inbox:
+        inbox: _Inbox = queue.SimpleQueue()
+        Errand(lambda: self._run(inbox))
+        return inbox
+
+    def _run(self, inbox: _Inbox) -> None:
+        while channel := inbox.get():
             self._queues[channel][0].run()
-            channel = self._next_after(channel)
+            with self._lock:
+                if following := self._next_after(channel):
+                    inbox.put(following)
+                elif self.is_closed or len(self._idle) >= MAX_IDLE_THREADS:
+                    return
+                else:
+                    self._idle.append(inbox)
 
     def _next_after(self, channel: Channel) -> Channel | None:
         """Drop a channel's first work, and return the channel that its thread serves next."""
-        with self._lock:
-            if self._queues[channel].popleft().error:
-                self.failed.add(channel)
-            if self._queues[channel]:
-                return channel
-            del self._queues[channel]
-            self._served.remove(channel)
-            if len(self._served) >= MAX_UNASKED_THREADS:
-                return None
-            following = next((each for each in self._queues if each not in self._served), None)
-            if following:
-                self._served.add(following)
-            return following
+        if self._queues[channel].popleft().error:
+            self.failed.add(channel)
+        if self._queues[channel]:
+            return channel
+        del self._queues[channel]
+        self._served.remove(channel)
+        if len(self._served) >= MAX_UNASKED_THREADS:
+            return None
+        following = next((each for each in self._queues if each not in self._served), None)
+        if following:
+            self._served.add(following)
+        return following
