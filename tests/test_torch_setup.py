@@ -37,16 +37,17 @@ def test_later_versions_are_taken(installed):
 
 
 # Two nodes joined by a cable. Each knows itself by loopback, as Debian's /etc/hosts has it.
+# Their addresses sort after loopback, or Gloo would happen to dial in the direction that works.
 TWO_NODES = """
     set -e
     ip link add name cable0 type veth peer name cable1
     node() {
         printf '127.0.0.1 localhost\\n127.0.1.1 node%s\\n' $1 > hosts$1
-        [ $1 = 0 ] || echo '10.9.0.1 node0' >> hosts$1
+        [ $1 = 0 ] || echo '192.168.9.1 node0' >> hosts$1
         mount --bind hosts$1 /etc/hosts
         hostname node$1
         ip link set lo up
-        ip address add 10.9.0.$(($1 + 1))/24 dev cable$1
+        ip address add 192.168.9.$(($1 + 1))/24 dev cable$1
         ip link set cable$1 up
         RANK=$1 "${@:2}"
     }
@@ -55,6 +56,7 @@ TWO_NODES = """
     unshare --net --uts --mount bash -ec 'echo > made; read < moved; node 1 "$@"' - "$@" &
     read < made
     ip link set cable1 netns $!
+    exec 9< /proc/$!/ns/net  # Or the cable would vanish when node 1 ends.
     echo > moved
     node 0 "$@"
     wait $!

@@ -267,6 +267,19 @@ def test_no_view_reaches_a_backend_through_a_functional_collective(job, tmp_path
     job(2).run(in_group, handed_to_gloo, "cpu", tmp_path)
 
 
+def back_to_back(place):
+    """Gloo's thread frees a call's tensors, for which it needs the GIL, as the next call begins."""
+    ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+    for _ in range(2000):
+        output = ops.all_gather_into_tensor_out(torch.ones(2), 2, name, out=torch.zeros(4))
+        assert ops.wait_tensor(output).sum() == 4
+        del output
+
+
+def test_the_wrapped_operator_does_not_deadlock_with_gloo(job):
+    job(2).run(in_group, back_to_back, "cpu")
+
+
 def without_a_wait(place):
     rank = dist.get_rank()
     views = Views("strided", place)

@@ -9,25 +9,27 @@ import torch.distributed as dist
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.staging import Staging
 
-_NAME = "all_gather_into_tensor_out"
+_OPERATOR = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+# PyTorch's own kernel. Unlike `torch.library.get_kernel`'s, this call releases the GIL, which a
+# thread of Gloo's may be waiting for while it holds Gloo's queue.
+_kernel = functools.partial(_OPERATOR._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
 
 
 @functools.cache
 def install() -> Any:
-    """Wrap the operator's kernels. They stay wrapped while the library that this returns lives."""
+    """Wrap the operator's kernel. It stays wrapped while the library that this returns lives."""
     library = torch.library.Library("_c10d_functional", "IMPL")
     for device in ("CPU", "CUDA"):
-        kernel = torch.library.get_kernel(f"_c10d_functional::{_NAME}", device)
-        library.impl(_NAME, functools.partial(_all_gather, kernel), device, with_keyset=True)
+        library.impl(_OPERATOR, _all_gather, device)
     return library
 
 
-def _all_gather(kernel: Any, keys: Any, tensor: Any, size: int, group: Any, *, out: Any) -> Any:
+def _all_gather(tensor: Any, size: int, group: Any, *, out: Any) -> Any:
     if (tensor.is_contiguous() and out.is_contiguous()) or not _is_ours(group):
-        return kernel.call_boxed(keys, tensor, size, group, out=out)
+        return _kernel(tensor, size, group, out=out)
     staging = Staging([out, tensor], writes=True)
     whole, part = staging.arguments
-    kernel.call_boxed(keys, part, size, group, out=whole)
+    _kernel(part, size, group, out=whole)
     if staging.must_deliver:
         torch.ops._c10d_functional.wait_tensor(whole)
         staging.deliver()
