@@ -167,6 +167,7 @@ struct Note {
 struct Status {
   u32 departed;
   u32 lifeline;       // Becomes kOwnerDied the moment that the process dies.
+  u64 awake_ns;       // How long the host has run, for its GPU's deadlines.
   u64 nccl_entered;   // The GPU's clock when the running NCCL call began, or 0.
   u64 nccl_number;    // That call's, as in `Call`.
   Report reports[2];  // By Target.
@@ -217,6 +218,9 @@ struct Call {
   u64 columns;
   float eps;
   u32 channels;  // Of the workspace.
+
+  // Four bits for each position in the ring: its rank XOR the position. So 0 is rank order.
+  u64 ring_order;
 
   u64 number;  // In the rank's log, or 0 in a graph.
   u64 bytes;   // For the tally.

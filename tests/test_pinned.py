@@ -134,3 +134,21 @@ def test_memory_is_allocated_on_the_gpus_numa_node(tmp_path, monkeypatch):
         with numa.running_on(node):
             assert os.sched_getaffinity(0) == processors
         assert os.sched_getaffinity(0) == before
+
+
+def test_a_gpus_socket_and_bridges_are_read_from_sysfs(tmp_path, monkeypatch):
+    bridges = ("pci0000:4a", "0000:4a:02.0")
+    gpu = tmp_path.joinpath("devices", *bridges, "0000:4b:00.0")
+    files = {
+        gpu / "numa_node": "3",
+        tmp_path / "devices/system/node/node3/cpulist": "24-31",
+        tmp_path / "devices/system/cpu/cpu24/topology/physical_package_id": "1",
+    }
+    for file, text in files.items():
+        file.parent.mkdir(parents=True)
+        file.write_text(f"{text}\n")
+    (tmp_path / "bus/pci/devices").mkdir(parents=True)
+    (tmp_path / "bus/pci/devices" / gpu.name).symlink_to(gpu)
+    monkeypatch.setattr(numa, "SYSFS", tmp_path)
+    assert (numa.socket_of("0000:4B:00.0"), numa.bridges_above("0000:4B:00.0")) == (1, bridges)
+    assert (numa.socket_of("0000:4C:00.0"), numa.bridges_above("0000:4C:00.0")) == (None, ())

@@ -14,7 +14,7 @@ from allreduce.devices.base import Grid
 from allreduce.group.topology import Member, Topology
 from allreduce.paths.mpi import BUFFER_BYTES
 from allreduce.paths.nccl_link import SCRATCH_BYTES
-from allreduce.paths.select import Request, choose_path, nccl_arithmetic
+from allreduce.paths.select import Request, choose_path, nccl_arithmetic, reason_to_avoid_peer
 from allreduce.paths.task import Task
 from allreduce.paths.tiling import Tiling, choose_tiling, needs_gate
 from allreduce.paths.tuning import Band, Way
@@ -36,6 +36,17 @@ def linked(gpus, nvlinks=(), peer_access=True, **problems):
     return Topology(tuple(members), **problems)
 
 
+def on_pcie(*places, **problems):
+    """One node. Each GPU's place is its socket, and then its bridges."""
+    members = [
+        Member("a", str(gpu), socket=int(place[0]), pci_path=tuple(place[1:]))
+        for gpu, place in enumerate(places)
+    ]
+    return Topology(tuple(members), **problems)
+
+
+PCIE = on_pcie("0a", "0a", "0b", "0b")
+TWO_SOCKETS = on_pcie("0a", "0a", "1b", "1b")
 DISTINCT = linked("0123", ["0123"])
 ONE_PROCESS = linked("0123", ["0123"], in_one_process=True)
 NVSWITCH = linked("01234567", ["01234567"])
@@ -68,7 +79,20 @@ LARGE = 1 << 24
         (DISTINCT, Request(8, "float32", True, path="ring"), "ring", "peer", "asked for"),
         (SHARED, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
         (ONE_PROCESS, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
-        (NO_NCCL, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
+        (NO_NCCL, Request(LARGE, "float32", True), "ring", "peer", "PCIe"),
+        (PCIE, Request(LARGE, "bfloat16", True), "ring", "peer", "one neighbour"),
+        (PCIE, Request(1 << 18, "bfloat16", True), "twoshot", "peer", "large"),
+        (PCIE, Request(LARGE, "float32", True), "nccl", None, "distinct GPUs"),
+        (PCIE, Request(LARGE, "bfloat16", True, reproducible=True), "nccl", None, "PCIe"),
+        (PCIE, Request(LARGE, "float32", True, wire="q8_0"), "nccl", None, "PCIe"),
+        (PCIE, Request(1 << 17, "float16", True, collective="allgather"), "ring", "peer", "PCIe"),
+        (PCIE, Request(LARGE, "float16", True, collective="reduce_scatter"), "ring", "peer", "PC"),
+        (NO_NCCL, Request(LARGE, "bfloat16", True, reproducible=True), "twoshot", "peer", "large"),
+        (NVLINK_PAIRS, Request(LARGE, "bfloat16", True), "ring", "peer", "PCIe"),
+        (on_pcie("0a", "1b"), Request(LARGE, "bfloat16", True), "twoshot", "peer", "large"),
+        (TWO_SOCKETS, Request(LARGE, "bfloat16", True), "nccl", None, "PCIe"),
+        (TWO_SOCKETS, Request(LARGE, "bfloat16", True, transport="peer"), "ring", "peer", "PCIe"),
+        (TWO_SOCKETS, Request(8, "bfloat16", True), "oneshot", "peer", "small"),
         (TWO_NODES, Request(8, "float32", True), "nccl", None, "spans 2 nodes"),
         (TWO_NODES, Request(8, "float32", False), "mpi", None, "spans 2 nodes"),
         (UNEQUAL_NODES, Request(8, "bfloat16", True), "nccl", None, "spans 2 nodes"),
@@ -92,6 +116,31 @@ def test_choices(topology, call, path, transport, reason):
     choice = choose_path(call, topology)
     assert (choice.path, choice.transport) == (path, transport)
     assert reason in choice.reason
+
+
+def test_pinned_memory_is_preferred_only_across_sockets_and_without_nccl():
+    without_nccl = [{"nccl_problem": "missing"}, {"in_one_process": True}]
+    for problem in without_nccl:
+        assert "between sockets" in reason_to_avoid_peer(
+            dataclasses.replace(TWO_SOCKETS, **problem)
+        )
+        for topology in (PCIE, DISTINCT, SHARED, on_pcie("0a", "1b")):
+            assert reason_to_avoid_peer(dataclasses.replace(topology, **problem)) is None
+    assert reason_to_avoid_peer(TWO_SOCKETS) is None
+
+
+@pytest.mark.parametrize(
+    ("topology", "order"),
+    [
+        (on_pcie("0a", "1c", "0b", "1c", "0a", "1d"), [0, 4, 2, 1, 3, 5]),
+        (linked("0123", ["02", "13"]), [0, 2, 1, 3]),
+        (machine("0101"), [0, 2, 1, 3]),
+        (NVSWITCH, list(range(8))),
+        (SHARED, [0, 1, 2, 3]),
+    ],
+)
+def test_the_ring_leaves_each_part_of_a_machine_once(topology, order):
+    assert topology.ring_order == order
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,14 @@ def visible_gpus() -> list[str]:
     return uuids
 
 
+def bus_id(index: int) -> str:
+    """Return a GPU's PCI address, such as "0000:4B:00.0"."""
+    text = ctypes.create_string_buffer(32)
+    if driver := _driver():
+        driver.cuDeviceGetPCIBusId(text, len(text), index)
+    return text.value.decode()
+
+
 def can_access_peer(index: int, peer: int) -> bool:
     driver, can = _driver(), ctypes.c_int()
     if driver is not None:

@@ -1,4 +1,4 @@
-"""Places memory on a GPU's NUMA node.
+"""Finds where a GPU is plugged in, and places memory on its NUMA node.
 
 Linux takes a page from the node of the thread that first asks for it. Moving the thread there works
 in containers too, most of which forbid `mbind`.
@@ -18,10 +18,27 @@ SYSFS = Path("/sys")
 def node_of(bus_id: str) -> int | None:
     """Return the node of a PCI device, where the system tells."""
     try:
-        node = int((SYSFS / "bus/pci/devices" / bus_id.lower() / "numa_node").read_text())
+        node = int((SYSFS / "bus/pci/devices" / bus_id.lower() / "numa_node").read_bytes())
     except OSError:
         return None
     return node if node >= 0 else None
+
+
+def socket_of(bus_id: str) -> int | None:
+    """Return the processor of a PCI device, where the system tells. One may have several nodes."""
+    if (node := node_of(bus_id)) is None:
+        return None
+    try:
+        core = SYSFS / f"devices/system/cpu/cpu{min(_processors_of(node), default=None)}"
+        return int((core / "topology/physical_package_id").read_text(encoding="ascii"))
+    except OSError:
+        return None
+
+
+def bridges_above(bus_id: str) -> tuple[str, ...]:
+    """Return the bridges of a PCI device from the host bridge down, where the system tells."""
+    folder = (SYSFS / "bus/pci/devices" / bus_id.lower()).resolve().parent
+    return tuple(name for name in folder.parts if ":" in name)
 
 
 @contextlib.contextmanager
@@ -41,7 +58,9 @@ def running_on(node: int | None) -> Iterator[None]:
 
 def _processors_of(node: int) -> set[int]:
     processors: set[int] = set()
-    listing = (SYSFS / f"devices/system/node/node{node}/cpulist").read_text().strip()
+    listing = (
+        (SYSFS / f"devices/system/node/node{node}/cpulist").read_text(encoding="ascii").strip()
+    )
     for span in filter(None, listing.split(",")):
         first, _, last = span.partition("-")
         processors.update(range(int(first), int(last or first) + 1))

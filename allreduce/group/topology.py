@@ -1,8 +1,7 @@
 """Where the ranks run, as plain data, so that machines we lack can be described."""
 
-import hashlib
 import itertools
-import os
+import math
 import socket
 from collections import Counter
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ class Member:
     gpu: str | None = None  # A UUID: an index means different GPUs in different processes.
     nvlinked: tuple[str, ...] = ()  # The GPUs that it reaches over NVLink.
     unreachable: tuple[str, ...] = ()  # The GPUs of its node to which it has no peer access.
+    socket: int | None = None  # The processor that its GPU hangs on, where Linux tells.
+    pci_path: tuple[str, ...] = ()  # The bridges down to its GPU, from the host bridge on.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,28 @@ class Topology:
         places = Counter((member.node, member.gpu) for member in self.members if member.gpu)
         return max(places.values(), default=0)
 
+    @property
+    def is_pcie_mesh(self) -> bool:
+        """Whether more than two GPUs would write to each other over PCIe, all at once."""
+        gpus = {member.gpu for member in self.members}
+        return len(gpus) > 2 and bool(self.pairs_joined_by("pcie"))
+
+    @property
+    def crosses_sockets(self) -> bool:
+        """Whether GPUs on different processors are joined by nothing but PCIe."""
+        pairs = self.pairs_joined_by("pcie")
+        sockets = ({self.members[rank].socket for rank in pair} for pair in pairs)
+        return any(len(both - {None}) == 2 for both in sockets)
+
+    @property
+    def ring_order(self) -> list[int]:
+        """The ranks in an order that leaves each NVLink island, switch and socket only once."""
+        order, rest = [0], list(range(1, self.size))
+        while rest:
+            order.append(max(rest, key=lambda rank: self._closeness(order[-1], rank)))
+            rest.remove(order[-1])
+        return order
+
     def neighbours_of(self, rank: int) -> list[int]:
         """Return the ranks of a rank's node, itself included."""
         node = self.members[rank].node
@@ -74,9 +97,15 @@ class Topology:
         pairs = itertools.combinations(range(self.size), 2)
         return [pair for pair in pairs if self.link(*pair) == link]
 
+    def _closeness(self, first: int, second: int) -> float:
+        if self.link(first, second) in ("same", "nvlink"):
+            return math.inf
+        one, other = self.members[first], self.members[second]
+        hops = zip((one.socket, *one.pci_path), (other.socket, *other.pci_path), strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], hops)))
+
 
 def node_name() -> str:
-    """Name this node. Processes share one only if they can see each other's `/proc` entries."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    identity = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
-    return f"{socket.gethostname()}/{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    """Return "host/boot id". Containers of one machine may differ in the first, but no more."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+    return f"{socket.gethostname()}/{boot}"

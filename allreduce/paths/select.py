@@ -21,6 +21,8 @@ PCIE_ONESHOT_BYTES = 128 << 10
 CPU_ONESHOT_BYTES = 512
 # Above this, NCCL is trusted to drive the links between GPUs better: ours are not measured there.
 NCCL_FLOAT32_BYTES = 4 << 20
+# Above this, writes between all pairs of GPUs overload PCIe's host bridges. A ring's do not.
+PCIE_MESH_BYTES = 512 << 10
 # Where the copy engines are wanted, they carry the pinned transport from here on.
 COPY_ENGINE_BYTES = 4 << 20
 
@@ -98,6 +100,13 @@ def transport_obstacle(topology: Topology, transport: str) -> str | None:
     return {"peer": topology.peer_problem, "pinned": topology.pinned_problem}.get(transport)
 
 
+def reason_to_avoid_peer(topology: Topology) -> str | None:
+    """Say why `auto` should open `pinned` although `peer` would work, if it should."""
+    if topology.is_pcie_mesh and topology.crosses_sockets and not _has_nccl(topology):
+        return "peer writes are slow between sockets, and NCCL cannot take the large messages"
+    return None
+
+
 def nccl_arithmetic(request: Request) -> str:
     """Say how the nccl path must add to keep the call's promises."""
     if request.dtype not in FLOATS or request.collective not in REDUCTIONS:
@@ -163,15 +172,26 @@ def _is_allowed(way: Way, request: Request, topology: Topology) -> bool:
         return _nccl_may_replace_ours(request, topology)
     if way.path == "mpi":  # It cannot be captured.
         return request.transport == "auto" and not request.on_gpu
+    return way.path != "ring" or _may_take_ring(request)
+
+
+def _may_take_ring(request: Request) -> bool:
     # A ring would round a lossy wire at every hop.
-    return way.path != "ring" or (not request.reproducible and request.wire == "exact")
+    keeps_rank_order = request.reproducible and request.collective in REDUCTIONS
+    return not keeps_rank_order and request.wire == "exact"
+
+
+def _has_nccl(topology: Topology) -> bool:
+    # NCCL warns that capturing several of its ranks in one process may deadlock.
+    return topology.nccl_problem is None and topology.size > 1 and not topology.in_one_process
 
 
 def _nccl_may_replace_ours(request: Request, topology: Topology) -> bool:
-    is_free = request.on_gpu and request.transport == "auto" and topology.nccl_problem is None
-    # NCCL warns that capturing several of its ranks in one process may deadlock.
-    is_safe = topology.size > 1 and not topology.in_one_process
-    return is_free and is_safe and nccl_arithmetic(request) != "ordered"
+    return _may_take_nccl(request, topology) and nccl_arithmetic(request) != "ordered"
+
+
+def _may_take_nccl(request: Request, topology: Topology) -> bool:
+    return request.on_gpu and request.transport == "auto" and _has_nccl(topology)
 
 
 def _choose_by_size(request: Request, topology: Topology, transport: str) -> tuple[str, str]:
@@ -183,6 +203,8 @@ def _choose_by_size(request: Request, topology: Topology, transport: str) -> tup
         and _nccl_may_replace_ours(request, topology)
     ):
         return "nccl", "a large message between distinct GPUs, where NCCL is proven"
+    if transport == "peer" and (around := _choose_on_pcie_mesh(request, topology)):
+        return around
     is_small = request.nbytes * (topology.size - 1) <= _oneshot_bytes(topology, transport)
     if request.collective == "broadcast" and transport == "peer" and not is_small:
         return "ring", "a large broadcast, which the root then sends only once"
@@ -191,6 +213,19 @@ def _choose_by_size(request: Request, topology: Topology, transport: str) -> tup
     if is_small:
         return "oneshot", "a small message, for which one step is quickest"
     return "twoshot", "a large message, for which fewer bytes are quickest"
+
+
+def _choose_on_pcie_mesh(request: Request, topology: Topology) -> tuple[str, str] | None:
+    """Keep a large message from going between all pairs of GPUs, as far as its promises allow."""
+    parts = topology.size if request.collective in ("allgather", "reduce_scatter") else 1
+    if request.nbytes * parts <= PCIE_MESH_BYTES or not topology.is_pcie_mesh:
+        return None
+    has_ring = _may_take_ring(request)
+    if _may_take_nccl(request, topology) and (topology.crosses_sockets or not has_ring):
+        return "nccl", "a large message over PCIe, where NCCL avoids the slow peer writes"
+    if has_ring:
+        return "ring", "a large message over PCIe, where each GPU then writes to one neighbour"
+    return None
 
 
 def _oneshot_bytes(topology: Topology, transport: str) -> int:

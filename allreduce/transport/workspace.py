@@ -2,6 +2,7 @@
 
 import ctypes
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from allreduce.devices import layout
@@ -28,13 +29,23 @@ def read_tally(device: Device, state: int) -> Any:
 
 class Workspace:
     def __init__(
-        self, group: Group, device: Device, allocator: Allocator, geometry: Geometry, control: int
+        self,
+        group: Group,
+        device: Device,
+        allocator: Allocator,
+        geometry: Geometry,
+        control: int,
+        ring_order: Sequence[int] = (),
     ) -> None:
-        """Collective. `control` is the control block's address, as the device sees it."""
+        """Collective. `control` is the control block's address, as the device sees it.
+
+        `ring_order` lists the ranks round the ring, if that is not in rank order.
+        """
         self.device = device
         self.geometry = geometry
         self._group = group
         self._control = control
+        self._ring_order = sum((rank ^ at) << 4 * at for at, rank in enumerate(ring_order))
         self.region = Region(group, allocator, geometry.workspace_bytes)
         self.states = self.region.own
         if geometry.is_pinned:
@@ -57,6 +68,7 @@ class Workspace:
             states=self.states.address,
             abort=self._control,
             statuses=self._control + STATUSES_OFFSET,
+            ring_order=self._ring_order,
             timeout_ns=int(min(self._group.timeout * 1e9, 2**62)),
         )
         call.workspaces[: self._group.size] = self.region.addresses

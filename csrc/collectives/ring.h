@@ -1,6 +1,6 @@
 // Ring: slices hop from each rank to the next, over one link. An allreduce is a reduce-scatter and
 // an allgather, 2 steps a tile. Channels run out of step with each other, which keeps the
-// link busy.
+// link busy. The ranks stand round it in the order of their links, and count by their *position*.
 #pragma once
 
 #include "collectives/array.h"
@@ -15,8 +15,10 @@ namespace allreduce {
 class RingLink {
  public:
   Channel& channel;
+  const int position;
 
-  INLINE explicit RingLink(Channel& channel) : channel(channel) {}
+  INLINE explicit RingLink(Channel& channel)
+      : channel(channel), position(position_of(channel.rank)) {}
 
   // The headers also show that every peer has ended its last call, so all slots are free.
   INLINE bool open() const { return channel.open() && channel.agree<true>(); }
@@ -26,7 +28,7 @@ class RingLink {
 
   template <class Value>
   INLINE void send(u32 index, const Value& value) const {
-    const int next = after(channel.rank), slot = after(slot_);
+    const int next = rank_at(after(position)), slot = after(slot_);
     store_partial(channel.flagged_slot(next, 0, slot), channel.flagged_slot(next, 1, slot), index,
                   value);
   }
@@ -39,8 +41,19 @@ class RingLink {
 
   INLINE bool hop() {
     slot_ = after(slot_);
-    channel.signal(after(channel.rank), 1);
-    return channel.await(before(channel.rank), 1);
+    channel.signal(rank_at(after(position)), 1);
+    return channel.await(rank_at(before(position)), 1);
+  }
+
+  INLINE int rank_at(int place) const {
+    return place ^ (channel.call.ring_order >> 4 * place & 15);
+  }
+
+  INLINE int position_of(int rank) const {
+    int place = 0;
+    while (rank_at(place) != rank)
+      ++place;
+    return place;
   }
 
   INLINE int after(int place) const { return place + 1 == channel.ranks ? 0 : place + 1; }
@@ -120,8 +133,8 @@ INLINE void ring_allreduce(Channel& channel) {
       link.send(index, result);
       view.store(index, result);
     };
-    if (!reduce_round_ring<Reduction>(link, channel.rank, view_of, finish)) return;
-    if (!gather_round_ring<Unit>(link, link.after(channel.rank), view_of)) return;
+    if (!reduce_round_ring<Reduction>(link, link.position, view_of, finish)) return;
+    if (!gather_round_ring<Unit>(link, link.after(link.position), view_of)) return;
   }
   link.close();
 }
@@ -136,9 +149,11 @@ INLINE void ring_reduce_scatter(Channel& channel) {
   for (u32 round = 0; round < call.rounds; ++round) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
-    const auto view_of = [&](int slice) { return segment_view<Reduction>(call, slice, first); };
+    const auto view_of = [&](int slice) {
+      return segment_view<Reduction>(call, link.rank_at(slice), first);
+    };
     const auto finish = [&](const auto&, u32 index, const Pack& sum) { part.store(index, sum); };
-    if (!reduce_round_ring<Reduction>(link, link.before(channel.rank), view_of, finish)) return;
+    if (!reduce_round_ring<Reduction>(link, link.before(link.position), view_of, finish)) return;
   }
   link.close();
 }
@@ -152,16 +167,18 @@ INLINE void ring_allgather(Channel& channel) {
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
     const u64 first = channel.tile(round, 1);
-    const auto view_of = [&](int slice) { return segment_view<Format>(call, slice, first); };
+    const auto view_of = [&](int slice) {
+      return segment_view<Format>(call, link.rank_at(slice), first);
+    };
     const View part(call, first);
-    const auto own = view_of(channel.rank);
+    const auto own = view_of(link.position);
     transfer<Pack>(
         call.slice_units, [&](u32 index, Pack& pack) { pack = part.load(index); },
         [&](u32 index, const Pack& pack) {
           link.send(index, pack);
           own.store(index, pack);
         });
-    if (!gather_round_ring<Pack>(link, channel.rank, view_of)) return;
+    if (!gather_round_ring<Pack>(link, link.position, view_of)) return;
   }
   link.close();
 }
@@ -172,8 +189,8 @@ template <class View>
 INLINE void ring_broadcast(Channel& channel) {
   const Call& call = channel.call;
   RingLink link(channel);
-  const int distance =
-      (channel.rank + channel.ranks - call.header.signature.detail) % channel.ranks;
+  const int root = link.position_of(call.header.signature.detail);
+  const int distance = (link.position + channel.ranks - root) % channel.ranks;
   if (!link.open()) return;
 
   NO_UNROLL

@@ -36,8 +36,8 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
     if ((missing >> peer & 1) && is_gone(call.statuses[peer])) return Fault::departed;
   }
   if (interrupted()) return Fault::interrupted;
-  // Signed, because the GPU's clock can be set back.
-  return i64(clock_ns() - since_ns) > i64(call.timeout_ns) ? Fault::timeout : Fault::none;
+  const u64 waited_ns = awake_ns(call.statuses[call.rank]) - since_ns;
+  return waited_ns > call.timeout_ns ? Fault::timeout : Fault::none;
 }
 
 // Polls until `poll()`, which returns a bit for each rank still missing, gives 0. On a fault it
@@ -51,7 +51,7 @@ INLINE bool wait_for(const Call& call, Poll poll) {
     const u32 missing = poll();
     if (missing == 0) return true;
     if (blamed || spins % kSpinsPerCheck == 0) {
-      if (since_ns == 0) since_ns = clock_ns();
+      if (since_ns == 0) since_ns = awake_ns(call.statuses[call.rank]);
       const Fault fault = reason_to_stop(call, missing, since_ns);
       // It takes one more poll in vain, since a peer may deliver and then leave.
       if (fault == Fault::interrupted || (fault != Fault::none && missing == blamed)) {

@@ -53,6 +53,20 @@ extern "C" void drop_lifeline() {
   syscall(SYS_set_robust_list, lifeline.replaced, sizeof(lifeline.head));
 }
 
+// Keeps `status->awake_ns` up to date, until `stop_clock`.
+extern "C" void run_clock(Status* status, u32* stopping) {
+  const timespec tick{0, 20'000'000};
+  while (!load_acquire(stopping)) {
+    store_word(&status->awake_ns, awake_ns(*status));
+    syscall(SYS_futex, stopping, FUTEX_WAIT_PRIVATE, 0, &tick);
+  }
+}
+
+extern "C" void stop_clock(u32* stopping) {
+  store_release(stopping, u32{1});
+  syscall(SYS_futex, stopping, FUTEX_WAKE_PRIVATE, 1);
+}
+
 extern "C" u64 log_post(Log* log, const u8* header) {
   return append(*log, header);
 }

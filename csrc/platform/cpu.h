@@ -173,6 +173,16 @@ OUTLINE u64 clock_ns() {
   return now.tv_sec * u64{1'000'000'000} + now.tv_nsec;
 }
 
+// The deadlines' clock, which is never 0. Of a long gap between two readings, the rest is time in
+// which the process was stopped. Its peers may have been too, so that does not count.
+OUTLINE u64 awake_ns(const Status&) {
+  constexpr u64 kMaxGapNs = 200'000'000;
+  static thread_local u64 awake = 1, last = clock_ns();
+  const u64 gap = clock_ns() - last;
+  last += gap;
+  return awake += gap < kMaxGapNs ? gap : kMaxGapNs;
+}
+
 // Spins briefly, then yields, since ranks may outnumber cores, and at last sleeps.
 OUTLINE void pause(u64 spins) {
   if (spins < 128) {

@@ -197,6 +197,11 @@ INLINE u64 clock_ns() {
   return now;
 }
 
+// The deadlines' clock. It is the host's, and stands still while the host is stopped.
+INLINE u64 awake_ns(const Status& own) {
+  return load_word(&own.awake_ns);
+}
+
 INLINE void pause(u64) {}
 
 INLINE bool interrupted() {

@@ -134,6 +134,7 @@ void run_scenario(Fault fault, Setting setting, Random random) {
   for (setting.ranks = 2; setting.ranks <= 5; ++setting.ranks) {
     for (const bool is_pinned : {false, true}) {
       setting.is_pinned = is_pinned;
+      setting.ring_order = setting.ranks == 4 && !is_pinned ? 0x0330 : 0;  // Ranks 0, 2, 1, 3.
       setting.first_step =
           kEpochEnds[turn++ % std::size(kEpochEnds)] - random.between(1, kMostStepsToEpochEnd);
       fprintf(stderr, "%u ranks, pinned %d, from step %#llx\n", setting.ranks, is_pinned,

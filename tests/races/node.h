@@ -13,6 +13,7 @@ struct Setting {
   bool has_gpu_ordering;
   u64 first_step;
   u64 timeout_ns;
+  u64 ring_order;
 };
 
 class Node {
@@ -50,6 +51,7 @@ class Node {
     call.abort = &abort_;
     call.statuses = statuses_.data();
     call.timeout_ns = setting.timeout_ns;
+    call.ring_order = setting.ring_order;
     for (u32 peer = 0; peer < setting.ranks; ++peer) {
       call.workspaces[peer] = memories_[peer].workspace.data();
     }
