@@ -207,3 +207,22 @@ def test_ranks_go_round_the_gpus(monkeypatch, gpus, expected):
     monkeypatch.setattr(discovery, "visible_gpus", lambda: ["GPU"] * gpus)
     monkeypatch.setattr(discovery, "missing_gpu_package", lambda: None)
     assert devices(3) == expected
+
+
+def test_time_in_which_the_caller_was_stopped_does_not_count(tmp_path):
+    script = """
+        import os, signal, time
+        from allreduce.testing import Job
+
+        def suspend(pid):
+            time.sleep(0.1)
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(2)
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.1)
+
+        with Job(1, deadline=1.5, mps=False) as job:
+            print(job.run(suspend, os.getpid()))
+    """
+    outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
+    assert outcome.stdout == "[None]\n", outcome.stderr

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from allreduce.group.waiting import AwakeClock
 from allreduce.testing import notices, shipping
 from allreduce.testing.failures import Blame, Failure, describe_exit
 from allreduce.testing.processes import Processes
@@ -13,6 +14,7 @@ from allreduce.testing.processes import Processes
 # the cause has yet to be heard of.
 _GRACE_SECONDS = {Blame.OWN: 1.0, Blame.PEER: 4.0}
 _STACK_SECONDS = 0.3
+_NAP_SECONDS = 0.1
 
 
 class Answers:
@@ -23,15 +25,15 @@ class Answers:
         self.failures: dict[int, Failure] = {}
         self._processes, self._files, self._may_die = processes, processes.files, may_die
         waiting = {link: rank for rank, link in processes.links.items()}
-        end = limit = time.monotonic() + deadline
-        while waiting and time.monotonic() < end:
-            for link in notices.readable(list(waiting), end - time.monotonic()):
+        clock, end = AwakeClock(), deadline
+        while waiting and (left := end - clock.read()) > 0:
+            for link in notices.readable(list(waiting), min(left, _NAP_SECONDS)):
                 rank = waiting.pop(link)
                 if failure := self._take(rank, link):
                     self.failures[rank] = failure
-                    end = min(end, time.monotonic() + _GRACE_SECONDS[failure.blame])
+                    end = min(end, clock.read() + _GRACE_SECONDS[failure.blame])
         if waiting:
-            how = f"gave no answer within {deadline:g} s" if end == limit else "had not finished"
+            how = f"gave no answer within {deadline:g} s" if end == deadline else "had not finished"
             self._record_silence(waiting.values(), how)
 
     def _take(self, rank: int, link: socket.socket) -> Failure | None:

@@ -4,23 +4,18 @@ import contextlib
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
-from allreduce.cli.mps import mps_if_sharing
-from allreduce.devices import discovery
 from allreduce.testing.job import DEFAULT_DEADLINE, Job
 from allreduce.testing.placement import checked_ranks
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
-# Idle ranks hold memory, and an MPS daemon serves at most 48 clients on a GPU.
-_MOST_RANKS = 48
+_MOST_RANKS = 48  # Idle ranks hold memory.
 
 
 class JobPool(Generic[AnyJob]):
     def __init__(self, job_type: type[AnyJob]) -> None:
         self._job_type = job_type
         self._jobs: dict[Hashable, AnyJob] = {}  # The least recently used comes first.
-        self._daemon = contextlib.ExitStack()
-        self._mps_variables: dict[str, str] | None = None
 
     def get(
         self,
@@ -39,24 +34,16 @@ class JobPool(Generic[AnyJob]):
             job = self._jobs.pop(key)
         else:
             self._make_room(ranks)
-            variables = (self._shared_mps(ranks) if mps else {}) | variables
-            job = self._job_type(ranks, deadline=deadline, environment=variables, mps=False)
+            # Each has its own MPS daemon: one whose client was killed can stall its other clients.
+            job = self._job_type(ranks, deadline=deadline, environment=variables, mps=mps)
         self._jobs[key] = job
         return job
 
     def close(self) -> None:
-        with self._daemon, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             while self._jobs:
                 stack.callback(self._jobs.popitem()[1].close)
 
     def _make_room(self, ranks: int) -> None:
         while self._jobs and sum(job.size for job in self._jobs.values()) + ranks > _MOST_RANKS:
             self._jobs.pop(next(iter(self._jobs))).close()
-
-    def _shared_mps(self, ranks: int) -> dict[str, str]:
-        """One daemon serves all the jobs whose ranks share a GPU."""
-        if ranks <= len(discovery.visible_gpus()):
-            return {}
-        if self._mps_variables is None:
-            self._mps_variables = self._daemon.enter_context(mps_if_sharing(ranks))
-        return self._mps_variables
