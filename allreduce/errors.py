@@ -36,6 +36,10 @@ class ContextFullError(ModelError):
     """The KV cache has no room for more tokens. It holds what it held before."""
 
 
+def in_one_line(error: Exception) -> str:
+    return "; ".join(" ".join(line.split()) for line in str(error).splitlines())
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return "rank 3", "ranks 0-2, 5", or "a peer" for none."""
     ordered = sorted(ranks)

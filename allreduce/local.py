@@ -14,6 +14,7 @@ from allreduce.core.overlap import overlaps
 from allreduce.core.stats import Stats, stats_of
 from allreduce.errors import list_by_rank, name_ranks
 from allreduce.group import exiting
+from allreduce.interrupts import uninterrupted
 from allreduce.paths.select import Choice
 
 
@@ -46,8 +47,8 @@ class LocalPipeline:
             raise ValueError("devices must list at least one GPU index, or 'cpu'")
         if any(device is None for device in devices):
             raise TypeError("device must be a GPU index or 'cpu', not None")
-        self._crew = Crew(devices, options)
         self._identities: dict[tuple[int, bool], Identities] = {}
+        self._crew = exiting.set_up(self, lambda: Crew(devices, options))
 
     @property
     def size(self) -> int:
@@ -150,7 +151,8 @@ class LocalPipeline:
     def empty(self, shape: int | Sequence[int], dtype: Any, *, like: Any = None) -> list[Any]:
         """Return an array for each rank, as `Pipeline.empty` does. `like` is an array or a list."""
         likes = self._each_or_all(like, "like")
-        with self._crew.in_turn():
+
+        def allocate() -> list[Any]:
             kinds = {
                 end.describe_empty(shape, dtype, likes[end.rank], True)[-1] is None
                 for end in self._crew.ends
@@ -159,11 +161,11 @@ class LocalPipeline:
                 raise ValueError("the ranks' arrays must all be on GPUs, or all on the CPU")
             return self._crew.on_all(lambda end: end.empty(shape, dtype, likes[end.rank], True))
 
+        return self._crew.in_turn(allocate)
+
     def synchronize(self) -> None:
         """Block until the queued calls have ended, and raise their fault."""
-        with self._crew.in_turn():
-            for end in self._crew.ends:
-                end.call(end.synchronize)
+        self._crew.in_turn(lambda: [end.call(end.synchronize) for end in self._crew.ends])
 
     def barrier(self) -> None:
         """The same as `synchronize`, since all ranks are here."""
@@ -189,7 +191,7 @@ class LocalPipeline:
         try:
             self._crew.close()
         finally:
-            self._identities.clear()
+            uninterrupted(self._identities.clear)
 
     def __enter__(self) -> Self:
         self._crew.ends[0].require_open()
@@ -201,9 +203,13 @@ class LocalPipeline:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None:
-            exiting.leave_for(error, self._crew.leave)
-        self.close()
+        try:
+            if error is not None:
+                exiting.leave_for(error, self._crew.leave)
+            self.close()
+        except BaseException as interrupt:  # It may have come before either could begin.
+            self._crew.leave(exiting.describe_exception(interrupt), True)
+            raise
 
     def __repr__(self) -> str:
         return f"<LocalPipeline on {list(self.devices)}{'' if self._crew.is_open else ', closed'}>"
@@ -211,30 +217,38 @@ class LocalPipeline:
     def _collective(self, order: Order, given: Sequence[Sequence[Any] | None], stream: Any) -> None:
         """`given` holds each rank's arrays, or None."""
         streams = self._each_or_all(stream, "stream")
-        with self._crew.in_turn():
-            present = {rank: arrays for rank, arrays in enumerate(given) if arrays is not None}
-            if not present:
-                raise ValueError("at least one rank must have an array, but all are None")
-            if len(set(map(len, present.values()))) > 1:
-                lengths = {rank: f"{len(arrays)} arrays" for rank, arrays in present.items()}
-                raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
-            if not any(present.values()):
-                order.require_known()
-                return
-            bound = {
-                rank: self._bind(self._crew.ends[rank], order, arrays, streams[rank])
-                for rank, arrays in present.items()
-            }
-            _require_agreement(bound)
-            _require_apart(order, bound)
-            model = next(iter(bound.values()))
-            shares = [
-                bound.get(end.rank) or self._stand_in(end, order, model) for end in self._crew.ends
-            ]
-            sides = self._crew.run(shares)
-            for rank, arrays in present.items():
-                if streams[rank] is not None and (model.prepared.plans or model.prepared.norm):
-                    self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
+        self._crew.in_turn(self._make_call, order, given, streams)
+
+    def _make_call(
+        self, order: Order, given: Sequence[Sequence[Any] | None], streams: Sequence[Any]
+    ) -> None:
+        present = {rank: arrays for rank, arrays in enumerate(given) if arrays is not None}
+        if not present:
+            raise ValueError("at least one rank must have an array, but all are None")
+        if len(set(map(len, present.values()))) > 1:
+            lengths = {rank: f"{len(arrays)} arrays" for rank, arrays in present.items()}
+            raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
+        if not any(present.values()):
+            order.require_known()
+            return
+        bound = {
+            rank: self._bind(self._crew.ends[rank], order, arrays, streams[rank])
+            for rank, arrays in present.items()
+        }
+        _require_agreement(bound)
+        _require_apart(order, bound)
+        model = next(iter(bound.values()))
+        if model.prepared.is_provisional:
+            self._crew.try_nccl()
+            self._make_call(order, given, streams)
+            return
+        shares = [
+            bound.get(end.rank) or self._stand_in(end, order, model) for end in self._crew.ends
+        ]
+        sides = self._crew.run(shares)
+        for rank, arrays in present.items():
+            if streams[rank] is not None and (model.prepared.plans or model.prepared.norm):
+                self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
 
     def _bind(self, end: Endpoint, order: Order, arrays: Sequence[Any], stream: Any) -> Share:
         try:
@@ -249,7 +263,7 @@ class LocalPipeline:
         on_gpu = model.prepared.gpu is not None
         if (end.rank, on_gpu) not in self._identities:
             device = end.parts.gpu if on_gpu and end.parts.gpu else end.parts.cpu
-            self._identities[end.rank, on_gpu] = Identities(device)
+            self._identities[end.rank, on_gpu] = uninterrupted(Identities, device)
         identities = self._identities[end.rank, on_gpu]
         addresses, arrays = zip(
             *(identities.stand_in(array, order.op) for array in model.prepared.arrays), strict=True

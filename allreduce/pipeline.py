@@ -1,5 +1,6 @@
 """`Pipeline`: one rank's end of the collectives."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -13,7 +14,7 @@ from allreduce.core.rank import Rank
 from allreduce.core.stats import Stats, stats_of
 from allreduce.group import exiting
 from allreduce.group.base import Group
-from allreduce.group.mpi import MpiGroup
+from allreduce.group.mpi import MpiGroup, uninterrupted_with
 from allreduce.group.world import find_communicator
 from allreduce.paths.select import Choice
 
@@ -53,7 +54,12 @@ class Pipeline:
     ) -> None:
         exiting.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
-        self._open(MpiGroup(find_communicator(comm), options.timeout), options)
+        comm = find_communicator(comm)
+        self._end = exiting.set_up(
+            self,
+            lambda: Endpoint(MpiGroup(comm, options.timeout), options),
+            functools.partial(uninterrupted_with, comm),
+        )
 
     @property
     def rank(self) -> int:
@@ -194,18 +200,18 @@ class Pipeline:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
-            self.close()
-        else:
-            exiting.leave_for(error, self._end.leave)
+        try:
+            if error is None:
+                self.close()
+            else:
+                exiting.leave_for(error, self._end.leave)
+        except BaseException as interrupt:  # It may have come before either could begin.
+            self._end.leave(exiting.describe_exception(interrupt), True)
+            raise
 
     def __repr__(self) -> str:
         state = "" if self._end.is_open else ", closed"
         return f"<Pipeline rank {self.rank} of {self.size}, device {self.device!r}{state}>"
-
-    def _open(self, group: Group, options: Options) -> None:
-        self._end = Endpoint(group, options)
-        exiting.watch(self._end.leave)
 
     def _collective(self, order: Order, arrays: Any, stream: Any) -> Sequence[Any]:
         return self._end.call(self._end.collective, order, arrays, stream)
@@ -218,7 +224,7 @@ def pipeline_on(group: Group, options: Options) -> Pipeline:
     """Collective. For ranks that are not those of an MPI communicator."""
     exiting.install()
     pipe = Pipeline.__new__(Pipeline)
-    pipe._open(group, options)
+    pipe._end = exiting.set_up(pipe, lambda: Endpoint(group, options), group.uninterrupted)
     return pipe
 
 

@@ -85,8 +85,9 @@ class Team:
         """Collective. Return why NCCL cannot be used, if it cannot."""
         if self.topology.nccl_problem:
             return self.topology.nccl_problem
+        self.first.nccl_link.fill_shared_gpus()
         try:
-            self.on_each(lambda rank: rank.group.together(rank.nccl_link.connect))
+            self.on_each(lambda rank: rank.nccl_link.connect())
         except SetupError as error:
             self.first.monitor.check()
             return " ".join(str(error).split())

@@ -1,24 +1,24 @@
 """All the ranks of one process: a thread each for what blocks, and one thread for what queues."""
 
-import contextlib
 import dataclasses
 import functools
 import gc
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from allreduce.core.call_lock import CallLock
 from allreduce.core.endpoint import Endpoint
 from allreduce.core.options import Options
 from allreduce.core.planner import Prepared
-from allreduce.core.rank import HURRY_SECONDS
 from allreduce.core.submit import MPI_IS_NOT_CAPTURED
 from allreduce.errors import AllreduceError
 from allreduce.group import exiting
 from allreduce.group.ledger import Turn
 from allreduce.group.threads import ThreadGroup
 from allreduce.group.worker import Ticket, Worker
+from allreduce.interrupts import Scope, state, uninterrupted
+from allreduce.paths.nccl_link import NcclSetupError
 from allreduce.paths.steps import run_together
 from allreduce.recording import refuse_while_tracing
 
@@ -42,36 +42,30 @@ class Crew:
         # The calls' arguments are all at hand, and are compared before anything is sent.
         each = [dataclasses.replace(options, device=device, check=False) for device in devices]
         groups = ThreadGroup.create(len(devices), options.timeout)
-        self._workers = [Worker() for _ in devices]
+        self._workers: list[Worker] = []
+        tickets: list[Ticket] = []
         try:
-            self.ends: list[Endpoint] = _results(
-                self._start(lambda rank: Endpoint(groups[rank], each[rank]))
-            )
-        except Exception:
+            self._workers.extend(Worker() for _ in devices)
+            tickets = self._start(lambda rank: Endpoint(groups[rank], each[rank]))
+            self.ends: list[Endpoint] = _results(tickets)
+        except BaseException as error:
+            reason = exiting.describe_exception(error)
+            _wait_for(tickets)
+            for end in filter(None, (ticket.result for ticket in tickets)):
+                end.leave(reason, True)
             self._stop_workers()
             raise
         self.is_open = True
         self._monitor = self.ends[0].parts.monitor
-        self._lock = threading.RLock()
+        self._lock = CallLock()
         self._pid = os.getpid()
-        exiting.watch(self.leave)
 
-    @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
+    def in_turn(self, method: Callable[..., Result], *arguments: Any) -> Result:
         """Hold the ranks for one call."""
         if os.getpid() != self._pid:
             raise RuntimeError("a forked child cannot use a LocalPipeline, whose threads it lacks")
         refuse_while_tracing()
-        with self._lock:
-            self.ends[0].require_open()
-            monitor = self._monitor
-            monitor.check()
-            try:
-                yield
-            except AllreduceError:
-                if monitor.fault():  # Whichever rank raised it.
-                    monitor.note_raised()
-                raise
+        return self._lock.run(self._call, method, arguments)
 
     def on_all(self, method: Callable[[Endpoint], Result]) -> list[Result]:
         """Make a call on every rank's own thread, and wait."""
@@ -84,6 +78,17 @@ class Crew:
             raise
         self._monitor.check()
         return _results(tickets)
+
+    def try_nccl(self) -> None:
+        """Connect NCCL, or else have `auto` do without it."""
+
+        def connect(end: Endpoint) -> None:
+            try:
+                end.parts.nccl_link.connect()
+            except NcclSetupError as error:
+                end.parts.give_up_nccl(error)
+
+        self.on_all(connect)
 
     def home_of(self, stream: int, rank: int) -> int:
         """Return a rank whose GPU has this stream, which was given for `rank`."""
@@ -112,42 +117,75 @@ class Crew:
             raise ValueError(MPI_IS_NOT_CAPTURED)
         if "nccl" in paths and not self.ends[0].parts.nccl_link.is_connected:
             self.on_all(lambda end: end.parts.nccl_link.connect())
-        with self._forked(shares) as forked:
+        forked: list[Share] = []
+        try:
+            self._fork(shares, forked)
             if "mpi" in paths:
                 self._submit_on_all(forked)
             else:
                 first = self.ends[0]
                 queue = first.parts.tracer.traced(shares[0].prepared.label, self._queue)
                 first.call(queue, forked, True in capturing)
+            self._join(shares, forked)
+        except BaseException:
+            self._join(shares, forked)
+            raise
         return [share.stream for share in forked]
 
     def close(self) -> None:
-        with self._lock:
-            if not self.is_open or os.getpid() != self._pid:
-                return
-            try:
-                if not self._monitor.was_raised:
-                    self._monitor.check()
-                    self.on_all(Endpoint.synchronize)
-            finally:
-                self.leave("closed its pipeline", hurry=True)
+        if self._is_own_and_open():
+            self._lock.run(uninterrupted, self._close)
 
     def leave(self, reason: str, hurry: bool) -> None:
-        if not self.is_open or os.getpid() != self._pid:
-            return
-        if not self._lock.acquire(timeout=HURRY_SECONDS):
-            self.ends[0].parts.fail_because(reason)  # Ends another thread's call.
-            self._lock.acquire()
+        def leave() -> None:
+            with self._lock.seized(lambda: self.ends[0].break_off(reason)):
+                self._release(reason, hurry)
+
+        if self._is_own_and_open():
+            self._lock.require_no_call()
+            uninterrupted(leave)
+
+    def is_unused(self) -> bool:
+        return all(end.is_unused() for end in self.ends)
+
+    def _is_own_and_open(self) -> bool:
+        return self.is_open and os.getpid() == self._pid
+
+    def _call(self, method: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+        self.ends[0].require_open()
+        self._monitor.check()
         try:
-            self.is_open = False
-            exiting.forget(self.leave)
-            _results(self._start(lambda rank: self.ends[rank].leave(reason, hurry)))
-            self._stop_workers()
-            if self._monitor.fault() and not self._monitor.was_raised:
-                exiting.fail_process_at_exit()
-            del self._monitor
+            return method(*arguments)
+        except AllreduceError:
+            if self._monitor.fault():  # Whichever rank raised it.
+                self._monitor.note_raised()
+            raise
+
+    def _close(self) -> None:
+        """The caller's thread holds the lock."""
+        try:
+            if self.is_open and not self._monitor.was_raised:
+                self._monitor.check()
+                self.on_all(Endpoint.synchronize)
         finally:
-            self._lock.release()
+            self._release("closed its pipeline", hurry=True)
+
+    def _release(self, reason: str, hurry: bool) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        exiting.forget(self.leave)
+        monitor = self._monitor
+        del self._monitor
+        tickets = self._start(lambda rank: self.ends[rank].leave(reason, hurry))
+        try:
+            _wait_for(tickets)
+        except BaseException as error:  # An interrupt, which ends the wait for queued calls.
+            monitor.declare(monitor.diagnosis.breakdown(0, exiting.describe_exception(error), None))
+        self._stop_workers()
+        if monitor.fault() and not monitor.was_raised:
+            exiting.fail_process_at_exit()
+        _results(tickets)
 
     def _start(self, function: Callable[[int], object]) -> list[Ticket]:
         return [
@@ -169,28 +207,27 @@ class Crew:
     def _streams_at_home(self, share: Share) -> "SideStreams":
         return self.ends[share.home].parts.own_stream
 
-    @contextlib.contextmanager
-    def _forked(self, shares: Sequence[Share]) -> Iterator[list[Share]]:
+    def _fork(self, shares: Sequence[Share], forked: list[Share]) -> None:
         """Move each share to its rank's own stream. Ranks may share the caller's, so all fork
         before any joins."""
-        ranks = [end.parts for end in self.ends]
-        forked = []
-        try:
-            for rank, share in zip(ranks, shares, strict=True):
-                (side,) = rank.own_stream.fork(share.stream, self._streams_at_home(share))
-                forked.append(share._replace(stream=side))
-                with rank.own_stream.context:
-                    rank.streams.enter(side)
-            yield forked
-        finally:
-            for rank, share, moved in zip(ranks, shares, forked, strict=False):
-                with rank.own_stream.context:
-                    rank.streams.leave(moved.stream)
-                rank.own_stream.join(share.stream, [moved.stream], self._streams_at_home(share))
+        for end, share in zip(self.ends, shares, strict=True):
+            rank = end.parts
+            (side,) = rank.own_stream.fork(share.stream, self._streams_at_home(share))
+            forked.append(share._replace(stream=side))
+            with rank.own_stream.context:
+                rank.streams.enter(side)
+
+    def _join(self, shares: Sequence[Share], forked: Sequence[Share]) -> None:
+        """Doing it twice does no harm."""
+        for end, share, moved in zip(self.ends, shares, forked, strict=False):
+            rank = end.parts
+            with rank.own_stream.context:
+                rank.streams.leave(moved.stream)
+            rank.own_stream.join(share.stream, [moved.stream], self._streams_at_home(share))
 
     def _queue(self, shares: Sequence[Share], is_capturing: bool) -> None:
         contexts = [end.parts.own_stream.context for end in self.ends]
-        with _collector_paused():
+        with _CollectorPaused():
             for plans in zip(*(share.prepared.plans for share in shares), strict=True):
                 is_alike = len({plan.header for plan, _ in plans}) == 1
                 calls = []
@@ -219,13 +256,9 @@ def _results(tickets: Sequence[Ticket]) -> list[Any]:
     return [ticket.result for ticket in tickets]
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+class _CollectorPaused(Scope):
     """Freeing GPU memory waits for the GPU, where a kernel may wait for one not yet launched."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+
+    def __enter__(self) -> None:
+        state.undos.append(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()

@@ -1,17 +1,18 @@
 """One rank's calls: one at a time, refused or failed as a whole, and closed in the end."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from allreduce import arrays
-from allreduce.arrays import Library
+from allreduce.arrays import Buffer, Library
+from allreduce.core.call_lock import CallLock
 from allreduce.core.handles import CpuHandle, GpuHandle, Handle
 from allreduce.core.operands import Order, checked_root, listed, norm_call
 from allreduce.core.options import Options
@@ -22,6 +23,7 @@ from allreduce.errors import SetupError
 from allreduce.group import exiting
 from allreduce.group.base import Group
 from allreduce.group.signatures import HANDED_OVER, make_header
+from allreduce.interrupts import state
 from allreduce.recording import refuse_while_tracing, thread
 
 Result = TypeVar("Result")
@@ -49,35 +51,41 @@ class Endpoint:
         self.rank, self.size = group.rank, group.size
         self.device: int | str = self.parts.gpu.index if self.parts.gpu else "cpu"
         self.is_open = True
-        self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
         self._abort_word = self.parts.monitor.control.abort_word
-        self._lock = threading.RLock()
-        self._in_call = False
+        self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
+        self._lock = CallLock()
+        self._uninterrupted = group.uninterrupted
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         _endpoints.add(self)
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
-        """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
-        with self._lock:
-            if self._in_call or not self.is_open or self._abort_word.value or thread.recorder:
-                refuse_while_tracing()
-                self.require_open()
-                self._require_no_call()
-                self.parts.monitor.check()
-            self._in_call = True
-            try:
-                return method(*arguments)
-            except RefusalError as refusal:
-                reason = refusal.reason
-            except BaseException as error:
-                self.parts.fail_with(error)
-                raise
-            finally:
-                self._in_call = False
-            try:
-                raise reason
-            finally:
-                del reason  # Else a cycle through its traceback would keep the arguments alive.
+        """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them.
+
+        `CallLock.run` is written out here, since its frames would add a tenth to a small call.
+        """
+        lock, depth = self._lock.held, len(state.undos)
+        if lock._is_owned():
+            self._lock.require_no_call()
+        try:
+            with lock:
+                if not self.is_open or self._abort_word.value or thread.recorder:
+                    refuse_while_tracing()
+                    self.require_open()
+                    self.parts.monitor.check()
+                # On a line of its own, Python 3.11 puts a `try` outside the handlers around it.
+                try: return method(*arguments)  # noqa: E701  # fmt: skip
+                except RefusalError as refusal:
+                    reason = refusal.reason
+                except BaseException as error:
+                    self.parts.fail_with(error)
+                    raise
+        except BaseException:
+            self._lock.recover(depth)
+            raise
+        try:
+            raise reason
+        finally:
+            del reason  # Else a cycle through its traceback would keep the arguments alive.
 
     def allreduce(self, x: Any, order: tuple[Any, ...], stream: Any) -> None:
         """Like `collective`, with the fewest steps: most calls are these."""
@@ -205,11 +213,15 @@ class Endpoint:
         except Exception as error:
             raise self._refuse(error) from None
         count, on_gpu = math.prod(extents), gpu is not None
-        self._meet(make_header("empty", count=count, dtype=name, on_gpu=on_gpu))
-        try:
-            buffer = self.parts.allocate(max(count, 1) * arrays.ITEMSIZES[name], on_gpu)
-        except SetupError as error:
-            raise RefusalError(error) from None  # On every rank, so they are still in step.
+
+        def allocate() -> Buffer:
+            self._meet(make_header("empty", count=count, dtype=name, on_gpu=on_gpu))
+            try:
+                return self.parts.allocate(max(count, 1) * arrays.ITEMSIZES[name], on_gpu)
+            except SetupError as error:
+                raise RefusalError(error) from None  # On every rank, so they are still in step.
+
+        buffer = self._uninterrupted(allocate)
         # PyTorch may select the array's GPU, and a context undoes that.
         with self.parts.gpu.context if self.parts.gpu else contextlib.nullcontext():
             return library.wrap(buffer, extents, name)
@@ -223,36 +235,24 @@ class Endpoint:
         self.parts.tracer.traced("barrier", self._meet)(_BARRIER)
 
     def close(self) -> None:
-        with self._lock:
-            if not self.is_open or os.getpid() != self._pid:
-                return
-            self._require_no_call()
-            monitor = self.parts.monitor
-            try:
-                if not monitor.fault():
-                    self.call(self._finish)
-                if not monitor.was_raised:
-                    monitor.check()
-            finally:
-                self._release("closed its pipeline")
+        if self._is_own_and_open():
+            refuse_while_tracing()
+            self._lock.run(self._uninterrupted, self._close)
 
     def leave(self, reason: str, hurry: bool) -> None:
         """Close without the other ranks. Only those that still need this one are failed."""
-        parts = self.parts if self.is_open else None
-        if parts is None or os.getpid() != self._pid:
-            return
-        if not self._lock.acquire(timeout=HURRY_SECONDS):
-            parts.fail_because(reason)  # Ends the call that another thread is waiting in.
-            self._lock.acquire()
-        try:
-            try:
-                if not parts.drain(HURRY_SECONDS if hurry else math.inf):
-                    parts.fail_because(reason)
-            except BaseException as error:
-                parts.fail_because(exiting.describe_exception(error))
-            self._release(reason)
-        finally:
-            self._lock.release()
+        if self._is_own_and_open():
+            self._lock.require_no_call()
+            self._uninterrupted(functools.partial(self._leave, reason, hurry))
+
+    def is_unused(self) -> bool:
+        """Whether it is open, with no call running, and none in a graph that could be replayed."""
+        return self._is_own_and_open() and self.parts.is_unused()
+
+    def break_off(self, reason: str) -> None:
+        """End the call that another thread is waiting in."""
+        if parts := getattr(self, "parts", None):  # Unless that call has closed the pipeline.
+            parts.fail_because(reason)
 
     def catch_up(self) -> None:
         """Let the calls in the background end: they come first in this rank's order."""
@@ -307,11 +307,11 @@ class Endpoint:
             except RefusalError:
                 own_stream.join(stream, sides)  # Or a capture could not end.
                 raise
-            ended = own_stream.new_event()
-            ended.record(side)
+            handle = GpuHandle(given[0], library, own_stream, self.parts.monitor)
+            handle.ended.record(side)
         if prepared.plans:
             self.parts.streams.keep_until_done(given, side)
-        return GpuHandle(given[0], library, ended, self.parts.monitor)
+        return handle
 
     def _refuse(self, reason: Exception) -> RefusalError:
         self.catch_up()
@@ -321,30 +321,53 @@ class Endpoint:
         self.synchronize()
         self.parts.ledger.meet(header)
 
-    def _finish(self) -> None:
-        self.synchronize()
-        self.parts.ledger.close()
+    def _is_own_and_open(self) -> bool:
+        return self.is_open and os.getpid() == self._pid
+
+    def _close(self) -> None:
+        """The caller's thread holds the lock."""
+        if not self.is_open:
+            return
+        parts, monitor = self.parts, self.parts.monitor
+        try:
+            if not monitor.fault():
+                self.synchronize()
+                parts.ledger.close()
+                parts.group.is_in_step = True
+            if not monitor.was_raised:
+                monitor.check()
+        except BaseException as error:
+            parts.fail_with(error)
+            raise
+        finally:
+            self._release("closed its pipeline")
+
+    def _leave(self, reason: str, hurry: bool) -> None:
+        with self._lock.seized(lambda: self.break_off(reason)):
+            if not self.is_open:
+                return
+            try:
+                if not self.parts.drain(HURRY_SECONDS if hurry else math.inf):
+                    self.parts.fail_because(reason)
+            except BaseException as error:
+                self.parts.fail_because(exiting.describe_exception(error))
+            self._release(reason)
 
     def _release(self, reason: str) -> None:
         self.is_open = False
         exiting.forget(self.leave)
+        _endpoints.discard(self)
         for dependent in list(self.dependents):
             dependent.release()
         parts = self.parts
         del self.parts, self.planner, self._abort_word
         parts.release(reason)
 
-    def _require_no_call(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
-        if self._in_call:
-            raise RuntimeError("the pipeline was called from within one of its own calls")
-
 
 def _disown_in_child() -> None:
     """Send every call of a forked child to the checks, at no cost to other calls."""
     for endpoint in _endpoints:
-        endpoint._lock, endpoint._in_call = threading.RLock(), True
+        endpoint._lock, endpoint._abort_word = CallLock(), ctypes.c_uint32(1)
 
 
 _endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()

@@ -6,9 +6,10 @@ from allreduce import arrays
 from allreduce.arrays import Library
 from allreduce.group.monitor import Monitor
 from allreduce.group.worker import Ticket
+from allreduce.interrupts import guarded
 
 if TYPE_CHECKING:
-    from allreduce.devices.side_streams import Event
+    from allreduce.devices.side_streams import SideStreams
 
 
 class Handle(Protocol):
@@ -37,6 +38,7 @@ class CpuHandle:
         return is_done
 
     def wait(self) -> Any:
+        self._monitor.require_own_process()
         if self._ticket:
             self._ticket.wait()
         self._monitor.check()
@@ -44,20 +46,26 @@ class CpuHandle:
 
 
 class GpuHandle:
-    def __init__(self, array: Any, library: Library, ended: "Event", monitor: Monitor) -> None:
+    def __init__(self, array: Any, library: Library, side: "SideStreams", monitor: Monitor) -> None:
+        """The caller records `ended` after the call."""
         self._array = array
         self._library = library
-        self._ended = ended
+        self.ended = side.lend_event(self)
         self._monitor = monitor
 
     def done(self) -> bool:
-        is_done = self._ended.has_passed()
+        self._monitor.require_own_process()
+        is_done = guarded(self.ended.has_passed)
         self._monitor.check()
         return is_done
 
     def wait(self) -> Any:
-        current, _ = arrays.streams_for(self._library, arrays.place_of(self._array)[1], None)
-        with self._ended.context:
-            self._ended.hold_up(current)
+        self._monitor.require_own_process()
+        guarded(self._hold_up_current_stream)
         self._monitor.check()
         return self._array
+
+    def _hold_up_current_stream(self) -> None:
+        current, _ = arrays.streams_for(self._library, arrays.place_of(self._array)[1], None)
+        with self.ended.context:
+            self.ended.hold_up(current)

@@ -4,12 +4,13 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from allreduce.devices import discovery, layout, links
+from allreduce.devices import discovery, layout, links, numa
 from allreduce.errors import SetupError, list_by_rank, name_ranks
 from allreduce.group.base import Group
-from allreduce.group.processes import Process, birth_of
+from allreduce.group.descriptors import find_nodes
+from allreduce.group.processes import Process, birth_of, pid_namespace
 from allreduce.group.topology import Member, Topology, node_name
 from allreduce.group.world import launcher_local_rank
 
@@ -21,8 +22,10 @@ logger = logging.getLogger("allreduce")
 
 def introduce(group: Group) -> list[Process]:
     """Collective. Ranks of different builds would misread each other's memory, and are refused."""
-    own = group.together(lambda: (layout.build_id(), node_name(), os.getpid()))
-    told = group.gather((*own, birth_of(os.getpid())))
+    build, name, namespace = group.together(
+        lambda: (layout.build_id(), node_name(), pid_namespace())
+    )
+    told = group.gather((build, name.partition("/")[0], os.getpid(), namespace))
     builds = {rank: f"build {build}" for rank, (build, *_) in enumerate(told)}
     if others := [rank for rank, build in builds.items() if build != builds[0]]:
         raise SetupError(
@@ -30,7 +33,16 @@ def introduce(group: Group) -> list[Process]:
             "Install the same one for all.",
             others,
         )
-    return [Process(*process) for _, *process in told]
+    nodes = find_nodes(group, name)
+
+    def describe(node: str, host: str, pid: int, its_namespace: str | None) -> Process:
+        is_seen = node == nodes[group.rank] and namespace and its_namespace == namespace
+        # Read by each rank for itself, since a time namespace shifts it.
+        return Process(host, node, pid, birth_of(pid) if is_seen else None)
+
+    return group.together(
+        lambda: [describe(node, *each[1:]) for node, each in zip(nodes, told, strict=True)]
+    )
 
 
 def place(
@@ -46,12 +58,23 @@ def place(
     if own and device is None and sharers[1:2] == [group.rank]:
         _warn_of_needless_sharing(sharers, own, len(neighbours))
     others = sorted({uuids[rank] for rank in neighbours} - {own, None}) if own else []
-    found = group.gather((links.over_nvlink(own, others), links.without_peer_access(own, others)))
+    found = group.gather(group.together(lambda: _links_of(gpu, others)))
     members = (
-        Member(node, uuid, tuple(nvlinked), tuple(unreachable))
-        for node, uuid, (nvlinked, unreachable) in zip(nodes, uuids, found, strict=True)
+        Member(node, uuid, tuple(nvlinked), tuple(unreachable), socket, tuple(path))
+        for node, uuid, (nvlinked, unreachable, socket, path) in zip(
+            nodes, uuids, found, strict=True
+        )
     )
     return gpu, Topology(tuple(members), in_one_process=group.in_one_process)
+
+
+def _links_of(gpu: "Gpu | None", others: Sequence[str]) -> tuple[Any, ...]:
+    """Return the last fields of a `Member`. `others` are the node's other GPUs."""
+    if gpu is None:
+        return (), (), None, ()
+    own, bus_id = discovery.visible_gpus()[gpu.index], discovery.bus_id(gpu.index)
+    found = links.over_nvlink(own, others), links.without_peer_access(own, others)
+    return *found, numa.socket_of(bus_id), numa.bridges_above(bus_id)
 
 
 def _warn_of_needless_sharing(sharers: list[int], uuid: str, neighbours: int) -> None:

@@ -21,6 +21,7 @@ from allreduce.paths.copy_engines import CopyEnginePlan
 from allreduce.paths.kernels import KernelPlan
 from allreduce.paths.mpi import MpiPlan
 from allreduce.paths.nccl import NcclPlan
+from allreduce.paths.nccl_link import NcclSetupError
 from allreduce.paths.rmsnorm import Norm, NormPlan
 from allreduce.paths.select import Choice, Request, choose_path, nccl_arithmetic
 from allreduce.paths.solo import CopyPlan
@@ -51,6 +52,8 @@ class Prepared:
     untallied: Sequence[int]
     norm: NormPlan | None
     checked_addresses: Sequence[int] = ()
+    # `auto` chose NCCL, which has yet to connect. If that fails, the call is planned again.
+    is_provisional: bool = False
 
 
 class Planner:
@@ -87,6 +90,8 @@ class Planner:
         except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
             pass
         prepared = self._prepare(Order(*order), forms)
+        if prepared.is_provisional:
+            return prepared
         planned = len(forms) + sum(len(each.arrays) for each in list(self._cache.values()))
         while self._cache and (len(self._cache) >= _MOST_PLANS or planned > _MOST_PLANNED_ARRAYS):
             planned -= len(self._cache.pop(next(iter(self._cache))).arrays)
@@ -114,7 +119,7 @@ class Planner:
             )
 
     def _prepare(self, order: Order, forms: Sequence[Form | ArrayInfo]) -> Prepared:
-        group = self._rank.group
+        group, given_order, plain_order = self._rank.group, order, order._replace(eps=None)
         described = [
             form
             if isinstance(form, ArrayInfo)
@@ -131,7 +136,9 @@ class Planner:
         choices = list(map(self._choose, requests))
         digest = _digest(described, requests, choices)
         plans, paths, untallied = [], set(), []
-        for (task, indices), request, choice in zip(tasks, requests, choices, strict=True):
+        # NCCL's tasks come first, so that no array has been touched if it cannot connect.
+        ways = zip(tasks, requests, choices, strict=True)
+        for (task, indices), request, choice in sorted(ways, key=lambda way: way[2].path != "nccl"):
             logger.debug("rank %d: %s: %s", group.rank, request, choice)
             marked = replace(task, detail=digest) if task.is_list else task
             with self._own_shortage():
@@ -157,7 +164,29 @@ class Planner:
             submits = [*submits, (norm_submitter(self._rank, norm_plan), range(len(forms)))]
         submit = tallied(self._rank, _in_turn(submits, len(forms)), untallied)
         submit = self._rank.tracer.traced(label, submit)
-        return Prepared(gpu, described, plans, paths, label, submit, exchange, untallied, norm_plan)
+        prepared = Prepared(
+            gpu, described, plans, paths, label, submit, exchange, untallied, norm_plan
+        )
+        is_chosen = "nccl" in paths and requests[0].path == "auto" and group.size > 1
+        if is_chosen and not self._rank.nccl_link.is_connected:
+            prepared.is_provisional = True
+            prepared.submit = self._with_fallback(submit, given_order, forms)
+            plain_forms = forms if order.eps is None else forms[:1]
+            prepared.exchange = self._with_fallback(exchange, plain_order, plain_forms)
+        return prepared
+
+    def _with_fallback(
+        self, submit: Submit, order: Order, forms: Sequence[Form | ArrayInfo]
+    ) -> Submit:
+        def submit_or_fall_back(addresses: Sequence[int], stream: int) -> None:
+            if not self._rank.topology.nccl_problem:
+                try:
+                    return submit(addresses, stream)
+                except NcclSetupError as error:
+                    self._rank.give_up_nccl(error)
+            return self.prepare(order, tuple(forms)).submit(addresses[: len(forms)], stream)
+
+        return submit_or_fall_back
 
     @contextlib.contextmanager
     def _own_shortage(self) -> Iterator[None]:

@@ -17,15 +17,16 @@ from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu
 from allreduce.devices.host_memory import require_memory
 from allreduce.devices.tracing import Tracer
-from allreduce.errors import AllreduceError, SetupError
+from allreduce.errors import AllreduceError, SetupError, in_one_line
 from allreduce.group import exiting
 from allreduce.group.base import Group, NetworkGroup
-from allreduce.group.control import ControlBlock
+from allreduce.group.control import ControlBlock, HostClock
 from allreduce.group.ledger import Ledger, NetworkLedger, SharedLedger
 from allreduce.group.monitor import Monitor
 from allreduce.group.waiting import Errand, becomes_true
 from allreduce.group.watchdog import Watchdog
 from allreduce.group.worker import Ticket, Worker
+from allreduce.interrupts import uninterrupted
 from allreduce.paths.copy_engines import CopyEngines
 from allreduce.paths.mpi import MpiBuffers
 from allreduce.paths.nccl_link import NcclLink, nccl_problem
@@ -76,9 +77,11 @@ class Rank:
         self.transports = Transports(group, self.cpu)
         self._streams: StreamOrder | None = None
         self._nccl: NcclLink | None = None
+        self._host_clock: HostClock | None = None
         self.watchdog = Watchdog(self.monitor, self.ledger)
-        group.wait = self.monitor.wait
         try:
+            group.together(self.watchdog.start)
+            group.wait = self.monitor.wait
             self.gpu, self.topology = place(
                 group, options.device, [each.node for each in processes]
             )
@@ -111,12 +114,13 @@ class Rank:
 
     @functools.cached_property
     def mpi_buffers(self) -> MpiBuffers:
-        return MpiBuffers(self.cpu, self.gpu, self.group.size)
+        return uninterrupted(MpiBuffers, self.cpu, self.gpu, self.group.size)
 
     @functools.cached_property
     def copy_engines(self) -> CopyEngines:
         workspace = self.transports.workspaces["pinned"]
-        return CopyEngines(workspace, self._side_streams(workspace.geometry.copy_lanes))
+        streams = self._side_streams(workspace.geometry.copy_lanes)
+        return uninterrupted(CopyEngines, workspace, streams)
 
     @functools.cached_property
     def own_stream(self) -> "SideStreams":
@@ -124,8 +128,7 @@ class Rank:
         return self._side_streams(1)
 
     def run_in_background(self, call: Callable[[], None]) -> Ticket:
-        self._worker = self._worker or Worker()
-        self.background = self._worker.submit(call)
+        self.background = (self._worker or uninterrupted(self._start_worker)).submit(call)
         return self.background
 
     def allocate(self, nbytes: int, on_gpu: bool) -> Buffer:
@@ -142,9 +145,15 @@ class Rank:
     def drain(self, seconds: float = math.inf) -> bool:
         """Wait for queued calls to end, or for a fault. Each of them has its own deadline."""
         is_idle, background = self._idleness(), self.background
-        if background and not becomes_true(lambda: background.is_done, seconds):
+        if background and not background.wait(seconds):
             return False
         return self.monitor.wait_for_own_work(is_idle, seconds)
+
+    def is_unused(self) -> bool:
+        streams = self._streams
+        if self.background and not self.background.is_done:
+            return False
+        return streams is None or (not streams.has_captured and streams.is_idle())
 
     def drain_gpu(self) -> None:
         """The same for a call in the background, which must not wait for itself."""
@@ -163,6 +172,12 @@ class Rank:
             found.append(self._nccl.marks.tally())
         return [self.host_tally, *found]
 
+    def give_up_nccl(self, error: SetupError) -> None:
+        """All ranks do in the same call, and `auto` then chooses as on a machine without NCCL."""
+        self.topology = dataclasses.replace(self.topology, nccl_problem=in_one_line(error))
+        if self.group.rank == 0:
+            logger.warning("%s; falling back", self.topology.nccl_problem)
+
     def refuse(self, reason: Exception) -> RefusalError:
         """Let peers know that a call had bad arguments, and return what to raise."""
         self.ledger.refuse(reason)
@@ -176,10 +191,11 @@ class Rank:
         """Fail the pipeline because `error` broke off a call. Raises a fault that caused it."""
         if isinstance(error, AllreduceError):
             self.monitor.declare(error)
-        elif isinstance(error, Exception):
+        elif isinstance(error, RuntimeError):
             # A peer's death may first show as an error of MPI or NCCL, and explains it better.
             self.monitor.look_for_deaths()
-            self.monitor.check()
+            if (fault := self.monitor.fault()) and fault.ranks != [self.group.rank]:
+                self.monitor.check()
         self.fail_because(exiting.describe_exception(error))
         self.monitor.note_raised()
 
@@ -195,6 +211,8 @@ class Rank:
         else:
             # A kernel is still running, or queued behind other work, and will touch this memory.
             self.group.keep_for_ever(self)
+        if self._host_clock:
+            self._host_clock.stop()
         self.monitor.control.depart(reason)
         if self.monitor.ends_job() and not self.group.in_one_process:
             end = (
@@ -204,6 +222,13 @@ class Rank:
             )
             end()
         self.group.close()
+
+    def _start_worker(self) -> Worker:
+        self._worker = Worker()
+        return self._worker
+
+    def _start_host_clock(self) -> None:
+        self._host_clock = HostClock(self.monitor.control)
 
     def _end_gpu_work(self) -> bool:
         """Return whether it has ended."""
@@ -242,6 +267,7 @@ class Rank:
         from allreduce.devices.streams import StreamOrder
 
         group, control, topology = self.group, self.monitor.control, self.topology
+        group.together(self._start_host_clock)
         self._streams = group.together(lambda: StreamOrder(gpu.context, control.own_log))
         self._pinned_control = group.together(
             lambda: gpu.pin(control.memory, control.gpu_visible_bytes)

@@ -44,8 +44,11 @@ class Replay:
         parts = self._end.parts
         self._end.catch_up()
         parts.ledger.settle()
-        with parts.streams.queue_call(stream):
+
+        def queue(is_capturing: bool) -> None:
             parts.ledger.log_all(self._headers)
             launch()
+
+        parts.streams.queue_call(stream, queue)
         parts.host_tally.calls += len(self._untallied)
         parts.host_tally.bytes += sum(self._untallied)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from allreduce.core.rank import Rank
+from allreduce.interrupts import guarded
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Stats:
 
 
 def stats_of(rank: Rank) -> Stats:
-    tallies = rank.tallies()
+    tallies = guarded(rank.tallies)
     waits = rank.monitor.waited_seconds.copy()
     for tally in tallies:
         nanoseconds = np.array(tally.waited_ns[: len(waits)])

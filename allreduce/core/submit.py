@@ -1,6 +1,5 @@
 """How one rank makes a planned call: logged for its peers, and in order with its other calls."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -41,10 +40,9 @@ def tallied(rank: Rank, submit: Submit, sizes: Sequence[int]) -> Submit:
 
 def norm_submitter(rank: Rank, norm: NormPlan) -> Submit:
     def submit(addresses: Sequence[int], stream: int) -> None:
-        with rank.streams.queue_call(stream) if norm.on_gpu else contextlib.nullcontext():
-            norm.run(addresses, stream)
+        rank.streams.queue_call(stream, lambda _: norm.run(addresses, stream))
 
-    return submit
+    return submit if norm.on_gpu else norm.run
 
 
 def _cpu_kernel(rank: Rank, plan: KernelPlan) -> Submit:
@@ -80,10 +78,12 @@ def _cpu_steps(rank: Rank, plan: Plan) -> Submit:
 
 def _gpu_steps(rank: Rank, plan: Plan) -> Submit:
     def submit(addresses: Sequence[int], stream: int) -> None:
-        with rank.streams.queue_call(stream) as is_capturing:
+        def queue(is_capturing: bool) -> None:
             if is_capturing and isinstance(plan, MpiPlan):
                 raise rank.refuse(ValueError(MPI_IS_NOT_CAPTURED))
             run_alone(plan.steps(addresses, stream, _announce(rank, plan, is_capturing)))
+
+        rank.streams.queue_call(stream, queue)
 
     return submit
 

@@ -6,10 +6,10 @@ import os
 from typing import TYPE_CHECKING
 
 from allreduce.devices.cpu import Cpu
-from allreduce.errors import SetupError
+from allreduce.errors import SetupError, in_one_line
 from allreduce.group.base import Group
 from allreduce.group.topology import Topology
-from allreduce.paths.select import GPU_TRANSPORTS, transport_obstacle
+from allreduce.paths.select import GPU_TRANSPORTS, reason_to_avoid_peer, transport_obstacle
 from allreduce.transport.geometry import cpu_geometry, cpu_threads, gpu_geometry, pinned_geometry
 from allreduce.transport.heap import SymmetricHeap
 from allreduce.transport.workspace import PROBE, ProofError, Workspace
@@ -42,8 +42,10 @@ class Transports:
     ) -> Topology:
         """Open the first that works. Return the topology, with why those before it do not."""
         group = self._group
-        if "pinned" in group.gather(asked):
+        if "pinned" in (asked_by_all := group.gather(asked)):
             topology = dataclasses.replace(topology, peer_problem="a rank asked for 'pinned'")
+        elif "peer" not in asked_by_all and (problem := reason_to_avoid_peer(topology)):
+            topology = dataclasses.replace(topology, peer_problem=problem)
         for transport in GPU_TRANSPORTS:
             if group.size == 1 or transport_obstacle(topology, transport):
                 continue
@@ -55,7 +57,7 @@ class Transports:
             except SetupError as error:
                 if transport == "peer" and isinstance(error, ProofError):
                     os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # It would hang on such links.
-                problem = f"the {transport} transport failed its proof ({_one_line(error)})"
+                problem = f"the {transport} transport failed its proof ({in_one_line(error)})"
             topology = dataclasses.replace(topology, **{f"{transport}_problem": problem})  # type: ignore[arg-type]
             if group.rank == 0 and asked == "auto":
                 logger.warning("%s; falling back", problem)
@@ -78,12 +80,9 @@ class Transports:
         if transport == "peer":
             geometry = gpu_geometry(group.size, topology.ranks_per_gpu, blocks)
             allocator = gpu if group.in_one_process else ShareableGpu(gpu)
-            self.workspaces["peer"] = Workspace(group, gpu, allocator, geometry, control)
+            ring = topology.ring_order
+            self.workspaces["peer"] = Workspace(group, gpu, allocator, geometry, control, ring)
             self.heaps["peer"] = SymmetricHeap(group, allocator, gpu.index)
         else:
             host, geometry = PinnedHost(self._cpu, gpu), pinned_geometry(group.size, blocks)
             self.workspaces["pinned"] = Workspace(group, gpu, host, geometry, control)
-
-
-def _one_line(error: Exception) -> str:
-    return "; ".join(" ".join(line.split()) for line in str(error).splitlines())

@@ -74,7 +74,7 @@ def name_of(way: Way) -> str:
 
 
 def processor_name() -> str:
-    with Path("/proc/cpuinfo").open() as lines:
+    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
         models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
         return next(models, platform.machine())
 

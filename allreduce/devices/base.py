@@ -59,8 +59,8 @@ class Memory(Protocol):
 
     address: int
 
-    def export(self) -> Any:
-        """Return what another process passes to `Allocator.attach`: a text, or a descriptor."""
+    def export(self) -> int:
+        """Return a descriptor, for another process to pass to `Allocator.attach`."""
 
     def stop_exporting(self) -> None:
         """Make the handle useless to anyone who has not attached yet."""

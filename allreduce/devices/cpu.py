@@ -25,7 +25,7 @@ class Cpu:
     def allocate(self, nbytes: int) -> HostMemory:
         return host_memory.allocate(nbytes)
 
-    def attach(self, handle: str | HostMemory, nbytes: int) -> HostMemory:
+    def attach(self, handle: int | HostMemory, nbytes: int) -> HostMemory:
         return handle if isinstance(handle, HostMemory) else host_memory.attach(handle, nbytes)
 
     def clear(self, address: int, nbytes: int) -> None:

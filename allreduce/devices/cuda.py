@@ -5,12 +5,13 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from allreduce.devices import compiler, layout, native
+from allreduce.devices import compiler, discovery, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
 from allreduce.devices.driver import Context, CudaError, checked, device_of, require_success
 from allreduce.devices.gpu_memory import GpuMemory, PinnedMemory
 from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
+from allreduce.interrupts import uninterrupted
 
 _OLDEST_ARCHITECTURE = 70
 
@@ -61,7 +62,7 @@ class Gpu:
         self.index = index
         self._device = checked(cu.cuDeviceGet(index))
         self.name: str = _text(checked(cu.cuDeviceGetName(256, self._device)))
-        self.bus_id: str = _text(checked(cu.cuDeviceGetPCIBusId(32, self._device)))
+        self.bus_id = discovery.bus_id(index)
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
@@ -152,9 +153,7 @@ class Gpu:
 
     def load(self, spec: KernelSpec) -> Any:
         if spec not in self._functions:
-            module = self.load_module(compiler.cubin(spec, self.architecture))
-            with self.context.aside():
-                self._functions[spec] = checked(cu.cuModuleGetFunction(module, b"allreduce_kernel"))
+            uninterrupted(self._load, spec)
         return self._functions[spec]
 
     def load_module(self, code: bytes) -> Any:
@@ -163,6 +162,11 @@ class Gpu:
             module = checked(cu.cuModuleLoadData(code))
         self.context.release_with(self, cu.cuModuleUnload, module)
         return module
+
+    def _load(self, spec: KernelSpec) -> None:
+        module = self.load_module(compiler.cubin(spec, self.architecture))
+        with self.context.aside():
+            self._functions[spec] = checked(cu.cuModuleGetFunction(module, b"allreduce_kernel"))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -1,13 +1,16 @@
 """The CUDA driver's errors, events and contexts. Importing this needs cuda-bindings."""
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from allreduce.errors import AllreduceError
+from allreduce.interrupts import Scope, state
+
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaError(AllreduceError):
@@ -48,14 +51,11 @@ def has_passed(event: Any) -> bool:
 
 def device_of(stream: int) -> int:
     """A default stream is that of the current context."""
-    checked(cu.cuCtxPushCurrent(checked(cu.cuStreamGetCtx(stream))))
-    try:
+    with _Aside(checked(cu.cuStreamGetCtx(stream))):
         return int(checked(cu.cuCtxGetDevice()))
-    finally:
-        cu.cuCtxPopCurrent()
 
 
-class Context:
+class Context(Scope):
     """A GPU's primary context, which CuPy and PyTorch use too.
 
     Inside `with` it is current; afterwards the caller's device is as it was.
@@ -65,21 +65,14 @@ class Context:
         self.handle = int(checked(cu.cuDevicePrimaryCtxRetain(device)))
 
     def __enter__(self) -> None:
-        checked(cu.cuCtxPushCurrent(self.handle))
+        callers = cu.cuCtxGetCurrent()[1]
+        state.undos.append(functools.partial(cu.cuCtxSetCurrent, callers))
+        if int(callers) != self.handle:
+            checked(cu.cuCtxSetCurrent(self.handle))
 
-    def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> "_Aside":
         """Like `with`, for work that must neither join nor spoil a graph being captured."""
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self:
-            previous = checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
-            try:
-                yield
-            finally:
-                cu.cuThreadExchangeStreamCaptureMode(previous)
+        return _Aside(self.handle)
 
     def release_with(self, owner: object, release: Callable[[Any], Any], item: Any) -> None:
         """Call `release(item)` when `owner` is collected."""
@@ -89,3 +82,23 @@ class Context:
                 release(item)
 
         weakref.finalize(owner, run).atexit = False
+
+
+class _Aside(Scope):
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._callers_context = cu.cuCtxGetCurrent()[1]
+        self._exchanges: list[tuple[Any, Any]] = []
+
+    def __enter__(self) -> None:
+        state.undos.append(self._undo)
+        checked(cu.cuCtxSetCurrent(self._context))
+        # In one step, so that no interrupt can lose the caller's mode.
+        self._exchanges.extend(map(cu.cuThreadExchangeStreamCaptureMode, [_RELAXED]))
+        checked(self._exchanges[0])
+
+    def _undo(self) -> None:
+        for status, callers_mode in self._exchanges:
+            if not status:
+                cu.cuThreadExchangeStreamCaptureMode(callers_mode)
+        cu.cuCtxSetCurrent(self._callers_context)

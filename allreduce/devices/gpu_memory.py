@@ -35,7 +35,7 @@ class MappedMemory:
         with context.aside():
             self.address = int(checked(cu.cuMemHostGetDevicePointer(host.address, 0)))
 
-    def export(self) -> str:
+    def export(self) -> int:
         return self.host.export()
 
     def stop_exporting(self) -> None:

@@ -3,10 +3,11 @@
 import ctypes
 import mmap
 import os
-import re
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from allreduce.devices import memfd
 from allreduce.errors import SetupError
@@ -14,26 +15,43 @@ from allreduce.errors import SetupError
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
+_MAP_FIXED = 0x10
+_SEALS = memfd.SEAL_SHRINK | memfd.SEAL_GROW
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class HostMemory:
+    """A mapping of a memory file. It does not need the file's descriptor afterwards."""
+
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        # Python's mmap unmaps with no finalizer that Ctrl-C could break off. But it would keep a
+        # descriptor open for each mapping, so it only reserves the addresses.
+        self._addresses = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.address: int = np.frombuffer(self._addresses, np.uint8).ctypes.data
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(self.address, nbytes, access, flags, descriptor, 0) != self.address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def export(self) -> int:
+        raise TypeError("only the rank that allocated shared memory can export it")
+
+    def stop_exporting(self) -> None:
+        """It is never exported."""
+
+
+class _OwnMemory(HostMemory):
+    """Memory that this process allocated. It owns the descriptor while peers may need it."""
+
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self._descriptor = descriptor
         self._close = weakref.finalize(self, os.close, descriptor)
-        # Through libc, because Python's mmap would keep a descriptor open for each mapping.
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc.munmap, self.address, nbytes).atexit = False
+        super().__init__(descriptor, nbytes)
 
-    def export(self) -> str:
-        """The inode tells this memory from whatever has the other two numbers later."""
-        return f"{os.getpid()} {self._descriptor} {os.fstat(self._descriptor).st_ino}"
+    def export(self) -> int:
+        return self._descriptor
 
     def stop_exporting(self) -> None:
         self._close()
@@ -41,31 +59,25 @@ class HostMemory:
 
 def allocate(nbytes: int) -> HostMemory:
     try:
-        descriptor = memfd.create("allreduce")
-        memory = HostMemory(descriptor, nbytes)
+        memory = _OwnMemory(memfd.create("allreduce"), nbytes)
         # Reserved and sealed, so that a shortage is an error here and never a SIGBUS later.
-        os.posix_fallocate(descriptor, 0, nbytes)
-        memfd.add_seals(descriptor, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
+        os.posix_fallocate(memory.export(), 0, nbytes)
+        memfd.add_seals(memory.export(), _SEALS)
     except OSError as error:
         raise SetupError(f"cannot allocate {nbytes:,} bytes of shared memory: {error}") from None
     return memory
 
 
-def attach(handle: str, nbytes: int) -> HostMemory:
-    if not (numbers := re.fullmatch(r"(\d+) (\d+) (\d+)", handle)):
-        raise SetupError(f"a peer's handle of its shared memory makes no sense: {handle[:50]!r}")
-    link = Path(f"/proc/{numbers[1]}/fd/{numbers[2]}")
+def attach(descriptor: int, nbytes: int) -> HostMemory:
+    """Map a peer's memory. The descriptor stays the caller's."""
     try:
-        found = link.stat()
-        if found.st_ino != int(numbers[3]) or "memfd:allreduce" not in str(link.readlink()):
-            raise SetupError(f"{link} is not the shared memory that a peer offered")
-        if found.st_size != nbytes:
-            raise SetupError(f"a peer's shared memory has {found.st_size:,} bytes, not {nbytes:,}")
-        memory = HostMemory(os.open(link, os.O_RDWR), nbytes)
+        if memfd.get_seals(descriptor) & _SEALS != _SEALS:
+            raise SetupError("a peer's shared memory is not sealed")
+        if (size := os.fstat(descriptor).st_size) != nbytes:
+            raise SetupError(f"a peer's shared memory has {size:,} bytes, not {nbytes:,}")
+        return HostMemory(descriptor, nbytes)
     except OSError as error:
         raise SetupError(f"cannot map {nbytes:,} bytes of a peer's memory: {error}") from None
-    memory.stop_exporting()
-    return memory
 
 
 def require_memory(nbytes: int, ranks: int) -> None:
@@ -94,4 +106,4 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _text_of(file: Path) -> str:
-    return file.read_text().strip() if os.access(file, os.R_OK) else ""
+    return os.fsdecode(file.read_bytes()).strip() if os.access(file, os.R_OK) else ""

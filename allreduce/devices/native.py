@@ -36,6 +36,16 @@ def control() -> ctypes.CDLL:
 
 
 @functools.cache
+def clock() -> ctypes.CDLL:
+    return _load(
+        "control",
+        keeps_gil=False,
+        run_clock=(None, c_void_p, c_void_p),
+        stop_clock=(None, c_void_p),
+    )
+
+
+@functools.cache
 def queue() -> ctypes.CDLL:
     return _load(
         "queue",

@@ -16,7 +16,7 @@ class PinnedHost:
             host = self._cpu.allocate(nbytes)
         return self._gpu.pin(host, nbytes)
 
-    def attach(self, handle: str | PinnedMemory, nbytes: int) -> MappedMemory:
+    def attach(self, handle: int | PinnedMemory, nbytes: int) -> MappedMemory:
         if isinstance(handle, PinnedMemory):
             return MappedMemory(self._gpu.context, handle.host, handle)
         return self._gpu.pin(self._cpu.attach(handle, nbytes), nbytes)

@@ -1,11 +1,14 @@
 """Streams of our own, which fork from a caller's stream and join it again."""
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
 from cuda.bindings import driver as cu
 
 from allreduce.devices.driver import Context, checked, has_passed, new_event
+from allreduce.interrupts import uninterrupted
 
 
 class Event:
@@ -35,7 +38,8 @@ class SideStreams:
     def __init__(self, context: Context, count: int) -> None:
         self.context = context
         self._count = count
-        self._event = Event(context)
+        self._event = self.new_event()
+        self._loans: deque[tuple[weakref.ref[object], Event]] = deque()
         # A stream that has joined a capture stays in it to its end, and no eager call can use it.
         self._streams: dict[bool, list[int]] = {}
 
@@ -53,7 +57,7 @@ class SideStreams:
         home = home or self
         is_capturing = home.is_capturing(stream)
         if is_capturing not in self._streams:
-            self._streams[is_capturing] = [self._create() for _ in range(self._count)]
+            self._streams[is_capturing] = [uninterrupted(self._create) for _ in range(self._count)]
         sides = self._streams[is_capturing]
         home._pass_on(stream, self, sides)
         return sides
@@ -63,7 +67,19 @@ class SideStreams:
             self._pass_on(side, home or self, [stream])
 
     def new_event(self) -> Event:
-        return Event(self.context)
+        return uninterrupted(Event, self.context)
+
+    def lend_event(self, holder: object) -> Event:
+        """Return an event that is lent to nobody else while `holder` lives.
+
+        Destroying one for each call would take a finalizer, in which Ctrl-C is lost.
+        """
+        loans = self._loans
+        is_returned = loans and loans[0][0]() is None
+        event = loans.popleft()[1] if is_returned else self.new_event()
+        loans.rotate(0 if is_returned else -1)
+        loans.append((weakref.ref(holder), event))
+        return event
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """This needs the context to be current."""

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -18,6 +18,7 @@ from allreduce.devices.driver import (
     new_event,
     require_success,
 )
+from allreduce.interrupts import uninterrupted
 
 # Borrowed arrays share an event in batches: one each would cost small calls more than their launch.
 _BATCH_ARRAYS = 64
@@ -32,8 +33,8 @@ class StreamOrder:
         self._batch_bytes = 0
         self._borrowed: deque[tuple[Any, object]] = deque()
         self._spare_events: list[Any] = []
-        with context.aside():
-            self._last_call, self._last_captured_call = new_event(), new_event()
+        self._events: list[Any] = []
+        self._last_call, self._last_captured_call = self._new_event(), self._new_event()
         self._queue = layout.Queue(
             context=context.handle,
             last_call=int(self._last_call),
@@ -60,16 +61,16 @@ class StreamOrder:
     def leave(self, stream: int) -> None:
         require_success(self._native.queue_leave(self._queue_address, stream))
 
-    @contextlib.contextmanager
-    def queue_call(self, stream: int) -> Iterator[bool]:
-        """Make one call of whatever is queued inside. Yields whether the stream is capturing."""
+    def queue_call(self, stream: int, queue: Callable[[bool], object]) -> None:
+        """Make one call of what a function queues. It is told whether the stream is capturing."""
         with self._context:
             is_capturing = self.enter(stream)
             try:
-                yield is_capturing
-            finally:
-                status = self._native.queue_leave(self._queue_address, stream)
-            require_success(status)
+                queue(is_capturing)
+                self.leave(stream)
+            except BaseException:  # What was queued must still be waited for.
+                self._native.queue_leave(self._queue_address, stream)
+                raise
 
     @contextlib.contextmanager
     def own_capture(self) -> Iterator[None]:
@@ -95,7 +96,9 @@ class StreamOrder:
             return
         with self._context.aside():
             self._return_borrowed()
-            event = self._spare_events.pop() if self._spare_events else new_event()
+            event = (
+                spares.pop() if (spares := self._spare_events) else uninterrupted(self._new_event)
+            )
             checked(cu.cuEventRecord(event, stream))
         self._borrowed.append((event, self._batch))
         self._batch, self._batch_bytes = {}, 0
@@ -120,10 +123,14 @@ class StreamOrder:
 
     def close(self) -> None:
         with self._context.aside():
-            lasts = (self._last_call, self._last_captured_call)
-            for event in (*lasts, *self._spare_events, *dict(self._borrowed)):
-                cu.cuEventDestroy(event)
+            while self._events:
+                cu.cuEventDestroy(self._events.pop())
         self._borrowed.clear()
+
+    def _new_event(self) -> Any:
+        with self._context.aside():
+            self._events.append(new_event())
+        return self._events[-1]
 
     def _return_borrowed(self) -> None:
         while self._borrowed and has_passed(self._borrowed[0][0]):

@@ -34,6 +34,10 @@ class Action(NamedTuple):
     arguments: Callable[[Table], int] | None = None
     collective: Collective | None = None
 
+    @property
+    def is_provisional(self) -> bool:
+        return self.collective is not None and self.collective.prepared.is_provisional
+
 
 def load_exchange(exchange: Exchange, graph: Graph, starts_early: bool) -> list[Action]:
     end, arrays = endpoint_of(exchange.pipe), exchange.arrays

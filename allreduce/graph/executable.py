@@ -47,7 +47,6 @@ class Executable:
     def __init__(self, script: Script, program: Program, arena: Arena, switches: Switches) -> None:
         self.script, self.arena = script, arena
         self.arena_bytes = program.memory.arena_bytes
-        self.is_open = True  # Until one of its pipelines closes.
         self.replayer: Replayer | None = None
         graph = program.graph
         self._graph, self._memory = graph, program.memory
@@ -64,6 +63,8 @@ class Executable:
             self._load_on_gpu(program, graph.gpu, switches)
         for end in self.unreached():
             end.dependents.add(self)
+        # Until one of its pipelines closes. If NCCL has yet to connect, it serves for one run.
+        self.is_open = not any(action.is_provisional for action in self._actions)
 
     def run(self, addresses: list[int], stream: int) -> list[Any]:
         """Take the addresses of what is given, and return the arrays of `script.returned`."""

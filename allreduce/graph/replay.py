@@ -58,6 +58,8 @@ class Replayer:
         self._runs = []
 
     def _can_capture(self, action: Action) -> bool:
+        if action.is_provisional:
+            return False
         paths = action.collective.prepared.paths if action.collective else ()
         if "nccl" in paths:  # All ranks must capture together, so it must not be for an address.
             return len(self._ends) == 1 and self._movable.isdisjoint(action.buffers)

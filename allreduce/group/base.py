@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
 from allreduce.group import exiting
 from allreduce.group.roll_call import RollCall
-from allreduce.group.topology import node_name
 from allreduce.group.waiting import polls
+from allreduce.interrupts import deliver_interrupt, uninterrupted
 
 Result = TypeVar("Result")
 
@@ -33,6 +33,7 @@ class Group(ABC):
         self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
+        self.is_in_step = False  # All ranks have met to close, so no message is on its way.
         self.roll_call: RollCall | None = None
         self._first_roll_call: RollCall | None = None  # For ranks that have not all met yet.
 
@@ -40,23 +41,27 @@ class Group(ABC):
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's value. Between processes it passes through JSON."""
 
-    # The mpi path's exchanges. A buffer holds a slice for each rank, and `owner` keeps it alive.
+    # The mpi path's exchanges. A buffer holds a slice for each rank, and keeps its memory alive.
 
     @abstractmethod
-    def swap_slices(self, outgoing: memoryview, incoming: memoryview, owner: object) -> None:
+    def swap_slices(self, outgoing: memoryview, incoming: memoryview) -> None:
         """Send each rank its slice, and receive ours from each."""
 
     @abstractmethod
-    def gather_slices(self, buffer: memoryview, owner: object) -> None:
+    def gather_slices(self, buffer: memoryview) -> None:
         """Send our slice to all, and receive theirs."""
 
     @abstractmethod
-    def spread(self, buffer: memoryview, root: int, owner: object) -> None:
+    def spread(self, buffer: memoryview, root: int) -> None:
         """Send the root's whole buffer to all."""
 
     def allows_threads(self) -> bool:
         """Whether a thread of ours may use the group while the program does as it likes."""
         return True
+
+    def uninterrupted(self, function: Callable[[], Result]) -> Result:
+        """As `interrupts.uninterrupted`, for a function that uses the group."""
+        return uninterrupted(function)
 
     def together(self, action: Callable[[], Result]) -> Result:
         """Run a local step of set-up. If it fails on any rank, raise SetupError on all."""
@@ -74,11 +79,8 @@ class Group(ABC):
         message = problems[0] if self.size == 1 else f"set-up failed\n{list_by_rank(problems)}"
         raise SetupError(message, problems) from (None if isinstance(cause, SetupError) else cause)
 
-    def is_on_one_node(self) -> bool:
-        """Collective."""
-        return len(set(self.gather(node_name()))) == 1
-
-    def keep_for_ever(self, *things: object) -> None:
+    @staticmethod
+    def keep_for_ever(*things: object) -> None:
         _abandoned.append(things)
 
     def close(self) -> None:
@@ -91,6 +93,7 @@ class Group(ABC):
                 return
             if roll_call and roll_call.has_begun(elapsed):
                 break
+            deliver_interrupt(elapsed)
         if roll_call:
             exiting.abort_job_at_exit()
             absent, _ = roll_call.hold({}, elapsed)

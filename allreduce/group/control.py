@@ -14,8 +14,10 @@ from allreduce.devices import layout, native
 from allreduce.devices.cpu import Cpu
 from allreduce.group import notes
 from allreduce.group.base import Group
+from allreduce.group.descriptors import broadcast_descriptor
 from allreduce.group.notes import Note
 from allreduce.group.processes import Process
+from allreduce.group.worker import OwnThread
 
 STATUSES_OFFSET = 128
 
@@ -33,8 +35,8 @@ class ControlBlock:
         nbytes = self.gpu_visible_bytes + len(ranks) * ctypes.sizeof(layout.Log)
 
         created = group.together(lambda: cpu.allocate(nbytes) if self.place == 0 else None)
-        handle = group.gather(created and created.export())[ranks[0]]
-        self.memory = group.together(lambda: created or cpu.attach(handle, nbytes))
+        with broadcast_descriptor(group, created.export() if created else None, ranks) as handle:
+            self.memory = group.together(lambda: created or cpu.attach(handle, nbytes))
         self.memory.stop_exporting()
 
         self._native = native.control()
@@ -129,3 +131,19 @@ class ControlBlock:
 
     def _field(self, place: int, name: str) -> int:
         return ctypes.addressof(self.statuses[place]) + int(getattr(layout.Status, name).offset)
+
+
+class HostClock:
+    """Tells a rank's GPU kernels how long its host has run, since they go on while it is stopped.
+
+    It ticks in native code, because a program that waits for the GPU may be holding the GIL.
+    """
+
+    def __init__(self, control: ControlBlock) -> None:
+        status = ctypes.byref(control.statuses[control.place])
+        self._stopping = ctypes.byref(ctypes.c_uint32())
+        self._thread = OwnThread("clock", lambda: native.clock().run_clock(status, self._stopping))
+
+    def stop(self) -> None:
+        native.clock().stop_clock(self._stopping)
+        self._thread.join()

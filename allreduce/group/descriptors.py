@@ -8,26 +8,73 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from allreduce.errors import SetupError, name_ranks
 from allreduce.group.base import Group
 from allreduce.group.processes import user_at
+from allreduce.group.topology import node_name
 
-_MOST_CONNECTIONS = 128
+_MAX_CONNECTIONS = 4096
 _MESSAGE_BYTES = 64
+
+
+def find_nodes(group: Group, own_name: str) -> list[str]:
+    """Collective. Name each rank's node: the ranks of a machine that can hand it a descriptor.
+
+    That is found by trying, so it holds whatever namespaces and users the ranks have. `own_name` is
+    this rank's `node_name()`.
+    """
+    machine = own_name.rpartition("/")[2]
+    if group.in_one_process or group.size == 1:
+        return [machine] * group.size
+    with contextlib.ExitStack() as stack:
+        listener = group.together(lambda: _listen(stack))
+        told = group.gather((machine, listener.getsockname().hex()))[: group.rank]
+        near = [(rank, address) for rank, (name, address) in enumerate(told) if name == machine]
+        reached = (rank for rank, address in near if _can_reach(address))
+        return group.gather(f"{machine}/{group.together(lambda: next(reached, group.rank))}")
+
+
+def is_on_one_node(group: Group) -> bool:
+    """Collective. Such ranks also share a loopback interface."""
+    return len(set(find_nodes(group, node_name()))) == 1
 
 
 @contextlib.contextmanager
 def swap_descriptors(group: Group, own: int) -> Iterator[list[int]]:
     """Collective. Yield every rank's descriptor; those of the peers are closed afterwards."""
     with contextlib.ExitStack() as stack:
-        listener = group.together(lambda: _listen(stack))
-        secret = secrets.token_hex(16)
-        doors = group.gather((listener.getsockname().hex(), secret))
-        del doors[group.rank]
-        group.together(lambda: _send(own, group.rank, doors))
-        yield group.together(lambda: _receive(listener, secret, group, own, stack))
+        yield _exchange(group, own, range(group.size), range(group.size), stack)
+
+
+@contextlib.contextmanager
+def broadcast_descriptor(group: Group, own: int | None, node: Sequence[int]) -> Iterator[int]:
+    """Collective. Yield the descriptor of the first rank of this `node`, which alone gives one."""
+    with contextlib.ExitStack() as stack:
+        if group.in_one_process or group.size == 1:
+            yield group.gather(own)[0]
+        else:
+            yield _exchange(group, own, node[:1], node, stack)[0]
+
+
+def _exchange(
+    group: Group,
+    own: int | None,
+    senders: Sequence[int],
+    receivers: Sequence[int],
+    stack: contextlib.ExitStack,
+) -> list[int]:
+    listener = group.together(lambda: _listen(stack))
+    secret = secrets.token_hex(16)
+    told = group.gather((listener.getsockname().hex(), secret))
+    doors = [told[rank] for rank in receivers if rank != group.rank]
+    group.together(lambda: None if own is None else _send(own, group.rank, doors))
+    peers = [rank for rank in senders if rank != group.rank]
+    found = group.together(lambda: _receive(listener, secret, peers, stack))
+    if own is not None:
+        found[group.rank] = own
+    return [found[rank] for rank in senders]
 
 
 def _new_socket() -> socket.socket:
@@ -37,8 +84,13 @@ def _new_socket() -> socket.socket:
 def _listen(stack: contextlib.ExitStack) -> socket.socket:
     listener = stack.enter_context(_new_socket())
     listener.bind(f"\0allreduce-{secrets.token_hex(8)}")
-    listener.listen(_MOST_CONNECTIONS)
+    listener.listen(_MAX_CONNECTIONS)
     return listener
+
+
+def _can_reach(address: str) -> bool:
+    with _new_socket() as link:
+        return link.connect_ex(bytes.fromhex(address)) == 0 and user_at(link) == os.geteuid()
 
 
 def _send(descriptor: int, rank: int, doors: list[tuple[str, str]]) -> None:
@@ -52,11 +104,13 @@ def _send(descriptor: int, rank: int, doors: list[tuple[str, str]]) -> None:
 
 
 def _receive(
-    listener: socket.socket, secret: str, group: Group, own: int, stack: contextlib.ExitStack
-) -> list[int]:
-    senders = {f"{secret} {rank}".encode(): rank for rank in range(group.size)}
-    found = {group.rank: own}
-    for _ in range(_MOST_CONNECTIONS):
+    listener: socket.socket, secret: str, peers: Sequence[int], stack: contextlib.ExitStack
+) -> dict[int, int]:
+    senders = {f"{secret} {rank}".encode(): rank for rank in peers}
+    found: dict[int, int] = {}
+    for _ in range(_MAX_CONNECTIONS):
+        if len(found) == len(peers):
+            return found
         # The peers have all sent by now, so whatever is not ready is a stranger's.
         with contextlib.suppress(BlockingIOError, ConnectionError), listener.accept()[0] as link:
             link.setblocking(False)
@@ -65,6 +119,5 @@ def _receive(
                 stack.callback(os.close, descriptor)
                 if message in senders:
                     found.setdefault(senders[message], descriptor)
-    if missing := set(range(group.size)).difference(found):
-        raise SetupError(f"no descriptor came from {name_ranks(missing)}; check `ulimit -n`")
-    return [found[rank] for rank in range(group.size)]
+    missing = set(peers).difference(found)
+    raise SetupError(f"no descriptor came from {name_ranks(missing)}; check `ulimit -n`")

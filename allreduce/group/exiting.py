@@ -10,31 +10,75 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from allreduce.interrupts import guarded, uninterrupted
 
 # An abort kills the peers, so they first get a moment to show their own errors.
 _GRACE_SECONDS = 0.5
 
 _THREADS_SECONDS = 3.0
 
-_open: list[Callable[[str, bool], None]] = []
+Leave = Callable[[str, bool], None]
+
+
+class _Leaving(Protocol):
+    def leave(self, reason: str, hurry: bool) -> None: ...
+
+    def is_unused(self) -> bool: ...
+
+
+Ranks = TypeVar("Ranks", bound=_Leaving)
+
+_open: dict[Leave, Callable[[], bool]] = {}  # Each with a test of whether it has been dropped.
 _owner: int | None = None
 _abort_status = 0
 _has_unseen_fault = False
 _has_left_for_error = False
 
 
-def watch(leave: Callable[[str, bool], None]) -> None:
-    """Call `leave(reason, hurry)` at exit, unless `forget` is called first."""
-    _open.append(leave)
+def watch(leave: Leave, is_dropped: Callable[[], bool] = bool) -> None:
+    """Call `leave(reason, hurry)` at exit, or once it `is_dropped`, unless `forget` comes first."""
+    _open[leave] = is_dropped
 
 
-def forget(leave: Callable[[str, bool], None]) -> None:
-    if leave in _open:
-        _open.remove(leave)
+def set_up(
+    pipeline: object,
+    create: Callable[[], Ranks],
+    shield: Callable[[Callable[[], None]], None] = uninterrupted,
+) -> Ranks:
+    """Create a pipeline's ranks and watch them. If an interrupt comes, they leave again."""
+    alive, created = weakref.ref(pipeline), list[Ranks]()
+
+    def create_and_watch() -> None:
+        created.append(ranks := create())
+        watch(ranks.leave, lambda: alive() is None and ranks.is_unused())
+
+    _leave_dropped()
+    try:
+        shield(create_and_watch)
+        return created[0]
+    except BaseException as error:
+        for ranks in created:
+            ranks.leave(describe_exception(error), True)
+        raise
 
 
-def leave_for(error: BaseException, leave: Callable[[str, bool], None]) -> None:
+def forget(leave: Leave) -> None:
+    _open.pop(leave, None)
+
+
+def _leave_dropped() -> None:
+    """Leave the pipelines that the program can no longer close, as after Ctrl-C just before a
+    `with` block began or ended. A finalizer could do that at any moment; set-up is a safe one."""
+    for leave, is_dropped in _open.copy().items():
+        if guarded(is_dropped):
+            leave("dropped its pipeline", True)
+
+
+def leave_for(error: BaseException, leave: Leave) -> None:
     """Leave a pipeline whose `with` block an exception has ended."""
     global _has_left_for_error
     _has_left_for_error = True
@@ -62,17 +106,21 @@ def describe_exception(error: BaseException) -> str:
 
 def install() -> None:
     """From now on, an uncaught exception aborts the job."""
-    global _owner
     if _owner is None:
-        _owner = os.getpid()
-        atexit.register(_at_exit)
-        children = sys.modules.get("multiprocessing.process")
-        if children and children.parent_process():  # If it was forked, it skips `atexit`.
-            sys.modules["multiprocessing.util"].Finalize(None, _at_end_of_child, exitpriority=0)
-        with contextlib.suppress(RuntimeError):  # The threads are being joined already.
-            import concurrent.futures.thread  # noqa: F401  # So that its own hook runs after ours.
+        uninterrupted(_install)
 
-            threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
+
+def _install() -> None:
+    global _owner
+    _owner = os.getpid()
+    atexit.register(_at_exit)
+    children = sys.modules.get("multiprocessing.process")
+    if children and children.parent_process():  # If it was forked, it skips `atexit`.
+        sys.modules["multiprocessing.util"].Finalize(None, _at_end_of_child, exitpriority=0)
+    with contextlib.suppress(RuntimeError):  # The threads are being joined already.
+        import concurrent.futures.thread  # noqa: F401  # So that its own hook runs after ours.
+
+        threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
 
 
 def _uncaught_exception() -> BaseException | None:

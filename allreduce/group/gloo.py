@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from allreduce.errors import SetupError
 from allreduce.group.base import Group
+from allreduce.group.descriptors import is_on_one_node
 from allreduce.group.waiting import Errand
 
 _GRACE_SECONDS = 2.0  # Our deadline comes before Gloo's, because our error names the rank.
@@ -26,7 +27,7 @@ def connect_gloo(group: Group, store: Any) -> Any:
     """Collective. The store must hold no keys yet."""
     options = dist.ProcessGroupGloo._Options()
     options._timeout = timedelta(seconds=group.timeout + _GRACE_SECONDS)
-    if not group.is_on_one_node():
+    if not is_on_one_node(group):
         return _connect_nodes(group, store, options)
     options._devices = group.together(lambda: _devices(_LOOPBACK))  # Closed to other machines.
     connecting = Errand(lambda: dist.ProcessGroupGloo(store, group.rank, group.size, options))

@@ -6,7 +6,6 @@ come to it, and compares.
 
 import functools
 import struct
-import threading
 import time
 import zlib
 from abc import ABC, abstractmethod
@@ -122,7 +121,6 @@ class SharedLedger(Ledger):
         """`meets_libraries`: whether nccl and mpi calls are compared before they start."""
         super().__init__(monitor)
         self._meets_libraries = meets_libraries
-        self._audit_lock = threading.Lock()
         self._audited = 0
 
     def close(self) -> None:
@@ -141,11 +139,12 @@ class SharedLedger(Ledger):
     def audit(self) -> None:
         """Also compare the calls that nobody waits to compare."""
         control, monitor = self._control, self._monitor
-        with self._audit_lock:
-            first, self._audited = self._audited + 1, control.common_calls()
-            if number := control.find_mismatch(first, self._audited, with_gpu_kernels=False):
-                headers, in_time = control.headers(number), self._meets_libraries
-                monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
+        # Two threads may do this at once. At worst they compare some calls twice.
+        last = control.common_calls()
+        if number := control.find_mismatch(self._audited + 1, last, with_gpu_kernels=False):
+            headers, in_time = control.headers(number), self._meets_libraries
+            monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
+        self._audited = last
         super().audit()
 
     def leave(self, seconds: float) -> None:
@@ -197,11 +196,8 @@ class NetworkLedger(Ledger):
         if not self._is_closed and self._group.is_running() and not self._monitor.fault():
             self._post(_LEFT)
         tests = [has_ended for has_ended, _, _ in self._pending.values()]
-        if not (
-            self._group.is_running()
-            and becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
-        ):
-            self._group.keep_for_ever(self._pending)
+        if self._group.is_running():
+            becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
 
     def _post(self, header: bytes) -> int:
         number = self.log(header)

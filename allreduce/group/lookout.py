@@ -1,10 +1,10 @@
 """Warns of a rank that keeps its node waiting for a call, well before the deadline."""
 
 import logging
-import time
 
 from allreduce.errors import name_ranks
 from allreduce.group.monitor import Monitor
+from allreduce.group.waiting import AwakeClock
 
 logger = logging.getLogger("allreduce")
 
@@ -18,17 +18,18 @@ class Lookout:
         self._monitor = monitor
         self._number = 0  # The first call that some rank has logged, and another has not.
         self._due: float | None = None
+        self._clock = AwakeClock()
 
     def inspect(self) -> None:
-        control = self._monitor.control
+        control, now = self._monitor.control, self._clock.read()
         number = control.common_calls() + 1
         late = control.yet_to_log(number)
         # Of the ranks that wait, the first speaks for all.
         if control.place != next((place for place in control.places if place not in late), None):
             return
         if number != self._number:
-            self._number, self._due = number, time.monotonic() + WARNING_SECONDS
-        elif self._due is not None and time.monotonic() > self._due:
+            self._number, self._due = number, now + WARNING_SECONDS
+        elif self._due is not None and now > self._due:
             self._due = None
             logger.warning(
                 "rank %d has waited %g s for %s to make call %d; the deadline is %g s",

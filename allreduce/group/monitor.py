@@ -1,6 +1,7 @@
 """A pipeline's one fault: how hosts wait for it or for their peers, declare it, and raise it."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Collection
 
@@ -14,6 +15,7 @@ from allreduce.group.diagnosis import Diagnosis
 from allreduce.group.notes import Note
 from allreduce.group.waiting import polls
 from allreduce.group.worker import is_on_own_thread
+from allreduce.interrupts import deliver_interrupt, uninterrupted
 
 logger = logging.getLogger("allreduce")
 
@@ -23,6 +25,7 @@ class Monitor:
         self.control = control
         self.group = group
         self.rank = group.rank
+        self.pid = os.getpid()
         self.diagnosis = Diagnosis(control, group)
         self.spans_nodes = len(control.ranks) < group.size
         self.was_raised = False
@@ -36,15 +39,18 @@ class Monitor:
     def fault(self) -> AllreduceError | None:
         """Return the fault, if there is one. It is logged when first seen."""
         if self._fault is None and self.control.is_aborted():
-            with self._lock:
-                if self._fault is None:
-                    self._adopt(self.diagnosis.of_abort())
+            uninterrupted(self._adopt, None)
         return self._fault
 
     def check(self) -> None:
+        self.require_own_process()
         if fault := self.fault():
             self.note_raised()
             raise type(fault)(str(fault), fault.ranks)
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self.pid:
+            raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
 
     def note_raised(self) -> None:
         """What is raised on one of our own threads has not reached the program yet."""
@@ -60,9 +66,8 @@ class Monitor:
 
     def declare(self, error: AllreduceError) -> None:
         """Fail the pipeline on every rank of the node, unless it has failed already."""
-        with self._lock:
-            if self.fault() is None:
-                self._adopt(error)
+        if self._fault is None:
+            uninterrupted(self._adopt, error)
 
     def wait(
         self,
@@ -79,6 +84,7 @@ class Monitor:
             if is_done():
                 return
             self.check()
+            deliver_interrupt(elapsed)
             if awaited is None:
                 if self._is_roll_called(elapsed):
                     break
@@ -103,13 +109,15 @@ class Monitor:
         for elapsed in polls(seconds):
             if self.fault() or is_done():
                 return True
+            deliver_interrupt(elapsed)
             if self.spans_nodes and self._is_roll_called(elapsed):
                 self._call_the_roll(None, elapsed)
         return False
 
-    def time_out(self, silent: Collection[int], activity: str | None) -> None:
+    def time_out(self, silent: Collection[int], activity: str | None, hint: str = "") -> None:
         self.look_for_deaths()
-        self.declare(self.diagnosis.timeout(self.diagnosis.likeliest(silent), self._name(activity)))
+        late = self.diagnosis.likeliest(silent)
+        self.declare(self.diagnosis.timeout(late, self._name(activity), hint))
 
     def look_for_deaths(self) -> None:
         if error := self.diagnosis.deaths():
@@ -146,10 +154,16 @@ class Monitor:
                 self.declare(self.diagnosis.broken_link(absent, self._name(activity), str(cause)))
         self.time_out(absent, activity)
 
-    def _adopt(self, error: AllreduceError) -> None:
-        self._verdict = notes.of_error(error)
-        self.control.abort(self._verdict)
-        self._fault = evidence.with_evidence(
-            error, self.control, self._heard, self.group.global_ranks
-        )
+    def _adopt(self, error: AllreduceError | None) -> None:
+        """The node's fault comes before `error`."""
+        with self._lock:
+            if self._fault is not None:
+                return
+            if error is None or self.control.is_aborted():
+                error = self.diagnosis.of_abort()
+            self._verdict = notes.of_error(error)
+            self.control.abort(self._verdict)
+            self._fault = evidence.with_evidence(
+                error, self.control, self._heard, self.group.global_ranks
+            )
         logger.error("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

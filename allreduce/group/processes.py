@@ -11,26 +11,29 @@ _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 class Process(NamedTuple):
+    host: str
     node: str
     pid: int
-    birth: str | None
-
-    @property
-    def host(self) -> str:
-        return self.node.partition("/")[0]
+    birth: str | None  # None if our `/proc` does not show it. Only its lifeline then tells a death.
 
     def is_alive(self) -> bool:
         try:
-            return self.pid == os.getpid() or birth_of(self.pid) == self.birth
+            return not self.birth or self.pid == os.getpid() or birth_of(self.pid) == self.birth
         except OSError:  # Such as having no descriptor to spare, which tells nothing of it.
             return True
 
     def is_stopped(self) -> bool:
         """Whether it is known to be, by a signal or by a debugger."""
         try:
-            return _fields_of(self.pid)[:1] in ([b"T"], [b"t"])
+            return bool(self.birth) and _fields_of(self.pid)[:1] in ([b"T"], [b"t"])
         except OSError:
             return False
+
+
+def pid_namespace() -> str | None:
+    """Name this process's PID namespace, unless its `/proc` numbers the processes of another."""
+    is_own = Path("/proc/self").readlink().name == str(os.getpid())
+    return str(Path("/proc/self/ns/pid").readlink()) if is_own else None
 
 
 def birth_of(pid: int) -> str | None:
@@ -48,5 +51,5 @@ def user_at(link: socket.socket) -> int:
 def _fields_of(pid: int) -> list[bytes]:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []

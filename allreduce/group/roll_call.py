@@ -26,7 +26,7 @@ class RollCall(ABC):
         self._rank = rank
         self._peers = [peer for peer in range(size) if peer != rank]
         self._failure = failure
-        self._has_answered = False
+        self.has_answered = False
 
     def has_begun(self, waited_seconds: float) -> bool:
         """For a rank that is waiting. It does not look until the wait is a slow one."""
@@ -35,9 +35,9 @@ class RollCall(ABC):
 
     def answer(self, note: Note) -> None:
         """Send a note to every peer, unless this rank has sent one."""
-        if self._has_answered:
+        if self.has_answered:
             return
-        self._has_answered = True
+        self.has_answered = True
         try:
             self._send(notes.encode(note, NOTE_BYTES))
         except self._failure as error:

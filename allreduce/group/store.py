@@ -72,6 +72,7 @@ class StoreGroup(NetworkGroup):
         super().__init__(rank, size, timeout)
         self._store = store
         self._numbers = itertools.count()
+        self._posts: list[Any] = []  # The board's works that may not have ended.
         self._store_roll_call = _StoreRollCall(dist.PrefixStore("roll", store), rank, size)
         self.roll_call = self._first_roll_call = self._store_roll_call
 
@@ -84,35 +85,40 @@ class StoreGroup(NetworkGroup):
         return self._decode(store.multi_get(list(map(str, range(self.size)))))
 
     def open_board(self) -> Post:
-        board = connect_gloo(self, dist.PrefixStore("board", self._store))
+        self._board = board = connect_gloo(self, dist.PrefixStore("board", self._store))
 
         def post(own: bytes, rows: Any) -> Callable[[], bool]:
             work = board.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
+            self._posts = [*(each for each in self._posts if not each.is_completed()), work]
             return functools.partial(self._has_ended, work, board)
 
         return post
 
-    def swap_slices(self, outgoing: memoryview, incoming: memoryview, owner: object) -> None:
-        self._complete(
-            self._gloo.alltoall_base(_tensor(incoming), _tensor(outgoing), [], []), owner
-        )
+    def swap_slices(self, outgoing: memoryview, incoming: memoryview) -> None:
+        self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])
 
-    def gather_slices(self, buffer: memoryview, owner: object) -> None:
+    def gather_slices(self, buffer: memoryview) -> None:
         slices = list(_tensor(buffer).view(self.size, -1))
-        self._complete(self._gloo.allgather([slices], [slices[self.rank]]), owner)
+        self._complete(self._gloo.allgather, [slices], [slices[self.rank]])
 
-    def spread(self, buffer: memoryview, root: int, owner: object) -> None:
-        self._complete(self._gloo.broadcast(_tensor(buffer), root), owner)
+    def spread(self, buffer: memoryview, root: int) -> None:
+        self._complete(self._gloo.broadcast, _tensor(buffer), root)
+
+    def close(self) -> None:
+        super().close()
+        if not all(work.is_completed() for work in self._posts):
+            self.keep_for_ever(self._board)  # Its end would wait for them.
 
     @functools.cached_property
     def _gloo(self) -> Any:
-        return connect_gloo(self, dist.PrefixStore("data", self._store))
+        return self.uninterrupted(lambda: connect_gloo(self, dist.PrefixStore("data", self._store)))
 
-    def _complete(self, work: Any, owner: object) -> None:
+    def _complete(self, start: Callable[..., Any], *arguments: Any) -> None:
         try:
+            work = start(*arguments)
             self.wait(lambda: self._has_ended(work, self._gloo), None)
         except BaseException:
-            self.keep_for_ever(self._gloo, owner)
+            self.keep_for_ever(self._gloo)
             raise
 
     def _has_ended(self, work: Any, gloo: Any) -> bool:

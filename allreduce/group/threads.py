@@ -51,19 +51,19 @@ class ThreadGroup(Group):
         self.wait(lambda: gathering.is_complete.wait(_NAP_SECONDS), "an exchange")
         return gathering.values.copy()
 
-    def swap_slices(self, outgoing: memoryview, incoming: memoryview, owner: object) -> None:
-        for peer, (theirs, _) in enumerate(self.gather((outgoing, owner))):
+    def swap_slices(self, outgoing: memoryview, incoming: memoryview) -> None:
+        for peer, theirs in enumerate(self.gather(outgoing)):
             incoming[self._slice(incoming, peer)] = theirs[self._slice(theirs, self.rank)]
         self.gather(None)
 
-    def gather_slices(self, buffer: memoryview, owner: object) -> None:
-        for peer, (theirs, _) in enumerate(self.gather((buffer, owner))):
+    def gather_slices(self, buffer: memoryview) -> None:
+        for peer, theirs in enumerate(self.gather(buffer)):
             if peer != self.rank:
                 buffer[self._slice(buffer, peer)] = theirs[self._slice(theirs, peer)]
         self.gather(None)
 
-    def spread(self, buffer: memoryview, root: int, owner: object) -> None:
-        roots, _ = self.gather((buffer, owner))[root]
+    def spread(self, buffer: memoryview, root: int) -> None:
+        roots = self.gather(buffer)[root]
         if self.rank != root:
             buffer[:] = roots
         self.gather(None)

@@ -7,6 +7,7 @@ from allreduce.errors import AllreduceError
 from allreduce.group.ledger import Ledger
 from allreduce.group.lookout import Lookout
 from allreduce.group.monitor import Monitor
+from allreduce.group.worker import OwnThread
 
 _PERIOD_SECONDS = 0.1
 
@@ -27,12 +28,15 @@ class Watchdog:
         self._monitor = monitor
         self._ledger = ledger
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="allreduce-watchdog", daemon=True)
-        self._thread.start()
+        self._thread: OwnThread | None = None
+
+    def start(self) -> None:
+        self._thread = OwnThread("watchdog", self._run)
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join()
+        if self._thread:
+            self._thread.join()
 
     def _run(self) -> None:
         with self._monitor.control.lifeline():

@@ -4,16 +4,31 @@ It is no executor: Python waits for those at exit, before a stuck call could be 
 in a wait for their futures can leave a lock held for ever.
 """
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
+
+from allreduce.errors import SetupError
+from allreduce.interrupts import deliver_interrupt
 
 _NAP_SECONDS = 0.05
 
 
 class OwnThread(threading.Thread):
-    """A thread of the package's, and not of the program's."""
+    """A thread of the package's, and not of the program's. It starts at once."""
+
+    def __init__(self, role: str, function: Callable[[], object]) -> None:
+        super().__init__(target=function, name=f"allreduce-{role}", daemon=True)
+        # That weak set runs Python wherever a thread is collected, and Ctrl-C would be lost there.
+        threading._dangling.discard(self)  # type: ignore[attr-defined]
+        try:
+            self.start()
+        except RuntimeError as error:
+            advice = "check `ulimit -v`, `ulimit -u` and the container's limit of processes"
+            raise SetupError(f"cannot start the {role} thread ({error}); {advice}") from None
 
 
 def is_on_own_thread() -> bool:
@@ -30,11 +45,15 @@ class Ticket:
         self._bell = threading.Lock()
         self._bell.acquire()
 
-    def wait(self) -> None:
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Return whether the call has ended."""
         # Each waiter passes the bell on. If Ctrl-C keeps one from it, the rest wake from a nap.
-        while not self.is_done:
+        start = time.monotonic()
+        while not self.is_done and (elapsed := time.monotonic() - start) < seconds:
+            deliver_interrupt(elapsed)
             if self._bell.acquire(timeout=_NAP_SECONDS):
                 self._bell.release()
+        return self.is_done
 
     def fulfil(self, function: Callable[[], Any]) -> None:
         try:
@@ -48,8 +67,7 @@ class Ticket:
 class Worker:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Ticket, Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = OwnThread(target=self._run, name="allreduce-worker", daemon=True)
-        self._thread.start()
+        self._thread = OwnThread("worker", self._run)
 
     def submit(self, function: Callable[[], Any]) -> Ticket:
         ticket = Ticket()

@@ -84,7 +84,7 @@ def find_communicator(comm: Any) -> Any:
     """Return `comm`, checked, or by default MPI's world; None for a lone process without MPI."""
     launcher, started = _launcher_in_environment() or (None, 1)
     if comm is None:
-        if _is_child_of_rank():
+        if _is_child_of_rank() and "TORCHELASTIC_RUN_ID" not in os.environ:
             if started > 1:
                 logger.warning("a rank started this process, so its pipeline is a world of one")
             return None
@@ -133,12 +133,14 @@ def _has_lost_launcher() -> bool:
 def _is_child_of_rank() -> bool:
     """Whether an ancestor has this process's place in the job, which only one can take.
 
-    A wrapper, such as a shell script or a profiler, has the same variables but has not loaded MPI.
+    A wrapper, such as a shell script or a profiler, has the same variables but has not started MPI,
+    even if it has loaded it.
     """
     own = _identity(os.environ.items())
     if "mpi4py.MPI" in sys.modules or not own:
         return False
-    library = b"/libtorch" if "TORCHELASTIC_RUN_ID" in own else b"/libmpi"
+    # A running MPI has writable shared memory.
+    signs = [b"/libtorch"] if "TORCHELASTIC_RUN_ID" in own else [b"/libmpi", b" rw-s "]
     own_socket, ancestor = _launcher_socket(), Path("/proc/self")
     # The search also ends at a process that has gone, or is outside our container.
     with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
@@ -151,7 +153,7 @@ def _is_child_of_rank() -> bool:
             # The ranks of a job within a job may have the same numbers, but not the same socket.
             if own_socket and own_socket != (ancestor / "fd" / os.environ["PMI_FD"]).stat().st_ino:
                 break
-            if library in (ancestor / "maps").read_bytes():
+            if all(map((ancestor / "maps").read_bytes().__contains__, signs)):
                 return True
     return False
 

@@ -1,14 +1,17 @@
 """The mpi path. MPI has no bfloat16 and promises no order, so it only moves bytes."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from allreduce.arrays import Buffer
 from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
 from allreduce.group.base import Group
 from allreduce.group.ledger import Turn
+from allreduce.interrupts import uninterrupted
 from allreduce.paths.relay import ROUTES, Relay, route_of
 from allreduce.paths.staging import Staging
 from allreduce.paths.steps import Steps
@@ -30,14 +33,13 @@ class MpiBuffers:
         self.nbytes = max(BUFFER_BYTES, ranks * _SMALLEST_SLICE_BYTES)
         self.memory = cpu.allocate(2 * self.nbytes)
         self.memory.stop_exporting()
-        raw = (ctypes.c_uint8 * (2 * self.nbytes)).from_address(self.memory.address)
-        both = memoryview(raw).cast("B")
+        both = np.asarray(Buffer(self.memory.address, 2 * self.nbytes, None, self.memory)).data
         self.outgoing, self.incoming = both[: self.nbytes], both[self.nbytes :]
 
     @functools.cached_property
     def pinned(self) -> "PinnedMemory":
         assert self._gpu is not None
-        return self._gpu.pin(self.memory, 2 * self.nbytes)
+        return uninterrupted(self._gpu.pin, self.memory, 2 * self.nbytes)
 
 
 class MpiPlan:
@@ -74,18 +76,18 @@ class MpiPlan:
     def swap(self, slice_bytes: int) -> Steps:
         self._finish_kernels()
         buffers, end = self._buffers, self._group.size * slice_bytes
-        self._group.swap_slices(buffers.outgoing[:end], buffers.incoming[:end], buffers)
+        self._group.swap_slices(buffers.outgoing[:end], buffers.incoming[:end])
         yield from ()
 
     def gather(self, slice_bytes: int) -> Steps:
         self._finish_kernels()
         end = self._group.size * slice_bytes
-        self._group.gather_slices(self._buffers.outgoing[:end], self._buffers)
+        self._group.gather_slices(self._buffers.outgoing[:end])
         yield from ()
 
     def spread(self, nbytes: int, root: int) -> Steps:
         self._finish_kernels()
-        self._group.spread(self._buffers.outgoing[:nbytes], root, self._buffers)
+        self._group.spread(self._buffers.outgoing[:nbytes], root)
         yield from ()
 
     def _finish_kernels(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from allreduce.devices import layout
 from allreduce.group.ledger import Turn
+from allreduce.interrupts import once
 from allreduce.paths.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
 from allreduce.paths.relay import ROUTES, Relay, route_of
 from allreduce.paths.staging import Staging
@@ -28,10 +29,16 @@ class NcclCalls(Step):
         nccl = nccl_module()
         with contextlib.ExitStack() as stack:
             comms = [stack.enter_context(step._link.use()) for step in steps]
-            nccl.groupStart()
-            stack.callback(nccl.groupEnd)
-            for step, comm in zip(steps, comms, strict=True):
-                step._make(comm)
+            start, end = once(nccl.groupStart), once(nccl.groupEnd)
+            try:
+                start()
+                for step, comm in zip(steps, comms, strict=True):
+                    step._make(comm)
+                end()
+            except BaseException:  # In a group left open, none of this thread's calls would start.
+                start()
+                end()
+                raise
 
 
 class NcclLane:

@@ -6,20 +6,22 @@ Its init, first call, abort and destroy can each block for ever, so they run as 
 import contextlib
 import ctypes
 import functools
+import itertools
 import logging
 import os
 import threading
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from allreduce.devices.discovery import advise_install
+from allreduce.devices.layout import MAX_RANKS
 from allreduce.errors import PeerLostError, SetupError
 from allreduce.group.base import Group
 from allreduce.group.diagnosis import name_call
 from allreduce.group.monitor import Monitor
-from allreduce.group.waiting import Errand, becomes_true
+from allreduce.group.waiting import AwakeClock, Errand, becomes_true
+from allreduce.interrupts import deliver_interrupt
 from allreduce.paths.nccl_marks import Marks
 from allreduce.transport.geometry import resident_blocks
 
@@ -32,6 +34,8 @@ SCRATCH_BYTES = 16 << 20
 _FIRST_VERSION_TO_SHARE_A_GPU = 23_000
 _CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
+_ASKING_SECONDS = 0.05
+_USER_LIMITS_BLOCKS = "NCCL_MAX_CTAS" in os.environ
 
 
 @functools.cache
@@ -65,6 +69,22 @@ def nccl_op(op: str) -> int:
     return int(getattr(nccl_module(), f"NCCL_{op.upper()}"))
 
 
+class NcclSetupError(SetupError):
+    """NCCL could not connect. Every rank raises it in the same call, with no array touched."""
+
+
+class _Stopwatch:
+    """Tells the watchdog for how long a number has been the same, and not 0."""
+
+    def __init__(self) -> None:
+        self._number, self._clock = 0, AwakeClock()
+
+    def seconds_at(self, number: int) -> float:
+        if not number or number != self._number:
+            self._number, self._clock = number, AwakeClock()
+        return self._clock.read()
+
+
 class NcclLink:
     def __init__(
         self, group: Group, monitor: Monitor, gpu: "Gpu", control: int, sharers: int, blocks: int
@@ -84,42 +104,37 @@ class NcclLink:
         self._control = control
         self._sharers = sharers
         self._blocks = blocks
-        self._running = (0, 0.0)  # The GPU's mark of a call, and when the watchdog first saw it.
-        self._lent_since: float | None = None
+        self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
+        self._loan_numbers = itertools.count(1)
+        self._loan = 0  # The number of the host's call that is inside NCCL, if one is.
+        self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
         self._opening: Errand | None = None
         self._teardown: Errand | None = None
         self._in_use = threading.Lock()
         self._teardown_lock = threading.Lock()
+        if sharers > 1:
+            # NCCL reads these once, when any library of the process first connects.
+            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # Multicast needs a GPU for each rank.
+            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
+            self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
 
     @property
     def may_hold_gpu(self) -> bool:
         """Whether its first call, which is on no stream that we watch, may still be running."""
         return self.comm is not None and self._opening is not None and not self._opening.is_done()
 
-    def allow_shared_gpus(self, beside_compute: bool = False) -> None:
-        """NCCL reads these once, when any library of the process first connects."""
-        if self._sharers > 1:
-            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
-            room = self.gpu.multiprocessors // (2 if beside_compute else 1)
-            blocks = resident_blocks(room, self._sharers, self._blocks)
-            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-            os.environ.setdefault("NCCL_MAX_CTAS", str(blocks))
+    def fill_shared_gpus(self) -> None:
+        """For a benchmark in which nothing computes beside NCCL, before any rank connects."""
+        if self._sharers > 1 and not _USER_LIMITS_BLOCKS:
+            self._limit_blocks(self.gpu.multiprocessors, os.environ.__setitem__)
 
     def connect(self) -> None:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
-        if self.is_connected:
-            return
-        self.allow_shared_gpus()
-        identity = self._group.gather(self._group.together(self._prepare))[0]
-        self._opening = Errand(lambda: self._open(bytes.fromhex(identity)))
-        self._monitor.wait(self._opening.is_done, "NCCL's set-up")
-        self._monitor.check()
-        try:
-            self._opening.result()
-        except nccl_module().NcclError as error:
-            message = f"NCCL's set-up failed: {error}. NCCL_DEBUG=WARN shows why."
-            raise SetupError(message, [self._group.rank]) from error
-        self.is_connected = True
+        if not self.is_connected and not self._failure:
+            self._group.uninterrupted(self._connect)
+        if self._failure:
+            raise NcclSetupError(*self._failure)
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Any]:
@@ -129,11 +144,11 @@ class NcclLink:
         """
         with self._in_use:
             self._monitor.check()
-            self._lent_since = time.monotonic()
+            self._loan = next(self._loan_numbers)
             try:
                 yield self.comm
             finally:
-                self._lent_since = None
+                self._loan = 0
 
     def inspect(self) -> None:
         if not self.is_connected:
@@ -145,19 +160,23 @@ class NcclLink:
             monitor.look_for_deaths()
             advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
             monitor.declare(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
-        status, now = control.statuses[control.place], time.monotonic()
-        if (entered := status.nccl_entered) != self._running[0]:
-            self._running = (entered, now)
-        if entered and now - self._running[1] > self._group.timeout:
-            monitor.time_out(self._absentees(), name_call(status.nccl_number, "an nccl call"))
-        elif now - (self._lent_since or now) > self._group.timeout:
-            monitor.time_out(self._absentees(), None)
+        status = control.statuses[control.place]
+        on_gpu = self._gpu_time.seconds_at(entered := status.nccl_entered)
+        on_host = self._host_time.seconds_at(loan := self._loan)
+        if max(on_gpu, on_host) > self._group.timeout:
+            inside = (
+                "host was inside NCCL, which was connecting, or waiting for room on its stream"
+                if loan
+                else "GPU was inside an NCCL kernel, and its host was not inside NCCL"
+            )
+            call = name_call(status.nccl_number, "an nccl call") if entered else None
+            monitor.time_out(self._absentees(), call, f"Rank {self.rank}'s {inside}.\n")
 
     def abort(self) -> None:
         self._begin_teardown("abort")
 
     def close(self) -> None:
-        self._begin_teardown("abort" if self._monitor.fault() else "destroy")
+        self._begin_teardown("abort" if self._failure or self._monitor.fault() else "destroy")
         if self._teardown and not becomes_true(self._teardown.is_done, _TEARDOWN_SECONDS):
             logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
 
@@ -171,6 +190,42 @@ class NcclLink:
             and (control.is_stopped(place) or not control.statuses[place].nccl_entered)
         ]
 
+    def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
+        assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
+
+    def _connect(self) -> None:
+        try:
+            identity = self._group.gather(self._group.together(self._prepare))[0]
+            self._run_on_all(lambda: self._open(bytes.fromhex(identity)))
+            self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
+        except SetupError as error:
+            self._monitor.check()
+            causes = str(error).removeprefix("set-up failed")
+            self._failure = f"NCCL's set-up failed; NCCL_DEBUG=WARN shows why{causes}", error.ranks
+            self.close()
+        else:
+            self.is_connected = True
+
+    def _run_on_all(self, step: Callable[[], None]) -> None:
+        """A step that fails on one rank may never end on the others, so they keep asking."""
+        group, clock = self._group, AwakeClock()
+
+        def start() -> Errand:
+            self._opening = Errand(step)
+            return self._opening
+
+        def has_ended() -> bool:
+            if becomes_true(errand.is_done, _ASKING_SECONDS):
+                errand.result()
+                return True
+            if clock.read() > group.timeout:
+                raise SetupError(f"it did not end within {group.timeout:g} s")
+            return False
+
+        errand = group.together(start)
+        while not all(group.gather(group.together(has_ended))):
+            deliver_interrupt(clock.read())
+
     def _prepare(self) -> str | None:
         self.scratch = self.gpu.allocate(SCRATCH_BYTES)
         self.marks = Marks(self.gpu, self._control, self._monitor.control.place, self.ranks)
@@ -179,17 +234,26 @@ class NcclLink:
     def _open(self, identity: bytes) -> None:
         with self.gpu.context.aside():
             self.comm = nccl_module().NcclCommunicator(self.ranks, identity, self._group.rank)
-        if self._monitor.fault():  # The watchdog has found nothing to abort, and gone.
+        if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
             self.abort()
-            return
 
-        def call_first(stream: int) -> None:
-            buffer, dtype, op = self.scratch.address, nccl_dtype("uint8"), nccl_op("sum")
-            with self.use() as comm:
-                comm.allReduce(buffer, buffer, 1, dtype, op, stream)
+    def _warm_up(self, stream: int) -> None:
+        """NCCL connects for each kind of call at the first, which blocks the host and the stream.
 
-        # It makes the first connections, and so is the likeliest to block its stream.
-        self.gpu.run(call_first, self.gpu.new_stream())
+        Sends between all pairs of a large job would take much memory, so they wait until needed.
+        """
+        nccl, byte, scratch = nccl_module(), nccl_dtype("uint8"), self.scratch.address
+        peers = [peer for peer in range(self.ranks) if peer != self.rank]
+        with self.use() as comm:
+            comm.allReduce(scratch, scratch, 1, byte, nccl_op("sum"), stream)
+            comm.allGather(scratch + self.rank, scratch, 1, byte, stream)
+            nccl.groupStart()
+            try:
+                for peer in peers if self.ranks <= MAX_RANKS else ():
+                    comm.send(scratch + self.rank, 1, byte, peer, stream)
+                    comm.recv(scratch + peer, 1, byte, peer, stream)
+            finally:
+                nccl.groupEnd()
 
     def _begin_teardown(self, method: str) -> None:
         def tear_down() -> None:

@@ -50,8 +50,7 @@ class Handover:
         self._pid = os.getpid()
         self.gloo = connect_gloo(group, dist.PrefixStore("gloo", store))
         self.nccl: Any = None
-        self._link = None if parts.topology.ranks_without_gpu else parts.nccl_link
-        if self._link and dist.is_nccl_available():
+        if not parts.topology.ranks_without_gpu and dist.is_nccl_available():
             options = nccl_options or dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=group.timeout)
             options.group_name, options.global_ranks_in_group = name, list(global_ranks)
@@ -259,8 +258,6 @@ class Handover:
         return work
 
     def _call_nccl(self, start: Callable[[], Any], staging: Staging, peer: int | None) -> Any:
-        if self._link:
-            self._link.allow_shared_gpus(beside_compute=True)
         if self._batch is None:
             return self._delivering(start(), [staging], peer)
         self._batch.append((start, staging))

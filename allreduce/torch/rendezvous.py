@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from allreduce.devices import memfd
 from allreduce.group import exiting
+from allreduce.group.descriptors import broadcast_descriptor, is_on_one_node
 from allreduce.group.mpi import MpiGroup
 from allreduce.group.world import find_communicator, launcher_local_rank, started_by_mpi
 
@@ -64,7 +65,7 @@ def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) ->
             raise ValueError(f"{name} is given as {given}, but MPI has {true}; leave it out")
     if _mpi_store is None:
         group = MpiGroup(world, timeout.total_seconds())
-        _mpi_store = _open_memory_store(group) if group.is_on_one_node() else _open_tcp_store(group)
+        _mpi_store = _open_memory_store(group) if is_on_one_node(group) else _open_tcp_store(group)
         group.close()
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
     return dist.PrefixStore(str(next(_meetings)), _mpi_store), world.rank, world.size
@@ -76,8 +77,8 @@ def _open_memory_store(group: MpiGroup) -> Any:
     The store opens it anew for each request, so the descriptor is never closed.
     """
     created = group.together(lambda: None if group.rank else memfd.create("allreduce-store"))
-    pid, offered = group.gather((os.getpid(), created))[0]
-    own = group.together(lambda: created or os.open(f"/proc/{pid:d}/fd/{offered:d}", os.O_RDWR))
+    with broadcast_descriptor(group, created, range(group.size)) as offered:
+        own = group.together(lambda: created or os.dup(offered))
     return group.together(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
 
 

@@ -22,11 +22,10 @@ class Region:
 
         with contextlib.ExitStack() as stack:
             stack.callback(own.stop_exporting)
-            offer = own if group.in_one_process else group.together(own.export)
-            if isinstance(offer, int):
-                handles = stack.enter_context(swap_descriptors(group, offer))
+            if group.in_one_process:
+                handles = group.gather(own)
             else:
-                handles = group.gather(offer)
+                handles = stack.enter_context(swap_descriptors(group, group.together(own.export)))
             self._mappings = group.together(lambda: [map_in(*each) for each in enumerate(handles)])
         self.addresses = [mapping.address for mapping in self._mappings]
 

@@ -25,7 +25,8 @@ def open_backend(name: str, team: TorchTeam, beside_compute: bool) -> Backend:
     if name == "nccl":
         if problem := _nccl_problem(team):
             raise SetupError(f"--vs nccl cannot run: {problem}")
-        team.first.nccl_link.allow_shared_gpus(beside_compute)
+        if not beside_compute:
+            team.first.nccl_link.fill_shared_gpus()
         blocks = f", at most {cap} blocks" if (cap := os.getenv("NCCL_MAX_CTAS")) else ""
         description += f" (NCCL {nccl_version()}{blocks})"
     return Backend(description, dist.new_group(backend=name))

@@ -56,6 +56,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # With no handler the signal kills, even in the middle of one long multiplication.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # It may be inherited as ignored, or blocked.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     signal.setitimer(signal.ITIMER_PROF, request["cpu_seconds"])
     try:
         text = _render(request["program"], request["variables"], request["characters"])

@@ -1,0 +1,163 @@
+"""Keeps our state whole when a signal's handler raises, as Ctrl-C's does.
+
+Python runs handlers on the main thread only, but between any two bytecodes. So code that acquires
+or frees something runs `uninterrupted`, on another thread. Warm calls cannot afford a thread, and
+use the other tools here.
+"""
+
+import _thread
+import contextlib
+import functools
+import itertools
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+# A wait for peers that ends within this time is not broken off, so that the ranks stay in step.
+GRACE_SECONDS = 1.0
+_NAP_SECONDS = 0.05  # A signal that lands on another thread does not wake the main one.
+
+logger = logging.getLogger("allreduce")
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.task: _Task | None = None
+        self.undos: list[Callable[[], object]] = []
+
+
+state = _ThreadState()
+
+
+def uninterrupted(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Call a function where no signal's handler can break into it, and wait for its end.
+
+    An interrupt that comes meanwhile reaches the function only in `deliver_interrupt`, and is
+    raised here once the function has ended.
+    """
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        return function(*arguments)
+    task = _Task(functools.partial(function, *arguments))
+    try:
+        task.finish()
+        outcome: Result = task.outcome.pop()
+    except BaseException as interrupt:
+        task.interrupts.append(interrupt)
+        while not task.is_done or task.records:
+            with contextlib.suppress(BaseException):  # A second Ctrl-C adds nothing to the first.
+                task.finish()
+        task.interrupts.clear()
+        task.outcome.clear()
+        raise
+    if not task.has_failed:
+        return outcome
+    try:
+        raise outcome  # type: ignore[misc]
+    finally:
+        del outcome  # Else a cycle through its traceback would keep its frames alive.
+
+
+def deliver_interrupt(waited_seconds: float) -> None:
+    """For a wait that may be long: raise the interrupt that `uninterrupted` is holding back."""
+    if waited_seconds > GRACE_SECONDS and state.task and state.task.interrupts:
+        raise state.task.interrupts.pop()
+
+
+def once(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """Return a call of a native function that takes effect only the first time.
+
+    No bytecode runs between the call and the note of it, so a handler can safely make it again.
+    """
+    return functools.partial(next, itertools.starmap(function, [arguments]), None)
+
+
+class Scope:
+    """A `with` block that changes the thread's state, such as its CUDA context.
+
+    An interrupt can keep Python from calling `__exit__`. So `__enter__` first adds to `state.undos`
+    what undoes its change, for `undo_scopes`. That must not raise, and must bear being repeated.
+    """
+
+    def __exit__(self, *exception: object) -> None:
+        if undos := state.undos:  # Else this is a generator that an interrupt left suspended.
+            undos[-1]()
+            undos.pop()
+
+
+def undo_scopes(depth: int) -> None:
+    """Leave the scopes that were entered since `state.undos` had this length."""
+    while len(state.undos) > depth:
+        state.undos.pop()()
+
+
+def guarded(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Call a function, and leave the scopes that an interrupt has left open in it."""
+    depth = len(state.undos)
+    try:
+        return function(*arguments)
+    except BaseException:
+        undo_scopes(depth)
+        raise
+
+
+def _is_logged_here(record: logging.LogRecord) -> bool:
+    """A task's caller logs for it: that may be a signal's handler, inside the log's lock."""
+    if state.task:
+        state.task.records.append(record)
+    return state.task is None
+
+
+logger.addFilter(_is_logged_here)
+
+
+class _Task:
+    """A call on a thread of its own. Starting a `threading.Thread` is not safe from interrupts."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.is_done = self.has_failed = False
+        self.outcome: list[Any] = []  # The result, or the exception.
+        self.interrupts: list[BaseException] = []
+        self.records: list[logging.LogRecord] = []
+        self._function = function
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._start = once(_thread.start_new_thread, self._run_on_thread, ())
+
+    def finish(self) -> None:
+        """Start the call unless it has started, and wait for its end."""
+        try:
+            self._start()
+        except RuntimeError as error:
+            if not str(error).startswith("can't"):  # It is a handler's, and not Python's own.
+                raise
+            self._run()  # With no thread to be had, an unprotected call is better than none.
+            self._end()
+        while not self.is_done or self.records:
+            if self.records:
+                logger.handle(self.records.pop(0))
+            else:
+                self._running.acquire(timeout=_NAP_SECONDS)
+
+    def _run_on_thread(self) -> None:
+        state.task = self
+        self._run()
+        # Before 3.13, `threading` would list a thread that it did not start for ever.
+        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+        self._end()
+
+    def _run(self) -> None:
+        try:
+            self.outcome.append(self._function())
+        except BaseException as error:
+            self.has_failed = True
+            self.outcome.append(error)
+
+    def _end(self) -> None:
+        self._function = self._start = tuple  # They would keep the arguments alive.
+        self.is_done = True
+        self._running.release()
