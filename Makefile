@@ -14,7 +14,7 @@ CUDA_EXTRA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13
 install = $(PIP) --no-build-isolation --config-settings=build-dir=$(abspath $(VENV))/build '.$(if $1,[$1])'
 comma := ,
 
-.PHONY: run test verify lint format clean
+.PHONY: run test test-gpu verify lint format clean
 
 run: $(VENV)/installed
 	$(BIN)/allreduce bench -n 2 -b 1K -e 16M -f 4
@@ -22,10 +22,14 @@ run: $(VENV)/installed
 test: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
+# Every kernel, path and transport, and the PyTorch backend, once.
+test-gpu: $(VENV)/installed $(VENV)/test-tools
+	$(BIN)/pytest -m "gpu and smoke" --strict-gpu $(PYTEST_FLAGS)
+
 # For a machine with GPUs, which nothing else should be using. See docs/verification.md.
 verify: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/allreduce doctor --device gpu
-	$(BIN)/pytest -m gpu --chaos 40 $(PYTEST_FLAGS)
+	$(BIN)/pytest -m gpu --strict-gpu --chaos 40 $(PYTEST_FLAGS)
 	$(BIN)/allreduce bench --device gpu --soak 120
 
 lint: $(VENV)/installed $(VENV)/test-tools $(VENV)/lint-tools

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import chaos, kernels, reference, signals
 from support.job import DEADLINE, PooledJob
-from support.paths import require_torch
+from support.paths import NO_NCCL, require_torch
 
 from allreduce.devices import discovery
 from allreduce.testing.pool import JobPool
@@ -29,6 +29,11 @@ def pytest_addoption(parser):
         "--huge",
         action="store_true",
         help="run the tests that need 4 GiB a rank, or a real model on more ranks",
+    )
+    parser.addoption(
+        "--strict-gpu",
+        action="store_true",
+        help="fail, and do not skip, where the package says that it cannot use the GPU or NCCL",
     )
     parser.addoption(
         "--chaos", type=int, default=4, metavar="N", help="kills and stalls on each device (4)"
@@ -55,6 +60,17 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_gpu())
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("needs --huge")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A fault in the package's own judgement of a machine would otherwise pass for a skip."""
+    report = yield
+    if report.skipped and item.config.getoption("--strict-gpu"):
+        reason = report.longrepr[-1]
+        if NO_NCCL in reason or (item.get_closest_marker("gpu") and why_no_gpu()):
+            report.outcome, report.longrepr = "failed", f"--strict-gpu forbids this: {reason}"
+    return report
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -88,7 +104,7 @@ def job_pool():
 def job(request, job_pool):
     """`job(n)` is a running job of n ranks, with GPUs if the test is marked for them."""
     on_gpu = request.node.get_closest_marker("gpu") is not None
-    if on_gpu:
+    if on_gpu and not request.node.get_closest_marker("smoke"):
         request.getfixturevalue("warm_kernels")
     return functools.partial(job_pool.get, deadline=DEADLINE, mps=on_gpu)
 

@@ -45,6 +45,7 @@ def start_before_the_peer(device):
     return [case.check() for case in cases]
 
 
+@pytest.mark.smoke
 def test_starting_waits_for_nobody(job, device):
     first, second = job(2).run(start_before_the_peer, device)
     assert first == second

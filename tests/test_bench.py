@@ -9,6 +9,7 @@ import sys
 import pytest
 from support.commands import ALLREDUCE, run, write_script
 from support.job import TESTS
+from support.paths import NO_NCCL
 
 from allreduce import LocalPipeline
 from allreduce.bench.pcie import floor_seconds
@@ -168,7 +169,7 @@ def test_peers_in_one_process(tmp_path, peer, launches):
     arguments = ["--local", "-n", 2, *SHORT, "--many", 2, "-G", launches, "--vs", peer]
     outcome = run([*ALLREDUCE, "bench", *arguments], tmp_path)
     if "--vs nccl cannot run" in outcome.stderr:
-        pytest.skip(outcome.stderr)
+        pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
     assert outcome.returncode == 0, outcome.stderr
     assert [len(row) for row in figures(outcome.stdout)] == [11] * 3
 

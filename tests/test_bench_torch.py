@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.commands import ALLREDUCE, run, run_script
+from support.paths import NO_NCCL
 from test_bench import assert_refused, figures
 
 from allreduce.cli import ranks
@@ -21,7 +22,7 @@ def against_the_peer(folder, device, *arguments):
     command = ["bench", "-n", 2, *arguments, "--device", device, "--vs", peer]
     outcome = run([*ALLREDUCE, *command, "--json", "out.json"], folder)
     if "--vs nccl cannot run" in outcome.stderr:
-        pytest.skip(outcome.stderr)
+        pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
     assert outcome.returncode == 0, outcome.stderr
     stored = json.loads((folder / "out.json").read_text())
     assert f"the {peer} backend of PyTorch" in stored["peer"]

@@ -116,6 +116,17 @@ def test_a_wrapper_leaves_its_place_to_the_command(tmp_path):
     assert ranks_of(outcome) == 2
 
 
+def test_so_does_a_wrapper_that_has_loaded_mpi_but_not_started_it(tmp_path):
+    script = """
+        import mpi4py, subprocess, sys
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        subprocess.run([sys.executable, "-c", sys.argv[1]], close_fds=False, check=True)
+    """
+    outcome = run_script(tmp_path, 2, script, SUM)
+    assert outcome.stdout == "[2.]\n", outcome.stderr
+
+
 def test_a_wrapper_that_closes_the_launchers_socket_sums_nothing(tmp_path):
     if find_launcher().is_open_mpi:
         pytest.skip("Open MPI's ranks inherit no socket")

@@ -7,7 +7,7 @@ from support import kernels
 from support.graph_patterns import FUSED
 from support.graphs import build, gpu_plans
 from support.op_arrays import FLOATS
-from support.op_plans import classes_in, covering, formats_in, planned_kernels
+from support.op_plans import classes_and_formats, classes_in, covering, outer_class, planned_kernels
 
 from allreduce.devices import compiler
 
@@ -15,15 +15,6 @@ pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
 
 _FUSING = {"Rounded", "Given", "Direct"}
 _STACK_OF_SINES = 32  # Bytes, with which `sincosf` reduces a huge angle.
-
-
-def outer_class(kernel):
-    return kernel.name.partition("<")[0]
-
-
-def classes_and_formats(kernel):
-    """A format has code of its own to encode, to decode and to multiply."""
-    return classes_in(kernel) | {(outer_class(kernel), name) for name in formats_in(kernel)}
 
 
 def headers_and_types(kernel):

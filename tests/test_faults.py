@@ -7,8 +7,12 @@ can upset.
 import contextlib
 import ctypes
 import os
+import resource
 import signal
+import subprocess
+import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,9 +26,9 @@ from support.faults import (
 )
 from support.job import DEADLINE, DIED, Job
 from support.paths import OURS, every_way, on_devices, skip_without_nccl
-from support.ranks import Case, catch, kept_pipe, line_up, open_pipe, world
+from support.ranks import Case, catch, kept_pipe, line_up, open_pipe, reduce_now, world
 
-from allreduce import PeerLostError, PeerTimeoutError, SetupError
+from allreduce import LocalPipeline, PeerLostError, PeerTimeoutError, SetupError
 from allreduce.core import rank as rank_module
 from allreduce.group.monitor import Monitor
 from allreduce.paths.nccl_link import NcclLink
@@ -145,6 +149,62 @@ def test_a_rank_that_is_stopped_in_mid_call_is_named(spoilt_job, device, path):
         outcomes = job.run(be_stopped, device, path)
     assert_named_at_the_deadline(outcomes, 1)
     assert outcomes[1][0] == [1], "once it goes on, it must tell the same story"
+
+
+def be_suspended_together(device, path):
+    """Rank 0 is waiting when all stop for thrice the timeout. Rank 1 comes once they go on."""
+    pipe, array = warm_pipe(device, path, 1000)
+    pids = " ".join(map(str, world().allgather(os.getpid())))
+    set_timeout(pipe, 1)
+    if pipe.rank == 1:
+        time.sleep(0.1)
+        subprocess.run(f"kill -STOP {pids}; sleep 3; kill -CONT {pids}", shell=True, check=True)
+        time.sleep(0.1)
+    reduce_now(pipe, array)
+    pipe.close()
+    return float(array[0])
+
+
+@on_devices("auto", "nccl", "mpi")
+def test_time_in_which_all_ranks_were_stopped_does_not_count(job, device, path):
+    skip_without_nccl(job(2), path)
+    assert job(2).run(be_suspended_together, device, path) == [2, 2]
+
+
+def lack_a_thread(device, role):
+    start = threading.Thread.start
+
+    def start_unless_short(thread):
+        if world().rank == 1 and thread.name == f"allreduce-{role}":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with mock.patch.object(threading.Thread, "start", start_unless_short):
+        error, _ = catch(SetupError, open_pipe, device)
+    return error.ranks, f"cannot start the {role} thread" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("device", "role"), [("cpu", "watchdog"), pytest.param("gpu", "clock", marks=pytest.mark.gpu)]
+)
+def test_a_thread_that_cannot_start_is_an_error_on_all_ranks(job, device, role):
+    assert job(3).run(lack_a_thread, device, role) == [([1], True)] * 3
+
+
+def have_no_room_for_a_stack():
+    open_pipe("cpu").close()
+    threading.stack_size(1 << 30)  # Stacks of the usual size are cached.
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    if world().rank == 1:
+        resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20), resource.RLIM_INFINITY))
+        assert "ulimit -v" in str(catch(SetupError, LocalPipeline, ["cpu"] * 2)[0])
+    error, _ = catch(SetupError, open_pipe, "cpu")
+    return error.ranks, "ulimit -v" in str(error)
+
+
+def test_so_is_a_real_limit_of_address_space():
+    with Job(2) as job:
+        assert job.run(have_no_room_for_a_stack) == [([1], True)] * 2
 
 
 def never_join(device):
@@ -346,18 +406,27 @@ def test_ctrl_c_ends_a_wait(job, device, path):
     assert job(2).run(interrupt_a_wait, device, path) == [[0], [0]]
 
 
-def call_in_a_forked_child():
-    pipe = kept_pipe("cpu")
-    case = Case.random(pipe, 8)
-    if not (child := os.fork()):
-        try:
-            pipe.allreduce(case.array)
-        except RuntimeError as error:
-            os._exit(7 if "forked child" in str(error) else 1)
-        os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), case.reduce()
+def call_in_a_forked_child(device):
+    """Rank 0 forks while its call is waiting for rank 1."""
+    pipe = kept_pipe(device)
+    case, code = Case.random(pipe, 8), 7
+    if pipe.rank == 0:
+        handle = pipe.allreduce_async(case.array)
+        if not (child := os.fork()):
+            signal.alarm(DEADLINE // 2)
+            try:
+                calls = [handle.wait, handle.done, pipe.barrier, lambda: pipe.allreduce(case.array)]
+                errors = [str(catch(RuntimeError, call)[0]) for call in calls]
+                os._exit(7 if all("forked child" in error for error in errors) else 1)
+            finally:
+                os._exit(2)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    line_up()
+    (pipe.allreduce_async(case.array) if pipe.rank else handle).wait()
+    pipe.synchronize()
+    return code, case.check()
 
 
-def test_a_forked_child_cannot_call_in_its_parents_place(job):
-    ((code, _),) = set(job(2).run(call_in_a_forked_child))
+def test_a_forked_child_cannot_call_or_wait_in_its_parents_place(job, device):
+    ((code, _),) = set(job(2).run(call_in_a_forked_child, device))
     assert code == 7

@@ -176,6 +176,7 @@ def count_launches():
 
 
 @pytest.mark.gpu
+@pytest.mark.smoke
 def test_a_call_with_collectives_is_one_launch(job):
     assert job(2).run(count_launches) == [(1, 0, 1, 1)] * 2
 

@@ -95,6 +95,7 @@ def test_arguments_that_share_memory_only_on_a_later_call(device, retrace):
         assert_all_same(*(outcome(library, way, arguments)[0] for way in (compiled, shift)))
 
 
+@pytest.mark.smoke
 def test_a_decoder_layer_with_a_cache(device):
     def layer(x, position, length, keys, values, norm, wq, wk, wv, wo):
         normed = ops.rms_norm(x, norm)

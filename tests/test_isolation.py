@@ -17,7 +17,7 @@ from support.paths import OURS
 from support.ranks import Case, catch, open_pipe, workspace_of, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, SetupError
-from allreduce.devices import host_memory, layout
+from allreduce.devices import host_memory, layout, memfd
 from allreduce.group import descriptors, notes, signatures
 from allreduce.group.mpi import MpiGroup
 from allreduce.pipeline import parts_of
@@ -58,8 +58,7 @@ def can_read(path, user):
 @as_root
 def test_another_user_cannot_open_shared_memory_even_while_it_is_offered():
     memory = host_memory.allocate(mmap.PAGESIZE)
-    pid, descriptor, _ = memory.export().split()
-    link = f"/proc/{pid}/fd/{descriptor}"
+    link = f"/proc/{os.getpid()}/fd/{memory.export()}"
     assert Path(link).stat().st_mode & 0o777 == 0o600
     assert can_read(link, user=0)
     assert not can_read(link, user=NOBODY)
@@ -164,20 +163,18 @@ def test_an_open_pipeline_offers_no_descriptor_and_listens_on_no_port(job, devic
 
 def test_shared_memory_is_checked_before_it_is_mapped(tmp_path):
     memory = host_memory.allocate(8192)
-    pid, descriptor, inode = memory.export().split()
     assert host_memory.attach(memory.export(), 8192).address != memory.address
-    with (tmp_path / "data").open("wb") as file:
-        file.truncate(8192)
-        for handle, nbytes, cause in [
+    with (tmp_path / "data").open("wb") as file, os.fdopen(memfd.create("open"), "wb") as unsealed:
+        for descriptor, nbytes, cause in [
             (memory.export(), 16384, "has 8,192 bytes, not 16,384"),
-            (f"{pid} {descriptor} {int(inode) + 1}", 8192, "is not the shared memory"),
-            (f"{pid} {file.fileno()} {os.fstat(file.fileno()).st_ino}", 8192, "is not the shared"),
-            (file.name, 8192, "makes no sense"),
+            (unsealed.fileno(), 8192, "is not sealed"),
+            (file.fileno(), 8192, "cannot map|is not sealed"),
         ]:
+            os.ftruncate(descriptor, 8192)
             with pytest.raises(SetupError, match=cause):
-                host_memory.attach(handle, nbytes)
+                host_memory.attach(descriptor, nbytes)
     with pytest.raises(PermissionError):  # It would be a SIGBUS for the peers.
-        os.ftruncate(int(descriptor), 0)
+        os.ftruncate(memory.export(), 0)
 
 
 def offer_another_size(device):

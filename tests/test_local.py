@@ -13,7 +13,7 @@ import pytest
 from support import pinned, reference, wires
 from support.commands import run, write_script
 from support.job import ENVIRONMENT
-from support.paths import OURS, every_path, on_devices, require_torch
+from support.paths import NO_NCCL, OURS, every_path, on_devices, require_torch
 from support.ranks import Case, download, next_seed
 
 from allreduce import LocalPipeline, PeerLostError, SetupError, testing
@@ -38,7 +38,7 @@ def local():
     def get_for(device, ranks, path="auto"):
         pipe = get(device, ranks)
         if path == "nccl" and (problem := ends_of(pipe)[0].parts.topology.nccl_problem):
-            pytest.skip(problem)
+            pytest.skip(f"{NO_NCCL}: {problem}")
         return pipe
 
     with pytest.MonkeyPatch.context() as patch:
@@ -216,6 +216,7 @@ def test_more_ranks_than_our_kernels_take():
     assert {array[2] for array in arrays} == {136}
 
 
+@pytest.mark.smoke
 def test_closing_leaves_nothing_behind(device):
     def resources():
         mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
@@ -240,7 +241,6 @@ def test_it_needs_no_mpi_and_ctrl_c_ends_a_call(tmp_path):
     script = """
         import os, signal, sys, threading
         sys.modules["mpi4py"] = None
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
         import numpy as np, allreduce
 
         pipe = allreduce.LocalPipeline(["cpu"] * 2)

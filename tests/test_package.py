@@ -13,6 +13,7 @@ from support.job import TESTS
 ROOT = TESTS.parent
 LAYERS = [
     "errors",
+    "interrupts",
     "recording",
     "arrays",
     "devices",
@@ -91,7 +92,8 @@ def test_no_mpi_call_pickles():
         assert pickles_through_mpi(ast.parse(known, mode="eval").body)
     nodes = nodes_of_the_package()
     found = {(file, ast.unparse(node)) for file, node in nodes if pickles_through_mpi(node)}
-    nccls = {("paths/nccl.py", "comm.send"), ("paths/nccl.py", "comm.recv")}
+    files = ("paths/nccl.py", "paths/nccl_link.py")
+    nccls = {(file, f"comm.{method}") for file in files for method in ("send", "recv")}
     assert found <= nccls | {("torch/handover.py", "dist.isend")}
 
 
@@ -103,3 +105,13 @@ def test_the_sdist_holds_all_that_a_build_needs(tmp_path):
         shipped = {name.partition("/")[2] for name in archive.getnames()}
     needed = [*(ROOT / "csrc").rglob("*.*"), *(ROOT / "allreduce").rglob("*.py")]
     assert {str(file.relative_to(ROOT)) for file in needed} | {"CMakeLists.txt"} <= shipped
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--strict-gpu"], 1)])
+def test_the_gpu_checks_cannot_pass_by_skipping(tmp_path, flags, code):
+    body = "from support.paths import NO_NCCL\ndef test(): __import__('pytest').skip(NO_NCCL)"
+    (tmp_path / "test_it.py").write_text(body)
+    command = [sys.executable, "-m", "pytest", "-p", "conftest", *flags, "test_it.py"]
+    outcome = run(command, tmp_path, PYTHONPATH=str(TESTS))
+    assert outcome.returncode == code, outcome.stdout
+    assert ["1 skipped", "1 failed"][code] in outcome.stdout

@@ -7,14 +7,13 @@ import os
 import re
 import resource
 import signal
-import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from support.faults import open_files
+from support.faults import assert_no_more_held, held_resources
 from support.job import DIED, Job
 from support.paths import OURS
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, world
@@ -155,24 +154,6 @@ def test_too_little_gpu_memory():
     with Job(2) as job:
         for message in job.run(lack_gpu_memory):
             assert NAMES_A_SIZE.search(message)
-
-
-def held_resources(device):
-    """Mappings, descriptors, threads, and mebibytes on the GPU."""
-    mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
-    # The watchdogs of other pipelines have a file of /proc open now and then.
-    descriptors = sum(not target.startswith("/proc/") for target in open_files())
-    if device == "cpu":
-        return mappings, descriptors, threading.active_count(), 0
-    import cupy
-
-    free, total = cupy.cuda.Device().mem_info
-    return mappings, descriptors, threading.active_count(), (total - free) >> 20
-
-
-def assert_no_more_held(before, after):
-    assert after[:3] == before[:3]
-    assert after[3] < before[3] + 32  # One workspace is more.
 
 
 def open_and_close(device, cycles):

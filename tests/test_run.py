@@ -403,3 +403,10 @@ def test_the_training_loop_learns(tmp_path, device):
     losses = [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
     assert losses[-1] < losses[0] / 10
     assert "the same weights" in output
+
+
+def test_the_readmes_first_example_needs_no_gpu(tmp_path):
+    readme = (TESTS.parent / "README.md").read_text(encoding="utf-8")
+    example = readme.split("```python")[1].partition("```")[0]
+    outcome = run_script(tmp_path, 4, example)
+    assert outcome.stdout.count("[10. 10. 10. 10.]") == 4, outcome.stderr

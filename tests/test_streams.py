@@ -5,8 +5,9 @@ import time
 import numpy as np
 import pytest
 from support import reference
+from support.faults import set_timeout, warm_pipe
 from support.job import Job
-from support.paths import NO_NCCL, OURS, require_torch, run_on_path
+from support.paths import NO_NCCL, OURS, require_torch, run_on_path, skip_without_nccl
 from support.ranks import (
     Case,
     assign,
@@ -14,6 +15,7 @@ from support.ranks import (
     catch,
     download,
     kept_pipe,
+    line_up,
     next_seed,
     open_pipe,
     upload,
@@ -22,6 +24,8 @@ from support.ranks import (
 from support.streams import capture, new_stream
 
 from allreduce import AllreduceError, MismatchError, PeerTimeoutError
+from allreduce.group.waiting import becomes_true
+from allreduce.pipeline import parts_of
 
 pytestmark = pytest.mark.gpu
 
@@ -82,6 +86,7 @@ def capture_every_collective(pipe, path):
 @pytest.mark.parametrize(
     ("device", "path"), [("gpu", "auto"), ("gpu", "nccl"), ("gpu-engines", "auto")]
 )
+@pytest.mark.smoke
 def test_every_collective_can_be_captured(job, device, path):
     run_on_path(job(3), capture_every_collective, device, path)
 
@@ -308,3 +313,22 @@ def test_an_nccl_replay_has_a_deadline():
         pytest.skip(NO_NCCL)
     headline = "rank 1 did not answer in a graph's replay (an nccl call) within 8 s"
     assert [message.splitlines()[0] for message in messages] == [headline] * 2
+    assert all("Rank 0's GPU was inside an NCCL kernel" in message for message in messages)
+
+
+def stay_inside_nccl():
+    pipe, array = warm_pipe("gpu", "nccl", 1000)
+    set_timeout(pipe)
+    if pipe.rank == 0:
+        with parts_of(pipe).nccl_link.use():
+            becomes_true(parts_of(pipe).monitor.fault, 10)
+    line_up()
+    error, _ = catch(PeerTimeoutError, pipe.allreduce, array)
+    pipe.close()
+    return str(error)
+
+
+def test_and_so_has_a_host_that_is_inside_nccl():
+    with Job(2) as job:
+        skip_without_nccl(job, "nccl")
+        assert all("Rank 0's host was inside NCCL" in each for each in job.run(stay_inside_nccl))

@@ -1,27 +1,27 @@
 """Real jobs that are told they run on machines we lack."""
 
 import contextlib
-import logging
 from unittest import mock
 
 import numpy as np
 import pytest
 from support import reference
-from support.paths import NO_NCCL
+from support.exercises import Exercise, comes_out_right
+from support.faults import logged_warnings
 from support.ranks import (
     Case,
     can_run,
     catch,
     download,
-    kept_pipe,
     open_pipe,
     reduce_now,
     upload,
+    workspace_of,
     world,
 )
 
 from allreduce import MismatchError, PeerLostError, SetupError
-from allreduce.group.topology import Topology
+from allreduce.group.mpi_comms import PrivateComm
 from allreduce.pipeline import parts_of
 from allreduce.transport.workspace import Workspace
 
@@ -113,12 +113,6 @@ def test_a_rank_that_leaves_is_named_across_nodes(job):
     assert job(3).run(leave_across_nodes, others_go_on=False) == [None] * 3
 
 
-@contextlib.contextmanager
-def logged_warnings():
-    with mock.patch.object(logging.getLogger("allreduce"), "warning") as warning:
-        yield warning.call_args_list
-
-
 def fail_the_proof(transports):
     with dropping_writes(*transports), logged_warnings() as warnings:
         error, _ = catch(SetupError, open_pipe, "gpu", transport=transports[-1])
@@ -133,6 +127,7 @@ def fail_the_proof(transports):
 
 
 @pytest.mark.gpu
+@pytest.mark.smoke
 def test_dropped_writes_make_all_ranks_fall_back_with_one_warning(job):
     assert job(3).run(fail_the_proof, ["peer"]) == [("pinned", 1), ("pinned", 0), ("pinned", 0)]
     assert job(3).run(fail_the_proof, ["peer", "pinned"]) == [(None, 2), (None, 0), (None, 0)]
@@ -151,16 +146,38 @@ def test_the_proof_can_fail(job):
         assert "writes from rank 1 did not arrive" in message
 
 
-def pretend_gpus_are_distinct():
-    if not can_run(kept_pipe("gpu"), "nccl"):
-        return NO_NCCL
-    with open_pipe("gpu") as pipe, mock.patch.object(Topology, "ranks_per_gpu", 1):
-        return check_promises(pipe)
+def lose_large_messages():
+    """As MPICH does between containers, but with no setting that mends it."""
+    post = PrivateComm.post
+
+    def post_elsewhere(comm, collective, *buffers):
+        if collective.name == "alltoall" and world().rank == 1:
+            buffers = buffers[0], bytearray(collective.nbytes)
+        return post(comm, collective, *buffers)
+
+    with open_pipe("cpu") as pipe, mock.patch.object(PrivateComm, "post", post_elsewhere):
+        case = Case.random(pipe, 100_000)
+        error, _ = catch(SetupError, case.reduce, path="mpi")
+        case.assert_untouched()
+    return "MPI loses large messages" in str(error), error.ranks
 
 
-@pytest.mark.gpu
-def test_large_float32_goes_to_nccl_between_distinct_gpus(job):
-    paths = job(3).run(pretend_gpus_are_distinct)
-    if NO_NCCL in paths:
-        pytest.skip(NO_NCCL)
-    assert paths == ["nccl"] * 3
+def test_an_mpi_that_loses_messages_gives_an_error_and_no_sum(job):
+    assert job(3).run(lose_large_messages) == [(True, [1])] * 3
+
+
+def go_round_a_ring_out_of_rank_order():
+    with open_pipe("cpu") as pipe:
+        parts, geometry = parts_of(pipe), workspace_of(pipe).geometry
+        parts.transports.workspaces["shared"] = Workspace(
+            parts.group, parts.cpu, parts.cpu, geometry, parts.monitor.control.address, [2, 0, 3, 1]
+        )
+        collectives = ("allreduce", "broadcast", "allgather", "reduce_scatter")
+        assert all(comes_out_right(pipe, Exercise(name, "ring", 300_001)) for name in collectives)
+        array = np.full(300_001, [2.0**30, 1, -(2.0**30), 1][pipe.rank], np.float32)
+        return set(pipe.allreduce(array, path="ring").tolist())
+
+
+def test_the_ring_follows_the_order_that_it_is_given(job):
+    for sums in job(4).run(go_round_a_ring_out_of_rank_order):
+        assert 2 in sums, "in rank order a one always comes between the large numbers, and is lost"

@@ -146,5 +146,6 @@ def replays(place):
 
 
 @pytest.mark.gpu
+@pytest.mark.smoke
 def test_calls_can_be_captured(job):
     job(2).run(in_group, replays, "gpu")

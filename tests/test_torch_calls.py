@@ -81,6 +81,7 @@ def movements(place, async_op):
 @both_forms
 @pytest.mark.parametrize("way", ["store", "mpi"])
 @pytest.mark.parametrize("calls", [reductions, movements])
+@pytest.mark.smoke
 def test_our_collectives(job, device, calls, way, async_op):
     job(3).run(in_group, calls, device, async_op, way=way)
 

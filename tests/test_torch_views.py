@@ -238,6 +238,7 @@ def in_every_layout(place, calls):
             raise
 
 
+@pytest.mark.smoke
 def test_views_in_every_call_that_is_handed_over(job, device):
     job(2).run(in_group, in_every_layout, device, CALLS_ON[device])
 

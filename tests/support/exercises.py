@@ -9,10 +9,10 @@ from unittest import mock
 
 import numpy as np
 
-from allreduce import LocalPipeline
+from allreduce import LocalPipeline, testing
 from allreduce.core.operands import Order
 from allreduce.local import ends_of
-from support import kernels, reference, wires
+from support import kernels, pinned, reference, wires
 from support.ranks import assign, download, next_seed, upload
 
 ROOT = 1
@@ -135,3 +135,47 @@ def _keywords(exercise):
     if exercise.collective == "broadcast":
         keywords["root"] = ROOT
     return keywords
+
+
+# Stamped and flagged, on both transports. Each ends in a short pack.
+SMALL, LARGE = 1_001, 600_001
+
+ON_BOTH_TRANSPORTS = [
+    Exercise("allreduce", "oneshot", SMALL),
+    Exercise("allreduce", "oneshot", LARGE),
+    Exercise("allreduce", "twoshot", SMALL, "float16", "strided"),
+    Exercise("allreduce", "twoshot", LARGE),
+    Exercise("allreduce", "ring", LARGE, "bfloat16"),
+    Exercise("broadcast", "oneshot", SMALL, "uint8"),
+    Exercise("allgather", "oneshot", LARGE),
+    Exercise("reduce_scatter", "oneshot", SMALL, memory="strided"),
+]
+EXERCISES = {
+    "gpu": [
+        *ON_BOTH_TRANSPORTS,
+        Exercise("allreduce", "oneshot", 0),
+        Exercise("allreduce", "twoshot", LARGE, memory="symmetric"),
+        Exercise("allreduce", "ring", SMALL, memory="misaligned"),
+        Exercise("allreduce", "oneshot", SMALL, wire="bf16"),
+        Exercise("allreduce", "twoshot", SMALL, wire="q8_0"),
+        Exercise("allreduce_many", "twoshot", SMALL),
+        Exercise("broadcast", "ring", LARGE),
+        Exercise("allgather", "ring", SMALL),
+        Exercise("reduce_scatter", "ring", SMALL, "float16"),
+        Exercise("allreduce", "mpi", LARGE),
+        Exercise("allreduce", "mpi", SMALL, memory="strided", wire="q8_0"),
+        Exercise("broadcast", "mpi", SMALL, memory="misaligned"),
+        Exercise("allgather", "mpi", SMALL),
+        Exercise("reduce_scatter", "mpi", SMALL),
+    ],
+    "gpu-mapped": ON_BOTH_TRANSPORTS,
+    "gpu-engines": [Exercise("allreduce", path, LARGE) for path in ("twoshot", "ring")],
+}
+
+
+def fill_the_kernel_cache(ranks):
+    for kind, exercises in EXERCISES.items():
+        transport = "pinned" if kind in pinned.KINDS else "auto"
+        with LocalPipeline(testing.devices(ranks), transport=transport) as pipe:
+            pinned.force_way(ends_of(pipe)[0].planner, kind == "gpu-engines")
+            compile_ahead(pipe, exercises)

@@ -1,6 +1,7 @@
 """What the tests of faults use on a rank."""
 
 import contextlib
+import logging
 import os
 import threading
 from pathlib import Path
@@ -48,6 +49,12 @@ def on_nodes(names):
     return mock.patch("allreduce.core.placement.node_name", return_value=names[world().rank])
 
 
+@contextlib.contextmanager
+def logged_warnings():
+    with mock.patch.object(logging.getLogger("allreduce"), "warning") as warning:
+        yield warning.call_args_list
+
+
 def open_files():
     """What each of this process's descriptors stands for."""
     targets = []
@@ -55,3 +62,21 @@ def open_files():
         with contextlib.suppress(FileNotFoundError):  # Closed since the folder was listed.
             targets.append(str(descriptor.readlink()))
     return targets
+
+
+def held_resources(device):
+    """Mappings, descriptors, threads, and mebibytes on the GPU."""
+    mappings = Path("/proc/self/maps").read_text().count("memfd:allreduce")
+    # The watchdogs of other pipelines have a file of /proc open now and then.
+    descriptors = sum(not target.startswith("/proc/") for target in open_files())
+    if device == "cpu":
+        return mappings, descriptors, threading.active_count(), 0
+    import cupy
+
+    free, total = cupy.cuda.Device().mem_info
+    return mappings, descriptors, threading.active_count(), (total - free) >> 20
+
+
+def assert_no_more_held(before, after):
+    assert after[:3] == before[:3], (before, after)
+    assert after[3] < before[3] + 32, (before, after)  # One workspace is more.

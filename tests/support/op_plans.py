@@ -61,6 +61,15 @@ def formats_in(kernel):
     return FORMATS.keys() & re.findall(r"\w+", kernel.name)
 
 
+def outer_class(kernel):
+    return kernel.name.partition("<")[0]
+
+
+def classes_and_formats(kernel):
+    """A format has code of its own to encode, to decode and to multiply."""
+    return classes_in(kernel) | {(outer_class(kernel), name) for name in formats_in(kernel)}
+
+
 def covering(kernels, traits_of):
     """Return a few kernels that have between them every trait of any."""
     missing, chosen = {kernel: set(traits_of(kernel)) for kernel in kernels}, []
