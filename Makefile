@@ -54,7 +54,7 @@ $(VENV)/installed: $(SOURCES) | $(VENV)/created
 	@echo "Installing allreduce; compiling its CPU kernels takes a minute or two."
 	$(call install,models$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA)))
 	@# A second MPI would shadow the machine's own, so the wheel is only for machines with none.
-	$(BIN)/python -P allreduce/cli/which_mpi.py >/dev/null 2>&1 || $(call install,mpich)
+	$(BIN)/python -P allreduce/launcher/which_mpi.py >/dev/null 2>&1 || $(call install,mpich)
 	touch $@
 
 $(VENV)/test-tools: pyproject.toml | $(VENV)/installed

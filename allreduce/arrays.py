@@ -10,29 +10,38 @@ import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from allreduce.recording import OUTLIVED, Symbol
+from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name, numpy_dtype
+from allreduce.tracing_state import OUTLIVED, Symbol
 
-ITEMSIZES = {
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float64": 8,
-    "int32": 4,
-    "int64": 8,
-    "uint8": 1,
-}
-FLOATS = ("float32", "float16", "bfloat16", "float64")
-
-# All that a call's plan depends on, cheap to read and to hash: the array's library, device,
-# dtype, shape and strides as that library gives them, and its address modulo `_ALIGNMENT`.
-Form = tuple["Library", Any, Any, tuple[int, ...], tuple[int, ...], int]
+# An array of NumPy, CuPy or PyTorch. They have no common type, and two of them are optional.
+Array: TypeAlias = Any
+HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# A stream as a caller gives it: CuPy's, PyTorch's, a raw handle, or None for the current one.
+StreamLike: TypeAlias = Any
+Stream: TypeAlias = int  # The raw handle of a CUDA stream. Calls on the CPU pass 0.
+# A device as a library names it: None for NumPy, an index for CuPy, and a `torch.device`.
+DeviceLike: TypeAlias = Any
 
 _ALIGNMENT = 64
-_MOST_ELEMENTS_TO_ENUMERATE = 1 << 24
+_MAX_ELEMENTS_TO_ENUMERATE = 1 << 24
+
+
+class TensorMeta(NamedTuple):
+    """All that a plan depends on in an array, as its library gives it: cheap to read and hash."""
+
+    library: "Library"
+    device: DeviceLike
+    dtype: DTypeLike
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int  # Its address modulo `_ALIGNMENT`.
+
+
+_new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class ArrayInfo:
             max(0, each) for each in reaches
         )
 
-    def in_numpy(self, address: int) -> Any:
+    def in_numpy(self, address: int) -> Array:
         """Return the elements at an address, in their order but with the merged axes."""
         return numpy_at(address, self.dtype, *zip(*reversed(self.axes), strict=True))
 
@@ -97,86 +106,88 @@ class Buffer:
 class Library(Protocol):
     strides_count_elements: bool
 
-    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
-        """Return the array's address and form. This runs on every call."""
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+        """Return the array's address and metadata. This runs on every call."""
 
-    def gpu_index(self, device: Any) -> int | None: ...
+    def gpu_index(self, device: DeviceLike) -> int | None: ...
 
-    def current_stream(self, gpu: int) -> int: ...
+    def current_stream(self, gpu: int) -> Stream: ...
 
-    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Array:
         """Return an array over the start of a buffer."""
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: Any) -> Any:
-        """Return a new array on a device, which is named as in a form."""
+    def empty(self, shape: tuple[int, ...], dtype: str, device: DeviceLike) -> Array:
+        """Return a new array on a device, which is named as in a `TensorMeta`."""
 
-    def as_numpy(self, array: Any) -> Any:
+    def as_numpy(self, array: Array) -> HostArray:
         """Return a NumPy array over the memory of a CPU array."""
 
 
 class _NumPy:
     strides_count_elements = False
 
-    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
         if writes and not array.flags.writeable:
             raise ValueError("the array is read-only, and the result is written to it")
         try:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
         except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
             address = array.ctypes.data
-        return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+        meta = self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT
+        return address, _new(TensorMeta, meta)
 
     def gpu_index(self, device: None) -> None:
         return None
 
-    def current_stream(self, gpu: int) -> int:
+    def current_stream(self, gpu: int) -> Stream:
         raise TypeError("NumPy has no streams")
 
-    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Array:
         return np.ndarray(shape, numpy_dtype(dtype), np.asarray(buffer).data)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: None) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: str, device: None) -> Array:
         return np.empty(shape, numpy_dtype(dtype))
 
-    def as_numpy(self, array: Any) -> Any:
+    def as_numpy(self, array: Array) -> HostArray:
         return np.asarray(array)  # A subclass may give the operators other meanings.
 
 
 class _CuPy:
     strides_count_elements = False
 
-    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
-        address = array.data.ptr
-        gpu = array.data.device_id
-        return address, (self, gpu, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+        memory = array.data
+        address = memory.ptr
+        meta = self, memory.device_id, array.dtype, array.shape, array.strides, address % _ALIGNMENT
+        return address, _new(TensorMeta, meta)
 
     def gpu_index(self, device: int) -> int:
         return device
 
-    def current_stream(self, gpu: int) -> int:
+    def current_stream(self, gpu: int) -> Stream:
         stream: int = sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
         return stream
 
-    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Array:
         cupy = sys.modules["cupy"]
         memory = cupy.cuda.UnownedMemory(buffer.address, buffer.nbytes, buffer, buffer.gpu)
         return cupy.ndarray(shape, numpy_dtype(dtype), cupy.cuda.MemoryPointer(memory, 0))
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
         cupy = sys.modules["cupy"]
         if cupy.cuda.runtime.getDevice() == device:
             return cupy.ndarray(shape, numpy_dtype(dtype))
         with cupy.cuda.Device(device):
             return cupy.ndarray(shape, numpy_dtype(dtype))
 
-    def as_numpy(self, array: Any) -> Any:
+    def as_numpy(self, array: Array) -> HostArray:
         raise TypeError("CuPy has no CPU arrays")
 
 
 class _PyTorch:
     strides_count_elements = True
 
-    def inspect(self, array: Any, writes: bool = True) -> tuple[int, Form]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
         if array.layout is not sys.modules["torch"].strided or array.is_nested:
             raise TypeError("sparse and nested tensors are not supported; pass a dense tensor")
         if array.is_neg():
@@ -184,20 +195,20 @@ class _PyTorch:
         address = array.data_ptr()
         if not address and array.numel():
             raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
-        form = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
-        return address, form
+        meta = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
+        return address, _new(TensorMeta, meta)
 
-    def gpu_index(self, device: Any) -> int | None:
+    def gpu_index(self, device: DeviceLike) -> int | None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"tensors on '{device}' are not supported, only on cpu and cuda")
         return int(device.index) if device.type == "cuda" else None
 
-    def current_stream(self, gpu: int) -> int:
+    def current_stream(self, gpu: int) -> Stream:
         # What PyTorch's own compiler calls; the public way builds an object for each call.
         stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
         return stream
 
-    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Any:
+    def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Array:
         torch = sys.modules["torch"]
         if buffer.gpu is None:
             raw = torch.from_numpy(np.asarray(buffer))
@@ -206,15 +217,17 @@ class _PyTorch:
         nbytes = math.prod(shape) * ITEMSIZES[dtype]
         return raw[:nbytes].view(getattr(torch, dtype)).view(shape).detach()
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: Any) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: str, device: DeviceLike) -> Array:
         torch = sys.modules["torch"]
         return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
-    def as_numpy(self, array: Any) -> Any:
+    def as_numpy(self, array: Array) -> HostArray:
         torch = sys.modules["torch"]
         if array.dtype == torch.bfloat16:
-            return array.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-        return array.detach().numpy()
+            return np.asarray(array.detach().view(torch.int16).numpy()).view(
+                numpy_dtype("bfloat16")
+            )
+        return np.asarray(array.detach().numpy())
 
 
 NUMPY: Library = _NumPy()
@@ -225,7 +238,7 @@ PYTORCH: Library = _PyTorch()
 _libraries: dict[type, Library] = {}
 
 
-def library_of(array: Any) -> Library:
+def library_of(array: Array) -> Library:
     kind = type(array)
     return _libraries.get(kind) or library_of_type(kind)
 
@@ -251,22 +264,12 @@ def _find_library(kind: type) -> Library:
     raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
 
 
-def place_of(array: Any) -> tuple[Library, int | None]:
+def locate(array: Array) -> tuple[Library, int | None]:
     """Return an array's library, and its GPU's index if it has one."""
     library = library_of(array)
     if library is NUMPY:
         return library, None
     return library, library.gpu_index(array.data.device_id if library is CUPY else array.device)
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # Only now, since it takes over a second to load.
-
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
-    return np.dtype(name)
 
 
 def numpy_at(address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
@@ -281,32 +284,14 @@ def numpy_at(address: int, dtype: str, shape: Sequence[int], strides: Sequence[i
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(numpy_dtype(dtype))
 
 
-def dtype_of(library: Library, name: str) -> Any:
+def dtype_of(library: Library, name: str) -> DTypeLike:
     """Return a dtype as a library's arrays have it."""
     return getattr(sys.modules["torch"], name) if library is PYTORCH else numpy_dtype(name)
 
 
-def float_limits(dtype: np.dtype[Any]) -> Any:
-    return (sys.modules["ml_dtypes"] if dtype.name == "bfloat16" else np).finfo(dtype)
-
-
-def dtype_name(dtype: Any) -> str:
-    """Return the key in `ITEMSIZES` of a NumPy or PyTorch dtype, or of what NumPy takes for one."""
-    if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and dtype in ITEMSIZES):
-        name = str(dtype).removeprefix("torch.")
-    else:
-        dtype = np.dtype(dtype)
-        name = dtype.name
-        if not dtype.isnative:
-            raise TypeError(f"the byte order of {dtype.str} is not native; convert it with astype")
-    if name not in ITEMSIZES:
-        raise TypeError(f"dtype {name} is not supported; use one of {', '.join(ITEMSIZES)}")
-    return name
-
-
-def describe(form: Form, writes: bool = True) -> ArrayInfo:
-    """Check that an array of this form can be read, and if need be written, and describe it."""
-    library, device, dtype, shape, strides, misalignment = form
+def describe(meta: TensorMeta, writes: bool = True) -> ArrayInfo:
+    """Check that such an array can be read, and if need be written, and describe it."""
+    library, device, dtype, shape, strides, misalignment = meta
     name, gpu = dtype_name(dtype), library.gpu_index(device)
     itemsize, count = ITEMSIZES[name], math.prod(shape)
     if gpu is not None and count and not library.strides_count_elements:
@@ -324,7 +309,7 @@ def describe(form: Form, writes: bool = True) -> ArrayInfo:
     return ArrayInfo(gpu, name, count, axes, misalignment)
 
 
-def streams_for(library: Library, gpu: int | None, stream: Any) -> tuple[int, int]:
+def streams_for(library: Library, gpu: int | None, stream: StreamLike) -> tuple[int, int]:
     """Return the current stream of an array's library, and the stream of a call on the array."""
     if gpu is None:
         if stream is not None:
@@ -334,12 +319,20 @@ def streams_for(library: Library, gpu: int | None, stream: Any) -> tuple[int, in
     return current, current if stream is None else _stream_handle(stream)
 
 
-def _stream_handle(stream: Any) -> int:
+def _stream_handle(stream: StreamLike) -> int:
     """Return the raw handle of a CuPy or PyTorch stream, or the handle itself."""
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
         raise TypeError(f"stream must be a CuPy or PyTorch stream or a raw handle, not {stream!r}")
     return handle
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
 
 
 def _merge_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
@@ -363,7 +356,7 @@ def _may_overlap(axes: tuple[tuple[int, int], ...], itemsize: int) -> bool:
     else:
         return False
     # Axes that interleave may still miss each other, which only their offsets can show.
-    if math.prod(extent for extent, _ in axes) > _MOST_ELEMENTS_TO_ENUMERATE:
+    if math.prod(extent for extent, _ in axes) > _MAX_ELEMENTS_TO_ENUMERATE:
         return True
     offsets = functools.reduce(
         np.add.outer, (np.arange(extent) * stride for extent, stride in axes)

@@ -36,6 +36,11 @@ class ContextFullError(ModelError):
     """The KV cache has no room for more tokens. It holds what it held before."""
 
 
+def describe_exception(error: BaseException) -> str:
+    """Return what a rank did, as in "rank 3 raised KeyError: 'x'"."""
+    return f"raised {type(error).__name__}: {error}".removesuffix(": ")
+
+
 def in_one_line(error: Exception) -> str:
     return "; ".join(" ".join(line.split()) for line in str(error).splitlines())
 

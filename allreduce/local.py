@@ -5,17 +5,17 @@ from types import TracebackType
 from typing import Any, Self
 
 from allreduce import arrays as libraries
-from allreduce.core.crew import Crew, Share
-from allreduce.core.endpoint import Endpoint
-from allreduce.core.identities import Identities
-from allreduce.core.operands import Order, checked_root, listed, norm_call
-from allreduce.core.options import DEFAULT, make_options
-from allreduce.core.overlap import overlaps
-from allreduce.core.stats import Stats, stats_of
-from allreduce.errors import list_by_rank, name_ranks
-from allreduce.group import exiting
+from allreduce.backends.select import Choice
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.identities import Identities
+from allreduce.comm.local_ranks import LocalRanks, Share
+from allreduce.comm.operands import CollectiveCall, checked_root, listed, norm_call
+from allreduce.comm.options import DEFAULT, make_options
+from allreduce.comm.overlap import overlaps
+from allreduce.comm.stats import Stats, stats_of
+from allreduce.errors import describe_exception, list_by_rank, name_ranks
 from allreduce.interrupts import uninterrupted
-from allreduce.paths.select import Choice
 
 
 class LocalPipeline:
@@ -40,7 +40,7 @@ class LocalPipeline:
         reproducible: bool = DEFAULT,
         check: bool = True,
     ) -> None:
-        exiting.install()
+        exit_policy.install()
         options = make_options(None, path, transport, timeout, reproducible, check)
         devices = listed(devices, "devices")
         if not devices:
@@ -48,15 +48,15 @@ class LocalPipeline:
         if any(device is None for device in devices):
             raise TypeError("device must be a GPU index or 'cpu', not None")
         self._identities: dict[tuple[int, bool], Identities] = {}
-        self._crew = exiting.set_up(self, lambda: Crew(devices, options))
+        self._ranks = exit_policy.set_up(self, lambda: LocalRanks(devices, options))
 
     @property
     def size(self) -> int:
-        return len(self._crew.ends)
+        return len(self._ranks.communicators)
 
     @property
     def devices(self) -> tuple[int | str, ...]:
-        return tuple(end.device for end in self._crew.ends)
+        return tuple(comm.device for comm in self._ranks.communicators)
 
     def allreduce(
         self,
@@ -73,7 +73,7 @@ class LocalPipeline:
         """
         arrays = self._one_a_rank(arrays, "arrays")
         given = [None if x is None else (x,) for x in arrays]
-        self._collective(Order("allreduce", op, path, wire), given, stream)
+        self._collective(CollectiveCall("allreduce", op, path, wire), given, stream)
         return arrays
 
     def allreduce_many(
@@ -89,7 +89,7 @@ class LocalPipeline:
         given = [
             each if each is None else listed(each) for each in self._one_a_rank(lists, "lists")
         ]
-        self._collective(Order("allreduce_many", op, path, wire), given, stream)
+        self._collective(CollectiveCall("allreduce_many", op, path, wire), given, stream)
         return given
 
     def allreduce_rmsnorm(
@@ -115,7 +115,7 @@ class LocalPipeline:
     ) -> Sequence[Any]:
         """Replace each array with that of rank `root`, and return them."""
         arrays = self._one_a_rank(arrays, "arrays")
-        order = Order("broadcast", path=path, root=checked_root(root, self.size))
+        order = CollectiveCall("broadcast", path=path, root=checked_root(root, self.size))
         self._collective(order, list(zip(arrays, strict=True)), stream)
         return arrays
 
@@ -130,7 +130,7 @@ class LocalPipeline:
         """Fill each of `outs` with all the arrays, in rank order, and return them."""
         outs = self._one_a_rank(outs, "outs")
         given = list(zip(self._one_a_rank(arrays, "arrays"), outs, strict=True))
-        self._collective(Order("allgather", path=path), given, stream)
+        self._collective(CollectiveCall("allgather", path=path), given, stream)
         return outs
 
     def reduce_scatter(
@@ -145,7 +145,7 @@ class LocalPipeline:
         """Fill each of `outs` with its rank's part of the arrays' reduction, and return them."""
         outs = self._one_a_rank(outs, "outs")
         given = list(zip(outs, self._one_a_rank(arrays, "arrays"), strict=True))
-        self._collective(Order("reduce_scatter", op, path), given, stream)
+        self._collective(CollectiveCall("reduce_scatter", op, path), given, stream)
         return outs
 
     def empty(self, shape: int | Sequence[int], dtype: Any, *, like: Any = None) -> list[Any]:
@@ -154,18 +154,20 @@ class LocalPipeline:
 
         def allocate() -> list[Any]:
             kinds = {
-                end.describe_empty(shape, dtype, likes[end.rank], True)[-1] is None
-                for end in self._crew.ends
+                comm.describe_empty(shape, dtype, likes[comm.rank], True)[-1] is None
+                for comm in self._ranks.communicators
             }
             if len(kinds) > 1:
                 raise ValueError("the ranks' arrays must all be on GPUs, or all on the CPU")
-            return self._crew.on_all(lambda end: end.empty(shape, dtype, likes[end.rank], True))
+            return self._ranks.on_all(lambda comm: comm.empty(shape, dtype, likes[comm.rank], True))
 
-        return self._crew.in_turn(allocate)
+        return self._ranks.in_turn(allocate)
 
     def synchronize(self) -> None:
         """Block until the queued calls have ended, and raise their fault."""
-        self._crew.in_turn(lambda: [end.call(end.synchronize) for end in self._crew.ends])
+        self._ranks.in_turn(
+            lambda: [comm.call(comm.synchronize) for comm in self._ranks.communicators]
+        )
 
     def barrier(self) -> None:
         """The same as `synchronize`, since all ranks are here."""
@@ -175,26 +177,30 @@ class LocalPipeline:
         self, x: Any, op: str = "sum", *, wire: str | None = None, path: str | None = None
     ) -> Choice:
         """As `Pipeline.explain`, for a list of arrays, or for any one of them."""
-        self._crew.ends[0].require_open()
+        self._ranks.communicators[0].require_open()
         if isinstance(x, list | tuple):
             x = next((each for each in x if each is not None), None)
-        _, gpu = libraries.place_of(x)
-        end = next((end for end in self._crew.ends if end.device == gpu), self._crew.ends[0])
-        return end.planner.explain(Order("allreduce", op, path, wire), x)
+        _, gpu = libraries.locate(x)
+        comm = next(
+            (comm for comm in self._ranks.communicators if comm.device == gpu),
+            self._ranks.communicators[0],
+        )
+        return comm.planner.explain(CollectiveCall("allreduce", op, path, wire), x)
 
     def stats(self) -> list[Stats]:
         """Return each rank's, as `Pipeline.stats` does."""
-        return [stats_of(end.parts) for end in ends_of(self)]
+        self._communicators[0].require_open()
+        return list(map(stats_of, self._communicators))
 
     def close(self) -> None:
         """Finish queued calls, and free everything. Raises a fault that has not been raised yet."""
         try:
-            self._crew.close()
+            self._ranks.close()
         finally:
             uninterrupted(self._identities.clear)
 
     def __enter__(self) -> Self:
-        self._crew.ends[0].require_open()
+        self._ranks.communicators[0].require_open()
         return self
 
     def __exit__(
@@ -205,22 +211,28 @@ class LocalPipeline:
     ) -> None:
         try:
             if error is not None:
-                exiting.leave_for(error, self._crew.leave)
+                exit_policy.leave_for(error, self._ranks.leave)
             self.close()
         except BaseException as interrupt:  # It may have come before either could begin.
-            self._crew.leave(exiting.describe_exception(interrupt), True)
+            self._ranks.leave(describe_exception(interrupt), True)
             raise
 
     def __repr__(self) -> str:
-        return f"<LocalPipeline on {list(self.devices)}{'' if self._crew.is_open else ', closed'}>"
+        return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"
 
-    def _collective(self, order: Order, given: Sequence[Sequence[Any] | None], stream: Any) -> None:
+    @property
+    def _communicators(self) -> Sequence[Communicator]:
+        return self._ranks.communicators
+
+    def _collective(
+        self, order: CollectiveCall, given: Sequence[Sequence[Any] | None], stream: Any
+    ) -> None:
         """`given` holds each rank's arrays, or None."""
         streams = self._each_or_all(stream, "stream")
-        self._crew.in_turn(self._make_call, order, given, streams)
+        self._ranks.in_turn(self._make_call, order, given, streams)
 
     def _make_call(
-        self, order: Order, given: Sequence[Sequence[Any] | None], streams: Sequence[Any]
+        self, order: CollectiveCall, given: Sequence[Sequence[Any] | None], streams: Sequence[Any]
     ) -> None:
         present = {rank: arrays for rank, arrays in enumerate(given) if arrays is not None}
         if not present:
@@ -232,43 +244,46 @@ class LocalPipeline:
             order.require_known()
             return
         bound = {
-            rank: self._bind(self._crew.ends[rank], order, arrays, streams[rank])
+            rank: self._bind(self._ranks.communicators[rank], order, arrays, streams[rank])
             for rank, arrays in present.items()
         }
         _require_agreement(bound)
         _require_apart(order, bound)
         model = next(iter(bound.values()))
         if model.prepared.is_provisional:
-            self._crew.try_nccl()
+            self._ranks.try_nccl()
             self._make_call(order, given, streams)
             return
         shares = [
-            bound.get(end.rank) or self._stand_in(end, order, model) for end in self._crew.ends
+            bound.get(comm.rank) or self._stand_in(comm, order, model)
+            for comm in self._ranks.communicators
         ]
-        sides = self._crew.run(shares)
+        sides = self._ranks.run(shares)
         for rank, arrays in present.items():
             if streams[rank] is not None and (model.prepared.plans or model.prepared.norm):
-                self._crew.ends[rank].parts.streams.keep_until_done(arrays, sides[rank])
+                self._ranks.communicators[rank].streams.keep_until_done(arrays, sides[rank])
 
-    def _bind(self, end: Endpoint, order: Order, arrays: Sequence[Any], stream: Any) -> Share:
+    def _bind(
+        self, comm: Communicator, order: CollectiveCall, arrays: Sequence[Any], stream: Any
+    ) -> Share:
         try:
-            prepared, addresses, library = end.planner.bind(order, arrays)
+            prepared, addresses, library = comm.planner.bind(order, arrays)
             _, chosen = libraries.streams_for(library, prepared.gpu, stream)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"rank {end.rank}: {error}") from None
-        home = end.rank if stream is None else self._crew.home_of(chosen, end.rank)
+            raise type(error)(f"rank {comm.rank}: {error}") from None
+        home = comm.rank if stream is None else self._ranks.home_of(chosen, comm.rank)
         return Share(prepared, addresses, chosen, home)
 
-    def _stand_in(self, end: Endpoint, order: Order, model: Share) -> Share:
+    def _stand_in(self, comm: Communicator, order: CollectiveCall, model: Share) -> Share:
         on_gpu = model.prepared.gpu is not None
-        if (end.rank, on_gpu) not in self._identities:
-            device = end.parts.gpu if on_gpu and end.parts.gpu else end.parts.cpu
-            self._identities[end.rank, on_gpu] = uninterrupted(Identities, device)
-        identities = self._identities[end.rank, on_gpu]
+        if (comm.rank, on_gpu) not in self._identities:
+            device = comm.gpu if on_gpu and comm.gpu else comm.cpu
+            self._identities[comm.rank, on_gpu] = uninterrupted(Identities, device)
+        identities = self._identities[comm.rank, on_gpu]
         addresses, arrays = zip(
             *(identities.stand_in(array, order.op) for array in model.prepared.arrays), strict=True
         )
-        prepared = end.planner.prepare(order, arrays)
+        prepared = comm.planner.prepare(order, arrays)
         # It has no stream of its own to follow, but must be part of a capture that the others are.
         return Share(prepared, addresses, model.stream, model.home)
 
@@ -281,12 +296,6 @@ class LocalPipeline:
     def _each_or_all(self, value: Any, name: str) -> Sequence[Any]:
         is_list = isinstance(value, list | tuple)
         return self._one_a_rank(value, name) if is_list else [value] * self.size
-
-
-def ends_of(pipe: LocalPipeline) -> Sequence[Endpoint]:
-    """For the package's own tools and tests, which need more than the public interface."""
-    pipe._crew.ends[0].require_open()
-    return pipe._crew.ends
 
 
 def _require_agreement(shares: dict[int, Share]) -> None:
@@ -306,7 +315,7 @@ def _require_agreement(shares: dict[int, Share]) -> None:
         raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
 
 
-def _require_apart(order: Order, shares: dict[int, Share]) -> None:
+def _require_apart(order: CollectiveCall, shares: dict[int, Share]) -> None:
     places = [(rank, index) for rank in shares for index in range(len(shares[rank].addresses))]
     arrays = [array for share in shares.values() for array in share.prepared.arrays]
     addresses = [address for share in shares.values() for address in share.addresses]

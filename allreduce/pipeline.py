@@ -5,18 +5,17 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from allreduce.core.endpoint import Endpoint
-from allreduce.core.handles import Handle
-from allreduce.core.operands import Order
-from allreduce.core.options import DEFAULT, Options, make_options
-from allreduce.core.planner import Planner
-from allreduce.core.rank import Rank
-from allreduce.core.stats import Stats, stats_of
-from allreduce.group import exiting
-from allreduce.group.base import Group
-from allreduce.group.mpi import MpiGroup, uninterrupted_with
-from allreduce.group.world import find_communicator
-from allreduce.paths.select import Choice
+from allreduce.backends.select import Choice
+from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
+from allreduce.bootstrap.world import find_communicator
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.handles import Handle
+from allreduce.comm.operands import CollectiveCall
+from allreduce.comm.options import DEFAULT, Options, make_options
+from allreduce.comm.stats import Stats, stats_of
+from allreduce.errors import describe_exception
 
 Array = TypeVar("Array")
 
@@ -52,27 +51,27 @@ class Pipeline:
         reproducible: bool = DEFAULT,
         check: bool = True,
     ) -> None:
-        exiting.install()
+        exit_policy.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
         comm = find_communicator(comm)
-        self._end = exiting.set_up(
+        self._comm = exit_policy.set_up(
             self,
-            lambda: Endpoint(MpiGroup(comm, options.timeout), options),
+            lambda: Communicator(MpiBootstrap(comm, options.timeout), options),
             functools.partial(uninterrupted_with, comm),
         )
 
     @property
     def rank(self) -> int:
-        return self._end.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
-        return self._end.size
+        return self._comm.size
 
     @property
     def device(self) -> int | str:
         """This rank's GPU index, or "cpu"."""
-        return self._end.device
+        return self._comm.device
 
     def allreduce(
         self,
@@ -87,8 +86,8 @@ class Pipeline:
 
         A `wire` of "bf16" or "q8_0" sends fewer bytes, and loses precision.
         """
-        end = self._end
-        end.call(end.allreduce, x, ("allreduce", op, path, wire, 0), stream)
+        comm = self._comm
+        comm.call(comm.allreduce, x, ("allreduce", op, path, wire, 0), stream)
         return x
 
     def allreduce_many(
@@ -101,7 +100,7 @@ class Pipeline:
         stream: Any = None,
     ) -> Sequence[Array]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        return self._collective(Order("allreduce_many", op, path, wire), arrays, stream)
+        return self._collective(CollectiveCall("allreduce_many", op, path, wire), arrays, stream)
 
     def allreduce_async(
         self,
@@ -116,7 +115,9 @@ class Pipeline:
 
         Leave `x` alone until the handle's `wait()`.
         """
-        return self._end.call(self._end.start, Order("allreduce", op, path, wire), (x,), stream)
+        return self._comm.call(
+            self._comm.start, CollectiveCall("allreduce", op, path, wire), (x,), stream
+        )
 
     def allreduce_rmsnorm(
         self,
@@ -130,28 +131,28 @@ class Pipeline:
     ) -> Array:
         """Add every rank's `x` to `residual`, replace `x` with `rms_norm(residual, weight, eps)`,
         and return it. Small calls on a GPU are one kernel."""
-        self._end.call(self._end.allreduce_rmsnorm, (x, residual, weight, eps, path), stream)
+        self._comm.call(self._comm.allreduce_rmsnorm, (x, residual, weight, eps, path), stream)
         return x
 
     def broadcast(
         self, x: Array, root: int = 0, *, path: str | None = None, stream: Any = None
     ) -> Array:
         """Replace `x` with that of rank `root`, and return it."""
-        self._collective(Order("broadcast", path=path, root=root), (x,), stream)
+        self._collective(CollectiveCall("broadcast", path=path, root=root), (x,), stream)
         return x
 
     def allgather(
         self, x: Any, out: Array, *, path: str | None = None, stream: Any = None
     ) -> Array:
         """Fill `out` with every rank's `x`, in rank order, and return it."""
-        self._collective(Order("allgather", path=path), (x, out), stream)
+        self._collective(CollectiveCall("allgather", path=path), (x, out), stream)
         return out
 
     def reduce_scatter(
         self, x: Any, out: Array, op: str = "sum", *, path: str | None = None, stream: Any = None
     ) -> Array:
         """Fill `out` with this rank's part of the reduction of `x`, and return it."""
-        self._collective(Order("reduce_scatter", op, path), (out, x), stream)
+        self._collective(CollectiveCall("reduce_scatter", op, path), (out, x), stream)
         return out
 
     def empty(self, shape: int | Sequence[int], dtype: Any, *, like: Any = None) -> Any:
@@ -160,38 +161,40 @@ class Pipeline:
         Collective. It is of the library and device of `like`, by default CuPy's on a GPU and
         NumPy's on the CPU. It outlives `close()`.
         """
-        return self._end.call(self._end.empty, shape, dtype, like)
+        return self._comm.call(self._comm.empty, shape, dtype, like)
 
     def synchronize(self) -> None:
         """Block until this rank's queued calls have ended, and raise their fault."""
-        self._end.call(self._end.synchronize)
+        self._comm.call(self._comm.synchronize)
 
     def barrier(self) -> None:
         """Synchronize, then block until every rank has."""
-        self._end.call(self._end.barrier)
+        self._comm.call(self._comm.barrier)
 
     def explain(
         self, x: Any, op: str = "sum", *, wire: str | None = None, path: str | None = None
     ) -> Choice:
         """Return the `path` and `transport` that an allreduce of `x` takes, and the `reason`."""
-        return planner_of(self).explain(Order("allreduce", op, path, wire), x)
+        self._comm.require_open()
+        return self._comm.planner.explain(CollectiveCall("allreduce", op, path, wire), x)
 
     def stats(self) -> Stats:
         """Return this rank's `calls` and `bytes` so far, and its `wait_seconds` for each rank.
 
         Not collective. It waits for no call, so another thread may ask while one is stuck.
         """
-        return stats_of(parts_of(self))
+        self._comm.require_open()
+        return stats_of(self._comm)
 
     def close(self) -> None:
         """Finish queued calls, wait for the other ranks, and free everything.
 
         Raises a fault that has not been raised yet. Closing again does nothing.
         """
-        self._end.close()
+        self._comm.close()
 
     def __enter__(self) -> Self:
-        self._end.require_open()
+        self._comm.require_open()
         return self
 
     def __exit__(
@@ -204,39 +207,28 @@ class Pipeline:
             if error is None:
                 self.close()
             else:
-                exiting.leave_for(error, self._end.leave)
+                exit_policy.leave_for(error, self._comm.leave)
         except BaseException as interrupt:  # It may have come before either could begin.
-            self._end.leave(exiting.describe_exception(interrupt), True)
+            self._comm.leave(describe_exception(interrupt), True)
             raise
 
     def __repr__(self) -> str:
-        state = "" if self._end.is_open else ", closed"
+        state = "" if self._comm.is_open else ", closed"
         return f"<Pipeline rank {self.rank} of {self.size}, device {self.device!r}{state}>"
 
-    def _collective(self, order: Order, arrays: Any, stream: Any) -> Sequence[Any]:
-        return self._end.call(self._end.collective, order, arrays, stream)
+    @property
+    def _communicators(self) -> Sequence[Communicator]:
+        return (self._comm,)
+
+    def _collective(self, order: CollectiveCall, arrays: Any, stream: Any) -> Sequence[Any]:
+        return self._comm.call(self._comm.collective, order, arrays, stream)
 
 
-# For the package's own tools and tests, which need more than the public interface.
-
-
-def pipeline_on(group: Group, options: Options) -> Pipeline:
+def pipeline_on(bootstrap: Bootstrap, options: Options) -> Pipeline:
     """Collective. For ranks that are not those of an MPI communicator."""
-    exiting.install()
+    exit_policy.install()
     pipe = Pipeline.__new__(Pipeline)
-    pipe._end = exiting.set_up(pipe, lambda: Endpoint(group, options), group.uninterrupted)
+    pipe._comm = exit_policy.set_up(
+        pipe, lambda: Communicator(bootstrap, options), bootstrap.uninterrupted
+    )
     return pipe
-
-
-def endpoint_of(pipe: Pipeline) -> Endpoint:
-    return pipe._end
-
-
-def parts_of(pipe: Pipeline) -> Rank:
-    pipe._end.require_open()
-    return pipe._end.parts
-
-
-def planner_of(pipe: Pipeline) -> Planner:
-    pipe._end.require_open()
-    return pipe._end.planner

@@ -20,7 +20,7 @@ constexpr u64 kSignalCheckNs = 50'000'000;
 thread_local void* python_thread;
 thread_local u64 signals_checked_ns;
 
-struct Team {
+struct ThreadGroup {
   Entry kernel;
   const Call* call;
   u32 index;
@@ -29,11 +29,11 @@ struct Team {
   bool has_thread;
 };
 
-thread_local const Team* own_team;
+thread_local const ThreadGroup* own_thread_group;
 
-void* play(void* team) {
-  own_team = static_cast<const Team*>(team);
-  own_team->kernel(*own_team->call);
+void* play(void* thread_group) {
+  own_thread_group = static_cast<const ThreadGroup*>(thread_group);
+  own_thread_group->kernel(*own_thread_group->call);
   return nullptr;
 }
 
@@ -41,7 +41,7 @@ template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 __attribute__((flatten)) void entry(const Call& __restrict call) {
   using Chosen = Reduction<kDType, kWire>;
   // The commonest large call gets a copy of the kernel in which the compiler knows these fields.
-  if constexpr (kKernel == Kernel::twoshot_flagged && kWire == Wire::exact &&
+  if constexpr (kKernel == Kernel::twoshot_simple && kWire == Wire::exact &&
                 kDType <= DType::bfloat16) {
     if (call.ranks == 2 && op_of(call) == Op::sum && !is_pinned(call)) {
       return run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
@@ -118,40 +118,42 @@ Entry by_collective(const Signature& signature) {
   }
 }
 
-// Ctrl-C must also end a wait in which only another team is left.
-void join(const Team& team) {
-  for (u64 spins = 1; pthread_tryjoin_np(team.thread, nullptr); ++spins) {
+// Ctrl-C must also end a wait in which only another thread group is left.
+void join(const ThreadGroup& thread_group) {
+  for (u64 spins = 1; pthread_tryjoin_np(thread_group.thread, nullptr); ++spins) {
     if (spins % kSpinsPerCheck == 0 && interrupted()) {
-      set_if_zero(workspace_failure(*team.call), u32(Fault::interrupted));
+      set_if_zero(workspace_failure(*thread_group.call), u32(Fault::interrupted));
     }
     pause(spins);
   }
 }
 
-// Threads live for one call, which leaves nothing to close or to fork. Teams that get none run
-// here, in turn: every rank takes them in the same order, and channels never wait for each other.
-void run_teams(Entry kernel, const Call* call, u32 count) {
-  Team teams[kMostCpuTeams];
+// Threads live for one call, which leaves nothing to close or to fork. Thread groups that get none
+// run here, in turn: every rank takes them in the same order, and channels never wait for each
+// other.
+void run_thread_groups(Entry kernel, const Call* call, u32 count) {
+  ThreadGroup thread_groups[kMaxCpuThreadGroups];
   for (u32 index = 0; index < count; ++index) {
-    Team& team = teams[index] = {kernel, call, index, count, {}, false};
-    team.has_thread = index > 0 && pthread_create(&team.thread, nullptr, play, &team) == 0;
+    ThreadGroup& thread_group = thread_groups[index] = {kernel, call, index, count, {}, false};
+    thread_group.has_thread =
+        index > 0 && pthread_create(&thread_group.thread, nullptr, play, &thread_group) == 0;
   }
   for (u32 index = 0; index < count; ++index) {
-    if (!teams[index].has_thread) play(&teams[index]);
+    if (!thread_groups[index].has_thread) play(&thread_groups[index]);
   }
   for (u32 index = 0; index < count; ++index) {
-    if (teams[index].has_thread) join(teams[index]);
+    if (thread_groups[index].has_thread) join(thread_groups[index]);
   }
 }
 
 }  // namespace
 
-__attribute__((noinline)) u32 team_index() {
-  return own_team->index;
+__attribute__((noinline)) u32 thread_group_index() {
+  return own_thread_group->index;
 }
 
-__attribute__((noinline)) u32 team_count() {
-  return own_team->count;
+__attribute__((noinline)) u32 thread_group_count() {
+  return own_thread_group->count;
 }
 
 // Runs Python's signal handlers. If one raises, ctypes passes that on when the kernel returns.
@@ -169,28 +171,28 @@ bool interrupted() {
 // Null for the staging kernels that only the nccl path uses.
 extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
   switch (kernel) {
-    case Kernel::oneshot_stamped:
-      return by_collective<Kernel::oneshot_stamped>(*signature);
-    case Kernel::oneshot_flagged:
-      return by_collective<Kernel::oneshot_flagged>(*signature);
-    case Kernel::twoshot_stamped:
-      return for_allreduce<Kernel::twoshot_stamped>(*signature);
-    case Kernel::twoshot_flagged:
-      return for_allreduce<Kernel::twoshot_flagged>(*signature);
+    case Kernel::oneshot_ll:
+      return by_collective<Kernel::oneshot_ll>(*signature);
+    case Kernel::oneshot_simple:
+      return by_collective<Kernel::oneshot_simple>(*signature);
+    case Kernel::twoshot_ll:
+      return for_allreduce<Kernel::twoshot_ll>(*signature);
+    case Kernel::twoshot_simple:
+      return for_allreduce<Kernel::twoshot_simple>(*signature);
     case Kernel::ring:
       return by_collective<Kernel::ring>(*signature);
     case Kernel::stage:
       return for_allreduce<Kernel::stage>(*signature);
     case Kernel::unstage:
       return for_allreduce<Kernel::unstage>(*signature);
-    case Kernel::fold:
-      return for_allreduce<Kernel::fold>(*signature);
+    case Kernel::reduce_staged:
+      return for_allreduce<Kernel::reduce_staged>(*signature);
     case Kernel::accumulate:
       return for_allreduce<Kernel::accumulate>(*signature);
     case Kernel::copy:
       return for_allreduce<Kernel::copy>(*signature);
-    case Kernel::meet:
-      return meet;
+    case Kernel::barrier:
+      return barrier;
     case Kernel::probe:
       return probe;
     case Kernel::mark:
@@ -201,14 +203,14 @@ extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
 }
 
 // Call it holding the GIL, which it lets go while the kernel runs.
-extern "C" void run_kernel(Entry kernel, const Call* call, u32 teams) {
+extern "C" void run_kernel(Entry kernel, const Call* call, u32 thread_groups) {
   python_thread = PyEval_SaveThread();
   // Another library may have set this thread to flush subnormals, or to round another way.
   // New threads inherit the setting.
   fenv_t callers;
   fegetenv(&callers);
   fesetenv(FE_DFL_ENV);
-  run_teams(kernel, call, teams);
+  run_thread_groups(kernel, call, thread_groups);
   fesetenv(&callers);
   PyEval_RestoreThread(python_thread);
 }

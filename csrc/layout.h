@@ -14,9 +14,9 @@ using i64 = long long;
 constexpr int kMaxRanks = 16;
 constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
-constexpr int kMostCpuTeams = 4;
+constexpr int kMaxCpuThreadGroups = 4;
 constexpr int kWarpSize = 32;
-constexpr int kTeamWarps = 8;  // In the kernels that use stamps.
+constexpr int kThreadGroupWarps = 8;  // In the kernels that use stamps.
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
@@ -38,7 +38,7 @@ enum class Collective : u8 {
   close,
   refused,
   left,
-  handed_over
+  fallback
 };
 enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
 enum class Op : u8 { sum, avg, min, max };
@@ -53,24 +53,24 @@ enum class Topic : u8 { verdict, departure, refusal };
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
-// What `meet` is for: a part of a call that the copy engines carry, or the gate before a kernel.
-enum class Phase : u8 { opening, transfer, closing, gate };
+// What `barrier` is for: a part of a call that the copy engines carry, or the entry to a kernel.
+enum class Phase : u8 { opening, transfer, closing, entry };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
 enum class Mark : u8 { enter, vote, count_votes, leave };
 
 enum class Kernel : u8 {
-  oneshot_stamped,
-  oneshot_flagged,
-  twoshot_stamped,
-  twoshot_flagged,
+  oneshot_ll,
+  oneshot_simple,
+  twoshot_ll,
+  twoshot_simple,
   ring,
-  meet,
+  barrier,
   stage,
   unstage,
   stage_wide,
   unstage_wide,
-  fold,
+  reduce_staged,
   accumulate,
   divide,
   copy,
@@ -122,7 +122,7 @@ struct Flag {
 };
 
 // For `Pipeline.stats`. The device keeps it, so that graph replays count too.
-struct Tally {
+struct Counters {
   u64 calls;
   u64 bytes;
   u64 waited_ns[kMaxRanks];  // For each peer to come to a call.
@@ -133,8 +133,8 @@ struct ChannelState {
   u64 counter;  // Steps made, times 4; plus 2 after an odd number of calls; plus 1 during a call.
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
   u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
-  Tally tally;  // Channel 0's is whole, since it takes part in every call.
-  u64 squares[kTeamWarps];  // This and the next are for `Trade` in rmsnorm.h.
+  Counters counters;               // Channel 0's is whole, since it takes part in every call.
+  u64 squares[kThreadGroupWarps];  // This and the next are for `Trade` in rmsnorm.h.
   u64 tickets;
   u64 padding[2];
 };
@@ -192,8 +192,8 @@ struct Call {
   u32 ranks;
   u32 rounds;
   u32 slice_units;
-  u32 stamped_slot_packs;
-  u32 flagged_slot_packs;
+  u32 ll_slot_packs;
+  u32 simple_slot_packs;
   u32 channel_bytes;
   u32 is_pinned;         // The workspaces are host memory.
   ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
@@ -202,11 +202,12 @@ struct Call {
   u32* abort;
   Status* statuses;
   u64 timeout_ns;
-  u64 token;  // What `probe` writes; the Phase of `meet`; the Mark of `mark`.
+  u64 token;  // What `probe` writes; the Phase of `barrier`; the Mark of `mark`.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
   u8* buffer;
-  u8* own;  // Where `fold` finds this rank's slice, and where it and `accumulate` put the result.
+  u8* own;  // Where `reduce_staged` finds this rank's slice, and where it and `accumulate` put the
+            // result.
   u64 offset;
   u32 units;
   u32 segments;
@@ -223,7 +224,7 @@ struct Call {
   u64 ring_order;
 
   u64 number;  // In the rank's log, or 0 in a graph.
-  u64 bytes;   // For the tally.
+  u64 bytes;   // For the counters.
 };
 
 // A GPU kernel, ready to launch.
@@ -231,7 +232,7 @@ struct Launch {
   u8* config;  // A CUlaunchConfig.
   u8* function;
   Call* call;
-  u8* gate;  // The Launch that comes first, if there is one.
+  u8* entry_barrier;  // The Launch that comes first, if there is one.
 };
 
 // A launch of an op's kernel, but for its addresses and its stream.

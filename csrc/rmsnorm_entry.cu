@@ -14,7 +14,7 @@ struct Parameter {
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
     allreduce_kernel(const __grid_constant__ Parameter parameter) {
 #if ALLREDUCE_RANKS
-  static_assert(kTeamSize == kTeamWarps * kWarpSize);
+  static_assert(kThreadGroupSize == kThreadGroupWarps * kWarpSize);
   Channel channel(parameter.call);
   oneshot_rmsnorm<Reduction<DType::ALLREDUCE_DTYPE, Wire::exact>, Part>(channel);
   channel.close();

@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
-    for line in chaos.tally(reports):
+    for line in chaos.counters(reports):
         terminalreporter.write_line(line)
 
 

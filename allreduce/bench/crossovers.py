@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from allreduce.paths.tuning import Band, Way
+from allreduce.backends.tuning import Algorithm, Band
 
-Times = Mapping[Way, float]
+Times = Mapping[Algorithm, float]
 
 _CLEAR_LEAD = 1.05  # It counts if the next size bears it out.
 _WIDE_LEAD = 1.3  # It counts by itself.
@@ -32,14 +32,16 @@ def find_bands(times: Mapping[int, Times]) -> list[Band]:
     return bands
 
 
-def is_hopeless(way: Way, size: int, times: Times, earlier: Times) -> bool:
+def is_hopeless(way: Algorithm, size: int, times: Times, earlier: Times) -> bool:
     """Whether a way is far behind at a large size, and has stopped catching up."""
     lag, earlier_lag = (each[way] / min(each.values()) for each in (times, earlier))
     return size >= _HOPELESS_BYTES and lag > _HOPELESS_LAG and lag * _CLEAR_LEAD > earlier_lag
 
 
-def _reranked(ranking: Sequence[Way], times: Times, next_times: Times) -> tuple[Way, ...]:
-    def overtakes(way: Way, other: Way) -> bool:
+def _reranked(
+    ranking: Sequence[Algorithm], times: Times, next_times: Times
+) -> tuple[Algorithm, ...]:
+    def overtakes(way: Algorithm, other: Algorithm) -> bool:
         lead = times.get(other, math.inf) / times.get(way, math.inf)  # NaN if neither is timed.
         holds = next_times.get(way, math.inf) < next_times.get(other, math.inf)
         return lead > _WIDE_LEAD or (lead > _CLEAR_LEAD and holds)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import float_limits, numpy_dtype
+from allreduce.arrays import round_up
+from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PERIOD, bits_of, bound_for, draw_pattern, reduce_patterns
-from allreduce.bench.team import Team
-from allreduce.paths.task import round_up
+from allreduce.dtypes import float_limits, numpy_dtype
 
 _ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
@@ -34,11 +34,11 @@ def wire_error(ranks: int, by_ring: bool) -> float:
 
 class Data:
     def __init__(
-        self, team: Team, memory: Sequence[Any], nbytes: int, dtype: str, arrays: int = 1
+        self, context: BenchContext, memory: Sequence[Any], nbytes: int, dtype: str, arrays: int = 1
     ) -> None:
         """`memory` is an array of bytes for each of the team's ranks."""
-        self._team = team
-        self._module = _cupy() if team.on_gpu else np
+        self._context = context
+        self._module = _cupy() if context.on_gpu else np
         self._dtype = numpy_dtype(dtype)
         self._bits = np.dtype(f"u{self._dtype.itemsize}")
         self._count = nbytes // self._dtype.itemsize
@@ -72,24 +72,24 @@ class Data:
         return wrong
 
     def _each_array(self) -> Iterator[tuple[int, int, Any]]:
-        for rank, arrays in zip(self._team.ranks, self._raw, strict=True):
+        for rank, arrays in zip(self._context.ranks, self._raw, strict=True):
             for index, raw in enumerate(arrays if self._count else ()):
-                yield rank.group.rank, index, raw.view(self._bits)
+                yield rank.bootstrap.rank, index, raw.view(self._bits)
 
     def _device_of(self, array: Any) -> Any:
-        return array.device if self._team.on_gpu else contextlib.nullcontext()
+        return array.device if self._context.on_gpu else contextlib.nullcontext()
 
     def _pattern(self, seed: int, rank: int, index: int) -> Any:
         count = min(PERIOD, self._count)
-        return draw_pattern([seed, rank, index], self._dtype, self._team.size, count)
+        return draw_pattern([seed, rank, index], self._dtype, self._context.size, count)
 
     def _result(self, seed: int, index: int, op: str, wire: str | None) -> Any:
-        patterns = [self._pattern(seed, rank, index) for rank in range(self._team.size)]
+        patterns = [self._pattern(seed, rank, index) for rank in range(self._context.size)]
         result = reduce_patterns(patterns, op, self._dtype)
         return result.astype(numpy_dtype("bfloat16")) if wire == "bf16" else result
 
     def _q8_tolerance(self, op: str, path: str) -> float:
-        ranks = self._team.size
+        ranks = self._context.size
         largest = bound_for(ranks) * (1 if op == "avg" else ranks)
         error = wire_error(ranks, by_ring=path == "ring")
         return largest * (error + float(float_limits(self._dtype).eps) / 2)

@@ -4,10 +4,10 @@ import functools
 import time
 from typing import TYPE_CHECKING
 
-from allreduce.bench.team import Team
-from allreduce.core.rank import Rank
-from allreduce.devices import numa
-from allreduce.group.topology import Topology
+from allreduce.bench.context import BenchContext
+from allreduce.bootstrap.topology import Topology
+from allreduce.comm.communicator import Communicator
+from allreduce.devices import links
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -23,27 +23,29 @@ def floor_seconds(nbytes: int, topology: Topology, rate: float) -> float:
     return topology.ranks_per_gpu * 2 * (ranks - 1) / ranks * nbytes / rate
 
 
-def measure_rate(team: Team) -> float:
+def measure_rate(context: BenchContext) -> float:
     """Collective. Return the slowest link's bytes a second, each way at once."""
-    gpus = [member.gpu for member in team.topology.members]
+    gpus = [member.gpu for member in context.topology.members]
 
-    def measure(rank: Rank) -> float:
+    def measure(rank: Communicator) -> float:
         rates: list[float] = []
         # One rank at a time while the others idle, so that each link shows its best.
         for turn in sorted(map(gpus.index, set(gpus))):
-            gpu = rank.gpu if rank.group.rank == turn else None
-            rate = rank.group.together(functools.partial(_rate_of, gpu) if gpu else lambda: 0.0)
-            rates.append(rank.group.gather(rate)[turn])
+            gpu = rank.gpu if rank.bootstrap.rank == turn else None
+            rate = rank.bootstrap.all_or_none(
+                functools.partial(_rate_of, gpu) if gpu else lambda: 0.0
+            )
+            rates.append(rank.bootstrap.gather(rate)[turn])
         return min(rates)
 
-    return team.on_each(measure)[0]
+    return context.on_each(measure)[0]
 
 
 def _rate_of(gpu: "Gpu") -> float:
     from cupy import cuda
 
     with cuda.Device(gpu.index):
-        with numa.running_on(numa.node_of(gpu.bus_id)):
+        with links.running_on(links.node_of(gpu.bus_id)):
             hosts = [cuda.PinnedMemory(_COPY_BYTES) for _ in range(2)]
         devices = [gpu.allocate(_COPY_BYTES) for _ in range(2)]
         inward, outward = (cuda.Stream(non_blocking=True) for _ in range(2))

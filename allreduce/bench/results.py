@@ -12,7 +12,7 @@ from allreduce.devices.files import read_at_most
 FORMAT = "allreduce-bench"
 VERSION = 1
 
-_MOST_MEBIBYTES = 16  # Some 60,000 rows.
+_MAX_MEBIBYTES = 16  # Some 60,000 rows.
 _SHORTEST_US = 1e-9  # With a bound on both sides, no ratio of two times is 0 or infinite.
 
 
@@ -56,7 +56,7 @@ class Results(Setting):
 def load_results(path: Path) -> Results:
     """Read a file of `allreduce bench --json`. Raises OSError, or ValueError with the cause."""
     try:
-        document = json.loads(read_at_most(path, _MOST_MEBIBYTES))
+        document = json.loads(read_at_most(path, _MAX_MEBIBYTES))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON of a benchmark: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:

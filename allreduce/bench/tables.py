@@ -4,11 +4,11 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from allreduce.backends.tuning import Algorithm
 from allreduce.bench.crossovers import Times
 from allreduce.bench.results import Results, Row, Setting
 from allreduce.bench.speedups import Speedup
-from allreduce.core.tuning_file import Table, name_of
-from allreduce.paths.tuning import Way
+from allreduce.comm.tuning_file import Table, name_of
 
 _COLUMNS = "{:>12} {:>12} {:>9} {:>6} {:>10} {:>8} {:>8} {:>7} {:>10}"
 _PEER_COLUMNS = " {:>10} {:>8}"
@@ -50,7 +50,7 @@ def sweep_heading(results: Results, peer_label: str | None, note: str | None) ->
 def sweep_row(row: Row) -> str:
     figures = (f"{figure:.2f}" for figure in (row.time_us, row.algbw, row.busbw))
     wrong = "N/A" if row.wrong is None else row.wrong
-    path = name_of(Way(row.path, bool(row.copy_engines)))
+    path = name_of(Algorithm(row.path, bool(row.copy_engines)))
     text = _COLUMNS.format(row.size, row.count, row.dtype, row.op, *figures, wrong, path)
     return text + peer_cells(row.peer_time_us, row.time_us)
 
@@ -73,11 +73,11 @@ def comparison(speedups: Sequence[Speedup], labels: tuple[str, str]) -> str:
     return "\n".join((*lines, _spread("speed-up of B", [each.ratio for each in speedups])))
 
 
-def tuning_heading(ways: Sequence[Way]) -> str:
+def tuning_heading(ways: Sequence[Algorithm]) -> str:
     return "#" + _tuning_line("size (B)", "type", *map(name_of, ways))[1:]
 
 
-def tuning_row(dtype: str, size: int, ways: Sequence[Way], times: Times) -> str:
+def tuning_row(dtype: str, size: int, ways: Sequence[Algorithm], times: Times) -> str:
     return _tuning_line(
         size, dtype, *(f"{times[way]:.2f}" if way in times else "-" for way in ways)
     )

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.arrays import float_limits, numpy_dtype
+from allreduce.backends.select import Choice
+from allreduce.bench.context import BenchContext
 from allreduce.bench.data import Data
-from allreduce.bench.team import Team
 from allreduce.bench.timers import Call, Clock, GpuClock, Timer, suitable_iterations
-from allreduce.devices.parameter import MOST_LISTED_ARRAYS
-from allreduce.paths.select import Choice
+from allreduce.devices.parameter import MAX_LISTED_ARRAYS
+from allreduce.dtypes import float_limits, numpy_dtype
 
 
 @dataclass(frozen=True)
@@ -27,33 +27,35 @@ class Trial:
 
     def __init__(
         self,
-        team: Team,
+        context: BenchContext,
         clock: Clock,
         method: Method,
         memory: Sequence[Any],
         case: tuple[str, str, int],
     ) -> None:
         """`case` is the dtype, the op, and the size of an array in bytes."""
-        self.team, self.clock, self.method = team, clock, method
+        self.context, self.clock, self.method = context, clock, method
         self.dtype, self.op, self.size = case
-        self.data = Data(team, memory, self.size, self.dtype, method.many or 1)
+        self.data = Data(context, memory, self.size, self.dtype, method.many or 1)
         self.nbytes = self.size * (method.many or 1)
         self.iterations = method.iterations or suitable_iterations(self.nbytes)
         # A list's way is that of one array as large as its first launch.
-        launched = self.size * min(method.many or 1, MOST_LISTED_ARRAYS)
+        launched = self.size * min(method.many or 1, MAX_LISTED_ARRAYS)
         self._model = memory[0][:launched].view(numpy_dtype(self.dtype))
 
     def explain(self, path: str | None = None) -> Choice:
-        return self.team.pipe.explain(self._model, self.op, wire=self.method.wire, path=path)
+        return self.context.pipe.explain(self._model, self.op, wire=self.method.wire, path=path)
 
     def call(self, wire: str | None, path: str | None = None) -> Call:
         if self.method.many:
-            return self.team.bind("allreduce_many", self.data.lists, self.op, wire=wire, path=path)
+            return self.context.bind(
+                "allreduce_many", self.data.lists, self.op, wire=wire, path=path
+            )
         return self.single_calls(wire, path)[0]
 
     def single_calls(self, wire: str | None, path: str | None = None) -> list[Call]:
         return [
-            self.team.bind("allreduce", arrays, self.op, wire=wire, path=path)
+            self.context.bind("allreduce", arrays, self.op, wire=wire, path=path)
             for arrays in zip(*self.data.lists, strict=True)
         ]
 
@@ -69,7 +71,7 @@ class Trial:
             call()
             self.clock.synchronize()
             wrong += self.data.count_wrong(seed, self.op, wire, taken)
-        return sum(self.team.gather(wrong))
+        return sum(self.context.gather(wrong))
 
     def timer(self, call: Call, apart: bool = False) -> Timer:
         """`apart`: the call uses the clock's `rank_streams`."""
@@ -84,12 +86,14 @@ class Trial:
     def race(self, timers: Sequence[Timer], samples: int) -> list[float]:
         """Return each timer's median, on the slowest rank."""
         on_zeros = self._would_time_inf()
-        return self.team.race(timers, samples, lambda seed: self._fill(None if on_zeros else seed))
+        return self.context.race(
+            timers, samples, lambda seed: self._fill(None if on_zeros else seed)
+        )
 
     def _would_time_inf(self) -> bool:
         """Repeated sums reach inf, which q8_0 alone treats apart, and more slowly."""
         calls = self.iterations * (self.method.graph_launches + 1) + 1
-        bits = 8 + calls * math.log2(self.team.size)
+        bits = 8 + calls * math.log2(self.context.size)
         is_growing = self.method.wire == "q8_0" and self.op == "sum"
         return is_growing and bits >= float_limits(numpy_dtype(self.dtype)).maxexp
 

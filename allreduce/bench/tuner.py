@@ -4,18 +4,18 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
+from allreduce.backends.tuning import Algorithm, Band
+from allreduce.bench.context import BenchContext
 from allreduce.bench.crossovers import Times, is_hopeless
-from allreduce.bench.team import Team
 from allreduce.bench.timers import Timer
 from allreduce.bench.trial import Method, Trial
-from allreduce.core.tuning_file import TUNED_DTYPES, WAYS, name_of
+from allreduce.comm.tuning_file import ALGORITHMS, TUNED_DTYPES, name_of
 from allreduce.errors import SetupError
-from allreduce.paths.tuning import Band, Way
 
 _SAMPLES = 5
 _TIMING_US = 2000
-_FEWEST_ITERATIONS = 2
-_MOST_ITERATIONS = 20
+_MIN_ITERATIONS = 2
+_MAX_ITERATIONS = 20
 _GRAPH_LAUNCHES = 2
 _NOT_IN_ONE_PROCESS = "`auto` does not take it for a LocalPipeline"
 
@@ -23,32 +23,32 @@ _NOT_IN_ONE_PROCESS = "`auto` does not take it for a LocalPipeline"
 class Tuner:
     """It is collective, and leaves the pipeline fit only to be closed."""
 
-    def __init__(self, team: Team) -> None:
-        choice = team.default_choice()
+    def __init__(self, context: BenchContext) -> None:
+        choice = context.default_choice()
         if choice.transport is None:
             raise SetupError(f"there is nothing to tune: {choice.reason}")
-        self._team = team
+        self._context = context
         self.transport = choice.transport
-        self.ways = list(WAYS[self.transport])
+        self.ways = list(ALGORITHMS[self.transport])
         self.nccl_problem = None
-        if team.on_gpu:
-            self.nccl_problem = _NOT_IN_ONE_PROCESS if team.is_local else team.connect_nccl()
+        if context.on_gpu:
+            self.nccl_problem = _NOT_IN_ONE_PROCESS if context.is_local else context.connect_nccl()
         if self.nccl_problem:
-            self.ways.remove(Way("nccl"))
+            self.ways.remove(Algorithm("nccl"))
         # A named transport rules out nccl and mpi, but the table also serves those who name none.
-        for rank in team.ranks:
+        for rank in context.ranks:
             rank.options = dataclasses.replace(rank.options, transport="auto", cpu_transport="auto")
 
     def measure(self, sizes: Sequence[int]) -> Iterator[tuple[str, int, Times]]:
         """Yield the times for each dtype and size. Raises SetupError for a wrong result."""
-        launches = _GRAPH_LAUNCHES if self._team.on_gpu else 0
-        with self._team.clock() as clock:
-            memory = self._team.allocate(max(sizes))
+        launches = _GRAPH_LAUNCHES if self._context.on_gpu else 0
+        with self._context.clock() as clock:
+            memory = self._context.allocate(max(sizes))
             for dtype in TUNED_DTYPES:
-                ways, earlier, iterations = self.ways, None, _MOST_ITERATIONS
+                ways, earlier, iterations = self.ways, None, _MAX_ITERATIONS
                 for size in sizes:
                     method = Method(iterations, 1, launches)
-                    trial = Trial(self._team, clock, method, memory, (dtype, "sum", size))
+                    trial = Trial(self._context, clock, method, memory, (dtype, "sum", size))
                     times = self._race(trial, ways)
                     yield dtype, size, times
                     ways = [
@@ -58,9 +58,9 @@ class Tuner:
                     ]
                     earlier = times
                     iterations = int(_TIMING_US / min(times.values()))
-                    iterations = min(_MOST_ITERATIONS, max(_FEWEST_ITERATIONS, iterations))
+                    iterations = min(_MAX_ITERATIONS, max(_MIN_ITERATIONS, iterations))
 
-    def _race(self, trial: Trial, ways: Sequence[Way]) -> Times:
+    def _race(self, trial: Trial, ways: Sequence[Algorithm]) -> Times:
         timers = []
         for way in ways:
             self._force(trial, way)
@@ -72,13 +72,13 @@ class Tuner:
             timers.append(functools.partial(self._time, trial, way, trial.timer(trial.call(None))))
         return dict(zip(ways, trial.race(timers, _SAMPLES), strict=True))
 
-    def _time(self, trial: Trial, way: Way, timer: Timer) -> float:
+    def _time(self, trial: Trial, way: Algorithm, timer: Timer) -> float:
         self._force(trial, way)
         return timer()
 
-    def _force(self, trial: Trial, way: Way) -> None:
+    def _force(self, trial: Trial, way: Algorithm) -> None:
         """Through the table, since by name nccl would not widen 16-bit floats as `auto` does."""
-        for planner in self._team.planners:
+        for planner in self._context.planners:
             planner.retune({(self.transport, trial.dtype): [Band(0, (way,))]})
         choice = trial.explain()
-        assert Way(choice.path, choice.copy_engines) == way, choice
+        assert Algorithm(choice.path, choice.copy_engines) == way, choice

@@ -17,15 +17,16 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from allreduce.arrays import FLOATS, ITEMSIZES, NUMPY, describe, numpy_dtype
+from allreduce.arrays import NUMPY, describe
+from allreduce.backends.task import WIRES
 from allreduce.bench import tables
+from allreduce.bench.baselines import GPU_PEERS, PEERS, open_peer
+from allreduce.bench.context import BenchContext
 from allreduce.bench.model import llama_cpp
-from allreduce.bench.peers import GPU_PEERS, PEERS, open_peer
 from allreduce.bench.results import Results
-from allreduce.bench.soak.run import Soak, run_soak
 from allreduce.bench.sweep import Sweep, describe_hardware, run_sweep
-from allreduce.bench.team import Team
 from allreduce.bench.trial import Method
+from allreduce.bootstrap.world import NO_MPI
 from allreduce.cli import bench_model, bench_ops, bench_torch
 from allreduce.cli import flags as types
 from allreduce.cli.flags import Noted, UsageError, at_least
@@ -37,11 +38,10 @@ from allreduce.cli.ranks import (
     read_options,
     settle_device,
 )
-from allreduce.core.operands import Order, make_tasks
+from allreduce.comm.operands import CollectiveCall, make_tasks
+from allreduce.diagnostics.soak.run import Soak, run_soak
+from allreduce.dtypes import FLOATS, ITEMSIZES, OPS, numpy_dtype
 from allreduce.errors import SetupError
-from allreduce.group.world import NO_MPI
-from allreduce.paths.select import OPS
-from allreduce.paths.task import WIRES
 
 _STDOUT = Path("-")
 _SOAK_SIZES = (0, 4 << 20)
@@ -139,7 +139,7 @@ def _read_sweep(flags: argparse.Namespace) -> Sweep:
     try:
         for dtype, op, _ in cases:
             array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
-            make_tasks(Order("allreduce", op, wire=flags.wire), [array], 1)
+            make_tasks(CollectiveCall("allreduce", op, wire=flags.wire), [array], 1)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
     method = Method(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
@@ -169,23 +169,23 @@ def _soak(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], soak
     output = sys.stderr if flags.json == _STDOUT else sys.stdout
 
     def show(text: str) -> None:
-        if team.leads:
+        if context.leads:
             print(text, file=output, flush=True)
 
-    with ranks.team(flags.device == "cpu", **options) as team:
+    with ranks.context(flags.device == "cpu", **options) as context:
         if ranks.lacks_mpi:
             show(f"# {NO_MPI_NOTE}")
-        report = run_soak(team, soak, show)
+        report = run_soak(context, soak, show)
         show(report.summary())
-    if team.leads and flags.json:
+    if context.leads and flags.json:
         _save(report.to_json(), flags.json)
     return int(report.has_failed)
 
 
 def _train(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any]) -> int:
-    with ranks.team(flags.device == "cpu", through_torch=True, **options) as team:
-        report = bench_torch.train(flags, team, prints=team.leads and flags.json != _STDOUT)
-    if team.leads and flags.json:
+    with ranks.context(flags.device == "cpu", through_torch=True, **options) as context:
+        report = bench_torch.train(flags, context, prints=context.leads and flags.json != _STDOUT)
+    if context.leads and flags.json:
         _save(report.to_json(), flags.json)
     return int(any(row.wrong for row in report.rows))
 
@@ -204,15 +204,15 @@ def _time_model(flags: argparse.Namespace) -> int:
     from allreduce.cli.model_ranks import find_ranks
 
     def work() -> int:
-        with ranks.team(flags.device == "cpu", **given) as team:
-            report = time_model.measure_cases(flags, team, ranks.on_terminal)
+        with ranks.context(flags.device == "cpu", **given) as context:
+            report = time_model.measure_cases(flags, context, ranks.on_terminal)
         try:
-            if team.leads and flags.vs:
-                report = time_model.with_peer(flags, report, team.on_gpu)
+            if context.leads and flags.vs:
+                report = time_model.with_peer(flags, report, context.on_gpu)
         finally:  # Our own figures outlast a peer's failure.
-            if team.leads and flags.json != _STDOUT:
+            if context.leads and flags.json != _STDOUT:
                 print(report.table(), flush=True)
-            if team.leads and flags.json:
+            if context.leads and flags.json:
                 _save(report.to_json(), flags.json)
         return int(report.wrong > 0)
 
@@ -224,23 +224,27 @@ def _time_model(flags: argparse.Namespace) -> int:
 
 
 def _sweep(flags: argparse.Namespace, ranks: Ranks, options: dict[str, Any], sweep: Sweep) -> int:
-    with ranks.team(flags.device == "cpu", sweep.through_torch, **options) as team:
-        results = _measure(team, sweep, flags, ranks)
-    if team.leads and flags.json:
+    with ranks.context(flags.device == "cpu", sweep.through_torch, **options) as context:
+        results = _measure(context, sweep, flags, ranks)
+    if context.leads and flags.json:
         _save(results.to_json(), flags.json)
     return int(any(row.wrong for row in results.rows))
 
 
-def _measure(team: Team, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks) -> Results:
-    if team.default_choice().path == "mpi" and flags.cudagraph:
+def _measure(
+    context: BenchContext, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks
+) -> Results:
+    if context.default_choice().path == "mpi" and flags.cudagraph:
         raise SetupError("-G cannot run: only the mpi path works here, and no graph can capture it")
     if sweep.through_torch:
-        peer = bench_torch.open_peer(flags, team)
+        peer = bench_torch.open_peer(flags, context)
     else:
-        peer = open_peer(flags.vs, team) if flags.vs else None
+        peer = open_peer(flags.vs, context) if flags.vs else None
     description = peer.description if peer else None
-    results = Results(team.size, describe_hardware(team), sweep.describe(team), description, [])
-    prints = team.leads and flags.json != _STDOUT
+    results = Results(
+        context.size, describe_hardware(context), sweep.describe(context), description, []
+    )
+    prints = context.leads and flags.json != _STDOUT
     console = Console(quiet=not prints, force_terminal=ranks.on_terminal, soft_wrap=True)
     note = NO_MPI_NOTE if ranks.lacks_mpi else None
     console.out(tables.sweep_heading(results, flags.vs, note), highlight=False)
@@ -250,7 +254,7 @@ def _measure(team: Team, sweep: Sweep, flags: argparse.Namespace, ranks: Ranks) 
         console=console, auto_refresh=False, transient=True, disable=not shows
     ) as progress:
         task = progress.add_task("measuring", total=len(sweep.cases))
-        for row in run_sweep(team, sweep, peer):
+        for row in run_sweep(context, sweep, peer):
             results.rows.append(row)
             console.out(tables.sweep_row(row), highlight=False)
             progress.update(task, advance=1, refresh=True)

@@ -7,17 +7,17 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from allreduce.arrays import ITEMSIZES
 from allreduce.bench.ops.cases import COMPARISONS, DTYPES, FAMILIES, FULL_SIZE, Case, list_cases
 from allreduce.bench.ops.report import Comparison, Report
+from allreduce.bootstrap.world import launcher_and_size
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError
-from allreduce.cli.job import run_job
-from allreduce.cli.mpirun import find_library
 from allreduce.cli.ranks import Ranks, read_options, settle_device
 from allreduce.devices import discovery
+from allreduce.dtypes import ITEMSIZES
 from allreduce.errors import SetupError
-from allreduce.group.world import launcher_and_size
+from allreduce.launcher.job import run_job
+from allreduce.launcher.mpirun import find_library
 
 _CPU_SIZE = 1 << 20
 _LEAST_SIZE = 1 << 10
@@ -82,10 +82,10 @@ def measure_as_rank(flags: argparse.Namespace) -> int:
     from allreduce.bench.ops.rmsnorm import compare_rmsnorm
 
     def work() -> int:
-        with ranks.team(flags.device == "cpu") as team:
-            no_nccl = team.connect_nccl() if team.on_gpu else None
-            rows = [dataclasses.asdict(row) for row in compare_rmsnorm(team, flags.iters)]
-        if team.leads:
+        with ranks.context(flags.device == "cpu") as context:
+            no_nccl = context.connect_nccl() if context.on_gpu else None
+            rows = [dataclasses.asdict(row) for row in compare_rmsnorm(context, flags.iters)]
+        if context.leads:
             flags.json.write_text(json.dumps({"no_nccl": no_nccl, "rows": rows}), encoding="utf-8")
         return 0
 

@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 from typing import TYPE_CHECKING
 
-from allreduce.bench.peers import Peer
+from allreduce.bench.baselines import Peer
+from allreduce.bench.context import BenchContext
 from allreduce.bench.sweep import describe_hardware
-from allreduce.bench.team import Team
 from allreduce.bench.torch.report import Report
 from allreduce.bench.torch.shapes import MODELS
 from allreduce.cli import flags as types
@@ -14,7 +14,7 @@ from allreduce.cli.flags import UsageError
 from allreduce.errors import SetupError
 
 if TYPE_CHECKING:
-    from allreduce.bench.torch.team import TorchTeam
+    from allreduce.bench.torch.context import TorchContext
 
 BACKENDS = ("nccl", "gloo")
 
@@ -48,15 +48,15 @@ def read_mode(flags: argparse.Namespace) -> str | None:
     return mode
 
 
-def open_peer(flags: argparse.Namespace, team: Team) -> Peer | None:
+def open_peer(flags: argparse.Namespace, context: BenchContext) -> Peer | None:
     """Collective."""
     from allreduce.bench.torch.peers import open_backend_as_peer
 
-    torch_team = _on_device(flags, team)
+    torch_team = _on_device(flags, context)
     return open_backend_as_peer(flags.vs, torch_team) if flags.vs else None
 
 
-def train(flags: argparse.Namespace, team: Team, prints: bool) -> Report:
+def train(flags: argparse.Namespace, context: BenchContext, prints: bool) -> Report:
     """Collective."""
     from allreduce.bench.torch.ddp import Training, run_training
     from allreduce.bench.torch.peers import open_backend
@@ -65,13 +65,15 @@ def train(flags: argparse.Namespace, team: Team, prints: bool) -> Report:
         if prints:
             print(text, flush=True)
 
-    team = _on_device(flags, team)
+    context = _on_device(flags, context)
     training = Training(flags.ddp, flags.iters or _USUAL_STEPS, flags.warmup_iters, flags.wire)
-    backend = open_backend(flags.vs, team, beside_compute=True) if flags.vs else None
+    backend = open_backend(flags.vs, context, beside_compute=True) if flags.vs else None
     description = backend.description if backend else None
-    report = Report(team.size, describe_hardware(team), training.describe(team), description, [])
+    report = Report(
+        context.size, describe_hardware(context), training.describe(context), description, []
+    )
     show(report.heading(flags.vs))
-    for step in run_training(team, training, backend):
+    for step in run_training(context, training, backend):
         report.rows.append(step)
         show(step.line())
     show(report.summary())
@@ -102,11 +104,11 @@ def _unfit_flags(flags: argparse.Namespace) -> list[str]:
     return list(filter(given.get, given))
 
 
-def _on_device(flags: argparse.Namespace, team: Team) -> "TorchTeam":
+def _on_device(flags: argparse.Namespace, context: BenchContext) -> "TorchContext":
     """Where PyTorch cannot use the GPU that we found, our backend takes the CPU."""
-    from allreduce.bench.torch.team import TorchTeam
+    from allreduce.bench.torch.context import TorchContext
 
-    assert isinstance(team, TorchTeam)
-    if flags.device == "gpu" and team.topology.ranks_without_gpu:
+    assert isinstance(context, TorchContext)
+    if flags.device == "gpu" and context.topology.ranks_without_gpu:
         raise SetupError("--device gpu cannot run: PyTorch finds no GPU; is it a CPU build?")
-    return team
+    return context

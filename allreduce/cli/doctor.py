@@ -5,6 +5,7 @@ It shows versions, GPUs and their links, and verifies a sum on each transport an
 
 import argparse
 
+from allreduce.bootstrap.world import find_communicator
 from allreduce.cli.checkup.clashes import check_clashes
 from allreduce.cli.checkup.pipelines import PipelineChecks
 from allreduce.cli.checkup.report import Report
@@ -13,7 +14,6 @@ from allreduce.cli.checkup.software import check_gpus, check_versions
 from allreduce.cli.flags import at_least
 from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags
 from allreduce.errors import SetupError
-from allreduce.group.world import find_communicator
 
 # The ranks end a stuck step themselves. This is for a job that never gets that far.
 _DEADLINES_A_JOB = 10

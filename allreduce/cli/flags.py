@@ -9,8 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn
 
-from allreduce.arrays import ITEMSIZES
-from allreduce.paths.select import OPS
+from allreduce.dtypes import ITEMSIZES, OPS
 from allreduce.quant import QUANTIZABLE
 
 # Comes before a whole command line in one argument. Launchers take a lone ":" for their own.

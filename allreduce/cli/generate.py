@@ -17,12 +17,12 @@ from allreduce.cli.flags import UsageError, add_quant_flag, as_text, at_least
 from allreduce.cli.model_ranks import find_ranks, pipeline_of, showing_progress
 from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
 from allreduce.models import Generation, ModelError, load
+from allreduce.models.all_or_none import all_or_none
 from allreduce.models.files import open_checkpoint
+from allreduce.models.generation import Sampling
 from allreduce.models.loading import USUAL_CONTEXT, usual_context
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
-from allreduce.models.sampling import Sampling
 from allreduce.models.text import open_tokenizer
-from allreduce.models.together import together
 from allreduce.ops.op import FLOATS
 
 
@@ -103,15 +103,15 @@ def _generate(
             raise problem
 
     def tell(text: str) -> None:
-        if team.leads:
+        if context.leads:
             print(as_text(f"allreduce: {text}"), file=sys.stderr, flush=True)
 
-    with ranks.team(flags.device == "cpu", **options) as team:
-        pipe, start = pipeline_of(team), time.perf_counter()
-        together(pipe, raise_problem)
-        place = f"{pipe.size} {'GPU' if team.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
+    with ranks.context(flags.device == "cpu", **options) as context:
+        pipe, start = pipeline_of(context), time.perf_counter()
+        all_or_none(pipe, raise_problem)
+        place = f"{pipe.size} {'GPU' if context.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
         tell(f"loading {flags.model} on {place}")
-        with showing_progress("loading", team.leads, ranks.on_terminal) as progress:
+        with showing_progress("loading", context.leads, ranks.on_terminal) as progress:
             settings = {"quant": flags.quant, "dtype": flags.dtype, "context": flags.context}
             model = load(flags.model, pipe, progress=progress, **settings)
         seconds = time.perf_counter() - start
@@ -120,10 +120,10 @@ def _generate(
         )
         try:
             for piece in reply:
-                if team.leads:
+                if context.leads:
                     _write(piece)
         finally:
-            if team.leads and not reply.text.endswith("\n"):
+            if context.leads and not reply.text.endswith("\n"):
                 _write("\n")
     # Only now, or a launcher could pass it on ahead of the reply's end.
     tell(f"loaded in {seconds:.1f} s; {_figures(reply)}")

@@ -13,10 +13,10 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from allreduce.bench.team import Team
+from allreduce.bench.context import BenchContext
+from allreduce.bootstrap.world import NO_MPI
 from allreduce.cli.flags import UsageError
 from allreduce.cli.ranks import Ranks, launcher_of, read_options, settle_device
-from allreduce.group.world import NO_MPI
 from allreduce.models.checkpoint import Progress
 from allreduce.pipeline import Pipeline
 
@@ -41,9 +41,9 @@ def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
     return ranks, given
 
 
-def pipeline_of(team: Team) -> Pipeline:
-    assert isinstance(team.pipe, Pipeline)
-    return team.pipe
+def pipeline_of(context: BenchContext) -> Pipeline:
+    assert isinstance(context.pipe, Pipeline)
+    return context.pipe
 
 
 @contextlib.contextmanager

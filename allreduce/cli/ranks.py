@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from allreduce.bench.team import Team
+from allreduce.backends.select import PATHS, TRANSPORTS
+from allreduce.bench.context import BenchContext
+from allreduce.bootstrap.mpi import MpiBootstrap
+from allreduce.bootstrap.world import launcher_and_size
 from allreduce.cli.flags import IN_JSON, UsageError, add_launch_flags
-from allreduce.cli.job import run_job
-from allreduce.cli.mpirun import find_library
-from allreduce.core.options import Options, make_options
+from allreduce.comm.options import Options, make_options
 from allreduce.devices import discovery
 from allreduce.errors import ModelError, SetupError
-from allreduce.group.mpi import MpiGroup
-from allreduce.group.world import launcher_and_size
+from allreduce.launcher.job import run_job
+from allreduce.launcher.mpirun import find_library
 from allreduce.local import LocalPipeline
-from allreduce.paths.select import PATHS, TRANSPORTS
 from allreduce.pipeline import Pipeline, pipeline_on
 
 NO_MPI_NOTE = "no MPI is installed, so the ranks run in this one process, as with --local"
@@ -99,30 +99,32 @@ class Ranks:
             return 1
 
     @contextlib.contextmanager
-    def team(self, on_cpu: bool, through_torch: bool = False, **options: Any) -> Iterator[Team]:
+    def context(
+        self, on_cpu: bool, through_torch: bool = False, **options: Any
+    ) -> Iterator[BenchContext]:
         """Collective. Of an error that every rank has, only rank 0's is printed."""
         shared_error = None
-        open_team = _torch_team if through_torch else self._plain_team
+        open_context = _torch_team if through_torch else self._plain_team
         stack = contextlib.ExitStack()
         try:
-            team = stack.enter_context(open_team(on_cpu, options))
+            context = stack.enter_context(open_context(on_cpu, options))
         except SetupError as error:
             mpi = sys.modules.get("mpi4py.MPI") if self.role == "rank" else None
             if mpi and mpi.COMM_WORLD.rank and {0, mpi.COMM_WORLD.rank} <= set(error.ranks):
                 raise _ToldByTheLeaderError from error
             raise
         with stack:
-            if team.first.gpu:
+            if context.first.gpu:
                 import cupy
 
                 # Or each return from a `with` for a device would start a context on GPU 0.
-                cupy.cuda.Device(team.first.gpu.index).use()
+                cupy.cuda.Device(context.first.gpu.index).use()
             try:
-                yield team
+                yield context
             except (SetupError, ModelError) as error:
-                if team.first.monitor.fault():
+                if context.first.monitor.fault():
                     raise
-                shared_error = error if team.leads else _ToldByTheLeaderError()
+                shared_error = error if context.leads else _ToldByTheLeaderError()
         if shared_error:
             raise shared_error
 
@@ -133,7 +135,7 @@ class Ranks:
                 return Pipeline(device=device, **options)
             # Starting MPI could abort, on the variables of a launcher that is not ours.
             settled = make_options(device, **options)
-            return pipeline_on(MpiGroup(None, settled.timeout), settled)
+            return pipeline_on(MpiBootstrap(None, settled.timeout), settled)
         gpus = 0 if on_cpu else len(discovery.visible_gpus())
         if gpus and (missing := discovery.missing_gpu_package()):
             print(f"allreduce: using the CPU although there is a GPU: {missing}", file=sys.stderr)
@@ -142,18 +144,20 @@ class Ranks:
         return LocalPipeline(devices, **options)
 
     @contextlib.contextmanager
-    def _plain_team(self, on_cpu: bool, options: dict[str, Any]) -> Iterator[Team]:
+    def _plain_team(self, on_cpu: bool, options: dict[str, Any]) -> Iterator[BenchContext]:
         with self.open_pipeline(on_cpu, **options) as pipe:
-            yield Team(pipe)
+            yield BenchContext(pipe)
 
 
-def _torch_team(on_cpu: bool, options: dict[str, Any]) -> contextlib.AbstractContextManager[Team]:
+def _torch_team(
+    on_cpu: bool, options: dict[str, Any]
+) -> contextlib.AbstractContextManager[BenchContext]:
     if on_cpu:
         # PyTorch's optimizers query any GPU that they see, which can start a context on it.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from allreduce.bench.torch.team import open_team
+    from allreduce.bench.torch.context import open_context
 
-    return open_team({"device": "cpu" if on_cpu else None, **options})
+    return open_context({"device": "cpu" if on_cpu else None, **options})
 
 
 class _ToldByTheLeaderError(Exception):

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from allreduce.cli.flags import UsageError, add_launch_flags
-from allreduce.cli.job import run_job
+from allreduce.launcher.job import run_job
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,19 +5,19 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from allreduce.bench.context import BenchContext
 from allreduce.bench.model import llama_cpp
 from allreduce.bench.model.report import Case, Report
 from allreduce.bench.model.run import list_cases, measure
 from allreduce.bench.model.shapes import SHAPES, random_checkpoint
 from allreduce.bench.sweep import describe_hardware
-from allreduce.bench.team import Team
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError
 from allreduce.cli.model_ranks import pipeline_of, showing_progress
+from allreduce.models.all_or_none import all_or_none, on_first_rank
 from allreduce.models.checkpoint import Checkpoint
 from allreduce.models.files import open_checkpoint, write_gguf
 from allreduce.models.loading import Loading, load_decoder, usual_context
-from allreduce.models.together import on_first_rank, together
 from allreduce.ops.op import FLOATS
 
 _SAMPLES = 5
@@ -65,25 +65,25 @@ def open_model(flags: argparse.Namespace) -> Checkpoint:
     return open_checkpoint(flags.model)
 
 
-def measure_cases(flags: argparse.Namespace, team: Team, on_terminal: bool) -> Report:
+def measure_cases(flags: argparse.Namespace, context: BenchContext, on_terminal: bool) -> Report:
     """Collective."""
-    pipe, cases, samples = pipeline_of(team), _cases(flags), flags.iters or _SAMPLES
-    bar = functools.partial(showing_progress, shows=team.leads, on_terminal=on_terminal)
-    checkpoint = together(pipe, lambda: open_model(flags))
+    pipe, cases, samples = pipeline_of(context), _cases(flags), flags.iters or _SAMPLES
+    bar = functools.partial(showing_progress, shows=context.leads, on_terminal=on_terminal)
+    checkpoint = all_or_none(pipe, lambda: open_model(flags))
     if flags.write_gguf:
         with bar("writing") as progress:
             on_first_rank(pipe, lambda: write_gguf(checkpoint, flags.write_gguf, progress))
-        checkpoint = together(pipe, lambda: open_checkpoint(flags.write_gguf))
-    context = max(usual_context(checkpoint), *(case.depth + case.tokens for case in cases))
+        checkpoint = all_or_none(pipe, lambda: open_checkpoint(flags.write_gguf))
+    tokens = max(usual_context(checkpoint), *(case.depth + case.tokens for case in cases))
     dtype = flags.datatype and flags.datatype[0]
-    loading = Loading.of(checkpoint, team.on_gpu, flags.quant, dtype, context)
+    loading = Loading.of(checkpoint, context.on_gpu, flags.quant, dtype, tokens)
     with bar("loading") as progress:
         decoder = load_decoder(checkpoint, pipe, loading, progress)
-    rows = [measure(team, decoder, case, samples) for case in cases]
+    rows = [measure(context, decoder, case, samples) for case in cases]
     stored = {tensor.dtype for tensor in checkpoint.tensors.values() if tensor.shape[0] > 1}
     loaded = {loading.quant or (loading.dtype if each in FLOATS else each) for each in stored}
-    method = f"{team.describe_way()}; a context of {context}; greedy; the median of {samples}"
-    setting = team.size, describe_hardware(team), method, None
+    method = f"{context.describe_way()}; a context of {tokens}; greedy; the median of {samples}"
+    setting = context.size, describe_hardware(context), method, None
     return Report(*setting, checkpoint.name, ", ".join(sorted(loaded)), loading.dtype, rows)
 
 

@@ -7,17 +7,17 @@ import argparse
 import functools
 from collections.abc import Sequence
 
+from allreduce.backends.select import TRANSPORTS
 from allreduce.bench import tables
+from allreduce.bench.context import BenchContext
 from allreduce.bench.crossovers import Times, find_bands
 from allreduce.bench.sweep import describe_hardware
-from allreduce.bench.team import Team
 from allreduce.bench.tuner import Tuner
 from allreduce.cli.flags import UsageError, add_size_flags, read_sizes
 from allreduce.cli.ranks import NO_MPI_NOTE, Ranks, add_rank_flags, read_options, settle_device
-from allreduce.core import tuning_file
-from allreduce.core.tuning_file import TUNED_DTYPES, TuningFileError
+from allreduce.comm import tuning_file
+from allreduce.comm.tuning_file import TUNED_DTYPES, TuningFileError
 from allreduce.errors import SetupError
-from allreduce.paths.select import TRANSPORTS
 
 _ITEM_BYTES = 4  # Of the widest type that is timed.
 
@@ -45,26 +45,26 @@ def execute(flags: argparse.Namespace) -> int:
 def _work(flags: argparse.Namespace, ranks: Ranks, transport: str, sizes: Sequence[int]) -> int:
     if ranks.lacks_mpi:
         print(f"# {NO_MPI_NOTE}")
-    open_team = functools.partial(ranks.team, path="auto", reproducible=False)
-    with open_team(flags.device == "cpu", transport=transport) as team:
-        _tune(team, sizes)
-    if team.on_gpu and flags.device != "gpu":
-        with open_team(True, transport="auto") as team:
-            _tune(team, sizes)
+    open_context = functools.partial(ranks.context, path="auto", reproducible=False)
+    with open_context(flags.device == "cpu", transport=transport) as context:
+        _tune(context, sizes)
+    if context.on_gpu and flags.device != "gpu":
+        with open_context(True, transport="auto") as context:
+            _tune(context, sizes)
     return 0
 
 
-def _tune(team: Team, sizes: Sequence[int]) -> None:
+def _tune(context: BenchContext, sizes: Sequence[int]) -> None:
     def say(text: str) -> None:
-        if team.leads:
+        if context.leads:
             print(text, flush=True)
 
-    _raise_on_all(team, _file_problem() if team.leads else None)
-    if 0 < len(team.topology.ranks_without_gpu) < team.size:
+    _raise_on_all(context, _file_problem() if context.leads else None)
+    if 0 < len(context.topology.ranks_without_gpu) < context.size:
         raise SetupError("only some ranks have a GPU; --device cpu tunes CPU arrays alone")
-    tuner = Tuner(team)
-    say(f"# allreduce tune: {team.size} ranks on {describe_hardware(team)}")
-    how = "graph replay" if team.on_gpu else "eager calls"
+    tuner = Tuner(context)
+    say(f"# allreduce tune: {context.size} ranks on {describe_hardware(context)}")
+    how = "graph replay" if context.on_gpu else "eager calls"
     say(f"# transport {tuner.transport}, {how}, microseconds a call")
     if tuner.nccl_problem:
         say(f"# nccl is skipped: {tuner.nccl_problem}")
@@ -76,15 +76,15 @@ def _tune(team: Team, sizes: Sequence[int]) -> None:
     table = {dtype: find_bands(times) for dtype, times in measured.items()}
     say(tables.crossovers(table))
     problem = None
-    if team.leads:
-        path, key = tuning_file.tuning_path(), tuning_file.key_for(team.first, tuner.transport)
+    if context.leads:
+        path, key = tuning_file.tuning_path(), tuning_file.key_for(context.first, tuner.transport)
         try:
             if backup := tuning_file.save_entry(path, key, table):
                 say(f"# the damaged file is now {backup}")
             say(f"# saved in {path}")
         except TuningFileError as error:
             problem = str(error)
-    _raise_on_all(team, problem)
+    _raise_on_all(context, problem)
 
 
 def _file_problem() -> str | None:
@@ -95,6 +95,6 @@ def _file_problem() -> str | None:
     return None
 
 
-def _raise_on_all(team: Team, leaders_problem: str | None) -> None:
-    if problem := team.gather(leaders_problem)[0]:
+def _raise_on_all(context: BenchContext, leaders_problem: str | None) -> None:
+    if problem := context.gather(leaders_problem)[0]:
         raise SetupError(problem)

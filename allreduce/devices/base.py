@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-STAMPED_KERNELS = ("oneshot_stamped", "twoshot_stamped")
+LL_KERNELS = ("oneshot_ll", "twoshot_ll")
 
 # Starts a kernel on a stream, with its `Call` as it is then. The CPU runs it to its end.
 Launch = Callable[[int], None]
@@ -24,9 +24,9 @@ class KernelSpec(NamedTuple):
     norm: tuple[str, ...] = ()  # For the kernels of `rmsnorm.h`: the residual's and weight's types.
 
     @property
-    def starts_early(self) -> bool:
+    def uses_pdl(self) -> bool:
         """Only small calls gain; early blocks of a large one would crowd busy multiprocessors."""
-        return self.kernel in STAMPED_KERNELS or bool(self.norm)
+        return self.kernel in LL_KERNELS or bool(self.norm)
 
 
 class OpKernel(NamedTuple):
@@ -46,12 +46,12 @@ class OpKernel(NamedTuple):
 
 class Grid(NamedTuple):
     blocks: int
-    teams_per_block: int
-    lanes: int = 0  # Of a team, if it has fewer than the kernel's most.
+    thread_groups_per_block: int
+    lanes: int = 0  # Of a thread group, if it has fewer than the kernel's most.
 
     @property
-    def teams(self) -> int:
-        return self.blocks * self.teams_per_block
+    def thread_groups(self) -> int:
+        return self.blocks * self.thread_groups_per_block
 
 
 class Memory(Protocol):
@@ -82,7 +82,7 @@ class Device(Allocator, Protocol):
     def context(self) -> AbstractContextManager[None]:
         """What must be current while kernels are launched."""
 
-    def team_size(self, spec: KernelSpec) -> int: ...
+    def thread_group_size(self, spec: KernelSpec) -> int: ...
 
     def clear(self, address: int, nbytes: int) -> None: ...
 

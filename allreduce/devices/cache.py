@@ -18,7 +18,7 @@ from allreduce.devices.files import cache_folder, open_at_once, replace_whole
 logger = logging.getLogger("allreduce")
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_MOST_BYTES = 64 << 20  # A kernel takes well under 1 MiB.
+_MAX_BYTES = 64 << 20  # A kernel takes well under 1 MiB.
 _WAIT_SECONDS = 10  # For another process's compilation, which takes a few.
 _POLL_SECONDS = 0.02
 
@@ -62,7 +62,7 @@ def _load(entry: Path) -> bytes | None:
     try:
         with open_at_once(entry, os.O_NOFOLLOW) as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_BYTES:
+            if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
                 return None
             if _others_can_write(status):
                 _warn_once(

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from allreduce.devices import cache
-from allreduce.devices.base import STAMPED_KERNELS, KernelSpec, OpKernel
+from allreduce.devices.base import LL_KERNELS, KernelSpec, OpKernel
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import VIEWS
 from allreduce.errors import SetupError
 
-TEAMS_PER_BLOCK = 2
+THREAD_GROUPS_PER_BLOCK = 2
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
-def team_size(spec: KernelSpec) -> int:
-    if spec.kernel == "meet":
+def thread_group_size(spec: KernelSpec) -> int:
+    if spec.kernel == "barrier":
         return WARP_SIZE
     # Two lines from every peer, or a block of values, take a thread twice the registers.
-    return 256 if spec.kernel in STAMPED_KERNELS or spec.wire == "q8_0" else 512
+    return 256 if spec.kernel in LL_KERNELS or spec.wire == "q8_0" else 512
 
 
 def cubin(spec: KernelSpec, architecture: int) -> bytes:
@@ -67,7 +67,7 @@ def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *mo
 
 
 def _macros(spec: KernelSpec) -> dict[str, Any]:
-    block_size = team_size(spec) * TEAMS_PER_BLOCK
+    block_size = thread_group_size(spec) * THREAD_GROUPS_PER_BLOCK
     packs_a_unit = {"exact": 1, "bf16": 2, "q8_0": 8}[spec.wire]
     return {
         "KERNEL": spec.kernel,
@@ -79,7 +79,7 @@ def _macros(spec: KernelSpec) -> dict[str, Any]:
         "PINNED": int(spec.pinned),
         "VIEW": VIEWS[spec.view].name,
         "ARRAY_BYTES": VIEWS[spec.view].array_bytes,
-        "TEAM_SIZE": team_size(spec),
+        "THREAD_GROUP_SIZE": thread_group_size(spec),
         "BLOCK_SIZE": block_size,
         "PACKS_IN_FLIGHT": _PACKS_IN_FLIGHT_A_BLOCK // block_size // packs_a_unit,
     }

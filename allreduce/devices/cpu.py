@@ -19,7 +19,7 @@ class Cpu:
     def __init__(self) -> None:
         self._kernels = native.kernels(native.best_instruction_set())
 
-    def team_size(self, spec: KernelSpec) -> int:
+    def thread_group_size(self, spec: KernelSpec) -> int:
         return 1
 
     def allocate(self, nbytes: int) -> HostMemory:
@@ -39,7 +39,9 @@ class Cpu:
 
     def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
         run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
-        teams = grid.teams_per_block  # The CPU is one block, and a team one thread.
+        thread_groups = (
+            grid.thread_groups_per_block
+        )  # The CPU is one block, and a thread group one thread.
         signature = layout.Signature(
             collective=layout.Collective[spec.collective],
             dtype=layout.DType[spec.dtype],
@@ -50,7 +52,7 @@ class Cpu:
             raise SetupError(f"the CPU has no kernel for {spec}")
 
         def launch(stream: int) -> None:
-            run_kernel(kernel, parameter, teams)
+            run_kernel(kernel, parameter, thread_groups)
 
         return launch
 

@@ -23,13 +23,16 @@ class GpuLaunch:
         self._config, self._call, self._stream = config, call, 0
         self._launch = layout.Launch(config.getPtr(), int(function), ctypes.addressof(call))
         self._address = ctypes.addressof(self._launch)
-        self._gate: GpuLaunch | None = None
+        self._entry_barrier: GpuLaunch | None = None
 
-    def follow(self, gate: "GpuLaunch") -> None:
+    def follow(self, entry_barrier: "GpuLaunch") -> None:
         """From now on, launch another kernel just before this one."""
-        self._gate, self._launch.gate = gate, gate.on(self._stream)
+        self._entry_barrier, self._launch.entry_barrier = (
+            entry_barrier,
+            entry_barrier.on(self._stream),
+        )
 
-    def start_late(self) -> None:
+    def disable_pdl(self) -> None:
         """From now on, never start before the kernel ahead has ended."""
         self._config.numAttrs = 0
 
@@ -43,8 +46,8 @@ class GpuLaunch:
         """Choose the stream, and return the address of the `Launch` for native code."""
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-            if self._gate:
-                self._gate.on(stream)
+            if self._entry_barrier:
+                self._entry_barrier.on(stream)
         return self._address
 
     def __call__(self, stream: int) -> None:
@@ -72,7 +75,7 @@ class Gpu:
             raise SetupError(f"{self.name} has compute capability {major}.{minor}; 7.0 is needed")
         driver_version = checked(cu.cuDriverGetVersion())
         # Before CUDA 12.3, graphs cannot capture a dependent launch, and MPS cannot be asked for.
-        self.early_start = _early_start() if major >= 9 and driver_version >= 12_030 else None
+        self.pdl_attribute = _pdl_attribute() if major >= 9 and driver_version >= 12_030 else None
         self.under_mps = driver_version >= 12_030 and bool(self._attribute("MPS_ENABLED"))
         self.context = Context(self._device)
         self._checked_stream = 0
@@ -86,8 +89,8 @@ class Gpu:
         self.context.release_with(self, cu.cuStreamDestroy, stream)
         return int(stream)
 
-    def team_size(self, spec: KernelSpec) -> int:
-        return compiler.team_size(spec)
+    def thread_group_size(self, spec: KernelSpec) -> int:
+        return compiler.thread_group_size(spec)
 
     def allocate(self, nbytes: int) -> GpuMemory:
         try:
@@ -137,12 +140,12 @@ class Gpu:
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
         config.blockDimX, config.blockDimY = (
-            grid.lanes or self.team_size(spec),
-            grid.teams_per_block,
+            grid.lanes or self.thread_group_size(spec),
+            grid.thread_groups_per_block,
         )
         config.blockDimZ = 1
-        if self.early_start and spec.starts_early:
-            config.attrs, config.numAttrs = [self.early_start], 1
+        if self.pdl_attribute and spec.uses_pdl:
+            config.attrs, config.numAttrs = [self.pdl_attribute], 1
         return GpuLaunch(config, function, call)
 
     def run(self, launch: Launch, stream: int | None = None) -> None:
@@ -173,7 +176,7 @@ class Gpu:
         return int(checked(cu.cuDeviceGetAttribute(attribute, self._device)))
 
 
-def _early_start() -> Any:
+def _pdl_attribute() -> Any:
     """Return the attribute that lets a kernel start before the one ahead of it has ended."""
     attribute = cu.CUlaunchAttribute()
     attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -1,6 +1,11 @@
-"""Shared memory that has no name: a `memfd`, which leaves no file behind however a process ends."""
+"""Shared memory that has no name: a `memfd`, which leaves no file behind however a process ends.
+
+A Python that was built for an old C library, as conda-forge's is, has neither `os.memfd_create` nor
+the constants of seals. They are the same on every Linux.
+"""
 
 import ctypes
+import fcntl
 import mmap
 import os
 import weakref
@@ -9,16 +14,44 @@ from pathlib import Path
 
 import numpy as np
 
-from allreduce.devices import memfd
 from allreduce.errors import SetupError
+
+SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 2, 4, 8
+
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def create_memfd(name: str) -> int:
+    """Return the descriptor of an empty file that only this user can open, and may seal."""
+    descriptor: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.fchmod(descriptor, 0o600)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def add_seals(descriptor: int, seals: int) -> None:
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
+
+
+def get_seals(descriptor: int) -> int:
+    """Raises OSError if the file is not in memory."""
+    return fcntl.fcntl(descriptor, _F_GET_SEALS)
+
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 _MAP_FIXED = 0x10
-_SEALS = memfd.SEAL_SHRINK | memfd.SEAL_GROW
+_SEALS = SEAL_SHRINK | SEAL_GROW
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
@@ -59,10 +92,10 @@ class _OwnMemory(HostMemory):
 
 def allocate(nbytes: int) -> HostMemory:
     try:
-        memory = _OwnMemory(memfd.create("allreduce"), nbytes)
+        memory = _OwnMemory(create_memfd("allreduce"), nbytes)
         # Reserved and sealed, so that a shortage is an error here and never a SIGBUS later.
         os.posix_fallocate(memory.export(), 0, nbytes)
-        memfd.add_seals(memory.export(), _SEALS)
+        add_seals(memory.export(), _SEALS)
     except OSError as error:
         raise SetupError(f"cannot allocate {nbytes:,} bytes of shared memory: {error}") from None
     return memory
@@ -71,7 +104,7 @@ def allocate(nbytes: int) -> HostMemory:
 def attach(descriptor: int, nbytes: int) -> HostMemory:
     """Map a peer's memory. The descriptor stays the caller's."""
     try:
-        if memfd.get_seals(descriptor) & _SEALS != _SEALS:
+        if get_seals(descriptor) & _SEALS != _SEALS:
             raise SetupError("a peer's shared memory is not sealed")
         if (size := os.fstat(descriptor).st_size) != nbytes:
             raise SetupError(f"a peer's shared memory has {size:,} bytes, not {nbytes:,}")

@@ -1,10 +1,75 @@
-"""How a GPU is linked to the others of its node. It needs only the driver's own libraries."""
+"""Where a GPU is plugged in: its NUMA node and bridges, and its links to the node's other GPUs.
 
+Linux takes a page from the NUMA node of the thread that first asks for it. Moving the thread there
+works in containers too, most of which forbid `mbind`.
+"""
+
+import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from allreduce.devices.discovery import can_access_peer, visible_gpus
+
+logger = logging.getLogger("allreduce")
+
+SYSFS = Path("/sys")
+
+
+def node_of(bus_id: str) -> int | None:
+    """Return the node of a PCI device, where the system tells."""
+    try:
+        node = int((SYSFS / "bus/pci/devices" / bus_id.lower() / "numa_node").read_bytes())
+    except OSError:
+        return None
+    return node if node >= 0 else None
+
+
+def socket_of(bus_id: str) -> int | None:
+    """Return the processor of a PCI device, where the system tells. One may have several nodes."""
+    if (node := node_of(bus_id)) is None:
+        return None
+    try:
+        core = SYSFS / f"devices/system/cpu/cpu{min(_processors_of(node), default=None)}"
+        return int((core / "topology/physical_package_id").read_text(encoding="ascii"))
+    except OSError:
+        return None
+
+
+def bridges_above(bus_id: str) -> tuple[str, ...]:
+    """Return the bridges of a PCI device from the host bridge down, where the system tells."""
+    folder = (SYSFS / "bus/pci/devices" / bus_id.lower()).resolve().parent
+    return tuple(name for name in folder.parts if ":" in name)
+
+
+@contextlib.contextmanager
+def running_on(node: int | None) -> Iterator[None]:
+    """Run this thread on a node's processors, if there is a node and it has any for us."""
+    before = os.sched_getaffinity(0)
+    with contextlib.ExitStack() as stack:
+        if node is not None:
+            try:
+                os.sched_setaffinity(0, _processors_of(node))
+            except OSError as error:
+                logger.info("cannot place pinned memory on NUMA node %d: %s", node, error)
+            else:
+                stack.callback(os.sched_setaffinity, 0, before)
+        yield
+
+
+def _processors_of(node: int) -> set[int]:
+    processors: set[int] = set()
+    listing = (
+        (SYSFS / f"devices/system/node/node{node}/cpulist").read_text(encoding="ascii").strip()
+    )
+    for span in filter(None, listing.split(",")):
+        first, _, last = span.partition("-")
+        processors.update(range(int(first), int(last or first) + 1))
+    return processors
+
 
 _NVLINK_CAPABILITY = 2  # NVML_P2P_CAPS_INDEX_NVLINK
 _SUPPORTED = 0  # NVML_P2P_STATUS_OK

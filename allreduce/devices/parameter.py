@@ -9,8 +9,8 @@ import numpy as np
 from allreduce.arrays import ArrayInfo
 from allreduce.devices import layout
 
-MOST_AXES = 32
-MOST_LISTED_ARRAYS = 256
+MAX_AXES = 32
+MAX_LISTED_ARRAYS = 256
 
 _CALL_BYTES = ctypes.sizeof(layout.Call)
 _ARRAY_BYTES = ctypes.sizeof(layout.Array)
@@ -28,7 +28,7 @@ VIEWS = {
     "dense": View("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
     "ragged": View("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
     "dense rows": View("DenseView", 3 * _ARRAY_BYTES),
-    "strided": View("StridedView", 2 * (_ARRAY_BYTES + MOST_AXES * _AXIS_BYTES)),
+    "strided": View("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
     "list": View("ListView", 4096 - _CALL_BYTES),
     "long list": View("ListView", 32760 - _CALL_BYTES),
 }
@@ -63,7 +63,7 @@ class Parameter:
             elif index:
                 entry.count, entry.first_unit = arrays[0].count, _NOT_IN_THE_LIST
 
-    def aim(self, addresses: Sequence[int]) -> None:
+    def set_pointers(self, addresses: Sequence[int]) -> None:
         """Point the next launch at these arrays."""
         if len(addresses) == 1:
             self._first.base = addresses[0]
@@ -84,8 +84,8 @@ def _pool_axes(arrays: Sequence[ArrayInfo]) -> tuple[bytes, list[int]]:
     starts: dict[bytes, int] = {}
     offsets = []
     for array in arrays:
-        if len(array.axes) > MOST_AXES:
-            raise ValueError(f"the array has more than {MOST_AXES} strided axes; pass a copy")
+        if len(array.axes) > MAX_AXES:
+            raise ValueError(f"the array has more than {MAX_AXES} strided axes; pass a copy")
         # No kernel reads the slowest extent, so all contiguous arrays share one axis.
         axes = (*array.axes[:-1], (0, array.axes[-1][1]))
         run = bytes((layout.Axis * len(axes))(*axes))

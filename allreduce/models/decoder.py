@@ -12,10 +12,10 @@ import numpy as np
 
 from allreduce import ops
 from allreduce.errors import ContextFullError
-from allreduce.models.config import Config
+from allreduce.models.checkpoint import Config
 from allreduce.models.llama import Cache, Llama
 from allreduce.models.places import Place
-from allreduce.models.shares import Share
+from allreduce.models.sharding import Share
 from allreduce.ops.view import Shape
 from allreduce.pipeline import Pipeline
 

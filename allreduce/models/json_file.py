@@ -8,14 +8,14 @@ from typing import Any
 from allreduce.errors import ModelError
 from allreduce.models.regular_file import check_downloaded, open_regular
 
-_MOST_BYTES = 64 << 20  # The largest tokenizer.json in use has half of that.
+_MAX_BYTES = 64 << 20  # The largest tokenizer.json in use has half of that.
 
 
 def read_json(path: Path) -> dict[str, Any]:
     with open_regular(path) as file:
         check_downloaded(path, file)
-        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
-            raise ModelError(f"{path}: over {_MOST_BYTES >> 20} MiB, too large for a model's JSON")
+        if os.fstat(file.fileno()).st_size > _MAX_BYTES:
+            raise ModelError(f"{path}: over {_MAX_BYTES >> 20} MiB, too large for a model's JSON")
         text = file.read()
     try:
         content = json.loads(text)

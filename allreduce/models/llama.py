@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from allreduce import ops
-from allreduce.models.config import EMBEDDING, OUTPUT, Config
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
 from allreduce.pipeline import Pipeline
 
 Weights = dict[str, Any]

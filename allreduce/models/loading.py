@@ -5,16 +5,17 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.arrays import ITEMSIZES
+from allreduce.comm.communicator import Communicator
+from allreduce.dtypes import ITEMSIZES
 from allreduce.errors import ModelError, name_ranks
+from allreduce.models.all_or_none import all_or_none, require_same
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, cache_shape
 from allreduce.models.llama import Cache, Llama
 from allreduce.models.places import place_for
-from allreduce.models.together import require_same, together
 from allreduce.models.weights import Loader
 from allreduce.ops.settings import at_least, float_dtype, one_of, or_none, read_each
-from allreduce.pipeline import Pipeline, parts_of
+from allreduce.pipeline import Pipeline
 from allreduce.quant import FORMATS, QUANTIZABLE
 
 USUAL_CONTEXT = 4096
@@ -64,9 +65,11 @@ def load_decoder(
     checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress | None = None
 ) -> Decoder:
     """Collective."""
-    fingerprint = together(pipe, lambda: _fingerprint(checkpoint))
+    fingerprint = all_or_none(pipe, lambda: _fingerprint(checkpoint))
     require_same(pipe, (fingerprint, loading), "load different models, or differently")
-    return together(pipe, lambda: _load(checkpoint, pipe, loading, progress or (lambda *_: None)))
+    return all_or_none(
+        pipe, lambda: _load(checkpoint, pipe, loading, progress or (lambda *_: None))
+    )
 
 
 def _fingerprint(checkpoint: Checkpoint) -> object:
@@ -80,7 +83,9 @@ def _fingerprint(checkpoint: Checkpoint) -> object:
 
 
 def _ranks_on_own_device(pipe: Pipeline) -> list[int]:
-    topology = parts_of(pipe).topology
+    comm = Communicator.of(pipe)
+    comm.require_open()
+    topology = comm.topology
     own = topology.members[pipe.rank].gpu
     return [rank for rank in topology.neighbours_of(pipe.rank) if topology.members[rank].gpu == own]
 

@@ -6,15 +6,14 @@ import os
 from collections.abc import Iterable, Sized
 from typing import Any
 
+from allreduce.models.all_or_none import all_or_none, from_first_rank, require_same
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, context_full, require_room
 from allreduce.models.files import open_checkpoint
-from allreduce.models.generation import Generation, continuation
+from allreduce.models.generation import Generation, Sampling, continuation
 from allreduce.models.loading import Loading, load_decoder
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
-from allreduce.models.sampling import Sampling
 from allreduce.models.text import Tokenizer, open_tokenizer
-from allreduce.models.together import from_first_rank, require_same, together
 from allreduce.ops.settings import at_least, flag, integer, or_none, read_each
 from allreduce.pipeline import Pipeline
 
@@ -42,9 +41,9 @@ def load(
     """
     if not isinstance(pipe, Pipeline):
         raise TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}")
-    checkpoint = together(pipe, lambda: open_checkpoint(model))
+    checkpoint = all_or_none(pipe, lambda: open_checkpoint(model))
     on_gpu = pipe.device != "cpu"
-    loading = together(pipe, lambda: Loading.of(checkpoint, on_gpu, quant, dtype, context))
+    loading = all_or_none(pipe, lambda: Loading.of(checkpoint, on_gpu, quant, dtype, context))
     return Model(checkpoint, load_decoder(checkpoint, pipe, loading, progress), pipe)
 
 
@@ -96,7 +95,7 @@ class Model:
             read_each(_CHECKS, (max_tokens, chat))
             return plain_prompt(prompt), Sampling(temperature, top_k, top_p, seed), self.tokenizer
 
-        plain, sampling, tokenizer = together(self._pipe, prepare)
+        plain, sampling, tokenizer = all_or_none(self._pipe, prepare)
         require_same(self._pipe, sorted(tokenizer.stop_tokens), "have different tokenizers")
         self._require_same(plain, chat, max_tokens, temperature, top_k, top_p)
         # A template may write the time, which would differ from rank to rank.
@@ -109,7 +108,7 @@ class Model:
 
     def logits(self, tokens: Iterable[int]) -> Any:
         """Add tokens to the cache. Return the logits after each, as float32 in NumPy."""
-        checked = together(self._pipe, lambda: self._checked(tokens))
+        checked = all_or_none(self._pipe, lambda: self._checked(tokens))
         self._require_same(checked)
         return self._decoder.logits(checked)
 

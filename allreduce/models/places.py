@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import CUPY, Buffer, numpy_dtype
+from allreduce.arrays import CUPY, Buffer
+from allreduce.dtypes import numpy_dtype
 from allreduce.ops.view import Shape
 
-_MOST_SPARE_BYTES = 256 << 20
+_MAX_SPARE_BYTES = 256 << 20
 
 
 class OnCpu:
@@ -81,7 +82,7 @@ class OnGpu(OnCpu):
 
     def trim(self) -> None:
         pool = self._cupy.get_default_memory_pool()
-        if pool.free_bytes() > _MOST_SPARE_BYTES:
+        if pool.free_bytes() > _MAX_SPARE_BYTES:
             pool.free_all_blocks(self._stream)
 
 

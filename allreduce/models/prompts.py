@@ -9,9 +9,9 @@ Prompt = str | Sequence[Mapping[str, str]]
 
 # Tokenizing takes over 100 bytes a character, so a longer text is first counted in such chunks.
 _CHUNK_CHARACTERS = 1 << 16
-_MOST_CHARACTERS_A_TOKEN = 128
+_MAX_CHARACTERS_A_TOKEN = 128
 # Longer messages might not fit in a template's sandbox, so they are counted before it runs.
-_MOST_UNCOUNTED_CHARACTERS = 1 << 22
+_MAX_UNCOUNTED_CHARACTERS = 1 << 22
 
 
 def plain_prompt(prompt: object) -> Prompt:
@@ -37,7 +37,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool, context: int
     else:
         given = "".join(value for message in prompt for value in message.values())
         _refuse_by_characters(given, context)
-        if len(given) > _MOST_UNCOUNTED_CHARACTERS:
+        if len(given) > _MAX_UNCOUNTED_CHARACTERS:
             _refuse_by_chunks(tokenizer, given, context)
         text = tokenizer.render_chat(prompt)
     _refuse_by_characters(text, context)
@@ -47,7 +47,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool, context: int
 
 
 def _refuse_by_characters(text: str, context: int) -> None:
-    if len(text) > max(_CHUNK_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context):
+    if len(text) > max(_CHUNK_CHARACTERS, _MAX_CHARACTERS_A_TOKEN * context):
         raise context_full(context, f"the prompt has {len(text):,} characters")
 
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from allreduce import ops
-from allreduce.arrays import numpy_dtype
+from allreduce.arrays import ceil_div
+from allreduce.dtypes import numpy_dtype
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Checkpoint, Progress, Tensor
-from allreduce.models.config import EMBEDDING, OUTPUT
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, Progress, Tensor
 from allreduce.models.files.stored import bytes_of
 from allreduce.models.places import Place
-from allreduce.models.shares import share_of
-from allreduce.ops.view import ceil_div
+from allreduce.models.sharding import share_of
 from allreduce.quant import FORMATS
 
 _CHUNK_VALUES = 4 << 20  # That are on their way at once.

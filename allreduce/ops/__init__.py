@@ -39,7 +39,7 @@ from allreduce.ops.rotary import rope
 from allreduce.ops.sorting import argsort, top_k
 
 if TYPE_CHECKING:
-    from allreduce.graph.compiled import compile  # noqa: A004
+    from allreduce.compiler.compiled import compile  # noqa: A004
 
 __all__ = [
     "Quantized",
@@ -94,6 +94,6 @@ def __getattr__(name: str) -> Any:
     """`compile` is built on the ops, so it is imported at its first use."""
     if name != "compile":
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from allreduce.graph import compiled
+    from allreduce.compiler import compiled
 
     return compiled.compile

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from allreduce.arrays import ceil_div
 from allreduce.ops.dispatch import apply
 from allreduce.ops.norms import softmax_in_numpy
 from allreduce.ops.op import FLOATS, INDICES, LocalOp, Result, require, require_axes, require_fit
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import finite, flag, integer, is_number, or_none
-from allreduce.ops.view import View, ceil_div, ceil_power_of_two, counter, pack_width
+from allreduce.ops.view import View, ceil_power_of_two, counter, pack_width
 
 _LARGEST_DIM = 512
 _LONGEST = (1 << 30) - 1  # Kernels count keys and rows in 32 bits.
@@ -25,7 +26,7 @@ _TENSOR_CORE_DIMS = (64, 128)
 _TENSOR_CORE_ROWS = 16  # Of a warp.
 _SCALAR_QUERY_VALUES = 32  # That a thread holds.
 _BLOCKS_A_MULTIPROCESSOR = 4
-_FEWEST_KEYS_A_PART = 64
+_MIN_KEYS_A_PART = 64
 _JOINING_THREADS = 256
 
 
@@ -117,9 +118,9 @@ def _choose_method(plan: Plan, out: View, q: View, k: View, v: View, rows: int) 
     team = min(ceil_power_of_two(dim // width), WARP)
     packs = ceil_power_of_two(ceil_div(dim // width, team))
     most = min(4, _SCALAR_QUERY_VALUES // (packs * width))
-    together = ceil_div(rows, ceil_div(rows, most))
-    name = template("ScalarAttention", k.dtype, team, width, packs, together)
-    return _Method("attention_rows", name, THREADS, together)
+    all_or_none = ceil_div(rows, ceil_div(rows, most))
+    name = template("ScalarAttention", k.dtype, team, width, packs, all_or_none)
+    return _Method("attention_rows", name, THREADS, all_or_none)
 
 
 def _on_gpu(
@@ -136,10 +137,10 @@ def _on_gpu(
     (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     context, group = length or context, heads // kv_heads
     rows = tokens * group
-    header, method, threads, together = _choose_method(plan, out, q, k, v, rows)
-    blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, together)
+    header, method, threads, all_or_none = _choose_method(plan, out, q, k, v, rows)
+    blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, all_or_none)
     wanted = plan.multiprocessors * _BLOCKS_A_MULTIPROCESSOR // blocks
-    parts = max(1, min(wanted, context // max(_FEWEST_KEYS_A_PART, 8 * min(rows, together))))
+    parts = max(1, min(wanted, context // max(_MIN_KEYS_A_PART, 8 * min(rows, all_or_none))))
 
     # A part's result ends with the logarithm of its weight, and a gap that keeps pairs aligned.
     partials = plan.scratch("float32", (*out.shape[:-1], parts, dim + 2)) if parts > 1 else None
@@ -167,7 +168,7 @@ def _on_gpu(
             target.every(group, -3).select([*leading, None, -2, -3]),
             *(view.select([*leading, None, None, -2]) for view in (q.every(group, -2), k, v)),
             lengths and lengths.without_last(0, then=3),
-            counter(range(0, rows, together)[::-1], then=2),  # The rows with most keys first.
+            counter(range(0, rows, all_or_none)[::-1], then=2),  # The rows with most keys first.
             counter(range(parts), then=1),
         ],
         ("AttentionSettings", fields),

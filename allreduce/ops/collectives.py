@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from allreduce.comm.communicator import Communicator
+from allreduce.dtypes import OPS as REDUCTIONS
 from allreduce.ops.copies import copy
 from allreduce.ops.dispatch import bind, named
 from allreduce.ops.op import DENSE, FLOATS, Op, Result, require
 from allreduce.ops.settings import integer, one_of
 from allreduce.ops.view import View
-from allreduce.paths.select import OPS as REDUCTIONS
-from allreduce.pipeline import Pipeline, endpoint_of
-from allreduce.recording import thread
+from allreduce.pipeline import Pipeline
+from allreduce.tracing_state import thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +24,14 @@ class CollectiveOp(Op):
 def _apply(op: CollectiveOp, x: Any, pipe: Pipeline, out: Any, *settings: Any) -> Any:
     if not isinstance(pipe, Pipeline):
         raise named(TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}"), op, (x,))
-    if recorder := thread.recorder:
-        return recorder.record(op, (x,), out, (pipe.size, *settings), pipe)
+    if tracer := thread.tracer:
+        return tracer.record(op, (x,), out, (pipe.size, *settings), pipe)
     try:
         out = bind(op, (x,), out, (pipe.size, *settings)).out
     except Exception as error:
         # The other ranks must learn of it, or they would sum this step with our next.
-        end = endpoint_of(pipe)
-        end.call(end.refuse, error)
+        comm = Communicator.of(pipe)
+        comm.call(comm.refuse, error)
     op.exchange(pipe, out, x, *settings)
     return out
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from allreduce.arrays import ceil_div
 from allreduce.ops.dispatch import apply
 from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import THREADS, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import at_least
-from allreduce.ops.view import View, ceil_div, counter
+from allreduce.ops.view import View, counter
 
 _CHANNELS, _POSITIONS = 8, 4  # That a thread computes.
 

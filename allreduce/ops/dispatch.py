@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from allreduce.arrays import NUMPY, PYTORCH, ArrayInfo, Library, describe, dtype_of, library_of
-from allreduce.core.overlap import overlaps
+from allreduce.comm.overlap import overlaps
 from allreduce.ops.op import LocalOp, Op
 from allreduce.ops.quantized import Quantized
 from allreduce.ops.settings import is_number, read_each
 from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, View, contiguous, float_bits
 from allreduce.quant import FORMATS
-from allreduce.recording import thread
+from allreduce.tracing_state import thread
 
 if TYPE_CHECKING:
     from allreduce.ops.gpu import LoadedPlan
 
-_MOST_CHECKED_CALLS = 4096
+_MAX_CHECKED_CALLS = 4096
 _CPU_PACK_BYTES = 1  # NumPy computes there, so one check and one program serve every address.
 
 
@@ -30,17 +30,17 @@ class Checked:
     None. Or it is `NUMBER`, or None.
     """
 
-    def __init__(self, op: Op, forms: tuple[Any, ...], settings: tuple[Any, ...]) -> None:
+    def __init__(self, op: Op, metas: tuple[Any, ...], settings: tuple[Any, ...]) -> None:
         self.op = op
         self.settings = dict(zip(op.settings, settings, strict=True))
         self._infos = {
-            slot: _describe(op, form, slot)
-            for slot, form in enumerate(forms)
-            if isinstance(form, tuple)
+            slot: _describe(op, meta, slot)
+            for slot, meta in enumerate(metas)
+            if isinstance(meta, tuple)
         }
-        self.views = [_view(form, self._infos.get(slot), slot) for slot, form in enumerate(forms)]
+        self.views = [_view(meta, self._infos.get(slot), slot) for slot, meta in enumerate(metas)]
         self.result = op.result_of(self.views[1:], self.settings)
-        self.library, self.device, self.gpu = self._place(forms)
+        self.library, self.device, self.gpu = self._place(metas)
         if (out := self.views[RESULT]) is None:
             self.views[RESULT] = contiguous(*self.result, RESULT)
         elif (out.dtype, out.shape) != self.result:
@@ -60,16 +60,16 @@ class Checked:
         return LoadedPlan(gpu, plan)
 
     @functools.cached_property
-    def result_form(self) -> Any:
+    def result_meta(self) -> Any:
         """That of the array which `new_result` makes."""
-        return form_of(contiguous(*self.result, RESULT), self.library, self.device)
+        return meta_of(contiguous(*self.result, RESULT), self.library, self.device)
 
     @functools.cached_property
     def result_view(self) -> View | None:
         """The result as a later op would see it."""
         if RESULT in self._infos:
             return self.views[RESULT]
-        return _view(self.result_form, describe(self.result_form[:-1]), RESULT)
+        return _view(self.result_meta, describe(self.result_meta[:-1]), RESULT)
 
     def new_result(self) -> Any:
         dtype, shape = self.result
@@ -93,14 +93,14 @@ class Checked:
             if any(overlaps((out, info), (start, addresses[slot]))):
                 raise ValueError(f"the result shares memory with {name}; pass a copy")
 
-    def _place(self, forms: tuple[Any, ...]) -> tuple[Library, Any, int | None]:
+    def _place(self, metas: tuple[Any, ...]) -> tuple[Library, Any, int | None]:
         gpus = {info.gpu for info in self._infos.values()}
         if len(gpus) > 1:
             places = sorted("the CPU" if gpu is None else f"GPU {gpu}" for gpu in gpus)
             raise ValueError(f"the arrays must be on one device, not on {' and '.join(places)}")
-        if len({forms[slot][0] for slot in self._infos}) > 1:
+        if len({metas[slot][0] for slot in self._infos}) > 1:
             raise TypeError("the arrays must be of one library: NumPy, CuPy or PyTorch")
-        library, device, *_ = forms[min(self._infos)]
+        library, device, *_ = metas[min(self._infos)]
         return library, device, gpus.pop()
 
 
@@ -115,8 +115,8 @@ def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> 
     try:
         inspected = [inspect(out, writes=True), *map(inspect, operands)]
         addresses = [address for address, _ in inspected]
-        forms = tuple(form for _, form in inspected)
-        checked = check(op, forms, read_each(op.settings, settings) if settings else ())
+        metas = tuple(meta for _, meta in inspected)
+        checked = check(op, metas, read_each(op.settings, settings) if settings else ())
         if out is not None:
             checked.require_apart(addresses)
     except (TypeError, ValueError, OverflowError) as error:
@@ -129,8 +129,8 @@ def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> 
 
 def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any) -> Any:
     """Run an op, and return its result. Settings come in the order of `op.settings`."""
-    if recorder := thread.recorder:
-        return recorder.record(op, operands, out, settings)
+    if tracer := thread.tracer:
+        return tracer.record(op, operands, out, settings)
     checked, out, addresses = bind(op, operands, out, settings)
     library = checked.library
     if checked.gpu is not None:
@@ -158,7 +158,7 @@ def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) ->
     return kind(f"{op.name}({', '.join(shown)}): {error}")
 
 
-check = functools.lru_cache(_MOST_CHECKED_CALLS)(Checked)
+check = functools.lru_cache(_MAX_CHECKED_CALLS)(Checked)
 
 
 def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
@@ -174,13 +174,13 @@ def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
         if writes or not is_number(operand):
             raise
         return float_bits(float(operand)), NUMBER
-    address, form = library.inspect(operand, writes)
+    address, meta = library.inspect(operand, writes)
     on_cpu = library is NUMPY or (library is PYTORCH and operand.is_cpu)
     misalignment = address % (_CPU_PACK_BYTES if on_cpu else PACK_BYTES)
-    return address, (*form[:-1], misalignment, block_format)
+    return address, (*meta[:-1], misalignment, block_format)
 
 
-def form_of(view: View, library: Library, device: Any) -> Any:
+def meta_of(view: View, library: Library, device: Any) -> Any:
     """Return the form of an array that has this view."""
     block_format = view.dtype if view.is_quantized else None
     view = view.as_bytes() if block_format else view
@@ -198,18 +198,18 @@ def form_of(view: View, library: Library, device: Any) -> Any:
     )
 
 
-def _describe(op: Op, form: Any, slot: int) -> ArrayInfo:
-    _, _, dtype, *_, block_format = form
+def _describe(op: Op, meta: Any, slot: int) -> ArrayInfo:
+    _, _, dtype, *_, block_format = meta
     if slot != RESULT and getattr(dtype, "isnative", True):
         # Before `describe`, which would advise dtypes that this op does not take.
         op.require_support(slot - 1, block_format or _spell_dtype(dtype))
-    return describe(form[:-1], writes=slot == RESULT)
+    return describe(meta[:-1], writes=slot == RESULT)
 
 
-def _view(form: Any, info: ArrayInfo | None, slot: int) -> View | None:
+def _view(meta: Any, info: ArrayInfo | None, slot: int) -> View | None:
     if info is None:
-        return form and View(NUMBER, slot=slot)
-    library, _, _, shape, strides, misalignment, block_format = form
+        return meta and View(NUMBER, slot=slot)
+    library, _, _, shape, strides, misalignment, block_format = meta
     unit = info.itemsize if library.strides_count_elements else 1
     # An axis of one element may have any stride, and kernels count on aligned ones.
     axes = zip(shape, strides, strict=True)

@@ -99,15 +99,17 @@ class LoadedPlan:
             step(addresses, stream)
 
 
-def load_step(gpu: OpGpu, step: Launch | MatrixProduct, starts_early: bool = True) -> LoadedStep:
+def load_step(gpu: OpGpu, step: Launch | MatrixProduct, uses_pdl: bool = True) -> LoadedStep:
     if isinstance(step, Launch):
-        return _load_launch(gpu, step, starts_early)
+        return _load_launch(gpu, step, uses_pdl)
     return _load_product(gpu, step)
 
 
-def _load_launch(gpu: OpGpu, launch: Launch, starts_early: bool) -> LoadedStep:
-    early_start = gpu.early_start if starts_early else None
-    function, shared_bytes = gpu.load_op(launch.kernel, launch.claimed_bytes if early_start else 0)
+def _load_launch(gpu: OpGpu, launch: Launch, uses_pdl: bool) -> LoadedStep:
+    pdl_attribute = gpu.pdl_attribute if uses_pdl else None
+    function, shared_bytes = gpu.load_op(
+        launch.kernel, launch.claimed_bytes if pdl_attribute else 0
+    )
     walk, settings = map(ctypes.addressof, (launch.walk, launch.settings))
     prepared = ctypes.pointer(
         layout.OpLaunch(
@@ -115,7 +117,7 @@ def _load_launch(gpu: OpGpu, launch: Launch, starts_early: bool) -> LoadedStep:
             function=function,
             walk=walk,
             settings=settings,
-            attribute=early_start.getPtr() if early_start else 0,
+            attribute=pdl_attribute.getPtr() if pdl_attribute else 0,
             blocks=launch.blocks,
             threads=launch.kernel.threads,
             shared_bytes=shared_bytes,

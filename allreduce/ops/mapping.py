@@ -9,7 +9,7 @@ from allreduce.ops.plan import THREADS, Plan, template
 from allreduce.ops.view import NUMBER, PACK_BYTES, View, merged, pack_width
 
 _BYTES_IN_FLIGHT = 32  # For each thread, in the widest operand.
-_MOST_IN_FLIGHT = 8
+_MAX_IN_FLIGHT = 8
 _WORTH_A_SECOND_LAUNCH = 1 << 20  # Elements, so that all but a ragged end can move in packs.
 
 
@@ -102,7 +102,7 @@ def _launch(
         is_splat = width > 1 and view.dtype != NUMBER and not view.strides[-1]
         terms.append(template("Splat", term) if is_splat else term)
     in_flight = _BYTES_IN_FLIGHT // (width * max(view.itemsize for view in moving))
-    in_flight = min(in_flight, _MOST_IN_FLIGHT)
+    in_flight = min(in_flight, _MAX_IN_FLIGHT)
     plan.launch(
         "map",
         template("Map", width, in_flight, lookup.name, out.dtype, formula(*terms)),

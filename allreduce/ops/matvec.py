@@ -5,27 +5,28 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from allreduce.arrays import ceil_div
 from allreduce.devices import layout
 from allreduce.ops.mapping import AS_GIVEN, DIRECT, Formula, Lookup, plan_copy
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantization import PIECE
-from allreduce.ops.view import PACK_BYTES, View, ceil_div, ceil_power_of_two, counter
+from allreduce.ops.view import PACK_BYTES, View, ceil_power_of_two, counter
 from allreduce.quant import FORMATS
 
-MOST_ROWS = 8
-MOST_MATRICES: int = layout.op_layout(1, 1)["kMostMatrices"]
+MAX_ROWS = 8
+MAX_MATRICES: int = layout.op_layout(1, 1)["kMaxMatrices"]
 
 _SLAB = WARP * PIECE
 _LARGEST_SHARE: int = layout.op_layout(1, 1)["kLargestShare"]
-_MOST_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
-_MOST_WARPS = 16  # Of a block, that multiply.
+_MAX_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
+_MAX_WARPS = 16  # Of a block, that multiply.
 
 _TILE_FETCHERS: int = layout.op_layout(1, 1)["kTileFetchers"]
 _TILE_LINES = 16
 _TILE_COLUMNS_A_WARP = 4 * PIECE
-_MOST_TILED_LINES = 256  # Of a block.
+_MAX_TILED_LINES = 256  # Of a block.
 _TILED_BYTES_AHEAD = 54 << 10  # Fewer leave the memory idle, and behind more x waits too long.
-_MOST_STAGES = 16
+_MAX_STAGES = 16
 
 
 class Part(NamedTuple):
@@ -131,7 +132,7 @@ def _fit_teams(plan: Plan, x: View, w: View, rows: int, step: int) -> tuple[int,
     weights_and_totals = 2 * step * (_slab_bytes(w) + 2 * PACK_BYTES) + 4 * rows * _LARGEST_SHARE
     slab_of_x = WARP * (PIECE * x.itemsize + PACK_BYTES)
     slabs = ceil_div(w.shape[-1], _SLAB)
-    warps = _MOST_WARPS // 2 if rows == _MOST_HELD_ROWS else _MOST_WARPS
+    warps = _MAX_WARPS // 2 if rows == _MAX_HELD_ROWS else _MAX_WARPS
     while True:
         team_warps = ceil_div(slabs, ceil_div(slabs, warps))
         if warps * weights_and_totals + team_warps * slab_of_x <= plan.shared_bytes:
@@ -175,18 +176,18 @@ def _for_tiles(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> 
     )
     if not suits:
         return None
-    warps = min(columns // _TILE_COLUMNS_A_WARP, _MOST_WARPS)
+    warps = min(columns // _TILE_COLUMNS_A_WARP, _MAX_WARPS)
     line_bytes = warps * _TILE_COLUMNS_A_WARP // FORMATS[w.dtype].values * w.itemsize
     tile_bytes = _TILE_LINES * (line_bytes + PACK_BYTES) + PACK_BYTES
     # Another rank's block shares the multiprocessor, and keeps the memory busy too.
     resident, ahead = (
         (2, _TILED_BYTES_AHEAD * 2 // 3) if plan.is_shared else (1, _TILED_BYTES_AHEAD)
     )
-    stages = min(max(2, ceil_div(ahead, tile_bytes)), _MOST_STAGES)
-    x_and_totals = columns * x.itemsize + 4 * warps * _MOST_TILED_LINES
+    stages = min(max(2, ceil_div(ahead, tile_bytes)), _MAX_STAGES)
+    x_and_totals = columns * x.itemsize + 4 * warps * _MAX_TILED_LINES
     if stages * tile_bytes + x_and_totals > plan.shared_bytes:
         return None
-    share = _share_of_lines(plan, parts, 1, 1, _MOST_TILED_LINES)
+    share = _share_of_lines(plan, parts, 1, 1, _MAX_TILED_LINES)
     arguments = (columns, ceil_div(share, _TILE_LINES), stages, resident, is_settled)
     threads, outputs = (warps + _TILE_FETCHERS) * WARP, share // len(parts[0].matrices)
     return _Method("matvec_tiles", "TileMatVec", arguments, threads, 1, outputs, share)
@@ -194,9 +195,9 @@ def _for_tiles(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> 
 
 def _for_blocks(plan: Plan, x: View, parts: Sequence[Part], is_settled: bool) -> _Method:
     w, factors = parts[0].matrices[0], len(parts[0].matrices)
-    rows = min(ceil_power_of_two(parts[0].out.shape[-2]), _MOST_HELD_ROWS)
+    rows = min(ceil_power_of_two(parts[0].out.shape[-2]), _MAX_HELD_ROWS)
     # More lines a step pay only where computing takes longer than reading.
-    step = 4 if _slab_bytes(w) < 256 or rows == _MOST_HELD_ROWS else 2
+    step = 4 if _slab_bytes(w) < 256 or rows == _MAX_HELD_ROWS else 2
     teams, team_warps = _fit_teams(plan, x, w, rows, step)
     share = _share_of_lines(plan, parts, rows, teams, _LARGEST_SHARE)
     arguments = (_alignment(w), team_warps, step, is_settled)

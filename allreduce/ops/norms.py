@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from allreduce.arrays import ceil_div
+from allreduce.backends.rmsnorm import normalized, row_means
 from allreduce.ops.dispatch import apply
 from allreduce.ops.mapping import AS_GIVEN, Formula, input_term
 from allreduce.ops.op import FLOATS, LocalOp, Result, require_axes, require_fit
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import finite, not_negative
-from allreduce.ops.view import NUMBER, View, ceil_div, ceil_power_of_two, constant, pack_width
-from allreduce.paths.rmsnorm import normalized, row_means
+from allreduce.ops.view import NUMBER, View, ceil_power_of_two, constant, pack_width
 
 _PACKS_A_THREAD = 4
-_MOST_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
+_MAX_HELD_VALUES = 32  # By a thread, in registers. A longer row is read again for each pass.
 _LARGEST_BLOCK = 1024
 _LARGEST_BLOCK_IN_A_CLUSTER = 512
 
@@ -44,7 +45,7 @@ def _plan_rows(
     team = min(ceil_power_of_two(ceil_div(packs, wanted)), largest_team)
     held = ceil_div(packs, team)
     row, held = "Stretch", held if held <= _PACKS_A_THREAD else ceil_power_of_two(held)
-    most_held = wanted if has_weights else _MOST_HELD_VALUES // width  # Weights take registers too.
+    most_held = wanted if has_weights else _MAX_HELD_VALUES // width  # Weights take registers too.
     if held > most_held:
         row, held = "LongRow", min(wanted, 8)
     threads = team if team > WARP else THREADS

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from allreduce.arrays import ITEMSIZES
+from allreduce.dtypes import ITEMSIZES
 from allreduce.ops.view import Shape, View, broadcast
 from allreduce.quant import FORMATS
 

@@ -5,14 +5,15 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from allreduce.arrays import ceil_div
 from allreduce.devices import layout
 from allreduce.devices.base import OpKernel
-from allreduce.ops.view import ABSENT, SCRATCH, View, ceil_div, contiguous, merged
+from allreduce.ops.view import ABSENT, SCRATCH, View, contiguous, merged
 
 WARP = layout.WARP_SIZE
 THREADS = 128
 _SCRATCH_ALIGNMENT = 256
-_MOST_BLOCKS = (1 << 31) - 1
+_MAX_BLOCKS = (1 << 31) - 1
 
 
 class Launch(NamedTuple):
@@ -95,7 +96,7 @@ class Plan:
         _fill_walk(walk, views)
         formats = sorted({f"quant/{view.dtype}.h" for view in views if view.is_quantized})
         blocks = ceil_div(walk.count, items_per_block) * blocks_per_item
-        if blocks > _MOST_BLOCKS:
+        if blocks > _MAX_BLOCKS:
             raise ValueError(f"the call needs {blocks:,} blocks, which is more than a GPU launches")
         if blocks:
             headers = (f"ops/{header}.h", *formats)

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from allreduce.arrays import ceil_div
 from allreduce.ops.dispatch import apply
 from allreduce.ops.indexing import require_in_range
 from allreduce.ops.mapping import look_up, plan_copy
-from allreduce.ops.matvec import MOST_ROWS, Part, plan_matvec
+from allreduce.ops.matvec import MAX_ROWS, Part, plan_matvec
 from allreduce.ops.op import FLOATS, INDICES, QUANTIZED, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import MatrixProduct, Plan
 from allreduce.ops.quantization import plan_dequantize
 from allreduce.ops.quantized import values_of
-from allreduce.ops.view import View, broadcast, ceil_div, constant, merged
+from allreduce.ops.view import View, broadcast, constant, merged
 
 _CPU_SLICE_VALUES = 1 << 18  # Of weights that are widened at once, so that they stay in cache.
 _GPU_SLICE_BYTES = 64 << 20
@@ -84,7 +85,7 @@ def _linear_on_gpu(plan: Plan, out: View, x: View, w: View) -> None:
     if not x.count:
         plan_copy(plan, out, constant(0))
         return
-    is_few = x.count // x.shape[-1] <= MOST_ROWS
+    is_few = x.count // x.shape[-1] <= MAX_ROWS
     # cuBLAS takes one type, and only float32 holds both of two dense ones.
     dtype = x.dtype if is_few or w.is_quantized or w.dtype == x.dtype else "float32"
     rows, rows_stand_in = _matrix_for(plan, x, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from allreduce.arrays import library_of
 from allreduce.quant import FORMATS
-from allreduce.recording import Symbol
+from allreduce.tracing_state import Symbol
 
 
 def format_named(name: Any) -> str:

@@ -7,24 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from allreduce.arrays import ceil_div
 from allreduce.ops.copies import by_tiles, tile_shape
 from allreduce.ops.dispatch import apply
 from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import extents, flag, integers, or_none
-from allreduce.ops.view import (
-    ABSENT,
-    Shape,
-    View,
-    ceil_div,
-    ceil_power_of_two,
-    counter,
-    merged,
-    pack_width,
-)
+from allreduce.ops.view import ABSENT, Shape, View, ceil_power_of_two, counter, merged, pack_width
 
-MOST_INDEXED_COLUMNS = (1 << 31) - 1  # A kernel keeps a value and its column in 64 bits.
+MAX_INDEXED_COLUMNS = (1 << 31) - 1  # A kernel keeps a value and its column in 64 bits.
 
 _PACKS_A_THREAD = 8
 _LARGEST_TEAM = 256
@@ -170,7 +162,7 @@ def repeat_back(x: Any, shape: Sequence[int], *, out: Any = None) -> Any:
 
 def _argmax_rule(x: View) -> Result:
     require_axes(x, "x", "columns")
-    require(0 < x.shape[-1] <= MOST_INDEXED_COLUMNS, "a row must have 1 to 2^31 - 1 elements")
+    require(0 < x.shape[-1] <= MAX_INDEXED_COLUMNS, "a row must have 1 to 2^31 - 1 elements")
     return Result("int64", x.shape[:-1])
 
 

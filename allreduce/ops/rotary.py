@@ -15,7 +15,7 @@ from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import at_least, finite, one_of, or_none
 from allreduce.ops.view import View, counter
 
-MOST_TURNED: int = layout.op_layout(1, 1)["kMostTurned"]
+MAX_TURNED: int = layout.op_layout(1, 1)["kMaxTurned"]
 
 _WIDTH = 4
 _SOME_ELEMENTS = 1 << 14  # With fewer, it is quickest to give each pair a thread.
@@ -102,7 +102,7 @@ def plan_rope(
     pairs, is_adjacent = x.shape[-1] // 2, pairing == "adjacent"
     is_packed = all(view.slice(-1, 0, pairs).is_packed(_WIDTH) for view in arrays)
     width = _WIDTH if is_packed and x.count >= _SOME_ELEMENTS else 1
-    together = _HEADS_A_THREAD // len(parts) if x.count >= _MANY_ELEMENTS else 1
+    all_or_none = _HEADS_A_THREAD // len(parts) if x.count >= _MANY_ELEMENTS else 1
 
     def first_packs(view: View) -> View:
         head = view.select([*range(view.ndim - 2), None, -1])
@@ -123,12 +123,12 @@ def plan_rope(
     types = x.dtype, positions.dtype, frequencies is not None
     plan.launch(
         "rope",
-        template("Rope", is_adjacent, width, together, *types, *kinds),
+        template("Rope", is_adjacent, width, all_or_none, *types, *kinds),
         [
             *map(first_packs, arrays),
             positions.without_last(0, then=2),
             frequencies and frequencies.every(width),
-            counter(range(0, max(heads), together), then=1),
+            counter(range(0, max(heads), all_or_none), then=1),
             counter(range(0, pairs, width)),
             indices and indices.without_last(0, then=2),
         ],

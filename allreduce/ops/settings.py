@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import dtype_name
+from allreduce.dtypes import dtype_name
 from allreduce.ops.op import FLOATS
 from allreduce.ops.view import Shape
 

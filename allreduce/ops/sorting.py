@@ -8,7 +8,7 @@ from allreduce.ops.dispatch import apply
 from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
 from allreduce.ops.plan import THREADS, WARP, Plan, template
 from allreduce.ops.quantized import values_of
-from allreduce.ops.reductions import MOST_INDEXED_COLUMNS
+from allreduce.ops.reductions import MAX_INDEXED_COLUMNS
 from allreduce.ops.settings import at_least, flag
 from allreduce.ops.view import View, ceil_power_of_two, counter
 
@@ -30,7 +30,7 @@ _MERGE_THREADS, _MERGE_ENTRIES = 256, 7  # An odd count spreads the threads over
 def _rule(x: View, descending: bool, k: int | None = None) -> Result:
     require_axes(x, "x", "columns")
     *rows, columns = x.shape
-    require(columns <= MOST_INDEXED_COLUMNS, "a row must have at most 2^31 - 1 elements")
+    require(columns <= MAX_INDEXED_COLUMNS, "a row must have at most 2^31 - 1 elements")
     require(k is None or k <= columns, f"k is {k}, but a row has only {columns} elements")
     return Result("int64", (*rows, columns if k is None else k))
 

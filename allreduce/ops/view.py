@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from allreduce.arrays import ITEMSIZES
+from allreduce.arrays import ceil_div
+from allreduce.dtypes import ITEMSIZES
 from allreduce.quant import FORMATS
 
 Shape = tuple[int, ...]
@@ -170,10 +171,6 @@ def pack_width(*views: View) -> int:
 
 def float_bits(value: float) -> int:
     return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 def ceil_power_of_two(value: int) -> int:

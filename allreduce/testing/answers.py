@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from allreduce.group.waiting import AwakeClock
+from allreduce.bootstrap.waiting import AwakeClock
 from allreduce.testing import notices, shipping
 from allreduce.testing.failures import Blame, Failure, describe_exit
 from allreduce.testing.processes import Processes

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
-from allreduce.cli.mps import mps_if_sharing
+from allreduce.launcher.mps import mps_if_sharing
 from allreduce.pipeline import Pipeline
 from allreduce.testing import notices, shipping
 from allreduce.testing.answers import Answers

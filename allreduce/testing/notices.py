@@ -16,8 +16,8 @@ import socket
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from allreduce.devices import memfd
-from allreduce.group.processes import user_at
+from allreduce.bootstrap.processes import user_at
+from allreduce.devices import host_memory
 
 # To a rank.
 CALL = "call"
@@ -46,8 +46,8 @@ _SHAPES = {
     GONE: (0, 0),
 }
 _NUMBER = re.compile(r"-?[0-9]{1,9}")
-_MOST_BYTES = 256
-_SEALS = memfd.SEAL_WRITE | memfd.SEAL_SHRINK | memfd.SEAL_GROW
+_MAX_BYTES = 256
+_SEALS = host_memory.SEAL_WRITE | host_memory.SEAL_SHRINK | host_memory.SEAL_GROW
 
 
 class Notice(NamedTuple):
@@ -77,7 +77,7 @@ def send(links: Iterable[socket.socket], notice: Notice) -> None:
 def receive(link: socket.socket) -> Notice:
     """Raises ValueError, which names what came, if that is no notice."""
     try:
-        text, descriptors, _, _ = socket.recv_fds(link, _MOST_BYTES, 1)
+        text, descriptors, _, _ = socket.recv_fds(link, _MAX_BYTES, 1)
     except ConnectionResetError:
         return Notice(GONE)
     try:
@@ -102,16 +102,16 @@ def readable(links: list[socket.socket], seconds: float) -> list[socket.socket]:
 
 @contextlib.contextmanager
 def _sealed(content: bytes) -> Iterator[int]:
-    with os.fdopen(memfd.create("allreduce-parcel"), "wb") as memory:
+    with os.fdopen(host_memory.create_memfd("allreduce-parcel"), "wb") as memory:
         memory.write(content)
         memory.flush()
-        memfd.add_seals(memory.fileno(), _SEALS)
+        host_memory.add_seals(memory.fileno(), _SEALS)
         yield memory.fileno()
 
 
 def _unseal(descriptor: int) -> bytes:
     try:
-        if memfd.get_seals(descriptor) & _SEALS != _SEALS:
+        if host_memory.get_seals(descriptor) & _SEALS != _SEALS:
             raise ValueError("a parcel that is not sealed")
         # Mapped, because all the ranks share one file position.
         with mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as memory:

@@ -9,7 +9,7 @@ from allreduce.testing.placement import checked_ranks
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
-_MOST_RANKS = 48  # Idle ranks hold memory.
+_MAX_RANKS = 48  # Idle ranks hold memory.
 
 
 class JobPool(Generic[AnyJob]):
@@ -45,5 +45,5 @@ class JobPool(Generic[AnyJob]):
                 stack.callback(self._jobs.popitem()[1].close)
 
     def _make_room(self, ranks: int) -> None:
-        while self._jobs and sum(job.size for job in self._jobs.values()) + ranks > _MOST_RANKS:
+        while self._jobs and sum(job.size for job in self._jobs.values()) + ranks > _MAX_RANKS:
             self._jobs.pop(next(iter(self._jobs))).close()

@@ -12,11 +12,11 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from allreduce.cli import guard
-from allreduce.cli.mpirun import find_launcher
+from allreduce.bootstrap.processes import birth_of
+from allreduce.bootstrap.world import environment_for_new_job
 from allreduce.errors import SetupError
-from allreduce.group.processes import birth_of
-from allreduce.group.world import environment_for_new_job
+from allreduce.launcher import guard
+from allreduce.launcher.mpirun import find_launcher
 from allreduce.testing import folder, notices, shipping
 from allreduce.testing.failures import describe_exit, with_output
 from allreduce.testing.notices import Notice

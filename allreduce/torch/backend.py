@@ -5,10 +5,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from allreduce.group import exiting
-from allreduce.pipeline import endpoint_of
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.comm.communicator import Communicator
+from allreduce.errors import describe_exception
 from allreduce.torch import callers, functional
-from allreduce.torch.handover import Handover
+from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.joining import Members, open_pipeline, seconds_of
 from allreduce.torch.mixed import MixedGroup
 from allreduce.torch.process_group import NAME, PipelineGroup
@@ -30,17 +31,17 @@ def _create(order: Any, pg_options: Any) -> PipelineGroup:
         options.setdefault("device", device)
     ranks = order.global_ranks_in_group or range(order.group_size)
     pipe, store = open_pipeline(Members(order.store, order.group_rank, ranks), options)
-    handover = None
+    fallback = None
     try:
         runner = Runner(pipe)
-        handover = Handover(runner, store, order.group_id, ranks, nccl_options)
+        fallback = FallbackBackend(runner, store, order.group_id, ranks, nccl_options)
         pipe.barrier()  # The rank that serves the store may end as soon as it returns.
     except BaseException as error:
-        exiting.leave_for(error, endpoint_of(pipe).leave)
-        if handover:
-            handover.leave(exiting.describe_exception(error), True)
+        exit_policy.leave_for(error, Communicator.of(pipe).leave)
+        if fallback:
+            fallback.leave(describe_exception(error), True)
         raise
-    parts = runner, handover, order.store, given | {"device": pipe.device}
+    parts = runner, fallback, order.store, given | {"device": pipe.device}
     return MixedGroup(other_device, *parts) if other_device else PipelineGroup(*parts)
 
 

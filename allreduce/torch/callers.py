@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-_MOST_DEPTH = 8
+_MAX_DEPTH = 8
 
 
 def bound_device() -> Any:
@@ -41,7 +41,7 @@ def is_counting_joiners() -> bool:
 
 def _variables_of(function: str) -> Any:
     frame = sys._getframe()
-    for _ in range(_MOST_DEPTH):
+    for _ in range(_MAX_DEPTH):
         if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("torch."):
             return frame.f_locals
         if frame.f_back is None:

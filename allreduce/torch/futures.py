@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
-from allreduce.group.waiting import Errand
-from allreduce.group.worker import is_on_own_thread
+from allreduce.bootstrap.waiting import DaemonTask, is_on_own_thread
 
 
 class Futures:
     """Each is completed by a thread of its own, since its callbacks may make calls and wait."""
 
     def __init__(self) -> None:
-        self.callbacks: list[Errand] = []  # The threads that may still be running some.
+        self.callbacks: list[DaemonTask] = []  # The threads that may still be running some.
 
     def of(self, work: Any) -> Any:
         future = _Future(self.callbacks)
@@ -35,10 +34,10 @@ class Futures:
 
 
 class _Future(torch.futures.Future):  # type: ignore[misc]
-    def __init__(self, callbacks: list[Errand]) -> None:
+    def __init__(self, callbacks: list[DaemonTask]) -> None:
         super().__init__()
         self._callbacks = callbacks
-        self._errand: Errand | None = None
+        self._daemon_task: DaemonTask | None = None
 
     def complete_after(self, work: Any) -> None:
         def complete() -> None:
@@ -47,7 +46,7 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
             finally:  # Whoever reads the future waits again, and so gets what this wait raised.
                 self.set_result(work.result())
 
-        self._errand = Errand(complete)
+        self._daemon_task = DaemonTask(complete)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
         self._expect_callback()
@@ -58,5 +57,5 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
         super().add_done_callback(callback)
 
     def _expect_callback(self) -> None:
-        if self._errand:
-            self._callbacks.append(self._errand)
+        if self._daemon_task:
+            self._callbacks.append(self._daemon_task)

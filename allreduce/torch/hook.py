@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.core.operands import Order
+from allreduce.comm.operands import CollectiveCall
 from allreduce.torch.pipelines import runner_of
 
 
@@ -26,5 +26,5 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
         raise TypeError(f"ddp_hook has no option {next(iter(options))!r}; it has group, wire, path")
     gradients = bucket.buffer()
     runner = runner_of(group, {"device": gradients.device})
-    calls = [(Order("allreduce", "avg", path, wire), (gradients,))]
+    calls = [(CollectiveCall("allreduce", "avg", path, wire), (gradients,))]
     return runner.run(calls, gradients, is_async=True).get_future()

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from allreduce.core import environment
-from allreduce.core.options import for_cpu, make_options
-from allreduce.group.base import Group
-from allreduce.group.mpi import MpiGroup
-from allreduce.group.store import StoreGroup, fresh_part_of
-from allreduce.group.world import find_communicator
-from allreduce.pipeline import Pipeline, endpoint_of, parts_of, pipeline_on
+from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.mpi import MpiBootstrap
+from allreduce.bootstrap.store import StoreBootstrap, fresh_part_of
+from allreduce.bootstrap.world import find_communicator
+from allreduce.comm import environment
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.options import for_cpu, make_options
+from allreduce.pipeline import Pipeline, pipeline_on
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
 
@@ -33,25 +34,25 @@ def open_pipeline(members: Members, given: Mapping[str, Any]) -> tuple[Pipeline,
     if unknown := [name for name in given if name not in _OPTIONS]:
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     options = make_options(**{**given, "device": _device_index(given.get("device"))})
-    options = dataclasses.replace(options, has_gates=True)
+    options = dataclasses.replace(options, has_entry_barriers=True)
     rank, size = members.rank, len(members.global_ranks)
     prefixed = dist.PrefixStore("allreduce", members.store)
     store = fresh_part_of(prefixed, rank, size, options.timeout, lambda: _require_all(members))
     comm = _communicator_of(members.global_ranks) if came_through_mpi(members.store) else None
-    group = (
-        StoreGroup(dist.PrefixStore("group", store), rank, size, options.timeout)
+    bootstrap = (
+        StoreBootstrap(dist.PrefixStore("group", store), rank, size, options.timeout)
         if comm is None
-        else MpiGroup(comm, options.timeout)
+        else MpiBootstrap(comm, options.timeout)
     )
     if list(members.global_ranks) != list(range(size)):
-        group.global_ranks = members.global_ranks
-    selected = _selected_device(group)
+        bootstrap.global_ranks = members.global_ranks
+    selected = _selected_device(bootstrap)
     if options.device is None:
         options = dataclasses.replace(options, device=selected)
     if options.device != "cpu":  # PyTorch sends objects as CPU tensors.
         ways = for_cpu(options.path), for_cpu(options.transport)
         options = dataclasses.replace(options, cpu_path=ways[0], cpu_transport=ways[1])
-    pipe = pipeline_on(group, options)
+    pipe = pipeline_on(bootstrap, options)
     if comm is not None:
         comm.Free()
     return pipe, dist.PrefixStore("spare", store)
@@ -66,14 +67,18 @@ def seconds_of(timeout: timedelta) -> float:
 def _require_all(members: Members) -> None:
     """The default group, if it is ours, knows of a rank of this node that has died or left."""
     world = dist.group.WORLD
-    if not isinstance(world, PipelineGroup) or not endpoint_of(world.runner.pipe).is_open:
+    if not isinstance(world, PipelineGroup) or not Communicator.of(world.runner.pipe).is_open:
         return
-    monitor = parts_of(world.runner.pipe).monitor
+    monitor = Communicator.of(world.runner.pipe).monitor
     control = monitor.control
-    places = [place for place in control.places if control.ranks[place] in members.global_ranks]
-    if any(map(control.has_died, places)):
+    local_ranks = [
+        local_rank
+        for local_rank in control.local_ranks
+        if control.ranks[local_rank] in members.global_ranks
+    ]
+    if any(map(control.has_died, local_ranks)):
         monitor.look_for_deaths()
-    elif left := list(filter(control.has_departed, places)):
+    elif left := list(filter(control.has_departed, local_ranks)):
         monitor.declare(monitor.diagnosis.departure(left, "a new group was made"))
     else:
         return
@@ -100,9 +105,9 @@ def _communicator_of(global_ranks: Sequence[int]) -> Any:
     return comm
 
 
-def _selected_device(group: Group) -> int | str | None:
+def _selected_device(bootstrap: Bootstrap) -> int | str | None:
     """Collective. GPU 0 is current by default, so it is a choice only if a peer made another."""
     current: int | None = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    if any(group.gather(current)):
+    if any(bootstrap.gather(current)):
         return current
     return None if torch.cuda.is_available() else "cpu"

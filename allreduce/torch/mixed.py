@@ -17,7 +17,7 @@ def _routed(name: str) -> Callable[..., Any]:
     def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> Any:
         tensor = next(tensors_in(arguments), None)
         if tensor is not None and tensor.device.type == self.other_device:
-            return self._handover.unlogged(self.other_group, name, *arguments, **keywords)
+            return self._fallback.unlogged(self.other_group, name, *arguments, **keywords)
         return getattr(PipelineGroup, name)(self, *arguments, **keywords)
 
     return call
@@ -31,7 +31,7 @@ class MixedGroup(PipelineGroup):
         super().__init__(*arguments)
         self.other_device = other_device
         self.other_group = torch.distributed.ProcessGroup(self.rank(), self.size())
-        self._handover.register_with(self.other_group)
+        self._fallback.register_with(self.other_group)
 
     allreduce = _routed("allreduce")
     allreduce_coalesced = _routed("allreduce_coalesced")

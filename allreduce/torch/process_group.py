@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.core.operands import Order
+from allreduce.comm.operands import CollectiveCall
+from allreduce.dtypes import OPS
 from allreduce.errors import AllreduceError
-from allreduce.paths.select import OPS
 from allreduce.torch import callers
 from allreduce.torch.arguments import Arguments, Tensors, in_full
-from allreduce.torch.handover import Handover
+from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.runner import Call, Runner, Unpack
 from allreduce.torch.tensors import as_bits, fill, joined, our_op
 from allreduce.torch.untraced import untraced
@@ -21,8 +21,8 @@ from allreduce.torch.work import ENDED
 NAME = "allreduce"
 
 _c10d = torch._C._distributed_c10d
-_ALLREDUCES = {op: Order("allreduce", op) for op in OPS}
-_ALLGATHER = Order("allgather")
+_ALLREDUCES = {op: CollectiveCall("allreduce", op) for op in OPS}
+_ALLGATHER = CollectiveCall("allgather")
 
 
 @untraced
@@ -33,20 +33,20 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = supports_shrinking = supports_time_estimate = False
     supports_coalescing = True
 
-    def __init__(self, runner: Runner, handover: Handover, store: Any, options: Any) -> None:
+    def __init__(self, runner: Runner, fallback: FallbackBackend, store: Any, options: Any) -> None:
         super().__init__(runner.pipe.rank, runner.pipe.size)
         self.runner = runner
         self.pipeline_options = options
-        self._handover = handover
+        self._fallback = fallback
         self._store = store
         self._checked = Arguments(self.rank(), self.size(), runner.refuse)
-        handover.register_with(self)
+        fallback.register_with(self)
 
     def allreduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
         opts = in_full(_c10d.AllreduceOptions, opts, "op", short)
         tensor = self._checked.only(tensors)
         if not (ours := our_op(opts.reduceOp, tensor)):
-            return self._handover.collective("allreduce", "allreduce", tensor, [tensor], opts)
+            return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
         if not opts.asyncOp:
             self.runner.allreduce(tensor, _ALLREDUCES[ours])
             return ENDED
@@ -61,15 +61,15 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensors = self._checked.some(tensors)
         ours = [our_op(opts.reduceOp, tensor) for tensor in tensors]
         if ours[0] and all(ours):
-            return self._run([(Order("allreduce_many", ours[0]), tensors)], tensors, opts)
+            return self._run([(CollectiveCall("allreduce_many", ours[0]), tensors)], tensors, opts)
         method = "allreduce_coalesced"
-        return self._handover.collective("allreduce", method, tensors[0], tensors, opts)
+        return self._fallback.collective("allreduce", method, tensors[0], tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
         opts = in_full(_c10d.ReduceOptions, opts, "root", short)
         tensor = self._checked.only(tensors)
         if not (ours := our_op(opts.reduceOp, tensor)):
-            return self._handover.collective("reduce", "reduce", tensor, [tensor], opts)
+            return self._fallback.collective("reduce", "reduce", tensor, [tensor], opts)
         if not 0 <= opts.rootRank < self.size():
             self.runner.refuse(f"dst must be from 0 to {self.size() - 1}, not {opts.rootRank}")
         total = tensor if opts.rootRank == self.rank() else tensor.detach().clone()
@@ -78,7 +78,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Tensors, opts: Any = None, **short: Any) -> Any:
         opts = in_full(_c10d.BroadcastOptions, opts, "root", short)
         tensor = self._checked.only(tensors)
-        order = Order("broadcast", root=opts.rootRank)
+        order = CollectiveCall("broadcast", root=opts.rootRank)
         return self._run([(order, (as_bits(tensor),))], [tensor], opts)
 
     def allgather(self, output_lists: Any, tensors: Tensors, opts: Any = None) -> Any:
@@ -86,7 +86,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensor = self._checked.only(tensors)
         outputs = self._checked.one_for_each_rank(output_lists, tensor, "output")
         if any(output.numel() != tensor.numel() for output in outputs):
-            return self._handover.collective(
+            return self._fallback.collective(
                 "allgather", "allgather", tensor, [outputs], [tensor], opts
             )
         whole = tensor.new_empty(self.size() * tensor.numel())
@@ -95,7 +95,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allgather_coalesced(self, output_lists: Any, tensors: Tensors, *opts: Any) -> Any:
         first, method = self._checked.some(tensors)[0], "allgather_coalesced"
-        return self._handover.collective("allgather", method, first, output_lists, tensors, *opts)
+        return self._fallback.collective("allgather", method, first, output_lists, tensors, *opts)
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -115,7 +115,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensors = self._checked.one_for_each_rank(input_lists, output, "input")
         if any(tensor.numel() != output.numel() for tensor in tensors):
             name = "reduce_scatter"
-            return self._handover.collective(name, name, output, [output], [tensors], opts)
+            return self._fallback.collective(name, name, output, [output], [tensors], opts)
         return self.reduce_scatter_single(output, joined(tensors), opts)
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
@@ -129,10 +129,10 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         work = None
         for output, tensor in self._checked.pairs(outputs, tensors):
             if ours := our_op(opts.reduceOp, tensor):
-                calls.append((Order("reduce_scatter", ours), (output, tensor)))
+                calls.append((CollectiveCall("reduce_scatter", ours), (output, tensor)))
                 continue
             method = "_reduce_scatter_base"
-            work = self._handover.collective("reduce_scatter", method, tensor, output, tensor, opts)
+            work = self._fallback.collective("reduce_scatter", method, tensor, output, tensor, opts)
             if len(tensors) > 1:  # One work must stand for all.
                 work.wait()
         return self._run(calls, list(outputs), opts) if calls else work
@@ -145,16 +145,16 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None, **short: Any) -> Any:
         opts = in_full(_c10d.BarrierOptions, opts, "timeout", short)
-        self._handover.finish_collectives()
+        self._fallback.finish_collectives()
         return self.runner.barrier(opts.asyncOp, max(opts.timeout, timedelta(0)))
 
     def gather(self, output_lists: Any, tensors: Tensors, *opts: Any) -> Any:
         tensor = self._checked.only(tensors)
-        return self._handover.collective("gather", "gather", tensor, output_lists, tensors, *opts)
+        return self._fallback.collective("gather", "gather", tensor, output_lists, tensors, *opts)
 
     def scatter(self, outputs: Tensors, input_lists: Any, *opts: Any) -> Any:
         output = self._checked.only(outputs)
-        return self._handover.collective("scatter", "scatter", output, outputs, input_lists, *opts)
+        return self._fallback.collective("scatter", "scatter", output, outputs, input_lists, *opts)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, *opts: Any) -> Any:
         if not len(outputs) == len(tensors) == self.size():
@@ -162,22 +162,22 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
                 f"both lists must have a tensor for each of {self.size()} ranks, "
                 f"but there are {len(tensors)} inputs and {len(outputs)} outputs"
             )
-        return self._handover.exchange_lists(outputs, tensors, *opts)
+        return self._fallback.exchange_lists(outputs, tensors, *opts)
 
     def all_to_all_single(self, output: Any, tensor: Any, *splits_and_opts: Any) -> Any:
         arguments = (output, tensor, *splits_and_opts)
-        return self._handover.collective("alltoall", "alltoall_base", tensor, *arguments)
+        return self._fallback.collective("alltoall", "alltoall_base", tensor, *arguments)
 
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
-        return self._handover.point_to_point("send", tensors, peer, tag)
+        return self._fallback.point_to_point("send", tensors, peer, tag)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Any:
-        return self._handover.point_to_point("recv", tensors, peer, tag)
+        return self._fallback.point_to_point("recv", tensors, peer, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        return self._handover.point_to_point("recv", tensors, None, tag)
+        return self._fallback.point_to_point("recv", tensors, None, tag)
 
     def shutdown(self) -> None:
         try:
@@ -186,12 +186,12 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             callers.finish_destroying()
             raise
         finally:
-            self._handover.close()
+            self._fallback.close()
 
     def abort(self) -> None:
         self.runner.abort()
-        self._handover.abort()
-        self._handover.leave("aborted its process group", True)
+        self._fallback.abort()
+        self._fallback.leave("aborted its process group", True)
 
     def getBackendName(self) -> str:  # noqa: N802  # C++ looks it up by this name.
         return NAME
@@ -206,14 +206,14 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self
 
     def _start_coalescing(self, device: Any) -> None:
-        self._handover.begin_batch()
+        self._fallback.begin_batch()
 
     def _end_coalescing(self, device: Any) -> Any:
-        return self._handover.end_batch()
+        return self._fallback.end_batch()
 
     def _run(
         self, calls: Sequence[Call], outputs: Tensors, opts: Any, unpack: Unpack = None
     ) -> Any:
         # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
-        is_async = opts.asyncOp and not self._handover.is_batching
+        is_async = opts.asyncOp and not self._fallback.is_batching
         return self.runner.run(calls, outputs, is_async, unpack)

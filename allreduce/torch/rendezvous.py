@@ -12,11 +12,11 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from allreduce.devices import memfd
-from allreduce.group import exiting
-from allreduce.group.descriptors import broadcast_descriptor, is_on_one_node
-from allreduce.group.mpi import MpiGroup
-from allreduce.group.world import find_communicator, launcher_local_rank, started_by_mpi
+from allreduce.bootstrap.descriptors import broadcast_descriptor, is_on_one_node
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.bootstrap.mpi import MpiBootstrap
+from allreduce.bootstrap.world import find_communicator, launcher_local_rank, started_by_mpi
+from allreduce.devices import host_memory
 
 Meeting = tuple[Any, int, int]  # A store, this rank, and the number of ranks.
 
@@ -58,34 +58,42 @@ def _meet(
 
 def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) -> Meeting:
     global _mpi_store
-    exiting.install()
+    exit_policy.install()
     world = find_communicator(None)
     for name, given, true in (("rank", rank, world.rank), ("world_size", size, world.size)):
         if given not in (None, str(true)):
             raise ValueError(f"{name} is given as {given}, but MPI has {true}; leave it out")
     if _mpi_store is None:
-        group = MpiGroup(world, timeout.total_seconds())
-        _mpi_store = _open_memory_store(group) if is_on_one_node(group) else _open_tcp_store(group)
-        group.close()
+        bootstrap = MpiBootstrap(world, timeout.total_seconds())
+        _mpi_store = (
+            _open_memory_store(bootstrap)
+            if is_on_one_node(bootstrap)
+            else _open_tcp_store(bootstrap)
+        )
+        bootstrap.close()
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
     return dist.PrefixStore(str(next(_meetings)), _mpi_store), world.rank, world.size
 
 
-def _open_memory_store(group: MpiGroup) -> Any:
+def _open_memory_store(bootstrap: MpiBootstrap) -> Any:
     """A file with no name, so that no port is open and nothing can be left behind.
 
     The store opens it anew for each request, so the descriptor is never closed.
     """
-    created = group.together(lambda: None if group.rank else memfd.create("allreduce-store"))
-    with broadcast_descriptor(group, created, range(group.size)) as offered:
-        own = group.together(lambda: created or os.dup(offered))
-    return group.together(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
+    created = bootstrap.all_or_none(
+        lambda: None if bootstrap.rank else host_memory.create_memfd("allreduce-store")
+    )
+    with broadcast_descriptor(bootstrap, created, range(bootstrap.size)) as offered:
+        own = bootstrap.all_or_none(lambda: created or os.dup(offered))
+    return bootstrap.all_or_none(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
 
 
-def _open_tcp_store(group: MpiGroup) -> Any:
+def _open_tcp_store(bootstrap: MpiBootstrap) -> Any:
     host = os.getenv("MASTER_ADDR") or socket.gethostname()
-    timeout = timedelta(seconds=group.timeout)
+    timeout = timedelta(seconds=bootstrap.timeout)
     connect = functools.partial(dist.TCPStore, timeout=timeout, wait_for_workers=False)
-    server = group.together(lambda: None if group.rank else connect(host, 0, is_master=True))
-    address = group.gather(server and (host, server.port))[0]
-    return group.together(lambda: server or connect(*address))
+    server = bootstrap.all_or_none(
+        lambda: None if bootstrap.rank else connect(host, 0, is_master=True)
+    )
+    address = bootstrap.gather(server and (host, server.port))[0]
+    return bootstrap.all_or_none(lambda: server or connect(*address))

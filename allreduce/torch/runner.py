@@ -9,18 +9,19 @@ from typing import Any, NoReturn
 
 import torch
 
-from allreduce.core.operands import Order
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.operands import CollectiveCall
 from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
-from allreduce.group import exiting
-from allreduce.group.monitor import Monitor
-from allreduce.pipeline import Pipeline, endpoint_of
+from allreduce.fault.monitor import Monitor
+from allreduce.pipeline import Pipeline
 from allreduce.torch.futures import Futures
 from allreduce.torch.side_stream import SideStream
 from allreduce.torch.untraced import untraced
 from allreduce.torch.work import ENDED, CpuWork, GpuWork
 
-Call = tuple[Order, Sequence[Any]]
+Call = tuple[CollectiveCall, Sequence[Any]]
 Unpack = Callable[[], None] | None
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
@@ -34,9 +35,9 @@ class ArgumentError(ValueError, TypeError, RuntimeError):
 class Runner:
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
-        self._end = endpoint_of(pipe)
-        self._monitor = self._end.parts.monitor
-        self._has_gpus = not self._end.parts.topology.ranks_without_gpu
+        self._comm = Communicator.of(pipe)
+        self._monitor = self._comm.monitor
+        self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = Futures()
         _monitors.add(self._monitor)
 
@@ -51,46 +52,46 @@ class Runner:
             if not is_async:
                 self._queue(calls, unpack)
                 return ENDED
-            if first.is_cuda and first.get_device() == self._end.device:
+            if first.is_cuda and first.get_device() == self._comm.device:
                 return self._queue_aside(calls, outputs, unpack)
             for order, tensors in calls:
-                last = self._end.call(self._end.start, order, tensors, None, unpack)
+                last = self._comm.call(self._comm.start, order, tensors, None, unpack)
             return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def allreduce(self, tensor: Any, order: Order) -> None:
+    def allreduce(self, tensor: Any, order: CollectiveCall) -> None:
         """Like a blocking `run`, with the fewest steps: a small call takes no longer than they."""
         if self._futures.callbacks:
             self._futures.let_callbacks_end()
         try:
-            self._end.call(self._end.allreduce, tensor, order, None)
+            self._comm.call(self._comm.allreduce, tensor, order, None)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(tensor) or str(error)) from None
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> Any:
         """As with NCCL, the current stream's work comes before it."""
         self._futures.let_callbacks_end()
-        end = self._end
+        comm = self._comm
         if self._has_gpus and torch.cuda.is_initialized():
-            stream = torch.cuda.current_stream(end.device).cuda_stream
-            end.call(lambda: end.parts.finish_stream(stream))
+            stream = torch.cuda.current_stream(comm.device).cuda_stream
+            comm.call(lambda: comm.finish_stream(stream))
         if not is_async and not timeout:
             self.pipe.barrier()
             return ENDED
-        work = CpuWork([], self._monitor, end.call(end.start_barrier), self._futures)
+        work = CpuWork([], self._monitor, comm.call(comm.start_barrier), self._futures)
         if not is_async:
             work.wait(timeout)
         return work
 
-    def hand_over(self, collective: str) -> None:
+    def log_fallback(self, collective: str) -> None:
         self._futures.let_callbacks_end()
-        self._end.call(self._end.hand_over, collective)
+        self._comm.call(self._comm.log_fallback, collective)
 
     def refuse(self, message: str) -> NoReturn:
         """Peers that make the call all the same get a MismatchError."""
         self._futures.let_callbacks_end()
-        self._end.call(self._end.refuse, ArgumentError(message))
+        self._comm.call(self._comm.refuse, ArgumentError(message))
         raise AssertionError("a refusal always raises")
 
     def refuse_device(self, tensor: Any) -> NoReturn:
@@ -103,29 +104,29 @@ class Runner:
             if isinstance(monitor.fault(), PeerLostError) and _has_raised_a_loss():
                 monitor.note_raised()
             if error := sys.exception():
-                exiting.leave_for(error, self._end.leave)
-            elif self._end.is_open and not monitor.was_raised:
+                exit_policy.leave_for(error, self._comm.leave)
+            elif self._comm.is_open and not monitor.was_raised:
                 self._futures.let_callbacks_end()
                 self.pipe.synchronize()
         finally:
-            self._end.leave("destroyed its process group", False)
+            self._comm.leave("destroyed its process group", False)
 
     def abort(self) -> None:
         """Close at once. Calls that have not ended are broken off."""
-        self._end.leave("aborted its process group", True)
+        self._comm.leave("aborted its process group", True)
         self._monitor.note_raised()
 
     @functools.cached_property
     def _side(self) -> SideStream:
-        return SideStream(int(self._end.device))
+        return SideStream(int(self._comm.device))
 
     def _queue(self, calls: Sequence[Call], unpack: Unpack) -> None:
-        end = self._end
+        comm = self._comm
         for order, tensors in calls:
             if order.collective == "allreduce":
-                end.call(end.allreduce, tensors[0], order, None)
+                comm.call(comm.allreduce, tensors[0], order, None)
             else:
-                end.call(end.collective, order, tensors, None)
+                comm.call(comm.collective, order, tensors, None)
         if unpack:
             unpack()
 

@@ -75,5 +75,5 @@ def _as_stored(tensor: Any) -> Any:
 
 
 def _require_no_overlap(view: Any) -> None:
-    _, form = arrays.PYTORCH.inspect(as_bits(_as_stored(view)))
-    arrays.describe(form)
+    _, meta = arrays.PYTORCH.inspect(as_bits(_as_stored(view)))
+    arrays.describe(meta)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.arrays import FLOATS, ITEMSIZES
-from allreduce.paths.select import OPS
+from allreduce.dtypes import FLOATS, ITEMSIZES, OPS
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZES}
 _OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from allreduce.group.waiting import Errand
+from allreduce.bootstrap.waiting import DaemonTask
 
 MAX_UNASKED_THREADS = 16  # For works that the program has neither polled nor awaited.
 MAX_POLLED_THREADS = 256
@@ -102,7 +102,7 @@ class Waiters:
 
     def _start(self) -> _Inbox:
         inbox: _Inbox = queue.SimpleQueue()
-        Errand(lambda: self._run(inbox))
+        DaemonTask(lambda: self._run(inbox))
         return inbox
 
     def _run(self, inbox: _Inbox) -> None:

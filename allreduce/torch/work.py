@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.core.handles import Handle
+from allreduce.bootstrap.waiting import becomes_true, polls
+from allreduce.comm.handles import Handle
 from allreduce.errors import PeerTimeoutError, name_ranks
-from allreduce.group.monitor import Monitor
-from allreduce.group.waiting import becomes_true, polls
+from allreduce.fault.monitor import Monitor
 from allreduce.torch.futures import Futures
 from allreduce.torch.side_stream import SideStream
 from allreduce.torch.staging import Staging
@@ -191,7 +191,7 @@ class GlooWork(Work):
         self._require_end_within(timeout)
         if self._channel == COLLECTIVES:
             monitor.wait(self._has_ended)
-        elif not any(self._has_ended() for _ in polls(monitor.group.timeout)):
+        elif not any(self._has_ended() for _ in polls(monitor.bootstrap.timeout)):
             monitor.time_out(self._peers(), _POINT_TO_POINT)
             monitor.check()
         return True
@@ -232,7 +232,7 @@ class GlooWork(Work):
 
     def _peers(self) -> list[int]:
         monitor, peer = self._monitor, self._channel.peer
-        others = [rank for rank in range(monitor.group.size) if rank != monitor.rank]
+        others = [rank for rank in range(monitor.bootstrap.size) if rank != monitor.rank]
         return others if peer is None else [peer]
 
     def _late_ranks(self) -> list[int]:
@@ -241,8 +241,8 @@ class GlooWork(Work):
     def _require_a_sender(self) -> None:
         """Gloo goes on waiting for any rank when all have closed their connections."""
         monitor = self._monitor
-        left = list(filter(monitor.control.has_departed, monitor.control.places))
-        if len(left) < monitor.group.size - 1:
+        left = list(filter(monitor.control.has_departed, monitor.control.local_ranks))
+        if len(left) < monitor.bootstrap.size - 1:
             return
         self._alone_since = self._alone_since or time.monotonic()
         if time.monotonic() - self._alone_since > _LAST_WORDS_SECONDS:
@@ -254,10 +254,10 @@ class GlooWork(Work):
         monitor, control, peer = self._monitor, self._monitor.control, self._channel.peer
         monitor.look_for_deaths()
         if self._channel == COLLECTIVES:
-            number = control.last_call(control.place)
+            number = control.last_call(control.local_rank)
             places, activity = control.yet_to_log(number), f"call {number}"
         else:
-            places = [place for place in control.places if control.ranks[place] == peer]
+            places = [place for place in control.local_ranks if control.ranks[place] == peer]
             activity = _POINT_TO_POINT
         if left := list(filter(control.has_departed, places)):
             monitor.declare(monitor.diagnosis.departure(left, activity))

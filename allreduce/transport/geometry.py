@@ -4,10 +4,10 @@ import ctypes
 from dataclasses import dataclass
 
 from allreduce.devices import layout
-from allreduce.devices.compiler import TEAMS_PER_BLOCK
+from allreduce.devices.compiler import THREAD_GROUPS_PER_BLOCK
 
 DEFAULT_MAX_BLOCKS = 32
-MOST_BLOCKS = 64
+MAX_BLOCKS = 64
 
 _KIB = 1 << 10
 _MIB = 1 << 20
@@ -21,7 +21,7 @@ _GPU_RING_SLICE_BYTES = 32 * _KIB
 _GPU_SLOT_UNIT_BYTES = layout.WARP_SIZE * layout.GPU_PACK_BYTES
 _HEAD_BYTES = ctypes.sizeof(layout.ChannelHead)
 # Small slices put the channels out of step, so that PCIe is busy both ways. This size is a block of
-# q8_0 for each thread of a team.
+# q8_0 for each thread of a thread group.
 _PINNED_SLICE_BYTES = 256 * layout.Q8_BYTES
 _PINNED_SLICES = 256  # In flight, over all of a rank's channels and peers.
 _PINNED_CHANNELS_BYTES = 48 * _MIB
@@ -31,34 +31,36 @@ _PINNED_CHANNELS_BYTES = 48 * _MIB
 class Geometry:
     ranks: int
     blocks: int
-    teams_per_block: int
-    stamped_slice_bytes: int
+    thread_groups_per_block: int
+    ll_slice_bytes: int
     twoshot_slice_bytes: int
     ring_slice_bytes: int
     # Words are stamped while the ranks' arrays together are no larger than this.
-    stamped_limit_bytes: int
+    ll_limit_bytes: int
     # The copy engines' slots, two for each lane, follow the channels. Only `pinned` has them.
     copy_lanes: int = 0
     copy_slot_bytes: int = 0
-    least_team_bytes: int = 1  # A call takes no more teams than have this much to do.
+    least_thread_group_bytes: int = (
+        1  # A call takes no more thread groups than have this much to do.
+    )
 
     @property
     def is_pinned(self) -> bool:
         return self.copy_lanes > 0
 
     @property
-    def flagged_slot_bytes(self) -> int:
+    def simple_slot_bytes(self) -> int:
         return max(self.twoshot_slice_bytes, self.ring_slice_bytes)
 
     @property
     def channel_bytes(self) -> int:
         """Two banks, with a slot of each kind for every rank. Stamps double the data."""
-        slots = 2 * self.ranks * (2 * self.stamped_slice_bytes + self.flagged_slot_bytes)
+        slots = 2 * self.ranks * (2 * self.ll_slice_bytes + self.simple_slot_bytes)
         return _HEAD_BYTES + slots
 
     @property
     def channels(self) -> int:
-        return self.blocks * self.teams_per_block
+        return self.blocks * self.thread_groups_per_block
 
     @property
     def states_bytes(self) -> int:
@@ -83,40 +85,42 @@ def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
         slice_bytes,
         slice_bytes,
         2 * _KIB,
-        least_team_bytes=_CPU_THREAD_BYTES,
+        least_thread_group_bytes=_CPU_THREAD_BYTES,
     )
 
 
 def cpu_threads(cores: int, ranks: int, most: int | None) -> int:
     """Return a rank's threads: one core cannot move all that memory can."""
-    return max(1, min(cores // ranks, most or layout.MOST_CPU_TEAMS, layout.MOST_CPU_TEAMS))
+    return max(
+        1, min(cores // ranks, most or layout.MAX_CPU_THREAD_GROUPS, layout.MAX_CPU_THREAD_GROUPS)
+    )
 
 
 def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
-    channels = blocks * TEAMS_PER_BLOCK
+    channels = blocks * THREAD_GROUPS_PER_BLOCK
     tile = min(_GPU_LARGEST_TILE_BYTES, _GPU_TILES_BYTES // (ranks_per_gpu * channels))
     stamped = max(4 * _KIB, _power_of_two_below(32 * _KIB // ranks))
     slot_pair = (_GPU_WORKSPACE_BYTES // channels - _HEAD_BYTES) // (2 * ranks)
     room = _power_of_two_below(slot_pair - 2 * stamped)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    return Geometry(ranks, blocks, TEAMS_PER_BLOCK, stamped, twoshot, ring, 4 * _MIB)
+    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, stamped, twoshot, ring, 4 * _MIB)
 
 
 def pinned_geometry(ranks: int, blocks: int) -> Geometry:
-    channels = blocks * TEAMS_PER_BLOCK
+    channels = blocks * THREAD_GROUPS_PER_BLOCK
     slices = min(8, max(1, _PINNED_SLICES // (ranks * channels)))
     room = (_PINNED_CHANNELS_BYTES // channels - _HEAD_BYTES) // (2 * ranks) - 4 * _KIB
     slice_bytes = min(slices * _PINNED_SLICE_BYTES, room - room % _GPU_SLOT_UNIT_BYTES)
     return Geometry(
         ranks,
         blocks,
-        TEAMS_PER_BLOCK,
-        stamped_slice_bytes=2 * _KIB,
+        THREAD_GROUPS_PER_BLOCK,
+        ll_slice_bytes=2 * _KIB,
         twoshot_slice_bytes=slice_bytes,
         ring_slice_bytes=slice_bytes,
         # Polling for stamps reads the data over PCIe again and again.
-        stamped_limit_bytes=(64 if ranks == 2 else 16) * _KIB,
+        ll_limit_bytes=(64 if ranks == 2 else 16) * _KIB,
         copy_lanes=3,
         copy_slot_bytes=12 * _MIB,
     )

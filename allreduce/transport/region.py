@@ -3,30 +3,34 @@
 import contextlib
 from typing import Any
 
+from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.descriptors import exchange_descriptors
 from allreduce.devices.base import Allocator, Memory
 from allreduce.errors import SetupError, list_by_rank
-from allreduce.group.base import Group
-from allreduce.group.descriptors import swap_descriptors
 
 
 class Region:
-    def __init__(self, group: Group, allocator: Allocator, nbytes: int) -> None:
+    def __init__(self, bootstrap: Bootstrap, allocator: Allocator, nbytes: int) -> None:
         """Collective. If any rank fails, all raise SetupError."""
-        if len(set(sizes := group.gather(nbytes))) > 1:
+        if len(set(sizes := bootstrap.gather(nbytes))) > 1:
             table = list_by_rank({rank: f"{size} bytes" for rank, size in enumerate(sizes)})
             raise SetupError(f"the ranks disagree on the size of their shared memory\n{table}")
-        self.own = own = group.together(lambda: allocator.allocate(nbytes))
+        self.own = own = bootstrap.all_or_none(lambda: allocator.allocate(nbytes))
 
         def map_in(rank: int, handle: Any) -> Memory:
-            return own if rank == group.rank else allocator.attach(handle, nbytes)
+            return own if rank == bootstrap.rank else allocator.attach(handle, nbytes)
 
         with contextlib.ExitStack() as stack:
             stack.callback(own.stop_exporting)
-            if group.in_one_process:
-                handles = group.gather(own)
+            if bootstrap.in_one_process:
+                handles = bootstrap.gather(own)
             else:
-                handles = stack.enter_context(swap_descriptors(group, group.together(own.export)))
-            self._mappings = group.together(lambda: [map_in(*each) for each in enumerate(handles)])
+                handles = stack.enter_context(
+                    exchange_descriptors(bootstrap, bootstrap.all_or_none(own.export))
+                )
+            self._mappings = bootstrap.all_or_none(
+                lambda: [map_in(*each) for each in enumerate(handles)]
+            )
         self.addresses = [mapping.address for mapping in self._mappings]
 
     def detach(self) -> None:

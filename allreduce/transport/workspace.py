@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from allreduce.bootstrap.base import Bootstrap
 from allreduce.devices import layout
 from allreduce.devices.base import Allocator, Device, Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.errors import SetupError, name_ranks
-from allreduce.group.base import Group
-from allreduce.group.control import STATUSES_OFFSET
+from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.transport.geometry import Geometry
 from allreduce.transport.region import Region
 
@@ -21,16 +21,16 @@ class ProofError(SetupError):
     """Memory could be mapped, but what passes through it is lost."""
 
 
-def read_tally(device: Device, state: int) -> Any:
+def read_counters(device: Device, state: int) -> Any:
     """`state` is the address of a `ChannelState`."""
     raw = device.read(state, ctypes.sizeof(layout.ChannelState))
-    return layout.ChannelState.from_buffer_copy(raw).tally
+    return layout.ChannelState.from_buffer_copy(raw).counters
 
 
 class Workspace:
     def __init__(
         self,
-        group: Group,
+        bootstrap: Bootstrap,
         device: Device,
         allocator: Allocator,
         geometry: Geometry,
@@ -43,25 +43,25 @@ class Workspace:
         """
         self.device = device
         self.geometry = geometry
-        self._group = group
+        self._bootstrap = bootstrap
         self._control = control
         self._ring_order = sum((rank ^ at) << 4 * at for at, rank in enumerate(ring_order))
-        self.region = Region(group, allocator, geometry.workspace_bytes)
+        self.region = Region(bootstrap, allocator, geometry.workspace_bytes)
         self.states = self.region.own
         if geometry.is_pinned:
-            self.states = group.together(lambda: device.allocate(geometry.states_bytes))
+            self.states = bootstrap.all_or_none(lambda: device.allocate(geometry.states_bytes))
             self.states.stop_exporting()
-        group.together(self._clear)
+        bootstrap.all_or_none(self._clear)
         self._prove()
 
     def new_call(self) -> Any:
         """Return a `Call` with all that does not depend on the array."""
         geometry = self.geometry
         call = layout.Call(
-            rank=self._group.rank,
-            ranks=self._group.size,
-            stamped_slot_packs=geometry.stamped_slice_bytes // self.device.pack_bytes,
-            flagged_slot_packs=geometry.flagged_slot_bytes // self.device.pack_bytes,
+            rank=self._bootstrap.rank,
+            ranks=self._bootstrap.size,
+            ll_slot_packs=geometry.ll_slice_bytes // self.device.pack_bytes,
+            simple_slot_packs=geometry.simple_slot_bytes // self.device.pack_bytes,
             channel_bytes=geometry.channel_bytes,
             channels=geometry.channels,
             is_pinned=geometry.is_pinned,
@@ -69,9 +69,9 @@ class Workspace:
             abort=self._control,
             statuses=self._control + STATUSES_OFFSET,
             ring_order=self._ring_order,
-            timeout_ns=int(min(self._group.timeout * 1e9, 2**62)),
+            timeout_ns=int(min(self._bootstrap.timeout * 1e9, 2**62)),
         )
-        call.workspaces[: self._group.size] = self.region.addresses
+        call.workspaces[: self._bootstrap.size] = self.region.addresses
         return call
 
     def _clear(self) -> None:
@@ -80,11 +80,11 @@ class Workspace:
 
     def _prove(self) -> None:
         """Some boards advertise peer access, and then drop the writes."""
-        group = self._group
-        tokens = group.gather(secrets.randbits(63) + 1)
-        group.together(lambda: self._write_probes(tokens[group.rank]))
+        bootstrap = self._bootstrap
+        tokens = bootstrap.gather(secrets.randbits(63) + 1)
+        bootstrap.all_or_none(lambda: self._write_probes(tokens[bootstrap.rank]))
         try:
-            group.together(lambda: self._read_probes(tokens))
+            bootstrap.all_or_none(lambda: self._read_probes(tokens))
         except SetupError as error:
             raise ProofError(str(error), error.ranks) from None
 
@@ -98,5 +98,5 @@ class Workspace:
         head, ranks = layout.ChannelHead.from_buffer_copy(raw), range(len(tokens))
         if silent := [rank for rank in ranks if head.probes[rank] != tokens[rank]]:
             raise SetupError(f"writes from {name_ranks(silent)} did not arrive")
-        if unread := [rank for rank in ranks if head.echoes[rank] != tokens[self._group.rank]]:
+        if unread := [rank for rank in ranks if head.echoes[rank] != tokens[self._bootstrap.rank]]:
             raise SetupError(f"what was written to {name_ranks(unread)} could not be read back")

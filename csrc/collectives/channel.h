@@ -1,12 +1,12 @@
-// A channel joins one team on each rank. It has its own counter, headers, flags and slots, so
-// teams never wait for each other, and one moves data while another waits for its peers.
+// A channel joins one thread group on each rank. It has its own counter, headers, flags and slots,
+// so thread groups never wait for each other, and one moves data while another waits for its peers.
 //
 // A *step* is one exchange. All ranks count steps alike, so a step's number is its flag; its low
 // 32 bits are the *stamp* that travels in one word with 32 bits of data.
 #pragma once
 
+#include "collectives/counters.h"
 #include "collectives/slots.h"
-#include "collectives/tally.h"
 #include "collectives/wait.h"
 
 namespace allreduce {
@@ -14,7 +14,7 @@ namespace allreduce {
 // Whose workspace holds what `sender` has to say to everyone, `reader` among them. A peer's GPU is
 // written better than read, so each reader gets a copy. Host memory is equally far from all, so the
 // sender writes once.
-INLINE int keeper(const Call& call, int sender, int reader) {
+INLINE int owner(const Call& call, int sender, int reader) {
   return is_pinned(call) ? sender : reader;
 }
 
@@ -33,17 +33,18 @@ INLINE bool has_stamp(u64 word, u64 step) {
 // aborted reports too: that clears this rank of the delay, and shows whom it was waiting for.
 COLD void report_fault(const Call& call, u32 parity) {
   const u64 failure = load_word(workspace_failure(call));
-  if (failure >> 32 != team_index()) return;
+  if (failure >> 32 != thread_group_index()) return;
   Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
   u32* const fault = reinterpret_cast<u32*>(&report.fault);
   if (load_acquire(fault)) return;
   report.missing = u32(load_word(&channel_state(call)->missing));
   report.number = call.number;
-  report.kernel_call = load_word(&channel_state(call)->tally.calls) + 1;
+  report.kernel_call = load_word(&channel_state(call)->counters.calls) + 1;
   NO_UNROLL
   for (u32 i = 0; i < call.ranks * kSignatureWords; ++i) {
     const int peer = i / kSignatureWords;
-    const ChannelHead* head = channel_head(call, keeper(call, peer, call.rank), team_index());
+    const ChannelHead* head =
+        channel_head(call, owner(call, peer, call.rank), thread_group_index());
     const u32 word = load_word(&head->headers[parity][peer][i % kSignatureWords]);
     write(reinterpret_cast<u32*>(report.signatures) + i, word);
   }
@@ -73,7 +74,7 @@ class Channel {
 
   // The first unit of this channel's tile of `slices` slices in a round.
   INLINE u64 tile(u32 round, int slices) const {
-    return (u64{round} * team_count() + team_index()) * slices * call.slice_units;
+    return (u64{round} * thread_group_count() + thread_group_index()) * slices * call.slice_units;
   }
 
   // Peers are numbered from 0 to R-2 in rank order, so that a loop over them skips nothing.
@@ -83,16 +84,16 @@ class Channel {
   INLINE int ahead(int distance) const { return (rank + distance) % ranks; }
 
   // Each rank has two banks of slots of each kind, with a slot for every rank in a bank.
-  INLINE Line* stamped_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
-    const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.stamped_slot_packs + line;
+  INLINE Line* ll_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
+    const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.ll_slot_packs + line;
     return slots_of(owner, 0).at<Line>(lines);
   }
 
-  INLINE Slot flagged_slot(int owner, u32 bank, u32 slot) const {
-    const u32 stamped_packs = 2 * ranks * 2 * call.stamped_slot_packs;
+  INLINE Slot simple_slot(int owner, u32 bank, u32 slot) const {
+    const u32 ll_packs = 2 * ranks * 2 * call.ll_slot_packs;
     // Multiplying by `bank` would spill registers with 8 ranks.
-    const u32 bank_packs = bank ? ranks * call.flagged_slot_packs : 0;
-    const u32 packs = stamped_packs + bank_packs + slot * call.flagged_slot_packs;
+    const u32 bank_packs = bank ? ranks * call.simple_slot_packs : 0;
+    const u32 packs = ll_packs + bank_packs + slot * call.simple_slot_packs;
     return slots_of(owner, packs * sizeof(Pack));
   }
 
@@ -100,7 +101,7 @@ class Channel {
   INLINE bool open() {
     if (!begin(lane() == 0 ? claim() : 0)) return false;
     for_header_words([&](int, int peer, int word) {
-      if (peer != keeper(call, rank, peer)) return;
+      if (peer != owner(call, rank, peer)) return;
       u64* address = &head(peer)->headers[parity_][rank][word];
       const u64 value = stamped(header_word(word), header_stamp_);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
@@ -116,8 +117,8 @@ class Channel {
   }
 
   // A wait that, the first time, also waits for every header and compares it: polling both at once
-  // saves a trip to memory. The whole team must take part that first time, and no array may be
-  // written unless the channel is healthy afterwards.
+  // saves a trip to memory. The whole thread group must take part that first time, and no array may
+  // be written unless the channel is healthy afterwards.
   template <bool kAcquires = false, class Poll>
   INLINE void wait_and_agree(Poll poll) {
     bool same = true;
@@ -140,7 +141,7 @@ class Channel {
     if (has_compared_) return;
     has_compared_ = true;
     if (!same) declare_mismatch();
-    healthy_ = team_all(healthy_);
+    healthy_ = thread_group_all(healthy_);
   }
 
   // With `kAcquires`, all that peers did in their earlier calls comes before what follows.
@@ -156,19 +157,19 @@ class Channel {
     for_header_words([&](int, int peer, int word) {
       same &= u32(load_acquire(header_from(peer) + word)) == header_word(word);
     });
-    return team_all(same);
+    return thread_group_all(same);
   }
 
-  // Ends a step, and publishes all that the team wrote to `count` ranks, from `first` on.
+  // Ends a step, and publishes all that the thread group wrote to `count` ranks, from `first` on.
   INLINE void signal(int first, int count) {
     advance();
-    team_sync();
+    thread_group_sync();
     if (is_pinned(call)) {
       if (lane() == 0) store_release(&head(rank)->flags[rank].step, step_);
       return;
     }
     NO_UNROLL
-    for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
+    for (int peer = first + lane(); peer < first + count; peer += kThreadGroupSize) {
       if (peer != rank) store_release(&head(peer)->flags[rank].step, step_);
     }
   }
@@ -176,12 +177,12 @@ class Channel {
   // Waits until `count` ranks, from `first` on, have signalled the step that we last did.
   INLINE bool await(int first, int count) {
     NO_UNROLL
-    for (int peer = first + lane(); peer < first + count; peer += kTeamSize) {
+    for (int peer = first + lane(); peer < first + count; peer += kThreadGroupSize) {
       if (peer == rank) continue;
-      const u64* flag = &head(keeper(call, peer, rank))->flags[peer].step;
+      const u64* flag = &head(owner(call, peer, rank))->flags[peer].step;
       wait([&] { return load_acquire(flag) >= step_ ? 0 : 1u << peer; });
     }
-    return healthy_ = team_all(healthy_);
+    return healthy_ = thread_group_all(healthy_);
   }
 
   INLINE bool barrier() {
@@ -189,11 +190,11 @@ class Channel {
     return await(0, ranks);
   }
 
-  // Every thread of the team must get here, failed or not.
+  // Every thread of the thread group must get here, failed or not.
   template <bool kCountsCall = true>
   INLINE void close() {
     if (!end()) return;
-    if (kCountsCall) count_call(call, state()->tally);
+    if (kCountsCall) count_call(call, state()->counters);
     store_word(&state()->counter, step_ * kStep + (parity_ ? 0 : kOdd));
   }
 
@@ -206,25 +207,27 @@ class Channel {
   static constexpr u64 kBusy = 1;
   static constexpr u64 kOdd = 2;
   static constexpr u64 kStep = 4;
-  using HeaderWords = Several<u64, (kRankCapacity * kHeaderWords - 1) / kTeamSize + 1>;
+  using HeaderWords = Several<u64, (kRankCapacity * kHeaderWords - 1) / kThreadGroupSize + 1>;
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
 
   INLINE Slot slots_of(int owner, u32 offset) const {
-    const u32 first = team_index() * call.channel_bytes + sizeof(ChannelHead);
+    const u32 first = thread_group_index() * call.channel_bytes + sizeof(ChannelHead);
     return {call.workspaces[owner], first + offset};
   }
 
-  INLINE ChannelHead* head(int owner) const { return channel_head(call, owner, team_index()); }
+  INLINE ChannelHead* head(int owner) const {
+    return channel_head(call, owner, thread_group_index());
+  }
 
   INLINE ChannelState* state() const { return channel_state(call); }
 
   INLINE const u64* header_from(int peer) const {
-    return head(keeper(call, peer, rank))->headers[parity_][peer];
+    return head(owner(call, peer, rank))->headers[parity_][peer];
   }
 
   // Takes lane 0's counter, in which kBusy forbids this kernel to run.
   INLINE bool begin(u64 counter) {
-    counter = team_broadcast(counter);
+    counter = thread_group_broadcast(counter);
     if (counter & kBusy) return healthy_ = false;
     parity_ = (counter & kOdd) != 0;
     step_ = counter / kStep;
@@ -234,7 +237,7 @@ class Channel {
 
   // True on the one thread that is to store the counter, unless the channel has failed.
   INLINE bool end() {
-    healthy_ = team_all(healthy_);
+    healthy_ = thread_group_all(healthy_);
     if (healthy_ && (u32(step_) ^ (header_stamp_ - 1)) >> kEpochBits) restamp();
     if (lane() != 0) return false;
     if (!healthy_) report_fault(call, parity_);
@@ -249,15 +252,15 @@ class Channel {
   template <class Visit>
   INLINE void for_header_words(Visit visit) const {
     UNROLL
-    for (int turn = 0; turn * kTeamSize < ranks * kHeaderWords; ++turn) {
-      const u32 place = turn * kTeamSize + lane();
+    for (int turn = 0; turn * kThreadGroupSize < ranks * kHeaderWords; ++turn) {
+      const u32 place = turn * kThreadGroupSize + lane();
       const int peer = place / kHeaderWords, word = place % kHeaderWords;
       if (peer < ranks && word * sizeof(u32) < sizeof(Header)) visit(turn, peer, word);
     }
   }
 
   // One thread for each peer: that which polls the first word of its header.
-  INLINE bool keeps_time() const { return team_index() == 0 && lane() % kHeaderWords == 0; }
+  INLINE bool keeps_time() const { return thread_group_index() == 0 && lane() % kHeaderWords == 0; }
 
   template <bool kAcquires>
   INLINE void load_headers(HeaderWords& words) const {
@@ -278,7 +281,8 @@ class Channel {
     return missing;
   }
 
-  // Waits until the report can show every rank's call. The fault then ends the team's other waits.
+  // Waits until the report can show every rank's call. The fault then ends the thread group's other
+  // waits.
   INLINE void declare_mismatch() {
     NO_UNROLL
     for (int i = 0; i < ranks * kSignatureWords; ++i) {
@@ -304,9 +308,9 @@ class Channel {
   INLINE void restamp() {
     if (!barrier()) return;
     const u64 word = stamped(0, step_);
-    const Line* end = stamped_slot(rank, 2, 0);
+    const Line* end = ll_slot(rank, 2, 0);
     NO_UNROLL
-    for (Line* line = stamped_slot(rank, 0, 0) + lane(); line < end; line += kTeamSize) {
+    for (Line* line = ll_slot(rank, 0, 0) + lane(); line < end; line += kThreadGroupSize) {
       store_line(line, {{word, word}});
     }
     barrier();

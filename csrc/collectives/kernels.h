@@ -14,7 +14,7 @@ static_assert(sizeof(ChannelHead) % 512 == 0);
 // Writes the token into every rank's workspace and reads it back, to prove at set-up that both
 // work.
 INLINE void probe(const Call& call) {
-  for (u32 peer = lane(); peer < call.ranks; peer += kTeamSize) {
+  for (u32 peer = lane(); peer < call.ranks; peer += kThreadGroupSize) {
     u64* const cell = &channel_head(call, peer, 0)->probes[call.rank];
     store_release(cell, call.token);
     store_release(&channel_head(call, call.rank, 0)->echoes[peer], load_acquire(cell));
@@ -23,7 +23,7 @@ INLINE void probe(const Call& call) {
 
 // One warp waits for late ranks in a large kernel's stead, so that the multiprocessors are left to
 // the caller's other work, and to that of the late ranks themselves if they share the GPU.
-INLINE void gate(const Call& call) {
+INLINE void entry_barrier(const Call& call) {
   Channel channel(call);
   if (channel.open() && channel.agree()) channel.barrier();
   channel.close</*kCountsCall=*/false>();
@@ -31,9 +31,9 @@ INLINE void gate(const Call& call) {
 
 // Where ranks wait for each other while the copy engines move the data. The channel stays claimed
 // from the first of a call's meetings to the last, so that calls which overlap are caught.
-INLINE void meet(const Call& call) {
+INLINE void barrier(const Call& call) {
   const Phase phase = Phase(call.token);
-  if (phase == Phase::gate) return gate(call);
+  if (phase == Phase::entry) return entry_barrier(call);
   Channel channel(call);
   if (phase == Phase::opening) {
     if (channel.open() && channel.agree()) channel.advance();
@@ -73,14 +73,14 @@ template <Kernel kKernel, Collective kCollective, class Reduction, class View>
 INLINE void run_collective(const Call& call) {
   using Unit = typename Reduction::Unit;
   Channel channel(call);
-  if constexpr (kKernel == Kernel::oneshot_stamped) {
-    oneshot<kCollective, Reduction, View, StampedMailbox<Unit>>(channel);
-  } else if constexpr (kKernel == Kernel::oneshot_flagged) {
-    oneshot<kCollective, Reduction, View, FlaggedMailbox<Unit>>(channel);
-  } else if constexpr (kKernel == Kernel::twoshot_stamped) {
-    twoshot_stamped<Reduction, View>(channel);
-  } else if constexpr (kKernel == Kernel::twoshot_flagged) {
-    twoshot_flagged<Reduction, View>(channel);
+  if constexpr (kKernel == Kernel::oneshot_ll) {
+    oneshot<kCollective, Reduction, View, LLMailbox<Unit>>(channel);
+  } else if constexpr (kKernel == Kernel::oneshot_simple) {
+    oneshot<kCollective, Reduction, View, SimpleMailbox<Unit>>(channel);
+  } else if constexpr (kKernel == Kernel::twoshot_ll) {
+    twoshot_ll<Reduction, View>(channel);
+  } else if constexpr (kKernel == Kernel::twoshot_simple) {
+    twoshot_simple<Reduction, View>(channel);
   } else {
     static_assert(kKernel == Kernel::ring);
     ring<kCollective, Reduction, View>(channel);
@@ -90,8 +90,8 @@ INLINE void run_collective(const Call& call) {
 
 template <Kernel kKernel, Collective kCollective, class Reduction, class View>
 INLINE void run(const Call& call) {
-  if constexpr (kKernel == Kernel::meet) {
-    meet(call);
+  if constexpr (kKernel == Kernel::barrier) {
+    barrier(call);
   } else if constexpr (kKernel == Kernel::stage) {
     stage<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::unstage) {
@@ -100,8 +100,8 @@ INLINE void run(const Call& call) {
     stage_wide<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::unstage_wide) {
     unstage_wide<Reduction, View>(call);
-  } else if constexpr (kKernel == Kernel::fold) {
-    fold<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::reduce_staged) {
+    reduce_staged<Reduction>(call);
   } else if constexpr (kKernel == Kernel::accumulate) {
     accumulate<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::divide) {

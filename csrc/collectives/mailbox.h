@@ -33,19 +33,19 @@ INLINE void for_peers(const Channel& channel, Visit visit) {
 
 // Calls `visit(owner)` for each workspace that is to hold what this rank publishes.
 template <class Visit>
-INLINE void for_keepers(const Channel& channel, Visit visit) {
+INLINE void for_owners(const Channel& channel, Visit visit) {
   if (is_pinned(channel.call)) return visit(channel.rank);
   for_peers(channel, [&](int, int peer) { visit(peer); });
 }
 
 INLINE int owner_of(const Channel& channel, Mail mail, int sender) {
-  return mail == Mail::published ? keeper(channel.call, sender, channel.rank) : channel.rank;
+  return mail == Mail::published ? owner(channel.call, sender, channel.rank) : channel.rank;
 }
 
 // Every word carries its own stamp: twice the bytes, but no fence. For small messages.
 template <class Unit>
-struct StampedMailbox {
-  static constexpr bool kIsStamped = true;
+struct LLMailbox {
+  static constexpr bool kIsLL = true;
   Channel& channel;
 
   // A receive is a wait, and waits cannot overlap.
@@ -53,7 +53,7 @@ struct StampedMailbox {
 
   INLINE void send(int peer, u32 index, const Unit& unit) const {
     const u64 step = channel.step() + 1;
-    Line* lines = channel.stamped_slot(peer, step % 2, channel.rank, first_line(index));
+    Line* lines = channel.ll_slot(peer, step % 2, channel.rank, first_line(index));
     const Words words = bit_cast<Words>(unit);
     UNROLL
     for (int i = 0; i < kLines; ++i) {
@@ -63,7 +63,7 @@ struct StampedMailbox {
   }
 
   INLINE void publish(u32 index, const Unit& unit) const {
-    for_keepers(channel, [&](int owner) { send(owner, index, unit); });
+    for_owners(channel, [&](int owner) { send(owner, index, unit); });
   }
 
   INLINE bool deliver() const {
@@ -77,7 +77,7 @@ struct StampedMailbox {
   // Comparing the headers takes every lane, even one with no unit to receive.
   INLINE u32 receive_count() const {
     const u32 units = channel.call.slice_units;
-    return compares_on_receive() && units < kTeamSize ? kTeamSize : units;
+    return compares_on_receive() && units < kThreadGroupSize ? kThreadGroupSize : units;
   }
 
   INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
@@ -128,7 +128,7 @@ struct StampedMailbox {
   INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
     const u64 step = channel.step();
     const int owner = owner_of(channel, mail, sender);
-    const Line* lines = channel.stamped_slot(owner, step % 2, sender, first_line(index));
+    const Line* lines = channel.ll_slot(owner, step % 2, sender, first_line(index));
     Words words;
     bool fresh = true;
     UNROLL
@@ -145,8 +145,8 @@ struct StampedMailbox {
 
 // Plain data, then one released flag for the whole slice. For large messages.
 template <class Unit>
-struct FlaggedMailbox {
-  static constexpr bool kIsStamped = false;
+struct SimpleMailbox {
+  static constexpr bool kIsLL = false;
   Channel& channel;
 
   static constexpr int unroll(int units) { return unroll_for(units); }
@@ -156,7 +156,7 @@ struct FlaggedMailbox {
   }
 
   INLINE void publish(u32 index, const Unit& unit) const {
-    for_keepers(channel, [&](int owner) { send(owner, index, unit); });
+    for_owners(channel, [&](int owner) { send(owner, index, unit); });
   }
 
   INLINE bool deliver() const {
@@ -197,7 +197,7 @@ struct FlaggedMailbox {
   INLINE bool replies_in_place() const { return kReplyInPlace && !is_pinned(channel.call); }
 
   INLINE Slot slot(int owner, u32 step, int sender) const {
-    return channel.flagged_slot(owner, step % 2, sender);
+    return channel.simple_slot(owner, step % 2, sender);
   }
 };
 

@@ -4,14 +4,14 @@
 // tell it so, but another would take that for a result. So between nodes the ranks then sum a vote.
 #pragma once
 
-#include "collectives/tally.h"
+#include "collectives/counters.h"
 
 namespace allreduce {
 
 // Differs from call to call, and so from any sum of stale votes.
 INLINE u64 vote_for(const Call& call) {
   const auto words = bit_cast<Several<u64, sizeof(Signature) / sizeof(u64)>>(call.header.signature);
-  u64 vote = load_word(&call.states->tally.calls);
+  u64 vote = load_word(&call.states->counters.calls);
   for (const u64 word : words.values) {
     vote = (vote + word + 1) * 0x9E3779B97F4A7C15;
     vote ^= vote >> 32;
@@ -23,7 +23,7 @@ INLINE void count_votes(const Call& call) {
   if (read<u64>(call.buffer) == call.ranks * vote_for(call) || load_acquire(call.abort)) return;
   Report& report = call.statuses[call.rank].reports[int(Target::gpu)];
   report.number = call.number;
-  report.kernel_call = load_word(&call.states->tally.calls) + 1;
+  report.kernel_call = load_word(&call.states->counters.calls) + 1;
   store_release(reinterpret_cast<u32*>(&report.fault), u32(Fault::spoilt));
   store_release(call.abort, u32{1});
 }
@@ -41,7 +41,7 @@ INLINE void mark(const Call& call) {
     case Mark::count_votes:
       return count_votes(call);
     case Mark::leave:
-      count_call(call, call.states->tally);
+      count_call(call, call.states->counters);
       return store_word(&status.nccl_entered, 0);
   }
 }

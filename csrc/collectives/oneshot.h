@@ -13,7 +13,7 @@ INLINE void oneshot_allreduce(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
   // Loaded while the channel opens, so that the two trips to memory overlap.
-  constexpr bool kLoadsEarly = Mailbox::kIsStamped && Reduction::kIsExact;
+  constexpr bool kLoadsEarly = Mailbox::kIsLL && Reduction::kIsExact;
   const Unit early = kLoadsEarly ? View(call, channel.tile(0, 1)).load(lane()) : Unit{};
   if (!channel.open()) return;
 
@@ -107,7 +107,7 @@ INLINE void oneshot_broadcast(Channel& channel) {
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
     // The root gets no stamps back, so nothing else tells it that a slot has been read.
-    if (Mailbox::kIsStamped && round > 0 && !channel.barrier()) return;
+    if (Mailbox::kIsLL && round > 0 && !channel.barrier()) return;
     const View tile(call, channel.tile(round, 1));
     if (channel.rank == root) publish_slice(mailbox, tile);
     if (!mailbox.deliver() || !channel.agree()) return;

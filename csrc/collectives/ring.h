@@ -29,14 +29,14 @@ class RingLink {
   template <class Value>
   INLINE void send(u32 index, const Value& value) const {
     const int next = rank_at(after(position)), slot = after(slot_);
-    store_partial(channel.flagged_slot(next, 0, slot), channel.flagged_slot(next, 1, slot), index,
+    store_partial(channel.simple_slot(next, 0, slot), channel.simple_slot(next, 1, slot), index,
                   value);
   }
 
   template <class Value>
   INLINE void receive(u32 index, Value& value) const {
-    load_partial(channel.flagged_slot(channel.rank, 0, slot_),
-                 channel.flagged_slot(channel.rank, 1, slot_), index, value);
+    load_partial(channel.simple_slot(channel.rank, 0, slot_),
+                 channel.simple_slot(channel.rank, 1, slot_), index, value);
   }
 
   INLINE bool hop() {

@@ -156,10 +156,11 @@ INLINE void rmsnorm(const Call& call) {
 // stamped words. Channels differ in their steps, so these stamps count the rank's fused calls.
 class Trade {
  public:
-  // The team must synchronise before it goes on. Between them, a call's teams draw kTickets.
+  // The thread group must synchronise before it goes on. Between them, a call's thread groups draw
+  // kTickets.
   INLINE explicit Trade(Channel& channel) : channel_(channel), call_(channel.call) {
     if (lane() != kWarpSize) return;  // Lane 0 is busy claiming the channel.
-    const u64 drawn = team_index() ? 1 : kTickets - (team_count() - 1);
+    const u64 drawn = thread_group_index() ? 1 : kTickets - (thread_group_count() - 1);
     own_stamp() = atomicAdd(&call_.states->tickets, drawn) / kTickets + 1;
   }
 
@@ -185,8 +186,8 @@ class Trade {
 
   // Stamps repeat every 2^32 calls. So each call renews one cell in turn, unless it posts there.
   INLINE void renew_one(u32 stretches) const {
-    if (team_index() || lane() != kTeamSize - 1) return;
-    const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kTeamWarps);
+    if (thread_group_index() || lane() != kThreadGroupSize - 1) return;
+    const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kThreadGroupWarps);
     if (stretch >= stretches) store_own_word(cell(stretch), stamped(0, stamp));
   }
 
@@ -194,12 +195,12 @@ class Trade {
   static constexpr u64 kTickets = 256;
 
   static INLINE u32& own_stamp() {
-    __shared__ u32 stamps[kBlockSize / kTeamSize];
+    __shared__ u32 stamps[kBlockSize / kThreadGroupSize];
     return stamps[threadIdx.y];
   }
 
   INLINE u64* cell(u32 stretch) const {
-    return &channel_state(call_, stretch / kTeamWarps)->squares[stretch % kTeamWarps];
+    return &channel_state(call_, stretch / kThreadGroupWarps)->squares[stretch % kThreadGroupWarps];
   }
 
   Channel& channel_;
@@ -211,7 +212,7 @@ class Trade {
 template <class Reduction, class Part>
 INLINE void oneshot_rmsnorm(Channel& channel) {
   const Call& call = channel.call;
-  const StampedMailbox<Pack> mailbox{channel};
+  const LLMailbox<Pack> mailbox{channel};
   const u32 packs = array_of(call).count / Part::kWidth, row_packs = call.columns / Part::kWidth;
   const u32 pack = channel.tile(0, 1) + lane(), row = pack / row_packs;
   const bool has_pack = lane() < call.slice_units && pack < packs;

@@ -10,9 +10,9 @@ namespace allreduce {
 
 template <class Visit>
 INLINE void for_staged_units(const Call& call, Visit visit) {
-  const u32 stride = team_count() * kTeamSize;
+  const u32 stride = thread_group_count() * kThreadGroupSize;
   NO_UNROLL
-  for (u32 i = team_index() * kTeamSize + lane(); i < call.units; i += stride) {
+  for (u32 i = thread_group_index() * kThreadGroupSize + lane(); i < call.units; i += stride) {
     visit(i);
   }
 }
@@ -76,7 +76,7 @@ INLINE void unstage_wide(const Call& call) {
 
 // The buffer holds a slice from each peer. Their reduction with our own replaces that.
 template <class Reduction>
-INLINE void fold(const Call& call) {
+INLINE void reduce_staged(const Call& call) {
   using Unit = typename Reduction::Unit;
   const Slot own{call.own, 0};
   for_staged_units(call, [&](u32 index) {

@@ -1,4 +1,4 @@
-// The loop in which a team moves data.
+// The loop in which a thread group moves data.
 #pragma once
 
 #include "platform/platform.h"
@@ -10,22 +10,24 @@ INLINE constexpr int unroll_for(int packs) {
   return 0 < packs && packs < kPacksInFlight ? kPacksInFlight / packs : 1;
 }
 
-// The team runs `load(i, loaded)`, then `store(i, loaded)`, for each i below `count`. A thread
-// issues `kUnroll` loads before its first store, which is what hides the latency of memory.
+// The thread group runs `load(i, loaded)`, then `store(i, loaded)`, for each i below `count`. A
+// thread issues `kUnroll` loads before its first store, which is what hides the latency of memory.
 template <class Loaded, int kUnroll = unroll_for(sizeof(Loaded) / sizeof(Pack)), class Load,
           class Store>
 INLINE void transfer(u32 count, Load load, Store store) {
   NO_UNROLL
-  for (u32 first = lane(); first < count; first += kUnroll * kTeamSize) {
+  for (u32 first = lane(); first < count; first += kUnroll * kThreadGroupSize) {
     Loaded loaded[kUnroll];
     UNROLL
     for (int turn = 0; turn < kUnroll; ++turn) {
       const int i = kLoadsBackwards ? kUnroll - 1 - turn : turn;
-      if (i == 0 || first + i * kTeamSize < count) load(first + i * kTeamSize, loaded[i]);
+      if (i == 0 || first + i * kThreadGroupSize < count)
+        load(first + i * kThreadGroupSize, loaded[i]);
     }
     UNROLL
     for (int i = 0; i < kUnroll; ++i) {
-      if (i == 0 || first + i * kTeamSize < count) store(first + i * kTeamSize, loaded[i]);
+      if (i == 0 || first + i * kThreadGroupSize < count)
+        store(first + i * kThreadGroupSize, loaded[i]);
     }
   }
 }

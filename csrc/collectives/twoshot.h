@@ -95,7 +95,7 @@ INLINE void twoshot_direct(Channel& channel) {
         });
   }
   const bool has_tail = array_of(call).count % kElements != 0;
-  if (has_tail && channel.rank == 0 && team_index() == 0 && lane() == 0) {
+  if (has_tail && channel.rank == 0 && thread_group_index() == 0 && lane() == 0) {
     reduce_tail<Reduction, View>(call, whole_packs);
   }
   channel.barrier();
@@ -103,12 +103,12 @@ INLINE void twoshot_direct(Channel& channel) {
 
 // Small messages are always staged: stamps cost less than the fences of the direct way.
 template <class Reduction, class View>
-INLINE void twoshot_stamped(Channel& channel) {
-  if (channel.open()) twoshot_staged<Reduction, View, StampedMailbox>(channel);
+INLINE void twoshot_ll(Channel& channel) {
+  if (channel.open()) twoshot_staged<Reduction, View, LLMailbox>(channel);
 }
 
 template <class Reduction, class View>
-INLINE void twoshot_flagged(Channel& channel) {
+INLINE void twoshot_simple(Channel& channel) {
   if (!channel.open()) return;
   if constexpr (Reduction::kIsExact) {
     // A rank with an ordinary array need not wait for the headers to know that all will stage.
@@ -117,7 +117,7 @@ INLINE void twoshot_flagged(Channel& channel) {
       if (channel.same_location()) return twoshot_direct<Reduction, View>(channel);
     }
   }
-  twoshot_staged<Reduction, View, FlaggedMailbox>(channel);
+  twoshot_staged<Reduction, View, SimpleMailbox>(channel);
 }
 
 }  // namespace allreduce

@@ -9,7 +9,7 @@ INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
   return reinterpret_cast<ChannelHead*>(call.workspaces[rank] + channel * call.channel_bytes);
 }
 
-INLINE ChannelState* channel_state(const Call& call, u32 channel = team_index()) {
+INLINE ChannelState* channel_state(const Call& call, u32 channel = thread_group_index()) {
   if (is_pinned(call)) return call.states + channel;
   return &channel_head(call, call.rank, channel)->state;
 }
@@ -21,7 +21,7 @@ INLINE u64* workspace_failure(const Call& call) {
 // Fails the workspace for good. Only its first fault is kept: the others follow from it.
 COLD void record_fault(const Call& call, Fault fault, u32 missing) {
   fetch_or(&channel_state(call)->missing, missing);
-  set_if_zero(workspace_failure(call), u64{team_index()} << 32 | u32(fault));
+  set_if_zero(workspace_failure(call), u64{thread_group_index()} << 32 | u32(fault));
 }
 
 INLINE bool is_gone(const Status& status) {

@@ -81,7 +81,9 @@ extern "C" int queue_leave(Queue* queue, Handle stream) {
 }
 
 extern "C" int launch_kernel(Launch* launch) {
-  if (const int error = launch->gate ? launch_kernel(reinterpret_cast<Launch*>(launch->gate)) : 0)
+  if (const int error = launch->entry_barrier
+                            ? launch_kernel(reinterpret_cast<Launch*>(launch->entry_barrier))
+                            : 0)
     return error;
   return driver().launch(launch->config, launch->function, &launch->call, nullptr);
 }

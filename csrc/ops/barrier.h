@@ -12,7 +12,7 @@ INLINE u32 in_shared(const void* address) {
 
 class Barrier {
   // Only broken hardware needs so many: what is awaited must never depend on another kernel.
-  static constexpr u32 kMostTries = 1 << 28;
+  static constexpr u32 kMaxTries = 1 << 28;
 
  public:
   // The threads must synchronise before they use it.
@@ -40,7 +40,7 @@ class Barrier {
   template <bool kHasOtherBlocks = false>
   INLINE void await(u32 phase) const {
     for (u32 tries = 0; !has_ended<kHasOtherBlocks>(phase % 2);) {
-      if (++tries == kMostTries) __trap();
+      if (++tries == kMaxTries) __trap();
     }
   }
 

@@ -19,7 +19,7 @@ __device__ u8 as_large_as_shared[sizeof(Chosen::Shared)];
 extern "C" __global__ void CLUSTERED __launch_bounds__(kThreads, Chosen::kResidentBlocks)
     op_kernel(const Addresses addresses, const __grid_constant__ Walk walk,
               const __grid_constant__ Chosen::Settings settings) {
-  if constexpr (!Chosen::kBeginsEarly) take_turn();
+  if constexpr (!Chosen::kUsesPdl) take_turn();
   Chosen::run(addresses, walk, settings);
 }
 

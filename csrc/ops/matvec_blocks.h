@@ -52,8 +52,8 @@ struct BlockMatVec : Kernel {
   using Totals = float[kLargestShare * kBatch];
   static constexpr int kResidentBlocks = 1, kTeam = kSlabs * kWarpSize;
   static constexpr int kSums = kLines * kBatch, kLanesASum = kWarpSize / kSums;
-  static constexpr bool kBeginsEarly = Work::kIsDirect;
-  static constexpr bool kFetchesEarly = kBeginsEarly && kIsSettled;
+  static constexpr bool kUsesPdl = Work::kIsDirect;
+  static constexpr bool kFetchesEarly = kUsesPdl && kIsSettled;
 
   struct Shared {
     typename Weights::Shared weights[kThreads / kWarpSize];
@@ -91,7 +91,7 @@ struct BlockMatVec : Kernel {
       const u32 own_lines = values ? lines : 0;
       Weights weights(shared.weights[warp], work, first_line, own_lines, slab, values);
       if constexpr (kFetchesEarly) weights.fetch(0), weights.fetch(1);
-      if constexpr (kBeginsEarly) take_turn();
+      if constexpr (kUsesPdl) take_turn();
       // x comes before most of the weights, or all would wait while it queued behind them.
       const auto loaded = generate<kBatch>([&](int row) {
         return X::load(work.x(row) + column * kSizeOf<Element>,

@@ -13,7 +13,7 @@ struct DenseMatVec : Kernel {
   using Settings = MatVecSettings;
   using Element = typename Work::Element;
   static constexpr int kSums = kBatch * kLines, kTeamWarps = kTeam / kWarpSize;
-  static constexpr bool kBeginsEarly = Work::kIsDirect && kIsSettled;
+  static constexpr bool kUsesPdl = Work::kIsDirect && kIsSettled;
   using Shared = float[kThreads / kTeam][kTeamWarps][kSums];
 
   // A thread's share of the sums, row after row.
@@ -30,7 +30,7 @@ struct DenseMatVec : Kernel {
         return read<Pack<Weight, kWidth>>(work.weights(first_line + i % kLines) +
                                           own * weight_step);
       });
-      if constexpr (kBeginsEarly) take_turn();
+      if constexpr (kUsesPdl) take_turn();
       UNROLL
       for (int turn = 0; turn < kInFlight; ++turn) {
         const bool is_inside = column(turn) < columns;
@@ -50,7 +50,7 @@ struct DenseMatVec : Kernel {
         }
       }
     }
-    if constexpr (kBeginsEarly) take_turn();  // Some threads have no columns.
+    if constexpr (kUsesPdl) take_turn();  // Some threads have no columns.
     return sums;
   }
 

@@ -17,7 +17,7 @@ struct TileMatVec : Kernel {
   using Settings = MatVecSettings;
   using Dots = PieceDots<typename Work::Element>;
   static constexpr int kResidentBlocks = kResident;
-  static constexpr bool kBeginsEarly = Work::kIsDirect;
+  static constexpr bool kUsesPdl = Work::kIsDirect;
   static constexpr int kWarps = kThreads / kWarpSize - kTileFetchers, kWorkers = kWarps * kWarpSize;
   static constexpr int kLines = 16, kWidth = kWarps * kQuad * kPieceValues;
   static constexpr int kTilesAGroup = (kColumns + kWidth - 1) / kWidth;
@@ -47,7 +47,7 @@ struct TileMatVec : Kernel {
       const u32 warps_bytes = __popc(__ballot_sync(~0u, has_line)) * bytes;
       const u8* const source = work.weights(first + line) + tile * kLineBytes;
       // The wait for the kernel before has no bound, so no barrier may be awaited until then.
-      if (kBeginsEarly && step == (kIsSettled ? kStages : 0)) await_previous_kernel();
+      if (kUsesPdl && step == (kIsSettled ? kStages : 0)) await_previous_kernel();
       if (step >= kStages) shared.is_free[stage].await(step / kStages - 1);
       if (lane == 0) shared.is_full[stage].arrive_and_expect(warps_bytes);
       __syncwarp();
@@ -98,7 +98,7 @@ struct TileMatVec : Kernel {
     if (threadIdx.x >= kWorkers) return fetch(shared, work, lines);
 
     const u8* const x = work.x(0);
-    if constexpr (kBeginsEarly) take_turn();
+    if constexpr (kUsesPdl) take_turn();
     UNROLL
     for (int first = 0; first < sizeof(shared.x) / sizeof(Sixteen); first += kWorkers) {
       const u32 own = first + threadIdx.x;

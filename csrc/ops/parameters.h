@@ -50,15 +50,15 @@ struct RowSettings {
   float eps;
 };
 
-constexpr int kMostTurned = 3;
+constexpr int kMaxTurned = 3;
 
 struct RopeSettings {
   double log2_ratio;  // Of one pair's frequency to that of the pair before.
   i64 frequency_step;
   i64 head_steps[kOperands];
   i64 partner_steps[kOperands];
-  u64 heads[kMostTurned];  // Of each part, as is the next.
-  LookupAxis lookups[kMostTurned];
+  u64 heads[kMaxTurned];  // Of each part, as is the next.
+  LookupAxis lookups[kMaxTurned];
 };
 
 struct SortSettings {
@@ -75,7 +75,7 @@ struct FwhtSettings {
 
 constexpr int kTileFetchers = 2;  // Warps. One cannot start copies as quickly as they are done.
 constexpr int kLargestShare = 128;
-constexpr int kMostMatrices = 3;
+constexpr int kMaxMatrices = 3;
 
 struct MatVecSettings {
   LookupAxis lookup;
@@ -83,9 +83,9 @@ struct MatVecSettings {
   i64 output_steps[kOperands];
   i64 x_step;  // From column to column, as is the next.
   i64 weight_step;
-  i64 weights_ends[kMostMatrices];   // From their first element to the end of the highest.
-  u64 outputs[kMostMatrices];        // Of each part.
-  u64 first_outputs[kMostMatrices];  // Where the counter comes to each part.
+  i64 weights_ends[kMaxMatrices];   // From their first element to the end of the highest.
+  u64 outputs[kMaxMatrices];        // Of each part.
+  u64 first_outputs[kMaxMatrices];  // Where the counter comes to each part.
   u64 columns;
   u32 rows;
   u32 share;  // The lines of a team.

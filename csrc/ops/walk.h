@@ -11,8 +11,8 @@ constexpr int kThreads = ALLREDUCE_THREADS;
 // What a kernel has unless it says otherwise.
 struct Kernel {
   using Shared = u8;
-  static constexpr int kResidentBlocks = 0;    // On a multiprocessor, at least; 0 leaves it open.
-  static constexpr bool kBeginsEarly = false;  // If so, it calls `take_turn` itself.
+  static constexpr int kResidentBlocks = 0;  // On a multiprocessor, at least; 0 leaves it open.
+  static constexpr bool kUsesPdl = false;    // If so, it calls `take_turn` itself.
 };
 
 // Comes before a kernel's first use of global memory.

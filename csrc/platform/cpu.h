@@ -1,4 +1,4 @@
-// The CPU target: a team is one thread, and a pack is a few SIMD registers.
+// The CPU target: a thread group is one thread, and a pack is a few SIMD registers.
 #pragma once
 
 #include <sched.h>
@@ -22,7 +22,7 @@ namespace allreduce {
 
 // Threads.
 
-constexpr int kTeamSize = 1;
+constexpr int kThreadGroupSize = 1;
 constexpr int kLockstepLanes = 1;
 constexpr int kRankCapacity = kMaxRanks;
 constexpr int kPacksInFlight = 1;  // The processor overlaps loads by itself.
@@ -46,16 +46,16 @@ INLINE u32 lane() {
 }
 
 // The program that runs the kernels defines these. Neither changes while a thread runs one.
-__attribute__((const)) u32 team_index();
-__attribute__((const)) u32 team_count();
+__attribute__((const)) u32 thread_group_index();
+__attribute__((const)) u32 thread_group_count();
 
-INLINE void team_sync() {}
+INLINE void thread_group_sync() {}
 
-INLINE bool team_all(bool vote) {
+INLINE bool thread_group_all(bool vote) {
   return vote;
 }
 
-INLINE u64 team_broadcast(u64 value) {
+INLINE u64 thread_group_broadcast(u64 value) {
   return value;
 }
 

@@ -7,7 +7,7 @@ namespace allreduce {
 
 // Threads.
 
-constexpr int kTeamSize = ALLREDUCE_TEAM_SIZE;
+constexpr int kThreadGroupSize = ALLREDUCE_THREAD_GROUP_SIZE;
 constexpr int kBlockSize = ALLREDUCE_BLOCK_SIZE;
 constexpr int kLockstepLanes = kWarpSize;
 constexpr int kRankCapacity = ALLREDUCE_RANKS ? ALLREDUCE_RANKS : kMaxRanks;
@@ -34,23 +34,24 @@ INLINE u32 lane() {
   return threadIdx.x;
 }
 
-// Consecutive teams lie in different blocks, which spreads a small call over multiprocessors.
-INLINE u32 team_index() {
+// Consecutive thread groups lie in different blocks, which spreads a small call over
+// multiprocessors.
+INLINE u32 thread_group_index() {
   return threadIdx.y * gridDim.x + blockIdx.x;
 }
 
-INLINE u32 team_count() {
+INLINE u32 thread_group_count() {
   return blockDim.y * gridDim.x;
 }
 
 // Polling splits a warp, and only an aligned barrier rejoins it. Its pieces would else run the next
 // loop one after another, at a cost of up to a quarter of the bandwidth.
-INLINE void team_sync() {
+INLINE void thread_group_sync() {
   __syncwarp();
-  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(threadIdx.y), "n"(kTeamSize) : "memory");
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(threadIdx.y), "n"(kThreadGroupSize) : "memory");
 }
 
-INLINE bool team_all(bool vote) {
+INLINE bool thread_group_all(bool vote) {
   __syncwarp();
   u32 all;
   asm volatile(
@@ -59,16 +60,16 @@ INLINE bool team_all(bool vote) {
       "  barrier.red.and.aligned.pred all, %2, %3, vote;"
       "  selp.u32 %0, 1, 0, all; }"
       : "=r"(all)
-      : "r"(u32{vote}), "r"(threadIdx.y), "n"(kTeamSize)
+      : "r"(u32{vote}), "r"(threadIdx.y), "n"(kThreadGroupSize)
       : "memory");
   return all;
 }
 
 // Lane 0's value. A kernel may call this only once: nothing guards the cell against reuse.
-INLINE u64 team_broadcast(u64 value) {
-  __shared__ u64 cells[kBlockSize / kTeamSize];
+INLINE u64 thread_group_broadcast(u64 value) {
+  __shared__ u64 cells[kBlockSize / kThreadGroupSize];
   if (lane() == 0) cells[threadIdx.y] = value;
-  team_sync();
+  thread_group_sync();
   return cells[threadIdx.y];
 }
 

@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 from allreduce import LocalPipeline, testing
-from allreduce.core.operands import Order
-from allreduce.local import ends_of
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.operands import CollectiveCall
 from support import kernels, pinned, reference, wires
 from support.ranks import assign, download, next_seed, upload
 
@@ -104,13 +104,13 @@ def comes_out_right(pipe, exercise):
 
 def compile_ahead(local_pipe, exercises):
     """Compile on all cores what the calls would compile one kernel at a time."""
-    end = ends_of(local_pipe)[0]
-    with mock.patch.object(end.parts.gpu, "load", return_value=0) as load:
+    end = Communicator.all_of(local_pipe)[0]
+    with mock.patch.object(end.gpu, "load", return_value=0) as load:
         for exercise in exercises:
             _plan(end, exercise)
-    end.planner.retune(end.parts.tuning)  # Forgets those plans, which have no kernels.
+    end.planner.retune(end.tuning)  # Forgets those plans, which have no kernels.
     specs = {call.args[0] for call in load.call_args_list}
-    kernels.compile_all(specs, end.parts.gpu.architecture)
+    kernels.compile_all(specs, end.gpu.architecture)
 
 
 def _plan(end, exercise):
@@ -119,7 +119,7 @@ def _plan(end, exercise):
     ]
     if exercise.collective == "reduce_scatter":
         operands.reverse()  # The planner takes the part first.
-    order = Order(exercise.collective, **_keywords(exercise))
+    order = CollectiveCall(exercise.collective, **_keywords(exercise))
     end.planner.bind(order, [operand.array for operand in operands])
 
 
@@ -177,5 +177,5 @@ def fill_the_kernel_cache(ranks):
     for kind, exercises in EXERCISES.items():
         transport = "pinned" if kind in pinned.KINDS else "auto"
         with LocalPipeline(testing.devices(ranks), transport=transport) as pipe:
-            pinned.force_way(ends_of(pipe)[0].planner, kind == "gpu-engines")
+            pinned.force_way(Communicator.all_of(pipe)[0].planner, kind == "gpu-engines")
             compile_ahead(pipe, exercises)

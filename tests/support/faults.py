@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from allreduce.pipeline import parts_of, planner_of
+from allreduce.comm.communicator import Communicator
 from support.ranks import open_pipe, reduce_now, upload, world
 
 NOTICE_SECONDS = 2  # The promise for a mismatch, and for a death on the same node.
@@ -19,9 +19,9 @@ SHORT_TIMEOUT = 0.5
 def set_timeout(pipe, seconds=SHORT_TIMEOUT):
     """Only now, so that set-up, compiling and connecting NCCL could take their time."""
     pipe.barrier()
-    parts = parts_of(pipe)
-    parts.group.timeout = seconds
-    planner_of(pipe).retune(parts.tuning)  # Drops the plans, which hold the old one.
+    parts = Communicator.of(pipe)
+    parts.bootstrap.timeout = seconds
+    Communicator.of(pipe).planner.retune(parts.tuning)  # Drops the plans, which hold the old one.
     world().Barrier()
 
 
@@ -46,7 +46,7 @@ def keep_calling(pipe, array):
 
 def on_nodes(names):
     """Make the next pipeline take each rank to be on the node of that name. NCCL is not told."""
-    return mock.patch("allreduce.core.placement.node_name", return_value=names[world().rank])
+    return mock.patch("allreduce.bootstrap.placement.node_name", return_value=names[world().rank])
 
 
 @contextlib.contextmanager

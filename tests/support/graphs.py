@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from allreduce import ops
-from allreduce.graph.program import Program
-from allreduce.graph.trace import Trace
+from allreduce.compiler.program import Program
+from allreduce.compiler.trace import Trace
 from allreduce.ops.plan import Plan
 from support.op_arrays import offset_of
 from support.op_bounds import assert_same

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from allreduce.devices import compiler
 from allreduce.devices.base import KernelSpec
 
-COLLECTIVES = ("oneshot_stamped", "oneshot_flagged", "twoshot_stamped", "twoshot_flagged", "ring")
+COLLECTIVES = ("oneshot_ll", "oneshot_simple", "twoshot_ll", "twoshot_simple", "ring")
 
 
 def collective_specs(reductions, rank_counts, views=("dense", "ragged", "strided"), **fields):

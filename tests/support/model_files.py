@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import safetensors.numpy
 
-from allreduce.arrays import numpy_dtype
+from allreduce.dtypes import numpy_dtype
 from allreduce.quant import FORMATS
 
 LLAMA3_SCALING = {  # With the default head, some pairs are kept, some blended and some slowed.

@@ -9,8 +9,8 @@ import ctypes
 import dataclasses
 from unittest import mock
 
-from allreduce.paths.copy_engines import CopyEngines
-from allreduce.pipeline import parts_of, planner_of
+from allreduce.backends.copy_engine import CopyEngines
+from allreduce.comm.communicator import Communicator
 from allreduce.transport.geometry import cpu_geometry
 from allreduce.transport.workspace import Workspace
 
@@ -28,23 +28,23 @@ class SerialStreams:
         pass
 
     def new_event(self):
-        return mock.NonCallableMock(record=id, hold_up=id)
+        return mock.NonCallableMock(record=id, wait_event=id)
 
     def copy(self, target, source, nbytes, stream):
         ctypes.memmove(target, source, nbytes)
 
 
 def force(pipe, kind):
-    parts = parts_of(pipe)
+    parts = Communicator.of(pipe)
     if kind.startswith("cpu"):
         geometry = dataclasses.replace(
             cpu_geometry(pipe.size), copy_lanes=_LANES, copy_slot_bytes=64 << 10
         )
         control = parts.monitor.control.address
-        workspace = Workspace(parts.group, parts.cpu, parts.cpu, geometry, control)
+        workspace = Workspace(parts.bootstrap, parts.cpu, parts.cpu, geometry, control)
         parts.transports.workspaces["shared"] = workspace
         parts.copy_engines = CopyEngines(workspace, SerialStreams())
-    force_way(planner_of(pipe), kind.endswith("engines"))
+    force_way(Communicator.of(pipe).planner, kind.endswith("engines"))
 
 
 def force_way(planner, copy_engines):

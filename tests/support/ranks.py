@@ -11,9 +11,9 @@ import pytest
 
 import allreduce
 from allreduce import arrays
+from allreduce.bootstrap.waiting import becomes_true
+from allreduce.comm.communicator import Communicator
 from allreduce.devices import layout
-from allreduce.group.waiting import becomes_true
-from allreduce.pipeline import parts_of
 from support import pinned, reference
 from support.job import DEADLINE
 
@@ -61,11 +61,11 @@ def kept_pipe(device, reproducible=False):
 
 
 def can_run(pipe, path):
-    return path != "nccl" or parts_of(pipe).topology.nccl_problem is None
+    return path != "nccl" or Communicator.of(pipe).topology.nccl_problem is None
 
 
 def workspace_of(pipe):
-    workspaces = parts_of(pipe).transports.workspaces
+    workspaces = Communicator.of(pipe).transports.workspaces
     return workspaces["shared"] if pipe.device == "cpu" else [*workspaces.values()][-1]
 
 

@@ -10,8 +10,8 @@ import textwrap
 import time
 from pathlib import Path
 
-from allreduce.cli.mpirun import find_launcher
-from allreduce.group.processes import birth_of
+from allreduce.bootstrap.processes import birth_of
+from allreduce.launcher.mpirun import find_launcher
 from support.commands import ALLREDUCE, write_script
 from support.job import DEADLINE, ENVIRONMENT
 

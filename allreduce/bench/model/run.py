@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
+from allreduce.bench.context import BenchContext
 from allreduce.bench.model.report import Case, Speed
-from allreduce.bench.team import Team
 from allreduce.models.decoder import Decoder
 
 SWITCHES = ("graphs", "fuse", "dependent_launch")
@@ -24,7 +24,7 @@ def list_cases(prefill: int, decode: int, depths: list[int], with_switches: bool
     return [case for case in cases if case.tokens]
 
 
-def measure(team: Team, decoder: Decoder, case: Case, samples: int) -> Speed:
+def measure(context: BenchContext, decoder: Decoder, case: Case, samples: int) -> Speed:
     """Collective."""
     decoder.compile(**({case.without: False} if case.without else {}))
     is_decoding = case.test == "decode"
@@ -43,10 +43,10 @@ def measure(team: Team, decoder: Decoder, case: Case, samples: int) -> Speed:
         return (time.perf_counter() - start) * 1e6
 
     timer()  # It compiles, and fills the cache to the depth.
-    (microseconds,) = team.race([timer], samples)
+    (microseconds,) = context.race([timer], samples)
     wrong = not _agrees(decoder, sequence, logit, case.depth if is_decoding else len(sequence) - 2)
     speed = case.tokens / microseconds * 1e6
-    return Speed(**vars(case), tokens_per_second=speed, wrong=any(team.gather(wrong)))
+    return Speed(**vars(case), tokens_per_second=speed, wrong=any(context.gather(wrong)))
 
 
 def _agrees(decoder: Decoder, sequence: list[int], logit: float, kept: int) -> bool:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from allreduce import ops
-from allreduce.arrays import numpy_dtype
-from allreduce.models.checkpoint import Checkpoint, Tensor
-from allreduce.models.config import OUTPUT, Config
+from allreduce.dtypes import numpy_dtype
+from allreduce.models.checkpoint import OUTPUT, Checkpoint, Config, Tensor
 from allreduce.quant import FORMATS
 
 _LLAMA = Config("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096, rope_pairing="adjacent")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from allreduce.arrays import ITEMSIZES
+from allreduce.dtypes import ITEMSIZES
 from allreduce.quant import FORMATS
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -12,7 +12,7 @@ FULL_SIZE = 256 << 20
 _ROW = 4096
 _LONG_ROW = 131_072  # A large vocabulary.
 _FEED_FORWARD = (22016, 4096)  # The gate and up matrices of a 7B Llama, together.
-_FEWEST_TOKENS = 16  # However small the size: more than a mat-vec takes.
+_MIN_TOKENS = 16  # However small the size: more than a mat-vec takes.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _matvec(size: int) -> Iterator[Case]:
 
 def _linear(size: int) -> Iterator[Case]:
     outputs, inputs = _FEED_FORWARD
-    shape = (shrunk(512, size, _FEWEST_TOKENS), shrunk(outputs, size), inputs)
+    shape = (shrunk(512, size, _MIN_TOKENS), shrunk(outputs, size), inputs)
     yield Case("linear", "float16", shape)
     yield Case("linear", "float16", shape, "q4_0")
 
@@ -81,11 +81,11 @@ def _sort(size: int) -> Iterator[Case]:
 
 
 def _attention(size: int) -> Iterator[Case]:
-    context = shrunk(4096, size, _FEWEST_TOKENS)
+    context = shrunk(4096, size, _MIN_TOKENS)
     for kv_heads in (32, 8):
         for dtype in ("float16", "bfloat16"):
             yield Case("attention", dtype, (1, context, 32, kv_heads, 128))
-    for tokens in (shrunk(512, size, _FEWEST_TOKENS), context):
+    for tokens in (shrunk(512, size, _MIN_TOKENS), context):
         yield Case("attention", "float16", (tokens, tokens, 32, 32, 128))
 
 

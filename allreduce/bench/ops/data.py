@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import NUMPY, library_of, numpy_dtype
+from allreduce.arrays import NUMPY, library_of
 from allreduce.bench.ops.works import Operand, Work
+from allreduce.dtypes import numpy_dtype
 from allreduce.quant import FORMATS
 
 _ENDS = (slice(0, 2), slice(-2, None))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from allreduce.bench.timers import Call, GpuClock, HostClock
-from allreduce.core.tuning_file import processor_name
+from allreduce.comm.tuning_file import processor_name
 
 _ROTATION_BYTES = 256 << 20  # Five times the L2 of an H100.
 

@@ -9,10 +9,11 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from allreduce.arrays import CUPY, PYTORCH, Buffer, dtype_name, library_of
+from allreduce.arrays import CUPY, PYTORCH, Buffer, library_of
 from allreduce.bench.ops.cases import Case
 from allreduce.bench.ops.works import EPS, FACTOR, TOP_K
 from allreduce.bench.timers import Call
+from allreduce.dtypes import dtype_name
 
 # Takes a work's arrays as tensors and returns the result, which need not lie in the last of them.
 Variant = Callable[..., Any]

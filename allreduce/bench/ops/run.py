@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # The copies of a work's arrays, which successive calls take in turn.
 Rotation = Sequence[Sequence[Any]]
 
-_MOST_CALLS = 128  # In a timing, unless more are asked for; so the most copies too.
+_MAX_CALLS = 128  # In a timing, unless more are asked for; so the most copies too.
 _ROTATIONS_OF_TRAFFIC = 16  # 4 GiB on a GPU: over a millisecond, which hides a graph's launch.
 
 
@@ -110,8 +110,8 @@ class Bench:
     def _rotation(self, work: Work) -> tuple[Rotation, int]:
         """Return the arrays, and the calls of a timing: whole turns, or some would stay cached."""
         nbytes = self.device.rotation_bytes
-        copies = min(_MOST_CALLS, -(-nbytes // work.input_bytes))
-        usual = min(_MOST_CALLS, -(-_ROTATIONS_OF_TRAFFIC * nbytes // work.nbytes))
+        copies = min(_MAX_CALLS, -(-nbytes // work.input_bytes))
+        usual = min(_MAX_CALLS, -(-_ROTATIONS_OF_TRAFFIC * nbytes // work.nbytes))
         turns = -(-(self._iterations or usual) // copies)
         return [self._maker.arrays(work) for _ in range(copies)], turns * copies
 

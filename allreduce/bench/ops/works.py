@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from allreduce import ops
-from allreduce.arrays import ITEMSIZES
 from allreduce.bench.ops.cases import Case
+from allreduce.dtypes import ITEMSIZES
 from allreduce.quant import FORMATS
 
 FACTOR = 0.5

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from allreduce.bench.sweep import SAMPLES
 from allreduce.bench.torch.checks import count_diverged_weights, count_wrong_gradients
+from allreduce.bench.torch.context import TorchContext
 from allreduce.bench.torch.models import build_model
 from allreduce.bench.torch.peers import Backend
 from allreduce.bench.torch.report import Step
 from allreduce.bench.torch.shapes import MODELS
-from allreduce.bench.torch.team import TorchTeam
 from allreduce.bench.torch.trainer import Trainer
 
 _SETTLING_STEPS = 2  # In these DDP rebuilds its buckets, and the optimizer makes its state.
@@ -27,42 +27,44 @@ class Training:
     warmups: int
     wire: str | None
 
-    def describe(self, team: TorchTeam) -> str:
+    def describe(self, context: TorchContext) -> str:
         phrases = [
             f"DDP steps in PyTorch {torch.__version__}",
-            team.describe_way(),
+            context.describe_way(),
             self.wire and f"our wire {self.wire}",
-            not team.on_gpu and f"threads a rank: {torch.get_num_threads()}",
+            not context.on_gpu and f"threads a rank: {torch.get_num_threads()}",
             f"median of {SAMPLES} timings of {self.steps} on the slowest rank",
         ]
         return ", ".join(phrase for phrase in phrases if isinstance(phrase, str))
 
 
-def run_training(team: TorchTeam, training: Training, backend: Backend | None) -> Iterator[Step]:
+def run_training(
+    context: TorchContext, training: Training, backend: Backend | None
+) -> Iterator[Step]:
     for name in training.models:
-        yield _measure(team, training, name, backend)
+        yield _measure(context, training, name, backend)
         _release_memory()
 
 
-def _measure(team: TorchTeam, training: Training, name: str, backend: Backend | None) -> Step:
-    model = build_model(MODELS[name], team.device)
-    ours = Trainer(team, model, dist.group.WORLD, training.wire)
-    alone = Trainer(team, model, None)
-    peer = Trainer(team, model, backend.group) if backend else None
+def _measure(context: TorchContext, training: Training, name: str, backend: Backend | None) -> Step:
+    model = build_model(MODELS[name], context.device)
+    ours = Trainer(context, model, dist.group.WORLD, training.wire)
+    alone = Trainer(context, model, None)
+    peer = Trainer(context, model, backend.group) if backend else None
     del model
-    wrong = count_wrong_gradients(team, ours, peer, alone, training.wire)
+    wrong = count_wrong_gradients(context, ours, peer, alone, training.wire)
     _release_memory()
     trainers = [ours, alone, peer] if peer else [ours, alone]
     for trainer in trainers:
         trainer.train(_SETTLING_STEPS + training.warmups)
     timers = [functools.partial(trainer.train, training.steps) for trainer in trainers]
-    times = team.race(timers, SAMPLES)
+    times = context.race(timers, SAMPLES)
     return Step(
         model=name,
         parameters=sum(weights.numel() for weights in ours.model.parameters()),
         time_ms=times[0],
         alone_time_ms=times[1],
-        wrong=wrong + count_diverged_weights(team, ours),
+        wrong=wrong + count_diverged_weights(context, ours),
         peer_time_ms=times[2] if peer else None,
     )
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from allreduce.bench.peers import Peer
+from allreduce.backends.nccl_link import nccl_version
+from allreduce.bench.baselines import Peer
 from allreduce.bench.timers import Timer
-from allreduce.bench.torch.team import TorchTeam
+from allreduce.bench.torch.context import TorchContext
 from allreduce.bench.trial import Trial
 from allreduce.errors import SetupError
-from allreduce.paths.nccl_link import nccl_version
 
 
 class Backend(NamedTuple):
@@ -19,32 +19,32 @@ class Backend(NamedTuple):
     group: Any
 
 
-def open_backend(name: str, team: TorchTeam, beside_compute: bool) -> Backend:
+def open_backend(name: str, context: TorchContext, beside_compute: bool) -> Backend:
     """Collective. Raises SetupError if the backend cannot run."""
     description = f"the {name} backend of PyTorch {torch.__version__}"
     if name == "nccl":
-        if problem := _nccl_problem(team):
+        if problem := _nccl_problem(context):
             raise SetupError(f"--vs nccl cannot run: {problem}")
         if not beside_compute:
-            team.first.nccl_link.fill_shared_gpus()
+            context.first.nccl_link.fill_shared_gpus()
         blocks = f", at most {cap} blocks" if (cap := os.getenv("NCCL_MAX_CTAS")) else ""
         description += f" (NCCL {nccl_version()}{blocks})"
     return Backend(description, dist.new_group(backend=name))
 
 
-def open_backend_as_peer(name: str, team: TorchTeam) -> Peer:
+def open_backend_as_peer(name: str, context: TorchContext) -> Peer:
     """Collective. In a sweep it makes our call, on our tensors."""
-    description, group = open_backend(name, team, beside_compute=False)
+    description, group = open_backend(name, context, beside_compute=False)
 
     def timer(trial: Trial) -> Timer:
-        return trial.timer(team.bind_group(group, trial.data.lists[0][0], trial.op))
+        return trial.timer(context.bind_group(group, trial.data.lists[0][0], trial.op))
 
     return Peer(description, timer)
 
 
-def _nccl_problem(team: TorchTeam) -> str | None:
+def _nccl_problem(context: TorchContext) -> str | None:
     if not dist.is_nccl_available():
         return "this PyTorch was built without NCCL"
-    if team.topology.ranks_without_gpu:
+    if context.topology.ranks_without_gpu:
         return "PyTorch finds no GPU"
-    return team.topology.nccl_problem
+    return context.topology.nccl_problem

@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from allreduce.bench.torch.context import TorchContext
 from allreduce.bench.torch.models import Batch, Model, batch_of
-from allreduce.bench.torch.team import TorchTeam
 from allreduce.torch import ddp_hook
 
 
 class Trainer:
-    def __init__(self, team: TorchTeam, model: Model, group: Any, wire: str | None = None) -> None:
+    def __init__(
+        self, context: TorchContext, model: Model, group: Any, wire: str | None = None
+    ) -> None:
         """Collective. With no `group`, the copy trains alone, as under DDP's `no_sync`."""
         self.model = copy.deepcopy(model)
-        self._team = team
-        self._batch = batch_of(team.rank, model, team.device)
+        self._context = context
+        self._batch = batch_of(context.rank, model, context.device)
         self._optimizer = self.model.make_optimizer()
-        self._autocasts = team.on_gpu and model.autocasts
+        self._autocasts = context.on_gpu and model.autocasts
         self._forward: Any = self.model
         if group is not None:
             self._forward = DistributedDataParallel(
@@ -27,7 +29,7 @@ class Trainer:
             )
         if wire:
             self._forward.register_comm_hook({"group": group, "wire": wire}, ddp_hook)
-        team.synchronize()
+        context.synchronize()
 
     def gradients(self, batch: Batch | None = None) -> list[Any]:
         """Return those of a batch, by default this rank's, and leave the weights as they are.
@@ -36,7 +38,7 @@ class Trainer:
         """
         self._optimizer.zero_grad()
         self._forward(*(batch or self._batch)).backward()
-        self._team.synchronize()
+        self._context.synchronize()
         return [parameter.grad for parameter in self.model.parameters()]
 
     def train(self, steps: int) -> float:
@@ -44,9 +46,9 @@ class Trainer:
         start = time.perf_counter()
         for _ in range(steps):
             self._optimizer.zero_grad()
-            with torch.autocast(self._team.device.type, torch.bfloat16, enabled=self._autocasts):
+            with torch.autocast(self._context.device.type, torch.bfloat16, enabled=self._autocasts):
                 loss = self._forward(*self._batch)
             loss.backward()
             self._optimizer.step()
-        self._team.synchronize()
+        self._context.synchronize()
         return (time.perf_counter() - start) * 1e3 / steps

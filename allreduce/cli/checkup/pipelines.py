@@ -4,18 +4,23 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from allreduce.backends.select import (
+    COPY_ENGINE_BYTES,
+    GPU_TRANSPORTS,
+    OUR_PATHS,
+    transport_obstacle,
+)
+from allreduce.bench.context import BenchContext
 from allreduce.bench.sweep import describe_hardware
-from allreduce.bench.team import Team
 from allreduce.bench.trial import Method, Trial
+from allreduce.bootstrap.topology import Topology
 from allreduce.cli.checkup.report import Report
 from allreduce.cli.ranks import Ranks
-from allreduce.core.options import make_options
-from allreduce.core.rank import Rank
-from allreduce.devices import discovery, numa
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.options import make_options
+from allreduce.devices import discovery, links
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.errors import SetupError, list_by_rank, name_ranks
-from allreduce.group.topology import Topology
-from allreduce.paths.select import COPY_ENGINE_BYTES, GPU_TRANSPORTS, OUR_PATHS, transport_obstacle
 
 # Each has its own kernels, and the larger takes the copy engines where they are asked for.
 _GPU_SIZES = (4100, COPY_ENGINE_BYTES + 4)
@@ -76,7 +81,7 @@ class PipelineChecks:
             self._verify("variables", on_cpu or chosen.transport == "shared", [None], {})
 
     def _attempt(
-        self, name: str, on_cpu: bool, work: Callable[[Team], None], options: dict[str, Any]
+        self, name: str, on_cpu: bool, work: Callable[[BenchContext], None], options: dict[str, Any]
     ) -> None:
         report = self._report
         if not self._is_in_step:
@@ -86,7 +91,7 @@ class PipelineChecks:
             report.step(name, _REMEDIES[name]),
             self._ranks.open_pipeline(on_cpu, timeout=report.seconds, **options) as pipe,
         ):
-            work(Team(pipe))
+            work(BenchContext(pipe))
         # Only a SetupError is raised on all ranks at the same point.
         is_shared = isinstance(report.last_error, SetupError | None)
         self._is_in_step = is_shared or self._ranks.role == "local"
@@ -94,14 +99,14 @@ class PipelineChecks:
     def _verify(
         self, name: str, on_cpu: bool, paths: Sequence[str | None], options: dict[str, Any]
     ) -> None:
-        def work(team: Team) -> None:
-            sizes = _GPU_SIZES if team.on_gpu else _CPU_SIZES
-            if name == "nccl" and (problem := team.connect_nccl()):
+        def work(context: BenchContext) -> None:
+            sizes = _GPU_SIZES if context.on_gpu else _CPU_SIZES
+            if name == "nccl" and (problem := context.connect_nccl()):
                 raise SetupError(problem)
-            with team.clock() as clock:
-                memory = team.allocate(max(sizes))
+            with context.clock() as clock:
+                memory = context.allocate(max(sizes))
                 trials = [
-                    Trial(team, clock, Method(), memory, ("float32", "sum", n)) for n in sizes
+                    Trial(context, clock, Method(), memory, ("float32", "sum", n)) for n in sizes
                 ]
                 for path in paths:
                     label = f"{name}, {path}" if path else name
@@ -112,18 +117,24 @@ class PipelineChecks:
 
         self._attempt(name, on_cpu, work, options)
 
-    def _describe(self, team: Team) -> None:
-        report, topology, first = self._report, team.topology, team.first
-        report.ok(f"{team.size} ranks on {describe_hardware(team)}")
-        places = [place for each in team.gather(list(map(_place, team.ranks))) for place in each]
+    def _describe(self, context: BenchContext) -> None:
+        report, topology, first = self._report, context.topology, context.first
+        report.ok(f"{context.size} ranks on {describe_hardware(context)}")
+        places = [
+            place for each in context.gather(list(map(_place, context.ranks))) for place in each
+        ]
         report.say(_indented(list_by_rank(dict(enumerate(places))), 6))
         report.say(_indented(link_matrix(topology), 8))
-        for rank, failures in enumerate(team.gather(report.failures)):
+        for rank, failures in enumerate(context.gather(report.failures)):
             report.adopt(rank, failures)
-        if 0 < len(topology.ranks_without_gpu) < team.size:
+        if 0 < len(topology.ranks_without_gpu) < context.size:
             lacking = name_ranks(topology.ranks_without_gpu)
             report.fail(f"no usable GPU on {lacking}", "run `allreduce doctor` on that node")
-        if first.gpu and topology.ranks_per_gpu > 1 and not (team.is_local or first.gpu.under_mps):
+        if (
+            first.gpu
+            and topology.ranks_per_gpu > 1
+            and not (context.is_local or first.gpu.under_mps)
+        ):
             report.note(
                 "ranks that share a GPU take turns of milliseconds",
                 "start them with `allreduce run`, which needs nvidia-cuda-mps-control for MPS",
@@ -132,7 +143,7 @@ class PipelineChecks:
             if (transport, "float32") in first.tuning:
                 report.ok(f"{transport}: `auto` follows the tuning file")
             else:
-                tune = f"allreduce tune -n {team.size}{' --local' if team.is_local else ''}"
+                tune = f"allreduce tune -n {context.size}{' --local' if context.is_local else ''}"
                 report.note(f"{transport}: `auto` follows the built-in rule", f"run `{tune}`")
         self._topology = topology
 
@@ -147,11 +158,11 @@ def link_matrix(topology: Topology) -> str:
     return "\n".join(lines)
 
 
-def _place(rank: Rank) -> str:
-    host = rank.topology.members[rank.group.rank].node.partition("/")[0]
+def _place(rank: Communicator) -> str:
+    host = rank.topology.members[rank.bootstrap.rank].node.partition("/")[0]
     if (gpu := rank.gpu) is None:
         return f"{host}, CPU"
-    node = numa.node_of(gpu.bus_id)
+    node = links.node_of(gpu.bus_id)
     return (
         f"{host}, GPU {gpu.index} ({gpu.name}, sm_{gpu.architecture}, {gpu.bus_id}), "
         f"NUMA node {'unknown' if node is None else node}"

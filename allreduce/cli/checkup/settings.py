@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 
 from allreduce.cli.checkup.report import Report
-from allreduce.core import tuning_file
-from allreduce.core.options import make_options
-from allreduce.core.tuning_file import DamagedFileError, TuningFileError
+from allreduce.comm import tuning_file
+from allreduce.comm.options import make_options
+from allreduce.comm.tuning_file import DamagedFileError, TuningFileError
 
 _PREFIX = "ALLREDUCE_"
 _NAMES = ("PATH", "TRANSPORT", "TIMEOUT", "REPRODUCIBLE", "MAX_BLOCKS", "LOG", "CACHE_DIR")

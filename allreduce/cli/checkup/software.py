@@ -5,10 +5,10 @@ import platform
 import sys
 from importlib import metadata
 
+from allreduce.backends.nccl_link import nccl_problem, nccl_version
 from allreduce.cli.checkup.report import Report
-from allreduce.cli.mpirun import find_library
 from allreduce.devices import discovery
-from allreduce.paths.nccl_link import nccl_problem, nccl_version
+from allreduce.launcher.mpirun import find_library
 
 _PACKAGES = ("allreduce", "numpy", "ml_dtypes", "mpi4py", "cuda-bindings", "torch")
 _GET_MPI = "load your cluster's MPI, or: pip install 'allreduce[mpich]'"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from allreduce.errors import ModelError
-from allreduce.models.config import Config
+from allreduce.models.checkpoint import Config
 from allreduce.models.files.settings import quoted
 from allreduce.models.files.stored import DTYPES, FLOATS, StoredTensor
 

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Checkpoint
-from allreduce.models.config import EMBEDDING, OUTPUT
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint
 from allreduce.models.extras import require
 from allreduce.models.files.checks import add_shard, check_layers, check_tensors
 from allreduce.models.files.folder_config import FolderConfig, read_config

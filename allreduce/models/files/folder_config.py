@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from allreduce.errors import ModelError
-from allreduce.models.config import Config
+from allreduce.models.checkpoint import Config
 from allreduce.models.files.checks import check_config
 from allreduce.models.files.settings import Settings
 from allreduce.models.json_file import read_json

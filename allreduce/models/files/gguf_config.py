@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from allreduce.models.config import Config
+from allreduce.models.checkpoint import Config
 from allreduce.models.files.checks import check_config
 from allreduce.models.files.settings import Settings
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Checkpoint
-from allreduce.models.config import EMBEDDING, Config
+from allreduce.models.checkpoint import EMBEDDING, Checkpoint, Config
 from allreduce.models.files.checks import add_shard, check_layers, check_tensors
 from allreduce.models.files.gguf_config import config_from
 from allreduce.models.files.gguf_header import Header, read_header

@@ -21,8 +21,8 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 
 # A large file has room for a damaged count that memory has not. Real headers are 10 times smaller.
-_MOST_BYTES, _MOST_ITEMS = 128 << 20, 1 << 22
-_MOST_AXES = 4
+_MAX_BYTES, _MAX_ITEMS = 128 << 20, 1 << 22
+_MAX_AXES = 4
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _Parser:
 
     def _tensor(self, name: str, types: dict[int, str]) -> StoredTensor:
         axis_count = self._number("I")
-        if axis_count > _MOST_AXES:
+        if axis_count > _MAX_AXES:
             raise self._error(f"tensor {quoted(name)} claims {axis_count} axes")
         axes = self._numbers("Q", axis_count)[::-1]
         kind, offset = self._number("I"), self._number("Q")
@@ -124,7 +124,7 @@ class _Parser:
 
     def _count(self) -> int:
         count = self._number("Q")
-        if count > min(self._size - self._position, _MOST_ITEMS):
+        if count > min(self._size - self._position, _MAX_ITEMS):
             raise self._error(f"the file is cut short or damaged: its header claims {count} items")
         return count
 
@@ -143,7 +143,7 @@ class _Parser:
 
     def _bytes(self, count: int) -> bytes:
         self._position += count
-        if self._position > _MOST_BYTES:
+        if self._position > _MAX_BYTES:
             raise self._error(f"the file is damaged: its header claims {self._position} bytes")
         data = self._file.read(count) if self._position <= self._size else b""
         if len(data) < count:

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Checkpoint, Progress, Tensor
-from allreduce.models.config import Config
+from allreduce.models.checkpoint import Checkpoint, Config, Progress, Tensor
 from allreduce.models.extras import require
 from allreduce.models.files.gguf_config import PAIRINGS
 from allreduce.models.files.gguf_file import DIVISORS

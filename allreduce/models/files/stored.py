@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import ITEMSIZES, numpy_dtype
+from allreduce.dtypes import ITEMSIZES, numpy_dtype
 from allreduce.errors import ModelError
 from allreduce.models.regular_file import open_regular
 from allreduce.quant import FORMATS

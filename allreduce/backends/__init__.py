@@ -1,0 +1,1 @@
+"""The backends that can carry out a call, and the choice between them."""

@@ -1,0 +1,317 @@
+"""An NCCL communicator that cannot hang the process.
+
+Its init, first call, abort and destroy can each block for ever, so they run as errands.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, becomes_true
+from allreduce.devices import layout
+from allreduce.devices.base import Device, Grid, KernelSpec
+from allreduce.devices.discovery import advise_install
+from allreduce.devices.layout import MAX_RANKS
+from allreduce.devices.parameter import Parameter
+from allreduce.errors import PeerLostError, SetupError
+from allreduce.fault.control_block import STATUSES_OFFSET
+from allreduce.fault.diagnosis import name_call
+from allreduce.fault.monitor import Monitor
+from allreduce.interrupts import deliver_interrupt
+from allreduce.transport.geometry import resident_blocks
+from allreduce.transport.workspace import read_counters
+
+_STATE_BYTES = ctypes.sizeof(layout.ChannelState)
+
+
+class Marks:
+    def __init__(self, device: Device, control: int, local_rank: int, ranks: int) -> None:
+        """`control` is the control block's address on the device."""
+        self._device = device
+        self._memory = device.allocate(_STATE_BYTES + ctypes.sizeof(ctypes.c_uint64))
+        device.clear(self._memory.address, _STATE_BYTES)
+        self.ballot = self._memory.address + _STATE_BYTES
+        template = layout.Call(
+            rank=local_rank,
+            ranks=ranks,
+            states=self._memory.address,
+            abort=control,
+            statuses=control + STATUSES_OFFSET,
+            buffer=self.ballot,
+        )
+        self._call = Parameter(template).call
+        self._launch = device.prepare(KernelSpec("mark"), Grid(1, 1), self._call)
+
+    def describe(self, header: bytes, number: int, nbytes: int) -> None:
+        """Say which call the next marks are for."""
+        call = self._call
+        call.header = layout.Header.from_buffer_copy(header)
+        call.number, call.bytes = number, nbytes
+
+    def launch(self, mark: str, stream: int) -> None:
+        self._call.token = layout.Mark[mark]
+        self._launch(stream)
+
+    def counters(self) -> Any:
+        return read_counters(self._device, self._memory.address)
+
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import Gpu
+
+logger = logging.getLogger("allreduce")
+
+SCRATCH_BYTES = 16 << 20
+_FIRST_VERSION_TO_SHARE_A_GPU = 23_000
+_CALL_SECONDS = 0.3
+_TEARDOWN_SECONDS = 2.0
+_ASKING_SECONDS = 0.05
+_USER_LIMITS_BLOCKS = "NCCL_MAX_CTAS" in os.environ
+
+
+@functools.cache
+def nccl_module() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # CuPy's advice on a missing NCCL; we give our own.
+        from cupy.cuda import nccl
+    return nccl
+
+
+def nccl_problem(ranks_per_gpu: int) -> str | None:
+    """Say why this process cannot use NCCL, if it cannot."""
+    nccl = nccl_module()
+    if not nccl.available:
+        return advise_install("NCCL")
+    if ranks_per_gpu > 1 and nccl.get_version() < _FIRST_VERSION_TO_SHARE_A_GPU:
+        return f"ranks share a GPU, which needs NCCL 2.30 or later, and this is {nccl_version()}"
+    return None
+
+
+def nccl_version() -> str:
+    version = nccl_module().get_version()
+    return f"{version // 10_000}.{version // 100 % 100}.{version % 100}"
+
+
+def nccl_dtype(dtype: str) -> int:
+    return int(getattr(nccl_module(), f"NCCL_{dtype.upper()}"))
+
+
+def nccl_op(op: str) -> int:
+    return int(getattr(nccl_module(), f"NCCL_{op.upper()}"))
+
+
+class NcclSetupError(SetupError):
+    """NCCL could not connect. Every rank raises it in the same call, with no array touched."""
+
+
+class _Stopwatch:
+    """Tells the watchdog for how long a number has been the same, and not 0."""
+
+    def __init__(self) -> None:
+        self._number, self._clock = 0, AwakeClock()
+
+    def seconds_at(self, number: int) -> float:
+        if not number or number != self._number:
+            self._number, self._clock = number, AwakeClock()
+        return self._clock.read()
+
+
+class NcclLink:
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        monitor: Monitor,
+        gpu: "Gpu",
+        control: int,
+        sharers: int,
+        blocks: int,
+    ) -> None:
+        """`control` is the control block's address on the GPU.
+
+        `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
+        """
+        self.gpu = gpu
+        self.rank = bootstrap.rank
+        self.ranks = bootstrap.size
+        self.spans_nodes = monitor.spans_nodes
+        self.is_connected = False
+        self.comm: Any = None
+        self._bootstrap = bootstrap
+        self._monitor = monitor
+        self._control = control
+        self._sharers = sharers
+        self._blocks = blocks
+        self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
+        self._loan_numbers = itertools.count(1)
+        self._loan = 0  # The number of the host's call that is inside NCCL, if one is.
+        self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
+        self._opening: DaemonTask | None = None
+        self._teardown: DaemonTask | None = None
+        self._in_use = threading.Lock()
+        self._teardown_lock = threading.Lock()
+        if sharers > 1:
+            # NCCL reads these once, when any library of the process first connects.
+            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # Multicast needs a GPU for each rank.
+            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
+            self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
+
+    @property
+    def may_hold_gpu(self) -> bool:
+        """Whether its first call, which is on no stream that we watch, may still be running."""
+        return self.comm is not None and self._opening is not None and not self._opening.is_done()
+
+    def fill_shared_gpus(self) -> None:
+        """For a benchmark in which nothing computes beside NCCL, before any rank connects."""
+        if self._sharers > 1 and not _USER_LIMITS_BLOCKS:
+            self._limit_blocks(self.gpu.multiprocessors, os.environ.__setitem__)
+
+    def connect(self) -> None:
+        """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
+        if not self.is_connected and not self._failure:
+            self._bootstrap.uninterrupted(self._connect)
+        if self._failure:
+            raise NcclSetupError(*self._failure)
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[Any]:
+        """Lend the communicator, unless a fault means that it is being freed.
+
+        A call may block the host: NCCL connects to a peer when an algorithm first needs that.
+        """
+        with self._in_use:
+            self._monitor.check()
+            self._loan = next(self._loan_numbers)
+            try:
+                yield self.comm
+            finally:
+                self._loan = 0
+
+    def inspect(self) -> None:
+        if not self.is_connected:
+            return
+        monitor, control = self._monitor, self._monitor.control
+        try:
+            self.comm.check_async_error()
+        except nccl_module().NcclError as error:
+            monitor.look_for_deaths()
+            advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
+            monitor.declare(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
+        status = control.statuses[control.local_rank]
+        on_gpu = self._gpu_time.seconds_at(entered := status.nccl_entered)
+        on_host = self._host_time.seconds_at(loan := self._loan)
+        if max(on_gpu, on_host) > self._bootstrap.timeout:
+            inside = (
+                "host was inside NCCL, which was connecting, or waiting for room on its stream"
+                if loan
+                else "GPU was inside an NCCL kernel, and its host was not inside NCCL"
+            )
+            call = name_call(status.nccl_number, "an nccl call") if entered else None
+            monitor.time_out(self._absentees(), call, f"Rank {self.rank}'s {inside}.\n")
+
+    def abort(self) -> None:
+        self._begin_teardown("abort")
+
+    def close(self) -> None:
+        self._begin_teardown("abort" if self._failure or self._monitor.fault() else "destroy")
+        if self._teardown and not becomes_true(self._teardown.is_done, _TEARDOWN_SECONDS):
+            logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
+
+    def _absentees(self) -> list[int]:
+        """Return the ranks of this node that are stopped, or whose GPU is not in an NCCL call."""
+        control = self._monitor.control
+        return [
+            rank
+            for local_rank, rank in enumerate(control.ranks)
+            if rank != self.rank
+            and (control.is_stopped(local_rank) or not control.statuses[local_rank].nccl_entered)
+        ]
+
+    def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
+        assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
+
+    def _connect(self) -> None:
+        try:
+            identity = self._bootstrap.gather(self._bootstrap.all_or_none(self._prepare))[0]
+            self._run_on_all(lambda: self._open(bytes.fromhex(identity)))
+            self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
+        except SetupError as error:
+            self._monitor.check()
+            causes = str(error).removeprefix("set-up failed")
+            self._failure = f"NCCL's set-up failed; NCCL_DEBUG=WARN shows why{causes}", error.ranks
+            self.close()
+        else:
+            self.is_connected = True
+
+    def _run_on_all(self, step: Callable[[], None]) -> None:
+        """A step that fails on one rank may never end on the others, so they keep asking."""
+        bootstrap, clock = self._bootstrap, AwakeClock()
+
+        def start() -> DaemonTask:
+            self._opening = DaemonTask(step)
+            return self._opening
+
+        def has_ended() -> bool:
+            if becomes_true(daemon_task.is_done, _ASKING_SECONDS):
+                daemon_task.result()
+                return True
+            if clock.read() > bootstrap.timeout:
+                raise SetupError(f"it did not end within {bootstrap.timeout:g} s")
+            return False
+
+        daemon_task = bootstrap.all_or_none(start)
+        while not all(bootstrap.gather(bootstrap.all_or_none(has_ended))):
+            deliver_interrupt(clock.read())
+
+    def _prepare(self) -> str | None:
+        self.scratch = self.gpu.allocate(SCRATCH_BYTES)
+        self.marks = Marks(self.gpu, self._control, self._monitor.control.local_rank, self.ranks)
+        return nccl_module().get_unique_id().hex() if self._bootstrap.rank == 0 else None
+
+    def _open(self, identity: bytes) -> None:
+        with self.gpu.context.aside():
+            self.comm = nccl_module().NcclCommunicator(self.ranks, identity, self._bootstrap.rank)
+        if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
+            self.abort()
+
+    def _warm_up(self, stream: int) -> None:
+        """NCCL connects for each kind of call at the first, which blocks the host and the stream.
+
+        Sends between all pairs of a large job would take much memory, so they wait until needed.
+        """
+        nccl, byte, scratch = nccl_module(), nccl_dtype("uint8"), self.scratch.address
+        peers = [peer for peer in range(self.ranks) if peer != self.rank]
+        with self.use() as comm:
+            comm.allReduce(scratch, scratch, 1, byte, nccl_op("sum"), stream)
+            comm.allGather(scratch + self.rank, scratch, 1, byte, stream)
+            nccl.groupStart()
+            try:
+                for peer in peers if self.ranks <= MAX_RANKS else ():
+                    comm.send(scratch + self.rank, 1, byte, peer, stream)
+                    comm.recv(scratch + peer, 1, byte, peer, stream)
+            finally:
+                nccl.groupEnd()
+
+    def _begin_teardown(self, method: str) -> None:
+        def tear_down() -> None:
+            # A call that does not return in time is stuck inside NCCL, and needs the abort.
+            if self._in_use.acquire(timeout=_CALL_SECONDS):
+                self._in_use.release()
+            with self.gpu.context.aside():
+                getattr(self.comm, method)()
+
+        with self._teardown_lock:
+            if self.comm is None or self._teardown is not None:
+                return
+            try:
+                self._teardown = DaemonTask(tear_down)
+            except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.comm))  # Collecting could block.

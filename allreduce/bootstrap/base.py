@@ -1,0 +1,127 @@
+"""The ranks of a pipeline, however they were started."""
+
+import ctypes
+import json
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.bootstrap.liveness import LivenessProbe
+from allreduce.bootstrap.waiting import polls
+from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
+from allreduce.interrupts import deliver_interrupt, uninterrupted
+
+Result = TypeVar("Result")
+
+# What a peer, a library or a queued kernel may still write is never freed.
+_abandoned: list[object] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # Nor at exit, where freeing could block.
+
+# Begins to gather every rank's bytes into the rows of an array. Returns a test of whether it ended.
+Post = Callable[[bytes, Any], Callable[[], bool]]
+
+
+class Bootstrap(ABC):
+    in_one_process: bool
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
+        # Set-up replaces this with the monitor's wait, which also notices a peer's death.
+        self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
+        self.is_in_step = False  # All ranks have met to close, so no message is on its way.
+        self.liveness_probe: LivenessProbe | None = None
+        self._first_liveness_probe: LivenessProbe | None = (
+            None  # For ranks that have not all met yet.
+        )
+
+    @abstractmethod
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value. Between processes it passes through JSON."""
+
+    # The mpi path's exchanges. A buffer holds a slice for each rank, and keeps its memory alive.
+
+    @abstractmethod
+    def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
+        """Send each rank its slice, and receive ours from each."""
+
+    @abstractmethod
+    def allgather_slices(self, buffer: memoryview) -> None:
+        """Send our slice to all, and receive theirs."""
+
+    @abstractmethod
+    def broadcast(self, buffer: memoryview, root: int) -> None:
+        """Send the root's whole buffer to all."""
+
+    def allows_threads(self) -> bool:
+        """Whether a thread of ours may use the group while the program does as it likes."""
+        return True
+
+    def uninterrupted(self, function: Callable[[], Result]) -> Result:
+        """As `interrupts.uninterrupted`, for a function that uses the group."""
+        return uninterrupted(function)
+
+    def all_or_none(self, action: Callable[[], Result]) -> Result:
+        """Run a local step of set-up. If it fails on any rank, raise SetupError on all."""
+        cause: Exception | None = None
+        try:
+            result = action()
+        except Exception as error:
+            cause = error
+        problem = cause and (str(cause) if isinstance(cause, AllreduceError) else repr(cause))
+        if problem and self.size > 1 and not self.in_one_process:
+            problem = f"{problem} (on {socket.gethostname()})"
+        problems = {rank: text for rank, text in enumerate(self.gather(problem)) if text}
+        if not problems:
+            return result
+        message = problems[0] if self.size == 1 else f"set-up failed\n{list_by_rank(problems)}"
+        raise SetupError(message, problems) from (None if isinstance(cause, SetupError) else cause)
+
+    @staticmethod
+    def keep_for_ever(*things: object) -> None:
+        _abandoned.append(things)
+
+    def close(self) -> None:
+        self.wait = self._wait_for_deadline
+
+    def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str | None) -> None:
+        liveness_probe, absent = self._first_liveness_probe, set[int]()
+        for elapsed in polls(self.timeout):
+            if is_done():
+                return
+            if liveness_probe and liveness_probe.has_begun(elapsed):
+                break
+            deliver_interrupt(elapsed)
+        if liveness_probe:
+            exit_policy.abort_job_at_exit()
+            absent, _ = liveness_probe.hold({}, elapsed)
+        raise SetupError(
+            f"{name_ranks(absent)} of {self.size} did not join {activity} within "
+            f"{self.timeout:g} s. Every rank of the communicator must create the Pipeline.",
+            absent,
+        )
+
+
+class NetworkBootstrap(Bootstrap):
+    """Ranks that are processes, which may be on several nodes."""
+
+    in_one_process = False
+
+    @abstractmethod
+    def open_board(self) -> Post:
+        """Collective. Its posts never pair with another rank's exchanges."""
+
+    def is_running(self) -> bool:
+        """False once the program has shut down what carries the group's messages."""
+        return True
+
+    @staticmethod
+    def _decode(texts: Iterable[bytes | bytearray]) -> list[Any]:
+        try:
+            return list(map(json.loads, texts))
+        except ValueError as error:
+            raise SetupError(f"a peer's message is not JSON: {error}") from None

@@ -1,0 +1,172 @@
+"""The ranks of an MPI communicator. Every MPI call is non-blocking and polled."""
+
+import ctypes
+import functools
+import json
+import logging
+import secrets
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from allreduce.bootstrap.base import NetworkBootstrap, Post
+from allreduce.bootstrap.mpi_comms import (
+    Collective,
+    MpiLivenessProbe,
+    PrivateComm,
+    free_leftovers,
+    mpi,
+)
+from allreduce.errors import SetupError, name_ranks
+from allreduce.interrupts import uninterrupted
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger("allreduce")
+
+_MAX_BYTES_A_RANK = 16 << 20
+# An MPI sends smaller messages at once, and has the receiver fetch larger ones from the sender.
+_EAGER_BYTES = 4 << 10
+_PROOF_BYTES = 32 << 10
+_CROSS_MEMORY_ATTACH = "MPIR_CVAR_CH4_CMA_ENABLE"
+
+
+def uninterrupted_with(comm: Any, function: Callable[[], Result]) -> Result:
+    """As `uninterrupted`, unless the program has promised MPI to call it from one thread only."""
+    is_running = comm is not None and not mpi().Is_finalized()
+    if is_running and mpi().Query_thread() < mpi().THREAD_SERIALIZED:
+        return function()
+    return uninterrupted(function)
+
+
+class MpiBootstrap(NetworkBootstrap):
+    """A private copy of a communicator; with None for it, this process alone."""
+
+    def __init__(self, comm: Any, timeout: float) -> None:
+        rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
+        super().__init__(rank, size, timeout)
+        self._copies: list[PrivateComm] = []
+        self._is_proven = False
+        self.comm: Any = None
+        if self.size == 1:
+            return
+        self._first_liveness_probe = MpiLivenessProbe(comm)
+        try:
+            copy = self._duplicate(comm)
+            self.comm, self.liveness_probe = copy.comm, copy.liveness_probe
+            copy.name = self.gather(secrets.token_hex(8))[0]
+            free_leftovers(self.comm, self.gather)
+        except BaseException:
+            self.close()
+            raise
+
+    def gather(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        if self.comm is None:
+            return [json.loads(text)]
+        lengths = self._gather_rows(np.array([len(text)], np.int32))[:, 0]
+        if absurd := np.flatnonzero((lengths < 1) | (lengths > _MAX_BYTES_A_RANK)).tolist():
+            message = f"{name_ranks(absurd)} announced a message of {lengths[absurd[0]]} bytes"
+            raise SetupError(message, absurd)
+        rows = self._gather_rows(np.frombuffer(text.ljust(lengths.max()), np.uint8))
+        return self._decode(row.tobytes() for row in rows)
+
+    def open_board(self) -> Post:
+        board = self._duplicate(self.comm)
+        board.name = f"{self._copies[0].name} board"
+
+        def post(own: bytes, rows: Any) -> Callable[[], bool]:
+            rows[self.rank] = np.frombuffer(own, np.uint8)
+            return board.post(Collective("allgather", rows.nbytes), rows)
+
+        return post
+
+    def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
+        self._complete(Collective("alltoall", outgoing.nbytes), None, outgoing, incoming)
+
+    def allgather_slices(self, buffer: memoryview) -> None:
+        self._complete(Collective("allgather", buffer.nbytes), None, buffer)
+
+    def broadcast(self, buffer: memoryview, root: int) -> None:
+        self._complete(Collective("broadcast", buffer.nbytes, root), None, buffer)
+
+    def allows_threads(self) -> bool:
+        return self.comm is None or mpi().Query_thread() == mpi().THREAD_MULTIPLE
+
+    def uninterrupted(self, function: Callable[[], Result]) -> Result:
+        return uninterrupted_with(self.comm, function)
+
+    def is_running(self) -> bool:
+        return not mpi().Is_finalized()
+
+    def close(self) -> None:
+        super().close()
+        if self._first_liveness_probe and self._first_liveness_probe.has_answered:
+            self.keep_for_ever(self._first_liveness_probe)
+        while self._copies:
+            self._copies.pop().close(self.is_in_step)
+
+    def _duplicate(self, comm: Any) -> PrivateComm:
+        """A rank that gave up waiting for its peers takes that copy up again when it next comes."""
+        copy, request = begun = comm.Get_attr(_begun_copy_key()) or comm.Idup()
+        try:
+            self.wait(request.Test, "set-up")
+        except BaseException:
+            comm.Set_attr(_begun_copy_key(), begun)
+            self.keep_for_ever(begun)
+            raise
+        comm.Set_attr(_begun_copy_key(), ())
+        self._copies.append(PrivateComm(copy))
+        return self._copies[-1]
+
+    def _gather_rows(self, own: Any) -> Any:
+        rows = np.empty((self.size, len(own)), own.dtype)
+        rows[self.rank] = own
+        self._complete(Collective("allgather", rows.nbytes), "set-up", rows.view(np.uint8))
+        return rows
+
+    def _complete(self, collective: Collective, activity: str | None, *buffers: Any) -> None:
+        if not self._is_proven and collective.nbytes > _EAGER_BYTES:
+            self.uninterrupted(self._prove)
+        self.wait(self._copies[0].post(collective, *buffers), activity)
+
+    def _prove(self) -> None:
+        """MPICH reads a large message out of its sender's memory. Where Linux forbids that, as
+        between containers, a non-blocking collective ends with neither data nor an error."""
+        self._is_proven = True
+        if not self._ranks_missing_data():
+            return
+        _switch_off(_CROSS_MEMORY_ATTACH)
+        if failed := self._ranks_missing_data():
+            raise SetupError(
+                f"MPI loses large messages to {name_ranks(failed)}. Turn off its single-copy "
+                "mechanism (CMA), which does not work between containers or users.",
+                failed,
+            )
+        logger.info("MPI lost large messages, so %s is now 0", _CROSS_MEMORY_ATTACH)
+
+    def _ranks_missing_data(self) -> list[int]:
+        marks = np.arange(self.size, dtype=np.uint8)[:, None] | 128
+        outgoing = np.full((self.size, _PROOF_BYTES), marks[self.rank])
+        incoming = np.zeros_like(outgoing)
+        self._complete(Collective("alltoall", outgoing.nbytes), "set-up", outgoing, incoming)
+        is_whole = np.array([(incoming == marks).all()], np.uint8)
+        return [int(rank) for rank in np.flatnonzero(self._gather_rows(is_whole) == 0)]
+
+
+@functools.cache
+def _begun_copy_key() -> int:
+    return int(mpi().Comm.Create_keyval())
+
+
+def _switch_off(variable: str) -> None:
+    """Set an integer of MPI's tool interface to 0, if this MPI has it. mpi4py lacks these calls."""
+    library = ctypes.CDLL(mpi().__file__)
+    index, unused, handle = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    library.MPI_T_init_thread(mpi().Query_thread(), ctypes.byref(unused))
+    if not library.MPI_T_cvar_get_index(variable.encode(), ctypes.byref(index)):
+        library.MPI_T_cvar_handle_alloc(index, None, ctypes.byref(handle), ctypes.byref(unused))
+        library.MPI_T_cvar_write(handle, ctypes.byref(ctypes.c_int(0)))
+        library.MPI_T_cvar_handle_free(ctypes.byref(handle))
+    library.MPI_T_finalize()

@@ -1,0 +1,171 @@
+"""Ranks that meet in a PyTorch store, as under torchrun. Gloo carries what the mpi path moves."""
+
+import functools
+import itertools
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from allreduce.bootstrap.base import NetworkBootstrap, Post
+from allreduce.bootstrap.gloo import connect_gloo
+from allreduce.bootstrap.liveness import LivenessProbe
+from allreduce.bootstrap.waiting import becomes_true
+from allreduce.errors import SetupError, name_ranks
+
+logger = logging.getLogger("allreduce")
+
+_ASKING_SECONDS = 0.1  # Between two looks for a roll call, since all ranks share one store.
+
+
+def fresh_part_of(
+    store: Any, rank: int, size: int, timeout: float, check: Callable[[], object]
+) -> Any:
+    """Collective. Return a part of the store that no earlier group has written to.
+
+    `check` raises if a rank is known never to come.
+
+    torchrun's store outlives a restart, and PyTorch names the new groups as it did the old. So rank
+    0 offers a random name, and a peer takes it only once its own random greeting is quoted there.
+    """
+    token, name = secrets.token_hex(8), None
+    peers = range(1, size)
+
+    def absent() -> list[int]:
+        return [peer for peer in peers if not store.check([f"{name}/hello/{peer}"])]
+
+    def is_welcome() -> bool:
+        nonlocal name
+        if (offered := _read(store, "name")) != name:
+            name = offered
+            store.set(f"{name}/hello/{rank}", token)
+        return token in (_read(store, f"{name}/welcome") or "")
+
+    def comes_true(condition: Callable[[], bool]) -> bool:
+        return becomes_true(lambda: condition() or check(), timeout)
+
+    if rank == 0:
+        store.set("name", name := token)
+        greetings = [f"{name}/hello/{peer}" for peer in peers]
+        if has_met := not greetings or comes_true(lambda: store.check(greetings)):
+            store.set(f"{name}/welcome", b" ".join(map(store.get, greetings)) or b"nobody")
+    else:
+        has_met = comes_true(is_welcome)
+    if not has_met:
+        missing = (name and absent()) or [0]
+        raise SetupError(
+            f"{name_ranks(missing)} of {size} did not join the group within {timeout:g} s. "
+            "Every rank must create the same groups in the same order.",
+            missing,
+        )
+    return dist.PrefixStore(name, store)
+
+
+class StoreBootstrap(NetworkBootstrap):
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        """The store must hold no keys yet."""
+        super().__init__(rank, size, timeout)
+        self._store = store
+        self._numbers = itertools.count()
+        self._posts: list[Any] = []  # The board's works that may not have ended.
+        self._store_liveness_probe = _StoreLivenessProbe(
+            dist.PrefixStore("roll", store), rank, size
+        )
+        self.liveness_probe = self._first_liveness_probe = self._store_liveness_probe
+
+    def gather(self, value: Any) -> list[Any]:
+        store = dist.PrefixStore(str(next(self._numbers)), self._store)
+        store.set(str(self.rank), json.dumps(value))
+        if store.add("count", 1) == self.size:
+            store.set("complete", "yes")
+        self.wait(lambda: store.check(["complete"]), "set-up")
+        return self._decode(store.multi_get(list(map(str, range(self.size)))))
+
+    def open_board(self) -> Post:
+        self._board = board = connect_gloo(self, dist.PrefixStore("board", self._store))
+
+        def post(own: bytes, rows: Any) -> Callable[[], bool]:
+            work = board.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
+            self._posts = [*(each for each in self._posts if not each.is_completed()), work]
+            return functools.partial(self._has_ended, work, board)
+
+        return post
+
+    def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
+        self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])
+
+    def allgather_slices(self, buffer: memoryview) -> None:
+        slices = list(_tensor(buffer).view(self.size, -1))
+        self._complete(self._gloo.allgather, [slices], [slices[self.rank]])
+
+    def broadcast(self, buffer: memoryview, root: int) -> None:
+        self._complete(self._gloo.broadcast, _tensor(buffer), root)
+
+    def close(self) -> None:
+        super().close()
+        if not all(work.is_completed() for work in self._posts):
+            self.keep_for_ever(self._board)  # Its end would wait for them.
+
+    @functools.cached_property
+    def _gloo(self) -> Any:
+        return self.uninterrupted(lambda: connect_gloo(self, dist.PrefixStore("data", self._store)))
+
+    def _complete(self, start: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            work = start(*arguments)
+            self.wait(lambda: self._has_ended(work, self._gloo), None)
+        except BaseException:
+            self.keep_for_ever(self._gloo)
+            raise
+
+    def _has_ended(self, work: Any, gloo: Any) -> bool:
+        """Whoever holds this test holds `gloo`, whose end would wait for the work."""
+        if not work.is_completed():
+            return False
+        try:
+            work.wait()
+        except RuntimeError as error:  # It names an address at best. A roll call finds the rank.
+            self._store_liveness_probe.broken_link = str(error)
+            return False
+        return True
+
+
+class _StoreLivenessProbe(LivenessProbe):
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size, RuntimeError)
+        self._store = store
+        self._next_look = 0.0
+
+    def _has_any_note(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _ASKING_SECONDS
+        try:
+            return bool(self._store.check(["begun"]))
+        except RuntimeError as error:  # The rank that serves it may just have ended first.
+            logger.warning("the store is gone, so a fault may not name its rank: %s", error)
+            self._next_look = float("inf")
+            return False
+
+    def _send(self, note: bytes) -> None:
+        self._store.set(str(self._rank), note)
+        self._store.set("begun", "yes")
+
+    def _receive(self, peer: int) -> bytes | None:
+        text = _read(self._store, str(peer))
+        return None if text is None else text.encode()
+
+
+def _read(store: Any, key: str) -> str | None:
+    return store.get(key).decode(errors="replace") if store.check([key]) else None
+
+
+def _tensor(buffer: memoryview | bytearray) -> Any:
+    return (
+        torch.frombuffer(buffer, dtype=torch.uint8) if buffer else torch.empty(0, dtype=torch.uint8)
+    )

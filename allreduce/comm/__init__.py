@@ -1,0 +1,1 @@
+"""The communicator: one rank, the plans of its calls, and the executor that runs them."""

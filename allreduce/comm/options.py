@@ -1,0 +1,102 @@
+"""A pipeline's options, from its arguments and the environment, checked before anything is sent."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from allreduce.backends.select import GPU_TRANSPORTS, PATHS, TRANSPORTS, require_order
+from allreduce.comm import environment
+from allreduce.transport.geometry import MAX_BLOCKS
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class _Default:
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+# Stands for an argument that was not given, and so comes from the environment if it is set there.
+DEFAULT: Any = _Default()
+
+
+@dataclass(frozen=True)
+class Options:
+    device: int | str | None
+    path: str
+    transport: str
+    timeout: float
+    reproducible: bool
+    check: bool
+    max_blocks: int | None
+    copy_engines: bool
+    # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
+    cpu_path: str
+    cpu_transport: str
+    has_entry_barriers: bool = False  # See `gate` in `kernels.h`. All ranks must be alike in this.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):
+            if self.device < 0:
+                raise ValueError(f"device must not be negative, but is {self.device}")
+        elif self.device is not None and self.device != "cpu":
+            kind = ValueError if isinstance(self.device, str) else TypeError
+            raise kind(f"device must be a GPU index or 'cpu', not {self.device!r}")
+        require_choice("path", self.path, PATHS)
+        require_choice("transport", self.transport, TRANSPORTS)
+        if not isinstance(self.timeout, numbers.Real) or isinstance(self.timeout, bool):
+            raise TypeError(f"timeout must be a number of seconds, not {self.timeout!r}")
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"timeout must be positive and finite, not {self.timeout!r}")
+        for name in ("reproducible", "check"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        require_order(self.path, self.reproducible)
+
+
+def make_options(
+    device: int | str | None = None,
+    path: str = DEFAULT,
+    transport: str = DEFAULT,
+    timeout: float = DEFAULT,
+    reproducible: bool = DEFAULT,
+    check: bool = True,
+) -> Options:
+    cpu_path, cpu_transport = path, transport
+    if path is DEFAULT:
+        path = environment.choice("ALLREDUCE_PATH", PATHS) or "auto"
+        cpu_path = for_cpu(path)
+    if transport is DEFAULT:
+        transport = environment.choice("ALLREDUCE_TRANSPORT", TRANSPORTS) or "auto"
+        cpu_transport = for_cpu(transport)
+    if timeout is DEFAULT:
+        timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
+    if reproducible is DEFAULT:
+        reproducible = environment.switch("ALLREDUCE_REPRODUCIBLE")
+    max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MAX_BLOCKS)
+    copy_engines = environment.switch("ALLREDUCE_COPY_ENGINES")
+    environment.set_up_log()
+    return Options(
+        device,
+        path,
+        transport,
+        timeout,
+        reproducible,
+        check,
+        max_blocks,
+        copy_engines,
+        cpu_path,
+        cpu_transport,
+    )
+
+
+def for_cpu(way: str) -> str:
+    """Return a path or transport, or "auto" for one that takes GPU arrays only."""
+    return "auto" if way in ("nccl", *GPU_TRANSPORTS) else way
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        kind = ValueError if isinstance(value, str) else TypeError
+        raise kind(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,117 @@
+"""A script as a graph. A *node* is one op, and a *step* the nodes that one kernel computes.
+
+Memory is counted in *buffers*, which are the slots of views: first the caller's arrays and numbers,
+then the result of each op that was given no `out`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from allreduce.compiler.trace import Script, Sharing
+from allreduce.ops.op import Op
+from allreduce.ops.plan import Plan
+from allreduce.ops.view import View
+from allreduce.pipeline import Pipeline
+from allreduce.tracing_state import Line
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    number: int  # In the order of the function's calls.
+    op: Op
+    out: View
+    operands: tuple[View | None, ...]
+    # For each operand, the last node that wrote to its buffer, or to one that may share its memory.
+    sources: tuple["Node | None", ...]
+    settings: Mapping[str, Any]
+    line: Line
+    pipe: Pipeline | None = None
+
+    def links(self) -> Iterator[tuple[View, "Node | None"]]:
+        return (
+            (view, source) for view, source in zip(self.operands, self.sources, strict=True) if view
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    nodes: tuple[Node, ...]
+    outputs: tuple[Node, ...]  # The others' results never reach memory.
+    plan: Callable[[Plan], None] | None  # Its launches on a GPU, unless it has a collective.
+
+    @classmethod
+    def of(cls, node: Node) -> "Step":
+        on_gpu = getattr(node.op, "on_gpu", None)
+        plan = on_gpu and (lambda plan: on_gpu(plan, node.out, *node.operands, **node.settings))
+        return cls((node,), (node,), plan)
+
+    def inputs(self) -> Iterator[tuple[Node, int, View]]:
+        """Yield what is read from memory, with the node that reads it, and as which operand."""
+        for node in self.nodes:
+            for position, view in enumerate(node.operands):
+                if view and node.sources[position] not in self.nodes:
+                    yield node, position, view
+
+    @property
+    def buffers(self) -> set[int]:
+        return {view.slot for *_, view in self.inputs()} | {node.out.slot for node in self.outputs}
+
+
+class Graph:
+    def __init__(self, script: Script, sharing: Sharing, lines: Sequence[Line]) -> None:
+        first = script.first
+        assert first
+        self.library, self.device, self.gpu = first.library, first.device, first.gpu
+        self.given = script.given
+        # Each buffer that the caller gets, and its place among the results.
+        self.returned = {self._buffer(each): place for place, each in enumerate(script.returned)}
+        self.made: dict[int, View] = {}  # Each buffer that is not given, whole.
+        self.nodes: list[Node] = []
+        self._aliases: dict[int, set[int]] = {}
+        for pair in sharing:
+            for buffer in pair:
+                self._aliases.setdefault(buffer, set()).update(pair)
+
+        writers: dict[int, Node] = {}
+        for (checked, places, pipe), line in zip(script.calls, lines, strict=True):
+            if (checked.library, checked.gpu) != (self.library, self.gpu):
+                raise ValueError(
+                    f"{line.quoted()}\nthe arrays of a compiled function must be of one library "
+                    f"and on one device, but this op's are unlike those at {lines[0]}\n"
+                    "Compile a function for each."
+                )
+            out, *operands = (
+                view._replace(slot=self._buffer(place[0]), offset=place[1])
+                if view and place
+                else None
+                for view, place in zip(
+                    (checked.result_view, *checked.views[1:]), places, strict=True
+                )
+            )
+            assert out
+            sources = tuple(writers.get(view.slot) if view else None for view in operands)
+            node = Node(
+                len(self.nodes),
+                checked.op,
+                out,
+                tuple(operands),
+                sources,
+                checked.settings,
+                line,
+                pipe,
+            )
+            self.nodes.append(node)
+            writers |= dict.fromkeys(self.aliases(out.slot), node)
+            if out.slot >= self.given:
+                self.made.setdefault(out.slot, out)
+
+    def aliases(self, buffer: int) -> set[int]:
+        """Return the buffers that may share memory with this one, which is among them."""
+        return self._aliases.get(buffer) or {buffer}
+
+    def is_temporary(self, buffer: int) -> bool:
+        return buffer >= self.given and buffer not in self.returned
+
+    def _buffer(self, number: int) -> int:
+        return number if number >= 0 else self.given - number - 1

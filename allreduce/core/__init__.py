@@ -1,1 +1,0 @@
-"""What both kinds of pipeline are made of: a rank, its plans, and its calls."""

@@ -1,0 +1,1 @@
+"""Tools that check a machine: the doctor, the soak and the tuner."""

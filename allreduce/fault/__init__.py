@@ -1,0 +1,1 @@
+"""How a fault is noticed, explained and raised on every rank."""

@@ -1,0 +1,237 @@
+"""The record of each rank's eager calls, by which hosts find out that they disagree.
+
+`log` adds a call to the node's logs, and does not wait. `meet` also waits until every rank has
+come to it, and compares.
+"""
+
+import functools
+import struct
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allreduce.bootstrap.base import NetworkBootstrap
+from allreduce.bootstrap.waiting import becomes_true
+from allreduce.devices import native
+from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
+from allreduce.fault import signatures
+from allreduce.fault.monitor import Monitor
+from allreduce.fault.signatures import HEADER_BYTES, SIGNATURE_BYTES
+
+_REFUSED = signatures.make_header("refused")
+_CLOSE = signatures.make_header("close")
+_LEFT = signatures.make_header("left")
+_DIGEST_BYTES = 8
+_UNTIMED_SECONDS = 50e-6
+_RELAY_SECONDS = 1.0
+_MAX_UNRECONCILED = 256  # Well within the length of a log.
+
+
+class Turn(NamedTuple):
+    """A call's place among a rank's calls."""
+
+    number: int = 0  # In the log; 0 for a call that is being captured.
+    is_alike: bool = False  # Every rank is known to have this very header.
+
+
+class FlightRecorder(ABC):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._control = monitor.control
+        self.argument_errors: list[int] = []
+        # Returns the call's number.
+        self.log: Callable[[bytes], int] = functools.partial(
+            native.control().log_post, monitor.control.own_log
+        )
+
+    def log_all(self, headers: bytes) -> None:
+        """Log calls whose headers are joined."""
+        native.control().log_post_all(self._control.own_log, headers, len(headers) // HEADER_BYTES)
+
+    def barrier(self, header: bytes) -> Turn:
+        """Log a call, and wait for agreement."""
+        self.reconcile()
+        number = self._post(header)
+        return Turn(number, self._judge(number, self._collect(number)))
+
+    def pass_unchecked(self, header: bytes) -> int:
+        """Log a call of `nccl` or `mpi` that goes ahead now. The next meeting vouches for it."""
+        return self.log(header)
+
+    def refuse(self, reason: Exception) -> None:
+        """Log that a call could not be made. The next call must `reconcile` before it sends."""
+        if len(self.argument_errors) >= _MAX_UNRECONCILED:
+            self.reconcile()
+        if not self.argument_errors:
+            note = {
+                "number": self._control.last_call(self._control.local_rank) + 1,
+                "text": f"{type(reason).__name__}: {reason}",
+                "is_shortage": isinstance(reason, SetupError)
+                and reason.ranks == [self._monitor.rank],
+            }
+            self._control.write_note("refusal", note)
+        self.argument_errors.append(self._post(_REFUSED))
+
+    def reconcile(self) -> None:
+        """Go on only if all ranks refused the calls that we did: else we are a step apart."""
+        while self.argument_errors:
+            number = self.argument_errors.pop(0)
+            self._judge(number, self._collect(number))
+
+    @abstractmethod
+    def close(self) -> None:
+        """Meet for the last time."""
+
+    def audit(self) -> None:
+        """For the watchdog. Kernels notice a departed peer, but MPI and NCCL would wait for it."""
+        control, monitor = self._control, self._monitor
+        for local_rank in filter(control.has_departed, control.local_ranks):
+            number = control.last_call(local_rank)
+            number += control.header(local_rank, number) != _LEFT
+            if control.header(control.local_rank, number) not in (None, _CLOSE, _LEFT, _REFUSED):
+                monitor.declare(monitor.diagnosis.departure([local_rank], f"call {number}"))
+
+    @abstractmethod
+    def leave(self, seconds: float) -> None:
+        """Let peers know of a rank that goes without `close`, within `seconds`."""
+
+    def _post(self, header: bytes) -> int:
+        """Log a call that will be collected."""
+        return self.log(header)
+
+    @abstractmethod
+    def _collect(self, number: int) -> dict[int, bytes]:
+        """Wait for every rank's header of a call. Where all are equal, one may stand for them."""
+
+    def _judge(self, number: int, headers: dict[int, bytes]) -> bool:
+        if len({header[:SIGNATURE_BYTES] for header in headers.values()}) > 1:
+            self._monitor.declare(self._monitor.diagnosis.mismatch(number, headers))
+            self._monitor.check()
+        return len(set(headers.values())) == 1
+
+
+class NodeFlightRecorder(FlightRecorder):
+    """For one node: the logs of its control block."""
+
+    def __init__(self, monitor: Monitor, meets_libraries: bool) -> None:
+        """`meets_libraries`: whether nccl and mpi calls are compared before they start."""
+        super().__init__(monitor)
+        self._meets_libraries = meets_libraries
+        self._audited = 0
+
+    def close(self) -> None:
+        self.reconcile()
+        number = self._post(_CLOSE)
+
+        def awaited() -> list[int]:
+            """A rank that has left already is as good as one that closes."""
+            late = self._control.yet_to_log(number)
+            return [local_rank for local_rank in late if not self._control.has_departed(local_rank)]
+
+        self._monitor.wait(lambda: not awaited(), "close()", awaited)
+        self._audit_now()
+        self._judge(number, self._control.headers(number))
+
+    def audit(self) -> None:
+        """Also compare the calls that nobody waits to compare."""
+        control, monitor = self._control, self._monitor
+        # Two threads may do this at once. At worst they compare some calls twice.
+        last = control.common_calls()
+        if number := control.find_mismatch(self._audited + 1, last, with_gpu_kernels=False):
+            headers, in_time = control.headers(number), self._meets_libraries
+            monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
+        self._audited = last
+        super().audit()
+
+    def leave(self, seconds: float) -> None:
+        """Peers see that from the control block."""
+
+    def _collect(self, number: int) -> dict[int, bytes]:
+        self._monitor.wait(
+            lambda: self._control.common_calls() >= number,
+            f"call {number}",
+            lambda: self._control.yet_to_log(number),
+        )
+        self._audit_now()
+        return self._control.headers(number)
+
+    def _audit_now(self) -> None:
+        """A meeting vouches for the unchecked calls before it."""
+        if not self._meets_libraries:
+            self.audit()
+            self._monitor.check()
+
+
+class NetworkFlightRecorder(FlightRecorder):
+    """For several nodes: each post is an allgather, which only a meeting waits for.
+
+    A post also tells how long its rank waited at the last meeting. Whoever waited less came that
+    much later, which needs no common clock. And it has a digest of the unchecked calls so far.
+    """
+
+    def __init__(self, monitor: Monitor, bootstrap: NetworkBootstrap) -> None:
+        """Collective."""
+        super().__init__(monitor)
+        self._bootstrap = bootstrap
+        self._board = bootstrap.open_board()
+        self._waited_seconds = 0.0
+        self._digest = 0
+        self._pending: dict[int, tuple[Callable[[], bool], bytes, Any]] = {}
+        self._is_closed = False
+
+    def pass_unchecked(self, header: bytes) -> int:
+        self._digest = zlib.crc32(header[:SIGNATURE_BYTES], self._digest)
+        return self.log(header)
+
+    def close(self) -> None:
+        if self._bootstrap.is_running():
+            self.barrier(_CLOSE)
+        self._is_closed = True
+
+    def leave(self, seconds: float) -> None:
+        if not self._is_closed and self._bootstrap.is_running() and not self._monitor.fault():
+            self._post(_LEFT)
+        tests = [has_ended for has_ended, _, _ in self._pending.values()]
+        if self._bootstrap.is_running():
+            becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
+
+    def _post(self, header: bytes) -> int:
+        number = self.log(header)
+        post = header + struct.pack("Qd", self._digest, self._waited_seconds)
+        posts = np.empty((self._bootstrap.size, len(post)), np.uint8)
+        self._pending[number] = (self._board(post, posts), post, posts)
+        return number
+
+    def _collect(self, number: int) -> dict[int, bytes]:
+        has_ended, post, posts = self._pending[number]
+        start = time.monotonic()
+        try:
+            self._monitor.wait(has_ended, f"call {number}")
+        except (MismatchError, PeerLostError):
+            # A neighbour got the result first. Other nodes may get theirs only through us.
+            becomes_true(has_ended, _RELAY_SECONDS)
+            raise
+        del self._pending[number]
+        if self._waited_seconds > _UNTIMED_SECONDS:
+            waits = posts.view(np.float64)[:, -1]
+            self._monitor.waited_seconds += np.fmax(waits[self._bootstrap.rank] - waits, 0)
+        self._waited_seconds = time.monotonic() - start
+        own, compared = post[:HEADER_BYTES], HEADER_BYTES + _DIGEST_BYTES
+        if posts[:, :compared].tobytes() == post[:compared] * self._bootstrap.size:
+            return {self._bootstrap.rank: own}  # Much quicker, with a thousand ranks.
+        headers = {rank: row[:HEADER_BYTES].tobytes() for rank, row in enumerate(posts)}
+        left = [rank for rank, header in headers.items() if header == _LEFT]
+        if left and own != _CLOSE:
+            message = f"{name_ranks(left)} left before call {number}. Look for why in its output."
+            self._monitor.declare(PeerLostError(message, left))
+            self._monitor.check()
+        stayed = [rank for rank in headers if rank not in left]
+        digests = {rank: posts[rank, HEADER_BYTES:compared].tobytes() for rank in stayed}
+        if len(set(digests.values())) > 1:
+            self._monitor.declare(signatures.unchecked_mismatch(number, digests))
+            self._monitor.check()
+        return {rank: headers[rank] for rank in stayed}

@@ -1,0 +1,169 @@
+"""A pipeline's one fault: how hosts wait for it or for their peers, declare it, and raise it."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from allreduce.bootstrap import notes
+from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.notes import Note
+from allreduce.bootstrap.waiting import is_on_own_thread, polls
+from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError
+from allreduce.fault import diagnosis
+from allreduce.fault.control_block import ControlBlock
+from allreduce.fault.diagnosis import Diagnosis
+from allreduce.interrupts import deliver_interrupt, uninterrupted
+
+logger = logging.getLogger("allreduce")
+
+
+class Monitor:
+    def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
+        self.control = control
+        self.bootstrap = bootstrap
+        self.rank = bootstrap.rank
+        self.pid = os.getpid()
+        self.diagnosis = Diagnosis(control, bootstrap)
+        self.spans_nodes = len(control.ranks) < bootstrap.size
+        self.was_raised = False
+        self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
+        self._liveness_probe = bootstrap.liveness_probe
+        self._heard: dict[int, Note] = {}
+        self._verdict: Note = {}
+        self._fault: AllreduceError | None = None
+        self._lock = threading.RLock()
+
+    def fault(self) -> AllreduceError | None:
+        """Return the fault, if there is one. It is logged when first seen."""
+        if self._fault is None and self.control.is_aborted():
+            uninterrupted(self._adopt, None)
+        return self._fault
+
+    def check(self) -> None:
+        self.require_own_process()
+        if fault := self.fault():
+            self.note_raised()
+            raise type(fault)(str(fault), fault.ranks)
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self.pid:
+            raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
+
+    def note_raised(self) -> None:
+        """What is raised on one of our own threads has not reached the program yet."""
+        if not is_on_own_thread():
+            self.was_raised = True
+            self.tell_other_nodes()
+
+    def tell_other_nodes(self) -> None:
+        """Spare them the wait for their deadline. They see a mismatch by themselves."""
+        is_news = self._fault and not isinstance(self._fault, MismatchError)
+        if self._liveness_probe and self.spans_nodes and is_news:
+            self._liveness_probe.answer(self._verdict | diagnosis.for_other_nodes(self.control))
+
+    def declare(self, error: AllreduceError) -> None:
+        """Fail the pipeline on every rank of the node, unless it has failed already."""
+        if self._fault is None:
+            uninterrupted(self._adopt, error)
+
+    def wait(
+        self,
+        is_done: Callable[[], bool],
+        activity: str | None = None,
+        awaited: Callable[[], Collection[int]] | None = None,
+    ) -> None:
+        """Wait for peers. `awaited` returns the places not yet heard from, where that is known.
+
+        `activity` names the wait, if it is not just this rank's last call.
+        """
+        control, timed = self.control, 0.0
+        for elapsed in polls(self.bootstrap.timeout):
+            if is_done():
+                return
+            self.check()
+            deliver_interrupt(elapsed)
+            if awaited is None:
+                if self._is_probed(elapsed):
+                    break
+                continue
+            late = awaited()
+            for local_rank in late:
+                self.waited_seconds[control.ranks[local_rank]] += elapsed - timed
+            timed = elapsed
+            # Asked again, since a peer may deliver and then leave.
+            if departed := [
+                each for each in late if control.has_departed(each) and each in awaited()
+            ]:
+                self.declare(self.diagnosis.departure(departed, self._name(activity)))
+        if awaited is None:
+            self._probe_liveness(activity, elapsed)
+        else:
+            self.time_out([control.ranks[local_rank] for local_rank in awaited()], activity)
+        self.check()
+
+    def wait_for_own_work(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        """Wait for queued calls, each of which has its own deadline, or for a fault."""
+        for elapsed in polls(seconds):
+            if self.fault() or is_done():
+                return True
+            deliver_interrupt(elapsed)
+            if self.spans_nodes and self._is_probed(elapsed):
+                self._probe_liveness(None, elapsed)
+        return False
+
+    def time_out(self, silent: Collection[int], activity: str | None, hint: str = "") -> None:
+        self.look_for_deaths()
+        late = self.diagnosis.likeliest(silent)
+        self.declare(self.diagnosis.timeout(late, self._name(activity), hint))
+
+    def look_for_deaths(self) -> None:
+        if error := self.diagnosis.deaths():
+            self.declare(error)
+
+    def ends_job(self) -> bool:
+        """Whether the job must be aborted at exit: a fault went unseen, or MPI could hang on it."""
+        fault = self.fault()
+        if fault is None:
+            return False
+        is_peer_stuck = isinstance(fault, PeerTimeoutError) or bool(self.diagnosis.deaths())
+        return is_peer_stuck or not self.was_raised
+
+    def _name(self, activity: str | None) -> str:
+        return activity or f"call {self.control.last_call(self.control.local_rank)}"
+
+    def _is_probed(self, elapsed: float) -> bool:
+        return self._liveness_probe is not None and self._liveness_probe.has_begun(elapsed)
+
+    def _probe_liveness(self, activity: str | None, waited_seconds: float) -> None:
+        size = self.bootstrap.size
+        absent = set(range(size)) - {self.rank}
+        if self._liveness_probe:
+            note = diagnosis.for_other_nodes(self.control)
+            absent, self._heard = self._liveness_probe.hold(note, waited_seconds)
+        for note in self._heard.values():
+            verdict = notes.error_in(note, size)
+            # A timeout that names nobody can be bettered.
+            if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
+                self.declare(verdict)
+        self.look_for_deaths()
+        for note in self._heard.values():
+            if cause := note.get("broken_link"):
+                self.declare(self.diagnosis.broken_link(absent, self._name(activity), str(cause)))
+        self.time_out(absent, activity)
+
+    def _adopt(self, error: AllreduceError | None) -> None:
+        """The node's fault comes before `error`."""
+        with self._lock:
+            if self._fault is not None:
+                return
+            if error is None or self.control.is_aborted():
+                error = self.diagnosis.of_abort()
+            self._verdict = notes.of_error(error)
+            self.control.abort(self._verdict)
+            self._fault = diagnosis.with_evidence(
+                error, self.control, self._heard, self.bootstrap.global_ranks
+            )
+        logger.error("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

@@ -1,1 +1,0 @@
-"""The ways a call can take, and the choice between them."""

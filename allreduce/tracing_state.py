@@ -1,0 +1,86 @@
+"""Whether this thread is tracing a compiled function, which the layers below `graph` must know."""
+
+import functools
+import linecache
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+_LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "torch")
+_OWN_USERS = "allreduce.bench."
+
+
+class TraceError(TypeError):
+    """A compiled function did something that cannot be traced."""
+
+
+class Symbol:
+    """It stands for an array while a function is traced."""
+
+    __slots__ = ()
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    @classmethod
+    def of_caller(cls, depth: int = 1) -> "Line":
+        """Return the innermost line that is not a library's, from `depth` frames up."""
+        frame: FrameType = sys._getframe(depth)
+        while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
+            frame = frame.f_back
+        return tuple.__new__(cls, (frame.f_code.co_filename, frame.f_lineno))  # Twice as quick.
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "Line":
+        """Return the innermost line of an error's traceback that is not a library's."""
+        for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if not _is_library(frame.f_globals.get("__name__")):
+                return cls(frame.f_code.co_filename, number)
+        return cls.of_caller()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    def quoted(self) -> str:
+        text = linecache.getline(self.file, self.number).strip()
+        return f"{self}: {text}" if text else str(self)
+
+
+class Tracer(Protocol):
+    def record(self, op: Any, operands: Any, out: Any, settings: Any, pipe: Any = None) -> Any:
+        """Note a call of an op, and return what stands for its result."""
+
+    def refuse(self, problem: str, advice: str) -> TraceError:
+        """Return the error for the caller's line. The trace fails even if that is caught."""
+
+
+class _Thread(threading.local):
+    tracer: Tracer | None = None
+
+
+thread = _Thread()
+
+OUTLIVED = (
+    "a traced array was used outside the call, or the thread, that made it; "
+    "have the compiled function return it, alone or in a tuple, list or dict"
+)
+
+
+def refuse_while_tracing() -> None:
+    """A pipeline's own methods would run at once, ahead of the ops before them."""
+    if thread.tracer:
+        raise thread.tracer.refuse(
+            "a pipeline's methods cannot be traced",
+            "Use ops.allreduce, ops.allgather or ops.reduce_scatter, or call it outside.",
+        )
+
+
+@functools.cache
+def _is_library(module: str | None) -> bool:
+    return module is not None and (
+        module.partition(".")[0] in _LIBRARIES and not module.startswith(_OWN_USERS)
+    )

@@ -1,0 +1,129 @@
+"""allreduce_many."""
+
+import numpy as np
+import pytest
+from support import reference
+from support.paths import every_way, on_devices, run_on_path
+from support.ranks import Case, catch, kept_pipe, open_pipe
+
+from allreduce import MismatchError
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.operands import CollectiveCall
+from allreduce.devices.parameter import MAX_LISTED_ARRAYS
+
+
+def reduce_cases(pipe, cases, op, path):
+    arrays = [case.array for case in cases]
+    assert pipe.allreduce_many(arrays, op, path=path) is arrays
+    pipe.synchronize()
+    return [case.check(op, path) for case in cases]
+
+
+def reduce_lists(pipe, path):
+    def transposed(rows):
+        view = {"view": lambda flat: flat.reshape(5, rows).T} if pipe.rank == 1 else {}
+        return Case.random(pipe, (rows, 5), **view)
+
+    large = 400_001 if pipe.device == "cpu" else 1_500_001
+    unaligned = Case.random(pipe, 999, view=lambda flat: flat[1:], length=1000)
+    lists = [
+        [Case.random(pipe, 7)],
+        [Case.random(pipe, count) for count in (0, 1, 1024, 0, 0, 33, 31, 0)],
+        [transposed(9), unaligned, Case.random(pipe, large), transposed(300), Case.random(pipe, 3)],
+    ]
+    return [reduce_cases(pipe, cases, "avg", path) for cases in lists]
+
+
+@every_way
+def test_sizes_and_strides(job, device, path):
+    run_on_path(job(3), reduce_lists, device, path)
+
+
+def reduce_a_long_mixed_list(pipe, path):
+    count = 2 * MAX_LISTED_ARRAYS + 100
+    cases = [Case.random(pipe, i % 50, "bfloat16" if i % 9 else "int64") for i in range(count)]
+    arrays = [case.array for case in cases]
+    prepared, _, _ = Communicator.of(pipe).planner.bind(
+        CollectiveCall("allreduce_many", path=path), arrays
+    )
+    assert len(prepared.plans) == 4
+    return reduce_cases(pipe, cases, "sum", path)
+
+
+@on_devices("auto", "nccl", "mpi")
+def test_long_lists_of_several_dtypes(job, device, path):
+    run_on_path(job(2), reduce_a_long_mixed_list, device, path)
+
+
+def pass_other_collections(device):
+    pipe = kept_pipe(device)
+    assert pipe.allreduce_many([]) == []
+    cases = [Case.random(pipe, 10) for _ in range(3)]
+    assert len(pipe.allreduce_many(case.array for case in cases)) == 3
+    pipe.synchronize()
+    for case in cases:
+        case.check()
+    whole = Case.random(pipe, 100)
+    pipe.allreduce_many((whole.array[::2], whole.array[1::2]))
+    pipe.synchronize()
+    whole.check()
+
+
+def test_generators_empty_lists_and_interleaved_views(job, device):
+    job(2).run(pass_other_collections, device)
+
+
+def refuse_lists(device):
+    pipe = kept_pipe(device)
+    floats, integers = Case.random(pipe, 100), Case.random(pipe, 100, "int32")
+    x = floats.array
+    refused = [
+        (TypeError, "must be a list, not ndarray", x, "sum"),
+        (TypeError, "must be a list, not NoneType", None, "sum"),
+        (ValueError, "not 'bogus'", [], "bogus"),
+        (ValueError, "arrays 0 and 1 of the list share", [x[::3], x[1::2]], "sum"),
+        (TypeError, "not float", [x, 1.0], "sum"),
+        (TypeError, "not int32", [x, integers.array], "avg"),
+        (ValueError, "arrays 0 and 2 of the list share", [x, integers.array, x], "sum"),
+        (ValueError, "arrays 0 and 1 of the list share", [x[50:], x[:51]], "sum"),
+    ]
+    for kind, cause, arrays, op in refused:
+        assert cause in str(catch(kind, pipe.allreduce_many, arrays, op)[0])
+    floats.assert_untouched()
+    floats.reduce()
+
+
+def test_a_bad_list_is_refused_whole(job, device):
+    job(2).run(refuse_lists, device)
+
+
+def disagree(device, lists, keywords=({}, {})):
+    with open_pipe(device) as pipe:
+        cases = [Case(pipe, [np.ones(count, dtype)] * 2) for count, dtype in lists[pipe.rank]]
+
+        def call():
+            pipe.allreduce_many([case.array for case in cases], **keywords[pipe.rank])
+            pipe.synchronize()
+
+        catch(MismatchError, call)
+    for case in cases:
+        case.assert_untouched()
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        ([(64, "f4"), (128, "f4")], [(128, "f4"), (64, "f4")]),
+        ([(64, "f4"), (8, "i4")], [(64, "f4"), (9, "i4")]),
+        ([(64, "f4")], []),
+    ],
+    ids=["same total", "a later launch", "empty"],
+)
+def test_lists_that_differ(job, device, lists):
+    job(2).run(disagree, device, lists)
+
+
+@pytest.mark.parametrize("odd", [{"wire": "bf16"}, {"path": "oneshot"}], ids=str)
+def test_ways_that_differ_only_in_a_later_launch(job, device, odd):
+    arrays = [(4, reference.numpy_dtype("bfloat16")), (400_000, "f4")]
+    job(2).run(disagree, device, [arrays] * 2, [{}, odd])

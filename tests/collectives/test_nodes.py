@@ -1,0 +1,94 @@
+"""Jobs whose ranks count as separate hosts, for NCCL too, which then talks through loopback."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import test_collectives
+import test_many
+import test_wires
+from support.job import Job
+from support.ranks import Case, catch, kept_pipe, open_pipe, world
+
+from allreduce import PeerLostError
+from allreduce.backends.nccl_link import Marks
+from allreduce.comm.communicator import Communicator
+
+
+def become_hosts(hosts, folder):
+    """Before this process first uses NCCL, which reads these once."""
+    mock.patch("allreduce.bootstrap.placement.node_name", return_value=hosts[world().rank]).start()
+    os.environ["NCCL_HOSTID"] = hosts[world().rank]
+    os.environ["NCCL_DEBUG"] = "INFO"
+    os.environ["NCCL_DEBUG_FILE"] = str(Path(folder, f"{world().rank}.log"))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("cpu", "abbb"),
+        pytest.param(("gpu", "abc"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
+)
+def cluster(request, tmp_path_factory):
+    """The job, its device, and the folder of NCCL's logs."""
+    (device, hosts), folder = request.param, tmp_path_factory.mktemp("nccl")
+    with Job(len(hosts), mps=device == "gpu") as job:
+        job.run(become_hosts, hosts, folder)
+        yield job, device, folder
+
+
+def reduce_in_rank_order(device):
+    pipe = kept_pipe(device, reproducible=True)
+    cases = [Case.random(pipe, 1001, "bfloat16"), Case.random(pipe, 2_200_001)]
+    digests = [case.reduce(op) for case, op in zip(cases, ("avg", "sum"), strict=True)]
+    return pipe.explain(cases[0].array).path, Communicator.of(pipe).topology.node_count, *digests
+
+
+def test_reproducible_gives_the_bits_of_rank_order(cluster):
+    job, device, folder = cluster
+    ((path, nodes, *_),) = set(job.run(reduce_in_rank_order, device))
+    assert (path, nodes) == (("mpi", 2) if device == "cpu" else ("nccl", 3))
+    if device == "gpu":
+        assert "via NET/Socket" in (folder / "0.log").read_text()
+
+
+def make_every_call(device):
+    pipe = kept_pipe(device)
+    path = "nccl" if device == "gpu" else "mpi"
+    test_collectives.broadcast_sizes(pipe, "auto", "float16")
+    test_collectives.allgather_sizes(pipe, "auto", "uint8")
+    test_collectives.reduce_scatter_sizes(pipe, "auto", "bfloat16")
+    test_many.reduce_lists(pipe, path)
+    test_wires.reduce_sizes(pipe, "auto", "q8_0", "float32", "sum")
+    case = Case.random(pipe, 100_000, "int64")
+    pipe.allreduce_async(case.array).wait()
+    return case.check()
+
+
+def test_every_collective(cluster):
+    job, device, _ = cluster
+    assert len(set(job.run(make_every_call, device))) == 1
+
+
+def withhold_a_vote():
+    """As a rank does whose NCCL call was aborted, and which may have passed garbage on."""
+    pipe = open_pipe("gpu")
+    case = Case.random(pipe, 1000)
+    case.reduce(path="nccl")
+    marks = Communicator.of(pipe).nccl_link.marks
+    if pipe.rank == 1:
+        marks.describe = lambda *call: Marks.describe(marks, bytes(len(call[0])), *call[1:])
+    error, _ = catch(PeerLostError, case.reduce, path="nccl")
+    pipe.close()
+    return str(error)
+
+
+def test_a_result_that_a_rank_does_not_vouch_for_is_an_error(cluster):
+    job, device, _ = cluster
+    if device == "cpu":
+        pytest.skip("MPI passes nothing on when a rank fails")
+    for message in job.run(withhold_a_vote):
+        assert "the result of call 2 cannot be trusted" in message

@@ -1,0 +1,73 @@
+// One rank's thread groups, a thread each. A kernel's start and its end order them with their own
+// host, and nothing here orders them with another rank: that would hide races.
+#pragma once
+
+#include <pthread.h>
+
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "task.h"
+#include "thread_group.h"
+
+namespace allreduce::races {
+
+class Device {
+ public:
+  Device(bool has_gpu_ordering, Random& random) {
+    pthread_barrier_init(&barrier_, nullptr, kMaxThreadGroups + 1);
+    for (u32 index = 0; index < kMaxThreadGroups; ++index) {
+      threads_.emplace_back(&Device::serve, this, index, has_gpu_ordering, random.next());
+    }
+  }
+
+  ~Device() {
+    call_ = nullptr;
+    meet();
+    for (std::thread& thread : threads_) {
+      thread.join();
+    }
+    pthread_barrier_destroy(&barrier_);
+  }
+
+  // Returns once every thread group has ended.
+  void run(const Variant& variant, const Call& call, u32 thread_groups) {
+    variant_ = &variant;
+    thread_groups_ = thread_groups;
+    call_ = &call;
+    meet();
+    meet();
+  }
+
+ private:
+  // Not std::barrier, whose instances share a table of atomics.
+  void meet() { pthread_barrier_wait(&barrier_); }
+
+  void serve(u32 index, bool has_gpu_ordering, u64 seed) {
+    std::optional<GpuOrdering> ordering;
+    ThreadGroup thread_group{index, 0, Random(seed),
+                             has_gpu_ordering ? &ordering.emplace() : nullptr};
+    this_thread_group = &thread_group;
+    for (meet(); call_; meet()) {
+      thread_group.count = thread_groups_;
+      if (index < thread_group.count) play(thread_group);
+      meet();
+    }
+  }
+
+  void play(ThreadGroup& thread_group) const {
+    thread_group.maybe_stall();
+    if (thread_group.gpu_ordering) thread_group.gpu_ordering->begin_kernel();
+    variant_->run(*call_);
+    if (thread_group.gpu_ordering) thread_group.gpu_ordering->end_kernel();
+  }
+
+  pthread_barrier_t barrier_;
+  std::vector<std::thread> threads_;
+  const Variant* variant_ = nullptr;
+  const Call* call_ = nullptr;
+  u32 thread_groups_ = 0;
+};
+
+}  // namespace allreduce::races

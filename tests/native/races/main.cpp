@@ -1,0 +1,173 @@
+// Runs the real kernels with ranks and thread groups as threads, for ThreadSanitizer to watch.
+//
+// Usage: races SCENARIO ORDERING SEED TIMEOUT_SECONDS
+//   SCENARIO  healthy, mismatch, timeout, departed or aborted
+//   ORDERING  cpu or gpu: whose words, and whose way to reply
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <map>
+
+#include "rank.h"
+
+namespace allreduce::races {
+namespace {
+
+constexpr u32 kHealthyCalls = 150;
+constexpr u32 kCallsBeforeFault = 3;
+constexpr u64 kShortTimeoutNs = 10'000'000;
+
+// Stamps are renewed at each of these. At the second they change sign, and at the third they wrap.
+constexpr u64 kEpochEnds[] = {u64{1} << kEpochBits, u64{1} << 31, u64{1} << 32};
+constexpr u32 kMaxStepsToEpochEnd = 12;
+
+std::atomic<bool> has_failed;
+
+// The run goes on, so that the sanitizer can still name the race behind a wrong result.
+bool expect(bool condition, const char* complaint, const std::string& details = "") {
+  if (condition) return true;
+  fprintf(stderr, "FAILED: %s %s\n", complaint, details.c_str());
+  has_failed.store(true, std::memory_order_relaxed);
+  return false;
+}
+
+void require(bool condition, const char* complaint, const std::string& details = "") {
+  if (!expect(condition, complaint, details)) _exit(EXIT_FAILURE);
+}
+
+std::vector<Task> random_tasks(Random& random, u32 ranks, u32 count) {
+  std::vector<Task> tasks(count);
+  for (Task& task : tasks) {
+    task = random_task(random, ranks);
+  }
+  return tasks;
+}
+
+template <class Program>
+void run_ranks(Node& node, Random& random, Program program) {
+  std::vector<std::thread> hosts;
+  for (u32 index = 0; index < node.setting.ranks; ++index) {
+    hosts.emplace_back([&, index, seed = random.next()] {
+      Rank rank(node, index, Random(seed));
+      program(rank);
+    });
+  }
+  for (std::thread& host : hosts) {
+    host.join();
+  }
+}
+
+// Back to back, with nothing between the calls. False at the first that fails.
+bool make_all(Rank& rank, const std::vector<Task>& tasks) {
+  for (const Task& task : tasks) {
+    rank.make(task);
+    if (rank.fault() != Fault::none) return false;
+    expect(rank.holds_result(task), "wrong result:", task.describe());
+  }
+  return true;
+}
+
+void make_in_vain(Rank& rank, const Task& task, u64 timeout_ns) {
+  rank.make(task, timeout_ns);
+  require(rank.fault() != Fault::none, "a call did not fail:", task.describe());
+  require(rank.holds_input(task), "a failed call changed an array:", task.describe());
+}
+
+// One rank's fault aborts the others, unless they meet it themselves first.
+void require_fault(Node& node, Fault expected, u32 ranks_to_blame) {
+  bool was_met = false;
+  for (u32 rank = 0; rank < node.setting.ranks; ++rank) {
+    const Fault fault = node.fault(rank);
+    if (fault == expected) was_met = true;
+    if (fault == Fault::none || fault == Fault::aborted) continue;
+    const Report& report = node.report(rank);
+    require(fault == expected && report.fault == expected, "another fault was reported");
+    require((report.missing & ranks_to_blame) == ranks_to_blame, "the wrong ranks were blamed");
+  }
+  require(was_met, "no rank met the fault");
+}
+
+void run_healthy(Node& node, Random& random) {
+  const auto tasks = random_tasks(random, node.setting.ranks, kHealthyCalls);
+  run_ranks(node, random, [&](Rank& rank) { require(make_all(rank, tasks), "a wait gave up"); });
+  const u64 steps = node.steps(0, 0) - node.setting.first_step;
+  require(steps > kMaxStepsToEpochEnd, "the counter did not pass the epoch's end");
+}
+
+void run_mismatch(Node& node, Random& random) {
+  const u32 ranks = node.setting.ranks, culprit = random.below(ranks);
+  const auto tasks = random_tasks(random, ranks, kCallsBeforeFault);
+  const Task usual = random_task(random, ranks), later = random_task(random, ranks);
+  Task odd = random.one_in(2) ? usual : random_task(random, ranks);
+  if (odd.count == usual.count) ++odd.count;
+  run_ranks(node, random, [&](Rank& rank) {
+    require(make_all(rank, tasks), "a call failed before the ranks disagreed");
+    make_in_vain(rank, rank.index == culprit ? odd : usual, node.setting.timeout_ns);
+    make_in_vain(rank, later, node.setting.timeout_ns);
+  });
+  require_fault(node, Fault::mismatch, 0);
+}
+
+// One rank stops making calls: in silence, or saying so, or with an abort.
+void run_absence(Node& node, Random& random, Fault fault) {
+  const u32 ranks = node.setting.ranks, absent = random.below(ranks);
+  const auto tasks = random_tasks(random, ranks, kCallsBeforeFault);
+  const Task missed = random_task(random, ranks), later = random_task(random, ranks);
+  run_ranks(node, random, [&](Rank& rank) {
+    if (!make_all(rank, tasks)) return;  // The abort may catch a slow rank in an earlier call.
+    if (rank.index != absent) {
+      make_in_vain(rank, missed,
+                   fault == Fault::timeout ? kShortTimeoutNs : node.setting.timeout_ns);
+      make_in_vain(rank, later, node.setting.timeout_ns);
+    } else if (fault != Fault::timeout) {
+      u32* word = fault == Fault::departed ? &node.status(absent).departed : node.abort_word();
+      __atomic_store_n(word, 1, __ATOMIC_RELEASE);
+    }
+  });
+  require_fault(node, fault, 1u << absent);
+}
+
+void run_scenario(Fault fault, Setting setting, Random random) {
+  u32 turn = random.below(std::size(kEpochEnds));
+  for (setting.ranks = 2; setting.ranks <= 5; ++setting.ranks) {
+    for (const bool is_pinned : {false, true}) {
+      setting.is_pinned = is_pinned;
+      setting.ring_order = setting.ranks == 4 && !is_pinned ? 0x0330 : 0;  // Ranks 0, 2, 1, 3.
+      setting.first_step =
+          kEpochEnds[turn++ % std::size(kEpochEnds)] - random.between(1, kMaxStepsToEpochEnd);
+      fprintf(stderr, "%u ranks, pinned %d, from step %#llx\n", setting.ranks, is_pinned,
+              setting.first_step);
+      Node node(setting);
+      if (fault == Fault::none) {
+        run_healthy(node, random);
+      } else if (fault == Fault::mismatch) {
+        run_mismatch(node, random);
+      } else {
+        run_absence(node, random, fault);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace allreduce::races
+
+int main(int count, char** arguments) {
+  using namespace allreduce;
+  using namespace allreduce::races;
+  const std::map<std::string, Fault> scenarios{{"healthy", Fault::none},
+                                               {"mismatch", Fault::mismatch},
+                                               {"timeout", Fault::timeout},
+                                               {"departed", Fault::departed},
+                                               {"aborted", Fault::aborted}};
+  require(count == 5 && scenarios.count(arguments[1]), "see main.cpp for the usage");
+  Setting setting{};
+  setting.has_gpu_ordering = std::string(arguments[2]) == "gpu";
+  setting.timeout_ns = atof(arguments[4]) * 1e9;
+  replies_in_place = !setting.has_gpu_ordering;
+  run_scenario(scenarios.at(arguments[1]), setting, Random(atoll(arguments[3])));
+  if (has_failed) return EXIT_FAILURE;
+  puts("passed");
+}

@@ -1,0 +1,84 @@
+// One call as every rank is to make it, drawn at random.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "random.h"
+#include "variants.h"
+
+namespace allreduce::races {
+
+constexpr u32 kMaxThreadGroups = 3;
+constexpr u32 kMaxRounds = 3;
+constexpr u32 kSlotPacks = 2;  // Tiny slots are reused soon and often.
+
+struct Task {
+  Variant variant;
+  u32 ranks;
+  u32 thread_groups;
+  u32 slice_units;
+  u32 count;  // For allgather and reduce_scatter, of one rank's part.
+  u32 root;
+  u32 symmetric_ranks;  // Those whose array lies in the symmetric heap, a bit each.
+  bool has_gate;
+  u64 data_seed;
+
+  u32 itemsize() const { return variant.dtype == DType::bfloat16 ? 2 : 4; }
+
+  u32 elements_a_round() const {
+    const bool is_sliced = variant.collective == Collective::allreduce && path() != Path::oneshot;
+    return thread_groups * (is_sliced ? ranks : 1) * slice_units * kCpuPackBytes / itemsize();
+  }
+
+  // An empty array still takes a round, in which the headers are compared.
+  u32 rounds() const { return std::max(1u, (count + elements_a_round() - 1) / elements_a_round()); }
+
+  Path path() const {
+    if (variant.kernel == Kernel::ring) return Path::ring;
+    const bool is_twoshot =
+        variant.kernel == Kernel::twoshot_ll || variant.kernel == Kernel::twoshot_simple;
+    return is_twoshot ? Path::twoshot : Path::oneshot;
+  }
+
+  Header header(u32 rank) const {
+    Header header{};
+    header.signature.count = count;
+    header.signature.collective = variant.collective;
+    header.signature.dtype = variant.dtype;
+    header.signature.path = path();
+    header.signature.channels = thread_groups;
+    header.signature.detail = root;
+    header.location = symmetric_ranks >> rank & 1;
+    return header;
+  }
+
+  std::string describe() const {
+    using std::to_string;
+    return "Kernel " + to_string(int(variant.kernel)) + ", Collective " +
+           to_string(int(variant.collective)) + ", count " + to_string(count) + ", " +
+           to_string(thread_groups) + " thread_groups, " + to_string(rounds()) + " rounds";
+  }
+};
+
+inline Task random_task(Random& random, u32 ranks) {
+  Task task{};
+  while (!task.variant.run)
+    task.variant = kVariants[random.below(kVariantCount)];
+  task.ranks = ranks;
+  task.thread_groups =
+      task.variant.kernel == Kernel::barrier ? 1 : random.between(1, kMaxThreadGroups);
+  task.slice_units = random.between(1, kSlotPacks);
+  task.count = random.one_in(10) ? 0 : random.between(1, kMaxRounds * task.elements_a_round());
+  task.root = task.variant.collective == Collective::broadcast ? random.below(ranks) : 0;
+  if (task.variant.kernel == Kernel::twoshot_simple) {
+    // Unless all ranks' arrays are symmetric, all must stage.
+    const u32 choices[] = {0, ~0u, ~0u, u32(random.next())};
+    task.symmetric_ranks = choices[random.below(4)];
+  }
+  task.has_gate = random.one_in(4);
+  task.data_seed = random.next();
+  return task;
+}
+
+}  // namespace allreduce::races

@@ -1,0 +1,59 @@
+// The real kernels. KERNELS, if it is defined, lists the only ones to build.
+#include "variants.h"
+
+#include "collectives/kernels.h"
+
+bool allreduce::interrupted() {
+  return false;
+}
+
+namespace allreduce::races {
+namespace {
+
+constexpr bool is_wanted([[maybe_unused]] Kernel kernel) {
+#ifdef KERNELS
+  constexpr Kernel kWanted[] = {KERNELS};
+  for (const Kernel wanted : kWanted) {
+    if (kernel == wanted) return true;
+  }
+  return false;
+#else
+  return true;
+#endif
+}
+
+template <Kernel kKernel, Collective kCollective, DType kDType = DType::float32>
+constexpr Variant variant() {
+  using Chosen = Reduction<kDType, Wire::exact>;
+  if constexpr (is_wanted(kKernel)) {
+    return {kKernel, kCollective, kDType, run<kKernel, kCollective, Chosen, StridedView<Chosen>>};
+  } else {
+    return {kKernel, kCollective, kDType, nullptr};
+  }
+}
+
+}  // namespace
+
+// A ring's partial sums of 16-bit floats are twice as wide, and take both banks of slots.
+const Variant kVariants[] = {
+    variant<Kernel::oneshot_ll, Collective::allreduce>(),
+    variant<Kernel::oneshot_ll, Collective::broadcast>(),
+    variant<Kernel::oneshot_ll, Collective::allgather>(),
+    variant<Kernel::oneshot_ll, Collective::reduce_scatter>(),
+    variant<Kernel::oneshot_simple, Collective::allreduce>(),
+    variant<Kernel::oneshot_simple, Collective::broadcast>(),
+    variant<Kernel::oneshot_simple, Collective::allgather>(),
+    variant<Kernel::oneshot_simple, Collective::reduce_scatter>(),
+    variant<Kernel::twoshot_ll, Collective::allreduce>(),
+    variant<Kernel::twoshot_simple, Collective::allreduce>(),
+    variant<Kernel::twoshot_simple, Collective::allreduce, DType::bfloat16>(),
+    variant<Kernel::ring, Collective::allreduce>(),
+    variant<Kernel::ring, Collective::allreduce, DType::bfloat16>(),
+    variant<Kernel::ring, Collective::broadcast>(),
+    variant<Kernel::ring, Collective::allgather>(),
+    variant<Kernel::ring, Collective::reduce_scatter, DType::bfloat16>(),
+    variant<Kernel::barrier, Collective::allgather>(),
+};
+const u32 kVariantCount = sizeof(kVariants) / sizeof(Variant);
+
+}  // namespace allreduce::races

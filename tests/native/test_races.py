@@ -1,0 +1,122 @@
+"""The protocol under ThreadSanitizer: the real kernels, with ranks and thread groups as threads.
+
+The program in `races/` makes random calls on 2 to 5 ranks, on both kinds of workspace, with random
+stalls and counters about to wrap. Mutants of `csrc/` show that it would notice a fault.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pytest
+from support import tsan
+from support.job import TESTS
+from support.mutations import Mutation, copy_sources
+
+from allreduce.devices.layout import SOURCES
+
+HARNESS = TESTS / "native/races"
+SEED = int(os.environ.get("TEST_SEED", "1"))
+TIMEOUT_SECONDS = 30
+MUTANT_TIMEOUT_SECONDS = 2
+RACE = "ThreadSanitizer: data race"
+
+
+class Mutant(NamedTuple):
+    mutation: Mutation
+    kernels: tuple[str, ...]  # No others are built.
+    ordering: str = "gpu"
+    symptom: str = RACE
+
+
+MUTANTS = {
+    "relaxed release": Mutant(
+        Mutation("platform/cpu.h", "value, __ATOMIC_RELEASE", "value, __ATOMIC_RELAXED"),
+        ("twoshot_simple",),
+        ordering="cpu",
+    ),
+    "flag stored as a word": Mutant(
+        Mutation(
+            "collectives/channel.h",
+            "store_release(&head(peer)->flags",
+            "store_word(&head(peer)->flags",
+        ),
+        ("twoshot_simple",),
+    ),
+    "flag loaded as a word": Mutant(
+        Mutation("collectives/channel.h", "load_acquire(flag)", "load_word(flag)"),
+        ("twoshot_simple",),
+    ),
+    "symmetric header loaded as a word": Mutant(
+        Mutation("collectives/channel.h", "load_acquire(header_from", "load_word(header_from"),
+        ("twoshot_simple",),
+    ),
+    "ring that does not acquire its headers": Mutant(
+        Mutation("collectives/ring.h", "agree<true>()", "agree()"), ("ring", "twoshot_simple")
+    ),
+    "one bank of flagged slots": Mutant(
+        Mutation("collectives/mailbox.h", "simple_slot(owner, step % 2,", "simple_slot(owner, 0,"),
+        ("oneshot_simple",),
+    ),
+    # Stamped words are atomic, so it is no data race. Their reader waits for a stamp that is gone.
+    "one bank of stamped slots": Mutant(
+        Mutation("collectives/channel.h", "(bank * ranks + slot)", "slot"),
+        ("oneshot_ll",),
+        symptom="a wait gave up",
+    ),
+    "ring without its closing barrier": Mutant(
+        Mutation("collectives/ring.h", "close() const { channel.barrier(); }", "close() const {}"),
+        ("ring", "twoshot_simple"),
+    ),
+    "symmetric arrays without their closing barrier": Mutant(
+        Mutation("collectives/twoshot.h", "channel.barrier();", "channel.advance();"),
+        ("twoshot_simple",),
+    ),
+}
+
+
+def includes(sources):
+    """The harness comes first, so that its `platform/platform.h` is the one found."""
+    return [f"-I{HARNESS}", f"-I{sources}"]
+
+
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    """The future program of "real" and of each mutant. They are built side by side."""
+    folder = tmp_path_factory.mktemp("races")
+    if reason := tsan.why_missing(folder):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    def build_main():
+        return tsan.build(folder / "main.o", "-c", HARNESS / "main.cpp", *includes(SOURCES))
+
+    def build_program(place, *flags):
+        variants = tsan.build(place / "variants.o", "-c", HARNESS / "variants.cpp", *flags)
+        return tsan.build(place / "races", main.result(), variants)
+
+    def build_mutant(place, mutant):
+        kernels = ",".join(f"Kernel::{kernel}" for kernel in mutant.kernels)
+        sources = copy_sources(place, mutant.mutation)
+        return build_program(place, f"-DKERNELS={kernels}", *includes(sources))
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        main = pool.submit(build_main)
+        programs = {"real": pool.submit(build_program, folder, *includes(SOURCES))}
+        for name, mutant in MUTANTS.items():
+            programs[name] = pool.submit(build_mutant, tmp_path_factory.mktemp("mutant"), mutant)
+    return programs
+
+
+@pytest.mark.parametrize("ordering", ["cpu", "gpu"])
+@pytest.mark.parametrize("scenario", ["healthy", "mismatch", "timeout", "departed", "aborted"])
+def test_the_protocol_has_no_race(builds, scenario, ordering):
+    program = builds["real"].result()
+    outcome = tsan.run_until_race(program, scenario, ordering, SEED, TIMEOUT_SECONDS)
+    assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_caught(builds, name):
+    program, mutant = builds[name].result(), MUTANTS[name]
+    outcome = tsan.run_until_race(program, "healthy", mutant.ordering, SEED, MUTANT_TIMEOUT_SECONDS)
+    assert mutant.symptom in outcome.stderr

@@ -1,0 +1,151 @@
+"""Calls of our backend that run beside the caller: works, futures and graphs."""
+
+import time
+from datetime import timedelta
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist
+from support.ranks import catch, world
+from support.torch_groups import (
+    assert_same,
+    in_group,
+    of_all,
+    of_rank,
+)
+
+import allreduce
+import allreduce.torch
+
+pytestmark = pytest.mark.usefixtures("with_torch")
+
+
+def wait_event(place):
+    """Keep rank 1 from making its next call until rank 0 says so, or for some time on the GPU."""
+    if place.type == "cuda" and dist.get_rank() == 1:
+        torch.cuda._sleep(1_000_000_000)
+    elif dist.get_rank() == 1:
+        world().recv(source=0)
+
+
+def let_go(place):
+    if place.type == "cpu" and dist.get_rank() == 0:
+        world().send(None, 1)
+
+
+def in_the_background(place):
+    tensor = torch.ones(1 << 18, device=place)
+    for _ in range(2):  # Loading a kernel would wait for the GPU.
+        dist.all_reduce(tensor.clone(), async_op=True).wait()
+        torch.full_like(tensor, 7).eq(7).all().item()
+    dist.barrier()
+    wait_event(place)
+    work = dist.all_reduce(tensor, async_op=True)
+    future = work.get_future()
+    dist.all_reduce(torch.ones_like(tensor), async_op=True)  # Both it and its work are dropped.
+    others = [torch.full_like(tensor, 7) for _ in range(4)]
+    if dist.get_rank() == 0:
+        assert all(other.eq(7).all() for other in others), "the caller's stream goes on"
+        assert not work.is_completed()
+        error, _ = catch(allreduce.PeerTimeoutError, work.wait, timedelta(milliseconds=20))
+        assert error.ranks == [1]
+    doubled = future.then(lambda done: done.value()[0] * 2)
+    let_go(place)
+    assert doubled.wait().eq(4).all()
+    dist.barrier()
+    assert work.is_completed()
+    assert work.result()[0].eq(2).all()
+    assert all(other.eq(7).all() for other in others)
+
+
+def test_async_calls_run_beside_the_caller_and_keep_their_tensors(job, device):
+    job(2).run(in_group, in_the_background, device)
+
+
+def late_barrier(place):
+    wait_event(place)
+    dist.all_reduce(torch.ones(1), async_op=True)
+    work = dist.barrier(async_op=True)
+    assert dist.get_rank() == 1 or not work.is_completed()
+    let_go(place)
+    work.wait()
+
+
+def test_an_async_barrier(job):
+    job(2).run(in_group, late_barrier, "cpu")
+
+
+def unawaited(place):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own, product = of_rank(rank).to(place), of_rank(rank).to(place)
+    outputs = [torch.zeros_like(own) for _ in range(size)]
+    if place.type == "cpu":
+        wait_event(place)
+    dist.all_gather(outputs, own, async_op=True)
+    dist.all_reduce(product, dist.ReduceOp.PRODUCT, async_op=True)
+    let_go(place)
+    dist.barrier()
+    assert_same([*outputs, product], [*of_all(), torch.stack(of_all()).prod(0)])
+
+
+def test_a_barrier_ends_the_calls_that_nobody_waits_for(job, device):
+    job(2).run(in_group, unawaited, device)
+
+
+def calls_in_callbacks(place):
+    def reduce_again(done):
+        longer = done.value()[0].repeat(2)
+        return dist.all_reduce(longer, async_op=True).get_future().wait()[0]
+
+    futures = []
+    for count in range(1, 20):
+        time.sleep(0.002 * (count % 2 == dist.get_rank()))
+        work = dist.all_reduce(torch.ones(count, device=place), async_op=True)
+        futures.append(work.get_future().then(reduce_again))
+    for count, future in enumerate(futures, 1):
+        assert future.wait().tolist() == [4] * 2 * count
+
+    time.sleep(0.05 * dist.get_rank())
+    first, second = (
+        dist.all_reduce(torch.ones(1, device=place), async_op=True).get_future() for _ in range(2)
+    )
+    assert first.then(lambda _: second.wait()[0] + 1).wait() == 3
+
+
+def test_callbacks_make_their_calls_in_one_order_on_all_ranks(job, device):
+    job(2).run(in_group, calls_in_callbacks, device)
+
+
+def replays(place):
+    tensors = [torch.ones(count, device=place) for count in (8, 1 << 20)]
+
+    def calls():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, async_op=True).wait()
+            dist.all_reduce(tensor, async_op=True).get_future().wait()
+
+    def kernels_in_a_call(tensor):
+        from cuda.bindings import driver
+
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+            dist.all_reduce(tensor)
+        return driver.cuGraphGetNodes(graph.raw_cuda_graph())[-1]
+
+    calls()
+    assert list(map(kernels_in_a_call, tensors)) == [1, 2], "the large one follows a gate"
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        calls()
+    for replay in range(3):
+        for tensor in tensors:
+            tensor.fill_(replay + dist.get_rank())
+        graph.replay()
+        assert all(tensor.eq(4 * (2 * replay + 1)).all() for tensor in tensors)
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+def test_calls_can_be_captured(job):
+    job(2).run(in_group, replays, "gpu")

@@ -1,0 +1,156 @@
+"""Faults reach a PyTorch program as our exceptions, and name the rank."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist
+from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
+from support.job import DIED
+from support.ranks import catch, line_up, world
+from support.torch_groups import default_group, in_group
+from support.torch_models import Network, loss_on, own_batch, train
+from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
+
+import allreduce.torch
+from allreduce import MismatchError, PeerLostError, PeerTimeoutError, SetupError
+from allreduce.bootstrap.exit_policy import exit_policy
+
+pytestmark = pytest.mark.usefixtures("with_torch")
+
+
+def train_on(model, place):
+    train(model, place, own_batch, steps=3)
+    dist.barrier()
+
+
+def other_buckets(place):
+    train_on(DDP(Network(place)), place)  # So that no import or compiler is timed.
+    megabytes = 0.002 if dist.get_rank() == 2 else 25
+    model = DDP(Network(place), bucket_cap_mb=megabytes, find_unused_parameters=True)
+    world().Barrier()
+    error, seconds = catch(MismatchError, train_on, model, place)
+    assert seconds < NOTICE_SECONDS
+    assert error.ranks == [2]
+    assert "allreduce sum float32" in str(error)
+
+
+def test_a_rank_with_other_buckets_is_named(job, device):
+    job(3).run(in_group, other_buckets, device)
+
+
+def disagree(place, how):
+    tensor, is_odd = torch.ones(6, device=place), dist.get_rank() == 1
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def call():
+        if is_odd and how == "handed over":
+            dist.all_to_all_single(torch.ones(6), torch.ones(6))
+        elif is_odd and how == "refused":
+            catch(ValueError, dist.all_gather, [tensor], tensor)
+        if how == "large":
+            dist.all_reduce(torch.ones(1 << 20, device=place) if is_odd else tensor)
+        elif how == "future":
+            dist.all_reduce(tensor[is_odd:], async_op=True).get_future().wait()
+        else:
+            dist.all_reduce(tensor)
+        dist.barrier()
+
+    error, _ = catch(MismatchError, call)
+    assert error.ranks == [1]
+    assert tensor.eq(1).all()
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("how", "told"),
+    [
+        ("handed over", "alltoall, by PyTorch's own backend"),
+        ("refused", "must have a tensor for each of 3 ranks"),
+        ("future", "float32[5]"),
+        ("large", "float32[1048576]"),
+    ],
+)
+def test_other_disagreements(job, device, how, told):
+    assert all(told in message for message in job(3).run(in_group, disagree, device, how))
+
+
+def unseen_fault(place):
+    work = dist.all_reduce(torch.ones(1 + dist.get_rank(), device=place), async_op=True)
+    catch(MismatchError, dist.destroy_process_group)
+    assert isinstance(work.exception(), MismatchError)
+    assert not dist.is_initialized()
+
+
+def test_destroying_the_group_raises_a_fault_that_nothing_has(job, device):
+    job(2).run(in_group, unseen_fault, device)
+
+
+def absent_ranks():
+    """These faults would abort MPI at exit, though it is not used."""
+    status = exit_policy.abort_status
+    for names in ("aaa", "aab"):
+        with on_nodes(names), default_group("cpu"):
+            set_timeout(allreduce.torch.pipeline())
+            if world().rank != 2:
+                assert catch(PeerTimeoutError, dist.all_reduce, torch.ones(1))[0].ranks == [2]
+            line_up()
+            if world().rank == 2 and names == "aaa":
+                assert catch(PeerTimeoutError, dist.barrier)[0].ranks == [2]
+    with default_group("cpu"):
+        if world().rank != 2:
+            error, _ = catch(SetupError, dist.new_group, timeout=timedelta(seconds=0.5))
+            assert error.ranks == [2]
+        line_up()
+    for call, *arguments in [(dist.all_reduce, torch.ones(1)), (dist.new_group,)]:
+        with default_group("cpu"):
+            if world().rank != 2:
+                error, _ = catch(PeerLostError, call, *arguments)
+                assert "rank 2: destroyed its process group" in str(error)
+    exit_policy.abort_status = status
+
+
+def test_a_rank_that_stays_away_or_leaves_is_named(job):
+    job(3).run(absent_ranks)
+
+
+def die_in_a_step(device):
+    """Rank 2 dies in the middle of a backward pass. Each of its groups then names it."""
+    with default_group(device) as place:
+        with on_nodes("abc"):
+            between_nodes = dist.new_group(pg_options={"device": "cpu"})
+        handing_over = dist.new_group(pg_options={"device": "cpu"})
+        last_two = dist.new_group([1, 2], pg_options={"device": "cpu"})
+        dist.new_group(pg_options={"device": "cpu"})  # Destroying it must not raise the death anew.
+        model = DDP(Network(place), bucket_cap_mb=0.002)
+        train_on(model, place)
+        if dist.get_rank() == 2:
+            model.module.layers[0].weight.register_hook(
+                lambda _: (time.sleep(0.1), os.kill(os.getpid(), signal.SIGKILL))
+            )
+
+        def step():
+            loss_on(model, *own_batch(0, place)).backward()
+            dist.barrier()
+
+        world().Barrier()
+        faults = [
+            catch(PeerLostError, step),
+            catch(PeerLostError, dist.recv, torch.ones(1), 2, handing_over),
+            catch(PeerLostError, dist.all_reduce, torch.ones(1), group=between_nodes),
+        ]
+        if dist.get_rank() == 1:
+            error, _ = catch(PeerLostError, dist.barrier, last_two)
+            assert "rank 1: global rank 2, process" in str(error)
+        time.sleep(0.3)  # For the idle group's watchdog.
+        return [(error.ranks, seconds < NOTICE_SECONDS) for error, seconds in faults]
+
+
+def test_a_rank_that_dies_in_a_step_is_named(doomed_job, device):
+    named = [([2], True)] * 3
+    assert doomed_job(3).run(die_in_a_step, device, may_die=[2]) == [named, named, DIED]

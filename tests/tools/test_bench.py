@@ -1,0 +1,287 @@
+"""`allreduce bench` and `allreduce compare`."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from support.commands import ALLREDUCE, run, write_script
+from support.job import TESTS
+from support.paths import NO_NCCL
+
+from allreduce import LocalPipeline
+from allreduce.bench.pcie import floor_seconds
+from allreduce.bootstrap.topology import Member, Topology
+from allreduce.cli import flags, main, ranks
+from allreduce.launcher.mpirun import find_launcher
+
+SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
+STORED = TESTS / "data" / "bench-v1.json"
+
+
+def figures(output):
+    return [line.split() for line in output.splitlines() if not line.startswith("#")]
+
+
+def test_table_and_json(tmp_path, device):
+    peer = ["--vs", "mpi"] if device == "cpu" else ["--vs", "copy", "-G", "2", "--empty"]
+    command = ["bench", "-n", 3, *SHORT, "-d", "f32,int", "--device", device, *peer]
+    outcome = run([*ALLREDUCE, *command, "--json", "out.json"], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    assert "\x1b" not in outcome.stdout + outcome.stderr
+    assert ("CPU" if device == "cpu" else "blocks a rank") in outcome.stdout.splitlines()[0]
+    stored = json.loads((tmp_path / "out.json").read_text())
+    assert (stored["version"], stored["ranks"]) == (1, 3)
+    assert [row["size"] for row in stored["rows"]] == [1024, 8192, 65536] * 2
+    for printed, row in zip(figures(outcome.stdout), stored["rows"], strict=True):
+        size, count, dtype, op, time, _, _, wrong, path, _, ratio = printed
+        assert (int(size), int(count), dtype) == (row["size"], row["size"] // 4, row["dtype"])
+        assert (op, wrong, path) == ("sum", "0", row["path"])
+        assert float(time) == pytest.approx(row["time_us"], abs=0.01)
+        assert float(ratio) == pytest.approx(row["peer_time_us"] / row["time_us"], abs=0.01)
+        assert row["busbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3 * 4 / 3)
+
+
+def under_mpirun(folder, *arguments):
+    launcher = find_launcher()
+    command = [*launcher.command(2), sys.executable, *arguments, *SHORT, "--device", "cpu"]
+    return run(command, folder, **launcher.environment())
+
+
+def test_under_the_users_own_mpirun(tmp_path):
+    arguments = ("-d", "all", "-o", "all", "--path", "ring", "--json")
+    rows = json.loads(under_mpirun(tmp_path, "-m", "allreduce", "bench", *arguments).stdout)["rows"]
+    assert len(rows) == 3 * 25
+    assert {(row["path"], row["wrong"]) for row in rows} == {("ring", 0)}
+
+
+def test_a_wrong_element_on_any_rank_fails_the_run(tmp_path):
+    script = """
+        import sys
+        from allreduce import Pipeline
+        from allreduce.cli import main
+
+        right = Pipeline.allreduce
+
+        def wrong(pipe, array, *arguments, **keywords):
+            right(pipe, array, *arguments, **keywords)
+            if pipe.rank == 1 and array.size == 2048:
+                array[-1] += 1
+            return array
+
+        Pipeline.allreduce = wrong
+        sys.exit(main(["bench", *sys.argv[1:]]))
+    """
+    outcome = under_mpirun(tmp_path, write_script(tmp_path, script))
+    assert outcome.returncode == 1
+    assert [row[7] for row in figures(outcome.stdout)] == ["0", "1", "0"]
+    assert "FAILED" in outcome.stdout
+
+
+def locally(capsys, *arguments, code=0):
+    """Return the heading and the rows."""
+    assert main(["bench", "--local", *SHORT, "-w", "1", *arguments]) == code
+    output = capsys.readouterr().out
+    return output.partition("#       size")[0], figures(output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("-n 3 --vs copy --empty -b 0 -f 200", "in one process"),
+        ("--many 3 --vs calls --path mpi", "allreduce_many of 3 arrays"),
+        ("-n 3 --wire bf16 -o avg --vs exact", "wire bf16"),
+        ("-n 5 --wire q8_0 -d bf16 -o sum,avg --path ring -b 64K", "wire q8_0"),
+    ],
+)
+def test_in_one_process(capsys, device, arguments, told):
+    heading, rows = locally(capsys, "--device", device, *arguments.split())
+    assert told in heading
+    assert {row[7] for row in rows} == {"0"}
+
+
+@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
+@pytest.mark.parametrize("error", [4, float("nan")])
+def test_a_lossy_wire_is_still_verified(capsys, monkeypatch, device, wire, error):
+    right = LocalPipeline.allreduce_many
+
+    def wrong(pipe, lists, *arguments, **keywords):
+        right(pipe, lists, *arguments, **keywords)
+        lists[1][1][-1:] += error
+
+    monkeypatch.setattr(LocalPipeline, "allreduce_many", wrong)
+    arguments = ("--device", device, "--wire", wire, "--many", "2", "-e", "1K")
+    _, (row,) = locally(capsys, *arguments, code=1)
+    assert row[7] == "1"
+
+
+def test_without_mpi_the_ranks_run_in_one_process(capsys, monkeypatch):
+    monkeypatch.setattr(ranks, "find_library", lambda: None)
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    assert main(["bench", "-e", "8", "--iters", "1", "--device", "cpu"]) == 0
+    assert "# no MPI is installed" in capsys.readouterr().out
+    assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "32"
+    assert_refused(capsys, ["bench", "--vs", "mpi"], "no MPI library")
+
+
+def test_the_environment_gives_the_defaults(capsys, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_PATH", "ring")
+    monkeypatch.setenv("ALLREDUCE_TRANSPORT", "shared")
+    heading, (row,) = locally(capsys, "-e", "1K")
+    assert "path ring, transport shared" in heading
+    assert row[8] == "ring"
+    assert locally(capsys, "-e", "1K", "--path", "oneshot")[1][0][8] == "oneshot"
+    monkeypatch.setenv("ALLREDUCE_TRANSPORT", "pigeon")
+    assert_refused(capsys, ["bench"], "ALLREDUCE_TRANSPORT must be")
+
+
+@pytest.mark.parametrize(("gpus", "sizes"), [("aaaa", 6), ("aabb", 3), ("abcd", 1.5)])
+def test_the_pcie_floor_counts_the_ranks_on_a_link(gpus, sizes):
+    topology = Topology(tuple(Member("node", gpu) for gpu in gpus))
+    assert floor_seconds(1000, topology, 10.0) == sizes * 100
+
+
+PINNED = "-n 2 --transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
+
+
+@pytest.mark.gpu
+def test_the_pcie_floor_in_one_process(capsys, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_COPY_ENGINES", "1")
+    heading, rows = locally(capsys, *PINNED.split())
+    assert "transport pinned" in heading
+    assert "GB/s each way at once" in heading
+    assert [row[8] for row in rows] == ["oneshot", "twoshot+ce"]
+
+
+@pytest.mark.gpu
+def test_the_pcie_floor_in_a_job(tmp_path):
+    outcome = run([*ALLREDUCE, "bench", *PINNED.split(), "--iters", 2], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    assert [row[8] for row in figures(outcome.stdout)] == ["oneshot", "twoshot"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peer", ["copy", "nccl"])
+@pytest.mark.parametrize("launches", [0, 2])
+def test_peers_in_one_process(tmp_path, peer, launches):
+    arguments = ["--local", "-n", 2, *SHORT, "--many", 2, "-G", launches, "--vs", peer]
+    outcome = run([*ALLREDUCE, "bench", *arguments], tmp_path)
+    if "--vs nccl cannot run" in outcome.stderr:
+        pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
+    assert outcome.returncode == 0, outcome.stderr
+    assert [len(row) for row in figures(outcome.stdout)] == [11] * 3
+
+
+def test_progress_shows_on_a_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*ALLREDUCE, "bench", "-n", "2", *SHORT, "--device", "cpu"],
+        cwd=tmp_path,
+        env=os.environ | {"TERM": "xterm"},
+        stdin=subprocess.DEVNULL,
+        stdout=theirs,
+        stderr=theirs,
+        timeout=60,
+        check=True,
+    )
+    shown = os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert b"measuring" in shown
+
+
+@pytest.mark.parametrize("text", ["1M", "1MiB", "1m", "1048576", "1024k", "1 MB", "1048576B"])
+def test_spellings_of_a_size(text):
+    assert flags.size(text) == 1 << 20
+
+
+def test_spellings_of_a_type():
+    assert flags.dtypes("half,float16,F16") == ["float16"]
+    assert flags.dtypes("float, bf16") == ["float32", "bfloat16"]
+
+
+def assert_refused(capsys, arguments, cause):
+    assert main(list(map(str, arguments))) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-b", "lots"], "'lots' is not a size"),
+        (["-b", "99999999999G"], "more than any machine"),
+        (["-b", "0.3K"], "not a size"),
+        (["-b", "2M", "-e", "1M"], "larger than -e"),
+        (["-f", "1"], "from 2 up"),
+        (["-d", "fp8"], "unknown type 'fp8'"),
+        (["-o", "prod"], "unknown op 'prod'"),
+        (["-d", "int32", "-o", "avg"], "floating-point"),
+        (["-d", "bf16", "--vs", "mpi"], "no such types"),
+        (["--device", "cpu", "--vs", "nccl"], "needs a GPU"),
+        (["--device", "cpu", "-G", "1"], "needs a GPU"),
+        (["--json", "no/such/folder.json"], "does not exist"),
+        (["--fast"], "--fast"),
+        (["--local", "--vs", "mpi"], "cannot be used with --local"),
+        (["--vs", "exact"], "needs --wire"),
+        (["--vs", "calls"], "needs --many"),
+        (["--many", "0"], "from 1 up"),
+        (["--wire", "bf16", "-d", "half"], "not float16"),
+        (["--wire", "q8_0", "-o", "max"], "not 'max'"),
+        (["--local", "--device", "cpu", "--vs", "pcie"], "needs a GPU"),
+        (["--local", "--device", "cpu", "--transport", "pinned"], "needs a GPU"),
+        (["--local", "--transport", "shared", "-G", "1"], "is for the CPU"),
+    ],
+)
+def test_bad_bench_flags(capsys, arguments, cause):
+    assert_refused(capsys, ["bench", *arguments], cause)
+
+
+def changed_copy(folder, change, encoding="utf-8"):
+    document = json.loads(STORED.read_text())
+    change(document)
+    (folder / "b.json").write_text(json.dumps(document), encoding=encoding)
+    return folder / "b.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_compare_two_runs(tmp_path, capsys, encoding):
+    def halve_and_shorten(document):
+        document["rows"] = [{**row, "time_us": row["time_us"] / 2} for row in document["rows"][1:]]
+
+    faster = changed_copy(tmp_path, halve_and_shorten, encoding)
+    assert main(["compare", str(STORED), str(faster)]) == 0
+    rows = figures(capsys.readouterr().out)
+    assert [(row[0], row[-1]) for row in rows] == [("8192", "2.00"), ("65536", "2.00")]
+
+
+def test_compare_with_the_peer_and_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["compare", str(STORED), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert "# A: MPI_Allreduce" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert_refused(capsys, ["compare", STORED, "--plot", tmp_path / "plot.doc"], "cannot draw")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda document: document.update(version=2), "format version 2"),
+        (lambda document: document.pop("format"), "was not written by"),
+        (lambda document: document.update(rows=[]), "share no size"),
+        (lambda document: document.update(rows=[3]), "not an object"),
+        (lambda document: document["rows"][0].pop("size"), "'size' is missing"),
+        (lambda document: document["rows"][0].update(time_us="fast"), "'time_us' is 'fast'"),
+        (lambda document: document["rows"][0].update(time_us=0), "not a positive number"),
+    ],
+)
+def test_damaged_files(tmp_path, capsys, change, cause):
+    assert_refused(capsys, ["compare", STORED, changed_copy(tmp_path, change)], cause)
+
+
+def test_files_that_are_not_results(tmp_path, capsys):
+    assert_refused(capsys, ["compare", STORED, tmp_path / "none.json"], "No such file")
+    (tmp_path / "cut.json").write_bytes(STORED.read_bytes()[:100])
+    assert_refused(capsys, ["compare", STORED, tmp_path / "cut.json"], "is not JSON")

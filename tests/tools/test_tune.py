@@ -1,0 +1,219 @@
+"""`allreduce tune`, and the file that it leaves for `auto`."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from support.commands import ALLREDUCE, run
+from support.job import TESTS
+
+from allreduce import LocalPipeline, Pipeline
+from allreduce.backends.tuning import Algorithm, Band
+from allreduce.bench.crossovers import find_bands, is_hopeless
+from allreduce.cli import main
+from allreduce.comm import tuning_file
+from allreduce.comm.tuning_file import ALGORITHMS, read_entries
+
+STORED = TESTS / "data" / "tuning-v1.json"
+SHORT = ["-b", "1K", "-e", "8K", "-f", "8"]
+TUNED = "the tuning table found it quickest"
+ONE, TWO, RING = Algorithm("oneshot"), Algorithm("twoshot"), Algorithm("ring")
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("ALLREDUCE_TUNING_FILE", str(tmp_path / "Tuning.json"))
+    return tmp_path / "Tuning.json"
+
+
+def sample(**changes):
+    """The stored file, with its first entry made for this machine."""
+    document = json.loads(STORED.read_text())
+    document["entries"][0] |= {"device": tuning_file.processor_name(), **changes}
+    return json.dumps(document, indent=1)
+
+
+def choices(*sizes, ranks=2, **options):
+    with LocalPipeline(["cpu"] * ranks, **options) as pipe:
+        return [pipe.explain(np.empty(size // 4, np.float32)) for size in sizes]
+
+
+def tune(*arguments):
+    return main(["tune", "--local", "--device", "cpu", *SHORT, *arguments])
+
+
+def test_the_stored_sample_opens():
+    (_, cpu), (key, gpu) = read_entries(STORED).items()
+    assert cpu["float32"][2] == Band(65537, ())
+    assert key == (4, "pinned", "Sample GPU", "6 host", 1, "processes", 32)
+    assert gpu["float32"][1].ranking[0] == Algorithm("twoshot", copy_engines=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_auto_follows_the_file(file, caplog, encoding):
+    file.write_text(sample(), encoding=encoding, newline="\r\n")
+    assert [each.path for each in choices(8, 4096, 1 << 20)] == ["ring", "mpi", "twoshot"]
+    assert choices(8, reproducible=True)[0].path == "twoshot"
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("changes", [None, {"ranks": 3}, {"device": "other"}, {"mode": "mps"}])
+def test_no_file_and_other_hardware_are_silent(file, caplog, changes):
+    if changes:
+        file.write_text(sample(**changes))
+    assert choices(8)[0].reason != TUNED
+    assert not caplog.records
+
+
+def band(start, *ranking):
+    return {"from_bytes": start, "ranking": ranking}
+
+
+DAMAGE = {
+    "empty": "",
+    "not JSON": "\xff\0",
+    "cut short": sample()[:200],
+    "too deep": "[" * 100_000,
+    "a list": "[]",
+    "another format": sample().replace("allreduce-tuning", "allreduce-bench"),
+    "a newer version": sample().replace('"version": 1', '"version": 2'),
+    "a wrong type": sample(ranks="2"),
+    "no bands": sample(bfloat16=None),
+    "a size of true": sample(float32=[band(True, "ring")]),
+    "a negative size": sample(float32=[band(-1, "ring")]),
+    "an absurd size": sample(float32=[band(10**400, "ring")]),
+    "an infinite size": sample(float32=[band(float("inf"), "ring")]),
+    "endless digits": sample().replace('"version": 1', '"version": ' + "9" * 100_000),
+    "negative ranks": sample(ranks=-2),
+    "huge": lambda file: (file.touch(), os.truncate(file, 1 << 36)),
+    "unsorted": sample(float32=[band(8, "ring"), band(0, "ring")]),
+    "an unknown path": sample(float32=[band(0, "tree")]),
+    "a list for a path": sample(float32=[band(0, ["ring"])]),
+    "an unknown transport": sample(transport="pigeon"),
+    "copy engines on the CPU": sample(float32=[band(0, "ring+ce")]),
+    "a folder": os.mkdir,
+    "a pipe": os.mkfifo,
+    "unreadable": lambda file: file.symlink_to(file),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_file_gives_one_warning(file, caplog, damage):
+    if callable(damage):
+        damage(file)
+    else:
+        file.write_text(damage, encoding="latin-1")
+    assert choices(8)[0].reason != TUNED
+    (record,) = caplog.records
+    assert record.levelname == "WARNING"
+    assert str(file) in record.getMessage()
+
+
+def sum_with_own_file(files):
+    from unittest import mock
+
+    from mpi4py import MPI
+
+    own = {"ALLREDUCE_TUNING_FILE": files[MPI.COMM_WORLD.rank]}
+    with mock.patch.dict(os.environ, own), Pipeline(device="cpu") as pipe:
+        x = pipe.allreduce(np.ones(2, np.float32))
+        return pipe.explain(x).path, x.tolist()
+
+
+def test_all_ranks_use_the_table_of_rank_0(job, tmp_path):
+    (tmp_path / "a").write_text(sample(mode="processes"))
+    files = [str(tmp_path / "a"), str(tmp_path / "none")]
+    assert job(2).run(sum_with_own_file, files) == [("ring", [2, 2])] * 2
+    assert job(2).run(sum_with_own_file, files[::-1]) == [("oneshot", [2, 2])] * 2
+
+
+def test_tuning_again_keeps_the_other_entries(file):
+    file.write_text(sample())
+    assert tune("-n", "2") == tune("-n", "3") == 0
+    entries = read_entries(file)
+    assert [key.ranks for key in entries] == [2, 4, 3]
+    assert list(entries.items())[1] == list(read_entries(STORED).items())[1]
+    for ranks in (2, 3):
+        tuned = [each.reason == TUNED for each in choices(8, 8192, 8196, ranks=ranks)]
+        assert tuned == [True, True, False]
+
+
+def test_a_damaged_file_is_kept_and_a_newer_one_refused(file, capsys):
+    for number in (1, 2):
+        file.write_text(f"damage {number}")
+        assert tune("-e", "1K") == 0
+    assert sorted(each.read_text() for each in file.parent.glob("*.damaged-*")) == [
+        "damage 1",
+        "damage 2",
+    ]
+    capsys.readouterr()
+    file.write_text(DAMAGE["a newer version"])
+    assert tune() == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "format version 2" in line
+    assert file.read_text() == DAMAGE["a newer version"]
+
+
+def test_what_cannot_be_tuned_is_refused_at_once(capsys):
+    assert tune("-n", "1") == tune() == 2  # The suite's file lies where none can be.
+    assert capsys.readouterr().out == ""
+
+
+def test_a_wrong_result_saves_nothing(file, monkeypatch, capsys):
+    monkeypatch.setattr(LocalPipeline, "allreduce", lambda *arguments, **keywords: None)
+    assert tune() == 1
+    assert "oneshot got" in capsys.readouterr().err
+    assert not file.exists()
+
+
+def test_tuning_a_job(file, tmp_path, device):
+    outcome = run(
+        [*ALLREDUCE, "tune", "-n", 2, *SHORT, *["--device=cpu"] * (device == "cpu")], tmp_path
+    )
+    assert outcome.returncode == 0, outcome.stderr
+    keys = list(read_entries(file))
+    assert [key.transport == "shared" for key in keys] == [False] * (device == "gpu") + [True]
+    assert keys[-1].mode == "processes"
+
+
+@pytest.mark.gpu
+def test_both_ways_of_the_pinned_transport_are_tuned(file, tmp_path):
+    import cupy
+
+    arguments = ["--local", "-n", 2, "--device", "gpu", "--transport", "pinned", *SHORT]
+    outcome = run([*ALLREDUCE, "tune", *arguments], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    (table,) = read_entries(file).values()
+    assert {*table["bfloat16"][0].ranking, Algorithm("nccl")} == set(ALGORITHMS["pinned"])
+    gpus = cupy.cuda.runtime.getDeviceCount()
+    with LocalPipeline([0, 1 % gpus], transport="pinned") as pipe:
+        assert pipe.explain(cupy.empty(256, "float32")).reason == TUNED
+
+
+def bands_of(first, *rows):
+    times = {
+        first << i: dict(zip((ONE, TWO, RING), row, strict=False)) for i, row in enumerate(rows)
+    }
+    return find_bands(times)
+
+
+def test_noise_makes_no_band():
+    bands = bands_of(1024, (10, 10.2), (10.3, 10), (11, 10), (10, 10.1), (10.2, 10))
+    assert bands == [Band(0, (ONE, TWO)), Band(16385, ())]
+
+
+def test_a_crossover_lies_between_two_sizes():
+    bands = bands_of(16 << 20, (10, 12, 40), (22, 20), (44, 40))
+    assert bands == [
+        Band(0, ()),
+        Band(16 << 20, (ONE, TWO, RING)),
+        Band(23_726_566, (TWO, ONE, RING)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "earlier", "is_dropped"), [(8 << 20, 3, True), (8 << 20, 6, False), (1024, 3, False)]
+)
+def test_only_a_hopeless_way_is_dropped(size, earlier, is_dropped):
+    assert is_hopeless(ONE, size, {ONE: 8, TWO: 2}, {ONE: earlier, TWO: 1}) == is_dropped
