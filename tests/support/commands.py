@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+from allreduce.cli import main
 from support.job import DEADLINE, ENVIRONMENT
 
 ALLREDUCE = [sys.executable, "-m", "allreduce"]
@@ -32,3 +33,15 @@ def run_script(folder, ranks, text, *arguments):
     """On the CPU, so with no MPS."""
     script = write_script(folder, text)
     return run([*ALLREDUCE, "run", "-n", ranks, "--no-mps", script, *arguments], folder)
+
+
+def figures(output):
+    """Return the cells of a table's rows, without its comments."""
+    return [line.split() for line in output.splitlines() if not line.startswith("#")]
+
+
+def assert_refused(capsys, arguments, cause):
+    """The command must end with code 2, and one line that names the cause."""
+    assert main(list(map(str, arguments))) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

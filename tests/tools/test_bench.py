@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support.commands import ALLREDUCE, run, write_script
+from support.commands import ALLREDUCE, assert_refused, figures, run, write_script
 from support.job import TESTS
 from support.paths import NO_NCCL
 
@@ -19,10 +19,6 @@ from allreduce.launcher.mpirun import find_launcher
 
 SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
 STORED = TESTS / "data" / "bench-v1.json"
-
-
-def figures(output):
-    return [line.split() for line in output.splitlines() if not line.startswith("#")]
 
 
 def test_table_and_json(tmp_path, device):
@@ -200,12 +196,6 @@ def test_spellings_of_a_size(text):
 def test_spellings_of_a_type():
     assert flags.dtypes("half,float16,F16") == ["float16"]
     assert flags.dtypes("float, bf16") == ["float32", "bfloat16"]
-
-
-def assert_refused(capsys, arguments, cause):
-    assert main(list(map(str, arguments))) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert cause in line
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.commands import run
-from test_bench import assert_refused, figures
+from support.commands import assert_refused, figures, run
 
 from allreduce import ops
 from allreduce.bench.ops import data

@@ -5,9 +5,8 @@ import json
 import sys
 
 import pytest
-from support.commands import ALLREDUCE, run, run_script
+from support.commands import ALLREDUCE, assert_refused, figures, run, run_script
 from support.paths import NO_NCCL
-from test_bench import assert_refused, figures
 
 from allreduce.cli import ranks
 
