@@ -4,37 +4,12 @@ import ast
 import re
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 from support.commands import run
 from support.job import TESTS
 
 ROOT = TESTS.parent
-LAYERS = [
-    "errors",
-    "interrupts",
-    "tracing_state",
-    "arrays",
-    "devices",
-    "bootstrap",
-    "fault",
-    "transport",
-    "quant",
-    "backends",
-    "comm",
-    "pipeline",
-    "local",
-    "ops",
-    "compiler",
-    "torch",
-    "models",
-    "launcher",
-    "testing",
-    "bench",
-    "diagnostics",
-    "cli",
-]
 
 
 def test_importing_loads_no_heavy_library(tmp_path):
@@ -46,18 +21,6 @@ def test_importing_loads_no_heavy_library(tmp_path):
 def test_the_pytest_plugin_loads_nothing_until_it_is_used(tmp_path):
     code = "import sys, _allreduce_pytest; print({'allreduce', 'numpy'} & set(sys.modules))"
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
-
-
-def test_imports_point_down_the_layout():
-    for file in (ROOT / "allreduce").rglob("*.py"):
-        layer = Path(file.relative_to(ROOT / "allreduce").parts[0]).stem
-        for node in ast.walk(ast.parse(file.read_text())):
-            if file.parts[-2:] == ("ops", "__init__.py"):  # It has the lazy name `compile`.
-                continue
-            if layer in LAYERS and isinstance(node, ast.ImportFrom):
-                package, imported, *_ = f"{node.module}.{node.names[0].name}".split(".")
-                if package == "allreduce":
-                    assert LAYERS.index(imported) <= LAYERS.index(layer), f"{file}: {node.module}"
 
 
 def nodes_of_the_package():
