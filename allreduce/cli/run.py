@@ -31,5 +31,5 @@ def execute(flags: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot read the script {command[0]}: {error.strerror}") from None
     # As one argument, because launchers take a lone ":" for the start of another program.
-    entry = str(Path(__file__).with_name("rank_main.py"))
+    entry = str(Path(__file__).parents[1] / "launcher" / "rank_main.py")
     return run_job(flags.ranks, ["-P", entry, json.dumps(command)], mps=not flags.no_mps)

@@ -347,7 +347,7 @@ def test_mps_that_does_not_start_names_the_flag(mps_control):
 def test_mps_ends_when_its_user_is_killed(tmp_path, mps_control):
     script = """
         import os, signal
-        from allreduce.cli import mps
+        from allreduce.launcher import mps
         mps.discovery.visible_gpus = lambda: ["GPU-a"]
         mps.discovery.missing_gpu_package = lambda: None
         with mps.mps_if_sharing(2) as variables:
