@@ -1,4 +1,8 @@
-"""A model before it is loaded, wherever it comes from."""
+"""`Checkpoint`: a model before it is loaded, described alike whatever kind of file it is in.
+
+Tensors go by their names in GGUF, such as "blk.0.attn_q.weight". Each is a matrix, and a vector is
+a matrix of one row. A linear layer's weight has a row for each output and a column for each input.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,11 +11,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from allreduce.arrays import HostArray
+
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+
+# Rows and columns, by the names of tensors.
+TensorShapes = dict[str, tuple[int, int]]
+# Is called with the bytes that have been read or written so far, and the total.
+Progress = Callable[[int, int], object]
 
 
 @dataclass(frozen=True)
 class Config:
+    """A model's hyperparameters, from which the names and shapes of its tensors follow."""
+
     architecture: str  # "llama", "qwen2" or "qwen3"
     layers: int
     hidden: int
@@ -24,14 +37,15 @@ class Config:
     eps: float = 1e-5
     rope_base: float = 10000.0
     rope_pairing: str = "halves"  # As `ops.rope` takes it.
-    rope_divisors: tuple[float, ...] = ()  # Of each pair's frequency, if they are scaled.
+    rope_divisors: tuple[float, ...] = ()  # With RoPE scaling: what divides each frequency.
 
-    def rope_frequencies(self) -> Any:
+    def rope_frequencies(self) -> HostArray:
+        """Return the angle by which each pair of a head's values turns per position."""
         unscaled = self.rope_base ** (-np.arange(0, self.head_dim, 2) / self.head_dim)
-        return (unscaled / (self.rope_divisors or 1)).astype(np.float32)
+        return np.asarray(unscaled / (self.rope_divisors or 1), np.float32)
 
-    def matrices(self) -> dict[str, tuple[int, int]]:
-        """Return the outputs and the columns of each matrix of a layer."""
+    def matrices(self) -> TensorShapes:
+        """Return the shapes of one layer's weight matrices."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return {
             "attn_q": (queries, self.hidden),
@@ -43,8 +57,8 @@ class Config:
             "ffn_down": (self.hidden, self.feed_forward),
         }
 
-    def required_tensors(self) -> dict[str, tuple[int, int]]:
-        """Return their rows and columns. A vector is one row."""
+    def required_tensors(self) -> TensorShapes:
+        """Return the shapes of the tensors that every such model has."""
         layer = self.matrices() | dict.fromkeys(("attn_norm", "ffn_norm"), (1, self.hidden))
         if self.architecture == "qwen3":
             layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (1, self.head_dim))
@@ -54,14 +68,12 @@ class Config:
             **self._in_each_layer(layer, "weight"),
         }
 
-    def optional_tensors(self) -> dict[str, tuple[int, int]]:
-        """Without an output matrix, the embedding serves as that."""
+    def optional_tensors(self) -> TensorShapes:
+        """Return the shapes of the biases, and of the output matrix, which a tied model lacks."""
         biases = {name: (1, outputs) for name, (outputs, _) in self.matrices().items()}
         return {OUTPUT: (self.vocabulary, self.hidden), **self._in_each_layer(biases, "bias")}
 
-    def _in_each_layer(
-        self, shapes: dict[str, tuple[int, int]], kind: str
-    ) -> dict[str, tuple[int, int]]:
+    def _in_each_layer(self, shapes: TensorShapes, kind: str) -> TensorShapes:
         return {
             f"blk.{layer}.{name}.{kind}": shape
             for layer in range(self.layers)
@@ -69,26 +81,26 @@ class Config:
         }
 
 
-Progress = Callable[[int, int], object]  # Takes the bytes that are read or written, and all.
-
-
 class Tensor(Protocol):
+    """A tensor of a checkpoint, which is read part by part."""
+
     @property
     def dtype(self) -> str:
         """A float type, or a block format."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows and columns of its values. A vector is one row."""
+        """Its rows and columns, counted in values."""
 
-    def read(self, rows: range, columns: range) -> Any:
-        """Return a new NumPy matrix of just that part: floats, or the bytes of whole blocks."""
+    def read(self, rows: range, columns: range) -> HostArray:
+        """Return a new matrix of just that part: floats, or the bytes of whole blocks."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's config, its tensors, which are not read yet, and where its tokenizer is."""
+
     name: str  # For messages.
     config: Config
     tensors: Mapping[str, Tensor]  # All that `config` requires, and some that it allows.
-    # Where the tokenizer is: in a folder, or in a GGUF file's metadata.
-    text: Path | Mapping[str, Any]
+    text: Path | Mapping[str, Any]  # The folder or the GGUF metadata that has the tokenizer.

@@ -1,12 +1,16 @@
-"""The tokens that follow a prompt, one at a time."""
+"""Generates a reply: samples one token after another, and streams their text.
+
+`Sampling` chooses a token, `generate_tokens` is the loop, and `Generation` is what the user gets.
+"""
 
 import time
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from allreduce.arrays import HostArray
 from allreduce.errors import ModelError
 from allreduce.models.all_or_none import broadcast
 from allreduce.models.decoder import Decoder
@@ -15,7 +19,7 @@ from allreduce.ops.settings import at_least, finite, not_negative, or_none, read
 from allreduce.pipeline import Pipeline
 
 
-def _probability(value: Any) -> float:
+def _probability(value: float) -> float:
     if not 0 < finite(value) <= 1:
         raise ValueError(f"must be above 0 and at most 1, not {value}")
     return float(value)
@@ -31,6 +35,8 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class Sampling:
+    """How the next token is chosen. The fields are the arguments of `Model.generate`."""
+
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -43,21 +49,25 @@ class Sampling:
         """Return how many tokens have a chance."""
         return min(self.top_k or vocabulary, vocabulary) if self.temperature else 1
 
-    def draw(self, logits: Any, random: np.random.Generator) -> int:
-        """Return a place among logits that are sorted, the largest first."""
+    def draw(self, logits: HostArray, random: np.random.Generator) -> int:
+        """Draw from logits that are sorted with the largest first, and return the index."""
         with np.errstate(over="ignore"):  # A tiny temperature leaves only the best.
             totals = np.exp((logits.astype(np.float64) - logits[0]) / self.temperature).cumsum()
         kept = totals[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]
         return int(np.searchsorted(kept, random.random() * kept[-1]))
 
 
-def continuation(
-    decoder: Decoder, pipe: Pipeline, prompt: Sequence[int], sampling: Sampling, most: int | None
+def generate_tokens(
+    decoder: Decoder,
+    pipe: Pipeline,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    max_tokens: int | None,
 ) -> Iterator[int]:
-    """Yield tokens as they are asked for, up to `most` of them, while the context has room."""
+    """Collective. Yield up to `max_tokens` tokens after a prompt, each computed when asked for."""
     sequence, random = list(prompt), np.random.default_rng(sampling.seed)
     count = sampling.candidates(decoder.config.vocabulary)
-    while len(sequence) - len(prompt) != most:
+    while len(sequence) - len(prompt) != max_tokens:
         tokens, logits = decoder.candidates(sequence, count)
         if not np.isfinite(logits[0]):
             raise ModelError(
@@ -85,8 +95,10 @@ class Generation:
         self.tokens: list[int] = []
         self.text = ""
         self.has_stopped = False
-        self._seconds: list[float] = []  # Of each step.
-        self._pieces = tokenizer.stream(self._take(source, tokenizer.stop_tokens), after=prompt)
+        self._seconds: list[float] = []  # That each token took.
+        self._pieces = tokenizer.stream(
+            self._until_stop(source, tokenizer.stop_tokens), after=prompt
+        )
 
     @property
     def prompt_seconds(self) -> float | None:
@@ -95,7 +107,7 @@ class Generation:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """From the third token on, since the second may have to wait for the compiler."""
+        """The speed from the third token on, since the second may wait for the compiler."""
         steady = self._seconds[2:]
         return len(steady) / sum(steady) if steady else None
 
@@ -107,7 +119,8 @@ class Generation:
         self.text += piece
         return piece
 
-    def _take(self, source: Iterator[int], stop_tokens: Container[int]) -> Iterator[int]:
+    def _until_stop(self, source: Iterator[int], stop_tokens: Container[int]) -> Iterator[int]:
+        """Pass tokens on until one ends the reply, and record each with its time."""
         start = time.perf_counter()
         for token in source:
             self._seconds.append(time.perf_counter() - start)

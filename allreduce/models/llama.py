@@ -1,49 +1,57 @@
-"""The Llama family's arithmetic, on one rank's share of the weights.
+"""The forward pass of Llama, Qwen2 and Qwen3 on one rank's shard of the weights.
 
-Every rank has the whole residual. It computes its own heads and feed-forward columns, whose
-results are summed: two allreduces a layer.
+Every rank has the whole residual. It computes its own heads and feed-forward columns, and the
+row-parallel matrix after each sums the ranks' results: two allreduces a layer. sharding.py has the
+scheme.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from allreduce import ops
+from allreduce.arrays import Array
 from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
 from allreduce.pipeline import Pipeline
 
-Weights = dict[str, Any]
+Weights = dict[str, Array | ops.Quantized]  # A rank's shards, by the names of their tensors.
 
 
-class Cache(NamedTuple):
-    """Each is [layers, context, kv_heads, dim], or one layer of that."""
+class KVCache(NamedTuple):
+    """A rank's keys and values. Each is [layers, context, kv_heads, dim], or one layer of that."""
 
-    keys: Any
-    values: Any
+    keys: Array
+    values: Array
 
 
 class Llama:
-    def __init__(self, config: Config, weights: Weights, frequencies: Any, pipe: Pipeline) -> None:
+    """One rank's shard of a transformer of the Llama family."""
+
+    def __init__(
+        self, config: Config, weights: Weights, frequencies: Array, pipe: Pipeline
+    ) -> None:
         self._config, self._weights, self._pipe = config, weights, pipe
-        self._layers = [_under(f"blk.{layer}.", weights) for layer in range(config.layers)]
+        self._layers = [_with_prefix(f"blk.{layer}.", weights) for layer in range(config.layers)]
         # One trace serves every layer, so a prompt of a new length hardly waits for it. A prompt's
-        # products outlast their launches, so a graph would gain nothing.
+        # products outlast their launches, so a CUDA graph would gain nothing.
         layer = _Layer(config, frequencies, pipe)
         self._add_layer = ops.compile(layer.add_to, graphs=False, retrace=False)
 
-    def forward(self, rows: Any, positions: Any, length: Any, cache: Cache) -> Any:
-        """Add tokens to the cache, and return their states, of [tokens, hidden].
+    def forward(self, rows: Array, positions: Array, length: Array, cache: KVCache) -> Array:
+        """Add tokens to the cache, and return their hidden states, of [tokens, hidden].
 
         Args:
-            rows: Each token's row of this rank's embedding.
-            length: What the cache then holds, as an array without axes.
+            rows: Each token's row in this rank's shard of the embedding.
+            positions: Each token's position in the sequence.
+            length: How many tokens the cache then holds, as an array without axes.
         """
-        residual = _sum(ops.get_rows(self._weights[EMBEDDING], rows, cache.keys.dtype), self._pipe)
+        embedded = ops.get_rows(self._weights[EMBEDDING], rows, cache.keys.dtype)
+        residual = _allreduce(embedded, self._pipe)
         for weights, *cached in zip(self._layers, *cache, strict=True):
-            self._add_layer(residual, weights, positions, length, Cache(*cached))
+            self._add_layer(residual, weights, positions, length, KVCache(*cached))
         return ops.rms_norm(residual, self._weights["output_norm.weight"], self._config.eps)
 
-    def logits(self, states: Any) -> Any:
-        """Return float32 of [tokens, vocabulary]. Each rank computes some of the columns."""
+    def logits(self, states: Array) -> Array:
+        """Return float32 of [tokens, vocabulary], gathered from the ranks' shards of it."""
         logits = ops.linear(ops.cast(states, "float32"), self._weights[OUTPUT])
         if self._pipe.size > 1:
             by_rank = ops.allgather(logits[None], self._pipe)
@@ -53,22 +61,27 @@ class Llama:
 
 @dataclass(frozen=True)
 class _Layer:
+    """A transformer block. It takes its weights as arguments, so that it can be any layer."""
+
     config: Config
-    frequencies: Any
+    frequencies: Array
     pipe: Pipeline
 
     def add_to(
-        self, residual: Any, weights: Weights, positions: Any, length: Any, cache: Cache
+        self, residual: Array, weights: Weights, positions: Array, length: Array, cache: KVCache
     ) -> None:
+        """Add attention, and then the feed-forward network, to the residual in place."""
         x = self._norm(residual, weights, "attn_norm")
         heads = self._attend(x, weights, positions, length, cache)
-        ops.add(residual, _sum(_linear(heads, weights, "attn_output"), self.pipe), out=residual)
+        ops.add(residual, self._row_parallel(heads, weights, "attn_output"), out=residual)
 
         x = self._norm(residual, weights, "ffn_norm")
         gated = ops.swiglu(_linear(x, weights, "ffn_gate"), _linear(x, weights, "ffn_up"))
-        ops.add(residual, _sum(_linear(gated, weights, "ffn_down"), self.pipe), out=residual)
+        ops.add(residual, self._row_parallel(gated, weights, "ffn_down"), out=residual)
 
-    def _attend(self, x: Any, weights: Weights, positions: Any, length: Any, cache: Cache) -> Any:
+    def _attend(
+        self, x: Array, weights: Weights, positions: Array, length: Array, cache: KVCache
+    ) -> Array:
         tokens, dim = len(x), self.config.head_dim
         if not cache.keys.size:  # This rank has no heads.
             return x[:, :0]
@@ -78,24 +91,29 @@ class _Layer:
         q, k = self._rope(q, positions), self._rope(k, positions)
         ops.set_rows(cache.keys, positions, k)
         ops.set_rows(cache.values, positions, v)
-        return ops.attention(q, *cache, length).reshape(tokens, -1)
+        return ops.attention(q, cache.keys, cache.values, length).reshape(tokens, -1)
 
-    def _norm(self, x: Any, weights: Weights, name: str) -> Any:
+    def _row_parallel(self, x: Array, weights: Weights, name: str) -> Array:
+        return _allreduce(_linear(x, weights, name), self.pipe)
+
+    def _norm(self, x: Array, weights: Weights, name: str) -> Array:
         return ops.rms_norm(x, weights[f"{name}.weight"], self.config.eps)
 
-    def _rope(self, x: Any, positions: Any) -> Any:
+    def _rope(self, x: Array, positions: Array) -> Array:
         pairing = self.config.rope_pairing
         return ops.rope(x, positions, pairing=pairing, frequencies=self.frequencies)
 
 
-def _linear(x: Any, weights: Weights, name: str) -> Any:
+def _linear(x: Array, weights: Weights, name: str) -> Array:
+    """Apply this rank's shard of a linear layer. A column-parallel one needs nothing more."""
     product, bias = ops.linear(x, weights[f"{name}.weight"]), weights.get(f"{name}.bias")
     return product if bias is None else ops.add(product, bias)
 
 
-def _sum(x: Any, pipe: Pipeline) -> Any:
+def _allreduce(x: Array, pipe: Pipeline) -> Array:
     return ops.allreduce(x, pipe) if pipe.size > 1 else x
 
 
-def _under(prefix: str, weights: Weights) -> Weights:
+def _with_prefix(prefix: str, weights: Weights) -> Weights:
+    """Return the weights whose names have a prefix, under the rest of their names."""
     return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}

@@ -1,16 +1,20 @@
-"""`load`, and the `Model` that it returns."""
+"""The public interface: `load`, and the `Model` that it returns.
+
+Arguments are checked here, on all ranks together, so that a bad one raises on every rank.
+"""
 
 import functools
 import itertools
 import os
 from collections.abc import Iterable, Sized
-from typing import Any
 
+from allreduce.arrays import HostArray
+from allreduce.dtypes import DTypeLike
 from allreduce.models.all_or_none import all_or_none, from_first_rank, require_same
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, context_full, require_room
 from allreduce.models.files import open_checkpoint
-from allreduce.models.generation import Generation, Sampling, continuation
+from allreduce.models.generation import Generation, Sampling, generate_tokens
 from allreduce.models.loading import Loading, load_decoder
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.text import Tokenizer, open_tokenizer
@@ -25,11 +29,11 @@ def load(
     pipe: Pipeline,
     *,
     quant: str | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike = None,
     context: int | None = None,
     progress: Progress | None = None,
 ) -> "Model":
-    """Collective. Read this rank's share of a model onto the pipeline's device.
+    """Collective. Read this rank's shard of a model onto the pipeline's device.
 
     Args:
         model: A GGUF file, a Hugging Face folder, or a name on the hub.
@@ -37,7 +41,7 @@ def load(
         dtype: Of the activations, the KV cache and the weights that are not quantised. By default
             float32 on the CPU; on a GPU that of the weights, or float16 if they are in blocks.
         context: How many tokens the cache holds. By default the model's limit, up to 4,096.
-        progress: Is told how many bytes this rank has loaded, and of how many.
+        progress: Is called with the bytes that this rank has loaded so far, and the total.
     """
     if not isinstance(pipe, Pipeline):
         raise TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}")
@@ -48,13 +52,14 @@ def load(
 
 
 class Model:
-    """One rank's share of a model, and of its KV cache. Every rank must make the same calls."""
+    """One rank's shard of a model, and of its KV cache. Every rank must make the same calls."""
 
     def __init__(self, checkpoint: Checkpoint, decoder: Decoder, pipe: Pipeline) -> None:
         self._checkpoint, self._decoder, self._pipe = checkpoint, decoder, pipe
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, which is read when it is first needed."""
         return open_tokenizer(self._checkpoint)
 
     @property
@@ -64,7 +69,7 @@ class Model:
 
     @property
     def tokens(self) -> list[int]:
-        """Those that the cache holds."""
+        """The tokens that the cache holds."""
         return list(self._decoder.tokens)
 
     def generate(
@@ -103,12 +108,12 @@ class Model:
             self._pipe, lambda: encode_prompt(tokenizer, plain, chat, self.context)
         )
         check_length(tokens, self.context)
-        source = continuation(self._decoder, self._pipe, tokens, sampling, max_tokens)
+        source = generate_tokens(self._decoder, self._pipe, tokens, sampling, max_tokens)
         return Generation(tokens, source, tokenizer)
 
-    def logits(self, tokens: Iterable[int]) -> Any:
+    def logits(self, tokens: Iterable[int]) -> HostArray:
         """Add tokens to the cache. Return the logits after each, as float32 in NumPy."""
-        checked = all_or_none(self._pipe, lambda: self._checked(tokens))
+        checked = all_or_none(self._pipe, lambda: self._check_tokens(tokens))
         self._require_same(checked)
         return self._decoder.logits(checked)
 
@@ -128,7 +133,7 @@ class Model:
             f"<Model {self._checkpoint.name}, {len(self._decoder.tokens)} of {self.context} tokens>"
         )
 
-    def _checked(self, tokens: Iterable[int]) -> list[int]:
+    def _check_tokens(self, tokens: Iterable[int]) -> list[int]:
         vocabulary = self._checkpoint.config.vocabulary
         if isinstance(tokens, Sized):
             require_room(len(self._decoder.tokens) + len(tokens), self.context)

@@ -21,19 +21,19 @@ from support.model_zoo import copy_of, finished, folder_of, gguf_of, load_on, re
 from allreduce.cli import main, model_ranks
 from allreduce.cli.ranks import Ranks
 from allreduce.launcher.mpirun import find_launcher
+from allreduce.models import files
 from allreduce.models.decoder import Decoder
-from allreduce.models.files import hub
 
 GENERATE = ["generate", "--device", "cpu", "--max-tokens", "8"]
 FIGURES = r"loaded in [\d.]+ s; read (\d+) tokens in [\d.]+ s; wrote 8 at [\d.]+ tokens/s, up to"
 
 
-def assert_replies(outcome, reply, place):
+def assert_replies(outcome, reply, ranks):
     prompt, _, text, _ = reply
     assert outcome.returncode == 0, outcome.stderr
     assert outcome.stdout == text.removesuffix("\n") + "\n"
     loading, figures = outcome.stderr.splitlines()
-    assert loading.endswith(f" on {place}")
+    assert loading.endswith(f" on {ranks}")
     assert int(re.search(FIGURES, figures)[1]) == len(prompt)
 
 
@@ -206,7 +206,7 @@ def test_a_model_is_fetched_before_a_deadline_runs(job):
         steps.download.return_value = path
         steps.open_pipeline.side_effect = Ranks.open_pipeline
         with (
-            mock.patch.object(hub, "download", steps.download),
+            mock.patch.object(files, "download", steps.download),
             mock.patch.object(Ranks, "open_pipeline", lambda *a, **k: steps.open_pipeline(*a, **k)),
         ):
             assert run_here(*GENERATE, "--raw", "an-org/a-model", "AB").returncode == 0

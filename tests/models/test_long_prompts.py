@@ -14,7 +14,7 @@ from support.ranks import catch
 from allreduce.models import ContextFullError
 from allreduce.models.prompts import encode_prompt
 from allreduce.models.text.chat import ChatTemplate
-from allreduce.models.text.from_folder import tokenizer_from_folder
+from allreduce.models.text.from_huggingface import tokenizer_from_folder
 
 pytest.importorskip("tokenizers")
 
@@ -33,18 +33,18 @@ def user(text):
 
 
 @pytest.mark.parametrize(
-    ("characters", "context", "most_read", "renders"),
+    ("characters", "context", "max_read", "renders"),
     [(1_000_000, 1024, 0, 0), (1_000_000, 10_000, 70_000, 1), (5_000_000, 50_000, 400_000, 0)],
 )
 @pytest.mark.parametrize("kind", ["plain", "chat", "many messages"])
-def test_only_its_beginning_is_tokenized(tmp_path, kind, characters, context, most_read, renders):
+def test_only_its_beginning_is_tokenized(tmp_path, kind, characters, context, max_read, renders):
     tokenizer, count = tokenizer_in(tmp_path), characters // len(WORDS)
     prompt = user(WORDS * 10) * (count // 10) if kind == "many messages" else WORDS * count
     encoder = tokenizer._encoder = mock.Mock(wraps=tokenizer._encoder)
     spy = mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render)
     with spy as render, pytest.raises(ContextFullError, match=f"holds {context:,} tokens"):
         encode_prompt(tokenizer, prompt, kind != "plain", context)
-    assert sum(len(call.args[0]) for call in encoder.encode.mock_calls) <= most_read
+    assert sum(len(call.args[0]) for call in encoder.encode.mock_calls) <= max_read
     assert render.call_count == (0 if kind == "plain" else renders)
 
 

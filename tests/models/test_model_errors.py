@@ -15,7 +15,7 @@ from support.ranks import Case, catch, kept_pipe
 
 from allreduce import models
 from allreduce.models import ContextFullError, ModelError
-from allreduce.models.places import OnCpu
+from allreduce.models.device import NumpyDevice
 
 
 def refused(action, *each_ranks):
@@ -33,7 +33,7 @@ def assert_everywhere(outcomes, kind, cause):
         assert cause in line
 
 
-def assert_blames(outcomes, culprit, kind, cause):
+def assert_culprit(outcomes, culprit, kind, cause):
     found, line, _ = outcomes.pop(culprit)
     assert found is kind, line
     assert cause in line
@@ -55,7 +55,7 @@ def test_a_bad_file_on_all_ranks_or_on_one(job, tmp_path):
         outcomes = job(3).run(refused, load, bad)
         assert_everywhere(outcomes, ModelError, str(named))
         assert outcomes[0][2] == [0, 1, 2]
-        assert_blames(job(3).run(refused, load, good, bad, good), 1, ModelError, str(named))
+        assert_culprit(job(3).run(refused, load, good, bad, good), 1, ModelError, str(named))
 
 
 def test_a_file_that_shrinks_while_one_rank_loads_it(job, tmp_path):
@@ -64,7 +64,7 @@ def test_a_file_that_shrinks_while_one_rank_loads_it(job, tmp_path):
 
     own = shutil.copy(gguf_of("llama"), tmp_path / "own")
     outcomes = job(2).run(refused, load_and_cut, gguf_of("llama"), own)
-    assert_blames(outcomes, 1, ModelError, "cut short after it was opened")
+    assert_culprit(outcomes, 1, ModelError, "cut short after it was opened")
 
 
 def with_tensor_changed(tmp_path, name, change):
@@ -114,7 +114,7 @@ def test_copies_of_a_model_are_the_same_model(job, tmp_path):
 def test_bad_arguments_of_load(job, options, kind, cause):
     good = {"path": folder_of("llama")}
     outcomes = job(2).run(refused, lambda each: load_on("cpu", **each), good, good | options)
-    assert_blames(outcomes, 1, kind, cause)
+    assert_culprit(outcomes, 1, kind, cause)
 
 
 def test_load_needs_a_pipeline():
@@ -141,23 +141,23 @@ def test_a_model_that_cannot_fit(job, device):
 
 
 def test_ranks_that_share_memory_must_fit_together(job):
-    def load_in_room_for_one_share(path):
+    def load_in_room_for_one_shard(path):
         room = (path / "model.safetensors").stat().st_size * 3 // 4
-        with mock.patch.object(OnCpu, "total_bytes", return_value=room):
+        with mock.patch.object(NumpyDevice, "total_bytes", return_value=room):
             load_on("cpu", path, context=8)
 
-    outcomes = job(2).run(refused, load_in_room_for_one_share, folder_of("even"))
+    outcomes = job(2).run(refused, load_in_room_for_one_shard, folder_of("even"))
     assert_everywhere(outcomes, ModelError, "the device of ranks 0-1 needs")
 
 
 def test_memory_that_runs_out_on_one_rank(job):
     def load_with(error):
-        with mock.patch.object(OnCpu, "upload", side_effect=error or (lambda array: array)):
+        with mock.patch.object(NumpyDevice, "upload", side_effect=error or (lambda array: array)):
             load(path)
 
     path = folder_of("llama")
     outcomes = job(2).run(refused, load_with, None, MemoryError)
-    assert_blames(outcomes, 1, ModelError, "does not fit in memory: the device of ranks 0-1 needs")
+    assert_culprit(outcomes, 1, ModelError, "does not fit in memory: the device of ranks 0-1 needs")
 
 
 @functools.cache
@@ -204,7 +204,7 @@ GOOD = {"generate": {"prompt": "A", "chat": False}, "logits": {"tokens": [1]}}
 def test_a_bad_argument_on_one_rank(job, method, given, kind, cause):
     good = GOOD[method]
     outcomes = job(2).run(refused_by_model, folder_of("llama"), method, good, good | given)
-    assert_blames(outcomes, 1, kind, cause)
+    assert_culprit(outcomes, 1, kind, cause)
 
 
 @pytest.mark.parametrize(
@@ -258,12 +258,12 @@ def test_a_tokenizer_that_one_rank_lacks_or_has_otherwise(job, tmp_path):
     (odd / "generation_config.json").write_text(json.dumps({"eos_token_id": 7}))
     assert_everywhere(job(2).run(refused, generate, good, odd), ModelError, "different tokenizers")
     (odd / "tokenizer.json").unlink()
-    assert_blames(job(2).run(refused, generate, good, odd), 1, ModelError, "has no tokenizer")
+    assert_culprit(job(2).run(refused, generate, good, odd), 1, ModelError, "has no tokenizer")
 
 
 def test_a_template_that_fails(job, tmp_path):
     folder = copy_of("llama", tmp_path, chat_template="{{ raise_exception('no users') }}")
-    assert_blames(job(2).run(refused, generate, folder), 0, ModelError, "no users")
+    assert_culprit(job(2).run(refused, generate, folder), 0, ModelError, "no users")
 
 
 def test_a_template_that_writes_nothing(job, tmp_path):

@@ -21,7 +21,7 @@ from support.model_files import LLAMA3_SCALING, convert_to_gguf, load_weights, s
 from allreduce.errors import ModelError
 from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
 from allreduce.models.files import gguf_writer, open_checkpoint, write_gguf
-from allreduce.models.files.folder_config import read_config
+from allreduce.models.files.huggingface import read_config
 from allreduce.quant import FORMATS
 
 TINY = {
@@ -347,9 +347,9 @@ def test_any_damage_gives_a_model_or_one_line(tmp_path, name):
     path, generator = tmp_path / name, random.Random(0)
     intact = path.read_bytes()
     for _ in range(150):
-        place = generator.randrange(min(len(intact), 1500))  # The headers.
+        at = generator.randrange(min(len(intact), 1500))  # The headers.
         byte = bytes([generator.choice(b'\x00\x01\n\x7f\xff09-"{')])
-        path.write_bytes(intact[:place] + byte + intact[place + 1 :])
+        path.write_bytes(intact[:at] + byte + intact[at + 1 :])
         try:
             contents(open_checkpoint(path))
         except ModelError:
@@ -447,7 +447,7 @@ def test_a_mistyped_path_does_not_reach_the_hub(hub, monkeypatch, model):
 
 @pytest.mark.parametrize("scaling", [None, LLAMA3_SCALING, {"type": "linear", "factor": 2}])
 def test_a_written_model_is_the_same_model(tmp_path, monkeypatch, scaling):
-    monkeypatch.setattr(gguf_writer, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(gguf_writer, "_CHUNK_BYTES", 200)
     tokenizer = {"tokenizer.ggml.tokens": ["a", "b"], "tokenizer.ggml.eos_token_id": 1}
     folder = save_folder(tmp_path, "llama", **TINY, rope_scaling=scaling)
     path = convert_to_gguf(folder, tmp_path / "m.gguf", formats="q4_0", metadata=tokenizer)

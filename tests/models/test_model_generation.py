@@ -45,17 +45,17 @@ def test_a_reply_is_the_greedy_tokens_of_transformers(job, device):
     assert job(2).run(reply_to, device, folder, HELLO, max_tokens=12) == [expected] * 2
 
 
-def reply_on_a_named_way(folder, **way):
-    with open_pipe("gpu", **way) as pipe:
+def reply_with_options(folder, **options):
+    with open_pipe("gpu", **options) as pipe:
         reply = models.load(folder, pipe).generate(HELLO, max_tokens=6, temperature=1, seed=1)
         return finished(reply).tokens
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", [{"path": "nccl"}, {"path": "mpi"}, {"transport": "pinned"}])
-def test_a_pipeline_with_a_path_or_transport_of_its_own(job, way):
-    skip_without_nccl(job(2), way.get("path"))
-    replies = (job(2).run(reply_on_a_named_way, folder_of("llama"), **each) for each in (way, {}))
+@pytest.mark.parametrize("options", [{"path": "nccl"}, {"path": "mpi"}, {"transport": "pinned"}])
+def test_a_pipeline_with_a_path_or_transport_of_its_own(job, options):
+    skip_without_nccl(job(2), options.get("path"))
+    replies = (job(2).run(reply_with_options, folder_of("llama"), **each) for each in (options, {}))
     assert next(replies) == next(replies)
 
 

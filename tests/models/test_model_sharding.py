@@ -1,4 +1,4 @@
-"""Each rank holds its share of a model, and neither reads nor keeps the rest."""
+"""Each rank holds its shard of a model, and neither reads nor keeps the rest."""
 
 import gc
 import itertools
@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.model_zoo import decoder_of, finished, folder_of, gguf_of, load_on
 
-from allreduce.models import weights
+from allreduce.models import loading
 from allreduce.models.checkpoint import Config
-from allreduce.models.sharding import share_of
+from allreduce.models.sharding import shard_model
 
 BLOCKS = {"float16": 1, "q4_0": 32, "q6_k": 256}
 formats = st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=2)
@@ -32,7 +32,7 @@ formats = st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=2)
     vocabulary=st.integers(1, 500),
     formats=st.tuples(formats, formats),
 )
-def test_shares_cover_everything_once_and_cut_no_block(
+def test_shards_cover_everything_once_and_cut_no_block(
     ranks, kv_heads, group, head_dim, blocks, vocabulary, formats
 ):
     attention_block, down_block = (max(map(BLOCKS.get, each)) for each in formats)
@@ -44,27 +44,27 @@ def test_shares_cover_everything_once_and_cut_no_block(
         for name, each in zip(("attn_output", "ffn_down"), formats, strict=True)
         for layer, dtype in enumerate(each)
     ]
-    shares = [share_of(config, dtypes, rank, ranks) for rank in range(ranks)]
+    shards = [shard_model(config, dtypes, rank, ranks) for rank in range(ranks)]
     for name in ("heads", "kv_heads", "feed_forward", "vocabulary"):
-        joined = itertools.chain.from_iterable(getattr(share, name) for share in shares)
+        joined = itertools.chain.from_iterable(getattr(shard, name) for shard in shards)
         assert list(joined) == list(range(getattr(config, name)))
-    (padded,) = {share.padded_vocabulary for share in shares}
-    for rank, share in enumerate(shares):
-        assert {head // group for head in share.heads} == set(share.kv_heads)
-        assert len(share.heads) * head_dim % attention_block == 0
-        assert len(share.feed_forward) % down_block == 0
-        assert share.vocabulary == range(vocabulary)[rank * padded :][:padded]
+    (padded,) = {shard.padded_vocabulary for shard in shards}
+    for rank, shard in enumerate(shards):
+        assert {head // group for head in shard.heads} == set(shard.kv_heads)
+        assert len(shard.heads) * head_dim % attention_block == 0
+        assert len(shard.feed_forward) % down_block == 0
+        assert shard.vocabulary == range(vocabulary)[rank * padded :][:padded]
 
 
 @pytest.mark.parametrize(
     ("ranks", "kv_heads", "columns"),
     [(2, [16, 16], [5632, 5376]), (3, [11, 11, 10], [3840, 3584, 3584])],
 )
-def test_shares_of_a_large_model_are_nearly_equal_and_aligned(ranks, kv_heads, columns):
+def test_shards_of_a_large_model_are_nearly_equal_and_aligned(ranks, kv_heads, columns):
     config = Config("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096)
-    shares = [share_of(config, [], rank, ranks) for rank in range(ranks)]
-    assert [len(share.kv_heads) for share in shares] == kv_heads
-    assert [len(share.feed_forward) for share in shares] == columns
+    shards = [shard_model(config, [], rank, ranks) for rank in range(ranks)]
+    assert [len(shard.kv_heads) for shard in shards] == kv_heads
+    assert [len(shard.feed_forward) for shard in shards] == columns
 
 
 def bytes_read(path):
@@ -86,7 +86,7 @@ def test_each_rank_reads_only_its_part_and_tells_how_far_it_is(job):
         assert job(2).run(bytes_read, path) == [pytest.approx(file.stat().st_size / 2, 0.02)] * 2
 
 
-@mock.patch.object(weights, "_CHUNK_VALUES", 8192)
+@mock.patch.object(loading, "_CHUNK_VALUES", 8192)
 def memory_for(device, path, **options):
     """Return the bytes that a loaded model holds, and the most that the host held meanwhile."""
     load_on(device, path, **options)  # Its imports and kernels are no part of the model.
@@ -105,14 +105,14 @@ def memory_for(device, path, **options):
 
 
 @pytest.mark.parametrize(("quant", "weight_bytes"), [(None, 2), ("q4_0", 18 / 32)])
-def test_a_rank_holds_its_share_of_the_weights_and_of_the_cache(job, device, quant, weight_bytes):
+def test_a_rank_holds_its_shard_of_the_weights_and_of_the_cache(job, device, quant, weight_bytes):
     folder, context = folder_of("even"), 1000
     values = (folder / "model.safetensors").stat().st_size / 4
     cache = 2 * 2 * context * 2 * 64 * 2  # Keys and values, layers, tokens, heads, size, bytes.
-    share = (values * weight_bytes + cache) / 2
+    shard = (values * weight_bytes + cache) / 2
     options = {"quant": quant, "dtype": "float16", "context": context}
     for held, passing in job(2).run(memory_for, device, folder, **options):
-        assert share <= held < share + (150 << 10)
+        assert shard <= held < shard + (150 << 10)
         assert passing < 200 << 10  # A rank's part of the embedding alone is 256 KiB in the file.
 
 

@@ -46,7 +46,7 @@ def rendered(program, messages=HI):
     return chat.ChatTemplate("tiny", program, {"bos_token": "<s>"}).render(messages)
 
 
-def refusal(call, *arguments):
+def error_of(call, *arguments):
     with pytest.raises(ModelError) as caught:
         call(*arguments)
     message = str(caught.value)
@@ -207,7 +207,7 @@ def test_a_chat_needs_a_template(folder, metadata):
     del metadata["tokenizer.chat_template"]
     for tokenizer in opened(folder), opened(metadata):
         assert not tokenizer.has_chat_template
-        assert "no chat template" in refusal(tokenizer.encode_chat, HI)
+        assert "no chat template" in error_of(tokenizer.encode_chat, HI)
 
 
 @pytest.mark.parametrize(
@@ -277,9 +277,9 @@ def test_a_llama_folders_settings_place_its_spaces(tmp_path, settings, tokens, t
 
 def test_a_model_may_have_no_tokenizer(tmp_path):
     for text in tmp_path, {}, changed({}, model="none"), changed({}, model="no_vocab"):
-        assert refusal(opened, text).startswith("tiny has no tokenizer")
+        assert error_of(opened, text).startswith("tiny has no tokenizer")
     (tmp_path / "tokenizer.model").touch()
-    assert "has tokenizer.model but no tokenizer.json" in refusal(opened, tmp_path)
+    assert "has tokenizer.model but no tokenizer.json" in error_of(opened, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -301,7 +301,7 @@ def test_a_malformed_file_is_named(folder, name, damage, cause):
         (folder / name).write_bytes(damage)
     else:
         update(folder / name, **damage)
-    message = refusal(opened, folder)
+    message = error_of(opened, folder)
     assert message.startswith(f"{folder / name}: ")
     assert cause in message
 
@@ -324,7 +324,7 @@ def test_a_malformed_file_is_named(folder, name, damage, cause):
     ],
 )
 def test_malformed_metadata_is_named(metadata, changes, cause, capfd):
-    message = refusal(opened, changed(metadata, **changes))
+    message = error_of(opened, changed(metadata, **changes))
     assert message.startswith("tiny: ")
     assert cause in message
     assert capfd.readouterr().err == ""
@@ -332,7 +332,7 @@ def test_malformed_metadata_is_named(metadata, changes, cause, capfd):
 
 def test_a_token_that_the_model_lacks_is_refused(folder):
     tokenizer = opened(folder, vocabulary=END)
-    assert "token 299 ('<|im_end|>')" in refusal(tokenizer.encode, "<|im_end|>")
+    assert "token 299 ('<|im_end|>')" in error_of(tokenizer.encode, "<|im_end|>")
 
 
 @pytest.mark.parametrize(
@@ -386,7 +386,7 @@ def test_templates_have_the_dialect_of_transformers_and_messages_stay_text():
     ],
 )
 def test_a_template_is_confined(program, cause):
-    message = refusal(rendered, program)
+    message = error_of(rendered, program)
     assert message.startswith("tiny: the chat template failed: ")
     assert cause in message
 
@@ -394,4 +394,4 @@ def test_a_template_is_confined(program, cause):
 @pytest.mark.parametrize("limit", ["_CPU_SECONDS", "_WAIT_SECONDS"])
 def test_a_template_cannot_hang(monkeypatch, limit):
     monkeypatch.setattr(chat, limit, 0.1)
-    assert "did not finish in 0.1 s" in refusal(rendered, "{{ 9 ** (9 ** 9) }}")
+    assert "did not finish in 0.1 s" in error_of(rendered, "{{ 9 ** (9 ** 9) }}")

@@ -22,7 +22,7 @@ from support.model_zoo import (
     vocabulary_of,
 )
 
-from allreduce.models import weights
+from allreduce.models import loading
 
 TOLERANCES = {"float32": 1e-3, "float16": 6e-3, "bfloat16": 5e-2}
 PROMPT, STEPS = 24, 4
@@ -39,7 +39,7 @@ def on_both(*values):
 
 def every_way(device, path, sequence, **options):
     """Return all logits at once, and the last `STEPS` as decoding finds them, with its choices."""
-    with mock.patch.object(weights, "_CHUNK_VALUES", 20_000):  # So that a matrix takes several.
+    with mock.patch.object(loading, "_CHUNK_VALUES", 20_000):  # So that a matrix takes several.
         model = load_on(device, path, **options)
     at_once = model.logits(sequence)
     assert (at_once.dtype, model.tokens) == (np.float32, sequence)
@@ -163,7 +163,7 @@ def smol_lm():
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
     try:
         return hub.snapshot_download(SMOL_LM, allow_patterns=files)
-    except Exception as error:  # Its HTTP clients and its own errors share no base.
+    except Exception as error:  # Its HTTP clients and its own errors shard no base.
         pytest.skip(f"{SMOL_LM} cannot be downloaded: {str(error).splitlines()[:1]}")
 
 

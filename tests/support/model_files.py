@@ -33,7 +33,7 @@ _DEFAULTS = {
     "hidden_act": "silu",
     "tie_word_embeddings": False,
 }
-_FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_FLOAT_TAGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def save_folder(folder, architecture, *, seed=0, dtype="float32", shards=1, **config_overrides):
@@ -55,11 +55,11 @@ def save_folder(folder, architecture, *, seed=0, dtype="float32", shards=1, **co
         safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return folder
     files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
-    places = {name: files[index % shards] for index, name in enumerate(weights)}
+    weight_map = {name: files[index % shards] for index, name in enumerate(weights)}
     for file in files:
-        part = {name: weights[name] for name in weights if places[name] == file}
+        part = {name: weights[name] for name in weights if weight_map[name] == file}
         safetensors.numpy.save_file(part, folder / file, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": places}
+    index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
@@ -93,7 +93,7 @@ def convert_to_gguf(folder, path, *, formats=None, shards=1, metadata=None):
     for name, values in tensors.items():
         chosen = formats(name) if callable(formats) and values.ndim == 2 else formats
         chosen = chosen if chosen and values.ndim == 2 else "float32"
-        kind = gguf.GGMLQuantizationType[_FLOATS.get(chosen, chosen.upper())]
+        kind = gguf.GGMLQuantizationType[_FLOAT_TAGS.get(chosen, chosen.upper())]
         writer.add_tensor(name, encode(values, chosen).view(np.uint8), raw_dtype=kind)
     first = writer.format_shard_names(Path(path))[0]
     writer.write_header_to_file()
@@ -200,7 +200,7 @@ def _metadata(config):
 
 
 def encode(values, name):
-    if name in _FLOATS:
+    if name in _FLOAT_TAGS:
         return values.astype(numpy_dtype(name))
     block = FORMATS[name]
     assert values.shape[1] % block.values == 0, (

@@ -1,4 +1,4 @@
-"""The small models that tests share. Few shapes, since a GPU compiles kernels for each."""
+"""The small models that tests shard. Few shapes, since a GPU compiles kernels for each."""
 
 import atexit
 import functools
@@ -15,7 +15,7 @@ from support.model_text import gguf_metadata, save_tokenizer
 from support.ranks import kept_pipe
 
 _BIASES = {"attention_bias": True, "mlp_bias": True}
-# With 3 KV heads, 2 ranks get unequal shares, and the last of 4 gets none.
+# With 3 KV heads, 2 ranks get unequal shards, and the last of 4 gets none.
 _USUAL = {"hidden_size": 192, "head_dim": 32, "max_position_embeddings": 1024}
 _MODELS = {
     "llama": ("llama", {}),
@@ -25,9 +25,9 @@ _MODELS = {
     ),
     "qwen2": ("qwen2", {"rms_norm_eps": 1e-3, "rope_theta": 1e6}),
     "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
-    # The last of 4 ranks has no share of anything.
+    # The last of 4 ranks has no shard of anything.
     "narrow": ("llama", {"intermediate_size": 24, "vocab_size": 20} | _BIASES),
-    # Two ranks get equal shares, whose rows are multiples of 256.
+    # Two ranks get equal shards, whose rows are multiples of 256.
     "even": (
         "llama",
         {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}

@@ -8,19 +8,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from allreduce.arrays import HostArray
 from allreduce.errors import ModelError
 from allreduce.models.checkpoint import Checkpoint, Config, Progress, Tensor
 from allreduce.models.extras import require
-from allreduce.models.files.gguf_config import PAIRINGS
-from allreduce.models.files.gguf_file import DIVISORS
-from allreduce.models.files.stored import FLOATS, bytes_of
+from allreduce.models.files.gguf_reader import ROPE_DIVISORS, ROPE_PAIRINGS
+from allreduce.models.files.reading import FLOAT_DTYPES_BY_TAG, bytes_of
 
-_PIECE_BYTES = 16 << 20  # Of a tensor, in memory at a time.
-_TYPE_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+_Writer: TypeAlias = Any  # A `gguf.GGUFWriter`. That package is optional.
+
+_CHUNK_BYTES = 16 << 20  # Of a tensor, in memory at a time.
+_TAGS = {dtype: name for name, dtype in FLOAT_DTYPES_BY_TAG.items()}
 _FILE_TYPES = {  # Those that are not MOSTLY_ and the name of the tensors' type.
     "F32": "ALL_F32",
     "MXFP4": "MOSTLY_MXFP4_MOE",
@@ -31,16 +33,16 @@ _FILE_TYPES = {  # Those that are not MOSTLY_ and the name of the tensors' type.
 
 @dataclass(frozen=True)
 class _Vector:
-    """llama.cpp computes only with vectors in float32."""
+    """A `Tensor` of one row, in float32, the only type in which llama.cpp takes a vector."""
 
-    values: Any
+    values: HostArray | tuple[float, ...]
     dtype: str = "float32"
 
     @property
     def shape(self) -> tuple[int, int]:
         return 1, len(self.values)
 
-    def read(self, rows: range, columns: range) -> Any:
+    def read(self, rows: range, columns: range) -> HostArray:
         return np.array([self.values], np.float32)[np.ix_(rows, columns)]
 
 
@@ -49,11 +51,12 @@ def write_gguf(
     path: str | os.PathLike[str],
     progress: Progress | None = None,
 ) -> None:
+    """Write a checkpoint a chunk at a time. A failed write leaves an existing file as it was."""
     config = checkpoint.config
-    if config.rope_pairing != PAIRINGS[config.architecture]:
+    if config.rope_pairing != ROPE_PAIRINGS[config.architecture]:
         raise ValueError(
             f"in GGUF a {config.architecture} model has the rope_pairing "
-            f"'{PAIRINGS[config.architecture]}', not '{config.rope_pairing}'"
+            f"'{ROPE_PAIRINGS[config.architecture]}', not '{config.rope_pairing}'"
         )
     tensors = {name: _as_written(tensor) for name, tensor in checkpoint.tensors.items()}
     writer = require("gguf").GGUFWriter(None, config.architecture)
@@ -62,7 +65,7 @@ def write_gguf(
         writer.add_rope_scaling_type(require("gguf").RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_divisors[0])
     elif config.rope_divisors:
-        tensors[DIVISORS] = _Vector(config.rope_divisors)
+        tensors[ROPE_DIVISORS] = _Vector(config.rope_divisors)
     _add_tokenizer(writer, checkpoint.text if isinstance(checkpoint.text, Mapping) else {})
     _add_tensors(writer, tensors)
 
@@ -74,9 +77,9 @@ def write_gguf(
         (file,) = writer.fout  # The writer's own method wants a whole tensor at once.
         for tensor in tensors.values():
             writer.write_padding(file, file.tell())
-            for piece in _pieces(tensor):
-                file.write(piece)
-                done += piece.nbytes
+            for chunk in _chunks(tensor):
+                file.write(chunk)
+                done += chunk.nbytes
                 if progress:
                     progress(done, total)
         writer.write_padding(file, file.tell())
@@ -89,7 +92,7 @@ def _as_written(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _add_config(writer: Any, config: Config) -> None:
+def _add_config(writer: _Writer, config: Config) -> None:
     writer.add_block_count(config.layers)
     writer.add_embedding_length(config.hidden)
     writer.add_feed_forward_length(config.feed_forward)
@@ -104,22 +107,22 @@ def _add_config(writer: Any, config: Config) -> None:
     writer.add_rope_freq_base(config.rope_base)
 
 
-def _add_tokenizer(writer: Any, metadata: Mapping[str, Any]) -> None:
+def _add_tokenizer(writer: _Writer, metadata: Mapping[str, Any]) -> None:
     types = require("gguf").GGUFValueType
     copied = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     for key, value in ({"tokenizer.ggml.model": "none"} | copied).items():
-        if value != []:  # Which the writer refuses.
+        if value != []:  # The writer rejects an empty list.
             # llama.cpp insists that a token's id is unsigned.
             kind = types.UINT32 if type(value) is int and value >= 0 else types.get_type(value)
             writer.add_key_value(key, value, kind)
 
 
-def _add_tensors(writer: Any, tensors: Mapping[str, Tensor]) -> None:
+def _add_tensors(writer: _Writer, tensors: Mapping[str, Tensor]) -> None:
     gguf = require("gguf")
     values_by_type: Counter[str] = Counter()
     for name, tensor in tensors.items():
         rows, columns = tensor.shape
-        kind = _TYPE_NAMES.get(tensor.dtype, tensor.dtype.upper())
+        kind = _TAGS.get(tensor.dtype, tensor.dtype.upper())
         axes = (columns,) if rows == 1 else (rows, columns)
         nbytes = rows * bytes_of(tensor.dtype, columns)
         writer.add_tensor_info(name, axes, None, nbytes, gguf.GGMLQuantizationType[kind])
@@ -129,17 +132,17 @@ def _add_tensors(writer: Any, tensors: Mapping[str, Tensor]) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
 
-def _pieces(tensor: Tensor) -> Iterator[Any]:
+def _chunks(tensor: Tensor) -> Iterator[HostArray]:
     rows, columns = tensor.shape
-    step = math.ceil(_PIECE_BYTES / bytes_of(tensor.dtype, columns))
+    step = math.ceil(_CHUNK_BYTES / bytes_of(tensor.dtype, columns))
     for start in range(0, rows, step):
-        piece = tensor.read(range(start, min(start + step, rows)), range(columns))
-        yield np.ascontiguousarray(piece).view(np.uint8)
+        chunk = tensor.read(range(start, min(start + step, rows)), range(columns))
+        yield np.ascontiguousarray(chunk).view(np.uint8)
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, which takes the place of `path` only if all goes well."""
+    """Yield a temporary path, which replaces `path` only if the body succeeds."""
     if path.exists() and not path.is_file():
         raise ModelError(f"{path}: cannot be written: not a regular file")
     temporary = path.with_name(f".{uuid.uuid4().hex}.gguf.part")

@@ -1,10 +1,10 @@
-"""Between a model's tokens and text: its tokenizer and its chat template."""
+"""Turns text into a model's tokens and back, with its tokenizer and its chat template."""
 
 from pathlib import Path
 
 from allreduce.models.checkpoint import Checkpoint
-from allreduce.models.text.from_folder import tokenizer_from_folder
 from allreduce.models.text.from_gguf import tokenizer_from_gguf
+from allreduce.models.text.from_huggingface import tokenizer_from_folder
 from allreduce.models.text.tokenizer import Tokenizer
 
 __all__ = ["Tokenizer", "open_tokenizer"]

@@ -1,7 +1,7 @@
-"""A chat template: a program that came with the model, and so is not trusted.
+"""Renders a chat template: a Jinja program that came with the model, and so is not trusted.
 
-Jinja's sandbox keeps it from Python's objects, but not from time or memory. So it runs in a
-process of its own (sandbox.py), which has little of either.
+Jinja's sandbox keeps it from Python's objects, but does not limit its time or memory. So it runs
+in a process of its own (sandbox.py), with limits on both.
 """
 
 import json
@@ -14,19 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allreduce.errors import ModelError
-from allreduce.models.extras import require
-from allreduce.models.text.complaints import one_line
+from allreduce.models.extras import one_line, require
 
 _CPU_SECONDS = 5.0
 _WAIT_SECONDS = 60.0  # Generous, as the machine may be busy.
 _MEMORY_BYTES = 512 << 20
-# What it writes is then tokenized, outside those limits. It may write this much of its own.
-_OWN_CHARACTERS = 1 << 18
-_INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")
+# Its output is tokenized outside those limits, so it may add only this much to the messages.
+_MAX_OWN_CHARACTERS = 1 << 18
+_INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A model's Jinja template, which turns the messages of a chat into a prompt's text."""
+
     source: str  # For messages.
     program: str
     special_tokens: Mapping[str, str]  # By the template's names for them, such as "bos_token".
@@ -46,7 +47,7 @@ class ChatTemplate:
             },
             "cpu_seconds": _CPU_SECONDS,
             "memory_bytes": _MEMORY_BYTES,
-            "characters": _OWN_CHARACTERS + 4 * len(json.dumps(plain)),
+            "characters": _MAX_OWN_CHARACTERS + 4 * len(json.dumps(plain)),
         }
         try:
             outcome = _run_sandbox(json.dumps(request).encode())
@@ -57,8 +58,8 @@ class ChatTemplate:
         if outcome.returncode == -signal.SIGPROF:
             raise self._error(f"it did not finish in {_CPU_SECONDS:g} s of processor time")
         if outcome.returncode:
-            complaint = outcome.stderr.decode(errors="replace")
-            raise self._error(complaint or f"its sandbox ended with status {outcome.returncode}")
+            reason = outcome.stderr.decode(errors="replace")
+            raise self._error(reason or f"its sandbox ended with status {outcome.returncode}")
         return outcome.stdout.decode()
 
     def _error(self, reason: str) -> ModelError:
@@ -66,7 +67,7 @@ class ChatTemplate:
 
 
 def _run_sandbox(request: bytes) -> subprocess.CompletedProcess[bytes]:
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
     environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in sys.path if folder)
     environment["PYTHONHASHSEED"] = "0"  # Every run must give the same text.
     # Without a preexec_fn this is a vfork, which leaves CUDA's and MPI's pinned pages alone.

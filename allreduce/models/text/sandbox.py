@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class _GenerationTag(Extension):
-    """It marks the assistant's words for training. Here it only gives what it encloses."""
+    """The tag that marks the assistant's words for training. Here it just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -33,7 +33,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own sorts the keys, and escapes HTML."""
+    """Return JSON as transformers does. Jinja's own filter sorts the keys, and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -1,25 +1,23 @@
-"""The tokenizer in a Hugging Face folder, read as transformers 5 reads it."""
+"""Builds a `Tokenizer` from the files of a Hugging Face folder, as transformers 5 does."""
 
 from pathlib import Path
 from typing import Any
 
 from allreduce.errors import ModelError
-from allreduce.models.extras import require
-from allreduce.models.json_file import read_json
-from allreduce.models.regular_file import check_downloaded, open_regular
+from allreduce.models.extras import require, wrap_errors
+from allreduce.models.files.reading import check_downloaded, open_regular, read_json
 from allreduce.models.text.chat import ChatTemplate
-from allreduce.models.text.complaints import blaming
-from allreduce.models.text.decoding import SPACE, Spelling, spelling_of
-from allreduce.models.text.tokenizer import Tokenizer
+from allreduce.models.text.tokenizer import SPACE, Encoder, Spelling, Tokenizer, spelling_of
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def tokenizer_from_folder(name: str, folder: Path, vocabulary: int) -> Tokenizer:
+    """Return a folder's tokenizer. `vocabulary` is how many tokens the model has."""
     file, settings_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
     if not file.exists():
-        raise ModelError(_why_none(name, folder))
+        raise ModelError(_missing_tokenizer_message(name, folder))
     encoder = _read_encoder(file)
     settings = _read_if_there(settings_file)
     special_tokens = _special_tokens(settings_file, settings)
@@ -27,7 +25,7 @@ def tokenizer_from_folder(name: str, folder: Path, vocabulary: int) -> Tokenizer
         older_file = folder / "special_tokens_map.json"
         special_tokens |= _special_tokens(older_file, _read_if_there(older_file))
     is_sentencepiece = spelling_of(str(file), encoder) is not Spelling.BYTE_LEVEL
-    with blaming(str(settings_file)):
+    with wrap_errors(str(settings_file)):
         if is_sentencepiece and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
             _set_space_prefix(encoder, settings)
         _add_tokens(encoder, settings, special_tokens)
@@ -38,7 +36,7 @@ def tokenizer_from_folder(name: str, folder: Path, vocabulary: int) -> Tokenizer
     return Tokenizer(name, encoder, template, stop_tokens, vocabulary)
 
 
-def _why_none(name: str, folder: Path) -> str:
+def _missing_tokenizer_message(name: str, folder: Path) -> str:
     for other in ("tokenizer.model", "vocab.json"):
         if (folder / other).exists():
             return (
@@ -62,9 +60,9 @@ def _read_if_there(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
 
-def _read_encoder(file: Path) -> Any:
+def _read_encoder(file: Path) -> Encoder:
     tokenizers, description = require("tokenizers"), _read_text(file)
-    with blaming(str(file)):
+    with wrap_errors(str(file)):
         encoder = tokenizers.Tokenizer.from_str(description)
     # The file keeps whatever the last batch before it was saved had asked for.
     encoder.no_truncation()
@@ -83,8 +81,8 @@ def _special_tokens(file: Path, settings: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def _set_space_prefix(encoder: Any, settings: dict[str, Any]) -> None:
-    """Llama's settings overrule its tokenizer.json on where a space goes before the text."""
+def _set_space_prefix(encoder: Encoder, settings: dict[str, Any]) -> None:
+    """Put a space before the text as Llama's settings say: they overrule tokenizer.json."""
     tokenizers = require("tokenizers")
     scheme = "always" if settings.get("legacy") else "first"  # Or after special tokens too.
     if settings.get("add_prefix_space") is False:
@@ -94,8 +92,8 @@ def _set_space_prefix(encoder: Any, settings: dict[str, Any]) -> None:
     encoder.decoder = tokenizers.decoders.Metaspace(SPACE, scheme)
 
 
-def _add_tokens(encoder: Any, settings: dict[str, Any], special_tokens: dict[str, str]) -> None:
-    """Add those that only the settings know of."""
+def _add_tokens(encoder: Encoder, settings: dict[str, Any], special_tokens: dict[str, str]) -> None:
+    """Add the tokens that the settings have, and tokenizer.json may lack."""
     added_token = require("tokenizers").AddedToken
     listed = settings.get("added_tokens_decoder") or {}
     for token in (listed[number] for number in sorted(listed, key=int)):
