@@ -42,6 +42,7 @@ def describe_exception(error: BaseException) -> str:
 
 
 def in_one_line(error: Exception) -> str:
+    """Return an error's message with its lines joined."""
     return "; ".join(" ".join(line.split()) for line in str(error).splitlines())
 
 
@@ -58,6 +59,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def ranks_by_text(texts: Mapping[int, str]) -> dict[str, list[int]]:
+    """Return each distinct text, with the ranks that have it."""
     found: dict[str, list[int]] = {}
     for rank, text in texts.items():
         found.setdefault(text, []).append(rank)

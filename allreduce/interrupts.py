@@ -26,8 +26,10 @@ logger = logging.getLogger("allreduce")
 
 
 class _ThreadState(threading.local):
+    """A thread's shielded call, if it runs one, and what undoes the scopes that it is in."""
+
     def __init__(self) -> None:
-        self.task: _Task | None = None
+        self.call: _ShieldedCall | None = None
         self.undos: list[Callable[[], object]] = []
 
 
@@ -42,19 +44,19 @@ def uninterrupted(function: Callable[[*Arguments], Result], *arguments: *Argumen
     """
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return function(*arguments)
-    task = _Task(functools.partial(function, *arguments))
+    call = _ShieldedCall(functools.partial(function, *arguments))
     try:
-        task.finish()
-        outcome: Result = task.outcome.pop()
+        call.finish()
+        outcome: Result = call.outcome.pop()
     except BaseException as interrupt:
-        task.interrupts.append(interrupt)
-        while not task.is_done or task.records:
+        call.interrupts.append(interrupt)
+        while not call.is_done or call.records:
             with contextlib.suppress(BaseException):  # A second Ctrl-C adds nothing to the first.
-                task.finish()
-        task.interrupts.clear()
-        task.outcome.clear()
+                call.finish()
+        call.interrupts.clear()
+        call.outcome.clear()
         raise
-    if not task.has_failed:
+    if not call.has_failed:
         return outcome
     try:
         raise outcome  # type: ignore[misc]
@@ -63,9 +65,9 @@ def uninterrupted(function: Callable[[*Arguments], Result], *arguments: *Argumen
 
 
 def deliver_interrupt(waited_seconds: float) -> None:
-    """For a wait that may be long: raise the interrupt that `uninterrupted` is holding back."""
-    if waited_seconds > GRACE_SECONDS and state.task and state.task.interrupts:
-        raise state.task.interrupts.pop()
+    """Raise the interrupt that `uninterrupted` is holding back, once a wait has grown long."""
+    if waited_seconds > GRACE_SECONDS and state.call and state.call.interrupts:
+        raise state.call.interrupts.pop()
 
 
 def once(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -106,17 +108,20 @@ def guarded(function: Callable[[*Arguments], Result], *arguments: *Arguments) ->
 
 
 def _is_logged_here(record: logging.LogRecord) -> bool:
-    """A task's caller logs for it: that may be a signal's handler, inside the log's lock."""
-    if state.task:
-        state.task.records.append(record)
-    return state.task is None
+    """Hand a shielded call's records to its caller, which may be a handler in the log's lock."""
+    if state.call:
+        state.call.records.append(record)
+    return state.call is None
 
 
 logger.addFilter(_is_logged_here)
 
 
-class _Task:
-    """A call on a thread of its own. Starting a `threading.Thread` is not safe from interrupts."""
+class _ShieldedCall:
+    """A call on a thread of its own, where no signal's handler runs.
+
+    It is no `threading.Thread`, since starting one of those is not safe from interrupts.
+    """
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.is_done = self.has_failed = False
@@ -144,7 +149,7 @@ class _Task:
                 self._running.acquire(timeout=_NAP_SECONDS)
 
     def _run_on_thread(self) -> None:
-        state.task = self
+        state.call = self
         self._run()
         # Before 3.13, `threading` would list a thread that it did not start for ever.
         threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]

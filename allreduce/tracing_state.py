@@ -1,4 +1,4 @@
-"""Whether this thread is tracing a compiled function, which the layers below `graph` must know."""
+"""Tells the layers below the compiler whether this thread is tracing a compiled function."""
 
 import functools
 import linecache
@@ -17,12 +17,14 @@ class TraceError(TypeError):
 
 
 class Symbol:
-    """It stands for an array while a function is traced."""
+    """The base of what stands for an array while a function is traced."""
 
     __slots__ = ()
 
 
 class Line(NamedTuple):
+    """A line of the user's source code, for errors to point at."""
+
     file: str
     number: int
 
@@ -51,6 +53,8 @@ class Line(NamedTuple):
 
 
 class Tracer(Protocol):
+    """What the ops hand their calls to while a function is traced."""
+
     def record(self, op: Any, operands: Any, out: Any, settings: Any, pipe: Any = None) -> Any:
         """Note a call of an op, and return what stands for its result."""
 
@@ -58,11 +62,13 @@ class Tracer(Protocol):
         """Return the error for the caller's line. The trace fails even if that is caught."""
 
 
-class _Thread(threading.local):
+class _TracingState(threading.local):
+    """A thread's tracer, while it traces."""
+
     tracer: Tracer | None = None
 
 
-thread = _Thread()
+thread = _TracingState()
 
 OUTLIVED = (
     "a traced array was used outside the call, or the thread, that made it; "
@@ -71,7 +77,7 @@ OUTLIVED = (
 
 
 def refuse_while_tracing() -> None:
-    """A pipeline's own methods would run at once, ahead of the ops before them."""
+    """Raise if this thread is tracing: a pipeline's method would run ahead of the ops before it."""
     if thread.tracer:
         raise thread.tracer.refuse(
             "a pipeline's methods cannot be traced",

@@ -1,4 +1,4 @@
-"""The ranks of a pipeline, however they were started."""
+"""The interface of a bootstrap, which `mpi.py`, `store.py` and `threads.py` implement."""
 
 import ctypes
 import json
@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from allreduce.arrays import HostArray
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.liveness import LivenessProbe
 from allreduce.bootstrap.waiting import polls
@@ -20,10 +21,16 @@ _abandoned: list[object] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # Nor at exit, where freeing could block.
 
 # Begins to gather every rank's bytes into the rows of an array. Returns a test of whether it ended.
-Post = Callable[[bytes, Any], Callable[[], bool]]
+AsyncAllgather = Callable[[bytes, HostArray], Callable[[], bool]]
 
 
 class Bootstrap(ABC):
+    """One rank's connection to all ranks of a pipeline, through whatever started them.
+
+    It carries the small messages of set-up, and the data of the mpi path. Every exchange is
+    collective, and ends by a deadline.
+    """
+
     in_one_process: bool
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
@@ -33,11 +40,9 @@ class Bootstrap(ABC):
         self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
-        self.is_in_step = False  # All ranks have met to close, so no message is on its way.
+        self.is_in_step = False  # All ranks have come to close, so no message is on its way.
         self.liveness_probe: LivenessProbe | None = None
-        self._first_liveness_probe: LivenessProbe | None = (
-            None  # For ranks that have not all met yet.
-        )
+        self._set_up_probe: LivenessProbe | None = None  # Usable before all ranks have joined.
 
     @abstractmethod
     def gather(self, value: Any) -> list[Any]:
@@ -58,11 +63,11 @@ class Bootstrap(ABC):
         """Send the root's whole buffer to all."""
 
     def allows_threads(self) -> bool:
-        """Whether a thread of ours may use the group while the program does as it likes."""
+        """Whether a thread of ours may use the bootstrap while the program does as it likes."""
         return True
 
     def uninterrupted(self, function: Callable[[], Result]) -> Result:
-        """As `interrupts.uninterrupted`, for a function that uses the group."""
+        """Call a function that uses the bootstrap, as `interrupts.uninterrupted` does."""
         return uninterrupted(function)
 
     def all_or_none(self, action: Callable[[], Result]) -> Result:
@@ -83,22 +88,23 @@ class Bootstrap(ABC):
 
     @staticmethod
     def keep_for_ever(*things: object) -> None:
+        """Keep objects alive until the process is gone, since freeing them is not safe."""
         _abandoned.append(things)
 
     def close(self) -> None:
         self.wait = self._wait_for_deadline
 
     def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str | None) -> None:
-        liveness_probe, absent = self._first_liveness_probe, set[int]()
+        probe, absent = self._set_up_probe, set[int]()
         for elapsed in polls(self.timeout):
             if is_done():
                 return
-            if liveness_probe and liveness_probe.has_begun(elapsed):
+            if probe and probe.has_begun(elapsed):
                 break
             deliver_interrupt(elapsed)
-        if liveness_probe:
+        if probe:
             exit_policy.abort_job_at_exit()
-            absent, _ = liveness_probe.hold({}, elapsed)
+            absent, _ = probe.run({}, elapsed)
         raise SetupError(
             f"{name_ranks(absent)} of {self.size} did not join {activity} within "
             f"{self.timeout:g} s. Every rank of the communicator must create the Pipeline.",
@@ -107,16 +113,19 @@ class Bootstrap(ABC):
 
 
 class NetworkBootstrap(Bootstrap):
-    """Ranks that are processes, which may be on several nodes."""
+    """A bootstrap of ranks that are processes, which may be on several nodes."""
 
     in_one_process = False
 
     @abstractmethod
-    def open_board(self) -> Post:
-        """Collective. Its posts never pair with another rank's exchanges."""
+    def open_async_allgather(self) -> AsyncAllgather:
+        """Open a connection of its own for allgathers that do not block. Collective.
+
+        They never pair with another rank's exchanges, even if the ranks make different calls.
+        """
 
     def is_running(self) -> bool:
-        """False once the program has shut down what carries the group's messages."""
+        """Whether messages can still be sent: the program may have shut down their library."""
         return True
 
     @staticmethod

@@ -20,10 +20,10 @@ _MESSAGE_BYTES = 64
 
 
 def find_nodes(bootstrap: Bootstrap, own_name: str) -> list[str]:
-    """Collective. Name each rank's node: the ranks of a machine that can hand it a descriptor.
+    """Return the name of each rank's node. Collective.
 
-    That is found by trying, so it holds whatever namespaces and users the ranks have. `own_name` is
-    this rank's `node_name()`.
+    A node is the ranks of a machine that can hand each other a descriptor. That is found by trying,
+    so it holds whatever namespaces and users the ranks have. `own_name` is our `node_name()`.
     """
     machine = own_name.rpartition("/")[2]
     if bootstrap.in_one_process or bootstrap.size == 1:
@@ -33,19 +33,18 @@ def find_nodes(bootstrap: Bootstrap, own_name: str) -> list[str]:
         told = bootstrap.gather((machine, listener.getsockname().hex()))[: bootstrap.rank]
         near = [(rank, address) for rank, (name, address) in enumerate(told) if name == machine]
         reached = (rank for rank, address in near if _can_reach(address))
-        return bootstrap.gather(
-            f"{machine}/{bootstrap.all_or_none(lambda: next(reached, bootstrap.rank))}"
-        )
+        first = bootstrap.all_or_none(lambda: next(reached, bootstrap.rank))
+        return bootstrap.gather(f"{machine}/{first}")
 
 
 def is_on_one_node(bootstrap: Bootstrap) -> bool:
-    """Collective. Such ranks also share a loopback interface."""
+    """Whether all ranks share a node, and so also a loopback interface. Collective."""
     return len(set(find_nodes(bootstrap, node_name()))) == 1
 
 
 @contextlib.contextmanager
 def exchange_descriptors(bootstrap: Bootstrap, own: int) -> Iterator[list[int]]:
-    """Collective. Yield every rank's descriptor; those of the peers are closed afterwards."""
+    """Yield every rank's descriptor, and close those of the peers afterwards. Collective."""
     with contextlib.ExitStack() as stack:
         yield _exchange(bootstrap, own, range(bootstrap.size), range(bootstrap.size), stack)
 
@@ -54,7 +53,7 @@ def exchange_descriptors(bootstrap: Bootstrap, own: int) -> Iterator[list[int]]:
 def broadcast_descriptor(
     bootstrap: Bootstrap, own: int | None, node: Sequence[int]
 ) -> Iterator[int]:
-    """Collective. Yield the descriptor of the first rank of this `node`, which alone gives one."""
+    """Yield the descriptor of the first rank of this `node`, which alone gives one. Collective."""
     with contextlib.ExitStack() as stack:
         if bootstrap.in_one_process or bootstrap.size == 1:
             yield bootstrap.gather(own)[0]
@@ -72,8 +71,8 @@ def _exchange(
     listener = bootstrap.all_or_none(lambda: _listen(stack))
     secret = secrets.token_hex(16)
     told = bootstrap.gather((listener.getsockname().hex(), secret))
-    doors = [told[rank] for rank in receivers if rank != bootstrap.rank]
-    bootstrap.all_or_none(lambda: None if own is None else _send(own, bootstrap.rank, doors))
+    destinations = [told[rank] for rank in receivers if rank != bootstrap.rank]
+    bootstrap.all_or_none(lambda: None if own is None else _send(own, bootstrap.rank, destinations))
     peers = [rank for rank in senders if rank != bootstrap.rank]
     found = bootstrap.all_or_none(lambda: _receive(listener, secret, peers, stack))
     if own is not None:
@@ -97,9 +96,9 @@ def _can_reach(address: str) -> bool:
         return link.connect_ex(bytes.fromhex(address)) == 0 and user_at(link) == os.geteuid()
 
 
-def _send(descriptor: int, rank: int, doors: list[tuple[str, str]]) -> None:
-    """A door is a peer's address and secret. What is sent waits in its backlog, so none blocks."""
-    for address, secret in doors:
+def _send(descriptor: int, rank: int, destinations: list[tuple[str, str]]) -> None:
+    """Send to each address, with its secret. It waits in their backlogs, so this never blocks."""
+    for address, secret in destinations:
         with _new_socket() as link:
             link.connect(bytes.fromhex(address))
             if user_at(link) != os.geteuid():

@@ -1,4 +1,4 @@
-"""How a process with pipelines ends.
+"""Decides how a process with pipelines ends.
 
 Finalising MPI waits for every rank, so after a fault it could wait for ever. The job is then
 aborted instead, with a non-zero exit code. All that leans on the internals of `threading` and
@@ -21,19 +21,21 @@ from allreduce.interrupts import guarded, uninterrupted
 # An abort kills the peers, so they first get a moment to show their own errors.
 _GRACE_SECONDS = 0.5
 
-_THREADS_SECONDS = 3.0
+_THREADS_SECONDS = 3.0  # How long a failing rank waits for the program's threads.
 
 # Closes something without the other ranks. It takes the reason, and whether to hurry.
 Leave = Callable[[str, bool], None]
 
 
-class _Leaving(Protocol):
+class _Leavable(Protocol):
+    """The ranks of one pipeline in this process, which can be closed without their peers."""
+
     def leave(self, reason: str, hurry: bool) -> None: ...
 
     def is_unused(self) -> bool: ...
 
 
-Ranks = TypeVar("Ranks", bound=_Leaving)
+Leavable = TypeVar("Leavable", bound=_Leavable)
 
 
 class ExitPolicy:
@@ -47,18 +49,18 @@ class ExitPolicy:
         self._has_left_for_error = False
 
     def install(self) -> None:
-        """From now on, an uncaught exception aborts the job."""
+        """Install the exit hooks. From now on, an uncaught exception aborts the job."""
         if self._owner is None:
             uninterrupted(self._install)
 
     def set_up(
         self,
         pipeline: object,
-        create: Callable[[], Ranks],
+        create: Callable[[], Leavable],
         shield: Callable[[Callable[[], None]], None] = uninterrupted,
-    ) -> Ranks:
+    ) -> Leavable:
         """Create a pipeline's ranks and watch them. If an interrupt comes, they leave again."""
-        alive, created = weakref.ref(pipeline), list[Ranks]()
+        alive, created = weakref.ref(pipeline), list[Leavable]()
 
         def create_and_watch() -> None:
             created.append(ranks := create())
@@ -97,8 +99,11 @@ class ExitPolicy:
         self.abort_job_at_exit()
 
     def _leave_dropped(self) -> None:
-        """Leave the pipelines that the program can no longer close, as after Ctrl-C just before a
-        `with` block began or ended. A finalizer could do that at any moment; set-up is safe."""
+        """Leave the pipelines that the program can no longer close.
+
+        Ctrl-C just before a `with` block begins or ends drops one. A finalizer could run at any
+        moment, so this is done at the next set-up, which is a safe one.
+        """
         for leave, is_dropped in self._open.copy().items():
             if guarded(is_dropped):
                 leave("dropped its pipeline", True)

@@ -1,4 +1,4 @@
-"""Connects PyTorch's Gloo among a group's ranks, and disconnects it."""
+"""Connects PyTorch's Gloo among a bootstrap's ranks, and disconnects it."""
 
 import contextlib
 import ipaddress
@@ -23,15 +23,14 @@ _UNUSED_TAG = 0x7A11_0000
 _ADVICE = "set GLOO_SOCKET_IFNAME to a network interface by which all nodes reach each other"
 
 
-def connect_gloo(bootstrap: Bootstrap, store: Any) -> Any:
-    """Collective. The store must hold no keys yet."""
+def connect_gloo(bootstrap: Bootstrap, store: dist.Store) -> dist.ProcessGroupGloo:
+    """Return a Gloo backend of all ranks. Collective. The store must hold no keys yet."""
     options = dist.ProcessGroupGloo._Options()
     options._timeout = timedelta(seconds=bootstrap.timeout + _GRACE_SECONDS)
     if not is_on_one_node(bootstrap):
         return _connect_nodes(bootstrap, store, options)
-    options._devices = bootstrap.all_or_none(
-        lambda: _devices(_LOOPBACK)
-    )  # Closed to other machines.
+    # On loopback it is closed to other machines.
+    options._devices = bootstrap.all_or_none(lambda: _devices(_LOOPBACK))
     connecting = DaemonTask(
         lambda: dist.ProcessGroupGloo(store, bootstrap.rank, bootstrap.size, options)
     )
@@ -39,7 +38,7 @@ def connect_gloo(bootstrap: Bootstrap, store: Any) -> Any:
     return bootstrap.all_or_none(connecting.result)
 
 
-def disconnect_gloo(gloo: Any) -> None:
+def disconnect_gloo(gloo: dist.ProcessGroupGloo) -> None:
     """Close the connections, which fails the calls that wait on them, here and on the peers.
 
     Gloo has no call for that, but does it when a wait times out. A tag chooses one of its devices.
@@ -51,7 +50,7 @@ def disconnect_gloo(gloo: Any) -> None:
             gloo.recv([nothing], peer, _UNUSED_TAG + device).wait(timedelta(milliseconds=1))
 
 
-def _connect_nodes(bootstrap: Bootstrap, store: Any, options: Any) -> Any:
+def _connect_nodes(bootstrap: Bootstrap, store: dist.Store, options: Any) -> dist.ProcessGroupGloo:
     interfaces = os.getenv("GLOO_SOCKET_IFNAME")
     own = bootstrap.all_or_none(
         lambda: None if interfaces else _host_address() or _towards_store(store)
@@ -59,26 +58,26 @@ def _connect_nodes(bootstrap: Bootstrap, store: Any, options: Any) -> Any:
     known = list(filter(None, bootstrap.gather(own)))
     # The store's own node may reach it by loopback. If all do, they share that.
     address = own or _address_towards(known) or _LOOPBACK
-    place = f"interface {interfaces}" if interfaces else f"address {address}"
+    origin = f"interface {interfaces}" if interfaces else f"address {address}"
 
     def open_devices() -> list[Any]:
         try:
             return _devices(address, interfaces)
         except RuntimeError as error:
-            raise SetupError(f"Gloo cannot listen on {place}; {_ADVICE}: {error}") from None
+            raise SetupError(f"Gloo cannot listen on {origin}; {_ADVICE}: {error}") from None
 
     def outcome() -> Any:
         try:
             return connecting.result() if connecting.is_done() else None
         except RuntimeError as error:
             store.set("failed", "yes")  # Or its peers would wait for it until their deadline.
-            raise SetupError(f"Gloo cannot connect from {place}; {_ADVICE}: {error}") from None
+            raise SetupError(f"Gloo cannot connect from {origin}; {_ADVICE}: {error}") from None
 
     options._devices = bootstrap.all_or_none(open_devices)
     connecting = DaemonTask(
         lambda: dist.ProcessGroupGloo(store, bootstrap.rank, bootstrap.size, options)
     )
-    activity = f"Gloo's set-up (on {place}; GLOO_SOCKET_IFNAME chooses another)"
+    activity = f"Gloo's set-up (on {origin}; GLOO_SOCKET_IFNAME chooses another)"
     bootstrap.wait(lambda: connecting.is_done() or store.check(["failed"]), activity)
     return bootstrap.all_or_none(outcome)
 
@@ -100,7 +99,7 @@ def _host_address() -> str | None:
     return None
 
 
-def _towards_store(store: Any) -> str | None:
+def _towards_store(store: dist.Store) -> str | None:
     server = store._underlying_non_prefix_store
     return _address_towards([server.host]) if isinstance(server, dist.TCPStore) else None
 

@@ -1,4 +1,4 @@
-"""The ranks of an MPI communicator. Every MPI call is non-blocking and polled."""
+"""The bootstrap over an MPI communicator. Every MPI call is non-blocking and polled."""
 
 import ctypes
 import functools
@@ -6,13 +6,15 @@ import json
 import logging
 import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from allreduce.bootstrap.base import NetworkBootstrap, Post
+from allreduce.arrays import HostArray
+from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
 from allreduce.bootstrap.mpi_comms import (
-    Collective,
+    MpiBuffer,
+    MpiCollective,
     MpiLivenessProbe,
     PrivateComm,
     free_leftovers,
@@ -21,19 +23,22 @@ from allreduce.bootstrap.mpi_comms import (
 from allreduce.errors import SetupError, name_ranks
 from allreduce.interrupts import uninterrupted
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
 Result = TypeVar("Result")
 
 logger = logging.getLogger("allreduce")
 
-_MAX_BYTES_A_RANK = 16 << 20
+_MAX_BYTES_PER_RANK = 16 << 20
 # An MPI sends smaller messages at once, and has the receiver fetch larger ones from the sender.
 _EAGER_BYTES = 4 << 10
 _PROOF_BYTES = 32 << 10
 _CROSS_MEMORY_ATTACH = "MPIR_CVAR_CH4_CMA_ENABLE"
 
 
-def uninterrupted_with(comm: Any, function: Callable[[], Result]) -> Result:
-    """As `uninterrupted`, unless the program has promised MPI to call it from one thread only."""
+def uninterrupted_with(comm: "MPI.Intracomm | None", function: Callable[[], Result]) -> Result:
+    """Call a function `uninterrupted`, unless the program may call MPI from one thread only."""
     is_running = comm is not None and not mpi().Is_finalized()
     if is_running and mpi().Query_thread() < mpi().THREAD_SERIALIZED:
         return function()
@@ -41,17 +46,17 @@ def uninterrupted_with(comm: Any, function: Callable[[], Result]) -> Result:
 
 
 class MpiBootstrap(NetworkBootstrap):
-    """A private copy of a communicator; with None for it, this process alone."""
+    """A bootstrap over a private copy of a communicator, or with None, of this process alone."""
 
-    def __init__(self, comm: Any, timeout: float) -> None:
+    def __init__(self, comm: "MPI.Intracomm | None", timeout: float) -> None:
         rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
         super().__init__(rank, size, timeout)
         self._copies: list[PrivateComm] = []
         self._is_proven = False
-        self.comm: Any = None
-        if self.size == 1:
+        self.comm: MPI.Intracomm | None = None
+        if comm is None or size == 1:
             return
-        self._first_liveness_probe = MpiLivenessProbe(comm)
+        self._set_up_probe = MpiLivenessProbe(comm)
         try:
             copy = self._duplicate(comm)
             self.comm, self.liveness_probe = copy.comm, copy.liveness_probe
@@ -66,30 +71,30 @@ class MpiBootstrap(NetworkBootstrap):
         if self.comm is None:
             return [json.loads(text)]
         lengths = self._gather_rows(np.array([len(text)], np.int32))[:, 0]
-        if absurd := np.flatnonzero((lengths < 1) | (lengths > _MAX_BYTES_A_RANK)).tolist():
+        if absurd := np.flatnonzero((lengths < 1) | (lengths > _MAX_BYTES_PER_RANK)).tolist():
             message = f"{name_ranks(absurd)} announced a message of {lengths[absurd[0]]} bytes"
             raise SetupError(message, absurd)
         rows = self._gather_rows(np.frombuffer(text.ljust(lengths.max()), np.uint8))
         return self._decode(row.tobytes() for row in rows)
 
-    def open_board(self) -> Post:
-        board = self._duplicate(self.comm)
-        board.name = f"{self._copies[0].name} board"
+    def open_async_allgather(self) -> AsyncAllgather:
+        copy = self._duplicate(self._copies[0].comm)
+        copy.name = f"{self._copies[0].name} async"
 
-        def post(own: bytes, rows: Any) -> Callable[[], bool]:
+        def start(own: bytes, rows: HostArray) -> Callable[[], bool]:
             rows[self.rank] = np.frombuffer(own, np.uint8)
-            return board.post(Collective("allgather", rows.nbytes), rows)
+            return copy.post(MpiCollective("allgather", rows.nbytes), rows)
 
-        return post
+        return start
 
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
-        self._complete(Collective("alltoall", outgoing.nbytes), None, outgoing, incoming)
+        self._complete(MpiCollective("alltoall", outgoing.nbytes), None, outgoing, incoming)
 
     def allgather_slices(self, buffer: memoryview) -> None:
-        self._complete(Collective("allgather", buffer.nbytes), None, buffer)
+        self._complete(MpiCollective("allgather", buffer.nbytes), None, buffer)
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
-        self._complete(Collective("broadcast", buffer.nbytes, root), None, buffer)
+        self._complete(MpiCollective("broadcast", buffer.nbytes, root), None, buffer)
 
     def allows_threads(self) -> bool:
         return self.comm is None or mpi().Query_thread() == mpi().THREAD_MULTIPLE
@@ -102,14 +107,17 @@ class MpiBootstrap(NetworkBootstrap):
 
     def close(self) -> None:
         super().close()
-        if self._first_liveness_probe and self._first_liveness_probe.has_answered:
-            self.keep_for_ever(self._first_liveness_probe)
+        if self._set_up_probe and self._set_up_probe.has_answered:
+            self.keep_for_ever(self._set_up_probe)
         while self._copies:
             self._copies.pop().close(self.is_in_step)
 
-    def _duplicate(self, comm: Any) -> PrivateComm:
-        """A rank that gave up waiting for its peers takes that copy up again when it next comes."""
-        copy, request = begun = comm.Get_attr(_begun_copy_key()) or comm.Idup()
+    def _duplicate(self, comm: "MPI.Intracomm") -> PrivateComm:
+        """Copy a communicator. Collective.
+
+        A rank that gave up waiting for its peers takes that copy up again when it next comes.
+        """
+        copy, request = begun = comm.Get_attr(_begun_copy_key()) or comm.Idup()  # type: ignore[misc]
         try:
             self.wait(request.Test, "set-up")
         except BaseException:
@@ -120,20 +128,25 @@ class MpiBootstrap(NetworkBootstrap):
         self._copies.append(PrivateComm(copy))
         return self._copies[-1]
 
-    def _gather_rows(self, own: Any) -> Any:
+    def _gather_rows(self, own: HostArray) -> HostArray:
         rows = np.empty((self.size, len(own)), own.dtype)
         rows[self.rank] = own
-        self._complete(Collective("allgather", rows.nbytes), "set-up", rows.view(np.uint8))
+        self._complete(MpiCollective("allgather", rows.nbytes), "set-up", rows.view(np.uint8))
         return rows
 
-    def _complete(self, collective: Collective, activity: str | None, *buffers: Any) -> None:
+    def _complete(
+        self, collective: MpiCollective, activity: str | None, *buffers: MpiBuffer
+    ) -> None:
         if not self._is_proven and collective.nbytes > _EAGER_BYTES:
             self.uninterrupted(self._prove)
         self.wait(self._copies[0].post(collective, *buffers), activity)
 
     def _prove(self) -> None:
-        """MPICH reads a large message out of its sender's memory. Where Linux forbids that, as
-        between containers, a non-blocking collective ends with neither data nor an error."""
+        """Check that MPI delivers large messages, and mend that if it can be done. Collective.
+
+        MPICH reads a large message out of its sender's memory. Where Linux forbids that, as
+        between containers, a non-blocking collective ends with neither data nor an error.
+        """
         self._is_proven = True
         if not self._ranks_missing_data():
             return
@@ -150,13 +163,14 @@ class MpiBootstrap(NetworkBootstrap):
         marks = np.arange(self.size, dtype=np.uint8)[:, None] | 128
         outgoing = np.full((self.size, _PROOF_BYTES), marks[self.rank])
         incoming = np.zeros_like(outgoing)
-        self._complete(Collective("alltoall", outgoing.nbytes), "set-up", outgoing, incoming)
+        self._complete(MpiCollective("alltoall", outgoing.nbytes), "set-up", outgoing, incoming)
         is_whole = np.array([(incoming == marks).all()], np.uint8)
         return [int(rank) for rank in np.flatnonzero(self._gather_rows(is_whole) == 0)]
 
 
 @functools.cache
 def _begun_copy_key() -> int:
+    """Return the key under which a communicator keeps a copy that was begun, and given up."""
     return int(mpi().Comm.Create_keyval())
 
 

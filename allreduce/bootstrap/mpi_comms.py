@@ -10,11 +10,18 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, assert_never
 
+from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+MpiBuffer: TypeAlias = memoryview | bytearray | HostArray
 
 # At set-up the communicator is the user's. A message of theirs must have this tag and a note's
 # length to pass for one.
@@ -23,32 +30,50 @@ _SEND_SECONDS = 0.1
 _CATCH_UP_SECONDS = 1.0
 _REMEMBERED_COLLECTIVES = 8  # Only the root of a broadcast can be more than one ahead.
 
-Report = dict[str, Any]  # What a rank tells of one of its copies.
-
 _comms: list["PrivateComm"] = []  # All that have not been freed.
 _comms_lock = threading.Lock()
 Bootstrap.keep_for_ever(_comms)
 
 
-def mpi() -> Any:
+def mpi() -> ModuleType:
+    """Return mpi4py's `MPI`, which whoever holds a communicator has imported."""
     return sys.modules["mpi4py.MPI"]
 
 
-class Collective(NamedTuple):
-    """All that a rank must know to take part in a collective."""
+class MpiCollective(NamedTuple):
+    """All that a rank must know to take part in a collective of MPI."""
 
-    name: str  # "alltoall", or "allgather" or "broadcast", which work in place.
+    name: Literal["alltoall", "allgather", "broadcast"]  # The last two work in place.
     nbytes: int  # Of a whole buffer.
     root: int = 0
 
 
+class _Posted(NamedTuple):
+    """A collective that a rank has begun on a copy."""
+
+    number: int  # Counted from 1 on each copy.
+    collective: MpiCollective
+    request: "MPI.Request"  # False once it has ended.
+
+
+class _CommState(TypedDict):
+    """What a rank tells its peers of one of its copies, as JSON."""
+
+    rank: int
+    is_closed: bool
+    has_sent_notes: bool
+    posted: list[tuple[int, MpiCollective]]
+
+
 class MpiLivenessProbe(LivenessProbe):
-    def __init__(self, comm: Any) -> None:
+    """A liveness probe whose notes are MPI messages with a tag of their own."""
+
+    def __init__(self, comm: "MPI.Intracomm") -> None:
         super().__init__(comm.rank, comm.size, mpi().Exception)
         self.is_closed = False
         self._comm = comm
-        self.sends: list[Any] = []
-        self._receipts: dict[int, tuple[Any, bytearray]] = {}
+        self.sends: list[MPI.Request] = []
+        self._receipts: dict[int, tuple[MPI.Request, bytearray]] = {}
 
     def has_drained(self, senders: Sequence[int]) -> bool:
         """Whether our notes have left, and those of these peers have come."""
@@ -70,8 +95,9 @@ class MpiLivenessProbe(LivenessProbe):
             if not self._has_note_from(peer):
                 return None
             buffer = bytearray(NOTE_BYTES)
-            request = map(self._comm.Irecv, [buffer], [peer], [_NOTE_TAG])
-            self._receipts.update(zip([peer], zip(request, [buffer], strict=True), strict=True))
+            # In one step, so that no interrupt can come between the call and the record of it.
+            begun = map(self._comm.Irecv, [buffer], [peer], [_NOTE_TAG])
+            self._receipts.update(zip([peer], zip(begun, [buffer], strict=True), strict=True))
         request, buffer = self._receipts[peer]
         return bytes(buffer) if request.Test() else None
 
@@ -83,33 +109,37 @@ class MpiLivenessProbe(LivenessProbe):
 class PrivateComm:
     """A copy of a communicator, which keeps its requests, and through them their buffers."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: "MPI.Intracomm") -> None:
         self.comm = comm
         self.name: str | None = None  # The same on all its ranks, once they have agreed on one.
         self.liveness_probe = MpiLivenessProbe(comm)
-        self._posted: deque[tuple[int, Collective, Any]] = deque()  # With number and request.
+        self._posted: deque[_Posted] = deque()
         self._senders: list[int] | None = None  # Of notes; known once the ranks have caught up.
         with _comms_lock:
             _comms.append(self)
 
-    def post(self, collective: Collective, *buffers: Any) -> Callable[[], bool]:
+    def post(self, collective: MpiCollective, *buffers: MpiBuffer) -> Callable[[], bool]:
         """Begin a collective, and return a test of whether it has ended."""
         posted = self._posted
-        while len(posted) > _REMEMBERED_COLLECTIVES and not posted[0][2]:
+        while len(posted) > _REMEMBERED_COLLECTIVES and not posted[0].request:
             posted.popleft()
         match collective.name:
             case "alltoall":
                 request = map(self.comm.Ialltoall, buffers[:1], buffers[1:])
             case "allgather":
                 request = map(self.comm.Iallgather, [mpi().IN_PLACE], buffers)
-            case _:
+            case "broadcast":
                 request = map(self.comm.Ibcast, buffers, [collective.root])
+            case unknown:
+                assert_never(unknown)
+        fields = zip([self._count() + 1], [collective], request, strict=True)
         # MPI is called only now, so that no interrupt can come between that and the record of it.
-        posted.extend(zip([self._count() + 1], [collective], request, strict=True))
-        test: Callable[[], bool] = posted[-1][2].Test
-        return test
+        # A named tuple's own constructor would run Python there.
+        posted.extend(map(tuple.__new__, [_Posted], fields))
+        return posted[-1].request.Test
 
     def close(self, is_in_step: bool) -> None:
+        """Free the copy if no message can be on its way, and else leave it to `free_leftovers`."""
         self.liveness_probe.is_closed = True
         if mpi().Is_finalized():
             return
@@ -118,30 +148,30 @@ class PrivateComm:
                 self._free()
 
     def _count(self) -> int:
-        return self._posted[-1][0] if self._posted else 0
+        return self._posted[-1].number if self._posted else 0
 
     def _has_ended(self) -> bool:
-        return bool(mpi().Request.Testall([request for _, _, request in self._posted]))
+        return bool(mpi().Request.Testall([each.request for each in self._posted]))
 
-    def _report(self) -> Report:
+    def _state(self) -> _CommState:
         is_closed = self.liveness_probe.is_closed
         posted = self._posted if is_closed else ()
         return {
             "rank": self.comm.rank,
             "is_closed": is_closed,
             "has_sent_notes": bool(self.liveness_probe.sends),
-            "posted": [(number, collective) for number, collective, _ in posted],
+            "posted": [(each.number, each.collective) for each in posted],
         }
 
-    def _catch_up(self, reports: Sequence[Report]) -> None:
-        """Begin what others have begun. A rank with no report had ended all, and freed its copy."""
-        senders = [report["rank"] for report in reports if report["has_sent_notes"]]
-        begun = {(number, Collective(*each)) for one in reports for number, each in one["posted"]}
+    def _catch_up(self, states: Sequence[_CommState]) -> None:
+        """Begin what others have begun. A rank with no state had ended all, and freed its copy."""
+        senders = [state["rank"] for state in states if state["has_sent_notes"]]
+        begun = {(number, MpiCollective(*each)) for one in states for number, each in one["posted"]}
         by_number = dict(begun)
         missing = range(self._count() + 1, max(by_number, default=0) + 1)
         can_match = len(by_number) == len(begun) and all(map(by_number.__contains__, missing))
-        has_stray_notes = senders and len(reports) < self.comm.size
-        if can_match and not has_stray_notes and all(report["is_closed"] for report in reports):
+        has_stray_notes = senders and len(states) < self.comm.size
+        if can_match and not has_stray_notes and all(state["is_closed"] for state in states):
             for collective in map(by_number.__getitem__, missing):
                 count = 2 if collective.name == "alltoall" else 1
                 self.post(collective, *(bytearray(collective.nbytes) for _ in range(count)))
@@ -153,7 +183,7 @@ class PrivateComm:
             senders is not None and self.liveness_probe.has_drained(senders) and self._has_ended()
         )
 
-    def _lies_within(self, comm: Any) -> bool:
+    def _lies_within(self, comm: "MPI.Intracomm") -> bool:
         own, other = self.comm.Get_group(), comm.Get_group()
         outsiders = own.Translate_ranks(None, other).count(mpi().UNDEFINED)
         own.Free()
@@ -166,16 +196,16 @@ class PrivateComm:
         self.comm.Free()
 
 
-def free_leftovers(comm: Any, gather: Callable[[Any], list[Any]]) -> None:
+def free_leftovers(comm: "MPI.Intracomm", gather: Callable[[Any], list[Any]]) -> None:
     """Collective. Free the copies that faults have left, if all their ranks are among `comm`'s."""
     with _comms_lock:
         own = {each.name: each for each in _comms if each.name and each._lies_within(comm)}
-        reports = {name: each._report() for name, each in own.items()}
-    told = gather(reports)
+        states = {name: each._state() for name, each in own.items()}
+    told = gather(states)
     with _comms_lock:
         behind = {name: each for name, each in own.items() if each._senders is None}
         for name, each in behind.items():
-            each._catch_up([report[name] for report in told if name in report])
+            each._catch_up([state[name] for state in told if name in state])
         ending = [each for each in behind.values() if each._senders is not None]
         becomes_true(lambda: all(each._is_quiet() for each in ending), _CATCH_UP_SECONDS)
         for each in _comms.copy():

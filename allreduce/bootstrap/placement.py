@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.descriptors import find_nodes
@@ -20,13 +20,35 @@ if TYPE_CHECKING:
 logger = logging.getLogger("allreduce")
 
 
+class _Introduction(NamedTuple):
+    """What a rank tells the others of its process."""
+
+    build: str
+    host: str
+    pid: int
+    pid_namespace: str | None
+
+
+class _GpuLinks(NamedTuple):
+    """What a rank tells the others of its GPU's links. `Member` explains the fields."""
+
+    nvlinked: Sequence[str] = ()
+    unreachable: Sequence[str] = ()
+    socket: int | None = None
+    pci_path: Sequence[str] = ()
+
+
 def introduce(bootstrap: Bootstrap) -> list[Process]:
-    """Collective. Ranks of different builds would misread each other's memory, and are refused."""
+    """Return every rank's process. Collective.
+
+    Ranks of different builds would misread each other's memory, so they are an error.
+    """
     build, name, namespace = bootstrap.all_or_none(
         lambda: (layout.build_id(), node_name(), pid_namespace())
     )
-    told = bootstrap.gather((build, name.partition("/")[0], os.getpid(), namespace))
-    builds = {rank: f"build {build}" for rank, (build, *_) in enumerate(told)}
+    own = _Introduction(build, name.partition("/")[0], os.getpid(), namespace)
+    told = [_Introduction(*each) for each in bootstrap.gather(own)]
+    builds = {rank: f"build {each.build}" for rank, each in enumerate(told)}
     if others := [rank for rank, build in builds.items() if build != builds[0]]:
         raise SetupError(
             f"the ranks run different builds of allreduce\n{list_by_rank(builds)}\n"
@@ -35,20 +57,23 @@ def introduce(bootstrap: Bootstrap) -> list[Process]:
         )
     nodes = find_nodes(bootstrap, name)
 
-    def describe(node: str, host: str, pid: int, its_namespace: str | None) -> Process:
-        is_seen = node == nodes[bootstrap.rank] and namespace and its_namespace == namespace
+    def describe(node: str, peer: _Introduction) -> Process:
+        is_seen = node == nodes[bootstrap.rank] and namespace and peer.pid_namespace == namespace
         # Read by each rank for itself, since a time namespace shifts it.
-        return Process(host, node, pid, birth_of(pid) if is_seen else None)
+        return Process(peer.host, node, peer.pid, birth_of(peer.pid) if is_seen else None)
 
     return bootstrap.all_or_none(
-        lambda: [describe(node, *each[1:]) for node, each in zip(nodes, told, strict=True)]
+        lambda: [describe(node, each) for node, each in zip(nodes, told, strict=True)]
     )
 
 
 def assign_devices(
     bootstrap: Bootstrap, device: int | str | None, nodes: Sequence[str]
 ) -> "tuple[Gpu | None, Topology]":
-    """Collective. `nodes` names each rank's."""
+    """Return this rank's GPU, if it has one, and the topology of all ranks. Collective.
+
+    `nodes` names each rank's node.
+    """
     neighbours = [rank for rank, node in enumerate(nodes) if node == nodes[bootstrap.rank]]
     local_rank = _local_rank(bootstrap, neighbours)
     gpu = bootstrap.all_or_none(lambda: _open_gpu(device, local_rank))
@@ -60,21 +85,34 @@ def assign_devices(
     others = sorted({uuids[rank] for rank in neighbours} - {own, None}) if own else []
     found = bootstrap.gather(bootstrap.all_or_none(lambda: _links_of(gpu, others)))
     members = (
-        Member(node, uuid, tuple(nvlinked), tuple(unreachable), socket, tuple(path))
-        for node, uuid, (nvlinked, unreachable, socket, path) in zip(
-            nodes, uuids, found, strict=True
-        )
+        _member(node, uuid, _GpuLinks(*each))
+        for node, uuid, each in zip(nodes, uuids, found, strict=True)
     )
     return gpu, Topology(tuple(members), in_one_process=bootstrap.in_one_process)
 
 
-def _links_of(gpu: "Gpu | None", others: Sequence[str]) -> tuple[Any, ...]:
-    """Return the last fields of a `Member`. `others` are the node's other GPUs."""
+def _member(node: str, uuid: str | None, found: _GpuLinks) -> Member:
+    return Member(
+        node=node,
+        gpu=uuid,
+        nvlinked=tuple(found.nvlinked),
+        unreachable=tuple(found.unreachable),
+        socket=found.socket,
+        pci_path=tuple(found.pci_path),
+    )
+
+
+def _links_of(gpu: "Gpu | None", others: Sequence[str]) -> _GpuLinks:
+    """Find how a GPU is linked to the host, and to `others`, the node's other GPUs."""
     if gpu is None:
-        return (), (), None, ()
+        return _GpuLinks()
     own, bus_id = discovery.visible_gpus()[gpu.index], discovery.bus_id(gpu.index)
-    found = links.over_nvlink(own, others), links.without_peer_access(own, others)
-    return *found, links.socket_of(bus_id), links.bridges_above(bus_id)
+    return _GpuLinks(
+        nvlinked=links.over_nvlink(own, others),
+        unreachable=links.without_peer_access(own, others),
+        socket=links.socket_of(bus_id),
+        pci_path=links.bridges_above(bus_id),
+    )
 
 
 def _warn_of_needless_sharing(sharers: list[int], uuid: str, neighbours: int) -> None:
@@ -88,7 +126,10 @@ def _warn_of_needless_sharing(sharers: list[int], uuid: str, neighbours: int) ->
 
 
 def _local_rank(bootstrap: Bootstrap, neighbours: list[int]) -> int:
-    """The launcher's count keeps pipelines on parts of a job from all starting at GPU 0."""
+    """Return the local rank by which this rank chooses its GPU.
+
+    The launcher's is preferred, or pipelines on parts of a job would all start at GPU 0.
+    """
     told: list[int] = bootstrap.gather(launcher_local_rank())
     is_credible = len({told[rank] for rank in neighbours} - {None}) == len(neighbours)
     return told[bootstrap.rank] if is_credible else neighbours.index(bootstrap.rank)

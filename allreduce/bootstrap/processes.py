@@ -11,10 +11,13 @@ _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 class Process(NamedTuple):
+    """The process of a rank, as this rank can see it."""
+
     host: str
     node: str
     pid: int
-    birth: str | None  # None if our `/proc` does not show it. Only its lifeline then tells a death.
+    # Its start time, or None if our `/proc` does not show it. Only its lifeline then tells a death.
+    birth: str | None
 
     def is_alive(self) -> bool:
         try:
@@ -23,7 +26,7 @@ class Process(NamedTuple):
             return True
 
     def is_stopped(self) -> bool:
-        """Whether it is known to be, by a signal or by a debugger."""
+        """Whether it is known to be stopped, by a signal or by a debugger."""
         try:
             return bool(self.birth) and _fields_of(self.pid)[:1] in ([b"T"], [b"t"])
         except OSError:

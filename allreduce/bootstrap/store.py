@@ -1,4 +1,4 @@
-"""Ranks that meet in a PyTorch store, as under torchrun. Gloo carries what the mpi path moves."""
+"""The bootstrap over a PyTorch store, as under torchrun."""
 
 import functools
 import itertools
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.bootstrap.base import NetworkBootstrap, Post
+from allreduce.arrays import HostArray
+from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
 from allreduce.bootstrap.gloo import connect_gloo
 from allreduce.bootstrap.liveness import LivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
@@ -20,13 +21,13 @@ from allreduce.errors import SetupError, name_ranks
 
 logger = logging.getLogger("allreduce")
 
-_ASKING_SECONDS = 0.1  # Between two looks for a roll call, since all ranks share one store.
+_LOOK_SECONDS = 0.1  # Between two looks for a liveness probe, since all ranks share one store.
 
 
 def fresh_part_of(
-    store: Any, rank: int, size: int, timeout: float, check: Callable[[], object]
-) -> Any:
-    """Collective. Return a part of the store that no earlier group has written to.
+    store: dist.Store, rank: int, size: int, timeout: float, check: Callable[[], object]
+) -> dist.Store:
+    """Return a part of the store that no earlier process group has written to. Collective.
 
     `check` raises if a rank is known never to come.
 
@@ -52,11 +53,11 @@ def fresh_part_of(
     if rank == 0:
         store.set("name", name := token)
         greetings = [f"{name}/hello/{peer}" for peer in peers]
-        if has_met := not greetings or comes_true(lambda: store.check(greetings)):
+        if has_joined := not greetings or comes_true(lambda: store.check(greetings)):
             store.set(f"{name}/welcome", b" ".join(map(store.get, greetings)) or b"nobody")
     else:
-        has_met = comes_true(is_welcome)
-    if not has_met:
+        has_joined = comes_true(is_welcome)
+    if not has_joined:
         missing = (name and absent()) or [0]
         raise SetupError(
             f"{name_ranks(missing)} of {size} did not join the group within {timeout:g} s. "
@@ -67,16 +68,18 @@ def fresh_part_of(
 
 
 class StoreBootstrap(NetworkBootstrap):
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        """The store must hold no keys yet."""
+    """A bootstrap whose small messages go through a store, and the mpi path's data through Gloo.
+
+    The store must hold no keys yet.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, size, timeout)
         self._store = store
         self._numbers = itertools.count()
-        self._posts: list[Any] = []  # The board's works that may not have ended.
-        self._store_liveness_probe = _StoreLivenessProbe(
-            dist.PrefixStore("roll", store), rank, size
-        )
-        self.liveness_probe = self._first_liveness_probe = self._store_liveness_probe
+        self._allgathers: list[dist.Work] = []  # The async ones that may not have ended.
+        self._probe = _StoreLivenessProbe(dist.PrefixStore("liveness", store), rank, size)
+        self.liveness_probe = self._set_up_probe = self._probe
 
     def gather(self, value: Any) -> list[Any]:
         store = dist.PrefixStore(str(next(self._numbers)), self._store)
@@ -86,15 +89,16 @@ class StoreBootstrap(NetworkBootstrap):
         self.wait(lambda: store.check(["complete"]), "set-up")
         return self._decode(store.multi_get(list(map(str, range(self.size)))))
 
-    def open_board(self) -> Post:
-        self._board = board = connect_gloo(self, dist.PrefixStore("board", self._store))
+    def open_async_allgather(self) -> AsyncAllgather:
+        self._async_gloo = gloo = connect_gloo(self, dist.PrefixStore("async", self._store))
 
-        def post(own: bytes, rows: Any) -> Callable[[], bool]:
-            work = board.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
-            self._posts = [*(each for each in self._posts if not each.is_completed()), work]
-            return functools.partial(self._has_ended, work, board)
+        def start(own: bytes, rows: HostArray) -> Callable[[], bool]:
+            work = gloo.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
+            running = (each for each in self._allgathers if not each.is_completed())
+            self._allgathers = [*running, work]
+            return functools.partial(self._has_ended, work, gloo)
 
-        return post
+        return start
 
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])
@@ -108,14 +112,15 @@ class StoreBootstrap(NetworkBootstrap):
 
     def close(self) -> None:
         super().close()
-        if not all(work.is_completed() for work in self._posts):
-            self.keep_for_ever(self._board)  # Its end would wait for them.
+        if not all(work.is_completed() for work in self._allgathers):
+            self.keep_for_ever(self._async_gloo)  # Its end would wait for them.
 
     @functools.cached_property
-    def _gloo(self) -> Any:
+    def _gloo(self) -> dist.ProcessGroupGloo:
+        """The connection for the mpi path's data, which is made at its first use."""
         return self.uninterrupted(lambda: connect_gloo(self, dist.PrefixStore("data", self._store)))
 
-    def _complete(self, start: Callable[..., Any], *arguments: Any) -> None:
+    def _complete(self, start: Callable[..., dist.Work], *arguments: Any) -> None:
         try:
             work = start(*arguments)
             self.wait(lambda: self._has_ended(work, self._gloo), None)
@@ -123,20 +128,22 @@ class StoreBootstrap(NetworkBootstrap):
             self.keep_for_ever(self._gloo)
             raise
 
-    def _has_ended(self, work: Any, gloo: Any) -> bool:
-        """Whoever holds this test holds `gloo`, whose end would wait for the work."""
+    def _has_ended(self, work: dist.Work, gloo: dist.ProcessGroupGloo) -> bool:
+        """Whether the work has succeeded. It keeps `gloo` alive, whose end would wait for it."""
         if not work.is_completed():
             return False
         try:
             work.wait()
-        except RuntimeError as error:  # It names an address at best. A roll call finds the rank.
-            self._store_liveness_probe.broken_link = str(error)
+        except RuntimeError as error:  # It names an address at best. The probe finds the rank.
+            self._probe.broken_link = str(error)
             return False
         return True
 
 
 class _StoreLivenessProbe(LivenessProbe):
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    """A liveness probe whose notes are keys of the store."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size, RuntimeError)
         self._store = store
         self._next_look = 0.0
@@ -144,7 +151,7 @@ class _StoreLivenessProbe(LivenessProbe):
     def _has_any_note(self) -> bool:
         if time.monotonic() < self._next_look:
             return False
-        self._next_look = time.monotonic() + _ASKING_SECONDS
+        self._next_look = time.monotonic() + _LOOK_SECONDS
         try:
             return bool(self._store.check(["begun"]))
         except RuntimeError as error:  # The rank that serves it may just have ended first.
@@ -161,11 +168,11 @@ class _StoreLivenessProbe(LivenessProbe):
         return None if text is None else text.encode()
 
 
-def _read(store: Any, key: str) -> str | None:
+def _read(store: dist.Store, key: str) -> str | None:
     return store.get(key).decode(errors="replace") if store.check([key]) else None
 
 
-def _tensor(buffer: memoryview | bytearray) -> Any:
-    return (
-        torch.frombuffer(buffer, dtype=torch.uint8) if buffer else torch.empty(0, dtype=torch.uint8)
-    )
+def _tensor(buffer: memoryview | bytearray) -> torch.Tensor:
+    if not buffer:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Ranks that are threads of one process."""
+"""The bootstrap of a `LocalPipeline`, whose ranks are threads of one process."""
 
 import itertools
 import threading
@@ -10,6 +10,8 @@ _NAP_SECONDS = 0.01
 
 
 class _Gathering:
+    """One `gather` that is under way, with the values that have come so far."""
+
     def __init__(self, size: int) -> None:
         self.values: list[Any] = [None] * size
         self.missing = size
@@ -17,6 +19,8 @@ class _Gathering:
 
 
 class ThreadBootstrap(Bootstrap):
+    """A bootstrap whose ranks hand each other objects in memory. `create` makes them all."""
+
     in_one_process = True
 
     def __init__(
@@ -34,7 +38,7 @@ class ThreadBootstrap(Bootstrap):
 
     @classmethod
     def create(cls, size: int, timeout: float) -> list["ThreadBootstrap"]:
-        """Return each rank's end of a new group."""
+        """Return the bootstrap of each of `size` new ranks."""
         gatherings: dict[int, _Gathering] = {}
         lock = threading.Lock()
         return [cls(rank, size, timeout, gatherings, lock) for rank in range(size)]
@@ -63,9 +67,9 @@ class ThreadBootstrap(Bootstrap):
         self.gather(None)
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
-        roots = self.gather(buffer)[root]
+        source = self.gather(buffer)[root]
         if self.rank != root:
-            buffer[:] = roots
+            buffer[:] = source
         self.gather(None)
 
     def _slice(self, buffer: memoryview, rank: int) -> slice:

@@ -1,4 +1,8 @@
-"""Waits on the host. They poll, so that a deadline, an abort or Ctrl-C can end them."""
+"""Waits on the host, and the threads that run what could block.
+
+Waits poll, so that a deadline, an abort or Ctrl-C can end them. A call that cannot be polled runs
+on a `Worker` or as a `DaemonTask`, and its outcome is waited for instead.
+"""
 
 import functools
 import math
@@ -12,85 +16,9 @@ from typing import Any
 from allreduce.errors import SetupError
 from allreduce.interrupts import deliver_interrupt, uninterrupted
 
-_FUTURE_NAP_SECONDS = 0.05
-
-
-class OwnThread(threading.Thread):
-    """A thread of the package's, and not of the program's. It starts at once."""
-
-    def __init__(self, role: str, function: Callable[[], object]) -> None:
-        super().__init__(target=function, name=f"allreduce-{role}", daemon=True)
-        # That weak set runs Python wherever a thread is collected, and Ctrl-C would be lost there.
-        threading._dangling.discard(self)  # type: ignore[attr-defined]
-        try:
-            self.start()
-        except RuntimeError as error:
-            advice = "check `ulimit -v`, `ulimit -u` and the container's limit of processes"
-            raise SetupError(f"cannot start the {role} thread ({error}); {advice}") from None
-
-
-def is_on_own_thread() -> bool:
-    return isinstance(threading.current_thread(), OwnThread)
-
-
-class Future:
-    """The outcome of a call on a worker."""
-
-    def __init__(self) -> None:
-        self.is_done = False
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._bell = threading.Lock()
-        self._bell.acquire()
-
-    def wait(self, seconds: float = math.inf) -> bool:
-        """Return whether the call has ended."""
-        # Each waiter passes the bell on. If Ctrl-C keeps one from it, the rest wake from a nap.
-        start = time.monotonic()
-        while not self.is_done and (elapsed := time.monotonic() - start) < seconds:
-            deliver_interrupt(elapsed)
-            if self._bell.acquire(timeout=_FUTURE_NAP_SECONDS):
-                self._bell.release()
-        return self.is_done
-
-    def fulfil(self, function: Callable[[], Any]) -> None:
-        try:
-            self.result = function()
-        except BaseException as error:
-            self.error = error
-        self.is_done = True
-        self._bell.release()
-
-
-class Worker:
-    """A thread that makes calls in order.
-
-    It is no `ThreadPoolExecutor`: Python waits for those at exit, before a stuck call could be
-    aborted, and Ctrl-C in a wait for their futures can leave a lock held for ever.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = OwnThread("worker", self._run)
-
-    def submit(self, function: Callable[[], Any]) -> Future:
-        future = Future()
-        self._jobs.put((future, function))
-        return future
-
-    def stop(self) -> None:
-        """Finish the calls, and end the thread."""
-        self._jobs.put(None)
-        self._thread.join()
-
-    def _run(self) -> None:
-        while job := self._jobs.get():
-            Future.fulfil(*job)
-            del job  # Or the last call's arrays would live on.
-
-
-_BUSY_SECONDS = 0.02
+_BUSY_SECONDS = 0.02  # For so long a wait only yields the processor. Then it sleeps.
 _NAP_SECONDS = 0.0002
+_FUTURE_NAP_SECONDS = 0.05
 # Of a longer gap between two readings of a clock, the rest is time spent stopped.
 _MAX_GAP_SECONDS = 0.2
 
@@ -127,16 +55,96 @@ def polls(seconds: float) -> Iterator[float]:
 
 
 def becomes_true(condition: Callable[[], object], seconds: float) -> bool:
+    """Poll a condition, and return whether it held within `seconds`."""
     return any(condition() for _ in polls(seconds))
 
 
+class OwnThread(threading.Thread):
+    """A daemon thread that belongs to the package, and not to the program. It starts at once."""
+
+    def __init__(self, role: str, function: Callable[[], object]) -> None:
+        super().__init__(target=function, name=f"allreduce-{role}", daemon=True)
+        # That weak set runs Python wherever a thread is collected, and Ctrl-C would be lost there.
+        threading._dangling.discard(self)  # type: ignore[attr-defined]
+        try:
+            self.start()
+        except RuntimeError as error:
+            advice = "check `ulimit -v`, `ulimit -u` and the container's limit of processes"
+            raise SetupError(f"cannot start the {role} thread ({error}); {advice}") from None
+
+
+def is_on_own_thread() -> bool:
+    return isinstance(threading.current_thread(), OwnThread)
+
+
+class Future:
+    """The result or the error of a call that another thread makes. Ctrl-C can end a wait for it."""
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._pending = threading.Lock()  # Held until the call has ended.
+        self._pending.acquire()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait for at most `seconds`, and return whether the call has ended."""
+        # Each waiter passes the lock on. If Ctrl-C keeps one from that, the rest wake from a nap.
+        start = time.monotonic()
+        while not self.is_done and (elapsed := time.monotonic() - start) < seconds:
+            deliver_interrupt(elapsed)
+            if self._pending.acquire(timeout=_FUTURE_NAP_SECONDS):
+                self._pending.release()
+        return self.is_done
+
+    def fulfil(self, function: Callable[[], Any]) -> None:
+        """Make the call on this thread, keep its outcome, and wake the waiters."""
+        try:
+            self.result = function()
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        self._pending.release()
+
+
+class Worker:
+    """A thread that makes calls in order.
+
+    It is no `ThreadPoolExecutor`: Python waits for those at exit, before a stuck call could be
+    aborted, and Ctrl-C in a wait for their futures can leave a lock held for ever.
+    """
+
+    def __init__(self) -> None:
+        self._calls = queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None]()
+        self._thread = OwnThread("worker", self._run)
+
+    def submit(self, function: Callable[[], Any]) -> Future:
+        future = Future()
+        self._calls.put((future, function))
+        return future
+
+    def stop(self) -> None:
+        """Finish the calls, and end the thread."""
+        self._calls.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while call := self._calls.get():
+            Future.fulfil(*call)
+            del call  # Or the last call's arrays would live on.
+
+
 class DaemonTask:
-    """Runs a function that may block for ever, on a thread that can be abandoned."""
+    """A thread that fulfils one `Future`, for a function that may block for ever.
+
+    It can be abandoned. It is done only once its thread has ended, and so has let go of the
+    function and all that it refers to.
+    """
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._result: Any = None
-        self._error: Exception | None = None
-        self._thread = uninterrupted(OwnThread, "errand", functools.partial(self._run, function))
+        self._future = Future()
+        fulfil = functools.partial(self._future.fulfil, function)
+        self._thread = uninterrupted(OwnThread, "task", fulfil)
 
     def is_done(self) -> bool:
         return not self._thread.is_alive()
@@ -145,13 +153,7 @@ class DaemonTask:
         self._thread.join()
 
     def result(self) -> Any:
-        """Once it is done: return what the function returned, or raise what it raised."""
-        if self._error is not None:
-            raise self._error
-        return self._result
-
-    def _run(self, function: Callable[[], Any]) -> None:
-        try:
-            self._result = function()
-        except Exception as error:
-            self._error = error
+        """Return what the function returned, or raise what it raised. The task must be done."""
+        if self._future.error is not None:
+            raise self._future.error
+        return self._future.result

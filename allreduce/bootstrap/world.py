@@ -1,4 +1,4 @@
-"""Finds the job that this process belongs to."""
+"""Finds the job that this process belongs to: its launcher, and its MPI communicator."""
 
 import contextlib
 import logging
@@ -8,9 +8,12 @@ import stat
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from allreduce.errors import SetupError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 logger = logging.getLogger("allreduce")
 
@@ -68,7 +71,7 @@ def started_by_mpi() -> bool:
 
 
 def launcher_local_rank() -> int | None:
-    """Return this process's place among all of the job's on its node, if the launcher tells."""
+    """Return this process's local rank within the whole job, if the launcher tells."""
     return next((rank for _, rank in _numbers_in(_LOCAL_RANKS)), None)
 
 
@@ -80,8 +83,11 @@ def environment_for_new_job() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in inherited}
 
 
-def find_communicator(comm: Any) -> Any:
-    """Return `comm`, checked, or by default MPI's world; None for a lone process without MPI."""
+def find_communicator(comm: "MPI.Intracomm | None") -> "MPI.Intracomm | Any":
+    """Return `comm`, checked, or by default MPI's world; None for a lone process without MPI.
+
+    That None is typed as `Any`, since a caller that knows of a launcher need not check for it.
+    """
     launcher, started = _launcher_in_environment() or (None, 1)
     if comm is None:
         if _is_child_of_rank() and "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -120,7 +126,7 @@ def find_communicator(comm: Any) -> Any:
 
 
 def _launcher_in_environment() -> tuple[str, int] | None:
-    """Of launchers within each other, such as torchrun under srun, that with the most processes."""
+    """Return the launcher and its size; of nested ones, as torchrun under srun, the largest."""
     found = [(_LAUNCHERS[variable], size) for variable, size in _numbers_in(_LAUNCHERS)]
     return max(found, key=lambda launcher: launcher[1], default=None)
 
@@ -131,7 +137,7 @@ def _has_lost_launcher() -> bool:
 
 
 def _is_child_of_rank() -> bool:
-    """Whether an ancestor has this process's place in the job, which only one can take.
+    """Whether an ancestor has this process's rank in the job, which only one can take.
 
     A wrapper, such as a shell script or a profiler, has the same variables but has not started MPI,
     even if it has loaded it.

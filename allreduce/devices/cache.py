@@ -31,7 +31,7 @@ def load_or_compile(name: str, compile_kernel: Callable[[], bytes]) -> bytes:
     entry = folder / name
     if code := _load(entry):
         return code
-    with _first_or_after_the_first(entry.with_suffix(".lock")):
+    with _compilation_lock(entry.with_suffix(".lock")):
         if code := _load(entry):
             return code
         code = compile_kernel()
@@ -78,19 +78,22 @@ def _load(entry: Path) -> bytes | None:
 
 
 def _digest(name: str, code: bytes) -> bytes:
-    """It covers the name, so that one kernel's entry cannot pass for another's."""
+    """Hash an entry with its name, so that one kernel's entry cannot pass for another's."""
     return hashlib.sha256(name.encode() + b"\0" + code).digest()
 
 
 def _others_can_write(status: os.stat_result) -> bool:
-    """Root does not count: it can change the package itself, and may have filled the cache."""
+    """Whether another user can change a file.
+
+    Root does not count: it can change the package itself, and may have filled the cache.
+    """
     if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
         return True
     return bool(status.st_mode & stat.S_IWGRP) and not _is_personal(status.st_gid)
 
 
 def _is_personal(group_id: int) -> bool:
-    """Many systems give each user a group of their own, and make new folders writable by it."""
+    """Whether a group is this user's alone. Many systems let such a group write to new folders."""
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(group_id)
     except KeyError:
@@ -99,7 +102,7 @@ def _is_personal(group_id: int) -> bool:
 
 
 @contextlib.contextmanager
-def _first_or_after_the_first(lock: Path) -> Iterator[None]:
+def _compilation_lock(lock: Path) -> Iterator[None]:
     """Let one process in at once, and the rest when it has left, died, or taken too long.
 
     This only saves work, since entries are written whole. So where locks fail, all go in at once.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+from allreduce.arrays import Stream
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.driver import Context, CudaError
 from allreduce.errors import SetupError
@@ -20,11 +21,13 @@ _NO_16_BIT_PARTIAL_SUMS = 16
 
 
 class Matrix(NamedTuple):
+    """A row-major matrix in GPU memory."""
+
     address: int
     dtype: str
     rows: int
     columns: int
-    pitch: int  # In elements.
+    pitch: int  # From one row to the next, in elements.
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -32,6 +35,8 @@ class Matrix(NamedTuple):
 
 
 class Cublas:
+    """A cuBLAS handle on one GPU, which multiplies matrices with sums in F32."""
+
     def __init__(self, context: Context) -> None:
         try:
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
@@ -46,7 +51,7 @@ class Cublas:
             self._call("cublasSetMathMode", self._handle, _NO_16_BIT_PARTIAL_SUMS)
 
     def multiply(
-        self, out: Matrix, x: Matrix, w: Matrix, workspace: tuple[int, int], stream: int
+        self, out: Matrix, x: Matrix, w: Matrix, workspace: tuple[int, int], stream: Stream
     ) -> None:
         """Queue `out = x @ w.T`. `workspace` is an address and a size."""
         with self._lock, self._context.aside():

@@ -1,4 +1,4 @@
-"""Which GPUs this process sees, found without CuPy, so that its absence can be explained."""
+"""Finds the GPUs that this process sees, without CuPy, so that its absence can be explained."""
 
 import ctypes
 import functools

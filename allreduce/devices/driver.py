@@ -7,6 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from allreduce.arrays import Stream
 from allreduce.errors import AllreduceError
 from allreduce.interrupts import Scope, state
 
@@ -41,17 +42,17 @@ def is_ready(result: tuple[Any, ...]) -> bool:
     return True
 
 
-def new_event() -> Any:
+def new_event() -> cu.CUevent:
     return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
 
-def has_passed(event: Any) -> bool:
+def has_passed(event: cu.CUevent) -> bool:
     return is_ready(cu.cuEventQuery(event))
 
 
-def device_of(stream: int) -> int:
-    """A default stream is that of the current context."""
-    with _Aside(checked(cu.cuStreamGetCtx(stream))):
+def device_of(stream: Stream) -> int:
+    """Return the index of a stream's GPU. A default stream is that of the current context."""
+    with _RelaxedScope(checked(cu.cuStreamGetCtx(stream))):
         return int(checked(cu.cuCtxGetDevice()))
 
 
@@ -61,7 +62,7 @@ class Context(Scope):
     Inside `with` it is current; afterwards the caller's device is as it was.
     """
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: cu.CUdevice) -> None:
         self.handle = int(checked(cu.cuDevicePrimaryCtxRetain(device)))
 
     def __enter__(self) -> None:
@@ -70,9 +71,9 @@ class Context(Scope):
         if int(callers) != self.handle:
             checked(cu.cuCtxSetCurrent(self.handle))
 
-    def aside(self) -> "_Aside":
-        """Like `with`, for work that must neither join nor spoil a graph being captured."""
-        return _Aside(self.handle)
+    def aside(self) -> "_RelaxedScope":
+        """Return a scope like `with`, for work that must neither join nor spoil a capture."""
+        return _RelaxedScope(self.handle)
 
     def release_with(self, owner: object, release: Callable[[Any], Any], item: Any) -> None:
         """Call `release(item)` when `owner` is collected."""
@@ -84,7 +85,9 @@ class Context(Scope):
         weakref.finalize(owner, run).atexit = False
 
 
-class _Aside(Scope):
+class _RelaxedScope(Scope):
+    """Makes a context current, and relaxes the thread's capture mode, for a `with` block."""
+
     def __init__(self, context: int) -> None:
         self._context = context
         self._callers_context = cu.cuCtxGetCurrent()[1]

@@ -26,7 +26,7 @@ def installed(folder: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """Raises RuntimeError if it would be in the home folder, and there is none."""
+    """Return the cache's folder. Raises RuntimeError if that needs a home, and there is none."""
     if chosen := os.environ.get("ALLREDUCE_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "allreduce").expanduser()

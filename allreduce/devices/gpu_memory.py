@@ -10,7 +10,7 @@ from allreduce.errors import SetupError
 
 
 class GpuMemory:
-    """It never leaves this process. `shareable.py` has the kind that does."""
+    """GPU memory that never leaves this process. `transport/peer.py` has the kind that does."""
 
     def __init__(self, context: Context, nbytes: int) -> None:
         self.context = context
@@ -22,14 +22,16 @@ class GpuMemory:
         raise TypeError("plain GPU memory cannot be shared between processes")
 
     def stop_exporting(self) -> None:
-        """It is never exported."""
+        """Do nothing, since it is never exported."""
 
 
 class MappedMemory:
-    """Host memory that is page-locked, and lies at `address` for one GPU."""
+    """Host memory that is page-locked, and lies at `address` for one GPU.
+
+    `lock` is an object that keeps the pages locked while it lives.
+    """
 
     def __init__(self, context: Context, host: HostMemory, lock: object) -> None:
-        """`lock` keeps the pages locked while it lives."""
         self.host = host
         self._lock = lock
         with context.aside():

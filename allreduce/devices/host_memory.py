@@ -1,7 +1,7 @@
-"""Shared memory that has no name: a `memfd`, which leaves no file behind however a process ends.
+"""Host memory that the ranks of a node share, and the check that there is enough of it.
 
-A Python that was built for an old C library, as conda-forge's is, has neither `os.memfd_create` nor
-the constants of seals. They are the same on every Linux.
+It has no name: it is a `memfd`, which leaves no file behind however a process ends. One rank
+allocates it, and its peers attach it by its descriptor.
 """
 
 import ctypes
@@ -16,42 +16,19 @@ import numpy as np
 
 from allreduce.errors import SetupError
 
-SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 2, 4, 8
-
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def create_memfd(name: str) -> int:
-    """Return the descriptor of an empty file that only this user can open, and may seal."""
-    descriptor: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        os.fchmod(descriptor, 0o600)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def add_seals(descriptor: int, seals: int) -> None:
-    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
-
-
-def get_seals(descriptor: int) -> int:
-    """Raises OSError if the file is not in memory."""
-    return fcntl.fcntl(descriptor, _F_GET_SEALS)
-
-
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
+# A Python that was built for an old C library, as conda-forge's is, has neither `os.memfd_create`
+# nor these constants. They are the same on every Linux.
+SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 2, 4, 8
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _MAP_FIXED = 0x10
-_SEALS = SEAL_SHRINK | SEAL_GROW
 
+_SIZE_SEALS = SEAL_SHRINK | SEAL_GROW
+
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
@@ -72,7 +49,7 @@ class HostMemory:
         raise TypeError("only the rank that allocated shared memory can export it")
 
     def stop_exporting(self) -> None:
-        """It is never exported."""
+        """Do nothing, since it is never exported."""
 
 
 class _OwnMemory(HostMemory):
@@ -91,11 +68,12 @@ class _OwnMemory(HostMemory):
 
 
 def allocate(nbytes: int) -> HostMemory:
+    """Return new, zeroed memory that can be exported to peers."""
     try:
         memory = _OwnMemory(create_memfd("allreduce"), nbytes)
         # Reserved and sealed, so that a shortage is an error here and never a SIGBUS later.
         os.posix_fallocate(memory.export(), 0, nbytes)
-        add_seals(memory.export(), _SEALS)
+        add_seals(memory.export(), _SIZE_SEALS)
     except OSError as error:
         raise SetupError(f"cannot allocate {nbytes:,} bytes of shared memory: {error}") from None
     return memory
@@ -104,7 +82,7 @@ def allocate(nbytes: int) -> HostMemory:
 def attach(descriptor: int, nbytes: int) -> HostMemory:
     """Map a peer's memory. The descriptor stays the caller's."""
     try:
-        if get_seals(descriptor) & _SEALS != _SEALS:
+        if get_seals(descriptor) & _SIZE_SEALS != _SIZE_SEALS:
             raise SetupError("a peer's shared memory is not sealed")
         if (size := os.fstat(descriptor).st_size) != nbytes:
             raise SetupError(f"a peer's shared memory has {size:,} bytes, not {nbytes:,}")
@@ -113,8 +91,33 @@ def attach(descriptor: int, nbytes: int) -> HostMemory:
         raise SetupError(f"cannot map {nbytes:,} bytes of a peer's memory: {error}") from None
 
 
+def create_memfd(name: str) -> int:
+    """Return the descriptor of an empty file that only this user can open, and may seal."""
+    descriptor: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.fchmod(descriptor, 0o600)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def add_seals(descriptor: int, seals: int) -> None:
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
+
+
+def get_seals(descriptor: int) -> int:
+    """Return the seals of a memory file. Any other file raises OSError."""
+    return fcntl.fcntl(descriptor, _F_GET_SEALS)
+
+
 def require_memory(nbytes: int, ranks: int) -> None:
-    """A memfd is not refused for its size: reserving it would summon the out-of-memory killer."""
+    """Raise SetupError if the node cannot hold `nbytes` for each of its ranks.
+
+    Linux does not refuse a memfd for its size: reserving it would summon the out-of-memory killer.
+    """
     installed_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     if nbytes * ranks > installed_bytes:
         raise SetupError(
@@ -130,6 +133,7 @@ def require_memory(nbytes: int, ranks: int) -> None:
 
 
 def _cgroup_limits() -> Iterator[int]:
+    """Yield the memory limits of this process's control groups, and of those above them."""
     for line in _text_of(OWN_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
         if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers):

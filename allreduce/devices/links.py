@@ -1,7 +1,7 @@
-"""Where a GPU is plugged in: its NUMA node and bridges, and its links to the node's other GPUs.
+"""Finds how a GPU is linked: to the node's other GPUs, and to the host's processors and memory.
 
-Linux takes a page from the NUMA node of the thread that first asks for it. Moving the thread there
-works in containers too, most of which forbid `mbind`.
+NVML and the CUDA driver tell of the first, and name GPUs by UUID. Linux's sysfs tells of the
+second, and names them by PCI address.
 """
 
 import contextlib
@@ -18,9 +18,22 @@ logger = logging.getLogger("allreduce")
 
 SYSFS = Path("/sys")
 
+_NVLINK_CAPABILITY = 2  # NVML_P2P_CAPS_INDEX_NVLINK
+_SUPPORTED = 0  # NVML_P2P_STATUS_OK
+
+
+def without_peer_access(own: str, others: Iterable[str]) -> list[str]:
+    """Return the GPUs that ours cannot address. Of those that we do not see, only a proof tells."""
+    return [other for other in others if _lacks_access(own, other)]
+
+
+def over_nvlink(own: str, others: Iterable[str]) -> list[str]:
+    """Return the GPUs that NVML knows to be joined to ours by NVLink, directly or by a switch."""
+    return [other for other in others if _has_nvlink(own, other)]
+
 
 def node_of(bus_id: str) -> int | None:
-    """Return the node of a PCI device, where the system tells."""
+    """Return the NUMA node of a PCI device, where the system tells."""
     try:
         node = int((SYSFS / "bus/pci/devices" / bus_id.lower() / "numa_node").read_bytes())
     except OSError:
@@ -29,7 +42,7 @@ def node_of(bus_id: str) -> int | None:
 
 
 def socket_of(bus_id: str) -> int | None:
-    """Return the processor of a PCI device, where the system tells. One may have several nodes."""
+    """Return the socket of a PCI device, where the system tells. It may span NUMA nodes."""
     if (node := node_of(bus_id)) is None:
         return None
     try:
@@ -47,7 +60,11 @@ def bridges_above(bus_id: str) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def running_on(node: int | None) -> Iterator[None]:
-    """Run this thread on a node's processors, if there is a node and it has any for us."""
+    """Run this thread on a NUMA node's processors, if there is one and it has any for us.
+
+    Linux takes a page from the NUMA node of the thread that first asks for it. Moving the thread
+    works in containers too, most of which forbid `mbind`.
+    """
     before = os.sched_getaffinity(0)
     with contextlib.ExitStack() as stack:
         if node is not None:
@@ -62,27 +79,12 @@ def running_on(node: int | None) -> Iterator[None]:
 
 def _processors_of(node: int) -> set[int]:
     processors: set[int] = set()
-    listing = (
-        (SYSFS / f"devices/system/node/node{node}/cpulist").read_text(encoding="ascii").strip()
-    )
+    file = SYSFS / f"devices/system/node/node{node}/cpulist"
+    listing = file.read_text(encoding="ascii").strip()
     for span in filter(None, listing.split(",")):
         first, _, last = span.partition("-")
         processors.update(range(int(first), int(last or first) + 1))
     return processors
-
-
-_NVLINK_CAPABILITY = 2  # NVML_P2P_CAPS_INDEX_NVLINK
-_SUPPORTED = 0  # NVML_P2P_STATUS_OK
-
-
-def without_peer_access(own: str, others: Iterable[str]) -> list[str]:
-    """Return the GPUs that ours cannot address. Of those that we do not see, only a proof tells."""
-    return [other for other in others if _lacks_access(own, other)]
-
-
-def over_nvlink(own: str, others: Iterable[str]) -> list[str]:
-    """Return the GPUs that NVML knows to be joined to ours by NVLink, directly or by a switch."""
-    return [other for other in others if _has_nvlink(own, other)]
 
 
 def _lacks_access(own: str, other: str) -> bool:

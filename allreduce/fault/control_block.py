@@ -1,19 +1,22 @@
 """The control block: host memory that the ranks of a node share, and their GPUs can reach.
 
-It holds the abort word, then each rank's status, then each rank's log of calls. Ranks are
-addressed here by their place on the node.
+It holds the abort word, then each rank's status, then each rank's log of calls, which the flight
+recorder writes. `csrc/layout.h` defines them.
 """
 
 import contextlib
 import ctypes
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from allreduce.bootstrap import notes
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.descriptors import broadcast_descriptor
-from allreduce.bootstrap.notes import Note
+from allreduce.bootstrap.liveness import (
+    Note,
+    decode_note,
+    encode_note,
+)
 from allreduce.bootstrap.processes import Process
 from allreduce.bootstrap.waiting import OwnThread
 from allreduce.devices import layout, native
@@ -21,10 +24,17 @@ from allreduce.devices.cpu import Cpu
 
 STATUSES_OFFSET = 128
 
+KernelReport: TypeAlias = Any  # A `Report` of `csrc/layout.h`: why a kernel gave up.
+
 
 class ControlBlock:
+    """One rank's view of its node's control block. Creating it is collective.
+
+    Its methods address the node's ranks by local rank, and `ranks` maps those to ranks. `processes`
+    are those of all ranks, on every node.
+    """
+
     def __init__(self, bootstrap: Bootstrap, cpu: Cpu, processes: Sequence[Process]) -> None:
-        """Collective. `processes` are those of all the group's ranks."""
         node = processes[bootstrap.rank].node
         self.processes = processes
         self.ranks = ranks = [rank for rank, each in enumerate(processes) if each.node == node]
@@ -37,9 +47,8 @@ class ControlBlock:
         created = bootstrap.all_or_none(
             lambda: cpu.allocate(nbytes) if self.local_rank == 0 else None
         )
-        with broadcast_descriptor(
-            bootstrap, created.export() if created else None, ranks
-        ) as handle:
+        exported = created.export() if created else None
+        with broadcast_descriptor(bootstrap, exported, ranks) as handle:
             self.memory = bootstrap.all_or_none(lambda: created or cpu.attach(handle, nbytes))
         self.memory.stop_exporting()
 
@@ -51,6 +60,7 @@ class ControlBlock:
 
     @property
     def own_log(self) -> int:
+        """The address of this rank's log."""
         return ctypes.addressof(self.logs[self.local_rank])
 
     def is_aborted(self) -> bool:
@@ -68,7 +78,7 @@ class ControlBlock:
 
     @contextlib.contextmanager
     def lifeline(self) -> Iterator[None]:
-        """While a thread is inside, its death marks this rank as dead, where Linux supports it."""
+        """Have Linux mark this rank as dead if this thread dies inside, where it supports that."""
         is_held = self._native.hold_lifeline(self._field(self.local_rank, "lifeline"))
         try:
             yield
@@ -88,8 +98,9 @@ class ControlBlock:
         return self.processes[self.ranks[local_rank]].is_stopped()
 
     def write_note(self, topic: str, note: Note) -> None:
+        """Replace this rank's note on a `layout.Topic`. Meanwhile its peers read an empty one."""
         slot = self.statuses[self.local_rank].notes[layout.Topic[topic]]
-        text = notes.encode(note, layout.NOTE_BYTES)
+        text = encode_note(note, layout.NOTE_BYTES)
         self._native.write_flag(ctypes.addressof(slot), 0)
         ctypes.memmove(slot.text, text, len(text))
         self._native.write_flag(ctypes.addressof(slot), len(text))
@@ -97,10 +108,10 @@ class ControlBlock:
     def note(self, local_rank: int, topic: str) -> Note:
         slot = self.statuses[local_rank].notes[layout.Topic[topic]]
         length = self._native.read_flag(ctypes.addressof(slot))
-        return notes.decode(bytes(slot.text)[:length])
+        return decode_note(bytes(slot.text)[:length])
 
-    def reports(self) -> list[tuple[int, Any]]:
-        """Return what the kernels that gave up have reported, each with its place."""
+    def reports(self) -> list[tuple[int, KernelReport]]:
+        """Return what the kernels that gave up have reported, each with its local rank."""
         return [
             (local_rank, report)
             for local_rank, status in enumerate(self.statuses)
@@ -109,9 +120,11 @@ class ControlBlock:
         ]
 
     def last_call(self, local_rank: int) -> int:
+        """Return the sequence number of the last call that a rank has logged."""
         return int(self.logs[local_rank].posted)
 
     def yet_to_log(self, number: int) -> list[int]:
+        """Return the local ranks that have not logged a call yet."""
         return [local_rank for local_rank, log in enumerate(self.logs) if log.posted < number]
 
     def common_calls(self) -> int:
@@ -125,12 +138,8 @@ class ControlBlock:
         return header.raw if is_there else None
 
     def headers(self, number: int) -> dict[int, bytes]:
-        """The same from each log that holds it, by place."""
-        return {
-            local_rank: found
-            for local_rank in self.local_ranks
-            if (found := self.header(local_rank, number))
-        }
+        """Return the header of a call from each log that holds it, by local rank."""
+        return {each: found for each in self.local_ranks if (found := self.header(each, number))}
 
     def find_mismatch(self, first: int, last: int, *, with_gpu_kernels: bool) -> int:
         """Return the first of these calls on which the logs differ, or 0."""
@@ -138,9 +147,9 @@ class ControlBlock:
         return int(self._native.log_find_mismatch(self.logs, size, first, last, with_gpu_kernels))
 
     def _field(self, local_rank: int, name: str) -> int:
-        return ctypes.addressof(self.statuses[local_rank]) + int(
-            getattr(layout.Status, name).offset
-        )
+        """Return the address of a field of a rank's status."""
+        offset: int = getattr(layout.Status, name).offset
+        return ctypes.addressof(self.statuses[local_rank]) + offset
 
 
 class HostClock:

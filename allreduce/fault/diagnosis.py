@@ -1,12 +1,19 @@
-"""Works out from the control block which ranks are at fault, and puts that into an error."""
+"""Works out from the control block which ranks are at fault, and puts that into an error.
+
+`Diagnosis` makes the error for each kind of fault. `with_evidence` then adds where the ranks at
+fault run, and every rank's last calls.
+"""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from allreduce.bootstrap import notes
 from allreduce.bootstrap.base import Bootstrap
-from allreduce.bootstrap.notes import Note
+from allreduce.bootstrap.liveness import (
+    Note,
+    error_in_note,
+    valid_ranks,
+)
 from allreduce.devices import layout
 from allreduce.errors import (
     AllreduceError,
@@ -18,10 +25,201 @@ from allreduce.errors import (
     ranks_by_text,
 )
 from allreduce.fault import signatures
-from allreduce.fault.control_block import ControlBlock
+from allreduce.fault.control_block import ControlBlock, KernelReport
 
 _CALLS_SHOWN = 3
 _MAX_PROCESSES_SHOWN = 8
+# After one kernel has timed out, the others that are waiting get this long to say for whom.
+_REPORT_SECONDS = 0.2
+_ONE_ORDER = "All ranks must call their pipelines, and replay their graphs, in one order."
+_IN_THE_WAY = f"It has queued that call, but other work on its GPU is in the way. {_ONE_ORDER}\n"
+
+
+def name_call(number: int, otherwise: str) -> str:
+    """Name a call by its sequence number. A graph's replay has none, and is named `otherwise`."""
+    return f"call {number}" if number else f"a graph's replay ({otherwise})"
+
+
+class _KernelFault(NamedTuple):
+    """Why a kernel gave up, and on which rank."""
+
+    fault: str  # The name of a `layout.Fault`.
+    local_rank: int
+    report: KernelReport
+
+
+class Diagnosis:
+    """Makes the error for each kind of fault. It only reads; the monitor declares the error."""
+
+    def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
+        self._control = control
+        self._bootstrap = bootstrap
+
+    def of_abort(self) -> AllreduceError:
+        """Return the error that explains why the node's abort word is set.
+
+        The first rank to explain it leaves its verdict in the control block, so that all agree.
+        """
+        if verdict := self._verdict():
+            return verdict
+        if (cause := self._cause()) and cause.fault == "timeout":
+            time.sleep(_REPORT_SECONDS)
+        return self._verdict() or self._of_reports()
+
+    def deaths(self) -> PeerLostError | None:
+        """Return the error for the ranks of this node that have died, if any have."""
+        control = self._control
+        if not (dead := list(filter(control.has_died, control.local_ranks))):
+            return None
+        number, ranks = min(map(control.last_call, dead)), self._ranks(dead)
+        moment = f"in or after call {number}" if number else "before its first eager call"
+        return PeerLostError(
+            f"{name_ranks(ranks)} died {moment}\nLook for the cause in its output, and in `dmesg` "
+            "for the out-of-memory killer. Then restart the job.",
+            ranks,
+        )
+
+    def departure(self, local_ranks: Iterable[int], activity: str) -> PeerLostError:
+        """Return the error for ranks that left while they were still needed."""
+        control = self._control
+        reasons = {
+            control.ranks[local_rank]: str(control.note(local_rank, "departure").get("text"))
+            for local_rank in local_ranks
+        }
+        return PeerLostError(
+            f"{name_ranks(reasons)} left before {activity}\n{list_by_rank(reasons)}\n"
+            "Every rank must make the same calls before it leaves. If it failed, see its output.",
+            reasons,
+        )
+
+    def breakdown(self, rank: int, reason: str, activity: str | None) -> PeerLostError:
+        """Return the error for a rank that broke off in the middle of a call."""
+        return PeerLostError(
+            f"rank {rank} {reason} during {activity or 'a call'}\n"
+            "That left the ranks out of step. See its output, and restart the job.",
+            [rank],
+        )
+
+    def broken_link(self, silent: Collection[int], activity: str, cause: str) -> PeerLostError:
+        """Return the error for a connection that a library has found broken."""
+        return PeerLostError(
+            f"a connection broke in {activity}, and {name_ranks(silent)} did not answer\n"
+            f"  {cause}\nLook for the cause in its output. Then restart the job.",
+            silent,
+        )
+
+    def mismatch(
+        self, number: int, headers: Mapping[int, bytes], *, in_time: bool = True
+    ) -> AllreduceError:
+        """Return the error for ranks whose headers of a call differ.
+
+        A rank that could not make the call, for want of memory say, did not disagree. That is a
+        `SetupError`.
+        """
+        control, problems = self._control, {}
+        for local_rank, rank in enumerate(control.ranks):
+            note = control.note(local_rank, "refusal")
+            if note.get("number") == number and note.get("is_shortage"):
+                problems[rank] = str(note.get("text"))
+        if problems:
+            return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
+        return signatures.mismatch(f"call {number}", headers, in_time=in_time)
+
+    def timeout(self, ranks: Collection[int], activity: str, hint: str = "") -> PeerTimeoutError:
+        """Return the error for ranks that missed the deadline. They may be unknown."""
+        advice = (
+            "See what it is doing, as with `py-spy dump`. If it is only slow, give the Pipeline a "
+            "longer timeout; else restart the job."
+            if ranks
+            else f"Which one cannot be told from here; see the other ranks' errors. {_ONE_ORDER}"
+        )
+        headline = f"{name_ranks(ranks)} did not answer in {activity}"
+        message = f"{headline} within {self._bootstrap.timeout:g} s\n{hint}{advice}"
+        return PeerTimeoutError(message, ranks)
+
+    def likeliest(self, silent: Collection[int]) -> list[int]:
+        """Return those of the silent ranks that are the likeliest to be at fault.
+
+        It leaves out ranks that only wait for another, or have ended the call. That can be told on
+        this node alone.
+        """
+        control = self._control
+        near = [local_rank for local_rank, rank in enumerate(control.ranks) if rank in silent]
+        far, own = set(silent).difference(control.ranks), control.last_call(control.local_rank)
+        earliest = control.common_calls()
+        guilty = [
+            local_rank
+            for local_rank in near
+            if control.is_stopped(local_rank) or control.last_call(local_rank) == earliest < own
+        ]
+        possible = [each for each in near if not far or control.last_call(each) <= own]
+        return [*self._ranks(guilty or possible), *far]
+
+    def _ranks(self, local_ranks: Iterable[int]) -> list[int]:
+        return [self._control.ranks[local_rank] for local_rank in local_ranks]
+
+    def _verdict(self) -> AllreduceError | None:
+        control = self._control
+        told = (control.note(local_rank, "verdict") for local_rank in control.local_ranks)
+        errors = (error_in_note(note, self._bootstrap.size) for note in told)
+        return next(filter(None, errors), None)
+
+    def _cause(self) -> _KernelFault | None:
+        """Return the fault of a kernel that did not just follow an abort."""
+        for local_rank, report in self._control.reports():
+            if report.fault < layout.Fault.aborted:
+                return _KernelFault(layout.Fault(report.fault).name, local_rank, report)
+        return None
+
+    def _of_reports(self) -> AllreduceError:
+        """Explain the kernels' reports. Our kernels run on one node, so local ranks are ranks."""
+        control = self._control
+        if (cause := self._cause()) is None:
+            return AllreduceError("the control block was overwritten; look for a stray pointer")
+        rank, report = cause.local_rank, cause.report
+        call = name_call(report.number, f"kernel call {report.kernel_call}")
+        reports = control.reports()
+        missing = {
+            peer
+            for peer in control.local_ranks
+            if any(each.missing >> peer & 1 for _, each in reports)
+        }
+        match cause.fault:
+            case "mismatch":
+                headers = {peer: bytes(report.signatures[peer]) for peer in control.local_ranks}
+                return self._logged_mismatch() or signatures.mismatch(call, headers)
+            case "timeout":
+                # A rank whose kernel was waiting too only passed the delay on.
+                silent = missing.difference(dict(reports))
+                return self.timeout(silent, call, self._hint(silent, report))
+            case "departed":
+                return self.deaths() or self.departure(filter(control.has_departed, missing), call)
+            case "spoilt":
+                return PeerLostError(
+                    f"the result of {call} cannot be trusted: a rank on another node failed in it, "
+                    "or made a different call\nSee the other nodes' errors, and restart the job."
+                )
+            case "interrupted":
+                return self.breakdown(rank, "was interrupted", call)
+        return AllreduceError(
+            f"two calls ran at once on rank {rank}, one of them {call}\nOrder graph replays with "
+            "each other, and with eager calls, by using one stream or events.",
+            [rank],
+        )
+
+    def _hint(self, silent: Collection[int], report: KernelReport) -> str:
+        """Say so, if the silent ranks have queued the call and their GPUs have not begun it."""
+        control = self._control
+        is_on_gpu = any(signature.target == layout.Target.gpu for signature in report.signatures)
+        have_queued = all(0 < report.number <= control.last_call(each) for each in silent)
+        is_running = not any(map(control.is_stopped, silent))
+        return _IN_THE_WAY if silent and is_on_gpu and have_queued and is_running else ""
+
+    def _logged_mismatch(self) -> AllreduceError | None:
+        """Return the error for the first logged call that differs, which may have had no kernel."""
+        control = self._control
+        number = control.find_mismatch(1, control.common_calls(), with_gpu_kernels=True)
+        return self.mismatch(number, control.headers(number)) if number else None
 
 
 def with_evidence(
@@ -30,7 +228,10 @@ def with_evidence(
     heard: Mapping[int, Note],
     global_ranks: Sequence[int],
 ) -> AllreduceError:
-    """`heard` are the notes of a roll call, which tell of other nodes."""
+    """Return the error with the processes at fault, and every rank's last calls, added.
+
+    `heard` are the notes of a liveness probe, which tell of other nodes.
+    """
     calls = _calls_told(heard.values(), len(control.processes)) | _calls_on_node(control)
     sections = [str(error)]
     if global_ranks:
@@ -43,7 +244,7 @@ def with_evidence(
 
 
 def for_other_nodes(control: ControlBlock) -> Note:
-    """It speaks for the whole node, since the rank that matters most cannot speak for itself."""
+    """Return a note of the whole node's last calls: a rank at fault cannot send its own."""
     return {"calls": list(ranks_by_text(_calls_on_node(control)).items())}
 
 
@@ -67,10 +268,10 @@ def _calls_on_node(control: ControlBlock) -> dict[int, str]:
 
 
 def _last_calls(control: ControlBlock, local_rank: int) -> str:
-    last, refusal, lines = control.last_call(local_rank), control.note(local_rank, "refusal"), []
+    last, note, lines = control.last_call(local_rank), control.note(local_rank, "refusal"), []
     for number in range(max(1, last - _CALLS_SHOWN + 1), last + 1):
         if header := control.header(local_rank, number):
-            reason = f" ({refusal.get('text')})" if refusal.get("number") == number else ""
+            reason = f" ({note.get('text')})" if note.get("number") == number else ""
             lines.append(f"{number}. {signatures.in_words(header)}{reason}")
     return "\n".join(lines) or "none"
 
@@ -82,176 +283,5 @@ def _calls_told(told: Iterable[Note], size: int) -> dict[int, str]:
         for entry in entries if isinstance(entries, list) else ():
             match entry:
                 case [str(text), list(ranks)]:
-                    calls |= dict.fromkeys(notes.valid_ranks(ranks, size), text)
+                    calls |= dict.fromkeys(valid_ranks(ranks, size), text)
     return calls
-
-
-# After one kernel has timed out, the others that are waiting get this long to say for whom.
-_REPORT_SECONDS = 0.2
-_ONE_ORDER = "All ranks must call their pipelines, and replay their graphs, in one order."
-_IN_THE_WAY = f"It has queued that call, but other work on its GPU is in the way. {_ONE_ORDER}\n"
-
-
-def name_call(number: int, otherwise: str) -> str:
-    """Only eager calls have a number in the logs."""
-    return f"call {number}" if number else f"a graph's replay ({otherwise})"
-
-
-class Diagnosis:
-    def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
-        self._control = control
-        self._bootstrap = bootstrap
-
-    def of_abort(self) -> AllreduceError:
-        """The first rank to explain an abort leaves its verdict, so that all tell one story."""
-        if verdict := self._verdict():
-            return verdict
-        if self._cause()[0] == "timeout":
-            time.sleep(_REPORT_SECONDS)
-        return self._verdict() or self._of_reports()
-
-    def deaths(self) -> PeerLostError | None:
-        control = self._control
-        if not (dead := list(filter(control.has_died, control.local_ranks))):
-            return None
-        number, ranks = min(map(control.last_call, dead)), self._ranks(dead)
-        moment = f"in or after call {number}" if number else "before its first eager call"
-        return PeerLostError(
-            f"{name_ranks(ranks)} died {moment}\nLook for the cause in its output, and in `dmesg` "
-            "for the out-of-memory killer. Then restart the job.",
-            ranks,
-        )
-
-    def departure(self, local_ranks: Iterable[int], activity: str) -> PeerLostError:
-        control = self._control
-        reasons = {
-            control.ranks[local_rank]: str(control.note(local_rank, "departure").get("text"))
-            for local_rank in local_ranks
-        }
-        return PeerLostError(
-            f"{name_ranks(reasons)} left before {activity}\n{list_by_rank(reasons)}\n"
-            "Every rank must make the same calls before it leaves. If it failed, see its output.",
-            reasons,
-        )
-
-    def breakdown(self, rank: int, reason: str, activity: str | None) -> PeerLostError:
-        return PeerLostError(
-            f"rank {rank} {reason} during {activity or 'a call'}\n"
-            "That left the ranks out of step. See its output, and restart the job.",
-            [rank],
-        )
-
-    def broken_link(self, silent: Collection[int], activity: str, cause: str) -> PeerLostError:
-        return PeerLostError(
-            f"a connection broke in {activity}, and {name_ranks(silent)} did not answer\n"
-            f"  {cause}\nLook for the cause in its output. Then restart the job.",
-            silent,
-        )
-
-    def mismatch(
-        self, number: int, headers: Mapping[int, bytes], *, in_time: bool = True
-    ) -> AllreduceError:
-        """A rank that could not make the call, for want of memory say, did not disagree."""
-        control, problems = self._control, {}
-        for local_rank, rank in enumerate(control.ranks):
-            refusal = control.note(local_rank, "refusal")
-            if refusal.get("number") == number and refusal.get("is_shortage"):
-                problems[rank] = str(refusal.get("text"))
-        if problems:
-            return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
-        return signatures.mismatch(f"call {number}", headers, in_time=in_time)
-
-    def timeout(self, ranks: Collection[int], activity: str, hint: str = "") -> PeerTimeoutError:
-        advice = (
-            "See what it is doing, as with `py-spy dump`. If it is only slow, give the Pipeline a "
-            "longer timeout; else restart the job."
-            if ranks
-            else f"Which one cannot be told from here; see the other ranks' errors. {_ONE_ORDER}"
-        )
-        headline = f"{name_ranks(ranks)} did not answer in {activity}"
-        message = f"{headline} within {self._bootstrap.timeout:g} s\n{hint}{advice}"
-        return PeerTimeoutError(message, ranks)
-
-    def likeliest(self, silent: Collection[int]) -> list[int]:
-        """Of ranks that have not answered, leave out those that only wait for another, or have
-        ended the call. That can be told on this node alone."""
-        control = self._control
-        near = [local_rank for local_rank, rank in enumerate(control.ranks) if rank in silent]
-        far, own = set(silent).difference(control.ranks), control.last_call(control.local_rank)
-        earliest = control.common_calls()
-        guilty = [
-            local_rank
-            for local_rank in near
-            if control.is_stopped(local_rank) or control.last_call(local_rank) == earliest < own
-        ]
-        possible = [
-            local_rank for local_rank in near if not far or control.last_call(local_rank) <= own
-        ]
-        return [*self._ranks(guilty or possible), *far]
-
-    def _ranks(self, local_ranks: Iterable[int]) -> list[int]:
-        return [self._control.ranks[local_rank] for local_rank in local_ranks]
-
-    def _verdict(self) -> AllreduceError | None:
-        control = self._control
-        told = (control.note(local_rank, "verdict") for local_rank in control.local_ranks)
-        errors = (notes.error_in(note, self._bootstrap.size) for note in told)
-        return next(filter(None, errors), None)
-
-    def _cause(self) -> tuple[str | None, int, Any]:
-        """Return the fault, rank and report of a kernel that did not just follow an abort."""
-        for local_rank, report in self._control.reports():
-            if report.fault < layout.Fault.aborted:
-                return layout.Fault(report.fault).name, local_rank, report
-        return None, 0, None
-
-    def _of_reports(self) -> AllreduceError:
-        """Our own paths run on one node only, so for their faults places are ranks."""
-        control = self._control
-        fault, rank, report = self._cause()
-        if fault is None:
-            return AllreduceError("the control block was overwritten; look for a stray pointer")
-        call = name_call(report.number, f"kernel call {report.kernel_call}")
-        reports = control.reports()
-        missing = {
-            peer
-            for peer in control.local_ranks
-            if any(each.missing >> peer & 1 for _, each in reports)
-        }
-        match fault:
-            case "mismatch":
-                headers = {peer: bytes(report.signatures[peer]) for peer in control.local_ranks}
-                return self._logged_mismatch() or signatures.mismatch(call, headers)
-            case "timeout":
-                # A rank whose kernel was waiting too only passed the delay on.
-                silent = missing.difference(dict(reports))
-                return self.timeout(silent, call, self._hint(silent, report))
-            case "departed":
-                return self.deaths() or self.departure(filter(control.has_departed, missing), call)
-            case "spoilt":
-                return PeerLostError(
-                    f"the result of {call} cannot be trusted: a rank on another node failed in it, "
-                    "or made a different call\nSee the other nodes' errors, and restart the job."
-                )
-            case "interrupted":
-                return self.breakdown(rank, "was interrupted", call)
-        return AllreduceError(
-            f"two calls ran at once on rank {rank}, one of them {call}\nOrder graph replays with "
-            "each other, and with eager calls, by using one stream or events.",
-            [rank],
-        )
-
-    def _hint(self, silent: Collection[int], report: Any) -> str:
-        control = self._control
-        is_on_gpu = any(signature.target == layout.Target.gpu for signature in report.signatures)
-        have_queued = all(
-            0 < report.number <= control.last_call(local_rank) for local_rank in silent
-        )
-        is_running = not any(map(control.is_stopped, silent))
-        return _IN_THE_WAY if silent and is_on_gpu and have_queued and is_running else ""
-
-    def _logged_mismatch(self) -> AllreduceError | None:
-        """The logs show the first call that differs, which a kernel may not have taken part in."""
-        control = self._control
-        number = control.find_mismatch(1, control.common_calls(), with_gpu_kernels=True)
-        return self.mismatch(number, control.headers(number)) if number else None

@@ -1,8 +1,4 @@
-"""The record of each rank's eager calls, by which hosts find out that they disagree.
-
-`log` adds a call to the node's logs, and does not wait. `meet` also waits until every rank has
-come to it, and compares.
-"""
+"""The flight recorder: a log of each rank's eager calls, by which hosts find that they disagree."""
 
 import functools
 import struct
@@ -10,10 +6,11 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import NetworkBootstrap
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.devices import native
@@ -32,18 +29,24 @@ _MAX_UNRECONCILED = 256  # Well within the length of a log.
 
 
 class Turn(NamedTuple):
-    """A call's place among a rank's calls."""
+    """A call's sequence number, and what is known of the other ranks' headers for it."""
 
     number: int = 0  # In the log; 0 for a call that is being captured.
     is_alike: bool = False  # Every rank is known to have this very header.
 
 
 class FlightRecorder(ABC):
+    """Logs the header of each of a rank's eager calls, under a sequence number.
+
+    `log` adds a call to the node's logs, and does not wait. `barrier` also waits until every rank
+    has come to it, and compares their headers. A difference is declared to the monitor.
+    """
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._control = monitor.control
-        self.argument_errors: list[int] = []
-        # Returns the call's number.
+        self.argument_errors: list[int] = []  # The sequence numbers of those not yet reconciled.
+        # Logs a header, and returns its sequence number.
         self.log: Callable[[bytes], int] = functools.partial(
             native.control().log_post, monitor.control.own_log
         )
@@ -53,17 +56,17 @@ class FlightRecorder(ABC):
         native.control().log_post_all(self._control.own_log, headers, len(headers) // HEADER_BYTES)
 
     def barrier(self, header: bytes) -> Turn:
-        """Log a call, and wait for agreement."""
+        """Log a call, and wait until every rank has logged the same."""
         self.reconcile()
         number = self._post(header)
-        return Turn(number, self._judge(number, self._collect(number)))
+        return Turn(number, self._require_agreement(number, self._collect(number)))
 
     def pass_unchecked(self, header: bytes) -> int:
-        """Log a call of `nccl` or `mpi` that goes ahead now. The next meeting vouches for it."""
+        """Log a call of `nccl` or `mpi` that goes ahead now. The next barrier checks it."""
         return self.log(header)
 
     def refuse(self, reason: Exception) -> None:
-        """Log that a call could not be made. The next call must `reconcile` before it sends."""
+        """Log an argument error in place of a call. The next call must `reconcile` first."""
         if len(self.argument_errors) >= _MAX_UNRECONCILED:
             self.reconcile()
         if not self.argument_errors:
@@ -77,17 +80,20 @@ class FlightRecorder(ABC):
         self.argument_errors.append(self._post(_REFUSED))
 
     def reconcile(self) -> None:
-        """Go on only if all ranks refused the calls that we did: else we are a step apart."""
+        """Check that all ranks had argument errors where we did: else we are a call apart."""
         while self.argument_errors:
             number = self.argument_errors.pop(0)
-            self._judge(number, self._collect(number))
+            self._require_agreement(number, self._collect(number))
 
     @abstractmethod
     def close(self) -> None:
-        """Meet for the last time."""
+        """Pass the last barrier."""
 
     def audit(self) -> None:
-        """For the watchdog. Kernels notice a departed peer, but MPI and NCCL would wait for it."""
+        """Declare a fault if a peer has left before a call that we have made.
+
+        The watchdog calls this. Kernels notice a departed peer, but MPI and NCCL would wait for it.
+        """
         control, monitor = self._control, self._monitor
         for local_rank in filter(control.has_departed, control.local_ranks):
             number = control.last_call(local_rank)
@@ -107,7 +113,8 @@ class FlightRecorder(ABC):
     def _collect(self, number: int) -> dict[int, bytes]:
         """Wait for every rank's header of a call. Where all are equal, one may stand for them."""
 
-    def _judge(self, number: int, headers: dict[int, bytes]) -> bool:
+    def _require_agreement(self, number: int, headers: dict[int, bytes]) -> bool:
+        """Raise if the signatures differ. Return whether the whole headers are equal too."""
         if len({header[:SIGNATURE_BYTES] for header in headers.values()}) > 1:
             self._monitor.declare(self._monitor.diagnosis.mismatch(number, headers))
             self._monitor.check()
@@ -115,12 +122,14 @@ class FlightRecorder(ABC):
 
 
 class NodeFlightRecorder(FlightRecorder):
-    """For one node: the logs of its control block."""
+    """The flight recorder of ranks on one node, which read each other's logs in the control block.
 
-    def __init__(self, monitor: Monitor, meets_libraries: bool) -> None:
-        """`meets_libraries`: whether nccl and mpi calls are compared before they start."""
+    `has_entry_barrier` tells whether nccl and mpi calls are compared before they start.
+    """
+
+    def __init__(self, monitor: Monitor, has_entry_barrier: bool) -> None:
         super().__init__(monitor)
-        self._meets_libraries = meets_libraries
+        self._has_entry_barrier = has_entry_barrier
         self._audited = 0
 
     def close(self) -> None:
@@ -128,13 +137,13 @@ class NodeFlightRecorder(FlightRecorder):
         number = self._post(_CLOSE)
 
         def awaited() -> list[int]:
-            """A rank that has left already is as good as one that closes."""
+            # A rank that has left already is as good as one that closes.
             late = self._control.yet_to_log(number)
             return [local_rank for local_rank in late if not self._control.has_departed(local_rank)]
 
         self._monitor.wait(lambda: not awaited(), "close()", awaited)
         self._audit_now()
-        self._judge(number, self._control.headers(number))
+        self._require_agreement(number, self._control.headers(number))
 
     def audit(self) -> None:
         """Also compare the calls that nobody waits to compare."""
@@ -142,13 +151,13 @@ class NodeFlightRecorder(FlightRecorder):
         # Two threads may do this at once. At worst they compare some calls twice.
         last = control.common_calls()
         if number := control.find_mismatch(self._audited + 1, last, with_gpu_kernels=False):
-            headers, in_time = control.headers(number), self._meets_libraries
+            headers, in_time = control.headers(number), self._has_entry_barrier
             monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
         self._audited = last
         super().audit()
 
     def leave(self, seconds: float) -> None:
-        """Peers see that from the control block."""
+        """Do nothing, since peers see a departure in the control block."""
 
     def _collect(self, number: int) -> dict[int, bytes]:
         self._monitor.wait(
@@ -160,27 +169,35 @@ class NodeFlightRecorder(FlightRecorder):
         return self._control.headers(number)
 
     def _audit_now(self) -> None:
-        """A meeting vouches for the unchecked calls before it."""
-        if not self._meets_libraries:
+        """Compare the unchecked calls before a barrier, which vouches for them."""
+        if not self._has_entry_barrier:
             self.audit()
             self._monitor.check()
 
 
-class NetworkFlightRecorder(FlightRecorder):
-    """For several nodes: each post is an allgather, which only a meeting waits for.
+class _PendingPost(NamedTuple):
+    """An allgather of posts that has begun."""
 
-    A post also tells how long its rank waited at the last meeting. Whoever waited less came that
-    much later, which needs no common clock. And it has a digest of the unchecked calls so far.
+    has_ended: Callable[[], bool]
+    own: bytes
+    rows: HostArray  # Every rank's post, once it has ended.
+
+
+class NetworkFlightRecorder(FlightRecorder):
+    """The flight recorder of ranks on several nodes. Creating it is collective.
+
+    Ranks post their headers by an allgather, which only a barrier waits for. A post also has a
+    digest of the unchecked calls so far, and tells how long its rank waited at the last barrier.
+    Whoever waited less came that much later, which needs no common clock.
     """
 
     def __init__(self, monitor: Monitor, bootstrap: NetworkBootstrap) -> None:
-        """Collective."""
         super().__init__(monitor)
         self._bootstrap = bootstrap
-        self._board = bootstrap.open_board()
+        self._start_allgather = bootstrap.open_async_allgather()
         self._waited_seconds = 0.0
         self._digest = 0
-        self._pending: dict[int, tuple[Callable[[], bool], bytes, Any]] = {}
+        self._pending: dict[int, _PendingPost] = {}
         self._is_closed = False
 
     def pass_unchecked(self, header: bytes) -> int:
@@ -195,7 +212,7 @@ class NetworkFlightRecorder(FlightRecorder):
     def leave(self, seconds: float) -> None:
         if not self._is_closed and self._bootstrap.is_running() and not self._monitor.fault():
             self._post(_LEFT)
-        tests = [has_ended for has_ended, _, _ in self._pending.values()]
+        tests = [pending.has_ended for pending in self._pending.values()]
         if self._bootstrap.is_running():
             becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
 
@@ -203,7 +220,7 @@ class NetworkFlightRecorder(FlightRecorder):
         number = self.log(header)
         post = header + struct.pack("Qd", self._digest, self._waited_seconds)
         posts = np.empty((self._bootstrap.size, len(post)), np.uint8)
-        self._pending[number] = (self._board(post, posts), post, posts)
+        self._pending[number] = _PendingPost(self._start_allgather(post, posts), post, posts)
         return number
 
     def _collect(self, number: int) -> dict[int, bytes]:

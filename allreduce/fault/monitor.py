@@ -1,4 +1,4 @@
-"""A pipeline's one fault: how hosts wait for it or for their peers, declare it, and raise it."""
+"""The monitor, which keeps a rank's fault: it declares it, waits for it, and raises it."""
 
 import logging
 import os
@@ -7,9 +7,12 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from allreduce.bootstrap import notes
 from allreduce.bootstrap.base import Bootstrap
-from allreduce.bootstrap.notes import Note
+from allreduce.bootstrap.liveness import (
+    Note,
+    error_in_note,
+    note_of_error,
+)
 from allreduce.bootstrap.waiting import is_on_own_thread, polls
 from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError
 from allreduce.fault import diagnosis
@@ -21,6 +24,12 @@ logger = logging.getLogger("allreduce")
 
 
 class Monitor:
+    """Keeps the one fault that a pipeline can have, for one rank. A fault is final.
+
+    Any thread may `declare` one, which sets the node's abort word and so ends every rank's waits.
+    `check` raises it. After set-up, the host waits for its peers through `wait`.
+    """
+
     def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
         self.control = control
         self.bootstrap = bootstrap
@@ -28,11 +37,11 @@ class Monitor:
         self.pid = os.getpid()
         self.diagnosis = Diagnosis(control, bootstrap)
         self.spans_nodes = len(control.ranks) < bootstrap.size
-        self.was_raised = False
+        self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
         self._liveness_probe = bootstrap.liveness_probe
-        self._heard: dict[int, Note] = {}
-        self._verdict: Note = {}
+        self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
+        self._verdict: Note = {}  # The fault as it is told to peers, without the evidence.
         self._fault: AllreduceError | None = None
         self._lock = threading.RLock()
 
@@ -43,6 +52,7 @@ class Monitor:
         return self._fault
 
     def check(self) -> None:
+        """Raise the fault, if there is one."""
         self.require_own_process()
         if fault := self.fault():
             self.note_raised()
@@ -53,13 +63,14 @@ class Monitor:
             raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
 
     def note_raised(self) -> None:
-        """What is raised on one of our own threads has not reached the program yet."""
+        """Record that the fault has reached the program, which it has not on our own threads."""
         if not is_on_own_thread():
             self.was_raised = True
             self.tell_other_nodes()
 
     def tell_other_nodes(self) -> None:
-        """Spare them the wait for their deadline. They see a mismatch by themselves."""
+        """Send the fault to other nodes, so that they need not wait for their deadline."""
+        # They see a mismatch by themselves.
         is_news = self._fault and not isinstance(self._fault, MismatchError)
         if self._liveness_probe and self.spans_nodes and is_news:
             self._liveness_probe.answer(self._verdict | diagnosis.for_other_nodes(self.control))
@@ -75,9 +86,10 @@ class Monitor:
         activity: str | None = None,
         awaited: Callable[[], Collection[int]] | None = None,
     ) -> None:
-        """Wait for peers. `awaited` returns the places not yet heard from, where that is known.
+        """Wait for peers until `is_done`, or raise a fault, at the latest at the deadline.
 
-        `activity` names the wait, if it is not just this rank's last call.
+        `activity` names the wait, if it is not just this rank's last call. `awaited` returns the
+        local ranks not yet heard from. Without it, a liveness probe finds out who is late.
         """
         control, timed = self.control, 0.0
         for elapsed in polls(self.bootstrap.timeout):
@@ -94,9 +106,8 @@ class Monitor:
                 self.waited_seconds[control.ranks[local_rank]] += elapsed - timed
             timed = elapsed
             # Asked again, since a peer may deliver and then leave.
-            if departed := [
-                each for each in late if control.has_departed(each) and each in awaited()
-            ]:
+            departed = [each for each in late if control.has_departed(each) and each in awaited()]
+            if departed:
                 self.declare(self.diagnosis.departure(departed, self._name(activity)))
         if awaited is None:
             self._probe_liveness(activity, elapsed)
@@ -115,6 +126,7 @@ class Monitor:
         return False
 
     def time_out(self, silent: Collection[int], activity: str | None, hint: str = "") -> None:
+        """Declare that a deadline has passed, or a death if that explains it."""
         self.look_for_deaths()
         late = self.diagnosis.likeliest(silent)
         self.declare(self.diagnosis.timeout(late, self._name(activity), hint))
@@ -138,13 +150,14 @@ class Monitor:
         return self._liveness_probe is not None and self._liveness_probe.has_begun(elapsed)
 
     def _probe_liveness(self, activity: str | None, waited_seconds: float) -> None:
+        """Run the liveness probe, and declare the best explanation that it gives."""
         size = self.bootstrap.size
         absent = set(range(size)) - {self.rank}
         if self._liveness_probe:
             note = diagnosis.for_other_nodes(self.control)
-            absent, self._heard = self._liveness_probe.hold(note, waited_seconds)
+            absent, self._heard = self._liveness_probe.run(note, waited_seconds)
         for note in self._heard.values():
-            verdict = notes.error_in(note, size)
+            verdict = error_in_note(note, size)
             # A timeout that names nobody can be bettered.
             if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
                 self.declare(verdict)
@@ -155,13 +168,13 @@ class Monitor:
         self.time_out(absent, activity)
 
     def _adopt(self, error: AllreduceError | None) -> None:
-        """The node's fault comes before `error`."""
+        """Make an error this rank's fault, and abort the node. An earlier abort's comes first."""
         with self._lock:
             if self._fault is not None:
                 return
             if error is None or self.control.is_aborted():
                 error = self.diagnosis.of_abort()
-            self._verdict = notes.of_error(error)
+            self._verdict = note_of_error(error)
             self.control.abort(self._verdict)
             self._fault = diagnosis.with_evidence(
                 error, self.control, self._heard, self.bootstrap.global_ranks

@@ -1,4 +1,4 @@
-"""The thread that notices faults while the program is busy. It never calls CUDA or MPI."""
+"""The watchdog, which notices faults while the program is busy, and its health checks."""
 
 import logging
 import threading
@@ -12,10 +12,24 @@ from allreduce.fault.monitor import Monitor
 logger = logging.getLogger("allreduce")
 
 WARNING_SECONDS = 60.0
+_PERIOD_SECONDS = 0.1
+
+
+class HealthCheck(Protocol):
+    """Something that the watchdog looks after, such as work that cannot read the abort word."""
+
+    def inspect(self) -> None:
+        """Declare a fault if the work has failed or is overdue."""
+
+    def abort(self) -> None:
+        """Begin to end the work, without blocking."""
 
 
 class StragglerWarning:
-    """A ward of the watchdog. It reads the node's logs, so graph replays escape it."""
+    """A health check that warns of a rank that others have long been waiting for.
+
+    It reads the node's logs, so graph replays escape it.
+    """
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -28,9 +42,8 @@ class StragglerWarning:
         number = control.common_calls() + 1
         late = control.yet_to_log(number)
         # Of the ranks that wait, the first speaks for all.
-        if control.local_rank != next(
-            (local_rank for local_rank in control.local_ranks if local_rank not in late), None
-        ):
+        waiting = (local_rank for local_rank in control.local_ranks if local_rank not in late)
+        if control.local_rank != next(waiting, None):
             return
         if number != self._number:
             self._number, self._due = number, now + WARNING_SECONDS
@@ -46,23 +59,16 @@ class StragglerWarning:
             )
 
     def abort(self) -> None:
-        """There is no work to end."""
-
-
-_PERIOD_SECONDS = 0.1
-
-
-class HealthCheck(Protocol):
-    """What needs watching, such as work that cannot read the abort word."""
-
-    def inspect(self) -> None:
-        """Declare a fault if the work has failed or is overdue."""
-
-    def abort(self) -> None:
-        """Begin to end the work, without blocking."""
+        """Do nothing, since there is no work to end."""
 
 
 class Watchdog:
+    """A rank's thread that looks for deaths, audits the logs, and runs the health checks.
+
+    It holds the rank's lifeline, and never calls CUDA or MPI. After a fault it aborts the health
+    checks' work, and ends.
+    """
+
     def __init__(self, monitor: Monitor, flight_recorder: FlightRecorder) -> None:
         self.health_checks: list[HealthCheck] = [StragglerWarning(monitor)]
         self._monitor = monitor

@@ -47,6 +47,8 @@ ERRORS = {"kill": PeerLostError, "long stall": PeerTimeoutError, "short stall": 
 
 @dataclass(frozen=True)
 class Trial:
+    """One fault, and the pipeline and paths that it strikes."""
+
     seed: int
     fault: str
     victim: int

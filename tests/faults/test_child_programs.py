@@ -110,13 +110,13 @@ def test_a_rank_of_torchrun_starts_bench(tmp_path, with_torch):
     assert ranks_of(outcome) == 2
 
 
-def test_a_wrapper_leaves_its_place_to_the_command(tmp_path):
+def test_a_wrapper_leaves_its_rank_to_the_command(tmp_path):
     outcome = under_launcher(["sh", "-c", f"{shlex.join(BENCH)} && true"], tmp_path)
     assert outcome.returncode == 0, outcome.stderr
     assert ranks_of(outcome) == 2
 
 
-def test_so_does_a_wrapper_that_has_loaded_mpi_but_not_started_it(tmp_path):
+def test_a_wrapper_that_has_loaded_mpi_but_not_started_it_is_no_rank(tmp_path):
     script = """
         import mpi4py, subprocess, sys
         mpi4py.rc.initialize = False

@@ -1,4 +1,4 @@
-"""Jobs never meet, other users stay out, and what a peer says is checked."""
+"""Jobs never interfere, other users stay out, and what a peer says is checked."""
 
 import ctypes
 import mmap
@@ -17,7 +17,8 @@ from support.paths import OURS
 from support.ranks import Case, catch, open_pipe, workspace_of, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, SetupError
-from allreduce.bootstrap import descriptors, notes
+from allreduce.bootstrap import descriptors
+from allreduce.bootstrap.liveness import decode_note, encode_note, error_in_note, note_of_error
 from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import host_memory, layout
@@ -30,17 +31,17 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become ano
 
 def work_beside_another_job(device, seed):
     """The job with seed 0 keeps failing its pipelines, which the other must never notice."""
-    for turn in range(10):
+    for repeat in range(10):
         with open_pipe(device) as pipe:
             for path in (*OURS, "mpi"):
-                inputs = reference.random_inputs([seed, turn], pipe.size, 4000, "float32")
+                inputs = reference.random_inputs([seed, repeat], pipe.size, 4000, "float32")
                 digest = Case(pipe, inputs).reduce(path=path)
             if seed == 0:
                 catch(MismatchError, Case.random(pipe, 4 + 4 * pipe.rank).reduce)
     return digest
 
 
-def test_two_jobs_at_once_never_meet(job, device):
+def test_two_jobs_at_once_never_interfere(job, device):
     jobs = job(2), job(2, environment={"SECOND_JOB": "1"})
     with ThreadPoolExecutor(2) as threads:
         runs = [
@@ -90,8 +91,8 @@ def with_strangers():
         listener = listen(stack)
         stack.enter_context(descriptors._new_socket()).connect(listener.getsockname())
         with Path("/dev/zero").open("rb") as wrong:
-            peer, door = 1 - world().rank, (listener.getsockname().hex(), "guess")
-            descriptors._send(wrong.fileno(), peer, [door])
+            peer, destination = 1 - world().rank, (listener.getsockname().hex(), "guess")
+            descriptors._send(wrong.fileno(), peer, [destination])
         return listener
 
     return mock.patch.object(descriptors, "_listen", listen_and_intrude)
@@ -115,7 +116,7 @@ def with_another_users_socket():
 
 
 @as_root
-def test_and_are_never_sent_to_another_user():
+def test_descriptors_are_never_sent_to_another_user():
     with Job(2) as job:
         for message in job.run(swap_pipes, with_another_users_socket):
             assert "rank 0: a peer's socket belongs to another user" in message
@@ -223,15 +224,15 @@ def test_ranks_of_different_builds_are_refused(job):
     ids=range(5),
 )
 def test_a_note_that_makes_no_sense_says_nothing(text):
-    assert notes.error_in(notes.decode(text), size=2) is None
+    assert error_in_note(decode_note(text), size=2) is None
 
 
 def test_a_note_is_cut_to_fit_and_names_only_real_ranks_and_errors():
-    text = notes.encode(notes.of_error(PeerLostError("é" * 5000, [1, 2, -1])), 300)
-    error = notes.error_in(notes.decode(text), size=2)
+    text = encode_note(note_of_error(PeerLostError("é" * 5000, [1, 2, -1])), 300)
+    error = error_in_note(decode_note(text), size=2)
     assert (len(text) <= 300, type(error), error.ranks) == (True, PeerLostError, [1])
     assert (
-        type(notes.error_in({"error": "name_ranks", "text": "", "ranks": []}, 2)) is AllreduceError
+        type(error_in_note({"error": "name_ranks", "text": "", "ranks": []}, 2)) is AllreduceError
     )
     assert "unknown call" in signatures.in_words(b"\xff" * signatures.HEADER_BYTES)
 

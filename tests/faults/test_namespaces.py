@@ -38,9 +38,9 @@ SUMS = """
     if "setuid" in setting_apart:  # Load all, while the files can still be read.
         sum_on_every_path()
     exec(setting_apart)
-    way = sum_on_every_path()
+    transport = sum_on_every_path()
     if rank == 0:
-        print(f"<{way}>")
+        print(f"<{transport}>")
 """
 
 DEATH = """
@@ -101,7 +101,7 @@ def run_in(container, folder, *command):
     return run([*launcher, *flags, *command], folder, **(NO_VADER if "--pid" in flags else {}))
 
 
-def way_of_sums(container, folder, device):
+def transport_of_sums(container, folder, device):
     script, setting_apart = write_script(folder, SUMS), CONTAINERS[container][1]
     outcome = run_in(container, folder, sys.executable, script, device, setting_apart)
     assert outcome.returncode == 0, outcome.stderr
@@ -111,13 +111,13 @@ def way_of_sums(container, folder, device):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_ranks_share_memory_wherever_they_can_pass_it(tmp_path, container):
     can_share = CONTAINERS[container][2]
-    assert way_of_sums(container, tmp_path, "cpu") == ("shared" if can_share else TWO_NODES)
+    assert transport_of_sums(container, tmp_path, "cpu") == ("shared" if can_share else TWO_NODES)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("container", ["user", "all but the network"])
-def test_and_gpu_memory_too(tmp_path, container):
-    assert way_of_sums(container, tmp_path, "gpu") == "peer"
+def test_ranks_in_containers_share_gpu_memory(tmp_path, container):
+    assert transport_of_sums(container, tmp_path, "gpu") == "peer"
 
 
 def test_a_death_is_noticed_from_another_pid_namespace(tmp_path):
@@ -128,7 +128,7 @@ def test_a_death_is_noticed_from_another_pid_namespace(tmp_path):
     assert float(seconds) < NOTICE_SECONDS
 
 
-def test_the_pytorch_backend_meets_through_shared_memory_too(tmp_path, with_torch):
+def test_the_pytorch_backend_joins_through_shared_memory_too(tmp_path, with_torch):
     script = """
         import torch, torch.distributed as dist
         import allreduce.torch
