@@ -25,7 +25,7 @@ _NAP_SECONDS = 0.05  # A signal that lands on another thread does not wake the m
 logger = logging.getLogger("allreduce")
 
 
-class _ThreadState(threading.local):
+class _InterruptState(threading.local):
     """A thread's shielded call, if it runs one, and what undoes the scopes that it is in."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class _ThreadState(threading.local):
         self.undos: list[Callable[[], object]] = []
 
 
-state = _ThreadState()
+state = _InterruptState()
 
 
 def uninterrupted(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:

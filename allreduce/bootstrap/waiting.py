@@ -31,11 +31,12 @@ class AwakeClock:
 
     def __init__(self) -> None:
         self._seconds = 0.0
-        self._last = time.monotonic(), time.process_time()
+        self._wall, self._cpu = time.monotonic(), time.process_time()
 
     def read(self) -> float:
-        before, self._last = self._last, (time.monotonic(), time.process_time())
-        gap, busy = self._last[0] - before[0], self._last[1] - before[1]
+        wall, cpu = time.monotonic(), time.process_time()
+        gap, busy = wall - self._wall, cpu - self._cpu
+        self._wall, self._cpu = wall, cpu
         # Another thread may have kept this one from the GIL, and then the process was busy.
         self._seconds += min(gap, max(busy, _MAX_GAP_SECONDS))
         return self._seconds

@@ -53,11 +53,21 @@ def pickles_through_mpi(node):
     return re.fullmatch(f"{ONLY_MPI}|{ALSO_OTHERS}" if is_communicator else ONLY_MPI, node.attr)
 
 
+def methods_of_our_communicator(node):
+    """The method in `comm.call(comm.allreduce, ...)` is ours, since MPI's have no `call`."""
+    match node:
+        case ast.Call(ast.Attribute(owner, "call"), [ast.Attribute() as method, *_]):
+            return [method] if ast.unparse(method.value) == ast.unparse(owner) else []
+    return []
+
+
 def test_no_mpi_call_pickles():
     for known in ("self.comm.gather", "MPI.COMM_WORLD.allreduce", "copy.bcast"):
         assert pickles_through_mpi(ast.parse(known, mode="eval").body)
-    nodes = nodes_of_the_package()
-    found = {(file, ast.unparse(node)) for file, node in nodes if pickles_through_mpi(node)}
+    nodes = list(nodes_of_the_package())
+    ours = {method for _, node in nodes for method in methods_of_our_communicator(node)}
+    suspects = [(file, node) for file, node in nodes if node not in ours]
+    found = {(file, ast.unparse(node)) for file, node in suspects if pickles_through_mpi(node)}
     files = ("backends/nccl.py", "backends/nccl_link.py")
     nccls = {(file, f"comm.{method}") for file in files for method in ("send", "recv")}
     assert found <= nccls | {("torch/fallback.py", "dist.isend")}
