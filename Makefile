@@ -30,7 +30,7 @@ test-gpu: $(VENV)/installed $(VENV)/test-tools
 verify: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/allreduce doctor --device gpu
 	$(BIN)/pytest -m gpu --strict-gpu --chaos 40 $(PYTEST_FLAGS)
-	$(BIN)/allreduce bench --device gpu --soak 120
+	$(BIN)/allreduce soak 120 --device gpu
 
 lint: $(VENV)/installed $(VENV)/test-tools $(VENV)/lint-tools
 	$(BIN)/ruff check .

@@ -1,54 +1,56 @@
-"""The ranks of this process: one of a `Pipeline`, or all of a `LocalPipeline`."""
+"""The ranks that a benchmark or a check drives from this process."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
+from allreduce.arrays import Array
+from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.select import Choice, Request, choose_path
-from allreduce.bench.timers import Call, Clock, GpuClock, HostClock, Timer
+from allreduce.bench.timers import BoundCall, Clock, Timer, open_clock, race
 from allreduce.comm.communicator import Communicator
-from allreduce.errors import SetupError
+from allreduce.comm.tuning_file import processor_name
 from allreduce.local import LocalPipeline
 from allreduce.pipeline import Pipeline
 
 Result = TypeVar("Result")
 
-_SHORTEST_TIME = 1e-3  # Ratios divide by times.
-
 
 class BenchContext:
-    """Its lists hold one item for each of this process's ranks."""
+    """This process's ranks: the one of a `Pipeline`, or all of a `LocalPipeline`.
+
+    It lets a benchmark treat the two alike. Its lists hold one item for each of these ranks.
+    """
 
     def __init__(self, pipe: Pipeline | LocalPipeline) -> None:
         self.pipe = pipe
         self.size = pipe.size
         self.is_local = isinstance(pipe, LocalPipeline)
         self.ranks = Communicator.all_of(pipe)
-        self.planners = [rank.planner for rank in self.ranks]
         self.first = self.ranks[0]
         self.leads = self.first.bootstrap.rank == 0
         self.topology = self.first.topology
         self.on_gpu = self.first.gpu is not None
 
     def default_choice(self) -> Choice:
-        """Return the way of a small call on the pipeline's device."""
+        """Return the path and transport of a small call on the pipeline's device."""
         options = self.first.options
         path = options.path if self.on_gpu else options.cpu_path
         transport = options.transport if self.on_gpu else options.cpu_transport
         request = Request(0, "float32", self.on_gpu, path=path, transport=transport)
         return choose_path(request, self.topology)
 
-    def describe_way(self) -> str:
+    def describe_path(self) -> str:
         options, choice = self.first.options, self.default_choice()
         path = options.path if self.on_gpu else options.cpu_path
         return f"path {path}, transport {choice.transport or f'of {choice.path}'}"
 
     def gather(self, value: Any) -> list[Any]:
-        """Collective. Return each process's value, whichever arrays the pipeline takes."""
+        """Return each process's value, whichever arrays the pipeline takes. Collective."""
         return [value] if self.is_local else self.first.bootstrap.gather(value)
 
     def on_each(self, function: Callable[[Communicator], Result]) -> list[Result]:
@@ -59,58 +61,72 @@ class BenchContext:
             return list(threads.map(function, self.ranks))
 
     def race(
-        self, timers: Sequence[Timer], samples: int, prepare: Callable[[int], None] | None = None
+        self,
+        timers: Sequence[Timer],
+        samples: int,
+        prepare: Callable[[int], None] = lambda sample: None,
     ) -> list[float]:
-        """Collective. Return each timer's median, on the slowest rank.
+        """Return each timer's median on the slowest rank. Collective.
 
-        `prepare` gets the number of the sample, before each timing.
+        Before each timing, `prepare` gets the sample's number, and the ranks pass a barrier.
         """
-        times = np.empty((samples, len(timers)))
-        # The contenders take turns, so that a drift of the machine touches all alike.
-        for sample, contender in np.ndindex(times.shape):
-            if prepare:
-                prepare(sample)
+
+        def line_up(sample: int) -> None:
+            prepare(sample)
             self.pipe.barrier()
-            times[sample, contender] = timers[contender]()
-        slowest = np.max(self.gather(times.tolist()), axis=0)
-        return list(map(float, np.median(slowest, axis=0).clip(min=_SHORTEST_TIME)))
+
+        return race(timers, samples, line_up, self.gather)
 
     def connect_nccl(self) -> str | None:
-        """Collective. Return why NCCL cannot be used, if it cannot."""
+        """Connect NCCL, or return why it cannot be used. Collective."""
         if self.topology.nccl_problem:
             return self.topology.nccl_problem
         self.first.nccl_link.fill_shared_gpus()
         try:
             self.on_each(lambda rank: rank.nccl_link.connect())
-        except SetupError as error:
+        except NcclSetupError as error:
             self.first.monitor.check()
             return " ".join(str(error).split())
         return None
 
-    def bind(self, method: str, arguments: Sequence[Any], op: str, **keywords: Any) -> Call:
+    def bind(self, method: str, arguments: Sequence[Array], op: str, **keywords: Any) -> BoundCall:
         """Return a call of the pipeline, with each rank's array or list built in."""
         given = arguments if self.is_local else arguments[0]
         return functools.partial(getattr(self.pipe, method), given, op, **keywords)
 
-    def allocate(self, nbytes: int, symmetric: bool = False) -> list[Any]:
-        """Collective. Return arrays of bytes, each on its rank's device."""
+    def allocate(self, nbytes: int, symmetric: bool = False) -> list[Array]:
+        """Return arrays of bytes, each on its rank's device. Collective."""
         if symmetric:
             memory = self.pipe.empty(nbytes, "uint8")
             return memory if self.is_local else [memory]
         return self.on_each(lambda rank: rank.bootstrap.all_or_none(lambda: _empty(rank, nbytes)))
 
-    @contextlib.contextmanager
-    def clock(self) -> Iterator[Clock]:
-        """Inside, each GPU's current stream is one that can be captured."""
-        if not self.on_gpu:
-            yield HostClock()
-            return
+    def clock(self) -> contextlib.AbstractContextManager[Clock]:
+        """Open the ranks' clock. Inside, each GPU's current stream can be captured."""
         gpus = [rank.gpu.index for rank in self.ranks if rank.gpu]
-        with contextlib.ExitStack() as stack:
-            yield GpuClock(gpus, self.pipe.synchronize, stack)
+        return open_clock(gpus, self.pipe.synchronize)
 
 
-def _empty(rank: Communicator, nbytes: int) -> Any:
+def describe_hardware(context: BenchContext) -> str:
+    topology, gpu = context.topology, context.first.gpu
+    spread = f" on {topology.node_count} nodes" if topology.node_count > 1 else ""
+    if context.is_local:
+        spread = ", in one process"
+    if gpu is None:
+        return f"CPU: {processor_name()}{spread}"
+    text = f"{len({member.gpu for member in topology.members})} x {gpu.name}{spread}"
+    if topology.ranks_per_gpu > 1:
+        text += f"; {topology.ranks_per_gpu} ranks share a GPU"
+        if not context.is_local:
+            text += " under MPS" if gpu.under_mps else " without MPS, so they take turns: very slow"
+    if workspace := context.first.transports.workspaces.get(
+        context.default_choice().transport or "peer"
+    ):
+        text += f"; at most {workspace.geometry.blocks} blocks a rank"
+    return text
+
+
+def _empty(rank: Communicator, nbytes: int) -> Array:
     if rank.gpu is None:
         return np.empty(nbytes, "uint8")
     import cupy

@@ -1,20 +1,61 @@
-"""Times a call, in microseconds. An untimed run comes first, which lines the ranks up."""
+"""The clocks that time a call on the CPU or a GPU, and the sampling that every benchmark uses."""
 
 import contextlib
-import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-Call = Callable[[], object]
-Timer = Callable[[], float]
+import numpy as np
+
+if TYPE_CHECKING:
+    import cupy
+
+BoundCall = Callable[[], object]  # A call with its arguments built in.
+Timer = Callable[[], float]  # Takes one sample. A clock's timers give microseconds a call.
+
+SAMPLES = 7
+_MIN_TIME = 1e-3  # Ratios divide by times.
 
 
-class HostClock:
+def race(
+    timers: Sequence[Timer],
+    samples: int,
+    prepare: Callable[[int], None] = lambda sample: None,
+    gather: Callable[[Any], list[Any]] = lambda times: [times],
+) -> list[float]:
+    """Return each timer's median over some samples.
+
+    `prepare` gets the sample's number before each timing. `gather` collects the times of a job's
+    processes, of which the slowest counts in each sample.
+    """
+    times = np.empty((samples, len(timers)))
+    # The contenders take turns, so that a drift of the machine touches all alike.
+    for sample, contender in np.ndindex(times.shape):
+        prepare(sample)
+        times[sample, contender] = timers[contender]()
+    slowest = np.max(gather(times.tolist()), axis=0)
+    return list(map(float, np.median(slowest, axis=0).clip(min=_MIN_TIME)))
+
+
+class CpuClock:
+    """Times calls on NumPy arrays. Its methods are those of `GpuClock`."""
+
+    gpu: int | None = None
+    array_module: Any = np
+
     def synchronize(self) -> None:
-        """Calls on the CPU have ended when they return."""
+        """Do nothing: calls on the CPU have ended when they return."""
 
-    def timer(self, call: Call, iterations: int, graph_launches: int = 0) -> Timer:
+    def replayed(self, call: BoundCall) -> BoundCall:
+        """Return the call itself: the CPU has no graphs."""
+        return call
+
+    def free_cached_memory(self) -> None:
+        """Do nothing: NumPy keeps no freed memory."""
+
+    def timer(
+        self, call: BoundCall, iterations: int, graph_launches: int = 0, apart: bool = False
+    ) -> Timer:
         def measure() -> float:
             call()
             start = time.perf_counter()
@@ -26,19 +67,21 @@ class HostClock:
 
 
 class GpuClock:
-    """Times from the first GPU's stream, which other streams fork from and join."""
+    """Times calls with CUDA events on the first rank's stream, which the others fork and join."""
 
-    def __init__(self, gpus: Sequence[int], check: Call, stack: contextlib.ExitStack) -> None:
-        """`gpus` has each rank's. Their streams are current until `stack` closes.
+    def __init__(self, gpus: Sequence[int], check: BoundCall, stack: contextlib.ExitStack) -> None:
+        """Make a stream on each rank's GPU. They are current until `stack` closes.
 
         `check` raises the pipeline's fault.
         """
-        from cupy import cuda
+        import cupy
 
-        self._cuda = cuda
+        self.gpu = gpus[0]
+        self.array_module: Any = cupy
+        self._cuda = cuda = cupy.cuda
         self._check = check
-        self._streams: list[Any] = []
-        self._events: list[Any] = []
+        self._streams: list[cupy.cuda.Stream] = []
+        self._events: list[cupy.cuda.Event] = []
         for gpu in gpus:
             with cuda.Device(gpu):
                 self._streams.append(cuda.Stream(non_blocking=True))
@@ -51,7 +94,7 @@ class GpuClock:
         self._main = self._streams[0]
 
     @property
-    def rank_streams(self) -> Sequence[Any]:
+    def rank_streams(self) -> Sequence["cupy.cuda.Stream"]:
         """A stream for each rank, for the calls that are timed `apart`."""
         return self._streams
 
@@ -60,30 +103,41 @@ class GpuClock:
             stream.synchronize()
         self._check()
 
-    def captured(self, call: Call, repeats: int, apart: bool = False) -> Call:
+    def captured(self, call: BoundCall, repeats: int, apart: bool = False) -> BoundCall:
         """Return a call that launches a graph of these calls."""
         self._main.begin_capture()
         try:
             self._repeat(call, repeats, self._others(apart))
         finally:
-            launch: Call = self._main.end_capture().launch
+            launch: BoundCall = self._main.end_capture().launch
         return launch
 
+    def replayed(self, call: BoundCall) -> BoundCall:
+        """Return a call that launches a graph of this one call."""
+        return self.captured(call, 1)
+
+    def free_cached_memory(self) -> None:
+        self.synchronize()
+        self.array_module.get_default_memory_pool().free_all_blocks()
+
     def timer(
-        self, call: Call, iterations: int, graph_launches: int = 0, apart: bool = False
+        self, call: BoundCall, iterations: int, graph_launches: int = 0, apart: bool = False
     ) -> Timer:
-        """Time eager calls, or launches of a graph of `iterations` calls."""
+        """Return a timer of eager calls, or of launches of a graph of `iterations` calls.
+
+        An untimed run comes first in each sample, which lines the ranks up.
+        """
         start, stop = self._cuda.Event(), self._cuda.Event()
-        step, steps, calls = call, iterations, iterations
+        timed, repeats, calls = call, iterations, iterations
         others = self._others(apart)
         if graph_launches:
-            step, steps, others = self.captured(call, iterations, apart), graph_launches, ()
+            timed, repeats, others = self.captured(call, iterations, apart), graph_launches, ()
             calls *= graph_launches
 
         def measure() -> float:
-            self._repeat(step, 1, others)
+            self._repeat(timed, 1, others)
             start.record(self._main)
-            self._repeat(step, steps, others)
+            self._repeat(timed, repeats, others)
             stop.record(self._main)
             self.synchronize()
             return float(self._cuda.get_elapsed_time(start, stop)) * 1e3 / calls
@@ -94,29 +148,29 @@ class GpuClock:
         """Return the indices of the streams that a call uses beside the first."""
         return range(1, len(self._streams)) if apart else self._current[1:]
 
-    def _repeat(self, call: Call, repeats: int, others: Sequence[int]) -> None:
+    def _repeat(self, call: BoundCall, repeats: int, others: Sequence[int]) -> None:
         for index in others:
-            self._hold_up(index, 0)
+            self._wait_for(index, 0)
         try:
             for _ in range(repeats):
                 call()
         finally:  # Or a capture could not end, and its error would hide the call's.
             for index in others:
-                self._hold_up(0, index)
+                self._wait_for(0, index)
 
-    def _hold_up(self, waiting: int, awaited: int) -> None:
+    def _wait_for(self, waiting: int, awaited: int) -> None:
         self._events[awaited].record(self._streams[awaited])
         self._streams[waiting].wait_event(self._events[awaited])
 
 
-Clock = HostClock | GpuClock
+Clock = CpuClock | GpuClock
 
 
-def race(timers: Sequence[Timer], turns: int) -> list[float]:
-    """The contenders take turns, so that a drift of the machine touches all alike."""
-    samples = [[timer() for timer in timers] for _ in range(turns)]
-    return [statistics.median(times) for times in zip(*samples, strict=True)]
+@contextlib.contextmanager
+def open_clock(gpus: Sequence[int], check: BoundCall = lambda: None) -> Iterator[Clock]:
+    """Yield the clock of these GPUs, or with none the CPU's.
 
-
-def suitable_iterations(nbytes: int) -> int:
-    return min(200, max(3, (256 << 20) // max(1, nbytes)))
+    Inside, each GPU's current stream is one that can be captured.
+    """
+    with contextlib.ExitStack() as stack:
+        yield GpuClock(gpus, check, stack) if gpus else CpuClock()

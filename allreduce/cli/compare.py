@@ -1,13 +1,18 @@
 """Print the speed-ups between two saved benchmarks.
 
-With one file, it compares that run with the peer it was timed against.
+With one file, it compares that run with the baseline that it was timed against.
+
+examples:
+  allreduce compare before.json after.json --plot speedup.png
+  allreduce compare four.json
 """
 
 import argparse
 from pathlib import Path
 
-from allreduce.bench import speedups, tables
-from allreduce.bench.results import Results, load_results
+from allreduce.bench import compare
+from allreduce.bench.report import BenchReport
+from allreduce.bench.sweep import SweepRow
 from allreduce.cli.flags import UsageError, as_text, output_file
 
 
@@ -30,43 +35,41 @@ def execute(flags: argparse.Namespace) -> int:
     first = last = _load(flags.first)
     if flags.second:
         last = _load(flags.second)
-        pairs = speedups.between_runs(first, last)
+        pairs = compare.between_runs(first, last)
         if not pairs:
             raise UsageError(f"{flags.first} and {flags.second} share no size, type and op")
         names = (as_text(str(flags.first)), as_text(str(flags.second)))
     else:
-        pairs = speedups.over_peer(first)
+        pairs = compare.over_baseline(first)
         if not pairs:
             raise UsageError(f"{flags.first} was run without --vs; name a second file")
-        names = (str(first.peer), "allreduce")
+        names = (str(first.baseline), "allreduce")
     labels = (f"{names[0]} ({_setting(first)})", f"{names[1]} ({_setting(last)})")
-    print(tables.comparison(pairs, labels))
+    print(compare.speedup_table(pairs, labels))
     if flags.plot:
         _plot(pairs, names, _setting(last), flags.plot)
     return 0
 
 
-def _setting(results: Results) -> str:
-    return f"{results.ranks} ranks on {results.hardware}"
+def _setting(report: BenchReport[SweepRow]) -> str:
+    return f"{report.ranks} ranks on {report.hardware}"
 
 
-def _load(path: Path) -> Results:
+def _load(path: Path) -> BenchReport[SweepRow]:
     try:
-        return load_results(path)
+        return compare.load_sweep(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def _plot(pairs: list[speedups.Speedup], names: tuple[str, str], title: str, target: Path) -> None:
+def _plot(pairs: list[compare.Speedup], names: tuple[str, str], title: str, target: Path) -> None:
     if not any(pair.size for pair in pairs):
         raise UsageError(f"cannot draw {target}: every size is 0, and the axis is logarithmic")
     try:
-        from allreduce.bench.plot import draw
+        compare.plot_speedups(pairs, names, title, target)
     except ImportError:
         raise UsageError("--plot needs Matplotlib: pip install 'allreduce[plot]'") from None
-    try:
-        draw(pairs, names, title, target)
     except OSError as error:
         raise UsageError(f"cannot draw {target}: {error}") from None

@@ -1,19 +1,26 @@
 """Reading the command line: every mistake becomes one line that names its cause."""
 
 import argparse
+import contextlib
+import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn
 
-from allreduce.dtypes import ITEMSIZES, OPS
+from allreduce.dtypes import FLOATS, ITEMSIZES, OPS
 from allreduce.quant import QUANTIZABLE
 
 # Comes before a whole command line in one argument. Launchers take a lone ":" for their own.
 IN_JSON = "--arguments-in-json"
+
+STDOUT = Path("-")  # What a bare --json stands for.
+
+AddFlag = Callable[..., object]  # A parser's `add_argument`, or what `unlisted` makes of it.
 
 _DTYPE_ALIASES = {
     "float32": ("float", "f32", "fp32"),
@@ -30,13 +37,24 @@ class UsageError(Exception):
     """A bad flag or file."""
 
 
+@contextlib.contextmanager
+def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
+    """Turn these errors of a lower layer, which a bad flag has caused, into a UsageError."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(str(error)) from None
+
+
 class Parser(argparse.ArgumentParser):
+    """A parser that raises UsageError, where argparse's own would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
 class Noted(argparse.Action):
-    """Stores a flag's value, and notes that it was given: the value may be the default's."""
+    """Stores a flag's value, and notes that it was given, even with the default's value."""
 
     def __call__(
         self, parser: object, flags: argparse.Namespace, value: Any, spelling: str | None = None
@@ -48,6 +66,17 @@ class Noted(argparse.Action):
 def noted(flags: argparse.Namespace) -> list[str]:
     """Return the `Noted` flags that were given."""
     return getattr(flags, "noted", [])
+
+
+def unlisted(add: AddFlag) -> AddFlag:
+    """Return a function that adds flags which work, but which the help leaves out."""
+    return lambda *names, **settings: add(*names, **settings | {"help": argparse.SUPPRESS})
+
+
+def refuse_given(given: Mapping[str, object], reason: str) -> None:
+    """Raise a UsageError for the first of these flags whose value is true."""
+    for flag in filter(given.get, given):
+        raise UsageError(f"{flag} {reason}")
 
 
 def as_text(text: str) -> str:
@@ -72,7 +101,7 @@ def seconds(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """As in nccl-tests, K, M and G are powers of 1024, however they are spelt."""
+    """Read a size in bytes. As in nccl-tests, K, M and G are powers of 1024, however spelt."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])i?)?b?", text.strip().lower())
     nbytes = match and Fraction(match[1]) * 1024 ** " kmg".index(match[2] or " ")
     if nbytes is None or nbytes.denominator != 1:
@@ -84,11 +113,16 @@ def size(text: str) -> int:
 
 def dtypes(text: str) -> list[str]:
     names = {alias: name for name in ITEMSIZES for alias in (name, *_DTYPE_ALIASES[name])}
-    return choices(text, names, "type")
+    return _read_list(text, names, "type")
 
 
 def ops(text: str) -> list[str]:
-    return choices(text, {op: op for op in OPS}, "op")
+    return some_of(OPS, "op")(text)
+
+
+def some_of(names: Iterable[str], kind: str) -> Callable[[str], list[str]]:
+    """Return a reader of "all", or of a list of these names with commas."""
+    return functools.partial(_read_list, names={name: name for name in names}, kind=kind)
 
 
 def output_file(text: str) -> Path:
@@ -106,10 +140,55 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_quant_flag(parser: Any) -> None:
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--quant", type=str.lower, choices=QUANTIZABLE, help="quantise every matrix on load"
+        "--json",
+        type=output_file,
+        nargs="?",
+        const=STDOUT,
+        metavar="FILE",
+        help="save the results; with no FILE, print them instead",
     )
+
+
+def table_printer(flags: argparse.Namespace, leads: bool = True) -> Callable[[str], None]:
+    """Return what shows a table: only the leading process does, and not beside printed JSON."""
+    if leads and flags.json != STDOUT:
+        return functools.partial(print, flush=True)
+    return lambda text: None
+
+
+def save_json(flags: argparse.Namespace, document: str, leads: bool = True) -> None:
+    """Write a document where --json says, if it was given and this process leads."""
+    if not (leads and flags.json):
+        return
+    if flags.json == STDOUT:
+        sys.stdout.write(document)
+        return
+    try:
+        flags.json.write_text(document, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {flags.json}: {error.strerror}") from None
+
+
+def add_quant_flag(add: AddFlag) -> None:
+    add("--quant", type=str.lower, choices=QUANTIZABLE, help="quantise every matrix on load")
+
+
+def add_reduction_flags(parser: argparse.ArgumentParser, usual_dtype: str, usual_op: str) -> None:
+    add = parser.add_argument
+    add("-d", "--datatype", type=dtypes, metavar="TYPES", help=f"a list, or all ({usual_dtype})")
+    add("-o", "--op", type=ops, metavar="OPS", help=f"of sum, avg, min, max; or all ({usual_op})")
+
+
+def pair_up(dtype_names: Iterable[str], op_names: Iterable[str]) -> list[tuple[str, str]]:
+    """Return each dtype with each op that it can take."""
+    pairs = [
+        (dtype, op) for dtype in dtype_names for op in op_names if op != "avg" or dtype in FLOATS
+    ]
+    if not pairs:
+        raise UsageError("-o avg needs a floating-point type")
+    return pairs
 
 
 def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -> None:
@@ -129,23 +208,28 @@ def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -
     )
 
 
-def add_size_flags(parser: argparse.ArgumentParser, first: str, last: str, factor: int) -> None:
+def add_size_range_flags(parser: argparse.ArgumentParser, first: str, last: str) -> None:
     add = parser.add_argument
-    add("-b", "--minbytes", type=size, metavar="SIZE", help=f"the first size ({first})")
-    add("-e", "--maxbytes", type=size, metavar="SIZE", help=f"the last size ({last})")
-    add(
+    add("-b", "--minbytes", type=size, metavar="SIZE", help=f"the smallest size ({first})")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help=f"the largest size ({last})")
+
+
+def add_size_flags(parser: argparse.ArgumentParser, first: str, last: str, factor: int) -> None:
+    add_size_range_flags(parser, first, last)
+    parser.add_argument(
         "-f",
         "--stepfactor",
         action=Noted,
         type=at_least(2),
         default=factor,
         metavar="N",
-        help=f"between sizes ({factor})",
+        help=f"the factor between sizes ({factor})",
     )
     parser.set_defaults(usual_sizes=(size(first), size(last)))
 
 
 def read_size_range(flags: argparse.Namespace, usual: tuple[int, int]) -> tuple[int, int]:
+    """Return -b and -e. One that is not given is the usual one, as far as the other allows."""
     (usual_first, usual_last), first, last = usual, flags.minbytes, flags.maxbytes
     if last is None:
         last = max(usual_last, first or 0)
@@ -163,8 +247,8 @@ def read_sizes(flags: argparse.Namespace) -> Iterator[int]:
         nbytes = max(1, nbytes * flags.stepfactor)
 
 
-def choices(text: str, names: dict[str, str], kind: str) -> list[str]:
-    """Read "all", or a list with commas."""
+def _read_list(text: str, names: dict[str, str], kind: str) -> list[str]:
+    """Read "all", or a list with commas. `names` has what each spelling stands for."""
     known = list(dict.fromkeys(names.values()))
     words = [word.strip() for word in text.lower().split(",")]
     if words == ["all"]:

@@ -2,6 +2,10 @@
 
 The model is split over the ranks, which it starts itself, or which your mpirun has. The text goes
 to standard output as it comes, and all else to standard error.
+
+examples:
+  allreduce generate model.gguf "Why is the sky blue?"
+  allreduce generate -n 2 --quant q4_0 ./folder "Write a haiku."
 """
 
 import argparse
@@ -12,10 +16,11 @@ import sys
 import time
 from typing import Any
 
+from allreduce.bench.ranks import Ranks
 from allreduce.cli import flags as types
 from allreduce.cli.flags import UsageError, add_quant_flag, as_text, at_least
-from allreduce.cli.model_ranks import find_ranks, pipeline_of, showing_progress
-from allreduce.cli.ranks import Ranks, add_rank_flags, add_way_flags
+from allreduce.cli.model_ranks import find_model_ranks, has_progress_terminal, showing_progress
+from allreduce.cli.ranks import add_path_flags, add_rank_flags, run_on_ranks
 from allreduce.models import Generation, ModelError, load
 from allreduce.models.all_or_none import all_or_none
 from allreduce.models.files import open_checkpoint
@@ -24,6 +29,7 @@ from allreduce.models.loading import USUAL_CONTEXT, usual_context
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.text import open_tokenizer
 from allreduce.ops.op import FLOATS
+from allreduce.pipeline import Pipeline
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +38,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a GGUF file, a Hugging Face folder, or a name on the hub")
     add("prompt", metavar="PROMPT")
     add_rank_flags(parser, may_be_local=False)
-    add_way_flags(parser)
-    add_quant_flag(parser)
+    add_path_flags(parser)
+    add_quant_flag(add)
     add("--dtype", type=_float_dtype, help="of activations, the cache, and unquantised weights")
     count("--context", type=at_least(1), help=f"the model's limit, up to {USUAL_CONTEXT}")
     count("--max-tokens", type=at_least(1), default=512, help="of the reply (512)")
@@ -57,12 +63,13 @@ def execute(flags: argparse.Namespace) -> int:
         sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.seed)
     except ValueError as error:
         raise UsageError(f"--{error}".replace("_", "-")) from None
-    ranks, given = find_ranks(flags)
+    ranks, given = find_model_ranks(flags)
     # Before there is a pipeline, whose deadline a download could outlast.
     problem = None if flags.as_rank else _find_problem(flags)
     if problem and ranks.role == "starter":
         raise problem
-    return ranks.run(flags, lambda: _generate(flags, ranks, given, sampling, problem))
+    work = functools.partial(_generate, flags, ranks, given, sampling, problem)
+    return run_on_ranks(flags, ranks, work, has_progress_terminal(flags))
 
 
 def _float_dtype(text: str) -> str:
@@ -80,12 +87,12 @@ def _prompt(flags: argparse.Namespace) -> Prompt:
 
 
 def _find_problem(flags: argparse.Namespace) -> ModelError | None:
-    """Of those that show before any weight is read."""
+    """Return a problem of the model or the prompt that shows before any weight is read."""
     try:
         checkpoint = open_checkpoint(flags.model)
-        context = flags.context or usual_context(checkpoint)
-        tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw, context)
-        check_length(tokens, context)
+        limit = flags.context or usual_context(checkpoint)
+        tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw, limit)
+        check_length(tokens, limit)
     except (ModelError, ValueError) as error:
         return ModelError(str(error))
     return None
@@ -106,12 +113,13 @@ def _generate(
         if context.leads:
             print(as_text(f"allreduce: {text}"), file=sys.stderr, flush=True)
 
-    with ranks.context(flags.device == "cpu", **options) as context:
-        pipe, start = pipeline_of(context), time.perf_counter()
+    with ranks.open_context(flags.device, **options) as context:
+        pipe, start = context.pipe, time.perf_counter()
+        assert isinstance(pipe, Pipeline)
         all_or_none(pipe, raise_problem)
-        place = f"{pipe.size} {'GPU' if context.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
-        tell(f"loading {flags.model} on {place}")
-        with showing_progress("loading", context.leads, ranks.on_terminal) as progress:
+        where = f"{pipe.size} {'GPU' if context.on_gpu else 'CPU'} rank{'s' * (pipe.size > 1)}"
+        tell(f"loading {flags.model} on {where}")
+        with showing_progress("loading", context.leads, has_progress_terminal(flags)) as progress:
             settings = {"quant": flags.quant, "dtype": flags.dtype, "context": flags.context}
             model = load(flags.model, pipe, progress=progress, **settings)
         seconds = time.perf_counter() - start

@@ -1,8 +1,7 @@
-"""What the commands share that run a model."""
+"""What the commands that run a model share: their default of one rank, and progress bars."""
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -13,23 +12,26 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from allreduce.bench.context import BenchContext
+from allreduce.bench.ranks import Ranks
 from allreduce.bootstrap.world import NO_MPI
 from allreduce.cli.flags import UsageError
-from allreduce.cli.ranks import Ranks, launcher_of, read_options, settle_device
+from allreduce.cli.ranks import (
+    find_ranks,
+    is_on_terminal,
+    rank_request,
+    read_options,
+    settle_device,
+)
 from allreduce.models.checkpoint import Progress
-from allreduce.pipeline import Pipeline
 
 _SECONDS_A_LINE = 3.0
 
 
-def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
-    """Also return their pipeline's arguments. Without -n or a launcher, this is the only rank."""
+def find_model_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
+    """Return the ranks and their pipeline's arguments. Without -n or a launcher there is one."""
     given, options = read_options(path=flags.path, transport=flags.transport)
-    is_alone = flags.ranks in (None, 1) and not launcher_of(flags)
-    ranks = Ranks("rank", 1, on_terminal=False) if is_alone else Ranks.find(flags)
-    if sys.stderr and sys.stderr.isatty():  # Progress goes there, wherever the results do.
-        ranks = dataclasses.replace(ranks, on_terminal=True)
+    is_alone = flags.ranks in (None, 1) and not rank_request(flags).launcher()
+    ranks = Ranks("rank", 1) if is_alone else find_ranks(flags)
     if flags.as_rank:  # On Ctrl-C the starter ends them all, and none should report a lost peer.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     settle_device(flags, options, {"the path nccl": options.path == "nccl"})
@@ -41,13 +43,14 @@ def find_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
     return ranks, given
 
 
-def pipeline_of(context: BenchContext) -> Pipeline:
-    assert isinstance(context.pipe, Pipeline)
-    return context.pipe
+def has_progress_terminal(flags: argparse.Namespace) -> bool:
+    """Whether standard error, where progress goes whatever takes the results, is a terminal."""
+    return is_on_terminal(flags) or bool(sys.stderr and sys.stderr.isatty())
 
 
 @contextlib.contextmanager
 def showing_progress(activity: str, shows: bool, on_terminal: bool) -> Iterator[Progress]:
+    """Yield a function that shows the bytes done of a total: as a bar, as lines, or not at all."""
     if not (shows and on_terminal):
         yield _in_lines(activity) if shows else lambda done, total: None
         return
@@ -64,7 +67,7 @@ def showing_progress(activity: str, shows: bool, on_terminal: bool) -> Iterator[
 
 
 def _in_lines(activity: str) -> Progress:
-    """For a log, or a launcher's pipe."""
+    """Return a function that prints a line now and then, for a log or a launcher's pipe."""
     last = time.monotonic()
 
     def tell(done: int, total: int) -> None:

@@ -1,20 +1,28 @@
-"""`allreduce bench` and `allreduce compare`."""
+"""`allreduce bench` and `allreduce compare`, and how the benchmarks' commands fit together."""
 
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, write_script
 from support.job import TESTS
 from support.paths import NO_NCCL
 
-from allreduce import LocalPipeline
-from allreduce.bench.pcie import floor_seconds
+from allreduce import LocalPipeline, SetupError
+from allreduce.backends.nccl_link import NcclSetupError
+from allreduce.bench import ranks
+from allreduce.bench.baselines import pcie_floor_seconds
+from allreduce.bench.context import BenchContext
+from allreduce.bench.timers import race
 from allreduce.bootstrap.topology import Member, Topology
-from allreduce.cli import flags, main, ranks
+from allreduce.cli import flags, main
 from allreduce.launcher.mpirun import find_launcher
 
 SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
@@ -22,8 +30,8 @@ STORED = TESTS / "data" / "bench-v1.json"
 
 
 def test_table_and_json(tmp_path, device):
-    peer = ["--vs", "mpi"] if device == "cpu" else ["--vs", "copy", "-G", "2", "--empty"]
-    command = ["bench", "-n", 3, *SHORT, "-d", "f32,int", "--device", device, *peer]
+    baseline = ["--vs", "mpi"] if device == "cpu" else ["--vs", "copy", "-G", "2", "--empty"]
+    command = ["bench", "-n", 3, *SHORT, "-d", "f32,int", "--device", device, *baseline]
     outcome = run([*ALLREDUCE, *command, "--json", "out.json"], tmp_path)
     assert outcome.returncode == 0, outcome.stderr
     assert "\x1b" not in outcome.stdout + outcome.stderr
@@ -136,7 +144,7 @@ def test_the_environment_gives_the_defaults(capsys, monkeypatch):
 @pytest.mark.parametrize(("gpus", "sizes"), [("aaaa", 6), ("aabb", 3), ("abcd", 1.5)])
 def test_the_pcie_floor_counts_the_ranks_on_a_link(gpus, sizes):
     topology = Topology(tuple(Member("node", gpu) for gpu in gpus))
-    assert floor_seconds(1000, topology, 10.0) == sizes * 100
+    assert pcie_floor_seconds(1000, topology, 10.0) == sizes * 100
 
 
 PINNED = "-n 2 --transport pinned -b 64K -e 16M -f 256 -G 1 --vs pcie"
@@ -159,10 +167,10 @@ def test_the_pcie_floor_in_a_job(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("peer", ["copy", "nccl"])
+@pytest.mark.parametrize("baseline", ["copy", "nccl"])
 @pytest.mark.parametrize("launches", [0, 2])
-def test_peers_in_one_process(tmp_path, peer, launches):
-    arguments = ["--local", "-n", 2, *SHORT, "--many", 2, "-G", launches, "--vs", peer]
+def test_baselines_in_one_process(tmp_path, baseline, launches):
+    arguments = ["--local", "-n", 2, *SHORT, "--many", 2, "-G", launches, "--vs", baseline]
     outcome = run([*ALLREDUCE, "bench", *arguments], tmp_path)
     if "--vs nccl cannot run" in outcome.stderr:
         pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
@@ -229,6 +237,135 @@ def test_bad_bench_flags(capsys, arguments, cause):
     assert_refused(capsys, ["bench", *arguments], cause)
 
 
+def test_contenders_take_turns_and_the_slowest_rank_counts():
+    order, own = [], iter([1, 10, 2, 20, 9, 30])
+    timers = [lambda name=name: order.append(name) or next(own) for name in "ab"]
+    other_rank = [[5, 0], [0, 25], [0, 0]]
+    assert race(timers, 3, order.append, lambda times: [times, other_rank]) == [5, 25]
+    assert order == [0, "a", 0, "b", 1, "a", 1, "b", 2, "a", 2, "b"]
+
+
+def test_only_nccls_own_failure_means_that_it_cannot_run():
+    with LocalPipeline(["cpu"]) as pipe:
+        context, rank = BenchContext(pipe), mock.Mock()
+        context.first, context.ranks = rank, [rank]
+        context.topology = SimpleNamespace(nccl_problem=None)
+        rank.nccl_link.connect.side_effect = [NcclSetupError("no\n  route"), SetupError("ours")]
+        assert context.connect_nccl() == "no route"
+        with pytest.raises(SetupError, match="ours"):
+            context.connect_nccl()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count", "is_local"),
+    [
+        ("-g 3", 3, True),
+        ("--ngpus 2 -n 2 --local", 2, True),
+        ("-g 1 --local", 1, True),
+        ("-g 1", 1, False),
+        ("-g 1 -n 2", 2, False),
+    ],
+)
+def test_g_counts_the_ranks_of_a_process(tmp_path, arguments, count, is_local):
+    command = ["bench", *arguments.split(), "-e", "8", "--iters", 1, "--device", "cpu", "--json"]
+    outcome = run([*ALLREDUCE, *command], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    stored = json.loads(outcome.stdout)
+    assert (stored["ranks"], "in one process" in stored["hardware"]) == (count, is_local)
+
+
+def test_g_under_a_launcher_must_be_1(tmp_path, capsys, monkeypatch):
+    outcome = under_mpirun(tmp_path, "-m", "allreduce", "bench", "-g", "1", "--json")
+    assert json.loads(outcome.stdout)["ranks"] == 2
+    monkeypatch.setenv("PMI_SIZE", "2")
+    assert_refused(capsys, ["bench", "-g", "4"], "started 2; start 8 processes, and use -g 1")
+
+
+RANKS = "-n --no-mps --device --path --transport --json"
+SWEEP = f"{RANKS} -b -e -f -d -o -w --iters -c --empty --vs"
+OF_A_MODEL = "--quant --prefill --decode --depth --switches --write-gguf"
+LISTED = {
+    "bench": f"{SWEEP} --local -g -G --wire --many",
+    "bench torch": SWEEP,
+    "bench ddp": f"{RANKS} -w --iters --wire --vs",
+    "bench ops": "--device -e -d --iters --json",
+    "bench model": f"{RANKS} {OF_A_MODEL} -d --iters --vs",
+    "soak": f"{RANKS} --local --seed -b -e -d -o",
+}
+
+
+def help_of(capsys, command):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*command.split(), "--help"])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", LISTED)
+def test_help_lists_only_the_flags_that_apply(capsys, command):
+    listed = re.findall(r"(?m)^  (-[\w-]+)", help_of(capsys, command))
+    assert sorted(listed) == sorted(["-h", *LISTED[command].split()])
+    assert re.search(rf"(?m)^    {command}\s", help_of(capsys, ""))
+
+
+@pytest.mark.parametrize("command", [*LISTED, "compare", "doctor", "tune", "generate"])
+def test_the_examples_in_the_help_parse(capsys, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    examples = help_of(capsys, command).partition("examples:\n")[2].partition("\n\n")[0]
+    assert examples
+    for example in examples.splitlines():
+        words = shlex.split(example.partition("allreduce ")[2])
+        hint = f"arguments: --made-up (see `allreduce {command} --help`)"
+        assert_refused(capsys, [*words, "--made-up"], hint)
+
+
+@pytest.mark.parametrize(
+    ("command", "mode", "arguments"),
+    [
+        ("bench ops", "--ops", "fwht -e 1K -d half --iters 1"),
+        ("bench model", "--model", "tiny --prefill 2 --decode 1 --iters 1"),
+        ("soak", "--soak", "0.01 -n 2 --seed 1 -e 1K -d float -o sum"),
+    ],
+)
+def test_a_mode_flag_does_what_its_command_does(tmp_path, command, mode, arguments):
+    def document(*words):
+        words = [*words, *arguments.split(), "--device", "cpu", "--json"]
+        outcome = run([*ALLREDUCE, *words], tmp_path)
+        assert outcome.returncode == 0, outcome.stderr
+        stored = json.loads(outcome.stdout)
+        return list(stored), stored["format"], stored["ranks"], stored["method"]
+
+    assert document(*command.split()) == document("bench", mode)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("bench -g 0", "from 1 up"),
+        ("bench -g 8 -n 20", "which nccl-tests calls -n, use --iters"),
+        ("bench -g 1 -n 2 --local", "but -n asks for 2"),
+        ("bench -g 2 --vs mpi", "--vs mpi cannot be used with -g 2"),
+        *(
+            (f"bench -g 2 {mode}", f"-g cannot be used with {mode.split()[0]}")
+            for mode in ("--ops", "--model tiny", "--torch", "--ddp tiny", "--soak 1")
+        ),
+        ("bench opps", "opps (see `allreduce bench --help`)"),
+        ("bench ops conv", "unknown family 'conv'"),
+        ("bench ops rows -n 2", "-n 2 (see `allreduce bench ops --help`)"),
+        ("bench ops -e 0", "at least 1K with bench ops"),
+        ("bench model", "required: MODEL"),
+        ("bench model tiny -d int", "with bench model, -d takes one of"),
+        ("bench ddp", "required: MODELS"),
+        ("bench ddp tiny --vs mpi", "invalid choice: 'mpi'"),
+        ("bench torch --local", "--local (see `allreduce bench torch --help`)"),
+        ("soak", "required: SECONDS"),
+        ("soak 1h", "not a positive number"),
+        ("soak 1 -G 1", "-G 1 (see `allreduce soak --help`)"),
+    ],
+)
+def test_bad_uses_of_the_commands(capsys, arguments, cause):
+    assert_refused(capsys, arguments.split(), cause)
+
+
 def changed_copy(folder, change, encoding="utf-8"):
     document = json.loads(STORED.read_text())
     change(document)
@@ -247,7 +384,7 @@ def test_compare_two_runs(tmp_path, capsys, encoding):
     assert [(row[0], row[-1]) for row in rows] == [("8192", "2.00"), ("65536", "2.00")]
 
 
-def test_compare_with_the_peer_and_plot(tmp_path, capsys):
+def test_compare_with_the_baseline_and_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["compare", str(STORED), "--plot", str(tmp_path / "plot.png")]) == 0
     assert "# A: MPI_Allreduce" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""`allreduce bench --model`."""
+"""`allreduce bench model`."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
-from support.commands import ALLREDUCE, run
+from support.commands import ALLREDUCE, figures, run
 from support.model_commands import assert_fails, run_here, run_on
 from support.model_zoo import decoder_of, folder_of, gguf_of, load_on
 from support.ranks import kept_pipe, world
@@ -17,16 +17,12 @@ from allreduce import SetupError, ops
 from allreduce.bench.context import BenchContext
 from allreduce.bench.model import llama_cpp
 from allreduce.bench.model import run as running
-from allreduce.bench.model.report import Case
+from allreduce.bench.model.run import ModelCase
 from allreduce.bench.model.shapes import SHAPES, random_checkpoint
 from allreduce.models.decoder import Candidates, Decoder
 
-BENCH = ["bench", "--device", "cpu", "--prefill", "24", "--decode", "3", "--iters", "1"]
-TINY = [*BENCH, "--model", "tiny"]
-
-
-def figures(output):
-    return [line.split() for line in output.splitlines() if not line.startswith("#")]
+BENCH = ["bench", "model", "--device", "cpu", "--prefill", "24", "--decode", "3", "--iters", "1"]
+TINY = [*BENCH, "tiny"]
 
 
 def test_table_and_json(tmp_path, device):
@@ -70,12 +66,13 @@ def measure_by_work(path, case):
         mock.patch.object(running, "_agrees"),
         mock.patch.object(ops, "compile", wraps=ops.compile) as compiling,
     ):
-        speed = running.measure(BenchContext(kept_pipe("cpu")), decoder, case, 2).tokens_per_second
+        row = running.measure_case(BenchContext(kept_pipe("cpu")), decoder, case, 2)
     switches = compiling.call_args.kwargs
-    return speed, computed, [each for each in running.SWITCHES if switches.get(each) is False]
+    off = [each for each in running.SWITCHES if switches.get(each) is False]
+    return row.tokens_per_second, computed, off
 
 
-@pytest.mark.parametrize("case", [Case("prefill", 4, 5), Case("decode", 4, 5, "fuse")])
+@pytest.mark.parametrize("case", [ModelCase("prefill", 4, 5), ModelCase("decode", 4, 5, "fuse")])
 def test_each_timing_covers_just_the_cases_tokens(job, case):
     ((speed, computed, off),) = job(1).run(measure_by_work, folder_of("llama"), case)
     assert speed == pytest.approx(1)
@@ -105,7 +102,7 @@ def test_a_wrong_result_on_any_rank_fails_the_run(job, fault):
 
 
 def test_a_folder_in_a_context_beyond_its_own(job):
-    flags = ["--model", folder_of("narrow"), "--depth", 1024, "--decode", 0, "-d", "f32", "--json"]
+    flags = [folder_of("narrow"), "--depth", 1024, "--decode", 0, "-d", "f32", "--json"]
     stored = json.loads(run_on(job(1), *BENCH, *flags).stdout)
     assert "a context of 1048" in stored["method"]
     assert [(row["test"], row["wrong"]) for row in stored["rows"]] == [("prefill", False)]
@@ -113,7 +110,7 @@ def test_a_folder_in_a_context_beyond_its_own(job):
 
 def test_a_written_file_holds_the_random_weights_and_can_be_timed(job, tmp_path):
     file = tmp_path / "tiny model.gguf"
-    for flags in (["--model", "tiny", "--quant", "q4_0", "--write-gguf", file], ["--model", file]):
+    for flags in (["tiny", "--quant", "q4_0", "--write-gguf", file], [file]):
         outcome = run_on(job(2), *BENCH, *flags)
         assert outcome.returncode == 0, outcome.stderr
         assert f"# {file}: weights in q4_0, " in outcome.stdout
@@ -182,11 +179,11 @@ def test_refused_flags(tmp_path, monkeypatch, flags, cause):
 
 
 def test_a_model_that_is_absent_or_too_large(job, tmp_path):
-    assert_fails(run_on(job(2), *BENCH, "--model", tmp_path / "absent"), 1, "no such file")
+    assert_fails(run_on(job(2), *BENCH, tmp_path / "absent"), 1, "no such file")
     assert_fails(run_on(job(2), *TINY, "--depth", 10**13), 1, "does not fit in memory")
 
 
-def peer_row(prompt, generated, depth, samples):
+def llama_bench_row(prompt, generated, depth, samples):
     case = {"n_prompt": prompt, "n_gen": generated, "n_depth": depth}
     return {"build_number": 1234, "gpu_info": "", "samples_ts": samples} | case
 
@@ -195,7 +192,7 @@ def printing(*rows):
     return f"#!/bin/sh\nprintf %s {shlex.quote(json.dumps(rows))}\n"
 
 
-def install_peer(folder, script):
+def install_llama_bench(folder, script):
     """Return a PATH that has it."""
     program = folder / "llama-bench"
     program.write_text(script)
@@ -205,20 +202,20 @@ def install_peer(folder, script):
 
 def test_llama_cpp_is_timed_once_on_the_same_file_and_cases(job, tmp_path):
     rows = [
-        peer_row(prompt, generated, depth, [1, 100 + prompt + depth, 9000])
+        llama_bench_row(prompt, generated, depth, [1, 100 + prompt + depth, 9000])
         for prompt, generated in ((0, 3), (24, 0))
         for depth in (0, 5)
     ]
-    path = install_peer(tmp_path, printing(*rows) + 'printf "%s\\n" "$@" >>"$0.arguments"')
+    path = install_llama_bench(tmp_path, printing(*rows) + 'printf "%s\\n" "$@" >>"$0.arguments"')
     file = gguf_of("llama")
-    flags = ["--model", file, "--depth", "0,5", "--switches", "--vs", "llama.cpp"]
+    flags = [file, "--depth", "0,5", "--switches", "--vs", "llama.cpp"]
     outcome = run_on(job(2), *BENCH, *flags, PATH=path)
     assert "llama.cpp build 1234 on the CPU" in outcome.stdout
     printed = figures(outcome.stdout)
-    peers = [["124.0"], ["100.0"], ["129.0"], ["105.0"], [], [], []]
-    assert [row[7:8] for row in printed] == peers
-    for *_, speed, _, _, peer, ratio in printed[:4]:
-        assert float(ratio) == pytest.approx(float(speed) / float(peer), abs=0.01)
+    baselines = [["124.0"], ["100.0"], ["129.0"], ["105.0"], [], [], []]
+    assert [row[7:8] for row in printed] == baselines
+    for *_, speed, _, _, baseline, ratio in printed[:4]:
+        assert float(ratio) == pytest.approx(float(speed) / float(baseline), abs=0.01)
     expected = "--n-prompt 24 --n-gen 3 --n-depth 0,5 --repetitions 1 --flash-attn 1"
     expected += " --n-gpu-layers 0 --output json"
     given = (tmp_path / "llama-bench.arguments").read_text().splitlines()
@@ -232,23 +229,23 @@ def test_llama_cpp_is_timed_once_on_the_same_file_and_cases(job, tmp_path):
         ("\x7fELF for another machine", "cannot be run"),
         ("#!/bin/sh\necho '| model | size |'", "cannot be read"),
         (printing(), "cannot be read"),
-        (printing(peer_row(0, 3, 0, [])), "cannot be read"),
-        (printing(peer_row(0, 3, 0, ["fast"])), "cannot be read"),
-        (printing(peer_row(0, 3, 0, [0])), "no speed for decode at depth 0"),
-        (printing(peer_row(0, 3, 9, [50])), "no speed for decode at depth 0"),
-        (printing(peer_row(0, 3, 0, [50])), "found no GPU, and ran on the CPU"),
+        (printing(llama_bench_row(0, 3, 0, [])), "cannot be read"),
+        (printing(llama_bench_row(0, 3, 0, ["fast"])), "cannot be read"),
+        (printing(llama_bench_row(0, 3, 0, [0])), "no speed for decode at depth 0"),
+        (printing(llama_bench_row(0, 3, 9, [50])), "no speed for decode at depth 0"),
+        (printing(llama_bench_row(0, 3, 0, [50])), "found no GPU, and ran on the CPU"),
     ],
     ids=["fails", "foreign", "table", "no rows", "no samples", "text", "zero", "depth", "no GPU"],
 )
-def test_a_peer_that_fails(tmp_path, monkeypatch, script, cause):
-    monkeypatch.setenv("PATH", install_peer(tmp_path, script))
+def test_a_baseline_that_fails(tmp_path, monkeypatch, script, cause):
+    monkeypatch.setenv("PATH", install_llama_bench(tmp_path, script))
     with pytest.raises(SetupError, match=f"^.*llama-bench.* {cause}.*$"):
-        llama_cpp.time_peer(tmp_path / "m.gguf", [Case("decode", 3, 0)], 1, on_gpu=True)
+        llama_cpp.measure_speeds(tmp_path / "m.gguf", [ModelCase("decode", 3, 0)], 1, on_gpu=True)
 
 
-def test_a_peers_failure_is_one_line_and_keeps_our_figures(job, tmp_path):
-    path = install_peer(tmp_path, "#!/bin/sh\necho 'no memory' >&2; exit 3")
-    outcome = run_on(job(1), *BENCH, "--model", gguf_of("llama"), "--vs", "llama.cpp", PATH=path)
+def test_a_baselines_failure_is_one_line_and_keeps_our_figures(job, tmp_path):
+    path = install_llama_bench(tmp_path, "#!/bin/sh\necho 'no memory' >&2; exit 3")
+    outcome = run_on(job(1), *BENCH, gguf_of("llama"), "--vs", "llama.cpp", PATH=path)
     assert (outcome.returncode, outcome.stderr) == (
         1,
         "allreduce: llama-bench ended with code 3: no memory\n",

@@ -1,4 +1,4 @@
-"""`allreduce bench --ops`."""
+"""`allreduce bench ops`."""
 
 import contextlib
 import json
@@ -9,10 +9,9 @@ import pytest
 from support.commands import assert_refused, figures, run
 
 from allreduce import ops
-from allreduce.bench.ops import data
 from allreduce.bench.ops import run as running
-from allreduce.bench.ops.cases import COMPARISONS, FAMILIES, Case, list_cases
-from allreduce.bench.ops.works import WORKS
+from allreduce.bench.ops.cases import COMPARISONS, FAMILIES, OpCase, list_cases
+from allreduce.bench.ops.workloads import WORKLOADS, OperandMaker, is_right
 from allreduce.cli import main
 
 TINY = ["-e", "1K", "--iters", "1", "--device", "cpu"]
@@ -30,11 +29,11 @@ def without_torch(monkeypatch):
 def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_torch):
     monkeypatch.setattr(running, "SAMPLES", 1)
     file = tmp_path / "ops.json"
-    assert main(["bench", "--ops", ",".join(FAMILIES), *TINY, "--json", str(file)]) == 0
+    assert main(["bench", "ops", ",".join(FAMILIES), *TINY, "--json", str(file)]) == 0
     output, stored = capsys.readouterr().out, json.loads(file.read_text())
-    assert "# no peer: PyTorch is not installed" in output
+    assert "# no baseline: PyTorch is not installed" in output
     assert (stored["format"], stored["version"], stored["peer"]) == ("allreduce-ops", 1, None)
-    assert {row["op"] for row in stored["rows"]} == set(WORKS)
+    assert {row["op"] for row in stored["rows"]} == set(WORKLOADS)
     for printed, row in zip(figures(output), stored["rows"], strict=True):
         op, dtype, _, _, time, _, _, check = printed
         assert (op, dtype, check) == (row["op"], row["dtype"], "ok")
@@ -47,7 +46,7 @@ def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_tor
 
 def test_comparisons(tmp_path, capsys, without_torch):
     file = tmp_path / "ops.json"
-    assert main(["bench", "--ops", ",".join(COMPARISONS), *TINY, "--json", str(file)]) == 0
+    assert main(["bench", "ops", ",".join(COMPARISONS), *TINY, "--json", str(file)]) == 0
     stored = json.loads(file.read_text())["comparisons"]
     assert {(row["case"], row["ranks"]) for row in stored} == {
         ("feed_forward", 1),
@@ -63,12 +62,12 @@ def test_comparisons(tmp_path, capsys, without_torch):
 
 def test_a_wrong_compiled_function_fails_the_run(capsys, monkeypatch, without_torch):
     monkeypatch.setattr(ops, "compile", lambda function, **_: lambda x: ops.relu(function(x)))
-    assert main(["bench", "--ops", "compile", *TINY]) == 1
+    assert main(["bench", "ops", "compile", *TINY]) == 1
     assert {row[8] for row in figures(capsys.readouterr().out)} == {"WRONG"}
 
 
 def test_against_pytorch(capsys, with_torch):
-    assert main(["bench", "--ops", "sort,quant", "-d", "float", *TINY, "--json"]) == 0
+    assert main(["bench", "ops", "sort,quant", "-d", "float", *TINY, "--json"]) == 0
     stored = json.loads(capsys.readouterr().out)
     assert stored["peer"].startswith("PyTorch")
     assert {row["dtype"] for row in stored["rows"]} == {"float32"}
@@ -78,17 +77,17 @@ def test_against_pytorch(capsys, with_torch):
 
 
 def test_pytorch_computes_what_we_do(with_torch):
-    from allreduce.bench.ops.peer import Peer
+    from allreduce.bench.ops.baseline import TorchBaseline
 
-    peer, maker = Peer(None, contextlib.ExitStack()), data.Maker(np)
+    baseline, maker = TorchBaseline(None, contextlib.ExitStack()), OperandMaker(np)
     cases = [case for case in every_case(4096) if case.dtype == "float32"]
-    cases += [Case("attention", "float32", (tokens, 5, 6, 3, 8)) for tokens in (1, 5)]
-    for case in filter(peer.variants, cases):
-        work = WORKS[case.op](case)
-        arrays = maker.arrays(work)
-        tensors = peer.tensors(arrays)
-        tensors[-1].copy_(next(iter(peer.variants(case).values()))(*tensors))
-        assert data.is_right(work, arrays), case
+    cases += [OpCase("attention", "float32", (tokens, 5, 6, 3, 8)) for tokens in (1, 5)]
+    for case in filter(baseline.variants, cases):
+        workload = WORKLOADS[case.op](case)
+        arrays = maker.arrays(workload)
+        tensors = baseline.tensors(arrays)
+        tensors[-1].copy_(next(iter(baseline.variants(case).values()))(*tensors))
+        assert is_right(workload, arrays), case
 
 
 @pytest.mark.parametrize("row", [0, -1])
@@ -102,7 +101,7 @@ def test_an_unwritten_element_fails_the_run(capsys, monkeypatch, without_torch, 
             out[row, -1] = kept
 
     monkeypatch.setattr(ops, "fwht", wrong)
-    assert main(["bench", "--ops", "fwht", "-d", "float", *TINY, "-e", "4K"]) == 1
+    assert main(["bench", "ops", "fwht", "-d", "float", *TINY, "-e", "4K"]) == 1
     output = capsys.readouterr().out
     assert [row[-1] for row in figures(output)] == ["WRONG", "ok"]
     assert "wrong cases: 1 FAILED" in output
@@ -110,11 +109,11 @@ def test_an_unwritten_element_fails_the_run(capsys, monkeypatch, without_torch, 
 
 def test_the_full_sizes():
     assert {
-        Case("add", "bfloat16", (32768, 4096)),
-        Case("softmax", "float32", (2048, 32768)),
-        Case("linear", "float32", (1, 22016, 4096), "q6_k"),
-        Case("argsort", "float16", (128, 131072)),
-        Case("attention", "float16", (1, 4096, 32, 8, 128)),
+        OpCase("add", "bfloat16", (32768, 4096)),
+        OpCase("softmax", "float32", (2048, 32768)),
+        OpCase("linear", "float32", (1, 22016, 4096), "q6_k"),
+        OpCase("argsort", "float16", (128, 131072)),
+        OpCase("attention", "float16", (1, 4096, 32, 8, 128)),
     } <= set(every_case(256 << 20))
 
 
@@ -144,5 +143,5 @@ def test_the_other_benchmarks_do_not_load_the_ops(tmp_path):
 @pytest.mark.gpu
 def test_on_a_gpu(capsys):
     arguments = ["-d", "half", "-e", "4M", "--iters", "1", "--device", "gpu", "--json"]
-    assert main(["bench", "--ops", *arguments]) == 0
+    assert main(["bench", "ops", *arguments]) == 0
     assert "graph replay" in json.loads(capsys.readouterr().out)["method"]

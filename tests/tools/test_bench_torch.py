@@ -1,4 +1,4 @@
-"""`allreduce bench --torch` and `--ddp`. The jobs are few, since each must load PyTorch."""
+"""`allreduce bench torch` and `bench ddp`. The jobs are few, since each must load PyTorch."""
 
 import importlib.util
 import json
@@ -8,30 +8,30 @@ import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, run_script
 from support.paths import NO_NCCL
 
-from allreduce.cli import ranks
+from allreduce.bench import ranks
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
-STEPS = ["--ddp", "tiny", "--iters", "1", "-w", "0"]
+STEPS = ["tiny", "--iters", "1", "-w", "0"]
 
 
-def against_the_peer(folder, device, *arguments):
+def against_the_baseline(folder, device, *arguments):
     """Return the printed rows and the JSON."""
-    peer = "gloo" if device == "cpu" else "nccl"
-    command = ["bench", "-n", 2, *arguments, "--device", device, "--vs", peer]
+    baseline = "gloo" if device == "cpu" else "nccl"
+    command = ["bench", *arguments, "-n", 2, "--device", device, "--vs", baseline]
     outcome = run([*ALLREDUCE, *command, "--json", "out.json"], folder)
     if "--vs nccl cannot run" in outcome.stderr:
         pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
     assert outcome.returncode == 0, outcome.stderr
     stored = json.loads((folder / "out.json").read_text())
-    assert f"the {peer} backend of PyTorch" in stored["peer"]
+    assert f"the {baseline} backend of PyTorch" in stored["peer"]
     return figures(outcome.stdout), stored
 
 
 @needs_torch
 def test_the_sweep(tmp_path, device):
-    arguments = ("--torch", "-e", "64K", "-f", 8192, "-d", "f32,half", "--iters", 1, "-w", 0)
-    printed, stored = against_the_peer(tmp_path, device, *arguments)
+    arguments = ("torch", "-e", "64K", "-f", 8192, "-d", "f32,half", "--iters", 1, "-w", 0)
+    printed, stored = against_the_baseline(tmp_path, device, *arguments)
     assert (stored["format"], stored["version"]) == ("allreduce-bench", 1)
     assert "torch.distributed.all_reduce" in stored["method"]
     assert [(len(row), row[7]) for row in printed] == [(11, "0")] * 4
@@ -39,12 +39,12 @@ def test_the_sweep(tmp_path, device):
 
 @needs_torch
 def test_training_steps(tmp_path, device):
-    (printed,), stored = against_the_peer(tmp_path, device, *STEPS)
+    (printed,), stored = against_the_baseline(tmp_path, device, "ddp", *STEPS)
     assert (stored["format"], stored["version"], stored["ranks"]) == ("allreduce-ddp", 1, 2)
     (row,) = stored["rows"]
-    ours, alone, peer = row["time_ms"], row["alone_time_ms"], row["peer_time_ms"]
+    ours, alone, baseline = row["time_ms"], row["alone_time_ms"], row["peer_time_ms"]
     assert printed[0] == row["model"] == "tiny"
-    expected = [row["parameters"], ours, alone, 0, peer, peer / ours]
+    expected = [row["parameters"], ours, alone, 0, baseline, baseline / ours]
     assert list(map(float, printed[1:])) == pytest.approx(expected, abs=0.01)
 
 
@@ -82,7 +82,7 @@ def test_each_check_can_fail(tmp_path):
         assert bench(lambda number, rank: number == 5 and rank == 1, *steps) == (1, {None})
         assert bench(lambda _, rank: rank == 1, "--torch", "-e", "8", "--iters", "1") == (1, {None})
     """
-    outcome = run_script(tmp_path, 2, script, *STEPS)
+    outcome = run_script(tmp_path, 2, script, "--ddp", *STEPS)
     assert outcome.returncode == 0, outcome.stderr
     lossy, gradients, weights, sweep = figures(outcome.stdout)
     assert (lossy[4], gradients[4], sweep[7]) == ("0", "2", "1")

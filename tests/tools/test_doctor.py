@@ -9,12 +9,14 @@ import pytest
 from support.commands import ALLREDUCE, run
 
 from allreduce import LocalPipeline, SetupError
+from allreduce.bench import ranks
 from allreduce.bootstrap.topology import Member, Topology
-from allreduce.cli import main, ranks
-from allreduce.cli.checkup import pipelines, report, software
-from allreduce.cli.checkup.pipelines import PipelineChecks, link_matrix
+from allreduce.cli import main
 from allreduce.comm.transports import Transports
 from allreduce.devices import discovery
+from allreduce.diagnostics.doctor import installation, pipelines
+from allreduce.diagnostics.doctor.findings import Findings
+from allreduce.diagnostics.doctor.pipelines import PipelineChecks, link_matrix
 from allreduce.transport.workspace import Workspace
 
 OURS = ("oneshot", "twoshot", "ring")
@@ -30,7 +32,7 @@ def doctor(capsys, code, *arguments):
 
 @pytest.fixture(autouse=True)
 def quick_mpi_question(monkeypatch):
-    monkeypatch.setattr(software, "find_library", lambda: ("MPICH", "libmpi.so"))
+    monkeypatch.setattr(installation, "find_library", lambda: ("MPICH", "libmpi.so"))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_a_sound_machine(tmp_path, request, device, how):
 def test_no_gpu_and_no_mpi_are_no_failure(capsys, monkeypatch):
     monkeypatch.setattr(discovery, "visible_gpus", list)
     monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
-    for module in (ranks, software):
+    for module in (ranks, installation):
         monkeypatch.setattr(module, "find_library", lambda: None)
     output = doctor(capsys, 0, "-n", "3")
     for told in ("no GPU is visible", "allreduce[mpich]", "shared, ring: sum verified"):
@@ -145,10 +147,10 @@ def test_what_the_hardware_rules_out_is_a_note(capsys, monkeypatch):
     assert link_matrix(apart).splitlines()[1].split() == ["0", "-", "same", "host", "network"]
 
 
-def test_a_stuck_step_ends_the_process(capsys, monkeypatch):
+def test_a_stuck_check_ends_the_process(capsys, monkeypatch):
     read, write = os.pipe()
     monkeypatch.setattr(os, "_exit", lambda code: os.write(write, bytes([code])))
-    with report.Report(0.01).step("the driver", "restart it"):
+    with Findings(0.01).checking("the driver", "restart it"):
         assert os.read(read, 1) == b"\1"
     os.close(read)
     os.close(write)
@@ -157,7 +159,7 @@ def test_a_stuck_step_ends_the_process(capsys, monkeypatch):
 
 def test_a_job_that_never_starts_is_ended(tmp_path):
     code = (
-        "from allreduce.cli import job; "
+        "from allreduce.launcher import job; "
         "job.run_job(1, ['-c', 'import time; time.sleep(600)'], mps=False, seconds=0.2)"
     )
     assert "did not end within 0.2 s" in run([sys.executable, "-c", code], tmp_path).stderr

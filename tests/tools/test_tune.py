@@ -10,10 +10,10 @@ from support.job import TESTS
 
 from allreduce import LocalPipeline, Pipeline
 from allreduce.backends.tuning import Algorithm, Band
-from allreduce.bench.crossovers import find_bands, is_hopeless
 from allreduce.cli import main
 from allreduce.comm import tuning_file
 from allreduce.comm.tuning_file import ALGORITHMS, read_entries
+from allreduce.diagnostics.tune import find_bands, is_hopeless
 
 STORED = TESTS / "data" / "tuning-v1.json"
 SHORT = ["-b", "1K", "-e", "8K", "-f", "8"]
@@ -178,7 +178,7 @@ def test_tuning_a_job(file, tmp_path, device):
 
 
 @pytest.mark.gpu
-def test_both_ways_of_the_pinned_transport_are_tuned(file, tmp_path):
+def test_both_algorithms_of_the_pinned_transport_are_tuned(file, tmp_path):
     import cupy
 
     arguments = ["--local", "-n", 2, "--device", "gpu", "--transport", "pinned", *SHORT]
@@ -215,5 +215,5 @@ def test_a_crossover_lies_between_two_sizes():
 @pytest.mark.parametrize(
     ("size", "earlier", "is_dropped"), [(8 << 20, 3, True), (8 << 20, 6, False), (1024, 3, False)]
 )
-def test_only_a_hopeless_way_is_dropped(size, earlier, is_dropped):
+def test_only_a_hopeless_algorithm_is_dropped(size, earlier, is_dropped):
     assert is_hopeless(ONE, size, {ONE: 8, TWO: 2}, {ONE: earlier, TWO: 1}) == is_dropped

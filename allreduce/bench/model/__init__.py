@@ -1,1 +1,1 @@
-"""`allreduce bench --model`: how quickly a model reads and writes tokens."""
+"""The benchmark of how quickly a language model reads and writes tokens."""

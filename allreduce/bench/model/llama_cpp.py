@@ -1,5 +1,6 @@
-"""The peer: llama.cpp's own `llama-bench`, on the same file."""
+"""The baseline of a model: llama.cpp's own `llama-bench`, on the same file."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -8,7 +9,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from allreduce.bench.model.report import Case
+from allreduce.bench.model.run import ModelBench, ModelCase, ModelRow
+from allreduce.bench.model.shapes import SHAPES
+from allreduce.bench.report import BenchReport
 from allreduce.errors import SetupError
 
 NAME = "llama.cpp"
@@ -19,10 +22,28 @@ def is_installed() -> bool:
     return shutil.which(PROGRAM) is not None
 
 
-def time_peer(
-    file: Path, cases: Sequence[Case], samples: int, on_gpu: bool
-) -> tuple[str, dict[Case, float]]:
-    """Return what the peer is, and its median tokens a second in each case without a switch."""
+def file_for(bench: ModelBench) -> Path | None:
+    """Return the GGUF file that holds the very weights that we time, if there is one."""
+    file = Path(bench.model)
+    is_as_stored = bench.model not in SHAPES and file.suffix == ".gguf" and not bench.quant
+    return bench.gguf_to_write or (file if is_as_stored and file.is_file() else None)
+
+
+def add_speeds(report: BenchReport[ModelRow], bench: ModelBench, on_gpu: bool) -> None:
+    """Time llama.cpp, and add its speeds to our report. If it fails, the report is unchanged."""
+    file = file_for(bench)
+    assert file
+    report.baseline, speeds = measure_speeds(file, bench.cases, bench.samples, on_gpu)
+    report.rows = [
+        dataclasses.replace(row, baseline_tokens_per_second=speeds.get(case))
+        for row, case in zip(report.rows, bench.cases, strict=True)
+    ]
+
+
+def measure_speeds(
+    file: Path, cases: Sequence[ModelCase], samples: int, on_gpu: bool
+) -> tuple[str, dict[ModelCase, float]]:
+    """Return the build's description, and its median tokens a second in each plain case."""
     tokens = {case.test: case.tokens for case in cases}
     options = {
         "--model": file,
@@ -45,9 +66,9 @@ def time_peer(
         )
     except OSError as error:
         raise SetupError(f"{PROGRAM} cannot be run: {error.strerror}") from None
-    complaint = done.stderr.strip().rpartition("\n")[2]
+    last_error = done.stderr.strip().rpartition("\n")[2]
     if done.returncode:
-        raise SetupError(f"{PROGRAM} ended with code {done.returncode}: {complaint}")
+        raise SetupError(f"{PROGRAM} ended with code {done.returncode}: {last_error}")
     try:
         rows = json.loads(done.stdout)
         build, gpus = rows[0]["build_number"], rows[0]["gpu_info"]
@@ -58,10 +79,10 @@ def time_peer(
         if not case.without and not 0 < speeds.get(case, 0) < math.inf:
             raise SetupError(f"{PROGRAM} gave no speed for {case.test} at depth {case.depth}")
     if on_gpu and not gpus:  # It would name CUDA as its backend all the same.
-        raise SetupError(f"{PROGRAM} found no GPU, and ran on the CPU: {complaint}")
+        raise SetupError(f"{PROGRAM} found no GPU, and ran on the CPU: {last_error}")
     return f"{NAME} build {build} on {gpus if on_gpu else 'the CPU'}, flash attention", speeds
 
 
-def _case_of(row: dict[str, int]) -> Case:
+def _case_of(row: dict[str, int]) -> ModelCase:
     test = "decode" if row["n_gen"] else "prefill"
-    return Case(test, row["n_gen"] or row["n_prompt"], row["n_depth"])
+    return ModelCase(test, row["n_gen"] or row["n_prompt"], row["n_depth"])

@@ -3,12 +3,12 @@
 import functools
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from allreduce import ops
+from allreduce.arrays import Array, HostArray
 from allreduce.dtypes import numpy_dtype
 from allreduce.models.checkpoint import OUTPUT, Checkpoint, Config, Tensor
 from allreduce.quant import FORMATS
@@ -28,7 +28,7 @@ _STRIDE = 1_000_003  # A prime: in blocks, from the start of one row to that of 
 
 
 def random_checkpoint(shape: str, dtype: str) -> Checkpoint:
-    """`dtype` is that of the matrices: a float type, or a format that can be written."""
+    """Return random weights whose matrices are in `dtype`: a float type, or a block format."""
     config = SHAPES[shape]
     shapes = config.required_tensors() | {OUTPUT: (config.vocabulary, config.hidden)}
     tensors: dict[str, Tensor] = {
@@ -40,33 +40,36 @@ def random_checkpoint(shape: str, dtype: str) -> Checkpoint:
 
 @dataclass(frozen=True)
 class _Ones:
+    """The weight of a norm."""
+
     shape: tuple[int, int]
     dtype: str = "float32"
 
-    def read(self, rows: range, columns: range) -> Any:
+    def read(self, rows: range, columns: range) -> HostArray:
         return np.ones((len(rows), len(columns)), np.float32)
 
 
 @dataclass(frozen=True)
 class _Random:
-    """Each row is another stretch of one pool, which makes billions of values at a copy's speed."""
+    """A random matrix. Each row is a stretch of one pool, so it is made at the speed of a copy."""
 
     name: str
     shape: tuple[int, int]
     dtype: str
     hidden: int
 
-    def read(self, rows: range, columns: range) -> Any:
+    def read(self, rows: range, columns: range) -> HostArray:
         pool = _pool(self.dtype, self.hidden)
         blocks, width = pool.shape
         values = _POOL_VALUES // blocks
         numbers = zlib.crc32(self.name.encode()) + np.arange(rows.start, rows.stop)
         starts = numbers * _STRIDE % (blocks - self.shape[1] // values) + columns.start // values
-        return sliding_window_view(pool.ravel(), len(columns) // values * width)[starts * width]
+        windows = sliding_window_view(pool.ravel(), len(columns) // values * width)
+        return np.asarray(windows[starts * width])
 
 
 @functools.cache
-def _pool(dtype: str, hidden: int) -> Any:
+def _pool(dtype: str, hidden: int) -> Array:
     """Return a row for each block. A product with such weights keeps the size of its input."""
     values = np.random.default_rng(0).standard_normal(_POOL_VALUES, np.float32) * hidden**-0.5
     if block := FORMATS.get(dtype):

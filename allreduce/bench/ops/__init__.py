@@ -1,1 +1,1 @@
-"""The op library's benchmark. Only `cases` and `report` load without the library itself."""
+"""The benchmark of the op library. Only `cases` loads without the library itself."""

@@ -1,126 +1,261 @@
-"""Times cases against the copy ceiling and PyTorch, and checks their results.
-
-with open_bench(on_gpu=True) as bench:
-    print(bench.measure(Case("linear", "float32", (1, 22016, 4096), "q4_0")).line())
-"""
+"""Times the ops against a plain copy and against PyTorch, and checks their results."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import itertools
+import json
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from allreduce.bench.ops import data
-from allreduce.bench.ops.cases import FULL_SIZE, Case
-from allreduce.bench.ops.devices import Cpu, Device, Gpu
-from allreduce.bench.ops.report import Report, Timing
-from allreduce.bench.ops.works import WORKS, Operand, Work
-from allreduce.bench.sweep import SAMPLES
-from allreduce.bench.timers import Call, Timer, race
+import numpy as np
+
+from allreduce.arrays import Array, ceil_div
+from allreduce.bench.context import BenchContext
+from allreduce.bench.ops.cases import OpCase
+from allreduce.bench.ops.comparisons import (
+    COMPARISON_TABLE,
+    ComparisonRow,
+    compare_compiled,
+    compare_rmsnorm,
+)
+from allreduce.bench.ops.workloads import (
+    WORKLOADS,
+    OperandMaker,
+    OperandSpec,
+    Workload,
+    is_right,
+    poison,
+)
+from allreduce.bench.report import BenchReport, Column, Show, TextTable, baseline_cells, check_cell
+from allreduce.bench.timers import SAMPLES, BoundCall, Clock, GpuClock, Timer, open_clock, race
+from allreduce.bootstrap.world import launcher_and_size
+from allreduce.comm.tuning_file import processor_name
+from allreduce.errors import SetupError
+from allreduce.launcher.job import run_job
+from allreduce.launcher.mpirun import find_library
 
 if TYPE_CHECKING:
-    from allreduce.bench.ops.peer import Peer
+    from allreduce.bench.ops.baseline import TorchBaseline
 
-# The copies of a work's arrays, which successive calls take in turn.
-Rotation = Sequence[Sequence[Any]]
+# The copies of a workload's arrays, which successive calls take in turn.
+Rotation = Sequence[Sequence[Array]]
 
+_GPU_ROTATION_BYTES = 256 << 20  # Five times the L2 of an H100.
 _MAX_CALLS = 128  # In a timing, unless more are asked for; so the most copies too.
 _ROTATIONS_OF_TRAFFIC = 16  # 4 GiB on a GPU: over a millisecond, which hides a graph's launch.
+_RMSNORM_RANKS = (2, 4)
+
+_COLUMNS = (
+    Column("op", 11),
+    Column("type", 8),
+    Column("format", 6),
+    Column("shape", 19),
+    Column("time", 9, "us"),
+    Column("speed", 7, "GB/s", decimals=1),
+    Column("copy", 6, "%", decimals=1),
+    Column("check", 5),
+)
+_BASELINE_COLUMNS = (Column("torch", 9, "us"), Column("ratio", 6), Column("call", 0))
+
+
+@dataclass(frozen=True)
+class OpsBench:
+    """What the benchmark is to time."""
+
+    cases: list[OpCase]
+    comparisons: list[str]  # Keys of `cases.COMPARISONS`.
+    on_gpu: bool
+    size: int  # Of an array, in bytes; on the CPU also of the rotation and the plain copy.
+    iterations: int | None
+
+
+@dataclass(frozen=True)
+class OpRow:
+    """The result of one case."""
+
+    op: str
+    dtype: str
+    format: str | None
+    shape: tuple[int, ...]
+    bytes: int  # Each input read once, and the result written once.
+    time_us: float
+    gbps: float
+    percent_of_copy: float
+    wrong: bool
+    baseline_time_us: float | None = field(metadata={"key": "peer_time_us"})
+    baseline_call: str | None = field(metadata={"key": "peer_call"})  # PyTorch's quickest.
+
+    def cells(self) -> Sequence[object]:
+        case = self.op, self.dtype, self.format or "-", "x".join(map(str, self.shape))
+        ours = *case, self.time_us, self.gbps, self.percent_of_copy, check_cell(self.wrong)
+        if self.baseline_time_us is None:
+            return ours
+        return *ours, *baseline_cells(self.baseline_time_us, self.time_us), self.baseline_call
+
+
+def run_ops(bench: OpsBench, show: Show) -> BenchReport[OpRow]:
+    """Time and verify each case and comparison, and show their tables."""
+    comparisons: list[ComparisonRow] = []
+
+    def add_comparisons(rows: Iterable[ComparisonRow]) -> None:
+        for row in rows:
+            comparisons.append(row)
+            show(COMPARISON_TABLE.line(row.cells()))
+
+    with _open_op_timer(bench) as timer:
+        report = _time_cases(timer, bench, show)
+        if bench.comparisons:
+            show(COMPARISON_TABLE.heading())
+        if "compile" in bench.comparisons:
+            add_comparisons(compare_compiled(timer.clock, bench.size, bench.iterations))
+            timer.clock.free_cached_memory()
+    if "allreduce_rmsnorm" in bench.comparisons:
+        for ranks in _RMSNORM_RANKS:
+            add_comparisons(_compare_rmsnorm_in_job(bench, ranks, show))
+    report.more_tables["comparisons"] = comparisons
+    show(report.verdict("cases"))
+    return report
+
+
+def _time_cases(timer: "OpTimer", bench: OpsBench, show: Show) -> BenchReport[OpRow]:
+    calls = "graph replay" if bench.on_gpu else "eager calls"
+    report = BenchReport[OpRow](
+        "ops",
+        1,
+        _describe_device(timer.clock),
+        f"{calls}, inputs in rotation, median of {SAMPLES}",
+        timer.baseline.description if timer.baseline else None,
+        details={"copy_gbps": timer.copy_gbps},
+    )
+    table = TextTable(*_COLUMNS, *(_BASELINE_COLUMNS if timer.baseline else ()))
+    show(f"# allreduce bench --ops on {report.hardware}")
+    if bench.cases:
+        ceiling = f"copy ceiling: {timer.copy_gbps:.1f} GB/s, read and written"
+        baseline = report.ratio_note() or f"no baseline: {_why_no_baseline(bench.on_gpu)}"
+        show(table.heading(report.method, ceiling, baseline))
+    for row in map(timer.measure, bench.cases):
+        report.rows.append(row)
+        show(table.line(row.cells()))
+    return report
+
+
+def _describe_device(clock: Clock) -> str:
+    if clock.gpu is None:
+        return f"CPU: {processor_name()}"
+    return str(clock.array_module.cuda.runtime.getDeviceProperties(clock.gpu)["name"].decode())
 
 
 @contextlib.contextmanager
-def open_bench(
-    on_gpu: bool, size: int = FULL_SIZE, iterations: int | None = None, with_peer: bool = True
-) -> Iterator["Bench"]:
-    """`size` is that of the CPU's ceiling and rotation. A GPU's must exceed its L2."""
-    with contextlib.ExitStack() as stack:
-        device = Gpu(stack) if on_gpu else Cpu(size)
-        peer = None
-        if with_peer and not why_no_peer(on_gpu):
-            from allreduce.bench.ops.peer import Peer
+def _open_op_timer(bench: OpsBench) -> Iterator["OpTimer"]:
+    gpus = []
+    if bench.on_gpu:
+        import cupy
 
-            peer = Peer(device.gpu, stack)
-        yield Bench(device, peer, iterations)
+        gpus.append(cupy.cuda.Device().id)
+    with open_clock(gpus) as clock, contextlib.ExitStack() as stack:
+        baseline = None
+        if not _why_no_baseline(bench.on_gpu):
+            from allreduce.bench.ops.baseline import TorchBaseline
+
+            baseline = TorchBaseline(clock.gpu, stack)
+        rotation_bytes = _GPU_ROTATION_BYTES if bench.on_gpu else bench.size
+        yield OpTimer(clock, baseline, rotation_bytes, bench.iterations)
 
 
-def why_no_peer(on_gpu: bool) -> str | None:
+def _why_no_baseline(on_gpu: bool) -> str | None:
     if importlib.util.find_spec("torch") is None:
         return "PyTorch is not installed"
-    from allreduce.bench.ops.peer import can_use_gpu
+    from allreduce.bench.ops.baseline import can_use_gpu
 
     return "PyTorch finds no GPU" if on_gpu and not can_use_gpu() else None
 
 
-class Bench:
-    def __init__(self, device: Device, peer: "Peer | None", iterations: int | None) -> None:
-        self.device, self._peer, self._iterations = device, peer, iterations
-        self._maker = data.Maker(device.module)
+class OpTimer:
+    """Times single ops, each on enough copies of its inputs that none stays in a cache."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        baseline: "TorchBaseline | None",
+        rotation_bytes: int,
+        iterations: int | None,
+    ) -> None:
+        self.clock, self.baseline = clock, baseline
+        self._rotation_bytes, self._iterations = rotation_bytes, iterations
+        self._maker = OperandMaker(clock.array_module)
         self.copy_gbps = self._measure_copy()
 
-    def empty_report(self) -> Report:
-        method = f"{self.device.way}, inputs in rotation, median of {SAMPLES}"
-        peer = self._peer.description if self._peer else None
-        return Report(1, self.device.name, method, peer, self.copy_gbps, [])
+    def measure(self, case: OpCase) -> OpRow:
+        row = self._measure(case, WORKLOADS[case.op](case))
+        self.clock.free_cached_memory()
+        if self.baseline:
+            self.baseline.free_cached_memory()
+        return row
 
-    def measure(self, case: Case) -> Timing:
-        timing = self._measure(case, WORKS[case.op](case))
-        self.device.release()
-        if self._peer:
-            self._peer.release()
-        return timing
-
-    def _measure(self, case: Case, work: Work) -> Timing:
-        rotation, calls = self._rotation(work)
-        ours = self._timer(work.call, rotation, calls, self.device.replay)
-        peers = self._peer_timers(case, rotation, calls)
-        time, *peer_times = race([ours, *peers.values()], SAMPLES)
-        peer_time, peer_call = min(zip(peer_times, peers, strict=True), default=(None, None))
-        # What is checked is what was timed, and the peer has written to the same result.
-        data.poison(rotation[-1][-1])
+    def _measure(self, case: OpCase, workload: Workload) -> OpRow:
+        rotation, calls = self._rotation(workload)
+        ours = self._timer(workload.call, rotation, calls, self.clock.replayed)
+        baselines = self._baseline_timers(case, rotation, calls)
+        time, *their_times = race([ours, *baselines.values()], SAMPLES)
+        their_time, their_call = min(zip(their_times, baselines, strict=True), default=(None, None))
+        # What is checked is what was timed, and the baseline has written to the same result.
+        poison(rotation[-1][-1])
         ours()
-        gbps = work.nbytes / time / 1e3
-        return Timing(
+        gbps = workload.nbytes / time / 1e3
+        return OpRow(
             op=case.op,
             dtype=case.dtype,
             format=case.format,
             shape=case.shape,
-            bytes=work.nbytes,
+            bytes=workload.nbytes,
             time_us=time,
             gbps=gbps,
             percent_of_copy=100 * gbps / self.copy_gbps,
-            wrong=not data.is_right(work, rotation[-1]),
-            peer_time_us=peer_time,
-            peer_call=peer_call,
+            wrong=not is_right(workload, rotation[-1]),
+            baseline_time_us=their_time,
+            baseline_call=their_call,
         )
 
     def _measure_copy(self) -> float:
-        x = Operand("float32", (max(1, self.device.rotation_bytes // 4),))
-        work = Work(self.device.copy, (x,), x)
-        rotation, calls = self._rotation(work)
+        """Return the GB/s of the quickest plain copy: the ceiling of the ops."""
+        x = OperandSpec("float32", (max(1, self._rotation_bytes // 4),))
+        workload = Workload(self._copy, (x,), x)
+        rotation, calls = self._rotation(workload)
         timers = [
-            self._timer(work.call, rotation, calls, self.device.replay),
+            self._timer(workload.call, rotation, calls, self.clock.replayed),
             # The driver may carry out a graph's copy in another way than a stream's.
-            self._timer(work.call, rotation, calls, lambda call: call),
-            *self._peer_timers(Case("copy", x.dtype, x.shape), rotation, calls).values(),
+            self._timer(workload.call, rotation, calls, lambda call: call),
+            *self._baseline_timers(OpCase("copy", x.dtype, x.shape), rotation, calls).values(),
         ]
-        return work.nbytes / min(race(timers, SAMPLES)) / 1e3
+        return workload.nbytes / min(race(timers, SAMPLES)) / 1e3
 
-    def _rotation(self, work: Work) -> tuple[Rotation, int]:
+    def _copy(self, source: Array, target: Array) -> None:
+        if isinstance(self.clock, GpuClock):
+            stream = self.clock.rank_streams[0]
+            target.data.copy_from_device_async(source.data, source.nbytes, stream)
+        else:
+            np.copyto(target, source)
+
+    def _rotation(self, workload: Workload) -> tuple[Rotation, int]:
         """Return the arrays, and the calls of a timing: whole turns, or some would stay cached."""
-        nbytes = self.device.rotation_bytes
-        copies = min(_MAX_CALLS, -(-nbytes // work.input_bytes))
-        usual = min(_MAX_CALLS, -(-_ROTATIONS_OF_TRAFFIC * nbytes // work.nbytes))
-        turns = -(-(self._iterations or usual) // copies)
-        return [self._maker.arrays(work) for _ in range(copies)], turns * copies
+        nbytes = self._rotation_bytes
+        copies = min(_MAX_CALLS, ceil_div(nbytes, workload.input_bytes))
+        usual = min(_MAX_CALLS, ceil_div(_ROTATIONS_OF_TRAFFIC * nbytes, workload.nbytes))
+        turns = ceil_div(self._iterations or usual, copies)
+        return [self._maker.arrays(workload) for _ in range(copies)], turns * copies
 
-    def _peer_timers(self, case: Case, rotation: Rotation, calls: int) -> dict[str, Timer]:
-        if self._peer is None or not (variants := self._peer.variants(case)):
+    def _baseline_timers(self, case: OpCase, rotation: Rotation, calls: int) -> dict[str, Timer]:
+        if self.baseline is None or not (variants := self.baseline.variants(case)):
             return {}
-        tensors = [self._peer.tensors(arrays) for arrays in rotation]
+        tensors = [self.baseline.tensors(arrays) for arrays in rotation]
         return {
-            name: self._timer(variant, tensors, calls, self._peer.replay)
+            name: self._timer(variant, tensors, calls, self.baseline.replayed)
             for name, variant in variants.items()
             if _can_run(functools.partial(variant, *tensors[0]))
         }
@@ -130,23 +265,54 @@ class Bench:
         function: Callable[..., object],
         rotation: Rotation,
         calls: int,
-        replay: Callable[[Call], Call],
+        replay: Callable[[BoundCall], BoundCall],
     ) -> Timer:
         def call_in_turn() -> None:
             for arrays in itertools.islice(itertools.cycle(rotation), calls):
                 function(*arrays)
 
         function(*rotation[0])  # Whatever a first call sets up is then no part of the capture.
-        self.device.clock.synchronize()
-        timer = self.device.clock.timer(replay(call_in_turn), 1)
+        self.clock.synchronize()
+        timer = self.clock.timer(replay(call_in_turn), 1)
         return lambda: timer() / calls
 
 
-def _can_run(call: Call) -> bool:
-    """Not every backend of attention takes every shape. It warns of why, and raises."""
+def _can_run(call: BoundCall) -> bool:
+    """Whether a call works: a backend of attention warns and raises for a shape it cannot take."""
     with warnings.catch_warnings(action="ignore"):
         try:
             call()
         except (RuntimeError, TypeError):
             return False
     return True
+
+
+def _compare_rmsnorm_in_job(bench: OpsBench, ranks: int, show: Show) -> list[ComparisonRow]:
+    """Start ranks that run `write_rmsnorm_rows`, and return what they wrote."""
+    if find_library() is None or launcher_and_size():
+        why = (
+            "this command must start them itself" if launcher_and_size() else "no MPI is installed"
+        )
+        show(f"# allreduce_rmsnorm is not timed on {ranks} ranks: {why}")
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "rows.json")
+        arguments = ["-m", "allreduce", "bench", "ops", "--as-rank=plain", f"--json={file}"]
+        arguments += [f"--device={'gpu' if bench.on_gpu else 'cpu'}"]
+        arguments += [f"--iters={bench.iterations}"] if bench.iterations else []
+        if code := run_job(ranks, arguments, mps=bench.on_gpu):
+            raise SetupError(
+                f"the {ranks} ranks that time allreduce_rmsnorm ended with code {code}"
+            )
+        found = json.loads(file.read_bytes())
+    if found["no_nccl"]:
+        show(f"# NCCL is not timed on {ranks} ranks: {found['no_nccl']}")
+    return [ComparisonRow(**row | {"shape": tuple(row["shape"])}) for row in found["rows"]]
+
+
+def write_rmsnorm_rows(context: BenchContext, iterations: int | None, file: Path) -> None:
+    """Time the fused norm, for the process that started these ranks to read. Collective."""
+    no_nccl = context.connect_nccl() if context.on_gpu else None
+    rows = [dataclasses.asdict(row) for row in compare_rmsnorm(context, iterations)]
+    if context.leads:
+        file.write_text(json.dumps({"no_nccl": no_nccl, "rows": rows}), encoding="utf-8")

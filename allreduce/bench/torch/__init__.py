@@ -1,1 +1,1 @@
-"""Benchmarks through `torch.distributed`. Only `shapes` and `report` load without PyTorch."""
+"""The benchmarks that go through `torch.distributed`. Only `shapes` loads without PyTorch."""

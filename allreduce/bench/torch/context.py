@@ -1,41 +1,47 @@
-"""A team whose pipeline is that of PyTorch's default process group, and is called through it."""
+"""Runs a benchmark through our PyTorch backend, with PyTorch's own backends as baselines."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from allreduce.arrays import PYTORCH, Buffer, library_of
+from allreduce.arrays import PYTORCH, Array, Buffer, library_of
+from allreduce.backends.nccl_link import nccl_version
+from allreduce.bench.baselines import Baseline
 from allreduce.bench.context import BenchContext
-from allreduce.bench.timers import Call, Clock, GpuClock
+from allreduce.bench.timers import BoundCall, Clock, GpuClock, Timer
+from allreduce.bench.trial import Trial
+from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
 from allreduce.torch import pipeline
 from allreduce.torch.process_group import NAME
 
 
 class TorchContext(BenchContext):
+    """A context whose pipeline is that of the default process group, and is called through it."""
+
     def __init__(self, pipe: Pipeline) -> None:
         super().__init__(pipe)
         self.rank = pipe.rank
         self.device = torch.device("cuda", pipe.device) if self.on_gpu else torch.device("cpu")
 
-    def bind(self, method: str, arguments: Sequence[Any], op: str, **keywords: Any) -> Call:
+    def bind(self, method: str, arguments: Sequence[Array], op: str, **keywords: Any) -> BoundCall:
         assert method == "allreduce"
         assert not any(keywords.values()), "PyTorch's call has no wire or path"
         return self.bind_group(dist.group.WORLD, arguments[0], op)
 
-    def bind_group(self, group: Any, array: Any, op: str) -> Call:
+    def bind_group(self, group: dist.ProcessGroup, array: Array, op: str) -> BoundCall:
         """Return the plain, blocking `all_reduce` of a tensor that has the array's memory."""
         reduce_op = getattr(dist.ReduceOp, op.upper())
         return functools.partial(dist.all_reduce, self._tensor_over(array), reduce_op, group)
 
     @contextlib.contextmanager
     def clock(self) -> Iterator[Clock]:
-        """Every backend orders a blocking call on PyTorch's current stream, so that is timed."""
+        """Open a clock on PyTorch's current stream, on which every backend orders its calls."""
         with super().clock() as clock, contextlib.ExitStack() as stack:
             if isinstance(clock, GpuClock):
                 stream = torch.cuda.ExternalStream(clock.rank_streams[0].ptr, self.device)
@@ -47,7 +53,7 @@ class TorchContext(BenchContext):
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
 
-    def _tensor_over(self, array: Any) -> Any:
+    def _tensor_over(self, array: Array) -> torch.Tensor:
         if not array.size:  # It may have no address.
             return torch.empty(0, dtype=getattr(torch, array.dtype.name), device=self.device)
         address, _ = library_of(array).inspect(array)
@@ -56,8 +62,8 @@ class TorchContext(BenchContext):
 
 
 @contextlib.contextmanager
-def open_context(options: Mapping[str, Any]) -> Iterator[TorchContext]:
-    """Collective. `options` are arguments of `Pipeline`."""
+def open_torch_context(options: Mapping[str, Any]) -> Iterator[TorchContext]:
+    """Start our backend, with these arguments of `Pipeline`. Collective."""
     dist.init_process_group(NAME, pg_options=options)
     with pipeline() as pipe:
         context = TorchContext(pipe)
@@ -71,6 +77,45 @@ def open_context(options: Mapping[str, Any]) -> Iterator[TorchContext]:
 
 
 def _share_cores(ranks: int) -> None:
-    """By default each of a node's ranks would start a thread for every core."""
+    """Divide the cores among a node's ranks, each of which would start a thread for every core."""
     share = max(1, len(os.sched_getaffinity(0)) // ranks)
     torch.set_num_threads(min(share, torch.get_num_threads()))
+
+
+class BaselineGroup(NamedTuple):
+    """A process group of one of PyTorch's own backends, beside ours in the same job."""
+
+    description: str
+    group: dist.ProcessGroup
+
+
+def open_baseline_group(name: str, context: TorchContext, beside_compute: bool) -> BaselineGroup:
+    """Start the backend of this name, or raise SetupError if it cannot run. Collective."""
+    description = f"the {name} backend of PyTorch {torch.__version__}"
+    if name == "nccl":
+        if problem := _nccl_problem(context):
+            raise SetupError(f"--vs nccl cannot run: {problem}")
+        if not beside_compute:
+            context.first.nccl_link.fill_shared_gpus()
+        blocks = f", at most {cap} blocks" if (cap := os.getenv("NCCL_MAX_CTAS")) else ""
+        description += f" (NCCL {nccl_version()}{blocks})"
+    return BaselineGroup(description, dist.new_group(backend=name))
+
+
+def open_sweep_baseline(name: str, context: BenchContext) -> Baseline:
+    """Return a baseline that makes our call, on our tensors, with another backend. Collective."""
+    assert isinstance(context, TorchContext)
+    baseline = open_baseline_group(name, context, beside_compute=False)
+
+    def timer(trial: Trial) -> Timer:
+        return trial.timer(context.bind_group(baseline.group, trial.arrays.lists[0][0], trial.op))
+
+    return Baseline(baseline.description, timer)
+
+
+def _nccl_problem(context: TorchContext) -> str | None:
+    if not dist.is_nccl_available():
+        return "this PyTorch was built without NCCL"
+    if context.topology.ranks_without_gpu:
+        return "PyTorch finds no GPU"
+    return context.topology.nccl_problem

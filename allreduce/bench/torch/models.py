@@ -1,14 +1,17 @@
-"""The models that `--ddp` trains. Each makes its own data and optimizer, and returns its loss."""
-
-from typing import Any
+"""The models of the DDP benchmark. Each makes its own data and optimizer, and returns its loss."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from allreduce.bench.torch.shapes import PerceptronShape, RecommenderShape, Shape, TransformerShape
+from allreduce.bench.torch.shapes import (
+    DdpShape,
+    PerceptronShape,
+    RecommenderShape,
+    TransformerShape,
+)
 
-Batch = tuple[Any, Any]  # Inputs and targets.
+DdpBatch = tuple[torch.Tensor, torch.Tensor]  # Inputs and targets.
 
 _LEARNING_RATE = 1e-4
 _EMBEDDING_DEVIATION = 0.02  # GPT-2's. With PyTorch's 1, tied logits would saturate the softmax.
@@ -29,17 +32,17 @@ class Transformer(nn.Module):  # type: ignore[misc]
         for embeddings in (self.tokens.weight, self.positions):
             nn.init.normal_(embeddings, std=_EMBEDDING_DEVIATION)
 
-    def forward(self, inputs: Any, targets: Any) -> Any:
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         hidden = self.norm(self.blocks(self.tokens(inputs) + self.positions))
         logits = functional.linear(hidden, self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    def draw_batch(self, generator: Any) -> Batch:
+    def draw_batch(self, generator: torch.Generator) -> DdpBatch:
         shape = self.shape
         text = torch.randint(shape.vocabulary, (shape.batch, shape.length + 1), generator=generator)
         return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
-    def make_optimizer(self) -> Any:
+    def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), _LEARNING_RATE, fused=self.positions.is_cuda)
 
 
@@ -53,7 +56,7 @@ class _Block(nn.Module):  # type: ignore[misc]
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, hidden: Any) -> Any:
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in self.attention_in(hidden).chunk(3, dim=-1)
@@ -64,7 +67,7 @@ class _Block(nn.Module):  # type: ignore[misc]
 
 
 class Perceptron(nn.Module):  # type: ignore[misc]
-    """Many weights and little arithmetic."""
+    """A stack of wide linear layers: many weights, and little arithmetic."""
 
     autocasts = False
 
@@ -75,14 +78,14 @@ class Perceptron(nn.Module):  # type: ignore[misc]
         for _ in range(shape.layers):
             self.layers.extend([nn.Linear(shape.width, shape.width), nn.Tanh()])
 
-    def forward(self, inputs: Any, targets: Any) -> Any:
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return functional.mse_loss(self.layers(inputs), targets)
 
-    def draw_batch(self, generator: Any) -> Batch:
+    def draw_batch(self, generator: torch.Generator) -> DdpBatch:
         inputs, targets = torch.randn(2, self.shape.batch, self.shape.width, generator=generator)
         return inputs, targets
 
-    def make_optimizer(self) -> Any:
+    def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), _LEARNING_RATE)
 
 
@@ -99,29 +102,29 @@ class Recommender(nn.Module):  # type: ignore[misc]
         )
         self.head = nn.Linear(shape.tables * shape.width, 1)
 
-    def forward(self, inputs: Any, targets: Any) -> Any:
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         found = [table(rows) for table, rows in zip(self.tables, inputs, strict=True)]
         return functional.mse_loss(self.head(torch.cat(found, 1)), targets)
 
-    def draw_batch(self, generator: Any) -> Batch:
+    def draw_batch(self, generator: torch.Generator) -> DdpBatch:
         shape = self.shape
         inputs = torch.randint(shape.rows, (shape.tables, shape.batch), generator=generator)
         return inputs, torch.randn(shape.batch, 1, generator=generator)
 
-    def make_optimizer(self) -> Any:
+    def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), _LEARNING_RATE)
 
 
-Model = Transformer | Perceptron | Recommender
-_MODELS: dict[type, type[Model]] = {
+DdpModel = Transformer | Perceptron | Recommender
+_MODELS: dict[type, type[DdpModel]] = {
     TransformerShape: Transformer,
     PerceptronShape: Perceptron,
     RecommenderShape: Recommender,
 }
 
 
-def build_model(shape: Shape, device: Any) -> Model:
-    """Every rank gets the same weights."""
+def build_model(shape: DdpShape, device: torch.device) -> DdpModel:
+    """Return a model with the same weights on every rank."""
     torch.manual_seed(0)
     # On the CPU, since GPUs of different models draw different numbers.
     model = _MODELS[type(shape)](shape)  # type: ignore[arg-type]
@@ -129,7 +132,7 @@ def build_model(shape: Shape, device: Any) -> Model:
     return model
 
 
-def batch_of(rank: int, model: Model, device: Any) -> Batch:
-    """Any rank can make any other's."""
+def batch_of(rank: int, model: DdpModel, device: torch.device) -> DdpBatch:
+    """Return a rank's batch. Any rank can make any other's."""
     inputs, targets = model.draw_batch(torch.Generator().manual_seed(1 + rank))
     return inputs.to(device), targets.to(device)

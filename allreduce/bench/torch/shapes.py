@@ -1,4 +1,4 @@
-"""The models that `--ddp` trains, as plain data."""
+"""The shapes of the models that the DDP benchmark trains, as plain data."""
 
 from dataclasses import dataclass
 
@@ -28,9 +28,9 @@ class RecommenderShape:
     batch: int
 
 
-Shape = TransformerShape | PerceptronShape | RecommenderShape
+DdpShape = TransformerShape | PerceptronShape | RecommenderShape
 
-MODELS: dict[str, Shape] = {
+MODELS: dict[str, DdpShape] = {
     "gpt2": TransformerShape(
         layers=12, width=768, heads=12, vocabulary=50_257, length=1024, batch=4
     ),

@@ -1,1 +1,1 @@
-"""The checks of `allreduce doctor`."""
+"""Old names of `allreduce.diagnostics.doctor`, which only a test still imports."""

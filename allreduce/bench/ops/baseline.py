@@ -1,4 +1,4 @@
-"""PyTorch as the peer: its natural calls for each case, on the very memory that ours use."""
+"""The baseline of the ops: PyTorch's natural calls for each case, on the memory that ours use."""
 
 import contextlib
 import functools
@@ -9,30 +9,33 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from allreduce.arrays import CUPY, PYTORCH, Buffer, library_of
-from allreduce.bench.ops.cases import Case
-from allreduce.bench.ops.works import EPS, FACTOR, TOP_K
-from allreduce.bench.timers import Call
+from allreduce.arrays import CUPY, PYTORCH, Array, Buffer, library_of
+from allreduce.bench.ops.cases import OpCase
+from allreduce.bench.ops.workloads import EPS, FACTOR, TOP_K
+from allreduce.bench.timers import BoundCall
 from allreduce.dtypes import dtype_name
 
-# Takes a work's arrays as tensors and returns the result, which need not lie in the last of them.
-Variant = Callable[..., Any]
+# Takes a workload's arrays as tensors and returns the result, in the last of them or not.
+TorchVariant = Callable[..., torch.Tensor]
 
 
-class Peer:
+class TorchBaseline:
+    """Runs cases in PyTorch, on a GPU or with None on the CPU."""
+
     def __init__(self, gpu: int | None, stack: contextlib.ExitStack) -> None:
-        """Until `stack` closes, PyTorch's current stream is CuPy's."""
+        """Make CuPy's current stream PyTorch's too, until `stack` closes."""
         self.description = f"PyTorch {torch.__version__}"
         self._gpu = gpu
         if gpu is not None:
             self._stream = torch.cuda.ExternalStream(CUPY.current_stream(gpu), gpu)
             stack.enter_context(torch.cuda.stream(self._stream))
 
-    def variants(self, case: Case) -> dict[str, Variant]:
+    def variants(self, case: OpCase) -> dict[str, TorchVariant]:
         """Return each way that PyTorch has to do the case, by name."""
         return {} if case.format else _VARIANTS.get(case.op, {})
 
-    def tensors(self, arrays: Sequence[Any]) -> list[Any]:
+    def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
+        """Return tensors over the arrays' memory."""
         tensors = []
         for array in arrays:
             address, _ = library_of(array).inspect(array)
@@ -40,17 +43,18 @@ class Peer:
             tensors.append(PYTORCH.wrap(buffer, array.shape, dtype_name(array.dtype)))
         return tensors
 
-    def replay(self, call: Call) -> Call:
+    def replayed(self, call: BoundCall) -> BoundCall:
+        """Return a call that launches a graph of this one, where there are graphs."""
         if self._gpu is None:
             return call
         # Only in a capture of its own does PyTorch keep what the calls allocate for the graph.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="relaxed"):
             call()
-        replay: Call = graph.replay
+        replay: BoundCall = graph.replay
         return replay
 
-    def release(self) -> None:
+    def free_cached_memory(self) -> None:
         if self._gpu is not None:
             torch.cuda.empty_cache()
 
@@ -59,23 +63,31 @@ def can_use_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def _into(function: Callable[..., Any], *arguments: Any) -> Variant:
+def _into(function: Callable[..., torch.Tensor], *arguments: Any) -> TorchVariant:
     return lambda *tensors: function(*tensors[:-1], *arguments, out=tensors[-1])
 
 
-def _swiglu(gate: Any, up: Any, out: Any) -> Any:
+def _swiglu(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return torch.mul(functional.silu(gate), up, out=out)
 
 
-def _rms_norm(x: Any, weight: Any, out: Any) -> Any:
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return functional.rms_norm(x, weight.shape, weight, EPS)
 
 
-def _layer_norm(x: Any, weight: Any, bias: Any, out: Any) -> Any:
+def _layer_norm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
     return functional.layer_norm(x, weight.shape, weight, bias, EPS)
 
 
-def _attention(queries: Any, keys: Any, values: Any, length: Any, out: Any) -> Any:
+def _attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    length: torch.Tensor,
+    out: torch.Tensor,
+) -> torch.Tensor:
     # One token sees every key, and with no mask each backend can run.
     options = {"is_causal": queries.shape[2] > 1}
     if keys.shape[1] != queries.shape[1]:
@@ -83,12 +95,12 @@ def _attention(queries: Any, keys: Any, values: Any, length: Any, out: Any) -> A
     return functional.scaled_dot_product_attention(queries, keys, values, **options)
 
 
-def _attention_by(backend: Any, *tensors: Any) -> Any:
+def _attention_by(backend: SDPBackend, *tensors: torch.Tensor) -> torch.Tensor:
     with sdpa_kernel(backend):
         return _attention(*tensors)
 
 
-_VARIANTS: dict[str, dict[str, Variant]] = {
+_VARIANTS: dict[str, dict[str, TorchVariant]] = {
     "copy": {"copy_": lambda x, out: out.copy_(x)},
     "add": {"add": _into(torch.add)},
     "add_row": {"add": _into(torch.add)},

@@ -1,0 +1,69 @@
+"""Time and verify training steps under DistributedDataParallel.
+
+Our backend, the baseline's, and a copy that does not communicate train the same model in turns.
+
+examples:
+  allreduce bench ddp gpt2,tables -n 4 --vs nccl --json steps.json
+  allreduce bench ddp tiny -n 2 --vs gloo --device cpu
+"""
+
+import argparse
+import functools
+
+from allreduce.backends.task import WIRES
+from allreduce.bench.torch.shapes import MODELS
+from allreduce.cli.bench_torch import BASELINES
+from allreduce.cli.flags import AddFlag, add_json_flag, at_least, save_json, some_of, table_printer
+from allreduce.cli.ranks import (
+    add_path_flags,
+    add_rank_flags,
+    find_ranks,
+    path_needs,
+    read_options,
+    run_on_ranks,
+    settle_device,
+)
+from allreduce.cli.sweep import require_processes, require_torch
+
+_USUAL_STEPS = 5
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODELS [options]"
+    add = parser.add_argument
+    add_own_flags(add, "ddp")
+    add_rank_flags(parser, may_be_local=False)
+    count = functools.partial(add, metavar="N")
+    count("-w", "--warmup_iters", type=at_least(0), default=5, help="untimed steps (5)")
+    count("--iters", type=at_least(1), help=f"steps in a timing ({_USUAL_STEPS})")
+    add_path_flags(parser)
+    add("--wire", type=str.lower, choices=WIRES, help="send our gradients in a lossy format")
+    add("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
+    add_json_flag(parser)
+
+
+def add_own_flags(add: AddFlag, models: str) -> None:
+    """Add the flag that a sweep lacks, with this spelling."""
+    names = ", ".join(MODELS)
+    add(models, type=some_of(MODELS, "model"), metavar="MODELS", help=f"of {names}; or all")
+
+
+def execute(flags: argparse.Namespace, command: str = "bench ddp") -> int:
+    require_torch(command)
+    given, options = read_options(path=flags.path, transport=flags.transport)
+    ranks = find_ranks(flags)
+    require_processes(ranks, command)
+    settle_device(flags, options, {**path_needs(flags, options), "--vs nccl": flags.vs == "nccl"})
+
+    def work() -> int:
+        with ranks.open_context(flags.device, through_torch=True, **given) as context:
+            # Only now, since a run on the CPU hides the GPUs before PyTorch loads.
+            from allreduce.bench.torch.ddp import Training, run_training
+
+            steps = flags.iters or _USUAL_STEPS
+            training = Training(flags.ddp, steps, flags.warmup_iters, flags.wire, flags.vs)
+            report = run_training(context, training, table_printer(flags, context.leads))
+        save_json(flags, report.to_json(), context.leads)
+        return int(report.wrong > 0)
+
+    return run_on_ranks(flags, ranks, work)

@@ -1,0 +1,119 @@
+"""The flags of a sweep over sizes, which `allreduce bench` and `allreduce bench torch` share."""
+
+import argparse
+import functools
+import importlib.util
+
+import numpy as np
+
+from allreduce.arrays import NUMPY, describe
+from allreduce.bench.baselines import GPU_BASELINES
+from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
+from allreduce.bench.sweep import Sweep, run_sweep
+from allreduce.bench.trial import TrialCase, TrialMethod
+from allreduce.bootstrap.world import NO_MPI
+from allreduce.cli.flags import (
+    STDOUT,
+    Noted,
+    UsageError,
+    add_json_flag,
+    add_reduction_flags,
+    add_size_flags,
+    as_usage_error,
+    at_least,
+    pair_up,
+    read_sizes,
+    save_json,
+)
+from allreduce.cli.ranks import (
+    add_path_flags,
+    find_ranks,
+    is_on_terminal,
+    path_needs,
+    read_options,
+    run_on_ranks,
+    settle_device,
+)
+from allreduce.comm.operands import CollectiveCall, make_tasks
+from allreduce.dtypes import ITEMSIZES, numpy_dtype
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    add_size_flags(parser, "8", "64M", 2)
+    add_reduction_flags(parser, "float", "sum")
+    count = functools.partial(parser.add_argument, action=Noted, metavar="N")
+    count("-w", "--warmup_iters", type=at_least(0), default=5, help="untimed calls (5)")
+    count("--iters", type=at_least(1), help="calls in a timing (3 to 200, by size)")
+    count("-c", "--check", type=at_least(0), default=1, help="verified calls (1)")
+    add_path_flags(parser)
+    parser.add_argument("--empty", action="store_true", help="reduce arrays from pipe.empty")
+    add_json_flag(parser)
+
+
+def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -> int:
+    """Run a sweep; through PyTorch if there is a `torch_command`, which errors then name."""
+    sweep = _read_sweep(flags, through_torch=torch_command is not None)
+    given, options = read_options(path=flags.path, transport=flags.transport)
+    _check_baseline(flags)
+    if flags.cudagraph and "mpi" in (flags.vs, options.path):
+        raise UsageError("-G cannot be used with mpi: a CUDA graph cannot capture it")
+    ranks = find_ranks(flags)
+    if flags.vs == "mpi" and ranks.lacks_mpi:
+        raise UsageError(f"--vs mpi cannot run: {NO_MPI}")
+    if torch_command:
+        require_processes(ranks, torch_command)
+    needs = {
+        "-G": flags.cudagraph,
+        **path_needs(flags, options),
+        f"--vs {flags.vs}": flags.vs in GPU_BASELINES,
+    }
+    settle_device(flags, options, needs)
+    on_terminal, note = is_on_terminal(flags), NO_MPI_NOTE if ranks.lacks_mpi else None
+
+    def work() -> int:
+        with ranks.open_context(flags.device, sweep.through_torch, **given) as context:
+            prints = context.leads and flags.json != STDOUT
+            report = run_sweep(context, sweep, prints, on_terminal, note)
+        save_json(flags, report.to_json(), context.leads)
+        return int(report.wrong > 0)
+
+    return run_on_ranks(flags, ranks, work, on_terminal)
+
+
+def require_torch(command: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError(f"{command} needs PyTorch: pip install 'allreduce[torch]'")
+
+
+def require_processes(ranks: Ranks, command: str) -> None:
+    """Refuse ranks in one process, which `torch.distributed` cannot have."""
+    if ranks.lacks_mpi:
+        raise UsageError(f"{command} needs torchrun or MPI, and {NO_MPI}")
+
+
+def _read_sweep(flags: argparse.Namespace, through_torch: bool) -> Sweep:
+    sizes = list(read_sizes(flags))
+    reductions = pair_up(flags.datatype or ["float32"], flags.op or ["sum"])
+    with as_usage_error(TypeError, ValueError):  # The pipeline knows what each wire can carry.
+        for dtype, op in reductions:
+            array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
+            make_tasks(CollectiveCall("allreduce", op, wire=flags.wire), [array], 1)
+    cases = dict.fromkeys(
+        TrialCase(dtype, op, size - size % ITEMSIZES[dtype])
+        for dtype, op in reductions
+        for size in sizes
+    )
+    method = TrialMethod(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
+    return Sweep(list(cases), method, flags.check, flags.empty, flags.vs, through_torch)
+
+
+def _check_baseline(flags: argparse.Namespace) -> None:
+    if flags.vs == "mpi" and {"float16", "bfloat16"} & set(flags.datatype or ()):
+        raise UsageError("--vs mpi cannot take float16 or bfloat16: MPI has no such types")
+    if flags.vs == "mpi" and flags.local:
+        local = f"-g {flags.ngpus}" if (flags.ngpus or 0) > 1 else "--local"
+        raise UsageError(f"--vs mpi cannot be used with {local}: MPI needs a process for each rank")
+    if flags.vs == "exact" and not flags.wire:
+        raise UsageError("--vs exact needs --wire")
+    if flags.vs == "calls" and not flags.many:
+        raise UsageError("--vs calls needs --many")

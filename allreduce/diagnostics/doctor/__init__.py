@@ -1,0 +1,1 @@
+"""The checks of `allreduce doctor`: the installation and settings, then real pipelines."""
