@@ -3,13 +3,12 @@
 To keep another backend, and have only DDP's gradients go through a pipeline, register `ddp_hook`.
 """
 
-from allreduce.torch import version as _version  # noqa: F401  # It must come first.
+from allreduce.torch import compat as _compat  # noqa: F401  # First, since it checks PyTorch.
 
 # isort: split
 from allreduce.torch import rendezvous as _rendezvous
 from allreduce.torch.backend import register as _register
-from allreduce.torch.hook import ddp_hook
-from allreduce.torch.pipelines import pipeline
+from allreduce.torch.hook import ddp_hook, pipeline
 
 __all__ = ["ddp_hook", "pipeline"]
 

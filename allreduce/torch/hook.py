@@ -1,4 +1,7 @@
-"""A communication hook for DistributedDataParallel."""
+"""`ddp_hook` and `pipeline`, which reach a pipeline from a process group of any backend.
+
+A group of ours has its own. For any other, one is opened on first use and attached to it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +10,18 @@ import torch
 import torch.distributed as dist
 
 from allreduce.comm.operands import CollectiveCall
-from allreduce.torch.pipelines import runner_of
+from allreduce.pipeline import Pipeline
+from allreduce.torch import compat
+from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of
+from allreduce.torch.process_group import PipelineGroup
+from allreduce.torch.runner import Runner
+
+_attached: dict[dist.ProcessGroup, Runner] = {}  # For the groups of other backends.
 
 
-def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def ddp_hook(
+    state: dist.ProcessGroup | Mapping[str, Any] | None, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
     """Average a bucket of gradients through a pipeline, whichever backend the group has.
 
         model.register_comm_hook({"wire": "bf16"}, allreduce.torch.ddp_hook)
@@ -25,6 +36,51 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     if options:
         raise TypeError(f"ddp_hook has no option {next(iter(options))!r}; it has group, wire, path")
     gradients = bucket.buffer()
-    runner = runner_of(group, {"device": gradients.device})
+    runner = _runner_of(group, {"device": gradients.device})
     calls = [(CollectiveCall("allreduce", "avg", path, wire), (gradients,))]
     return runner.run(calls, gradients, is_async=True).get_future()
+
+
+def pipeline(group: dist.ProcessGroup | None = None) -> Pipeline:
+    """Return the `Pipeline` of a process group, by default the world.
+
+    For a group of another backend, the first call opens one, and is collective.
+    """
+    return _runner_of(group, {}).pipe
+
+
+def _runner_of(group: dist.ProcessGroup | None, options: Mapping[str, Any]) -> Runner:
+    """Return a group's runner. `options` count only if its pipeline is opened now."""
+    if group is None:
+        group = compat.default_group()
+    if isinstance(group, PipelineGroup):
+        return group.runner
+    if group not in _attached:
+        _close_orphans()
+        _attached[group] = Runner(_open_attached(group, options))
+    return _attached[group]
+
+
+def _open_attached(group: dist.ProcessGroup, options: Mapping[str, Any]) -> Pipeline:
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is no member of the group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group, not {type(group).__name__}")
+    if compat.is_destroyed(group):
+        raise ValueError("the process group has been destroyed")
+    members = GroupMembers(
+        compat.store_of(group), group.rank(), dist.get_process_group_ranks(group)
+    )
+    defaults = {"device": group.bound_device_id}
+    if (timeout := compat.timeout_of(group)) is not None:
+        defaults["timeout"] = seconds_of(timeout)
+    if torch.device("cpu") in compat.devices_of(group):
+        dist.all_reduce(torch.zeros(1), group=group)  # Gloo notices at once a rank that is gone.
+    pipe, _ = open_pipeline(members, {**defaults, **options})
+    return pipe
+
+
+def _close_orphans() -> None:
+    """Close the pipelines of destroyed groups. PyTorch does not tell us when it destroys one."""
+    for group in list(filter(compat.is_destroyed, _attached)):
+        _attached.pop(group).close()

@@ -1,7 +1,6 @@
 """Lets `init_process_group` find its ranks under mpirun, where nothing sets MASTER_ADDR."""
 
 import functools
-import importlib
 import itertools
 import os
 import socket
@@ -17,46 +16,47 @@ from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.bootstrap.world import find_communicator, launcher_local_rank, started_by_mpi
 from allreduce.devices import host_memory
+from allreduce.torch import compat
 
-Meeting = tuple[Any, int, int]  # A store, this rank, and the number of ranks.
+Rendezvous = tuple[dist.Store, int, int]  # As PyTorch unpacks it: store, rank and world size.
 
-_meetings = itertools.count()
-_mpi_store: Any = None
+_prefixes = itertools.count()
+_mpi_store: dist.Store | None = None
 
 
 def install() -> None:
-    """Step in where PyTorch's `env://` would fail for want of its variables."""
-    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    handlers["env"] = functools.partial(_meet, handlers["env"])
+    """Wrap PyTorch's `env://` handler, to step in where it would fail for want of its variables."""
+    handlers = compat.rendezvous_handlers
+    handlers["env"] = functools.partial(_rendezvous, handlers["env"])
     # Scripts written for torchrun read it before they make a group.
     if started_by_mpi() and (local_rank := launcher_local_rank()) is not None:
         os.environ.setdefault("LOCAL_RANK", str(local_rank))
 
 
-def came_through_mpi(store: Any) -> bool:
+def came_through_mpi(store: dist.Store) -> bool:
     """Whether the global ranks of a group with this store are those of MPI's world."""
-    return store._underlying_non_prefix_store is _mpi_store
+    return compat.root_store(store) is _mpi_store
 
 
-def _meet(
-    pytorchs: Callable[..., Iterator[Meeting]],
+def _rendezvous(
+    pytorch_handler: Callable[..., Iterator[Rendezvous]],
     url: str,
     timeout: timedelta = dist.default_pg_timeout,
     **keywords: Any,
-) -> Iterator[Meeting]:
+) -> Iterator[Rendezvous]:
     given = dict(parse_qsl(urlparse(url).query))
     rank = given.get("rank") or os.getenv("RANK")
     size = given.get("world_size") or os.getenv("WORLD_SIZE")
     address = os.getenv("MASTER_ADDR")
     if started_by_mpi() and not (rank and size and address and os.getenv("MASTER_PORT")):
-        yield _meet_through_mpi(rank, size, timeout)
+        yield _rendezvous_through_mpi(rank, size, timeout)
     elif rank or size or address:
-        yield from pytorchs(url, timeout=timeout, **keywords)
+        yield from pytorch_handler(url, timeout=timeout, **keywords)
     else:
         yield dist.HashStore(), 0, 1
 
 
-def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) -> Meeting:
+def _rendezvous_through_mpi(rank: str | None, size: str | None, timeout: timedelta) -> Rendezvous:
     global _mpi_store
     exit_policy.install()
     world = find_communicator(None)
@@ -72,11 +72,11 @@ def _meet_through_mpi(rank: str | None, size: str | None, timeout: timedelta) ->
         )
         bootstrap.close()
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
-    return dist.PrefixStore(str(next(_meetings)), _mpi_store), world.rank, world.size
+    return dist.PrefixStore(str(next(_prefixes)), _mpi_store), world.rank, world.size
 
 
-def _open_memory_store(bootstrap: MpiBootstrap) -> Any:
-    """A file with no name, so that no port is open and nothing can be left behind.
+def _open_memory_store(bootstrap: MpiBootstrap) -> dist.Store:
+    """Open a store in a nameless file, so that no port is open and nothing can be left behind.
 
     The store opens it anew for each request, so the descriptor is never closed.
     """
@@ -88,7 +88,7 @@ def _open_memory_store(bootstrap: MpiBootstrap) -> Any:
     return bootstrap.all_or_none(lambda: dist.FileStore(f"/proc/self/fd/{own}"))
 
 
-def _open_tcp_store(bootstrap: MpiBootstrap) -> Any:
+def _open_tcp_store(bootstrap: MpiBootstrap) -> dist.Store:
     host = os.getenv("MASTER_ADDR") or socket.gethostname()
     timeout = timedelta(seconds=bootstrap.timeout)
     connect = functools.partial(dist.TCPStore, timeout=timeout, wait_for_workers=False)

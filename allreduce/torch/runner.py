@@ -5,9 +5,10 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.communicator import Communicator
@@ -16,13 +17,13 @@ from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
-from allreduce.torch.futures import Futures
-from allreduce.torch.side_stream import SideStream
-from allreduce.torch.untraced import untraced
-from allreduce.torch.work import ENDED, CpuWork, GpuWork
+from allreduce.torch.compat import untraced
+from allreduce.torch.tensors import Tensors
+from allreduce.torch.work import COMPLETED, CpuFutures, CpuWork, Outputs, SideStream
 
-Call = tuple[CollectiveCall, Sequence[Any]]
-Unpack = Callable[[], None] | None
+# A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
+BoundCall = tuple[CollectiveCall, Tensors]
+Unpack = Callable[[], None] | None  # Copies a call's result into the caller's tensors.
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
@@ -33,44 +34,50 @@ class ArgumentError(ValueError, TypeError, RuntimeError):
 
 @untraced
 class Runner:
+    """Runs the collectives of a process group or a hook on a pipeline, and returns their works."""
+
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
         self._comm = Communicator.of(pipe)
         self._monitor = self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
-        self._futures = Futures()
+        self._futures = CpuFutures()
         _monitors.add(self._monitor)
 
     def run(
-        self, calls: Sequence[Call], outputs: Any, is_async: bool, unpack: Unpack = None
-    ) -> Any:
+        self, calls: Sequence[BoundCall], outputs: Outputs, is_async: bool, unpack: Unpack = None
+    ) -> dist.Work:
         """Make some calls on one device, or one and `unpack`. The work holds `outputs`."""
         if self._futures.callbacks:
             self._futures.let_callbacks_end()
-        first = calls[0][1][0]
+        _, tensors = calls[0]
+        first = tensors[0]
         try:
             if not is_async:
                 self._queue(calls, unpack)
-                return ENDED
+                return COMPLETED
             if first.is_cuda and first.get_device() == self._comm.device:
-                return self._queue_aside(calls, outputs, unpack)
-            for order, tensors in calls:
-                last = self._comm.call(self._comm.start, order, tensors, None, unpack)
+                used = [tensor for _, tensors in calls for tensor in tensors]
+                if unpack:
+                    used += outputs
+                return self._side.start(self._monitor, outputs, used, self._queue, calls, unpack)
+            for call, tensors in calls:
+                last = self._comm.call(self._comm.start, call, tensors, None, unpack)
             return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def allreduce(self, tensor: Any, order: CollectiveCall) -> None:
-        """Like a blocking `run`, with the fewest steps: a small call takes no longer than they."""
+    def allreduce(self, tensor: torch.Tensor, call: CollectiveCall) -> None:
+        """Make a blocking allreduce. It bypasses `run`, whose cost a small call would feel."""
         if self._futures.callbacks:
             self._futures.let_callbacks_end()
         try:
-            self._comm.call(self._comm.allreduce, tensor, order, None)
+            self._comm.call(self._comm.allreduce, tensor, call, None)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(tensor) or str(error)) from None
 
-    def barrier(self, is_async: bool, timeout: timedelta | None) -> Any:
-        """As with NCCL, the current stream's work comes before it."""
+    def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
+        """Make a barrier. As with NCCL, the current stream's work comes before it."""
         self._futures.let_callbacks_end()
         comm = self._comm
         if self._has_gpus and torch.cuda.is_initialized():
@@ -78,27 +85,28 @@ class Runner:
             comm.call(lambda: comm.finish_stream(stream))
         if not is_async and not timeout:
             self.pipe.barrier()
-            return ENDED
+            return COMPLETED
         work = CpuWork([], self._monitor, comm.call(comm.start_barrier), self._futures)
         if not is_async:
             work.wait(timeout)
         return work
 
     def log_fallback(self, collective: str) -> None:
+        """Enter a call of the fallback backend into the flight recorder."""
         self._futures.let_callbacks_end()
         self._comm.call(self._comm.log_fallback, collective)
 
-    def refuse(self, message: str) -> NoReturn:
-        """Peers that make the call all the same get a MismatchError."""
+    def reject(self, message: str) -> NoReturn:
+        """Raise an argument error. Peers that make the call all the same get a MismatchError."""
         self._futures.let_callbacks_end()
         self._comm.call(self._comm.refuse, ArgumentError(message))
-        raise AssertionError("a refusal always raises")
+        raise AssertionError("an argument error always raises")
 
-    def refuse_device(self, tensor: Any) -> NoReturn:
-        self.refuse(self._wrong_gpu(tensor) or f"tensors on '{tensor.device}' are not supported")
+    def reject_device(self, tensor: torch.Tensor) -> NoReturn:
+        self.reject(self._wrong_gpu(tensor) or f"tensors on '{tensor.device}' are not supported")
 
     def close(self) -> None:
-        """Finish our calls, and raise a fault that is news. No other rank is awaited."""
+        """Finish our calls, and raise a fault that is still unseen. No other rank is awaited."""
         monitor = self._monitor
         try:
             if isinstance(monitor.fault(), PeerLostError) and _has_raised_a_loss():
@@ -120,25 +128,18 @@ class Runner:
     def _side(self) -> SideStream:
         return SideStream(int(self._comm.device))
 
-    def _queue(self, calls: Sequence[Call], unpack: Unpack) -> None:
+    def _queue(self, calls: Sequence[BoundCall], unpack: Unpack) -> None:
         comm = self._comm
-        for order, tensors in calls:
-            if order.collective == "allreduce":
-                comm.call(comm.allreduce, tensors[0], order, None)
+        for call, tensors in calls:
+            if call.collective == "allreduce":
+                comm.call(comm.allreduce, tensors[0], call, None)
             else:
-                comm.call(comm.collective, order, tensors, None)
+                comm.call(comm.collective, call, tensors, None)
         if unpack:
             unpack()
 
-    def _queue_aside(self, calls: Sequence[Call], outputs: Any, unpack: Unpack) -> GpuWork:
-        origin = self._side.fork()
-        self._side.run(self._queue, calls, unpack)
-        used = [tensor for _, tensors in calls for tensor in tensors]
-        return GpuWork(
-            outputs, self._monitor, self._side, origin, [*used, *outputs] if unpack else used
-        )
-
-    def _wrong_gpu(self, tensor: Any) -> str | None:
+    def _wrong_gpu(self, tensor: torch.Tensor) -> str | None:
+        """Return the error message for a tensor on a GPU that is not the group's, or None."""
         device = self.pipe.device
         if not tensor.is_cuda or tensor.device.index == device:
             return None
@@ -152,5 +153,5 @@ class Runner:
 
 
 def _has_raised_a_loss() -> bool:
-    """A death fails each of the rank's groups, and the program need hear of it only once."""
+    """Whether any group has raised a death. It fails them all, but need be raised only once."""
     return any(each.was_raised and isinstance(each.fault(), PeerLostError) for each in _monitors)

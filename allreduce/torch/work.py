@@ -1,32 +1,33 @@
-"""The `Work` that a call returns to PyTorch. Each method raises a fault that is known by then."""
+"""The `Work` that an asynchronous call returns to PyTorch, and the side stream of GPU calls.
+
+Each method of a work raises a fault that is known by then.
+"""
 
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import accelerator  # Its streams take a fraction of the time of `torch.cuda`'s.
 
-from allreduce.bootstrap.waiting import becomes_true, polls
+from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
 from allreduce.comm.handles import Handle
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
-from allreduce.torch.futures import Futures
-from allreduce.torch.side_stream import SideStream
-from allreduce.torch.staging import Staging
-from allreduce.torch.untraced import untraced
-from allreduce.torch.waiters import COLLECTIVES, MAX_POLLED_THREADS, Channel, Waiters
+from allreduce.torch import compat
+from allreduce.torch.compat import untraced
+from allreduce.torch.tensors import Tensors
 
-_NO_TIMEOUT = timedelta(days=3650)
-_NAP_SECONDS = 0.01  # Between two looks for a fault.
-_LAST_WORDS_SECONDS = 0.5  # For what a rank sent just before it left.
-_POINT_TO_POINT = "a send or a receive"
+# What a work returns: PyTorch's lists, or for a hook of DDP's the one tensor of its bucket.
+Outputs: TypeAlias = Tensors | torch.Tensor
 
 
 @untraced
-class _Ended(dist.Work):  # type: ignore[misc]
+class _CompletedWork(dist.Work):  # type: ignore[misc]
+    """The work of a call for which the caller need not wait."""
+
     def is_completed(self) -> bool:
         return True
 
@@ -35,12 +36,14 @@ class _Ended(dist.Work):  # type: ignore[misc]
 
 
 # For every call without `async_op`, which has run or is queued on the caller's own stream.
-ENDED = _Ended()
+COMPLETED = _CompletedWork()
 
 
 @untraced
-class Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, outputs: Any, monitor: Monitor) -> None:
+class BaseWork(dist.Work):  # type: ignore[misc]
+    """What the works of GPU, CPU and Gloo calls share: their outputs, and the group's faults."""
+
+    def __init__(self, outputs: Outputs, monitor: Monitor) -> None:
         super().__init__()
         self._outputs = outputs
         self._monitor = monitor
@@ -51,14 +54,14 @@ class Work(dist.Work):  # type: ignore[misc]
     def exception(self) -> Exception | None:
         return self._monitor.fault()
 
-    def result(self) -> Any:
+    def result(self) -> Outputs:
         return self._outputs
 
     def synchronize(self) -> None:
         self.wait()
 
     def _require_end_within(self, timeout: timedelta | None) -> None:
-        """None and 0 both leave it to the group's deadline."""
+        """Raise if the call does not end in time. None and 0 leave it to the group's deadline."""
         if timeout and not becomes_true(self.is_completed, timeout.total_seconds()):
             late = self._late_ranks()
             raise PeerTimeoutError(
@@ -72,19 +75,84 @@ class Work(dist.Work):  # type: ignore[misc]
         return monitor.diagnosis.likeliest(set(monitor.control.ranks) - {monitor.rank})
 
 
+class SideStream:
+    """The CUDA stream on which asynchronous calls run beside the caller's work.
+
+    Its events must be used, and freed, within `selected`. Whatever PyTorch does to such an event
+    ends by selecting the device that was current before, and that creates a context there: on
+    GPU 0, in a rank that never selected its own.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self.device = torch.device("cuda", gpu)
+        with self.selected():
+            # PyTorch's, which is never destroyed: its allocator may use it after the group's end.
+            self.stream = torch.Stream(self.device, priority=-1)
+
+    def selected(self) -> accelerator.device_index:
+        """Return a guard that selects this GPU, and then the previous one without its context."""
+        return accelerator.device_index(self._gpu)
+
+    def fork(self) -> torch.Stream:
+        """Order this stream after the current one, and return that."""
+        with self.selected():
+            current = accelerator.current_stream(self._gpu)
+            self.stream.wait_stream(current)
+        return current
+
+    def join(self, event: torch.Event) -> torch.Stream:
+        """Order the current stream after an event, and return that stream."""
+        with self.selected():
+            current = accelerator.current_stream(self._gpu)
+            current.wait_event(event)
+        return current
+
+    def run(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call a function while this stream is the current one."""
+        with self.selected():
+            stream = accelerator.current_stream(self._gpu)
+            try:
+                accelerator.set_stream(self.stream)
+                function(*arguments)
+            finally:
+                accelerator.set_stream(stream)
+
+    def start(
+        self,
+        monitor: Monitor,
+        outputs: Outputs,
+        used: Tensors,
+        queue: Callable[..., object],
+        *arguments: Any,
+    ) -> "GpuWork":
+        """Fork this stream, call `queue` on it, and return the work that joins it again.
+
+        `used` are the tensors whose memory the queued work needs until it ends.
+        """
+        origin = self.fork()
+        self.run(queue, *arguments)
+        return GpuWork(outputs, monitor, self, origin, used)
+
+
 @untraced
-class GpuWork(Work):
-    """A call that has just been queued on the side stream, after what `origin` held."""
+class GpuWork(BaseWork):
+    """The work of a call that has just been queued on a side stream, forked from `origin`."""
 
     def __init__(
-        self, outputs: Any, monitor: Monitor, side: SideStream, origin: Any, used: Sequence[Any]
+        self,
+        outputs: Outputs,
+        monitor: Monitor,
+        side: SideStream,
+        origin: torch.Stream,
+        used: Tensors,
     ) -> None:
         super().__init__(outputs, monitor)
         self._side = side
         self._origin = origin
         self._used = used
         with side.selected():
-            self._ended = side.stream.record_event()
+            self._end_event = side.stream.record_event()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # This module's names, and PyTorch's, may be gone.
@@ -93,18 +161,18 @@ class GpuWork(Work):
             # Unless their own stream has waited, the allocator must, and so reuses them later.
             for tensor in self._used:
                 tensor.record_stream(self._side.stream)
-            self._ended = None
+            self._end_event = None
 
     def is_completed(self) -> bool:
         with self._side.selected():
-            has_ended: bool = self._ended.query()
+            has_ended: bool = self._end_event.query()
         self._monitor.check()
         return has_ended
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Order the current stream after the call. Only with a timeout does the host wait."""
         self._require_end_within(timeout)
-        if self._side.join(self._ended) == self._origin:
+        if self._side.join(self._end_event) == self._origin:
             self._used = ()
         self._monitor.check()
         return True
@@ -112,8 +180,8 @@ class GpuWork(Work):
     def block_current_stream(self) -> None:
         self.wait()
 
-    def get_future(self) -> Any:
-        """It is complete at once, and orders the streams of those who use it."""
+    def get_future(self) -> torch.futures.Future:
+        """Return a future that is complete at once, and orders the streams of those who use it."""
         self._monitor.check()
         future = torch.futures.Future(devices=[self._side.device])
         self._side.run(future.set_result, self._outputs)
@@ -121,10 +189,12 @@ class GpuWork(Work):
 
 
 @untraced
-class CpuWork(Work):
-    """Calls on the pipeline's thread, of which `last` ends last."""
+class CpuWork(BaseWork):
+    """The work of calls on the communicator's background thread, of which `last` ends last."""
 
-    def __init__(self, outputs: Any, monitor: Monitor, last: Handle, futures: Futures) -> None:
+    def __init__(
+        self, outputs: Outputs, monitor: Monitor, last: Handle, futures: "CpuFutures"
+    ) -> None:
         super().__init__(outputs, monitor)
         self._last = last
         self._futures = futures
@@ -137,133 +207,63 @@ class CpuWork(Work):
         self._last.wait()
         return True
 
-    def get_future(self) -> Any:
+    def get_future(self) -> torch.futures.Future:
         return self._futures.of(self)
 
 
-@untraced
-class GlooWork(Work):
-    """A call of Gloo's, which a waiter's thread finishes whatever becomes of this handle.
+class CpuFutures:
+    """Makes the futures of works on the CPU, and keeps track of their callbacks.
 
-    A fault of the group ends a wait for it, and explains an error of Gloo's.
+    Each future is completed by a thread of its own, since its callbacks may make calls and wait.
     """
 
-    def __init__(
-        self,
-        start: Callable[[], Any],
-        staging: Staging,
-        channel: Channel,
-        has_future: bool,
-        monitor: Monitor,
-        waiters: Waiters,
-    ) -> None:
-        """`has_future`: whether Gloo's work has one, and that holds the caller's own tensors."""
-        super().__init__(staging.outputs, monitor)
-        self._channel = channel
-        self._has_future = has_future
-        self._waiters = waiters
-        self._has_raised = False
-        self._alone_since: float | None = None
-        try:
-            self._work = work = start()
-        except RuntimeError as error:
-            self._explain(error)
-            raise
+    def __init__(self) -> None:
+        self.callbacks: list[DaemonTask] = []  # The threads that may still be running some.
 
-        def finish() -> None:
-            with torch.inference_mode():  # A reduce-scatter writes its output in the wait.
-                work.wait(_NO_TIMEOUT)
-            staging.deliver()
+    def of(self, work: BaseWork) -> torch.futures.Future:
+        future = _Future(self.callbacks)
+        # Python would turn an error in the future itself into a plain RuntimeError.
+        compat.set_unwrap_func(future, lambda _: work.wait())
+        if work.is_completed():
+            future.set_result(work.result())
+            return future
+        if compat.current_graph_task_id() >= 0:
+            # DDP reads its futures in C++, so the backward pass must raise the fault for them.
+            compat.call_after_backward(work.wait)
+        future.complete_after(work)
+        return future
 
-        self._completion = waiters.add(channel, finish)
+    def let_callbacks_end(self) -> None:
+        """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
+        while self.callbacks and not is_on_own_thread():
+            self.callbacks.pop().wait()
 
-    def is_settled(self) -> bool:
-        """Whether it has ended, and has no error that the program has yet to see."""
-        return self._completion.is_done and (self._has_raised or not self._completion.error)
 
-    def is_completed(self) -> bool:
-        self._waiters.serve(self._channel, MAX_POLLED_THREADS)
-        return self._has_ended(0)
+class _Future(torch.futures.Future):  # type: ignore[misc]
+    """A future that adds its thread to `callbacks` once it has a callback to run."""
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        monitor = self._monitor
-        self._waiters.serve(self._channel, None)
-        self._require_end_within(timeout)
-        if self._channel == COLLECTIVES:
-            monitor.wait(self._has_ended)
-        elif not any(self._has_ended() for _ in polls(monitor.bootstrap.timeout)):
-            monitor.time_out(self._peers(), _POINT_TO_POINT)
-            monitor.check()
-        return True
+    def __init__(self, callbacks: list[DaemonTask]) -> None:
+        super().__init__()
+        self._callbacks = callbacks
+        self._daemon_task: DaemonTask | None = None
 
-    def is_success(self) -> bool:
-        return self.exception() is None
+    def complete_after(self, work: BaseWork) -> None:
+        def complete() -> None:
+            try:
+                work.wait()
+            finally:  # Whoever reads the future waits again, and so gets what this wait raised.
+                self.set_result(work.result())
 
-    def exception(self) -> Exception | None:
-        return self._monitor.fault() or self._completion.error
+        self._daemon_task = DaemonTask(complete)
 
-    def get_future(self) -> Any:
-        return self._work.get_future() if self._has_future else Futures().of(self)
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
+        self._expect_callback()
+        return super().then(callback)
 
-    def result(self) -> Any:
-        return self._work.result() if self._has_future else self._outputs
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._expect_callback()
+        super().add_done_callback(callback)
 
-    def source_rank(self) -> int:
-        return int(self._work._source_rank())
-
-    _source_rank = source_rank
-
-    def _has_ended(self, seconds: float = _NAP_SECONDS) -> bool:
-        """Wait a moment for the end. Raises whatever has kept the call from ending well."""
-        completion = self._completion
-        is_done = completion.wait(seconds)
-        if is_done and not completion.error:
-            return True
-        self._monitor.check()
-        if self._waiters.is_closed:
-            raise RuntimeError("the process group was destroyed before this call had ended")
-        if is_done and completion.error:
-            self._has_raised = True
-            self._explain(completion.error)
-            raise completion.error
-        if self._channel.is_from_any_rank:
-            self._require_a_sender()
-        return False
-
-    def _peers(self) -> list[int]:
-        monitor, peer = self._monitor, self._channel.peer
-        others = [rank for rank in range(monitor.bootstrap.size) if rank != monitor.rank]
-        return others if peer is None else [peer]
-
-    def _late_ranks(self) -> list[int]:
-        return super()._late_ranks() if self._channel == COLLECTIVES else self._peers()
-
-    def _require_a_sender(self) -> None:
-        """Gloo goes on waiting for any rank when all have closed their connections."""
-        monitor = self._monitor
-        left = list(filter(monitor.control.has_departed, monitor.control.local_ranks))
-        if len(left) < monitor.bootstrap.size - 1:
-            return
-        self._alone_since = self._alone_since or time.monotonic()
-        if time.monotonic() - self._alone_since > _LAST_WORDS_SECONDS:
-            monitor.declare(monitor.diagnosis.departure(left, _POINT_TO_POINT))
-            monitor.check()
-
-    def _explain(self, error: Exception) -> None:
-        """Raise the fault behind an error of Gloo's, which names an address at best."""
-        monitor, control, peer = self._monitor, self._monitor.control, self._channel.peer
-        monitor.look_for_deaths()
-        if self._channel == COLLECTIVES:
-            number = control.last_call(control.local_rank)
-            places, activity = control.yet_to_log(number), f"call {number}"
-        else:
-            places = [place for place in control.local_ranks if control.ranks[place] == peer]
-            activity = _POINT_TO_POINT
-        if left := list(filter(control.has_departed, places)):
-            monitor.declare(monitor.diagnosis.departure(left, activity))
-        if monitor.spans_nodes and "gloo/transport" in str(error):
-            # A rank on another node that has failed says why before it closes its connections.
-            monitor.wait_for_own_work(lambda: False, _LAST_WORDS_SECONDS)
-            if peer is not None and peer not in control.ranks:
-                monitor.declare(monitor.diagnosis.broken_link([peer], activity, str(error)))
-        monitor.check()
+    def _expect_callback(self) -> None:
+        if self._daemon_task:
+            self._callbacks.append(self._daemon_task)

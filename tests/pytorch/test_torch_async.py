@@ -22,26 +22,26 @@ import allreduce.torch
 pytestmark = pytest.mark.usefixtures("with_torch")
 
 
-def wait_event(place):
+def wait_event(device):
     """Keep rank 1 from making its next call until rank 0 says so, or for some time on the GPU."""
-    if place.type == "cuda" and dist.get_rank() == 1:
+    if device.type == "cuda" and dist.get_rank() == 1:
         torch.cuda._sleep(1_000_000_000)
     elif dist.get_rank() == 1:
         world().recv(source=0)
 
 
-def let_go(place):
-    if place.type == "cpu" and dist.get_rank() == 0:
+def let_go(device):
+    if device.type == "cpu" and dist.get_rank() == 0:
         world().send(None, 1)
 
 
-def in_the_background(place):
-    tensor = torch.ones(1 << 18, device=place)
+def in_the_background(device):
+    tensor = torch.ones(1 << 18, device=device)
     for _ in range(2):  # Loading a kernel would wait for the GPU.
         dist.all_reduce(tensor.clone(), async_op=True).wait()
         torch.full_like(tensor, 7).eq(7).all().item()
     dist.barrier()
-    wait_event(place)
+    wait_event(device)
     work = dist.all_reduce(tensor, async_op=True)
     future = work.get_future()
     dist.all_reduce(torch.ones_like(tensor), async_op=True)  # Both it and its work are dropped.
@@ -52,7 +52,7 @@ def in_the_background(place):
         error, _ = catch(allreduce.PeerTimeoutError, work.wait, timedelta(milliseconds=20))
         assert error.ranks == [1]
     doubled = future.then(lambda done: done.value()[0] * 2)
-    let_go(place)
+    let_go(device)
     assert doubled.wait().eq(4).all()
     dist.barrier()
     assert work.is_completed()
@@ -64,12 +64,12 @@ def test_async_calls_run_beside_the_caller_and_keep_their_tensors(job, device):
     job(2).run(in_group, in_the_background, device)
 
 
-def late_barrier(place):
-    wait_event(place)
+def late_barrier(device):
+    wait_event(device)
     dist.all_reduce(torch.ones(1), async_op=True)
     work = dist.barrier(async_op=True)
     assert dist.get_rank() == 1 or not work.is_completed()
-    let_go(place)
+    let_go(device)
     work.wait()
 
 
@@ -77,15 +77,15 @@ def test_an_async_barrier(job):
     job(2).run(in_group, late_barrier, "cpu")
 
 
-def unawaited(place):
+def unawaited(device):
     rank, size = dist.get_rank(), dist.get_world_size()
-    own, product = of_rank(rank).to(place), of_rank(rank).to(place)
+    own, product = of_rank(rank).to(device), of_rank(rank).to(device)
     outputs = [torch.zeros_like(own) for _ in range(size)]
-    if place.type == "cpu":
-        wait_event(place)
+    if device.type == "cpu":
+        wait_event(device)
     dist.all_gather(outputs, own, async_op=True)
     dist.all_reduce(product, dist.ReduceOp.PRODUCT, async_op=True)
-    let_go(place)
+    let_go(device)
     dist.barrier()
     assert_same([*outputs, product], [*of_all(), torch.stack(of_all()).prod(0)])
 
@@ -94,7 +94,7 @@ def test_a_barrier_ends_the_calls_that_nobody_waits_for(job, device):
     job(2).run(in_group, unawaited, device)
 
 
-def calls_in_callbacks(place):
+def calls_in_callbacks(device):
     def reduce_again(done):
         longer = done.value()[0].repeat(2)
         return dist.all_reduce(longer, async_op=True).get_future().wait()[0]
@@ -102,14 +102,14 @@ def calls_in_callbacks(place):
     futures = []
     for count in range(1, 20):
         time.sleep(0.002 * (count % 2 == dist.get_rank()))
-        work = dist.all_reduce(torch.ones(count, device=place), async_op=True)
+        work = dist.all_reduce(torch.ones(count, device=device), async_op=True)
         futures.append(work.get_future().then(reduce_again))
     for count, future in enumerate(futures, 1):
         assert future.wait().tolist() == [4] * 2 * count
 
     time.sleep(0.05 * dist.get_rank())
     first, second = (
-        dist.all_reduce(torch.ones(1, device=place), async_op=True).get_future() for _ in range(2)
+        dist.all_reduce(torch.ones(1, device=device), async_op=True).get_future() for _ in range(2)
     )
     assert first.then(lambda _: second.wait()[0] + 1).wait() == 3
 
@@ -118,8 +118,8 @@ def test_callbacks_make_their_calls_in_one_order_on_all_ranks(job, device):
     job(2).run(in_group, calls_in_callbacks, device)
 
 
-def replays(place):
-    tensors = [torch.ones(count, device=place) for count in (8, 1 << 20)]
+def replays(device):
+    tensors = [torch.ones(count, device=device) for count in (8, 1 << 20)]
 
     def calls():
         for tensor in tensors:

@@ -28,28 +28,28 @@ pytestmark = pytest.mark.usefixtures("with_torch")
 both_forms = pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 
 
-def reductions(place, async_op):
+def reductions(device, async_op):
     rank, size = dist.get_rank(), dist.get_world_size()
     ways = {Op.SUM: torch.sum, Op.MIN: torch.amin, Op.MAX: torch.amax}
     for dtype in OURS:
         for op, reduce in ways.items():
-            tensor = of_rank(rank, dtype=dtype).to(place)
+            tensor = of_rank(rank, dtype=dtype).to(device)
             finish(dist.all_reduce(tensor, op, async_op=async_op))
             assert_same(tensor, reduce(torch.stack(of_all(dtype=dtype)), 0))
     total = sum(of_all())
-    mean = of_rank(rank).to(place).requires_grad_()
+    mean = of_rank(rank).to(device).requires_grad_()
     finish(dist.all_reduce(mean, Op.AVG, async_op=async_op))
     assert_same(mean.detach(), total / size)
 
-    turned = of_rank(rank, (3, 2)).to(place).T
+    turned = of_rank(rank, (3, 2)).to(device).T
     finish(dist.all_reduce(turned, async_op=async_op))
     assert_same(turned, sum(of_all((3, 2))).T)
 
-    tensor = of_rank(rank).to(place)
+    tensor = of_rank(rank).to(device)
     finish(dist.reduce(tensor, size - 1, async_op=async_op))
     assert_same(tensor, total if rank == size - 1 else of_rank(rank))
 
-    whole, part = of_rank(rank, (size, 4)).to(place), torch.empty(4, device=place)
+    whole, part = of_rank(rank, (size, 4)).to(device), torch.empty(4, device=device)
     finish(dist.reduce_scatter_tensor(part, whole.flatten(), async_op=async_op))
     assert_same(part, sum(of_all((size, 4)))[rank])
     finish(dist.reduce_scatter(part, list(whole), Op.AVG, async_op=async_op))
@@ -58,20 +58,20 @@ def reductions(place, async_op):
     assert calls_so_far() == len(OURS) * len(ways) + 5
 
 
-def movements(place, async_op):
+def movements(device, async_op):
     rank, size = dist.get_rank(), dist.get_world_size()
     for dtype in OURS + RARE:
         everyones = [(each - 2).to(dtype) for each in of_all((2, 3))]
-        own = everyones[rank].to(place)
+        own = everyones[rank].to(device)
         tensor = own.clone()
         finish(dist.broadcast(tensor, 1, async_op=async_op))
         assert_same(tensor, everyones[1])
 
-        outputs = [torch.zeros(3, 2, dtype=dtype, device=place).T for _ in range(size)]
+        outputs = [torch.zeros(3, 2, dtype=dtype, device=device).T for _ in range(size)]
         finish(dist.all_gather(outputs, own, async_op=async_op))
         assert_same(outputs, everyones)
 
-        output = torch.zeros(size * 2, 3, dtype=dtype, device=place)
+        output = torch.zeros(size * 2, 3, dtype=dtype, device=device)
         finish(dist.all_gather_into_tensor(output, own, async_op=async_op))
         assert_same(output, torch.cat(everyones))
     finish(dist.barrier(async_op=async_op))
@@ -86,11 +86,11 @@ def test_our_collectives(job, device, calls, way, async_op):
     job(3).run(in_group, calls, device, async_op, way=way)
 
 
-def large_calls(place):
-    """On a GPU each follows a gate, which is no call of its own."""
+def large_calls(device):
+    """On a GPU each follows an entry barrier, which is no call of its own."""
     rank, size, count = dist.get_rank(), dist.get_world_size(), 600_003
     everyones = of_all([count])
-    own = everyones[rank].to(place)
+    own = everyones[rank].to(device)
     for async_op in (False, True):
         total, short, firsts = own.clone(), own[:30_000].clone(), own.clone()
         whole, part = own.new_empty(size * count), own.new_empty(count // size)
@@ -122,13 +122,13 @@ def test_large_calls(job, device, transport):
 
 def between_nodes(device, way, async_op):
     for calls in (reductions, movements):
-        with on_nodes("aab"), default_group(device, way) as place:
+        with on_nodes("aab"), default_group(device, way) as torch_device:
             assert allreduce.torch.pipeline().explain(torch.ones(1)).path == "mpi"
-            calls(place, async_op)
-    with on_nodes("abc"), default_group(device, way) as place:
+            calls(torch_device, async_op)
+    with on_nodes("abc"), default_group(device, way) as torch_device:
         # Rounded at each hop, these would give 256. There are several chunks of them.
         tensor = torch.full([3_000_001], [256, 1, 1][world().rank], dtype=torch.bfloat16)
-        tensor = tensor.to(place)
+        tensor = tensor.to(torch_device)
         finish(dist.all_reduce(tensor, async_op=async_op))
         assert tensor.eq(258).all()
 
@@ -138,14 +138,14 @@ def test_between_nodes(job, device, way, async_op):
     job(3).run(between_nodes, device, way, async_op)
 
 
-def objects(place):
+def objects(device):
     rank, size = dist.get_rank(), dist.get_world_size()
     everyones = [{"rank": each, "text": "é" * each} for each in range(size)]
     gathered = [None] * size
     dist.all_gather_object(gathered, everyones[rank])
     assert gathered == everyones
     told = [everyones[rank], rank]
-    dist.broadcast_object_list(told, 2, device=place)
+    dist.broadcast_object_list(told, 2, device=device)
     assert told == [everyones[2], 2]
     gathered = [None] * size if rank == 1 else None
     dist.gather_object(everyones[rank], gathered, 1)
@@ -160,24 +160,24 @@ def test_the_object_collectives(job, device):
     job(3).run(in_group, objects, device, options=options)
 
 
-def fallback(place, async_op):
+def fallback(device, async_op):
     rank, size = dist.get_rank(), dist.get_world_size()
-    tensor = of_rank(rank).to(place)
+    tensor = of_rank(rank).to(device)
     finish(dist.all_reduce(tensor, Op.PRODUCT, async_op=async_op))
     assert_same(tensor, torch.stack(of_all()).prod(0))
-    small = of_rank(rank, dtype=torch.int8).to(place)
+    small = of_rank(rank, dtype=torch.int8).to(device)
     finish(dist.all_reduce(small, async_op=async_op))
     assert_same(small, sum(of_all(dtype=torch.int8)))
     finish(dist.reduce(small, 0, Op.MAX, async_op=async_op))
-    part = torch.empty(2, dtype=torch.int8, device=place)
+    part = torch.empty(2, dtype=torch.int8, device=device)
     finish(
         dist.reduce_scatter_tensor(
-            part, of_rank(rank, dtype=torch.int8).to(place), async_op=async_op
+            part, of_rank(rank, dtype=torch.int8).to(device), async_op=async_op
         )
     )
     assert_same(part, sum(of_all(dtype=torch.int8)).chunk(size)[rank])
 
-    own, expected = of_rank(rank).to(place), [each.chunk(size)[rank] for each in of_all()]
+    own, expected = of_rank(rank).to(device), [each.chunk(size)[rank] for each in of_all()]
     output = torch.empty_like(own)
     finish(dist.all_to_all_single(output, own, async_op=async_op))
     assert_same(output, torch.cat(expected))
@@ -196,7 +196,7 @@ def fallback(place, async_op):
         dist.recv(output, 0)
         assert_same(output, of_rank(0))
     # Each begins with a send that is too large for any buffer.
-    sent, received = (torch.full([1 << 22], rank, device=place) for _ in range(2))
+    sent, received = (torch.full([1 << 22], rank, device=device) for _ in range(2))
     ring = [
         dist.P2POp(dist.isend, sent, (rank + 1) % size),
         dist.P2POp(dist.irecv, received, (rank - 1) % size),
@@ -210,11 +210,11 @@ def fallback(place, async_op):
 
 
 @both_forms
-def test_the_rest_is_handed_to_pytorch(job, device, async_op):
+def test_the_rest_goes_to_the_fallback_backend(job, device, async_op):
     job(3).run(in_group, fallback, device, async_op, way="mpi" if async_op else "store")
 
 
-def from_anyone(place):
+def from_anyone(device):
     tensor = of_rank(dist.get_rank())
     if dist.get_rank() == 0:
         assert dist.recv(tensor) == 2
@@ -228,11 +228,11 @@ def test_a_receive_from_any_rank(job):
     job(3).run(in_group, from_anyone, "cpu")
 
 
-def lower_interfaces(place):
+def lower_interfaces(torch_device):
     from torch.distributed import _functional_collectives as functional
 
     group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
-    own, total = of_rank(rank).to(place), sum(of_all())
+    own, total = of_rank(rank).to(torch_device), sum(of_all())
     pending = functional.all_reduce(own, "sum", group)
     dist.all_reduce(pending)
     assert_same(pending.wait(), total * size)
@@ -240,7 +240,7 @@ def lower_interfaces(place):
     scattered = functional.reduce_scatter_tensor(own, "sum", 0, group).wait()
     assert_same(scattered, total.chunk(size)[rank])
 
-    for device in (None, place):
+    for device in (None, torch_device):
         tensors = [own.clone(), own.long()]
         with dist._coalescing_manager(group, device, async_ops=True) as batch:
             for tensor in tensors:
@@ -260,9 +260,9 @@ def test_functional_collectives_batches_and_the_groups_own_methods(job, device):
     job(3).run(in_group, lower_interfaces, device)
 
 
-def bad_calls(place):
+def bad_calls(device):
     def ones(*shape, **keywords):
-        return torch.ones(*shape, **{"device": place} | keywords)
+        return torch.ones(*shape, **{"device": device} | keywords)
 
     sparse, meta = ones(2, 2).to_sparse(), ones(2, device="meta")
     cases = [

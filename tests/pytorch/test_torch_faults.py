@@ -24,17 +24,17 @@ from allreduce.bootstrap.exit_policy import exit_policy
 pytestmark = pytest.mark.usefixtures("with_torch")
 
 
-def train_on(model, place):
-    train(model, place, own_batch, steps=3)
+def train_on(model, device):
+    train(model, device, own_batch, steps=3)
     dist.barrier()
 
 
-def other_buckets(place):
-    train_on(DDP(Network(place)), place)  # So that no import or compiler is timed.
+def other_buckets(device):
+    train_on(DDP(Network(device)), device)  # So that no import or compiler is timed.
     megabytes = 0.002 if dist.get_rank() == 2 else 25
-    model = DDP(Network(place), bucket_cap_mb=megabytes, find_unused_parameters=True)
+    model = DDP(Network(device), bucket_cap_mb=megabytes, find_unused_parameters=True)
     world().Barrier()
-    error, seconds = catch(MismatchError, train_on, model, place)
+    error, seconds = catch(MismatchError, train_on, model, device)
     assert seconds < NOTICE_SECONDS
     assert error.ranks == [2]
     assert "allreduce sum float32" in str(error)
@@ -44,17 +44,17 @@ def test_a_rank_with_other_buckets_is_named(job, device):
     job(3).run(in_group, other_buckets, device)
 
 
-def disagree(place, how):
-    tensor, is_odd = torch.ones(6, device=place), dist.get_rank() == 1
+def disagree(device, how):
+    tensor, is_odd = torch.ones(6, device=device), dist.get_rank() == 1
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
 
     def call():
-        if is_odd and how == "handed over":
+        if is_odd and how == "fallback":
             dist.all_to_all_single(torch.ones(6), torch.ones(6))
-        elif is_odd and how == "refused":
+        elif is_odd and how == "argument error":
             catch(ValueError, dist.all_gather, [tensor], tensor)
         if how == "large":
-            dist.all_reduce(torch.ones(1 << 20, device=place) if is_odd else tensor)
+            dist.all_reduce(torch.ones(1 << 20, device=device) if is_odd else tensor)
         elif how == "future":
             dist.all_reduce(tensor[is_odd:], async_op=True).get_future().wait()
         else:
@@ -70,8 +70,8 @@ def disagree(place, how):
 @pytest.mark.parametrize(
     ("how", "told"),
     [
-        ("handed over", "alltoall, by PyTorch's own backend"),
-        ("refused", "must have a tensor for each of 3 ranks"),
+        ("fallback", "alltoall, by PyTorch's own backend"),
+        ("argument error", "must have a tensor for each of 3 ranks"),
         ("future", "float32[5]"),
         ("large", "float32[1048576]"),
     ],
@@ -80,8 +80,8 @@ def test_other_disagreements(job, device, how, told):
     assert all(told in message for message in job(3).run(in_group, disagree, device, how))
 
 
-def unseen_fault(place):
-    work = dist.all_reduce(torch.ones(1 + dist.get_rank(), device=place), async_op=True)
+def unseen_fault(device):
+    work = dist.all_reduce(torch.ones(1 + dist.get_rank(), device=device), async_op=True)
     catch(MismatchError, dist.destroy_process_group)
     assert isinstance(work.exception(), MismatchError)
     assert not dist.is_initialized()
@@ -121,27 +121,27 @@ def test_a_rank_that_stays_away_or_leaves_is_named(job):
 
 def die_in_a_step(device):
     """Rank 2 dies in the middle of a backward pass. Each of its groups then names it."""
-    with default_group(device) as place:
+    with default_group(device) as torch_device:
         with on_nodes("abc"):
             between_nodes = dist.new_group(pg_options={"device": "cpu"})
-        handing_over = dist.new_group(pg_options={"device": "cpu"})
+        for_fallback = dist.new_group(pg_options={"device": "cpu"})
         last_two = dist.new_group([1, 2], pg_options={"device": "cpu"})
         dist.new_group(pg_options={"device": "cpu"})  # Destroying it must not raise the death anew.
-        model = DDP(Network(place), bucket_cap_mb=0.002)
-        train_on(model, place)
+        model = DDP(Network(torch_device), bucket_cap_mb=0.002)
+        train_on(model, torch_device)
         if dist.get_rank() == 2:
             model.module.layers[0].weight.register_hook(
                 lambda _: (time.sleep(0.1), os.kill(os.getpid(), signal.SIGKILL))
             )
 
         def step():
-            loss_on(model, *own_batch(0, place)).backward()
+            loss_on(model, *own_batch(0, torch_device)).backward()
             dist.barrier()
 
         world().Barrier()
         faults = [
             catch(PeerLostError, step),
-            catch(PeerLostError, dist.recv, torch.ones(1), 2, handing_over),
+            catch(PeerLostError, dist.recv, torch.ones(1), 2, for_fallback),
             catch(PeerLostError, dist.all_reduce, torch.ones(1), group=between_nodes),
         ]
         if dist.get_rank() == 1:

@@ -34,7 +34,7 @@ from allreduce.torch import rendezvous
 pytestmark = pytest.mark.usefixtures("with_torch")
 
 
-def subgroups(place):
+def subgroups(device):
     rank = dist.get_rank()
     groups = {ranks: dist.new_group(ranks) for ranks in [(0, 2), (1, 2), (1,)]}
     for ranks, group in groups.items():
@@ -47,10 +47,10 @@ def subgroups(place):
         assert pipe.device == allreduce.torch.pipeline().device
         with pytest.raises(ValueError, match="reproducible"):  # The default group's option.
             pipe.explain(torch.ones(1), path="ring")
-        tensor = of_rank(rank).to(place)
+        tensor = of_rank(rank).to(device)
         dist.all_reduce(tensor, group=group)
         assert_same(tensor, sum(map(of_rank, ranks)))
-        tensor = of_rank(rank).to(place)
+        tensor = of_rank(rank).to(device)
         dist.broadcast(tensor, ranks[-1], group)
         assert_same(tensor, of_rank(ranks[-1]))
         dist.destroy_process_group(group)
@@ -65,7 +65,7 @@ def test_new_groups(job, device, way):
     job(3).run(in_group, subgroups, device, way=way, options={"reproducible": True})
 
 
-def mixed_backends(place):
+def mixed_backends(device):
     """The ranks make their CPU calls and the others in opposite orders."""
     rank, tensor = dist.get_rank(), of_rank(dist.get_rank())
     sparse = torch.eye(2).to_sparse()
@@ -79,30 +79,30 @@ def mixed_backends(place):
     whole = torch.empty(12)
     dist.all_gather_into_tensor(whole, tensor)
     assert_same(whole, torch.cat(of_all()))
-    tensor = tensor.to(place)
+    tensor = tensor.to(device)
     dist.all_reduce(tensor)
     assert_same(tensor, sum(of_all()))
-    assert calls_so_far() == (place.type == "cuda")
+    assert calls_so_far() == (device.type == "cuda")
 
 
 def test_a_device_keeps_the_backend_that_is_named_for_it(job, device):
     job(2).run(in_group, mixed_backends, device, backend="cuda:allreduce,cpu:gloo")
 
 
-def on_another_device(place):
+def on_another_device(device):
     with pytest.raises(ValueError, match="is on cuda:0, but the group is on the CPU"):
         dist.all_reduce(torch.ones(1, device="cuda:0"))
 
 
 def bound_to_a_device():
-    place = torch.device("cuda", (world().rank + 1) % torch.cuda.device_count())
-    with default_group("gpu", device_id=place):
+    device = torch.device("cuda", (world().rank + 1) % torch.cuda.device_count())
+    with default_group("gpu", device_id=device):
         from torch.distributed.device_mesh import init_device_mesh
 
         mesh = init_device_mesh("cuda", (1, 2))
         for group in (None, mesh.get_group(1)):
-            assert allreduce.torch.pipeline(group).device == place.index
-            tensor = torch.ones(1, device=place)
+            assert allreduce.torch.pipeline(group).device == device.index
+            tensor = torch.ones(1, device=device)
             dist.all_reduce(tensor, group=group)
             assert tensor.item() == 2
         dist.barrier()
@@ -190,10 +190,10 @@ def store_between_nodes():
         mock.patch.object(rendezvous, "_mpi_store", None),
         mock.patch("allreduce.bootstrap.descriptors.node_name", return_value=str(world().rank)),
         mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
-        default_group("cpu", "mpi") as place,
+        default_group("cpu", "mpi") as device,
     ):
         assert isinstance(rendezvous._mpi_store, dist.TCPStore)
-        tensor = torch.ones(1, device=place)
+        tensor = torch.ones(1, device=device)
         dist.all_reduce(tensor)
         assert tensor == 3
 

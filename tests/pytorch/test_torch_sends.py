@@ -24,19 +24,19 @@ import allreduce.torch
 from allreduce import PeerLostError, PeerTimeoutError
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.waiting import becomes_true
-from allreduce.torch.waiters import MAX_IDLE_THREADS, MAX_POLLED_THREADS, MAX_UNASKED_THREADS
+from allreduce.torch.gloo_work import MAX_IDLE_THREADS, MAX_POLLED_THREADS, MAX_UNPOLLED_THREADS
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 
 
-def polled(place):
+def polled(device):
     rank = dist.get_rank()
     for first in (0, 1):
-        tensor = torch.full([3], rank, device=place)
-        if place.type == "cpu" and rank != first:
+        tensor = torch.full([3], rank, device=device)
+        if device.type == "cpu" and rank != first:
             line_up()
         work = dist.isend(tensor, 0) if rank else dist.irecv(tensor, 1)
-        if place.type == "cpu" and rank == first:
+        if device.type == "cpu" and rank == first:
             assert not becomes_true(work.is_completed, 0.05)
             line_up()
         assert becomes_true(work.is_completed, DEADLINE)
@@ -44,7 +44,7 @@ def polled(place):
         assert work.wait()
         assert work.wait(), "Gloo's own second wait would be for a second message"
 
-    part, whole = (torch.ones(count, dtype=torch.int8, device=place) for count in (1, 2))
+    part, whole = (torch.ones(count, dtype=torch.int8, device=device) for count in (1, 2))
     work = dist.reduce_scatter_tensor(part, whole, async_op=True)
     assert becomes_true(work.is_completed, DEADLINE)
     assert part.item() == 2
@@ -54,7 +54,7 @@ def test_polling_sees_the_end(job, device):
     job(2).run(in_group, polled, device)
 
 
-def from_any_rank(place):
+def from_any_rank(device):
     tensor = torch.full([1], dist.get_rank())
     if dist.get_rank() == 0:
         work = dist.irecv(tensor)
@@ -68,7 +68,7 @@ def test_polling_a_receive_from_any_rank(job):
     job(3).run(in_group, from_any_rank, "cpu")
 
 
-def through_the_host(place):
+def through_the_host(device):
     matrix = torch.full([2, 2], dist.get_rank(), device="cuda")
     dist.send(matrix[0], 0) if dist.get_rank() else dist.recv(matrix[:, 1], 1)
     assert matrix.tolist() == [[dist.get_rank(), 1]] * 2
@@ -79,7 +79,7 @@ def test_a_group_without_nccl_sends_gpu_tensors_through_the_host(job):
     job(2).run(in_group, through_the_host, "cpu")
 
 
-def dropped(place):
+def dropped(device):
     rank = dist.get_rank()
     for dropper in (0, 1):
         tensor = torch.full([1 << 18], rank)
@@ -116,7 +116,7 @@ def test_a_dropped_work_does_its_job(job):
     job(2).run(in_group, dropped, "cpu")
 
 
-def many_at_once(place):
+def many_at_once(device):
     count, before = 2 * MAX_POLLED_THREADS, threading.active_count()
     tensors = torch.arange(count) * dist.get_rank()
     if dist.get_rank() == 1:
@@ -126,7 +126,7 @@ def many_at_once(place):
             dist.send(tensors[tag], 0, tag=tag)
         return
     works = [dist.irecv(tensor, 1, tag=tag) for tag, tensor in enumerate(tensors)]
-    assert threading.active_count() <= before + MAX_UNASKED_THREADS
+    assert threading.active_count() <= before + MAX_UNPOLLED_THREADS
     assert becomes_true(works[-1].is_completed, DEADLINE), "it passes those before it"
     assert not any(work.is_completed() for work in works[:-1])
     assert threading.active_count() <= before + MAX_POLLED_THREADS + 1

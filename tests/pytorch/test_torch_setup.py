@@ -1,8 +1,7 @@
-"""What the backend needs of its surroundings: PyTorch's version, the network, and the GPUs."""
+"""What the backend needs of its surroundings: the network, and the GPUs."""
 
 import contextlib
 import os
-import runpy
 import subprocess
 import sys
 import textwrap
@@ -13,28 +12,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.commands import run, write_script
+from support.commands import write_script
 from support.job import DEADLINE
 
-from allreduce.torch import side_stream, version
-from allreduce.torch.work import GpuWork
-
-
-@pytest.mark.parametrize("installed", ["2.6.0+cu124", "2.9.0"])
-def test_an_old_pytorch_gets_one_clear_line(tmp_path, installed):
-    """This one has nothing but its version, so no other import may come before the check."""
-    write_script(tmp_path, f"__version__ = {installed!r}", "torch.py")
-    outcome = run([sys.executable, write_script(tmp_path, "import allreduce.torch")], tmp_path)
-    assert outcome.stderr.splitlines()[-1].startswith(
-        f"ImportError: allreduce.torch needs PyTorch 2.9.1 or later, but {installed} is installed"
-    )
-
-
-@pytest.mark.parametrize("installed", ["2.9.1", "2.10.0a0+git1a2b3c", "3.0.0.dev20270101+cu130"])
-def test_later_versions_are_taken(installed):
-    with mock.patch.object(torch, "__version__", installed):
-        runpy.run_path(version.__file__)
-
+from allreduce.torch.work import SideStream
 
 # Two nodes joined by a cable. Each knows itself by loopback, as Debian's /etc/hosts has it.
 # Their addresses sort after loopback, or Gloo would happen to dial in the direction that works.
@@ -169,13 +150,13 @@ class Runtime:
 def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
     runtime, seen = Runtime(), []
     with (
-        mock.patch.object(side_stream, "accelerator", runtime),
+        mock.patch("allreduce.torch.work.accelerator", runtime),
         mock.patch.object(torch, "Stream", runtime.new_stream),
     ):
-        side = side_stream.SideStream(3)
-        origin = side.fork()
-        side.run(lambda: seen.append((runtime.current, runtime.current_stream(3))))
-        work = GpuWork([], mock.Mock(), side, origin, [])
+        side, origin = SideStream(3), runtime.current_stream(3)
+        work = side.start(
+            mock.Mock(), [], [], lambda: seen.append((runtime.current, runtime.current_stream(3)))
+        )
         assert work.is_completed()
         assert work.wait()
         del work

@@ -36,35 +36,35 @@ def assert_same_on_all_ranks(tensor):
     assert len(set(world().allgather(tensor.cpu().numpy().tobytes()))) == 1
 
 
-def with_ddp(network, place):
+def with_ddp(network, device):
     return DDP(network, **SMALL_BUCKETS)
 
 
-def with_hook(network, place):
+def with_hook(network, device):
     model = DDP(network, gradient_as_bucket_view=True, **SMALL_BUCKETS)
     model.register_comm_hook(None, allreduce.torch.ddp_hook)
     return model
 
 
-def with_fsdp(network, place, shape=None, **keywords):
+def with_fsdp(network, device, shape=None, **keywords):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     names = shape and ("replicas", "shards")
-    mesh = init_device_mesh(place.type, shape or (dist.get_world_size(),), mesh_dim_names=names)
+    mesh = init_device_mesh(device.type, shape or (dist.get_world_size(),), mesh_dim_names=names)
     for module in (network.layers[0], network.layers[2], network):
         fully_shard(module, mesh=mesh, **keywords)
     return network
 
 
-def with_hybrid_fsdp(network, place):
-    return with_fsdp(network, place, (dist.get_world_size(), 1))
+def with_hybrid_fsdp(network, device):
+    return with_fsdp(network, device, (dist.get_world_size(), 1))
 
 
-def matches_one_process(place, wrap):
-    gradients, losses, weights = train(wrap(Network(place), place), place, own_batch)
+def matches_one_process(device, wrap):
+    gradients, losses, weights = train(wrap(Network(device), device), device, own_batch)
     dist.all_reduce(losses)
-    expected = train(Network(place), place, batch)
+    expected = train(Network(device), device, batch)
     assert_close(gradients, expected[0])
     assert_close(losses / dist.get_world_size(), expected[1])
     assert_close(weights, expected[2], 1e-5)
@@ -78,8 +78,8 @@ def test_gradients_and_losses_match_one_process(job, device, wrap, ranks, way):
     job(ranks).run(in_group, matches_one_process, device, wrap, way=way)
 
 
-def hooked(place):
-    matches_one_process(place, with_hook)
+def hooked(device):
+    matches_one_process(device, with_hook)
     allreduce.torch.pipeline().synchronize()
     assert allreduce.torch.pipeline().stats().calls > STEPS
 
@@ -89,15 +89,15 @@ def test_the_hook_on_a_gloo_group(job, device, ranks, way):
     job(ranks).run(in_group, hooked, device, way=way, backend="gloo")
 
 
-def lossy_hooks(place):
-    alone = Network(place)
-    loss_on(alone, *batch(0, place)).backward()
+def lossy_hooks(device):
+    alone = Network(device)
+    loss_on(alone, *batch(0, device)).backward()
     exact = torch.cat([each.flatten() for each in gradients_of(alone)])
 
     def gradients(state):
-        model = DDP(Network(place))
+        model = DDP(Network(device))
         model.register_comm_hook(state, allreduce.torch.ddp_hook)
-        loss_on(model, *own_batch(0, place)).backward()
+        loss_on(model, *own_batch(0, device)).backward()
         return torch.cat([each.flatten() for each in gradients_of(model)])
 
     for wire in ("bf16", "q8_0"):
@@ -117,9 +117,9 @@ def test_the_hooks_options(job, device):
     job(2).run(in_group, lossy_hooks, device)
 
 
-def bits_with_buckets(place, megabytes):
-    model = DDP(Network(place), bucket_cap_mb=megabytes)
-    weights = train(model, place, own_batch, steps=10)[2]
+def bits_with_buckets(device, megabytes):
+    model = DDP(Network(device), bucket_cap_mb=megabytes)
+    weights = train(model, device, own_batch, steps=10)[2]
     allreduce.torch.pipeline().synchronize()
     return weights.cpu().numpy().tobytes(), allreduce.torch.pipeline().stats().calls
 
@@ -133,117 +133,117 @@ def test_reproducible_runs_have_the_same_bits_whatever_the_buckets(job, device):
     assert len({run[0][1] for run in runs}) == 3, "the buckets must differ"
 
 
-def buffers(place):
-    network = Network(place)
-    network.layers.insert(1, nn.BatchNorm1d(35, device=place))
-    network.register_buffer("flags", torch.tensor([dist.get_rank() == 0, False], device=place))
+def buffers(device):
+    network = Network(device)
+    network.layers.insert(1, nn.BatchNorm1d(35, device=device))
+    network.register_buffer("flags", torch.tensor([dist.get_rank() == 0, False], device=device))
     model = DDP(network)
     assert network.flags.tolist() == [True, False]
-    train(model, place, own_batch, steps=3)
+    train(model, device, own_batch, steps=3)
     firsts = world().bcast(network.layers[1].running_mean.cpu())
     assert dist.get_rank() == 0 or not torch.equal(network.layers[1].running_mean.cpu(), firsts)
-    model.eval()(own_batch(0, place)[0])
+    model.eval()(own_batch(0, device)[0])
     assert_same(network.layers[1].running_mean, firsts)
     assert network.layers[1].num_batches_tracked == 3
 
 
 class Branching(Network):
-    def __init__(self, place):
-        super().__init__(place)
-        self.rare, self.never = nn.Linear(5, 5, device=place), nn.Linear(5, 5, device=place)
+    def __init__(self, device):
+        super().__init__(device)
+        self.rare, self.never = nn.Linear(5, 5, device=device), nn.Linear(5, 5, device=device)
 
     def forward(self, inputs, is_rare):
         outputs = super().forward(inputs)
         return self.rare(outputs) if is_rare else outputs
 
 
-def unused_parameters(place):
+def unused_parameters(device):
     size = dist.get_world_size()
-    model = DDP(Branching(place), find_unused_parameters=True, **SMALL_BUCKETS)
-    alone = Branching(place)
+    model = DDP(Branching(device), find_unused_parameters=True, **SMALL_BUCKETS)
+    alone = Branching(device)
     for step in range(3):
-        loss_on(model, *own_batch(step, place), dist.get_rank() == step).backward()
+        loss_on(model, *own_batch(step, device), dist.get_rank() == step).backward()
         for rank in range(size):
-            (loss_on(alone, *batch(step, place, rank, size), rank == step) / size).backward()
+            (loss_on(alone, *batch(step, device, rank, size), rank == step) / size).backward()
         assert_close(gradients_of(model), gradients_of(alone))
     assert model.module.never.weight.grad is None
 
 
-def accumulation(place):
-    model, alone = DDP(Network(place)), Network(place)
+def accumulation(device):
+    model, alone = DDP(Network(device)), Network(device)
     pipe = allreduce.torch.pipeline()
     for step in range(3):
         pipe.synchronize()
         before = pipe.stats().calls
         with model.no_sync() if step < 2 else contextlib.nullcontext():
-            loss_on(model, *own_batch(step, place)).backward()
-        loss_on(alone, *batch(step, place)).backward()
+            loss_on(model, *own_batch(step, device)).backward()
+        loss_on(alone, *batch(step, device)).backward()
         pipe.synchronize()
         assert (pipe.stats().calls > before) == (step == 2)
     assert_close(gradients_of(model), gradients_of(alone))
 
 
-def uneven_inputs(place):
+def uneven_inputs(device):
     """Rank r has 2 + r batches."""
     size = dist.get_world_size()
-    model, alone = DDP(Network(place), **SMALL_BUCKETS), Network(place)
+    model, alone = DDP(Network(device), **SMALL_BUCKETS), Network(device)
     optimizer = torch.optim.SGD([*model.parameters(), *alone.parameters()], lr=0.1)
     with model.join(divide_by_initial_world_size=False):
         for step in range(2 + dist.get_rank()):
             optimizer.zero_grad()
-            loss_on(model, *own_batch(step, place)).backward()
+            loss_on(model, *own_batch(step, device)).backward()
             optimizer.step()
     for step in range(1 + size):
         optimizer.zero_grad()
         active = [rank for rank in range(size) if step < 2 + rank]
         for rank in active:
-            (loss_on(alone, *batch(step, place, rank, size)) / len(active)).backward()
+            (loss_on(alone, *batch(step, device, rank, size)) / len(active)).backward()
         optimizer.step()
     assert_close(weights_of(model), weights_of(alone))
 
 
-def scaled_half_precision(place):
+def scaled_half_precision(device):
     def train_scaled(model, draw, overflows):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        scaler = torch.amp.GradScaler(place.type, init_scale=1024)
+        scaler = torch.amp.GradScaler(device.type, init_scale=1024)
         for step in range(5):
             optimizer.zero_grad()
-            with torch.autocast(place.type, torch.float16):
-                loss = loss_on(model, *draw(step, place))
+            with torch.autocast(device.type, torch.float16):
+                loss = loss_on(model, *draw(step, device))
             scaler.scale(loss * (1e9 if overflows and step == 2 else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
         assert scaler.get_scale() == 512, "one rank's overflow must make all skip that step"
         return weights_of(model)
 
-    weights = train_scaled(DDP(Network(place)), own_batch, dist.get_rank() == 1)
-    assert_close(weights, train_scaled(Network(place), batch, True), 2e-4)
+    weights = train_scaled(DDP(Network(device)), own_batch, dist.get_rank() == 1)
+    assert_close(weights, train_scaled(Network(device), batch, True), 2e-4)
     assert_same_on_all_ranks(weights)
 
 
-def sharded_bfloat16(place):
+def sharded_bfloat16(device):
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    model = with_fsdp(Network(place), place, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-    gradients = train(model, place, own_batch, steps=2)[0]
-    assert_close(gradients, train(Network(place), place, batch, steps=1)[0], 5e-3)
+    model = with_fsdp(Network(device), device, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    gradients = train(model, device, own_batch, steps=2)[0]
+    assert_close(gradients, train(Network(device), device, batch, steps=1)[0], 5e-3)
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1e9).full_tensor()
     assert_close(norm, nn.utils.get_total_norm(gradients_of(model)))
 
 
-def compiled(place):
-    model = torch.compile(DDP(Network(place)), backend="eager")
-    weights = train(model, place, own_batch, steps=3)[2]
-    assert_close(weights, train(Network(place), place, batch, steps=3)[2])
+def compiled(device):
+    model = torch.compile(DDP(Network(device)), backend="eager")
+    weights = train(model, device, own_batch, steps=3)[2]
+    assert_close(weights, train(Network(device), device, batch, steps=3)[2])
 
 
-def pytorchs_own_hooks(place):
+def pytorchs_own_hooks(device):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-    model = DDP(Network(place), static_graph=True, **SMALL_BUCKETS)
+    model = DDP(Network(device), static_graph=True, **SMALL_BUCKETS)
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    weights = train(model, place, own_batch, steps=4)[2]
-    assert_close(weights, train(Network(place), place, batch, steps=4)[2], 2e-4)
+    weights = train(model, device, own_batch, steps=4)[2]
+    assert_close(weights, train(Network(device), device, batch, steps=4)[2], 2e-4)
 
 
 @pytest.mark.parametrize(
@@ -263,10 +263,10 @@ def test_features(job, device, feature):
     job(3).run(in_group, feature, device)
 
 
-def overlap(place):
+def overlap(device):
     """Rank 1 begins its backward pass only when that of rank 0 has reached the first layer."""
-    model = DDP(Network(place), **SMALL_BUCKETS)
-    train(model, place, own_batch, steps=3)
+    model = DDP(Network(device), **SMALL_BUCKETS)
+    train(model, device, own_batch, steps=3)
     model.module.layers[0].weight.sum().item()  # Loading this kernel would wait for the GPU.
     dist.barrier()
     pipe, seen = allreduce.torch.pipeline(), []
@@ -277,7 +277,7 @@ def overlap(place):
         seen.append(pipe.stats().calls - before)
         world().send(None, 1)
 
-    loss = loss_on(model, *own_batch(0, place))
+    loss = loss_on(model, *own_batch(0, device))
     if dist.get_rank() == 0:
         model.module.layers[0].weight.register_hook(at_first_layer)
     else:

@@ -37,8 +37,8 @@ pytestmark = pytest.mark.usefixtures("with_torch")
 class Views:
     """Makes tensors of one layout, and checks that the memory around them stays as it was."""
 
-    def __init__(self, layout, place):
-        self._pick, self._place, self._made = LAYOUTS[layout], place, []
+    def __init__(self, layout, device):
+        self._pick, self._place, self._made = LAYOUTS[layout], device, []
 
     def of(self, values):
         flat = torch.full([2 * values.numel() + 3], GUARD, dtype=values.dtype, device=self._place)
@@ -212,19 +212,19 @@ CALLS = [
     functional_in_place,
     functional_all_gather_out,
 ]
-# Each backend lacks some calls. A mixed group hands over the pipeline's too.
+# Each backend lacks some calls. A mixed group passes the pipeline's on too.
 GLOO_CALLS = [*CALLS, all_gather_coalesced, recv_from_any_rank]
 CALLS_ON = {"cpu": [*GLOO_CALLS, all_to_all], "gpu": [*CALLS, unequal_all_gather, all_to_all]}
 MIXED_CALLS = [*GLOO_CALLS, broadcast, all_gather, all_gather_into_tensor]
 
 
-def in_every_layout(place, calls):
+def in_every_layout(device, calls):
     """The two ranks never have the same one."""
     rank, layouts = dist.get_rank(), list(LAYOUTS)
     for call, index, async_op in itertools.product(calls, range(len(layouts)), (False, True)):
         if "functional" in call.__name__ and "negated" in (layouts[index], layouts[index - 1]):
             continue  # PyTorch gives these a copy, and copies it back before any backend has ended.
-        views = Views(layout := layouts[index - rank], place)
+        views = Views(layout := layouts[index - rank], device)
         work, outputs, expected = call(views, rank, async_op=async_op)
         if isinstance(work, torch._C.Future):
             work.wait()
@@ -239,7 +239,7 @@ def in_every_layout(place, calls):
 
 
 @pytest.mark.smoke
-def test_views_in_every_call_that_is_handed_over(job, device):
+def test_views_in_every_call_of_the_fallback_backend(job, device):
     job(2).run(in_group, in_every_layout, device, CALLS_ON[device])
 
 
@@ -253,9 +253,9 @@ def test_views_on_a_gpu_that_is_left_to_nccl(job):
     job(2).run(in_group, in_every_layout, "gpu", calls, backend="cpu:allreduce,cuda:nccl")
 
 
-def handed_to_gloo(place, folder):
+def handed_to_gloo(device, folder):
     """Gloo's allgather happens to get views right, so only its arguments show the staging."""
-    views = Views("channels_last", place)
+    views = Views("channels_last", device)
     with torch.profiler.profile(record_shapes=True) as profile:
         functional_all_gather_out(views, dist.get_rank(), async_op=True)
     profile.export_chrome_trace(str(trace := folder / f"{dist.get_rank()}.json"))
@@ -268,7 +268,7 @@ def test_no_view_reaches_a_backend_through_a_functional_collective(job, tmp_path
     job(2).run(in_group, handed_to_gloo, "cpu", tmp_path)
 
 
-def back_to_back(place):
+def back_to_back(device):
     """Gloo's thread frees a call's tensors, for which it needs the GIL, as the next call begins."""
     ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
     for _ in range(2000):
@@ -281,9 +281,9 @@ def test_the_wrapped_operator_does_not_deadlock_with_gloo(job):
     job(2).run(in_group, back_to_back, "cpu")
 
 
-def without_a_wait(place):
+def without_a_wait(device):
     rank = dist.get_rank()
-    views = Views("strided", place)
+    views = Views("strided", device)
     for call in (all_reduce, reduce_scatter_tensor, all_to_all_single):
         work, output, expected = call(views, rank, async_op=True)
         assert_same(work.get_future().wait(), [expected])
@@ -302,32 +302,32 @@ def without_a_wait(place):
     dist.barrier()
 
 
-def test_futures_polls_and_dropped_works_deliver_into_the_view(job, device):
+def test_futures_polls_and_dropped_works_copy_back_into_the_view(job, device):
     job(2).run(in_group, without_a_wait, device)
 
 
-def other_tensors(place):
+def other_tensors(device):
     rank = dist.get_rank()
-    matrix = torch.tensor([[1, 2], [3, 4], [5, 6]], device=place) + 10 * rank
+    matrix = torch.tensor([[1, 2], [3, 4], [5, 6]], device=device) + 10 * rank
     dist.all_reduce(matrix[:, 0], PRODUCT)
     assert matrix.T.tolist() == [[11, 39, 75], [each + 10 * rank for each in (2, 4, 6)]]
 
-    expanded, output = torch.full([1], rank + 1.0, device=place).expand(4), matrix.new_empty(4)
+    expanded, output = torch.full([1], rank + 1.0, device=device).expand(4), matrix.new_empty(4)
     dist.all_to_all_single(output, expanded.long()[:1].expand(4))
     assert output.tolist() == [1, 1, 2, 2]
     total = expanded if rank else expanded.clone()  # Only the root's is written.
     dist.reduce(total, 0, PRODUCT)
     assert total.tolist() == [2] * 4
 
-    weights = torch.full([2, 2], rank + 2.0, device=place, requires_grad=True)
+    weights = torch.full([2, 2], rank + 2.0, device=device, requires_grad=True)
     dist.all_reduce(weights.T, PRODUCT)
     assert weights.eq(6).all()
     with torch.inference_mode():
-        frozen = torch.full([2, 2], rank + 2.0, device=place)
+        frozen = torch.full([2, 2], rank + 2.0, device=device)
     dist.all_reduce(frozen.T, PRODUCT, async_op=True).wait()
     assert frozen.eq(6).all()
 
-    if place.type == "cpu":  # Only the group's own methods take them, and only Gloo's.
+    if device.type == "cpu":  # Only the group's own methods take them, and only Gloo's.
         number, group = torch.tensor([1 + 2j]) * rank, dist.group.WORLD
         (group.send([number.conj()], 0, 0) if rank else group.recv([number], 1, 0)).wait()
         assert number.item() == (1 + 2j if rank else 1 - 2j)
@@ -337,8 +337,8 @@ def test_expanded_inputs_parameters_and_conjugates(job, device):
     job(2).run(in_group, other_tensors, device)
 
 
-def overlapping_outputs(place):
-    rank, ones = dist.get_rank(), torch.ones(4, device=place)
+def overlapping_outputs(device):
+    rank, ones = dist.get_rank(), torch.ones(4, device=device)
     for output in (ones[:1].expand(4), ones.unfold(0, 2, 1)):
         with pytest.raises(ValueError, match="overlap in memory"):
             dist.all_reduce(output, PRODUCT)
@@ -356,5 +356,5 @@ def overlapping_outputs(place):
         catch(MismatchError, dist.all_reduce, torch.ones(4), PRODUCT)
 
 
-def test_an_output_that_overlaps_itself_is_refused(job, device):
+def test_an_output_that_overlaps_itself_is_an_argument_error(job, device):
     job(2).run(in_group, overlapping_outputs, device)

@@ -26,10 +26,10 @@ def _store():
 def default_group(device, way="store", backend="allreduce", options=None, **keywords):
     """Yield this rank's torch device. `way` is "mpi", or "store" as under torchrun."""
     if device == "gpu":
-        place = torch.device("cuda", world().rank % torch.cuda.device_count())
-        torch.cuda.set_device(place)
+        torch_device = torch.device("cuda", world().rank % torch.cuda.device_count())
+        torch.cuda.set_device(torch_device)
     else:
-        place = torch.device("cpu")
+        torch_device = torch.device("cpu")
     if "allreduce" in backend:
         keywords["pg_options"] = ({"device": "cpu"} if device == "cpu" else {}) | (options or {})
     if way == "store":
@@ -40,15 +40,15 @@ def default_group(device, way="store", backend="allreduce", options=None, **keyw
     keywords.setdefault("timeout", timedelta(seconds=60))
     dist.init_process_group(backend, **keywords)
     try:
-        yield place
+        yield torch_device
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
 def in_group(function, device, *arguments, **keywords):
-    with default_group(device, **keywords) as place:
-        return function(place, *arguments)
+    with default_group(device, **keywords) as torch_device:
+        return function(torch_device, *arguments)
 
 
 def of_rank(rank, shape=(6,), dtype=torch.float32):

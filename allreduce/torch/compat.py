@@ -1,0 +1,298 @@
+"""Everything that this package needs of PyTorch beyond its public API.
+
+Each private name is looked up when this module is imported. A PyTorch that lacks one fails there,
+with an error that names it, and not later with a wrong result or a hang. Names that warm calls use
+are bound directly, so that they add no Python frame.
+"""
+
+import functools
+import importlib.util
+import operator
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+MIN_VERSION = "2.9.1"
+MAX_CHECKED_VERSION = "2.13"  # Later ones are taken too, if they pass the checks below.
+
+_C10D = "torch.distributed.distributed_c10d"
+_MAX_FRAMES = 8  # From a probe up to the function of PyTorch's that it looks for.
+
+Class = TypeVar("Class", bound=type)
+
+
+# The checks.
+
+
+def _require_version() -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+    if numbers(torch.__version__) < numbers(MIN_VERSION):
+        raise ImportError(
+            f"allreduce.torch needs PyTorch {MIN_VERSION} or later, but {torch.__version__} is "
+            f"installed; run: pip install 'torch>={MIN_VERSION}'"
+        )
+
+
+def _unsupported(missing: str) -> str:
+    return (
+        f"allreduce.torch cannot work with PyTorch {torch.__version__}, which lacks {missing}. "
+        f"Upgrade allreduce, or install a PyTorch from {MIN_VERSION} to {MAX_CHECKED_VERSION}: "
+        f"pip install 'torch=={MAX_CHECKED_VERSION}.*'"
+    )
+
+
+def _require(path: str) -> Any:
+    """Return the object at "module:attribute.attribute"."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError) as error:
+        raise ImportError(_unsupported(f"`{path.replace(':', '.')}`")) from error
+
+
+def _require_members(owner: str, *names: str) -> None:
+    for name in names:
+        _require(f"{owner}.{name}")
+
+
+def _require_function(module: str, qualified_name: str, *variables: str) -> str:
+    """Check that a module defines a function with these local variables. Return its frames' name.
+
+    It reads the module's code, so it sees through decorators and a program's patches, and does not
+    import the module.
+    """
+    path = f"{module}.{qualified_name}"
+    code = _functions_of(module).get(qualified_name)
+    if code is None:
+        raise ImportError(_unsupported(f"the function `{path}`"))
+    for variable in variables:
+        if variable not in code.co_varnames + code.co_cellvars:
+            raise ImportError(_unsupported(f"the local variable `{variable}` of `{path}`"))
+    return code.co_name
+
+
+@functools.cache
+def _functions_of(module: str) -> dict[str, CodeType]:
+    def nested_in(code: CodeType) -> Iterator[CodeType]:
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield constant
+                yield from nested_in(constant)
+
+    try:
+        spec: Any = importlib.util.find_spec(module)
+    except ModuleNotFoundError:  # Its package is gone too.
+        return {}
+    codes = nested_in(spec.loader.get_code(module)) if spec else ()
+    return {code.co_qualname: code for code in codes}
+
+
+_require_version()  # First, since an old PyTorch lacks much of what follows.
+
+
+# What PyTorch tells only a backend in C++. One in Python must read it from its callers' frames.
+
+_NEW_GROUP = _require_function(_C10D, "_new_process_group_helper", "device_id", "backend_config")
+_DESTROY_GROUP = _require_function(_C10D, "destroy_process_group", "group")
+_BATCH = _require_function(_C10D, "batch_isend_irecv", "p2p_op_list", "reqs")
+_NOTIFY_JOIN = _require_function("torch.distributed.algorithms.join", "Join.notify_join_context")
+_require(f"{_C10D}:BackendConfig.get_device_backend_map")
+
+
+class GroupRequest(NamedTuple):
+    """What the program asked of a new group, beyond what PyTorch passes to its backend."""
+
+    device_id: torch.device | None
+    backends: dict[str, str]  # The name of the backend for each type of device.
+
+
+def group_request() -> GroupRequest:
+    """Return the request for the group that PyTorch is creating."""
+    variables = _locals_of(_NEW_GROUP)
+    if variables is None:
+        raise RuntimeError(_unsupported(f"the call of a backend from `{_C10D}.{_NEW_GROUP}`"))
+    backends = variables["backend_config"].get_device_backend_map()
+    return GroupRequest(variables["device_id"], backends)
+
+
+def finish_destroying() -> None:
+    """Repeat the `destroy_process_group` in progress, if there is one.
+
+    A `shutdown` that raises would otherwise leave the groups in PyTorch's tables.
+    """
+    if variables := _locals_of(_DESTROY_GROUP):
+        torch.distributed.destroy_process_group(variables["group"])
+
+
+def unsent_batch() -> Sequence[torch.distributed.P2POp] | None:
+    """Return the list of the `batch_isend_irecv` in progress, if we must batch it, or else None.
+
+    The list is empty once one of its calls has returned a work.
+    """
+    variables = _locals_of(_BATCH)
+    if variables is None or "reqs" not in variables:  # Unset where PyTorch coalesces them itself.
+        return None
+    return [] if variables["reqs"] else list(variables["p2p_op_list"])
+
+
+def is_counting_joiners() -> bool:
+    """Whether this allreduce is the one by which DDP's `join` counts the ranks that still train."""
+    return _locals_of(_NOTIFY_JOIN) is not None
+
+
+def _locals_of(function: str) -> dict[str, Any] | None:
+    """Return the local variables of a function of PyTorch's, if it is among the nearest callers."""
+    frame = sys._getframe()
+    for _ in range(_MAX_FRAMES):
+        if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("torch."):
+            return frame.f_locals
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return None
+
+
+# Process groups, their stores and their backends.
+
+AllgatherOptions = _require("torch:_C._distributed_c10d.AllgatherOptions")
+BackendOptions = _require("torch:_C._distributed_c10d._DistributedBackendOptions")
+default_group = _require(f"{_C10D}:_get_default_group")
+group_named = _require(f"{_C10D}:_resolve_process_group")
+store_of = _require(f"{_C10D}:_get_process_group_store")
+rendezvous_handlers = _require("torch.distributed.rendezvous:_rendezvous_handlers")
+_require(f"{_C10D}:_world.pg_map")
+_require("torch.distributed:PrefixStore._underlying_non_prefix_store")
+_require("torch.distributed:Work._source_rank")
+_require_members(
+    "torch.distributed:ProcessGroup",
+    "_device_types",
+    "_get_backend",
+    "_register_backend",
+    "_set_default_backend",
+)
+
+# The methods of groups and backends that take one tensor for all ranks.
+ALLGATHER_BASE, REDUCE_SCATTER_BASE = "_allgather_base", "_reduce_scatter_base"
+_require_members("torch.distributed:ProcessGroup", ALLGATHER_BASE, REDUCE_SCATTER_BASE)
+_require_members("torch.distributed:ProcessGroupGloo", REDUCE_SCATTER_BASE)
+
+# `bootstrap/gloo.py` uses these itself, since it lies below this package.
+_require_members("torch.distributed:ProcessGroupGloo._Options", "_devices", "_timeout")
+
+if torch.distributed.is_nccl_available():
+    _require_members(
+        "torch.distributed:ProcessGroupNCCL",
+        "Options._timeout",
+        "_start_coalescing",
+        "_end_coalescing",
+        REDUCE_SCATTER_BASE,
+    )
+
+start_coalescing = operator.methodcaller("_start_coalescing")
+end_coalescing = operator.methodcaller("_end_coalescing")
+source_rank = operator.methodcaller("_source_rank")
+
+
+def is_destroyed(group: torch.distributed.ProcessGroup) -> bool:
+    return group not in torch.distributed.distributed_c10d._world.pg_map
+
+
+def devices_of(group: torch.distributed.ProcessGroup) -> Sequence[torch.device]:
+    """Return the types of device for which a group has a backend."""
+    return list(group._device_types)
+
+
+def timeout_of(group: torch.distributed.ProcessGroup) -> timedelta | None:
+    """Return the timeout of a group's first backend, or None if that has no options."""
+    backend = group._get_backend(group._device_types[0])
+    return backend.options._timeout if hasattr(backend, "options") else None
+
+
+def set_timeout(options: "torch.distributed.ProcessGroupNCCL.Options", timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def register_backends(
+    group: torch.distributed.ProcessGroup,
+    gloo: "torch.distributed.ProcessGroupGloo",
+    nccl: "torch.distributed.ProcessGroupNCCL | None",
+) -> None:
+    """Give a group the backends to which PyTorch dispatches the calls that it does not override."""
+    kinds = torch.distributed.ProcessGroup.BackendType
+    group._set_default_backend(kinds.GLOO)
+    group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+    if nccl:
+        group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
+
+
+def root_store(store: torch.distributed.PrefixStore) -> torch.distributed.Store:
+    """Return the store beneath all prefixes."""
+    return store._underlying_non_prefix_store
+
+
+# Futures, the backward pass, and tensors.
+
+set_unwrap_func = _require("torch.futures:Future._set_unwrap_func")
+current_graph_task_id = _require("torch:_C._current_graph_task_id")  # Negative outside a backward.
+call_after_backward = _require("torch.autograd:Variable._execution_engine.queue_callback")
+neg_view = _require("torch:_neg_view")
+
+if torch.backends.cuda.is_built():
+    _require("torch:_C._cuda_getCurrentRawStream")  # For `arrays.py`, which lies below too.
+
+
+# Functional collectives.
+
+_ALL_GATHER_OUT = "torch:ops._c10d_functional.all_gather_into_tensor_out.default"
+# PyTorch's own kernel. Unlike `torch.library.get_kernel`'s, this call releases the GIL, which a
+# thread of Gloo's may be waiting for while it holds Gloo's queue.
+all_gather_out = functools.partial(
+    _require(f"{_ALL_GATHER_OUT}._op_dk"), _require("torch:DispatchKey.CompositeExplicitAutograd")
+)
+wait_tensor = _require("torch:ops._c10d_functional.wait_tensor")
+_require_function("torch.distributed._functional_collectives", "AsyncCollectiveTensor.trigger_wait")
+
+
+@functools.cache
+def override_all_gather_out(kernel: Callable[..., torch.Tensor]) -> object:
+    """Replace the kernel of `all_gather_into_tensor_out`. The cache keeps the library alive."""
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in ("CPU", "CUDA"):
+        library.impl(_require(_ALL_GATHER_OUT), kernel, device)
+    return library
+
+
+def unwrap_async(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that has the memory, which a functional collective's result only wraps."""
+    if type(tensor) is torch.Tensor or not hasattr(tensor, "trigger_wait"):
+        return tensor
+    return tensor.trigger_wait()
+
+
+# The compiler.
+
+_EVAL_FRAME = "torch:_C._dynamo.eval_frame"
+_SKIP = _require(f"{_EVAL_FRAME}._FrameAction.SKIP")
+_NEVER_TRACE = _require(f"{_EVAL_FRAME}._FrameExecStrategy")(_SKIP, _SKIP)
+_set_strategy = _require(f"{_EVAL_FRAME}.set_code_exec_strategy")
+
+
+def untraced(kind: Class) -> Class:
+    """Keep `torch.compile` out of a class's methods and all that they call, as if they were C++.
+
+    Unlike `torch.compiler.disable`, this costs a call nothing, and does not load the compiler.
+    """
+    for member in vars(kind).values():
+        if code := getattr(member, "__code__", None):
+            _set_strategy(code, _NEVER_TRACE)
+    return kind
+
+
+_functions_of.cache_clear()

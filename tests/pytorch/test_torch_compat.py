@@ -1,0 +1,194 @@
+"""What the backend assumes of PyTorch: it lies in `compat.py`, which checks it at import."""
+
+import ast
+import importlib
+import importlib.util
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist
+from support.commands import run, write_script
+from support.torch_groups import in_group
+
+from allreduce.torch import compat
+from allreduce.torch.process_group import PipelineGroup
+
+C10D = "torch.distributed.distributed_c10d"
+# Private too, though they have no underscore.
+UNMARKED = {"distributed_c10d", "trigger_wait", "f_back", "f_locals"}
+
+
+@pytest.mark.parametrize("installed", ["2.6.0+cu124", "2.9.0"])
+def test_an_old_pytorch_gets_one_clear_line(tmp_path, installed):
+    """This one has nothing but its version, so no other import may come before the check."""
+    write_script(tmp_path, f"__version__ = {installed!r}", "torch.py")
+    outcome = run([sys.executable, write_script(tmp_path, "import allreduce.torch")], tmp_path)
+    assert outcome.stderr.splitlines()[-1].startswith(
+        f"ImportError: allreduce.torch needs PyTorch 2.9.1 or later, but {installed} is installed"
+    )
+
+
+@pytest.mark.parametrize("installed", ["2.9.1", "2.10.0a0+git1a2b3c", "3.0.0.dev20270101+cu130"])
+def test_later_versions_are_taken(installed):
+    with mock.patch.object(torch, "__version__", installed):
+        runpy.run_path(compat.__file__)
+
+
+def import_error():
+    """Run the checks again, and return the message with which they fail."""
+    with pytest.raises(ImportError) as caught:
+        runpy.run_path(compat.__file__)
+    message = str(caught.value)
+    assert f"PyTorch {torch.__version__}" in message
+    assert "pip install" in message
+    return message
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "told"),
+    [
+        (C10D, "device_id", f"variable `device_id` of `{C10D}._new_process_group_helper`"),
+        (C10D, "backend_config", "variable `backend_config`"),
+        (C10D, "group", f"variable `group` of `{C10D}.destroy_process_group`"),
+        (C10D, "reqs", f"variable `reqs` of `{C10D}.batch_isend_irecv`"),
+        (C10D, "p2p_op_list", "variable `p2p_op_list`"),
+        (C10D, "_new_process_group_helper", f"function `{C10D}._new_process_group_helper`"),
+        ("torch.distributed.algorithms.join", "notify_join_context", "Join.notify_join_context`"),
+        ("torch.distributed._functional_collectives", "trigger_wait", "Tensor.trigger_wait`"),
+    ],
+)
+def test_a_renamed_function_or_local_fails_the_import(tmp_path, module, name, told):
+    loaded = importlib.import_module(module)
+    edited = tmp_path / "edited.py"
+    source = Path(loaded.__file__).read_text(encoding="utf-8")
+    edited.write_text(re.sub(rf"\b{name}\b", "renamed", source), encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(module, edited)
+    with mock.patch.object(loaded, "__spec__", spec):
+        assert told in import_error()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (dist.distributed_c10d, "_world"),
+        (dist.distributed_c10d, "_get_process_group_store"),
+        (sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers"),
+        (dist.ProcessGroup, "_register_backend"),
+        (dist.ProcessGroupGloo, "_Options"),
+        (torch._C, "_current_graph_task_id"),
+        (torch._C._dynamo.eval_frame, "set_code_exec_strategy"),
+        (torch.ops._c10d_functional.all_gather_into_tensor_out.default, "_op_dk"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_missing_attribute_fails_the_import(monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    assert f".{name}" in import_error()
+
+
+def test_only_a_cuda_build_needs_the_raw_stream(monkeypatch):
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    runpy.run_path(compat.__file__)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    assert "torch._C._cuda_getCurrentRawStream" in import_error()
+
+
+def test_a_program_may_wrap_pytorchs_functions():
+    with mock.patch(f"{C10D}.batch_isend_irecv"):
+        runpy.run_path(compat.__file__)
+
+
+def test_a_group_that_is_created_from_elsewhere_is_an_error():
+    with pytest.raises(RuntimeError, match="_new_process_group_helper"):
+        compat.group_request()
+
+
+def probe_a_batch(device):
+    """Only GPU tensors are probed in use, so this stands in for the fallback backend."""
+    seen = []
+
+    class Fallback:
+        def point_to_point(self, *_):
+            seen.append(compat.unsent_batch())
+            return mock.Mock()
+
+    peer = 1 - dist.get_rank()
+    batch = [dist.P2POp(op, torch.ones(1), peer) for op in (dist.isend, dist.irecv)]
+    with (
+        mock.patch.object(dist.group.WORLD, "_fallback", Fallback()),
+        mock.patch.object(PipelineGroup, "supports_coalescing", False),
+    ):
+        dist.batch_isend_irecv(batch)
+        dist.isend(torch.ones(1), peer)
+    assert seen == [batch, [], None]
+
+
+@pytest.mark.usefixtures("with_torch")
+def test_a_send_finds_its_batch(job):
+    job(2).run(in_group, probe_a_batch, "cpu")
+
+
+def is_private(name):
+    return re.fullmatch(r"_(?!_)\w+", name) is not None
+
+
+def defined_names(source):
+    """Yield the names of the methods and the attributes that a module defines."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+
+
+def private_names(source, own):
+    """Yield the private names that a module takes from elsewhere: as attribute, import or string.
+
+    Those in `own` are the package's, or override a virtual method, and may be used on `self`.
+    """
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            is_own = node.attr in own and ast.unparse(node.value) in ("self", "super()")
+            names = [] if is_own or node.attr == "_replace" else [node.attr]  # A named tuple's.
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
+            names = ".".join(paths).split(".")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = [] if " " in node.value else re.split("[.:]", node.value)
+        else:
+            continue
+        yield from (name for name in names if is_private(name) or name in UNMARKED)
+
+
+def test_no_other_file_touches_what_is_private_to_pytorch():
+    files = set(Path(compat.__file__).parent.glob("*.py")) - {Path(compat.__file__)}
+    sources = {file.name: file.read_text() for file in files}
+    own = {name for source in sources.values() for name in defined_names(source)}
+    found = {name: list(private_names(source, own)) for name, source in sources.items()}
+    assert "process_group.py" in found
+    assert {name: names for name, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("torch._C.f()", ["_C"]),
+        ("options._timeout = 1", ["_timeout"]),
+        ("self._register_backend()", ["_register_backend"]),
+        ("self.nccl._end_coalescing()\ndef _end_coalescing(): ...", ["_end_coalescing"]),
+        ("getattr(gloo, '_allgather_base')", ["_allgather_base"]),
+        ("from torch._dynamo import config", ["_dynamo"]),
+        ("import torch.distributed.distributed_c10d", ["distributed_c10d"]),
+        ("def _allgather_base(self): self._own = self._allgather_base.__name__", []),
+    ],
+)
+def test_the_search_for_private_names(source, found):
+    assert list(private_names(source, set(defined_names(source)))) == found
