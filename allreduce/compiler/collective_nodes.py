@@ -1,44 +1,50 @@
-"""A pipeline's calls work in place, so a step with a collective becomes copies and such a call."""
+"""Lowers a fusion group with a collective to copies and a pipeline's call, which works in place."""
 
 from dataclasses import dataclass
 
 from allreduce.comm.operands import CollectiveCall
-from allreduce.compiler.nodes import Node, Step
+from allreduce.compiler.nodes import FusionGroup, Node
 from allreduce.ops.collectives import ALLGATHER, ALLREDUCE
 from allreduce.ops.copies import COPY
-from allreduce.ops.view import View
+from allreduce.ops.view import TensorView
 from allreduce.pipeline import Pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    step: Step  # What it stands for.
+    """A collective node: the step of a program that is a call of a pipeline."""
+
+    step: FusionGroup  # What it stands for.
     pipe: Pipeline
     order: CollectiveCall
-    arrays: tuple[View, ...]
+    arrays: tuple[TensorView, ...]
 
     @property
     def buffers(self) -> set[int]:
         return {view.slot for view in self.arrays}
 
 
-def in_place(step: Step) -> list[Step | Exchange]:
-    first = step.nodes[0]
+ProgramStep = FusionGroup | Exchange
+
+
+def lower(group: FusionGroup) -> list[ProgramStep]:
+    """Return the steps that compute a group. One without a collective is its own only step."""
+    first = group.nodes[0]
     if first.pipe is None:
-        return [step]
+        return [group]
     (x,), out, pipe = filter(None, first.operands), first.out, first.pipe
-    order = CollectiveCall(first.op.name, first.settings.get("op", "sum"), is_compiled=True)
+    call = CollectiveCall(first.op.name, first.settings.get("op", "sum"), is_compiled=True)
     if first.op is not ALLREDUCE:
-        return [Exchange(step, pipe, order, (x, out) if first.op is ALLGATHER else (out, x))]
-    if len(step.nodes) == 1:
-        return [*_copy(first, x, out), Exchange(step, pipe, order, (out,))]
-    _, add, norm = step.nodes
+        return [Exchange(group, pipe, call, (x, out) if first.op is ALLGATHER else (out, x))]
+    if len(group.nodes) == 1:
+        return [*_copy(first, x, out), Exchange(group, pipe, call, (out,))]
+    _, add, norm = group.nodes
     (residual,) = (view for view, source in add.links() if source is not first)
     arrays = (norm.out, add.out, *filter(None, norm.operands[1:]))
-    exchange = Exchange(step, pipe, order._replace(eps=norm.settings["eps"]), arrays)
-    return [*_copy(first, x, norm.out), *_copy(add, residual, add.out), exchange]
+    fused = Exchange(group, pipe, call._replace(eps=norm.settings["eps"]), arrays)
+    return [*_copy(first, x, norm.out), *_copy(add, residual, add.out), fused]
 
 
-def _copy(cause: Node, x: View, out: View) -> list[Step]:
+def _copy(cause: Node, x: TensorView, out: TensorView) -> list[FusionGroup]:
     node = Node(cause.number, COPY, out, (x,), (None,), {}, cause.line)
-    return [] if x == out else [Step.of(node)]
+    return [] if x == out else [FusionGroup.of(node)]

@@ -1,37 +1,112 @@
-"""`ops.compile`, and the function that it returns."""
+"""`ops.compile`, the function that it returns, and what that keeps between calls."""
 
 import functools
 import inspect
 import sys
 import threading
+import time
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from allreduce.arrays import Array, Stream
 from allreduce.comm.communicator import Communicator
-from allreduce.compiler.cache import Cache, Recent
-from allreduce.compiler.program import Program, Switches
-from allreduce.compiler.pytree import signature
+from allreduce.compiler.executable import Executable, TemporaryArena
+from allreduce.compiler.program import CompileOptions, Program
+from allreduce.compiler.pytree import PyTree, signature
 from allreduce.compiler.trace import Sharing, Trace
+from allreduce.ops.dispatch import Operand
 from allreduce.ops.settings import flag
 from allreduce.pipeline import Pipeline
 from allreduce.tracing_state import refuse_while_tracing, thread
 
+Value = TypeVar("Value")
+
+_new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
+
+MAX_PROGRAMS = 32
+IDLE_SECONDS = 60.0
 _MAX_REMEMBERED_ADDRESSES = 16
 _MAX_KEPT_TRACES = 256  # A method has one for each layer of a model, and they share a program.
 
 
-class _Bound(NamedTuple):
+class _LruCache(Generic[Value]):
+    """A map that forgets what has gone unused for longest, and whatever is idle."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[Hashable, tuple[Value, float]] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Value]:
+        return (value for value, _ in self._entries.values())
+
+    def get(self, key: Hashable) -> Value | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
+        self.put(key, entry[0])
+        return entry[0]
+
+    def put(self, key: Hashable, value: Value) -> None:
+        self._entries[key] = value, time.monotonic()
+        self._entries.move_to_end(key)
+
+    def evict(self) -> bool:
+        """Drop what is idle or beyond the capacity, and return whether there was any."""
+        entries, count, oldest = self._entries, len(self._entries), time.monotonic() - IDLE_SECONDS
+        while len(entries) > self._capacity or (
+            entries and next(iter(entries.values()))[1] < oldest
+        ):
+            entries.popitem(last=False)
+        return len(entries) < count
+
+
+class _ExecutableCache:
+    """The executables of one function, and the arena that they share on each stream."""
+
+    def __init__(self, options: CompileOptions) -> None:
+        self._options = options
+        self._arenas: dict[object, TemporaryArena] = {}
+        self.executables = _LruCache[Executable](MAX_PROGRAMS)
+
+    def find(self, trace: Trace, sharing: Sharing, stream: Stream) -> Executable:
+        """Return the executable of a trace, which is made now if there is none."""
+        key = trace.symbolic, sharing, stream
+        executable = self.executables.get(key)
+        is_new = executable is None or not executable.is_open
+        if executable is None or is_new:
+            program = Program(trace.symbolic, sharing, trace.lines, self._options.fuse)
+            library, device = program.graph.library, program.graph.device
+            arena = self._arenas.get((library, device, stream)) or TemporaryArena(library, device)
+            executable = Executable(trace.symbolic, program, arena, self._options)
+            self._arenas[library, device, stream] = arena
+            self.executables.put(key, executable)
+        trace.symbolic = (
+            executable.symbolic
+        )  # If it comes again, it is found without being compared.
+        if self.executables.evict() or is_new:
+            self._fit_arenas()
+        return executable
+
+    def _fit_arenas(self) -> None:
+        for key, arena in list(self._arenas.items()):
+            if needs := [each.arena_bytes for each in self.executables if each.arena is arena]:
+                arena.fit(max(needs))
+            else:
+                del self._arenas[key]
+
+
+class _BoundTrace(NamedTuple):
     """A trace, with the arrays and numbers of one call."""
 
     trace: Trace
-    given: list[Any]
+    given: list[Operand]
     addresses: list[int]
     sharing: Sharing
 
 
-class _Kept:
-    """A trace that stands for later calls too."""
+class _KeptTrace:
+    """A trace that stands for later calls too, with `retrace=False`."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -43,21 +118,25 @@ class _Kept:
             lambda addresses: trace.sharing([*addresses, *trace.addresses[trace.arguments :]])
         )
 
-    def bind(self, arrays: list[Any], addresses: list[int]) -> _Bound | None:
-        """Return None if written memory is shared, for which only a trace checks the ops."""
+    def bind(self, arrays: list[Array], addresses: list[int]) -> _BoundTrace | None:
+        """Return the trace with a call's arguments, or None if the function must be traced again.
+
+        That is so if a tensor has moved, or if written memory is shared: only a trace checks that.
+        """
         trace, sharing = self._trace, self._sharing(tuple(addresses))
         if sharing or any(now.data_ptr() != then.data_ptr() for now, then in self._tensors):
             return None
         others = slice(trace.arguments, None)
-        return _Bound(
-            trace, arrays + trace.given[others], addresses + trace.addresses[others], sharing
-        )
+        fields = trace, arrays + trace.given[others], addresses + trace.addresses[others], sharing
+        return _new(_BoundTrace, fields)
 
 
-class _ThreadState(threading.local):
-    def __init__(self, switches: Switches) -> None:
-        self.cache = Cache(switches)
-        self.kept = Recent[_Kept](_MAX_KEPT_TRACES)
+class _ThreadCaches(threading.local):
+    """What a compiled function keeps between calls. Each thread has its own, so none is locked."""
+
+    def __init__(self, options: CompileOptions) -> None:
+        self.cache = _ExecutableCache(options)
+        self.kept = _LruCache[_KeptTrace](_MAX_KEPT_TRACES)
         self.pipes: Iterable[Pipeline] = ()  # Those of the last call.
         self.has_traced = False
 
@@ -65,10 +144,10 @@ class _ThreadState(threading.local):
 class Compiled:
     """A function of ops, which gives what it would give uncompiled, in less time."""
 
-    def __init__(self, function: Callable[..., Any], switches: Switches) -> None:
+    def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._switches = switches
+        self._options = options
         self.clear()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +157,7 @@ class Compiled:
         try:
             trace, given, addresses, sharing = self._bind(state, args, kwargs)
             state.pipes = trace.pipes
-            if (first := trace.script.first) is None:
+            if (first := trace.symbolic.first) is None:
                 return trace.result(given, ())
             stream = 0 if first.gpu is None else first.library.current_stream(first.gpu)
             executable = state.cache.find(trace, sharing, stream)
@@ -98,26 +177,26 @@ class Compiled:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name  # It has taken its function's place in the module.
-        return Compiled, (self._function, self._switches)
+        return Compiled, (self._function, self._options)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Return the steps of a call on these arguments, with what each fuses. No op is run."""
         refuse_while_tracing()
         name, trace = getattr(self, "__name__", type(self._function).__name__), Trace()
         trace.run(self._function, args, kwargs)
-        if not trace.script.calls:
+        if not trace.symbolic.calls:
             return f"{name}: no ops"
         sharing = trace.sharing(trace.addresses)
-        return Program(trace.script, sharing, trace.lines, self._switches.fuse).describe(name)
+        return Program(trace.symbolic, sharing, trace.lines, self._options.fuse).describe(name)
 
     def clear(self) -> None:
         """Forget every trace and graph, and free their memory."""
-        self._state = _ThreadState(self._switches)
+        self._state = _ThreadCaches(self._options)
 
-    def _bind(self, state: _ThreadState, args: Any, kwargs: Any) -> _Bound:
-        if self._switches.retrace:
+    def _bind(self, state: _ThreadCaches, args: PyTree, kwargs: PyTree) -> _BoundTrace:
+        if self._options.retrace:
             return self._trace(state, args, kwargs, is_first=not state.has_traced)
-        arrays: list[Any] = []
+        arrays: list[Array] = []
         addresses: list[int] = []
         key = signature((args, kwargs) if kwargs else args, arrays, addresses), bool(kwargs)
         try:
@@ -131,10 +210,12 @@ class Compiled:
             return bound
         bound = self._trace(state, args, kwargs, is_first=kept is None)
         bound = bound._replace(given=list(bound.given))
-        state.kept.put(key, _Kept(bound.trace))
+        state.kept.put(key, _KeptTrace(bound.trace))
         return bound
 
-    def _trace(self, state: _ThreadState, args: Any, kwargs: Any, is_first: bool) -> _Bound:
+    def _trace(
+        self, state: _ThreadCaches, args: PyTree, kwargs: PyTree, is_first: bool
+    ) -> _BoundTrace:
         trace = Trace(waits_for_gpu=is_first)
         try:
             trace.run(self._function, args, kwargs)
@@ -142,11 +223,12 @@ class Compiled:
             state.pipes = dict.fromkeys([*state.pipes, *trace.pipes])
             raise
         state.has_traced = True
-        return _Bound(trace, trace.given, trace.addresses, trace.sharing(trace.addresses))
+        sharing = trace.sharing(trace.addresses)
+        return _new(_BoundTrace, (trace, trace.given, trace.addresses, sharing))
 
 
 def _tell_peers(communicators: Iterable[Communicator], error: Exception) -> None:
-    """Or they would sum this step with our next."""
+    """Report a failed call to the other ranks, or they would sum this step with our next."""
     for comm in communicators:
         if comm.is_open and not comm.monitor.fault():
             comm.call(comm.note_argument_error, error)
@@ -168,7 +250,7 @@ def compile(  # noqa: A001
     Args:
         fuse: Join ops into one kernel where nothing else needs the values between them.
         graphs: On a GPU, replay a CUDA graph in place of launching each kernel.
-        dependent_launch: From Hopper on, let each kernel start before the last has ended.
+        dependent_launch: From Hopper on, let each kernel start before the last has ended (PDL).
         reuse_results: Let a call overwrite the results of earlier ones, unless it takes them.
         retrace: Run the Python code on every call, so that any change is seen. If False, it runs
             once for each kind of arguments, and all else that it read is taken to stay as it was.
@@ -192,4 +274,4 @@ def compile(  # noqa: A001
     lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     if any(is_lazy(function) for is_lazy in lazy):
         raise TypeError("compile takes a plain function: a generator or coroutine cannot be traced")
-    return Compiled(function, Switches(**given))
+    return Compiled(function, CompileOptions(**given))

@@ -4,29 +4,32 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
-from allreduce.arrays import ceil_div
-from allreduce.compiler.collective_nodes import Exchange
-from allreduce.compiler.nodes import Graph, Step
+from allreduce.arrays import round_up
+from allreduce.compiler.collective_nodes import Exchange, ProgramStep
+from allreduce.compiler.nodes import Graph
 from allreduce.ops.copies import COPY
-from allreduce.ops.view import View, ceil_power_of_two
+from allreduce.ops.view import TensorView, ceil_power_of_two
 
 _ALIGNMENT = 256
 _MAX_GAPS = 64  # That are tried for a buffer, before it goes above all that live with it.
 
 
-def aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
-
-
 class MemoryPlan:
-    def __init__(self, graph: Graph, steps: Sequence[Step | Exchange]) -> None:
+    """Where each buffer that a program makes lies: in the arena, or in an array that is returned.
+
+    `steps` are the given ones, less the copies that the plan makes needless.
+    """
+
+    def __init__(self, graph: Graph, steps: Sequence[ProgramStep]) -> None:
         self._graph = graph
         self._lives: dict[int, tuple[int, int]] = {}  # The first and last step of each buffer.
-        for place, step in enumerate(steps):
+        for position, step in enumerate(steps):
             for buffer in step.buffers & graph.made.keys():
-                self._lives[buffer] = self._lives.get(buffer, (place,))[0], place
+                self._lives[buffer] = self._lives.get(buffer, (position,))[0], position
         self._heirs: dict[int, int] = {}  # The buffer that goes on in the same memory.
-        self.steps = [step for place, step in enumerate(steps) if not self._hands_over(step, place)]
+        self.steps = [
+            step for position, step in enumerate(steps) if not self._hands_over(step, position)
+        ]
 
         homes = {buffer: buffer for buffer in self._lives}
         for buffer, heir in reversed(self._heirs.items()):
@@ -41,8 +44,8 @@ class MemoryPlan:
             buffer: graph.returned[home] for buffer, home in homes.items() if home not in offsets
         }
 
-    def _hands_over(self, step: Step | Exchange, place: int) -> bool:
-        """A copy of a whole temporary that ends there, into a new buffer, only renames it."""
+    def _hands_over(self, step: ProgramStep, position: int) -> bool:
+        """Drop a copy of a whole temporary that ends there: the new buffer takes its memory."""
         if isinstance(step, Exchange) or (node := step.nodes[0]).op is not COPY:
             return False
         ((x, _),), out, made = node.links(), node.out, self._graph.made
@@ -51,13 +54,13 @@ class MemoryPlan:
         ):
             return False
         (born, end), (start, last) = self._lives[x.slot], self._lives[out.slot]
-        if not end == place == start:
+        if not end == position == start:
             return False
         self._heirs[x.slot], self._lives[out.slot] = out.slot, (born, last)
         return True
 
     def _pack(self, buffers: Sequence[int]) -> dict[int, int]:
-        """The largest first, each at the lowest offset that is free for all its life."""
+        """Return offsets: for the largest first, the lowest that is free for all its life."""
         taken = _Occupancy(steps=1 + max((last for _, last in self._lives.values()), default=0))
         return {
             buffer: taken.allocate(self._size(buffer), *self._lives[buffer])
@@ -65,9 +68,8 @@ class MemoryPlan:
         }
 
     def _size(self, buffer: int) -> int:
-        return aligned(
-            stored(self._graph.made[buffer]).count * stored(self._graph.made[buffer]).itemsize
-        )
+        view = stored(self._graph.made[buffer])
+        return round_up(view.count * view.itemsize, _ALIGNMENT)
 
 
 class _Occupancy:
@@ -114,9 +116,9 @@ def _lowest_gap(taken: Sequence[list[int]], size: int) -> int:
     for _ in range(_MAX_GAPS):
         tried = offset
         for edges in taken:
-            place = bisect_right(edges, offset) | 1  # The end of the first run that ends above.
-            if place < len(edges) and edges[place - 1] < offset + size:
-                offset = edges[place]
+            position = bisect_right(edges, offset) | 1  # The end of the first run that ends above.
+            if position < len(edges) and edges[position - 1] < offset + size:
+                offset = edges[position]
         if offset == tried:
             return offset
     return max(edges[-1] for edges in taken)
@@ -127,5 +129,6 @@ def _add_run(edges: list[int], start: int, end: int) -> None:
     edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
 
 
-def stored(view: View) -> View:
+def stored(view: TensorView) -> TensorView:
+    """Return a view as the array that holds it, which for a quantised one is its bytes."""
     return view.as_bytes() if view.is_quantized else view

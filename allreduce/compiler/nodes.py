@@ -1,4 +1,4 @@
-"""A script as a graph. A *node* is one op, and a *step* the nodes that one kernel computes.
+"""A trace as a graph. A *node* is one op, and a *fusion group* the nodes that one kernel computes.
 
 Memory is counted in *buffers*, which are the slots of views: first the caller's arrays and numbers,
 then the result of each op that was given no `out`.
@@ -8,45 +8,51 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.compiler.trace import Script, Sharing
+from allreduce.compiler.trace import Sharing, SymbolicTrace
 from allreduce.ops.op import Op
-from allreduce.ops.plan import Plan
-from allreduce.ops.view import View
+from allreduce.ops.plan import OpPlan
+from allreduce.ops.view import TensorView
 from allreduce.pipeline import Pipeline
 from allreduce.tracing_state import Line
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One call of an op, on views of buffers."""
+
     number: int  # In the order of the function's calls.
     op: Op
-    out: View
-    operands: tuple[View | None, ...]
+    out: TensorView
+    operands: tuple[TensorView | None, ...]
     # For each operand, the last node that wrote to its buffer, or to one that may share its memory.
     sources: tuple["Node | None", ...]
     settings: Mapping[str, Any]
     line: Line
     pipe: Pipeline | None = None
 
-    def links(self) -> Iterator[tuple[View, "Node | None"]]:
+    def links(self) -> Iterator[tuple[TensorView, "Node | None"]]:
+        """Return each operand that is present, with its source."""
         return (
             (view, source) for view, source in zip(self.operands, self.sources, strict=True) if view
         )
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class FusionGroup:
+    """The nodes that one kernel computes, in their order."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]  # The others' results never reach memory.
-    plan: Callable[[Plan], None] | None  # Its launches on a GPU, unless it has a collective.
+    plan: Callable[[OpPlan], None] | None  # Its launches on a GPU, unless it has a collective.
 
     @classmethod
-    def of(cls, node: Node) -> "Step":
+    def of(cls, node: Node) -> "FusionGroup":
+        """Return the group of one op that is not fused."""
         on_gpu = getattr(node.op, "on_gpu", None)
         plan = on_gpu and (lambda plan: on_gpu(plan, node.out, *node.operands, **node.settings))
         return cls((node,), (node,), plan)
 
-    def inputs(self) -> Iterator[tuple[Node, int, View]]:
+    def inputs(self) -> Iterator[tuple[Node, int, TensorView]]:
         """Yield what is read from memory, with the node that reads it, and as which operand."""
         for node in self.nodes:
             for position, view in enumerate(node.operands):
@@ -59,14 +65,16 @@ class Step:
 
 
 class Graph:
-    def __init__(self, script: Script, sharing: Sharing, lines: Sequence[Line]) -> None:
-        first = script.first
+    """The nodes of a trace, each linked to those that wrote its operands, and their buffers."""
+
+    def __init__(self, symbolic: SymbolicTrace, sharing: Sharing, lines: Sequence[Line]) -> None:
+        first = symbolic.first
         assert first
         self.library, self.device, self.gpu = first.library, first.device, first.gpu
-        self.given = script.given
-        # Each buffer that the caller gets, and its place among the results.
-        self.returned = {self._buffer(each): place for place, each in enumerate(script.returned)}
-        self.made: dict[int, View] = {}  # Each buffer that is not given, whole.
+        self.given = symbolic.given  # How many buffers are the caller's.
+        # Each buffer that the caller gets, and its index among the results.
+        self.returned = {self._buffer(each): index for index, each in enumerate(symbolic.returned)}
+        self.made: dict[int, TensorView] = {}  # Each buffer that is not given, whole.
         self.nodes: list[Node] = []
         self._aliases: dict[int, set[int]] = {}
         for pair in sharing:
@@ -74,7 +82,7 @@ class Graph:
                 self._aliases.setdefault(buffer, set()).update(pair)
 
         writers: dict[int, Node] = {}
-        for (checked, places, pipe), line in zip(script.calls, lines, strict=True):
+        for (checked, refs, pipe), line in zip(symbolic.calls, lines, strict=True):
             if (checked.library, checked.gpu) != (self.library, self.gpu):
                 raise ValueError(
                     f"{line.quoted()}\nthe arrays of a compiled function must be of one library "
@@ -82,12 +90,8 @@ class Graph:
                     "Compile a function for each."
                 )
             out, *operands = (
-                view._replace(slot=self._buffer(place[0]), offset=place[1])
-                if view and place
-                else None
-                for view, place in zip(
-                    (checked.result_view, *checked.views[1:]), places, strict=True
-                )
+                self._locate(view, *ref) if view and ref else None
+                for view, ref in zip((checked.result_view, *checked.views[1:]), refs, strict=True)
             )
             assert out
             sources = tuple(writers.get(view.slot) if view else None for view in operands)
@@ -113,5 +117,9 @@ class Graph:
     def is_temporary(self, buffer: int) -> bool:
         return buffer >= self.given and buffer not in self.returned
 
+    def _locate(self, view: TensorView, buffer: int, offset: int) -> TensorView:
+        return view._replace(slot=self._buffer(buffer), offset=offset)
+
     def _buffer(self, number: int) -> int:
+        """Renumber a buffer of the trace, where results count down from -1."""
         return number if number >= 0 else self.given - number - 1

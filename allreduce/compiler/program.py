@@ -1,18 +1,20 @@
-"""A script, fused and with its memory planned. That is the same work for every device."""
+"""Turns a trace into a program, which is the same work for every device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from allreduce.compiler.collective_nodes import Exchange, in_place
+from allreduce.compiler.collective_nodes import Exchange, lower
 from allreduce.compiler.fusion import fuse
 from allreduce.compiler.memory import MemoryPlan
-from allreduce.compiler.nodes import Graph, Step
-from allreduce.compiler.trace import Script, Sharing
+from allreduce.compiler.nodes import FusionGroup, Graph
+from allreduce.compiler.trace import Sharing, SymbolicTrace
 from allreduce.tracing_state import Line
 
 
 @dataclass(frozen=True)
-class Switches:
+class CompileOptions:
+    """The keywords of `ops.compile`."""
+
     fuse: bool = True
     graphs: bool = True
     dependent_launch: bool = True
@@ -21,15 +23,18 @@ class Switches:
 
 
 class Program:
+    """A trace as steps in order, which are fusion groups and collectives, and a memory plan."""
+
     def __init__(
-        self, script: Script, sharing: Sharing, lines: Sequence[Line], fuses: bool
+        self, symbolic: SymbolicTrace, sharing: Sharing, lines: Sequence[Line], fuses: bool
     ) -> None:
-        self.graph = graph = Graph(script, sharing, lines)
-        steps = fuse(graph) if fuses else map(Step.of, graph.nodes)
-        self.memory = MemoryPlan(graph, [each for step in steps for each in in_place(step)])
+        self.graph = graph = Graph(symbolic, sharing, lines)
+        groups = fuse(graph) if fuses else map(FusionGroup.of, graph.nodes)
+        self.memory = MemoryPlan(graph, [step for group in groups for step in lower(group)])
         self.steps = self.memory.steps
 
     def describe(self, name: str) -> str:
+        """Return the table that `explain` prints."""
         rows = [_row(step.step if isinstance(step, Exchange) else step) for step in self.steps]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         counts = f"{_count(len(self.graph.nodes), 'op')} in {_count(len(rows), 'step')}"
@@ -40,9 +45,9 @@ class Program:
         return "\n".join((heading, *table))
 
 
-def _row(step: Step) -> tuple[str, str, str]:
-    results = ", ".join(f"{node.out.dtype}{list(node.out.shape)}" for node in step.outputs)
-    return " + ".join(node.op.name for node in step.nodes), results, str(step.nodes[-1].line)
+def _row(group: FusionGroup) -> tuple[str, str, str]:
+    results = ", ".join(f"{node.out.dtype}{list(node.out.shape)}" for node in group.outputs)
+    return " + ".join(node.op.name for node in group.nodes), results, str(group.nodes[-1].line)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,15 +1,17 @@
-"""Finds the arrays in arguments and results: in tuples, lists, dicts and quantised arrays."""
+"""Pytrees: the nested tuples, lists, dicts and quantised arrays of arguments and results."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from allreduce.arrays import NUMPY, library_of_type
-from allreduce.ops.dispatch import inspect
+from allreduce.arrays import NUMPY, Array, library_of_type
+from allreduce.ops.dispatch import inspect_array
 from allreduce.ops.quantized import Quantized
+
+PyTree: TypeAlias = Any
 
 _SEQUENCES = (tuple, list)
 
@@ -23,8 +25,13 @@ def is_array(kind: type) -> bool:
     return True
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, copies: list[Any] | None = None) -> Any:
-    """A container is copied only if a leaf changes. Copies of lists and dicts join `copies`."""
+def map_leaves(
+    function: Callable[[Any], Any], tree: PyTree, copies: list[Any] | None = None
+) -> PyTree:
+    """Return a pytree with a function applied to each leaf.
+
+    A container is copied only if a leaf changes. Copies of lists and dicts are added to `copies`.
+    """
     kind: type = type(tree)
     if kind is Quantized:
         data = function(tree.data)
@@ -43,14 +50,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, copies: list[Any] | No
     return copy
 
 
-def signature(tree: Any, arrays: list[Any], addresses: list[int]) -> Any:
-    """Return all that a trace may depend on, and list the arrays in the order of `map_leaves`."""
+def signature(tree: PyTree, arrays: list[Array], addresses: list[int]) -> object:
+    """Return a key of all that a trace may depend on, and list the arrays in `map_leaves` order."""
     kind: type = type(tree)
     if is_array(kind):
-        address, meta = inspect(tree)
+        address, meta = inspect_array(tree)
         arrays.append(tree)
         addresses.append(address)
-        is_writable = meta[0] is not NUMPY or tree.flags.writeable
+        is_writable = meta.library is not NUMPY or tree.flags.writeable
         # The class and the names of its own attributes are for `isinstance` and `hasattr`.
         return meta, is_writable, kind, *getattr(tree, "__dict__", ())
     if kind is Quantized:
@@ -73,7 +80,7 @@ def holds(value: Any, kind: type) -> bool:
     return _has_leaf(members, kind)
 
 
-def _has_leaf(tree: Any, kind: type) -> bool:
+def _has_leaf(tree: PyTree, kind: type) -> bool:
     own_kind: type = type(tree)
     if _is_container(own_kind):
         return any(_has_leaf(each, kind) for each in items_of(tree))

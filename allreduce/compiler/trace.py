@@ -1,27 +1,35 @@
-"""Runs a function on traced arrays, and notes the ops that it calls.
+"""Runs a function on traced arrays, and records the ops that it calls.
 
 By default that happens on every call, so this code is written for speed.
 """
 
+import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from allreduce.arrays import ArrayInfo
+from allreduce.arrays import NUMPY, PYTORCH, Array, ArrayInfo, Library, describe
 from allreduce.comm.overlap import overlaps
-from allreduce.compiler import views
-from allreduce.compiler.pytree import are_same, holds, is_array, items_of, map_leaves
-from allreduce.compiler.traced import USE_OPS, Place, Traced, traced
-from allreduce.compiler.watch import Watch
-from allreduce.ops import dispatch
-from allreduce.ops.dispatch import Checked
+from allreduce.compiler.pytree import PyTree, are_same, holds, is_array, items_of, map_leaves
+from allreduce.compiler.traced import USE_OPS, BufferRef, Traced, cached, footprint, traced
+from allreduce.ops.dispatch import (
+    CheckedCall,
+    Operand,
+    OperandMeta,
+    SlotMeta,
+    check,
+    inspect,
+    inspect_array,
+    named,
+)
 from allreduce.ops.op import Op
 from allreduce.ops.quantized import Quantized
 from allreduce.ops.settings import read_each
-from allreduce.ops.view import NUMBER
 from allreduce.pipeline import Pipeline
 from allreduce.tracing_state import OUTLIVED, Line, Symbol, TraceError, thread
 
+_SAMPLE_BYTES = 64 << 10  # That `_MutationGuard` compares at each end of an array.
 # Results have no memory yet, so for the check of overlaps they lie far apart, above all real ones.
 _MADE_UP_START, _MADE_UP_BYTES = 1 << 60, 1 << 42
 _PASS_ON = "Then pass it to the next call."
@@ -31,18 +39,21 @@ _NO_BYTES = ArrayInfo(None, "uint8", 0, ((0, 1),), 0)
 Sharing = frozenset[tuple[int, int]]
 
 
-# An op, the places of its result and then of its operands, and its pipeline.
-Call = tuple[Checked, tuple[Place | None, ...], Pipeline | None]
+# An op's call, where its result and then its operands lie, and its pipeline. It is a plain tuple
+# since every call makes one for each op.
+TracedCall = tuple[CheckedCall, tuple[BufferRef | None, ...], Pipeline | None]
 
 
-class Script:
-    """What a function did, without addresses and numbers. Equal scripts make equal programs."""
+class SymbolicTrace:
+    """What a function did, without addresses and numbers. Equal ones make equal programs."""
 
-    def __init__(self, calls: Sequence[Call], given: int, returned: Sequence[int]) -> None:
+    def __init__(self, calls: Sequence[TracedCall], given: int, returned: Sequence[int]) -> None:
         self.calls = calls
-        self.given = given  # The caller's arrays and numbers.
+        self.given = given  # How many arrays and numbers are the caller's.
         self.returned = returned  # The results that the caller gets, whole or as views.
-        self.first = calls[0][0] if calls else None
+        self.first: CheckedCall | None = None  # It has the library and the device.
+        if calls:
+            self.first, _, _ = calls[0]
         self._key = (*calls, given, *returned)
         self._hash = hash(self._key)
 
@@ -50,29 +61,34 @@ class Script:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Script) and self._key == other._key
+        return isinstance(other, SymbolicTrace) and self._key == other._key
 
 
 class Trace:
-    """The caller's arrays and numbers are *given*. The arrays among the arguments come first."""
+    """One run of a function on traced arrays: the thread's tracer meanwhile, and then its record.
+
+    The caller's arrays and numbers are *given*, and the arrays among the arguments come first.
+    `symbolic` is the part of the record that does not depend on their addresses and values.
+    """
 
     def __init__(self, waits_for_gpu: bool = False) -> None:
-        self.given: list[Any] = []
+        self.given: list[Operand] = []
         self.addresses: list[int] = []  # A number's bits stand in for its address.
         self.lines: list[Line] = []  # Of each call.
         self.pipes: dict[Pipeline, None] = {}
-        self.arguments = 0
-        self.script: Script
-        self._calls: list[Call] = []
-        self._metas: list[Any] = []
-        self._known: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        self.arguments = 0  # How many of `given` are arguments.
+        self.symbolic: SymbolicTrace
+        self._calls: list[TracedCall] = []
+        self._metas: list[SlotMeta] = []
+        self._known: dict[tuple[int, SlotMeta], tuple[BufferRef, SlotMeta]] = {}
         self._written: set[int] = set()
         self._made = 0
         self._refusal: TraceError | None = None
-        self._watch = Watch(waits_for_gpu)
-        self._result: Any = None
+        self._guard = _MutationGuard(waits_for_gpu)
+        self._result: PyTree = None
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def run(self, function: Callable[..., Any], args: PyTree, kwargs: PyTree) -> None:
+        """Call the function with traced arrays in place of those among its arguments."""
         copies: list[Any] = []
         args = map_leaves(self._take_argument, args, copies)
         kwargs = kwargs and {
@@ -94,46 +110,54 @@ class Trace:
         if not all(map(are_same, before, map(items_of, copies))):
             problem = "the function changed a list or dict of arrays, of which it has only a copy"
             raise _error_in(function, problem, "Return the new arrays instead.")
-        self._watch.check()
-        returned: dict[int, int] = {}  # Each buffer's place among the results.
+        self._guard.check()
+        returned: dict[int, int] = {}  # Each buffer's index among the results.
         take = functools.partial(self._take_result, function, returned)
         self._result = map_leaves(take, result)
-        self.script = Script(self._calls, len(self.given), tuple(returned))
+        self.symbolic = SymbolicTrace(self._calls, len(self.given), tuple(returned))
 
     def record(
-        self, op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any], pipe: Any = None
-    ) -> Any:
+        self,
+        op: Op,
+        operands: Sequence[Operand],
+        out: Operand,
+        settings: Sequence[Any],
+        pipe: Pipeline | None = None,
+    ) -> Operand:
+        """Check and note a call of an op, and return what stands for its result."""
         self.lines.append(Line.of_caller(4))
         if pipe:
             self.pipes[pipe] = None
         try:
-            place, meta = self._find(out, writes=True)
-            places, found = [place], [meta]
+            ref, meta = (None, None) if out is None else self._find(out, writes=True)
+            refs, metas = [ref], [meta]
             for operand in operands:
                 if isinstance(operand, Traced) and operand.tracer is self:
-                    place, meta = operand.place, operand.meta
+                    ref, meta = operand.buffer_ref, operand.meta
                 else:
-                    place, meta = self._find(operand)
-                places.append(place)
-                found.append(meta)
+                    ref, meta = self._find(operand)
+                refs.append(ref)
+                metas.append(meta)
             read = read_each(op.settings, settings) if settings else ()
-            checked = dispatch.check(op, tuple(found), read)
+            checked = check(op, tuple(metas), read)
             if out is not None:
-                checked.require_apart(list(map(self._address_of, places)))
+                checked.require_apart(list(map(self._address_of, refs)))
         except TraceError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
-            raise self._explain(dispatch.named(error, op, operands, out), settings) from None
-        if (place := places[0]) is None:
+            raise self._explain(named(error, op, operands, out), settings) from None
+        if (ref := refs[0]) is None:
             self._made += 1
-            place = places[0] = -self._made, 0
-        self._calls.append((checked, tuple(places), pipe))
+            ref = refs[0] = -self._made, 0
+        self._calls.append((checked, tuple(refs), pipe))
         if out is not None:
-            self._written.add(place[0])
+            buffer, _ = ref
+            self._written.add(buffer)
             return out
-        if (meta := checked.result_meta)[-1] is None:
-            return traced(self, place, meta)
-        return Quantized(traced(self, place, (*meta[:-1], None)), meta[-1])
+        result = checked.result_meta
+        if result.block_format is None:
+            return traced(self, ref, result)
+        return Quantized(traced(self, ref, result.with_format(None)), result.block_format)
 
     def refuse(self, problem: str, advice: str) -> TraceError:
         error = TraceError(f"{Line.of_caller().quoted()}\n{problem}\n{advice}")
@@ -141,13 +165,16 @@ class Trace:
         return error
 
     def sharing(self, addresses: Sequence[int]) -> Sharing:
+        """Return which given arrays share written memory, if they lie at these addresses."""
         if not any(buffer >= 0 for buffer in self._written):
             return frozenset()
-        arrays = [_NO_BYTES if meta is NUMBER else views.footprint(meta) for meta in self._metas]
+        arrays = [
+            footprint(meta) if type(meta) is OperandMeta else _NO_BYTES for meta in self._metas
+        ]
         return frozenset(overlaps(arrays, addresses, self._written))
 
-    def result(self, given: Sequence[Any], made: Sequence[Any]) -> Any:
-        """Return what the function did, with real arrays. `made` are those of `script.returned`."""
+    def result(self, given: Sequence[Array], made: Sequence[Array]) -> PyTree:
+        """Return the function's result in real arrays. `made` are those of `symbolic.returned`."""
 
         def real(leaf: Any) -> Any:
             if type(leaf) is not _Returned:
@@ -159,7 +186,7 @@ class Trace:
 
         return map_leaves(real, self._result)
 
-    def _give(self, value: Any, address: int, meta: Any) -> Place:
+    def _give(self, value: Operand, address: int, meta: SlotMeta) -> BufferRef:
         self.given.append(value)
         self.addresses.append(address)
         self._metas.append(meta)
@@ -169,10 +196,12 @@ class Trace:
         kind: type = type(leaf)
         if not is_array(kind):
             return leaf
-        address, meta = dispatch.inspect(leaf)
+        address, meta = inspect_array(leaf)
         return traced(self, self._give(leaf, address, meta), meta, leaf)
 
-    def _take_result(self, function: Any, returned: dict[int, int], leaf: Any) -> Any:
+    def _take_result(
+        self, function: Callable[..., Any], returned: dict[int, int], leaf: Any
+    ) -> Any:
         if not isinstance(leaf, Traced):
             if holds(leaf, Traced):
                 problem = f"the function returned arrays inside a {type(leaf).__name__}"
@@ -180,25 +209,27 @@ class Trace:
             return leaf
         if leaf.tracer is not self:
             raise _error_in(function, OUTLIVED, _PASS_ON)
-        buffer = leaf.place[0]
+        buffer, _ = leaf.buffer_ref
         if buffer >= 0:
             return _Returned(leaf, False, buffer)
         return _Returned(leaf, True, returned.setdefault(buffer, len(returned)))
 
-    def _find(self, operand: Any, writes: bool = False) -> tuple[Place | None, Any]:
-        """Return an operand's place and form."""
+    def _find(self, operand: Operand, writes: bool = False) -> tuple[BufferRef | None, SlotMeta]:
+        """Return where an operand lies, and its metadata. One that is not traced becomes given."""
         if operand is None:
             return None, None
         array = operand.data if type(operand) is Quantized else operand
         if isinstance(array, Traced):
             if array.tracer is not self:
                 raise self.refuse(OUTLIVED, _PASS_ON)
-            if writes and array.place[0] >= 0:
-                dispatch.inspect(self.given[array.place[0]], writes=True)
-            meta = array.meta if array is operand else (*array.meta[:-1], operand.format)
-            return array.place, meta
-        key = address, meta = dispatch.inspect(operand, writes)
-        if meta is NUMBER:
+            if writes:
+                buffer, _ = array.buffer_ref
+                if buffer >= 0:
+                    inspect(self.given[buffer], writes=True)  # It raises if that is read-only.
+            own = array.meta if array is operand else array.meta.with_format(operand.format)
+            return array.buffer_ref, own
+        key = address, meta = inspect(operand, writes)
+        if not isinstance(meta, OperandMeta):  # A number.
             return self._give(operand, address, meta), meta
         if writes:  # Python could read it, unseen, before the op has run.
             raise self.refuse(
@@ -207,11 +238,11 @@ class Trace:
             )
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._give(array, address, meta), meta
-            self._watch.add(array, address, meta, self.lines[-1])
+            self._guard.add(array, address, meta, self.lines[-1])
         return known
 
-    def _address_of(self, place: Place | None) -> int:
-        buffer, offset = place or (-1, 0)
+    def _address_of(self, ref: BufferRef | None) -> int:
+        buffer, offset = ref or (-1, 0)
         return offset + (
             self.addresses[buffer] if buffer >= 0 else _MADE_UP_START - buffer * _MADE_UP_BYTES
         )
@@ -236,13 +267,82 @@ class _Returned(Symbol):
 
 
 def _refuse_conversion(error: Exception) -> None:
-    """CuPy's Cython takes a traced array for its own, and then fails with this, which says less."""
+    """Replace the obscure error with which CuPy's Cython fails on a traced array."""
     if isinstance(error, TypeError) and str(error).startswith("Cannot convert Traced to"):
         problem = "only ops can compute with a traced array"
         raise TraceError(f"{Line.of_error(error).quoted()}\n{problem}\n{USE_OPS}") from None
 
 
-def _error_in(function: Any, problem: str, advice: str) -> TraceError:
+def _error_in(function: Callable[..., Any], problem: str, advice: str) -> TraceError:
     code = getattr(function, "__code__", None)
     line = Line(code.co_filename, code.co_firstlineno) if code else Line.of_caller()
     return TraceError(f"{line.quoted()}\n{problem}\n{advice}")
+
+
+class _MutationGuard:
+    """Notices a function that changes an array by itself, behind an op that has yet to read it.
+
+    Ops run only once the function has returned, so they would silently read the new values. A large
+    array is only sampled at its ends, which shows the usual cases: a fill, a copy, or an update in
+    place.
+    """
+
+    def __init__(self, waits_for_gpu: bool) -> None:
+        self._waits_for_gpu = waits_for_gpu
+        self._seen: list[tuple[Array, int, OperandMeta, object, Line]] = []
+
+    def add(self, array: Array, address: int, meta: OperandMeta, line: Line) -> None:
+        """Note the state of an array that is no argument, which an op on this line takes."""
+        if (state := self._state(array, address, meta)) is not None:
+            self._seen.append((array, address, meta, state, line))
+
+    def check(self) -> None:
+        for array, address, meta, state, line in self._seen:
+            if state != self._state(array, address, meta):
+                raise TraceError(
+                    f"{line.quoted()}\nthe function changed an array after this op had taken it, "
+                    "but ops run only once it returns\nPass the array as an argument and write it "
+                    "with ops, as by ops.copy(value, out=array), or make a new one each time."
+                )
+
+    def _state(self, array: Array, address: int, meta: OperandMeta) -> object:
+        """Return what a write would change, or None if that is too slow to read."""
+        library = meta.library
+        if library is PYTORCH and not array.is_inference():
+            return array._version
+        if not self._waits_for_gpu and library.gpu_index(meta.device) is not None:
+            return None
+        if library is NUMPY and array.nbytes <= _SAMPLE_BYTES:
+            return array.tobytes()
+        return [_contents(info, address + offset, library) for info, offset in _ends(meta)]
+
+
+@cached(256)
+def _ends(meta: OperandMeta) -> set[tuple[ArrayInfo, int]]:
+    info = describe(meta.tensor, writes=False)
+    return {_end_of(info, is_last) for is_last in (False, True) if info.count}
+
+
+def _end_of(info: ArrayInfo, is_last: bool) -> tuple[ArrayInfo, int]:
+    """Halve an array until it is small, and return that with its offset."""
+    offset = 0
+    while info.span[1] - info.span[0] > _SAMPLE_BYTES:
+        axes = list(info.axes)
+        extent, stride = widest = max(axes, key=lambda axis: abs((axis[0] - 1) * axis[1]))
+        axes[axes.index(widest)] = extent // 2, stride
+        offset += is_last * (extent - extent // 2) * stride
+        info = dataclasses.replace(info, axes=tuple(axes))
+    return info, offset
+
+
+def _contents(info: ArrayInfo, address: int, library: Library) -> bytes | None:
+    if info.gpu is not None:
+        from allreduce.ops.gpu import gpu_at
+
+        gpu, stream = gpu_at(info.gpu), library.current_stream(info.gpu)
+        if gpu.is_capturing(stream):
+            return None
+        low, high = info.span
+        copy = ctypes.create_string_buffer(gpu.read(address + low, high - low, stream))
+        address = ctypes.addressof(copy) - low
+    return bytes(info.in_numpy(address).tobytes())

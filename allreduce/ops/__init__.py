@@ -6,9 +6,7 @@ exported here are public.
 
 from typing import TYPE_CHECKING, Any
 
-from allreduce.ops.attending import attention
 from allreduce.ops.collectives import allgather, allreduce, reduce_scatter
-from allreduce.ops.convolution import conv_transpose_1d
 from allreduce.ops.copies import cast, concat, copy, repeat
 from allreduce.ops.elementwise import (
     add,
@@ -28,15 +26,16 @@ from allreduce.ops.elementwise import (
     swiglu,
     tanh,
 )
-from allreduce.ops.hadamard import fwht
 from allreduce.ops.indexing import get_rows, set_rows, take_along
+from allreduce.ops.matmul import linear, linear_indexed
 from allreduce.ops.norms import layer_norm, rms_norm, softmax
-from allreduce.ops.products import linear, linear_indexed
 from allreduce.ops.quantization import dequantize, quantize
 from allreduce.ops.quantized import Quantized
 from allreduce.ops.reductions import argmax, mean, repeat_back, sum  # noqa: A004
 from allreduce.ops.rotary import rope
+from allreduce.ops.sdpa import attention
 from allreduce.ops.sorting import argsort, top_k
+from allreduce.ops.transforms import conv_transpose_1d, fwht
 
 if TYPE_CHECKING:
     from allreduce.compiler.compiled import compile  # noqa: A004

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from allreduce.arrays import Array
 from allreduce.comm.communicator import Communicator
 from allreduce.dtypes import OPS as REDUCTIONS
 from allreduce.ops.copies import copy
 from allreduce.ops.dispatch import bind, named
-from allreduce.ops.op import DENSE, FLOATS, Op, Result, require
+from allreduce.ops.op import DENSE, OP_FLOATS, Op, ResultSpec, require
 from allreduce.ops.settings import integer, one_of
-from allreduce.ops.view import View
+from allreduce.ops.view import TensorView
 from allreduce.pipeline import Pipeline
 from allreduce.tracing_state import thread
 
 
 @dataclass(frozen=True, eq=False)
-class CollectiveOp(Op):
+class PipelineOp(Op):
+    """An op that is a collective of a pipeline."""
+
     # Takes the pipeline, the result and the operand as the caller's arrays, then the settings.
-    exchange: Callable[..., object]
+    run: Callable[..., object]
 
 
-def _apply(op: CollectiveOp, x: Any, pipe: Pipeline, out: Any, *settings: Any) -> Any:
+def _apply(op: PipelineOp, x: Array, pipe: Pipeline, out: Array | None, *settings: str) -> Array:
     if not isinstance(pipe, Pipeline):
         raise named(TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}"), op, (x,))
     if tracer := thread.tracer:
@@ -32,34 +34,34 @@ def _apply(op: CollectiveOp, x: Any, pipe: Pipeline, out: Any, *settings: Any) -
         # The other ranks must learn of it, or they would sum this step with our next.
         comm = Communicator.of(pipe)
         comm.call(comm.refuse, error)
-    op.exchange(pipe, out, x, *settings)
+    op.run(pipe, out, x, *settings)
     return out
 
 
-def _require_reducible(x: View, op: str) -> None:
-    if op == "avg" and x.dtype not in (*FLOATS, "float64"):
+def _require_reducible(x: TensorView, op: str) -> None:
+    if op == "avg" and x.dtype not in (*OP_FLOATS, "float64"):
         raise TypeError("op 'avg' needs a floating-point array")
 
 
-def _allreduce_rule(x: View, ranks: int, op: str) -> Result:
+def _allreduce_rule(x: TensorView, ranks: int, op: str) -> ResultSpec:
     _require_reducible(x, op)
-    return Result(x.dtype, x.shape)
+    return ResultSpec(x.dtype, x.shape)
 
 
-def _allgather_rule(x: View, ranks: int) -> Result:
+def _allgather_rule(x: TensorView, ranks: int) -> ResultSpec:
     first, *rest = x.shape or (1,)
-    return Result(x.dtype, (ranks * first, *rest))
+    return ResultSpec(x.dtype, (ranks * first, *rest))
 
 
-def _reduce_scatter_rule(x: View, ranks: int, op: str) -> Result:
+def _reduce_scatter_rule(x: TensorView, ranks: int, op: str) -> ResultSpec:
     _require_reducible(x, op)
     require(x.ndim and x.shape[0] % ranks == 0, f"axis 0 must split evenly among {ranks} ranks")
-    return Result(x.dtype, (x.shape[0] // ranks, *x.shape[1:]))
+    return ResultSpec(x.dtype, (x.shape[0] // ranks, *x.shape[1:]))
 
 
 _REDUCING = {"ranks": integer, "op": one_of(*REDUCTIONS)}
 
-ALLREDUCE = CollectiveOp(
+ALLREDUCE = PipelineOp(
     "allreduce",
     {"x": DENSE},
     _allreduce_rule,
@@ -67,14 +69,14 @@ ALLREDUCE = CollectiveOp(
     settings=_REDUCING,
     in_place=("x",),
 )
-ALLGATHER = CollectiveOp(
+ALLGATHER = PipelineOp(
     "allgather",
     {"x": DENSE},
     _allgather_rule,
     lambda pipe, out, x: pipe.allgather(x, out),
     settings={"ranks": integer},
 )
-REDUCE_SCATTER = CollectiveOp(
+REDUCE_SCATTER = PipelineOp(
     "reduce_scatter",
     {"x": DENSE},
     _reduce_scatter_rule,
@@ -83,16 +85,16 @@ REDUCE_SCATTER = CollectiveOp(
 )
 
 
-def allreduce(x: Any, pipe: Pipeline, op: str = "sum", *, out: Any = None) -> Any:
+def allreduce(x: Array, pipe: Pipeline, op: str = "sum", *, out: Array | None = None) -> Array:
     """Return the "sum", "avg", "min" or "max" of every rank's `x`."""
     return _apply(ALLREDUCE, x, pipe, out, op)
 
 
-def allgather(x: Any, pipe: Pipeline, *, out: Any = None) -> Any:
+def allgather(x: Array, pipe: Pipeline, *, out: Array | None = None) -> Array:
     """Return every rank's `x`, joined along axis 0 in rank order."""
     return _apply(ALLGATHER, x, pipe, out)
 
 
-def reduce_scatter(x: Any, pipe: Pipeline, op: str = "sum", *, out: Any = None) -> Any:
+def reduce_scatter(x: Array, pipe: Pipeline, op: str = "sum", *, out: Array | None = None) -> Array:
     """Return this rank's part, along axis 0, of the reduction of every rank's `x`."""
     return _apply(REDUCE_SCATTER, x, pipe, out, op)

@@ -1,46 +1,92 @@
-"""Checks a call, makes its result, and runs it on the device of its arrays."""
+"""The eager call of an op: it checks the operands, makes the result, and runs on their device.
+
+The check and the GPU's plan depend only on the operands' metadata, so they are made once for each.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from allreduce.arrays import NUMPY, PYTORCH, ArrayInfo, Library, describe, dtype_of, library_of
+from allreduce.arrays import (
+    NUMPY,
+    PYTORCH,
+    Array,
+    ArrayInfo,
+    DeviceLike,
+    Library,
+    TensorMeta,
+    describe,
+    dtype_of,
+    library_of,
+)
 from allreduce.comm.overlap import overlaps
+from allreduce.dtypes import DTypeLike
 from allreduce.ops.op import LocalOp, Op
-from allreduce.ops.quantized import Quantized
+from allreduce.ops.quantized import HostOperand, Quantized
 from allreduce.ops.settings import is_number, read_each
-from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, View, contiguous, float_bits
+from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, Shape, TensorView, contiguous, float_bits
 from allreduce.quant import FORMATS
 from allreduce.tracing_state import thread
 
 if TYPE_CHECKING:
     from allreduce.ops.gpu import LoadedPlan
 
+# An array of any library, a `Quantized`, a number, or None where an operand is optional.
+Operand: TypeAlias = Any
+
 _MAX_CHECKED_CALLS = 4096
 _CPU_PACK_BYTES = 1  # NumPy computes there, so one check and one program serve every address.
 
+_new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
 
-class Checked:
-    """All that follows from the forms of a call's result and operands, which come in that order.
 
-    A form is that of `arrays.py`, but with the address modulo a pack, and then a block format or
-    None. Or it is `NUMBER`, or None.
+class OperandMeta(NamedTuple):
+    """The `TensorMeta` of an op's array, and its block format if it is quantised."""
+
+    library: Library
+    device: DeviceLike
+    dtype: DTypeLike  # If it is quantised, this and the next two describe its bytes.
+    shape: Shape
+    strides: Shape  # As its library counts them.
+    misalignment: int  # Its address modulo a pack.
+    block_format: str | None
+
+    @property
+    def tensor(self) -> TensorMeta:
+        return TensorMeta(
+            self.library, self.device, self.dtype, self.shape, self.strides, self.misalignment
+        )
+
+    def with_format(self, block_format: str | None) -> "OperandMeta":
+        return _new(OperandMeta, (*self[:-1], block_format))
+
+
+# What a call has in a slot: an array, a number (`NUMBER`), or nothing.
+SlotMeta: TypeAlias = OperandMeta | str | None
+
+
+class CheckedCall:
+    """A call that its op accepts, with all that follows from its metadata. `check` caches these.
+
+    `metas` and `views` have the result in the first slot, and then the operands.
     """
 
-    def __init__(self, op: Op, metas: tuple[Any, ...], settings: tuple[Any, ...]) -> None:
+    def __init__(self, op: Op, metas: tuple[SlotMeta, ...], settings: tuple[Any, ...]) -> None:
         self.op = op
         self.settings = dict(zip(op.settings, settings, strict=True))
-        self._infos = {
-            slot: _describe(op, meta, slot)
+        arrays = {slot: meta for slot, meta in enumerate(metas) if isinstance(meta, OperandMeta)}
+        self._infos = {slot: _describe(op, meta, slot) for slot, meta in arrays.items()}
+        self.views = [
+            TensorView(NUMBER, slot=slot) if meta is NUMBER else None
             for slot, meta in enumerate(metas)
-            if isinstance(meta, tuple)
-        }
-        self.views = [_view(meta, self._infos.get(slot), slot) for slot, meta in enumerate(metas)]
+        ]
+        for slot, meta in arrays.items():
+            self.views[slot] = _view(meta, self._infos[slot], slot)
         self.result = op.result_of(self.views[1:], self.settings)
-        self.library, self.device, self.gpu = self._place(metas)
+        self.library, self.device, self.gpu = self._common_device(list(arrays.values()))
         if (out := self.views[RESULT]) is None:
             self.views[RESULT] = contiguous(*self.result, RESULT)
         elif (out.dtype, out.shape) != self.result:
@@ -49,6 +95,7 @@ class Checked:
 
     @functools.cached_property
     def loaded(self) -> "LoadedPlan":
+        """The call's plan, loaded on its GPU."""
         from allreduce.ops.gpu import LoadedPlan, gpu_at
 
         assert isinstance(self.op, LocalOp)
@@ -60,18 +107,19 @@ class Checked:
         return LoadedPlan(gpu, plan)
 
     @functools.cached_property
-    def result_meta(self) -> Any:
-        """That of the array which `new_result` makes."""
-        return meta_of(contiguous(*self.result, RESULT), self.library, self.device)
+    def result_meta(self) -> OperandMeta:
+        """The metadata of the array that `new_result` makes."""
+        meta: OperandMeta = meta_of(contiguous(*self.result, RESULT), self.library, self.device)
+        return meta
 
     @functools.cached_property
-    def result_view(self) -> View | None:
+    def result_view(self) -> TensorView | None:
         """The result as a later op would see it."""
         if RESULT in self._infos:
             return self.views[RESULT]
-        return _view(self.result_meta, describe(self.result_meta[:-1]), RESULT)
+        return _view(self.result_meta, describe(self.result_meta.tensor), RESULT)
 
-    def new_result(self) -> Any:
+    def new_result(self) -> Operand:
         dtype, shape = self.result
         if dtype not in FORMATS:
             return self.library.empty(shape, dtype, self.device)
@@ -79,7 +127,7 @@ class Checked:
         return Quantized(self.library.empty(stored, "uint8", self.device), dtype)
 
     def require_apart(self, addresses: Sequence[int]) -> None:
-        """The result may share memory with an operand only by being it, where the op allows."""
+        """Raise if the result overlaps an operand, unless it is one that may be in place."""
         out, start = self._infos[RESULT], addresses[RESULT]
         for slot, info in self._infos.items():
             distance = addresses[slot] - start
@@ -93,29 +141,30 @@ class Checked:
             if any(overlaps((out, info), (start, addresses[slot]))):
                 raise ValueError(f"the result shares memory with {name}; pass a copy")
 
-    def _place(self, metas: tuple[Any, ...]) -> tuple[Library, Any, int | None]:
+    def _common_device(self, metas: list[OperandMeta]) -> tuple[Library, DeviceLike, int | None]:
         gpus = {info.gpu for info in self._infos.values()}
         if len(gpus) > 1:
-            places = sorted("the CPU" if gpu is None else f"GPU {gpu}" for gpu in gpus)
-            raise ValueError(f"the arrays must be on one device, not on {' and '.join(places)}")
-        if len({metas[slot][0] for slot in self._infos}) > 1:
+            devices = sorted("the CPU" if gpu is None else f"GPU {gpu}" for gpu in gpus)
+            raise ValueError(f"the arrays must be on one device, not on {' and '.join(devices)}")
+        if len({meta.library for meta in metas}) > 1:
             raise TypeError("the arrays must be of one library: NumPy, CuPy or PyTorch")
-        library, device, *_ = metas[min(self._infos)]
-        return library, device, gpus.pop()
+        return metas[0].library, metas[0].device, gpus.pop()
 
 
-class Bound(NamedTuple):
-    checked: Checked
-    out: Any
+class BoundCall(NamedTuple):
+    """A checked call, with its result and the address in each slot."""
+
+    checked: CheckedCall
+    out: Operand
     addresses: list[int]
 
 
-def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> Bound:
+def bind(op: Op, operands: Sequence[Operand], out: Operand, settings: Sequence[Any]) -> BoundCall:
     """Check a call, and make its result unless it has one. Nothing is launched."""
     try:
         inspected = [inspect(out, writes=True), *map(inspect, operands)]
         addresses = [address for address, _ in inspected]
-        metas = tuple(meta for _, meta in inspected)
+        metas = tuple([meta for _, meta in inspected])
         checked = check(op, metas, read_each(op.settings, settings) if settings else ())
         if out is not None:
             checked.require_apart(addresses)
@@ -124,10 +173,10 @@ def bind(op: Op, operands: Sequence[Any], out: Any, settings: Sequence[Any]) -> 
     if out is None:
         out = checked.new_result()
         addresses[RESULT] = inspect(out)[0]
-    return Bound(checked, out, addresses)
+    return _new(BoundCall, (checked, out, addresses))
 
 
-def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any) -> Any:
+def apply(op: LocalOp, operands: Sequence[Operand], out: Operand = None, *settings: Any) -> Operand:
     """Run an op, and return its result. Settings come in the order of `op.settings`."""
     if tracer := thread.tracer:
         return tracer.record(op, operands, out, settings)
@@ -149,7 +198,7 @@ def apply(op: LocalOp, operands: Sequence[Any], out: Any = None, *settings: Any)
     return out
 
 
-def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) -> Exception:
+def named(error: Exception, op: Op, operands: Sequence[Operand], out: Operand = None) -> Exception:
     """Return an error like this one that names the op and its operands."""
     shown = [_show(each) for each in operands if each is not None]
     if out is not None and not any(out is each for each in operands):
@@ -158,11 +207,11 @@ def named(error: Exception, op: Op, operands: Sequence[Any], out: Any = None) ->
     return kind(f"{op.name}({', '.join(shown)}): {error}")
 
 
-check = functools.lru_cache(_MAX_CHECKED_CALLS)(Checked)
+check: Callable[..., CheckedCall] = functools.lru_cache(_MAX_CHECKED_CALLS)(CheckedCall)
 
 
-def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
-    """Return an operand's address and form."""
+def inspect(operand: Operand, writes: bool = False) -> tuple[int, SlotMeta]:
+    """Return an operand's address and metadata. A number's bits stand in for its address."""
     if operand is None:
         return 0, None
     block_format = None
@@ -177,54 +226,51 @@ def inspect(operand: Any, writes: bool = False) -> tuple[int, Any]:
     address, meta = library.inspect(operand, writes)
     on_cpu = library is NUMPY or (library is PYTORCH and operand.is_cpu)
     misalignment = address % (_CPU_PACK_BYTES if on_cpu else PACK_BYTES)
-    return address, (*meta[:-1], misalignment, block_format)
+    fields = library, meta.device, meta.dtype, meta.shape, meta.strides, misalignment, block_format
+    return address, _new(OperandMeta, fields)
 
 
-def meta_of(view: View, library: Library, device: Any) -> Any:
-    """Return the form of an array that has this view."""
+# The same function, typed for a caller who knows that it has an array.
+inspect_array = cast("Callable[[Array], tuple[int, OperandMeta]]", inspect)
+
+
+def meta_of(view: TensorView, library: Library, device: DeviceLike) -> Any:
+    """Return the `OperandMeta` of an array that has this view."""
     block_format = view.dtype if view.is_quantized else None
     view = view.as_bytes() if block_format else view
     unit = view.itemsize if library.strides_count_elements else 1
     strides = tuple(stride // unit for stride in view.strides)
     misalignment = view.alignment % PACK_BYTES
-    return (
-        library,
-        device,
-        dtype_of(library, view.dtype),
-        view.shape,
-        strides,
-        misalignment,
-        block_format,
-    )
+    dtype = dtype_of(library, view.dtype)
+    return OperandMeta(library, device, dtype, view.shape, strides, misalignment, block_format)
 
 
-def _describe(op: Op, meta: Any, slot: int) -> ArrayInfo:
-    _, _, dtype, *_, block_format = meta
-    if slot != RESULT and getattr(dtype, "isnative", True):
+def _describe(op: Op, meta: OperandMeta, slot: int) -> ArrayInfo:
+    if slot != RESULT and getattr(meta.dtype, "isnative", True):
         # Before `describe`, which would advise dtypes that this op does not take.
-        op.require_support(slot - 1, block_format or _spell_dtype(dtype))
-    return describe(meta[:-1], writes=slot == RESULT)
+        op.require_support(slot - 1, meta.block_format or _spell_dtype(meta.dtype))
+    return describe(meta.tensor, writes=slot == RESULT)
 
 
-def _view(meta: Any, info: ArrayInfo | None, slot: int) -> View | None:
-    if info is None:
-        return meta and View(NUMBER, slot=slot)
-    library, _, _, shape, strides, misalignment, block_format = meta
-    unit = info.itemsize if library.strides_count_elements else 1
+def _view(meta: OperandMeta, info: ArrayInfo, slot: int) -> TensorView:
+    unit = info.itemsize if meta.library.strides_count_elements else 1
     # An axis of one element may have any stride, and kernels count on aligned ones.
-    axes = zip(shape, strides, strict=True)
-    shape, strides = tuple(shape), tuple(0 if size == 1 else step * unit for size, step in axes)
-    alignment = math.gcd(misalignment, PACK_BYTES)
-    if block_format is None:
-        return View(info.dtype, shape, strides, slot, 0, alignment)
+    axes = zip(meta.shape, meta.strides, strict=True)
+    shape, strides = (
+        tuple(meta.shape),
+        tuple(0 if size == 1 else step * unit for size, step in axes),
+    )
+    alignment = math.gcd(meta.misalignment, PACK_BYTES)
+    if (block_format := meta.block_format) is None:
+        return TensorView(info.dtype, shape, strides, slot, 0, alignment)
     if info.count and strides[-1] != 1:
         raise ValueError("the bytes of each quantised row must be contiguous; pass a copy")
     block = FORMATS[block_format]
     shape = (*shape[:-1], shape[-1] // block.nbytes * block.values)
-    return View(block_format, shape, (*strides[:-1], block.nbytes), slot, 0, alignment)
+    return TensorView(block_format, shape, (*strides[:-1], block.nbytes), slot, 0, alignment)
 
 
-def _as_numpy(operand: Any, library: Library) -> Any:
+def _as_numpy(operand: Operand, library: Library) -> HostOperand:
     if operand is None:
         return None
     if isinstance(operand, Quantized):
@@ -232,7 +278,7 @@ def _as_numpy(operand: Any, library: Library) -> Any:
     return np.float32(operand) if is_number(operand) else library.as_numpy(operand)
 
 
-def _show(operand: Any) -> str:
+def _show(operand: Operand) -> str:
     if isinstance(operand, Quantized):
         return _spell(operand.format, operand.shape)
     if is_number(operand):
@@ -243,7 +289,7 @@ def _show(operand: Any) -> str:
         return type(operand).__name__
 
 
-def _spell_dtype(dtype: Any) -> str:
+def _spell_dtype(dtype: DTypeLike) -> str:
     return str(dtype).removeprefix("torch.")
 
 

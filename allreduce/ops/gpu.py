@@ -5,21 +5,23 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
-from allreduce.arrays import Library
+from allreduce.arrays import DeviceLike, Library, Stream
 from allreduce.devices import compiler, layout, native
 from allreduce.devices.base import OpKernel
 from allreduce.devices.cublas import Cublas, Matrix
 from allreduce.devices.cuda import Gpu
 from allreduce.devices.driver import checked, require_success
-from allreduce.ops.plan import Launch, MatrixProduct, Plan
-from allreduce.ops.view import View
+from allreduce.ops.plan import CublasGemm, OpLaunch, OpPlan
+from allreduce.ops.view import TensorView
 
 
 class OpGpu(Gpu):
+    """A GPU as the ops use it, with their loaded kernels and a cuBLAS handle."""
+
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._op_functions: dict[tuple[OpKernel, int], tuple[int, int]] = {}
@@ -28,16 +30,16 @@ class OpGpu(Gpu):
     def cublas(self) -> Cublas:
         return Cublas(self.context)
 
-    def new_plan(self) -> Plan:
-        return Plan(self.architecture, self.multiprocessors, self.under_mps)
+    def new_plan(self) -> OpPlan:
+        return OpPlan(self.architecture, self.multiprocessors, self.under_mps)
 
-    def is_capturing(self, stream: int) -> bool:
+    def is_capturing(self, stream: Stream) -> bool:
         with self.context:
             return bool(checked(cu.cuStreamIsCapturing(stream)))
 
     @contextlib.contextmanager
-    def graph_memory(self, nbytes: int, stream: int) -> Iterator[int]:
-        """Memory that belongs to a capture. CuPy's pool would hand its own out between replays."""
+    def graph_memory(self, nbytes: int, stream: Stream) -> Iterator[int]:
+        """Allocate memory that belongs to a capture. CuPy's pool would reuse its own in between."""
         if not nbytes:
             yield 0
             return
@@ -48,15 +50,15 @@ class OpGpu(Gpu):
             finally:
                 cu.cuMemFreeAsync(address, stream)
 
-    def load_op(self, kernel: OpKernel, least_shared_bytes: int) -> tuple[int, int]:
+    def load_op(self, kernel: OpKernel, min_shared_bytes: int) -> tuple[int, int]:
         """Return a kernel's function, and the bytes of shared memory that its launch must give."""
-        if (key := (kernel, least_shared_bytes)) not in self._op_functions:
+        if (key := (kernel, min_shared_bytes)) not in self._op_functions:
             module = self.load_module(compiler.op_cubin(kernel, self.architecture))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.context.aside():
                 function = checked(cu.cuModuleGetFunction(module, b"op_kernel"))
                 needed = checked(cu.cuModuleGetGlobal(module, b"as_large_as_shared"))
-                shared_bytes = max(needed, least_shared_bytes)
+                shared_bytes = max(needed, min_shared_bytes)
                 checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
             self._op_functions[key] = int(function), shared_bytes
         return self._op_functions[key]
@@ -66,21 +68,23 @@ gpu_at = functools.cache(OpGpu)
 
 
 class LoadedStep(NamedTuple):
-    run: Callable[[Sequence[int], int], None]  # Takes a call's addresses and its stream.
-    slots: Collection[int]
+    """A step of a plan that is ready to be queued."""
+
+    run: Callable[[Sequence[int], Stream], None]  # Takes a call's addresses and its stream.
+    slots: Collection[int]  # Whose addresses it uses.
     # For a kernel of ours: its arguments for some addresses, as a graph's node takes them.
     arguments: Callable[[Sequence[int]], int] | None = None
 
 
 class LoadedPlan:
-    """No run changes it, so threads may share it."""
+    """A plan whose kernels are loaded. No run changes it, so threads may share it."""
 
-    def __init__(self, gpu: OpGpu, plan: Plan) -> None:
+    def __init__(self, gpu: OpGpu, plan: OpPlan) -> None:
         self._gpu = gpu
         self._scratch_bytes = plan.scratch_bytes
         self._steps = [load_step(gpu, step).run for step in plan.steps]
 
-    def run(self, addresses: Sequence[int], library: Library, device: Any) -> None:
+    def run(self, addresses: Sequence[int], library: Library, device: DeviceLike) -> None:
         """Queue the steps on the library's current stream."""
         stream = library.current_stream(self._gpu.index)
         nbytes = self._scratch_bytes
@@ -94,28 +98,28 @@ class LoadedPlan:
             scratch = library.empty((nbytes,), "uint8", device)
             self._queue((*addresses, library.inspect(scratch)[0], 0), stream)
 
-    def _queue(self, addresses: Sequence[int], stream: int) -> None:
+    def _queue(self, addresses: Sequence[int], stream: Stream) -> None:
         for step in self._steps:
             step(addresses, stream)
 
 
-def load_step(gpu: OpGpu, step: Launch | MatrixProduct, uses_pdl: bool = True) -> LoadedStep:
-    if isinstance(step, Launch):
+def load_step(gpu: OpGpu, step: OpLaunch | CublasGemm, uses_pdl: bool = True) -> LoadedStep:
+    if isinstance(step, OpLaunch):
         return _load_launch(gpu, step, uses_pdl)
-    return _load_product(gpu, step)
+    return _load_gemm(gpu, step)
 
 
-def _load_launch(gpu: OpGpu, launch: Launch, uses_pdl: bool) -> LoadedStep:
+def _load_launch(gpu: OpGpu, launch: OpLaunch, uses_pdl: bool) -> LoadedStep:
     pdl_attribute = gpu.pdl_attribute if uses_pdl else None
     function, shared_bytes = gpu.load_op(
         launch.kernel, launch.claimed_bytes if pdl_attribute else 0
     )
-    walk, settings = map(ctypes.addressof, (launch.walk, launch.settings))
+    iterator, settings = map(ctypes.addressof, (launch.iterator, launch.settings))
     prepared = ctypes.pointer(
         layout.OpLaunch(
             context=gpu.context.handle,
             function=function,
-            walk=walk,
+            walk=iterator,
             settings=settings,
             attribute=pdl_attribute.getPtr() if pdl_attribute else 0,
             blocks=launch.blocks,
@@ -123,32 +127,33 @@ def _load_launch(gpu: OpGpu, launch: Launch, uses_pdl: bool) -> LoadedStep:
             shared_bytes=shared_bytes,
         )
     )
-    places = [(view.slot, view.offset) for view in launch.operands]
-    pack, launch_op = struct.Struct(f"{len(places)}q").pack, native.queue().launch_op
-    operands = (ctypes.c_int64 * len(places))()
-    pointers = (ctypes.c_void_p * 3)(ctypes.addressof(operands), walk, settings)
+    locations = [(view.slot, view.offset) for view in launch.operands]
+    pack, launch_op = struct.Struct(f"{len(locations)}q").pack, native.queue().launch_op
+    operands = (ctypes.c_int64 * len(locations))()
+    pointers = (ctypes.c_void_p * 3)(ctypes.addressof(operands), iterator, settings)
 
-    def run(addresses: Sequence[int], stream: int, pointed_into: Launch = launch) -> None:
-        packed = pack(*[addresses[slot] + offset for slot, offset in places])
+    # The default argument keeps alive the structs that `prepared` points into.
+    def run(addresses: Sequence[int], stream: Stream, pointed_into: OpLaunch = launch) -> None:
+        packed = pack(*[addresses[slot] + offset for slot, offset in locations])
         require_success(launch_op(prepared, packed, stream))
 
     def arguments(addresses: Sequence[int]) -> int:
-        operands[:] = [addresses[slot] + offset for slot, offset in places]
+        operands[:] = [addresses[slot] + offset for slot, offset in locations]
         return ctypes.addressof(pointers)
 
-    return LoadedStep(run, {slot for slot, _ in places}, arguments)
+    return LoadedStep(run, {slot for slot, _ in locations}, arguments)
 
 
-def _load_product(gpu: OpGpu, product: MatrixProduct) -> LoadedStep:
-    cublas, workspace = gpu.cublas, product.workspace
+def _load_gemm(gpu: OpGpu, gemm: CublasGemm) -> LoadedStep:
+    cublas, workspace = gpu.cublas, gemm.workspace
 
-    def run(addresses: Sequence[int], stream: int) -> None:
-        def matrix(view: View) -> Matrix:
+    def run(addresses: Sequence[int], stream: Stream) -> None:
+        def matrix(view: TensorView) -> Matrix:
             rows, columns = view.shape
             pitch = view.strides[0] // view.itemsize if rows > 1 else columns
             return Matrix(addresses[view.slot] + view.offset, view.dtype, rows, columns, pitch)
 
         memory = addresses[workspace.slot] + workspace.offset, workspace.count
-        cublas.multiply(matrix(product.out), matrix(product.x), matrix(product.w), memory, stream)
+        cublas.multiply(matrix(gemm.out), matrix(gemm.x), matrix(gemm.w), memory, stream)
 
-    return LoadedStep(run, {view.slot for view in product})
+    return LoadedStep(run, {view.slot for view in gemm})

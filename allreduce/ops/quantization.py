@@ -1,34 +1,39 @@
 """Ops between floats and block formats."""
 
 import math
-from typing import Any
 
+from allreduce.arrays import Array
+from allreduce.dtypes import DTypeLike
 from allreduce.ops.dispatch import apply
-from allreduce.ops.mapping import DIRECT, Lookup
+from allreduce.ops.map_kernel import DIRECT, Lookup
 from allreduce.ops.op import (
-    FLOATS,
+    OP_FLOATS,
     QUANTIZED,
     LocalOp,
-    Result,
+    ResultSpec,
     require,
     require_axes,
     require_blocks,
 )
-from allreduce.ops.plan import THREADS, Plan, template
+from allreduce.ops.plan import THREADS, OpPlan, template
 from allreduce.ops.quantized import Quantized, format_named, store, values_of
 from allreduce.ops.settings import float_dtype
-from allreduce.ops.view import View, counter, pack_width
+from allreduce.ops.view import TensorView, counter, pack_width
 from allreduce.quant import FORMATS, QUANTIZABLE
 
 PIECE = 32  # The values that a thread decodes at once: `kPieceValues` of `quant/piece.h`.
 
 
-def block_alignment(view: View) -> int:
+def block_alignment(view: TensorView) -> int:
     return math.gcd(view.row_alignment, view.itemsize)
 
 
 def plan_quantize(
-    plan: Plan, out: View, x: View, lookup: Lookup = DIRECT, indices: View | None = None
+    plan: OpPlan,
+    out: TensorView,
+    x: TensorView,
+    lookup: Lookup = DIRECT,
+    indices: TensorView | None = None,
 ) -> None:
     width = pack_width(x)
     plan.launch(
@@ -41,7 +46,11 @@ def plan_quantize(
 
 
 def plan_dequantize(
-    plan: Plan, out: View, q: View, lookup: Lookup = DIRECT, indices: View | None = None
+    plan: OpPlan,
+    out: TensorView,
+    q: TensorView,
+    lookup: Lookup = DIRECT,
+    indices: TensorView | None = None,
 ) -> None:
     pieces = FORMATS[q.dtype].values // PIECE
     plan.launch(
@@ -60,16 +69,16 @@ def plan_dequantize(
     )
 
 
-def _quantize_rule(x: View, format: str) -> Result:  # noqa: A002
+def _quantize_rule(x: TensorView, format: str) -> ResultSpec:  # noqa: A002
     require(format in QUANTIZABLE, f"{format} is only read; use one of {', '.join(QUANTIZABLE)}")
     require_axes(x, "x", "columns")
     require_blocks(x.shape[-1], format)
-    return Result(format, x.shape)
+    return ResultSpec(format, x.shape)
 
 
 QUANTIZE = LocalOp(
     "quantize",
-    {"x": FLOATS},
+    {"x": OP_FLOATS},
     _quantize_rule,
     lambda out, x, **_: store(out, x),
     lambda plan, out, x, **_: plan_quantize(plan, out, x),
@@ -77,7 +86,7 @@ QUANTIZE = LocalOp(
 )
 
 
-def quantize(x: Any, format: str, *, out: Quantized | None = None) -> Quantized:  # noqa: A002
+def quantize(x: Array, format: str, *, out: Quantized | None = None) -> Quantized:  # noqa: A002
     """Return the rows of `x` in a block format, with the bytes that ggml gives them."""
     result: Quantized = apply(QUANTIZE, (x,), out, format)
     return result
@@ -86,13 +95,13 @@ def quantize(x: Any, format: str, *, out: Quantized | None = None) -> Quantized:
 DEQUANTIZE = LocalOp(
     "dequantize",
     {"q": QUANTIZED},
-    lambda q, dtype: Result(dtype, q.shape),
+    lambda q, dtype: ResultSpec(dtype, q.shape),
     lambda out, q, **_: store(out, values_of(q)),
     lambda plan, out, q, **_: plan_dequantize(plan, out, q),
     settings={"dtype": float_dtype},
 )
 
 
-def dequantize(q: Quantized, dtype: Any = "float32", *, out: Any = None) -> Any:
+def dequantize(q: Quantized, dtype: DTypeLike = "float32", *, out: Array | None = None) -> Array:
     """Return the values of a quantised array."""
     return apply(DEQUANTIZE, (q,), out, dtype)

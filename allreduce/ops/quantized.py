@@ -1,16 +1,20 @@
-"""`Quantized`: an array of blocks."""
+"""`Quantized`, an array in a block format, and how the CPU reads and writes one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from allreduce.arrays import library_of
+from allreduce.arrays import Array, HostArray, library_of
 from allreduce.quant import FORMATS
 from allreduce.tracing_state import Symbol
 
+# An operand on the CPU: a NumPy array, a `Quantized` that holds one, or a float32 scalar.
+HostOperand: TypeAlias = Any
 
-def format_named(name: Any) -> str:
+
+def format_named(name: object) -> str:
+    """Check a setting that names a block format."""
     if not isinstance(name, str):
         raise TypeError(f"must be a format's name, such as 'q4_0', not {name!r}")
     if name.lower() not in FORMATS:
@@ -27,7 +31,7 @@ class Quantized:
         format: The format's name, such as "q4_0".
     """
 
-    data: Any
+    data: Array
     format: str
 
     def __post_init__(self) -> None:
@@ -57,7 +61,7 @@ class Quantized:
         return f"<Quantized {self.format}{list(self.shape)}>"
 
 
-def values_of(array: Any, index: Any = ...) -> Any:
+def values_of(array: HostOperand, index: Any = ...) -> HostArray:
     """Return a NumPy array, dense or quantised, as float32; or some of its rows."""
     if not isinstance(array, Quantized):
         return np.asarray(array[index], np.float32)
@@ -66,7 +70,7 @@ def values_of(array: Any, index: Any = ...) -> Any:
     return block.decode(data.reshape(-1, block.nbytes)).reshape(*data.shape[:-1], array.shape[-1])
 
 
-def store(array: Any, values: Any, index: Any = ...) -> None:
+def store(array: HostOperand, values: HostArray, index: Any = ...) -> None:
     """Round or quantise values into a NumPy array, or into some of its rows."""
     if not isinstance(array, Quantized):
         array[index] = values

@@ -3,23 +3,30 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from allreduce.arrays import ceil_div
+from allreduce.arrays import Array, HostArray, ceil_div
 from allreduce.ops.copies import by_tiles, tile_shape
 from allreduce.ops.dispatch import apply
-from allreduce.ops.op import FLOATS, LocalOp, Result, require, require_axes
-from allreduce.ops.plan import THREADS, WARP, Plan, template
+from allreduce.ops.op import OP_FLOATS, LocalOp, ResultSpec, require, require_axes
+from allreduce.ops.plan import THREADS, WARP, OpPlan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import extents, flag, integers, or_none
-from allreduce.ops.view import ABSENT, Shape, View, ceil_power_of_two, counter, merged, pack_width
+from allreduce.ops.view import (
+    ABSENT,
+    Shape,
+    TensorView,
+    ceil_power_of_two,
+    counter,
+    merged,
+    pack_width,
+)
 
 MAX_INDEXED_COLUMNS = (1 << 31) - 1  # A kernel keeps a value and its column in 64 bits.
 
 _PACKS_A_THREAD = 8
-_LARGEST_TEAM = 256
+_MAX_ROW_GROUP_SIZE = 256
 _BUSY_THREADS = 2048  # On each multiprocessor.
 
 # Classes of `ops/reduce.h`, with the class and the dtype of their partial results.
@@ -27,9 +34,9 @@ _PARTIALS = {"Sum": ("Sum", "float32"), "Argmax": ("Largest", "int64")}
 
 
 def _plan_reduction(
-    plan: Plan, out: View, x: View, axes: Sequence[int], policy: str, divisor: int = 1
+    plan: OpPlan, out: TensorView, x: TensorView, axes: Sequence[int], policy: str, divisor: int = 1
 ) -> None:
-    """`out` has the other axes of `x`."""
+    """Plan a reduction of some axes of `x` into `out`, which has its other axes."""
     kept = x.select(axis for axis in range(x.ndim) if axis not in axes)
     reduced = x.select(sorted(axes, key=lambda axis: -abs(x.strides[axis])))
     (reduced,) = merged([reduced._replace(alignment=kept.without_last(0, then=1).row_alignment)])
@@ -38,24 +45,24 @@ def _plan_reduction(
     # Neighbouring threads read neighbouring elements, whether of one result or of several.
     strides = [abs(stride) for stride in merged([kept])[0].strides if stride]
     is_across = min(strides, default=math.inf) < abs(reduced.strides[-1])
-    team = ceil_power_of_two(packs.count // _PACKS_A_THREAD)
-    team = 1 if is_across else min(team, _LARGEST_TEAM)
+    group_size = ceil_power_of_two(packs.count // _PACKS_A_THREAD)
+    group_size = 1 if is_across else min(group_size, _MAX_ROW_GROUP_SIZE)
     parts = min(
-        plan.multiprocessors * _BUSY_THREADS // (out.count * team),
-        packs.count // (4 * _PACKS_A_THREAD * team),
+        plan.multiprocessors * _BUSY_THREADS // (out.count * group_size),
+        packs.count // (4 * _PACKS_A_THREAD * group_size),
     )
     part_packs = ceil_div(packs.count, max(parts, 1))
 
-    def launch(target: View, firsts: range, policy: str, divisor: int) -> None:
-        threads = team if team > WARP else THREADS
+    def launch(target: TensorView, firsts: range, policy: str, divisor: int) -> None:
+        threads = group_size if group_size > WARP else THREADS
         fields = {"reduced": [ABSENT.broadcast_to(packs.shape), packs], "part_packs": part_packs}
         plan.launch(
             "reduce",
-            template("Reduce", policy, team, width, target.dtype, x.dtype),
+            template("Reduce", policy, group_size, width, target.dtype, x.dtype),
             [target, kept, counter(firsts, then=out.ndim)],
             ("ReduceSettings", {**fields, "divisor": divisor}),
             threads=threads,
-            items_per_block=threads // team,
+            items_per_block=threads // group_size,
         )
 
     if parts <= 1:
@@ -78,24 +85,29 @@ def _chosen_axes(ndim: int, axis: Shape | None) -> Shape:
     return axes
 
 
-def _sum_rule(x: View, axis: Shape | None, keepdims: bool) -> Result:
+def _sum_rule(x: TensorView, axis: Shape | None, keepdims: bool) -> ResultSpec:
     axes = _chosen_axes(x.ndim, axis)
     kept = (None if each in axes else each for each in range(x.ndim))
-    return Result(x.dtype, x.select(each for each in kept if keepdims or each is not None).shape)
+    return ResultSpec(
+        x.dtype, x.select(each for each in kept if keepdims or each is not None).shape
+    )
 
 
-def _total(x: Any, axes: Shape) -> Any:
+def _total(x: HostArray, axes: Shape) -> HostArray:
     # In F64, since NumPy adds in pairs only along memory, and else loses small terms.
-    return values_of(x).sum(axes, dtype=np.float64)
+    total: HostArray = values_of(x).sum(axes, dtype=np.float64)
+    return total
 
 
-def _sum_on_cpu(averages: bool, out: Any, x: Any, axis: Shape | None, keepdims: bool) -> None:
+def _sum_on_cpu(
+    averages: bool, out: HostArray, x: HostArray, axis: Shape | None, keepdims: bool
+) -> None:
     total = _total(x, _chosen_axes(x.ndim, axis)) / (x.size // out.size if averages else 1)
     out[...] = np.reshape(total, out.shape).astype(np.float32)
 
 
 def _sum_on_gpu(
-    averages: bool, plan: Plan, out: View, x: View, axis: Shape | None, keepdims: bool
+    averages: bool, plan: OpPlan, out: TensorView, x: TensorView, axis: Shape | None, keepdims: bool
 ) -> None:
     axes = _chosen_axes(x.ndim, axis)
     if keepdims:
@@ -106,7 +118,7 @@ def _sum_on_gpu(
 SUM, MEAN = (
     LocalOp(
         name,
-        {"x": FLOATS},
+        {"x": OP_FLOATS},
         _sum_rule,
         functools.partial(_sum_on_cpu, name == "mean"),
         functools.partial(_sum_on_gpu, name == "mean"),
@@ -118,28 +130,28 @@ SUM, MEAN = (
 Axes = int | Sequence[int] | None
 
 
-def sum(x: Any, axis: Axes = -1, keepdims: bool = False, *, out: Any = None) -> Any:  # noqa: A001
+def sum(x: Array, axis: Axes = -1, keepdims: bool = False, *, out: Array | None = None) -> Array:  # noqa: A001
     """Return the sum over the last axis, over other axes, or with None over all."""
     return apply(SUM, (x,), out, axis, keepdims)
 
 
-def mean(x: Any, axis: Axes = -1, keepdims: bool = False, *, out: Any = None) -> Any:
+def mean(x: Array, axis: Axes = -1, keepdims: bool = False, *, out: Array | None = None) -> Array:
     """Return the mean over the last axis, over other axes, or with None over all."""
     return apply(MEAN, (x,), out, axis, keepdims)
 
 
-def _repeat_back_rule(x: View, shape: Shape) -> Result:
+def _repeat_back_rule(x: TensorView, shape: Shape) -> ResultSpec:
     tile_shape(x.shape, shape)
-    return Result(x.dtype, shape)
+    return ResultSpec(x.dtype, shape)
 
 
-def _repeat_back_on_cpu(out: Any, x: Any, shape: Shape) -> None:
+def _repeat_back_on_cpu(out: HostArray, x: HostArray, shape: Shape) -> None:
     tiled = by_tiles(ABSENT.broadcast_to(x.shape), shape).shape
     total = _total(x.reshape(tiled), tuple(range(0, len(tiled), 2)))
     out[...] = np.reshape(total, shape).astype(np.float32)
 
 
-def _repeat_back_on_gpu(plan: Plan, out: View, x: View, shape: Shape) -> None:
+def _repeat_back_on_gpu(plan: OpPlan, out: TensorView, x: TensorView, shape: Shape) -> None:
     tiled = by_tiles(x, shape)
     padded = out.broadcast_to(tile_shape(x.shape, shape))
     _plan_reduction(plan, padded, tiled, range(0, tiled.ndim, 2), "Sum")
@@ -147,7 +159,7 @@ def _repeat_back_on_gpu(plan: Plan, out: View, x: View, shape: Shape) -> None:
 
 REPEAT_BACK = LocalOp(
     "repeat_back",
-    {"x": FLOATS},
+    {"x": OP_FLOATS},
     _repeat_back_rule,
     _repeat_back_on_cpu,
     _repeat_back_on_gpu,
@@ -155,30 +167,30 @@ REPEAT_BACK = LocalOp(
 )
 
 
-def repeat_back(x: Any, shape: Sequence[int], *, out: Any = None) -> Any:
+def repeat_back(x: Array, shape: Sequence[int], *, out: Array | None = None) -> Array:
     """Return the sum of the tiles of this shape, which undoes a broadcast or a `repeat`."""
     return apply(REPEAT_BACK, (x,), out, shape)
 
 
-def _argmax_rule(x: View) -> Result:
+def _argmax_rule(x: TensorView) -> ResultSpec:
     require_axes(x, "x", "columns")
     require(0 < x.shape[-1] <= MAX_INDEXED_COLUMNS, "a row must have 1 to 2^31 - 1 elements")
-    return Result("int64", x.shape[:-1])
+    return ResultSpec("int64", x.shape[:-1])
 
 
-def _argmax_on_cpu(out: Any, x: Any) -> None:
+def _argmax_on_cpu(out: HostArray, x: HostArray) -> None:
     out[...] = values_of(x).argmax(-1)
 
 
 ARGMAX = LocalOp(
     "argmax",
-    {"x": FLOATS},
+    {"x": OP_FLOATS},
     _argmax_rule,
     _argmax_on_cpu,
     lambda plan, out, x: _plan_reduction(plan, out, x, [x.ndim - 1], "Argmax"),
 )
 
 
-def argmax(x: Any, *, out: Any = None) -> Any:
+def argmax(x: Array, *, out: Array | None = None) -> Array:
     """Return the index of each row's first largest element. NaN is the largest."""
     return apply(ARGMAX, (x,), out)

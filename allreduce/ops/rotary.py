@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from allreduce.arrays import Array, HostArray
 from allreduce.devices import layout
 from allreduce.ops.dispatch import apply
-from allreduce.ops.mapping import DIRECT, look_up, plan_copy
-from allreduce.ops.op import FLOATS, INDICES, LocalOp, Result, require, require_axes, require_fit
-from allreduce.ops.plan import THREADS, Plan, template
+from allreduce.ops.map_kernel import DIRECT, look_up, plan_copy
+from allreduce.ops.op import (
+    INDICES,
+    OP_FLOATS,
+    LocalOp,
+    ResultSpec,
+    require,
+    require_axes,
+    require_fit,
+)
+from allreduce.ops.plan import THREADS, OpPlan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import at_least, finite, one_of, or_none
-from allreduce.ops.view import View, counter
+from allreduce.ops.view import TensorView, counter
 
-MAX_TURNED: int = layout.op_layout(1, 1)["kMaxTurned"]
+MAX_ROPE_PARTS: int = layout.op_layout(1, 1)["kMaxRopeParts"]
 
 _WIDTH = 4
 _SOME_ELEMENTS = 1 << 14  # With fewer, it is quickest to give each pair a thread.
@@ -23,18 +32,23 @@ _HEADS_A_THREAD = 8  # They share its sines, once there is work enough for all t
 _MANY_ELEMENTS = 1 << 20
 
 
-class Turned(NamedTuple):
-    """A part of a launch."""
+class RopePart(NamedTuple):
+    """One result of the rope kernel, such as a layer's queries, keys or values."""
 
-    out: View
-    x: View  # [..., heads, dim]
+    out: TensorView
+    x: TensorView  # [..., heads, dim]
     turns: bool = True  # Else it is only copied.
     is_table: bool = False  # Then the indices choose the rows of `out`, as in `set_rows`.
 
 
 def _rule(
-    x: View, positions: View, frequencies: View | None, base: float, pairing: str, dims: int | None
-) -> Result:
+    x: TensorView,
+    positions: TensorView,
+    frequencies: TensorView | None,
+    base: float,
+    pairing: str,
+    dims: int | None,
+) -> ResultSpec:
     require_axes(x, "x", "heads", "dim")
     require_fit(positions, "positions", x.shape[:-2])
     require(base > 0, f"base must be positive, not {base}")
@@ -43,11 +57,17 @@ def _rule(
     require(dims <= x.shape[-1], f"dims is {dims}, but a head has only {x.shape[-1]}")
     fits = frequencies is None or frequencies.shape == (dims // 2,)
     require(fits, f"frequencies must have the shape [{dims // 2}]")
-    return Result(x.dtype, x.shape)
+    return ResultSpec(x.dtype, x.shape)
 
 
 def _on_cpu(
-    out: Any, x: Any, positions: Any, frequencies: Any, base: float, pairing: str, dims: int | None
+    out: HostArray,
+    x: HostArray,
+    positions: HostArray,
+    frequencies: HostArray | None,
+    base: float,
+    pairing: str,
+    dims: int | None,
 ) -> None:
     dims = dims or x.shape[-1]
     if frequencies is None:
@@ -62,11 +82,11 @@ def _on_cpu(
 
 
 def _on_gpu(
-    plan: Plan,
-    out: View,
-    x: View,
-    positions: View,
-    frequencies: View | None,
+    plan: OpPlan,
+    out: TensorView,
+    x: TensorView,
+    positions: TensorView,
+    frequencies: TensorView | None,
     base: float,
     pairing: str,
     dims: int | None,
@@ -74,24 +94,24 @@ def _on_gpu(
     dim = x.shape[-1]
     dims = dims or dim
     plan_copy(plan, out.slice(-1, dims, dim), x.slice(-1, dims, dim))
-    part = Turned(out.slice(-1, 0, dims), x.slice(-1, 0, dims))
+    part = RopePart(out.slice(-1, 0, dims), x.slice(-1, 0, dims))
     plan_rope(plan, [part], positions, frequencies, base, pairing)
 
 
 def plan_rope(
-    plan: Plan,
-    parts: Sequence[Turned],
-    positions: View,
-    frequencies: View | None,
+    plan: OpPlan,
+    parts: Sequence[RopePart],
+    positions: TensorView,
+    frequencies: TensorView | None,
     base: float,
     pairing: str,
-    indices: View | None = None,
+    indices: TensorView | None = None,
 ) -> None:
-    """The parts differ only in their heads, and in where their results go."""
+    """Plan one kernel for parts that differ only in their heads, and in where their results go."""
     lookups, results = [], []
-    for place, part in enumerate(parts):
+    for position, part in enumerate(parts):
         lookup, out = (
-            look_up(part.out, 0, place, indices)
+            look_up(part.out, 0, position, indices)
             if indices and part.is_table
             else (DIRECT, part.out)
         )
@@ -102,9 +122,9 @@ def plan_rope(
     pairs, is_adjacent = x.shape[-1] // 2, pairing == "adjacent"
     is_packed = all(view.slice(-1, 0, pairs).is_packed(_WIDTH) for view in arrays)
     width = _WIDTH if is_packed and x.count >= _SOME_ELEMENTS else 1
-    all_or_none = _HEADS_A_THREAD // len(parts) if x.count >= _MANY_ELEMENTS else 1
+    thread_heads = _HEADS_A_THREAD // len(parts) if x.count >= _MANY_ELEMENTS else 1
 
-    def first_packs(view: View) -> View:
+    def first_packs(view: TensorView) -> TensorView:
         head = view.select([*range(view.ndim - 2), None, -1])
         return head.every(2 * width) if is_adjacent else head.slice(-1, 0, pairs).every(width)
 
@@ -118,17 +138,18 @@ def plan_rope(
         "lookups": tuple((each.extent, each.stride) for each in lookups),
     }
     kinds = (
-        template("Turned", part.turns, each.name) for part, each in zip(parts, lookups, strict=True)
+        template("RopePart", part.turns, each.name)
+        for part, each in zip(parts, lookups, strict=True)
     )
     types = x.dtype, positions.dtype, frequencies is not None
     plan.launch(
         "rope",
-        template("Rope", is_adjacent, width, all_or_none, *types, *kinds),
+        template("Rope", is_adjacent, width, thread_heads, *types, *kinds),
         [
             *map(first_packs, arrays),
             positions.without_last(0, then=2),
             frequencies and frequencies.every(width),
-            counter(range(0, max(heads), all_or_none), then=1),
+            counter(range(0, max(heads), thread_heads), then=1),
             counter(range(0, pairs, width)),
             indices and indices.without_last(0, then=2),
         ],
@@ -139,7 +160,7 @@ def plan_rope(
 
 ROPE = LocalOp(
     "rope",
-    {"x": FLOATS, "positions": INDICES, "frequencies": ("float32",)},
+    {"x": OP_FLOATS, "positions": INDICES, "frequencies": ("float32",)},
     _rule,
     _on_cpu,
     _on_gpu,
@@ -154,15 +175,15 @@ ROPE = LocalOp(
 
 
 def rope(
-    x: Any,
-    positions: Any,
+    x: Array,
+    positions: Array,
     *,
     base: float = 10000.0,
     pairing: str = "halves",
     dims: int | None = None,
-    frequencies: Any = None,
-    out: Any = None,
-) -> Any:
+    frequencies: Array | None = None,
+    out: Array | None = None,
+) -> Array:
     """Return `x`, of [..., tokens, heads, dim], with pairs of each head rotated by its position.
 
     Args:

@@ -1,4 +1,8 @@
-"""Checks an op's arguments that are no arrays. A message goes on from the argument's name."""
+"""Checks for settings, which are the arguments that are not arrays.
+
+A check returns the value in one hashable spelling, or raises. Its message has no subject, as in
+"must be finite": `read_each` puts the argument's name before it.
+"""
 
 import math
 import numbers
@@ -9,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from allreduce.dtypes import dtype_name
-from allreduce.ops.op import FLOATS
+from allreduce.ops.op import OP_FLOATS, SettingCheck
 from allreduce.ops.view import Shape
 
 
-def read_each(checks: Mapping[str, Callable[[Any], Any]], given: Iterable[Any]) -> tuple[Any, ...]:
+def read_each(checks: Mapping[str, SettingCheck], given: Iterable[Any]) -> tuple[Any, ...]:
     """Return what each check makes of its value. An error names the argument."""
     settings = []
     for (name, read), value in zip(checks.items(), given, strict=True):
@@ -24,7 +28,7 @@ def read_each(checks: Mapping[str, Callable[[Any], Any]], given: Iterable[Any]) 
     return tuple(settings)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     if type(value) in (float, int):
         return True
     # NumPy does not count the scalars of ml_dtypes as real.
@@ -89,10 +93,10 @@ def float_dtype(value: Any) -> str:
         name = dtype_name(value)
     except TypeError:
         name = repr(value)
-    if name not in FLOATS:
-        raise TypeError(f"must be one of {', '.join(FLOATS)}, not {name}")
+    if name not in OP_FLOATS:
+        raise TypeError(f"must be one of {', '.join(OP_FLOATS)}, not {name}")
     return name
 
 
-def or_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def or_none(check: SettingCheck) -> SettingCheck:
     return lambda value: None if value is None else check(value)

@@ -7,7 +7,7 @@ namespace allreduce::ops {
 
 using Sixteen = Chunk<16>;
 
-// If the source is not wanted, the target is cleared.
+// Starts a copy of 16 bytes. If the source is not wanted, the target is cleared.
 INLINE void copy_async(Sixteen& target, const u8* source, bool is_wanted = true) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(in_shared(&target)),
@@ -32,9 +32,9 @@ INLINE void await_copies() {
 #endif
 }
 
-// From Hopper on, by the copy engine. The source is not needed again soon, so the L2 cache drops it
+// Copies with TMA, from Hopper on. The source is not needed again soon, so the L2 cache drops it
 // first. Both addresses and the length are multiples of 16 bytes, which the barrier counts.
-INLINE void copy_once(Sixteen* target, const u8* source, u32 bytes, Barrier& barrier) {
+INLINE void tma_copy(Sixteen* target, const u8* source, u32 bytes, Barrier& barrier) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(

@@ -5,7 +5,7 @@
 // powers under that, and is rescaled when a larger one comes.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 
@@ -81,8 +81,9 @@ struct Attention : Kernel {
   using Work = Heads<Result, Query>;
   static constexpr int kResidentBlocks = Method::kResidentBlocks;
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Addresses at = start.of(blockIdx.x, walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Addresses at = start.of(blockIdx.x, iter);
     i32 length = settings.context;
     if constexpr (!kIsSame<Length, WholeContext>) {
       const u64 given = i64{load<Length>(at[Work::kLength])};
@@ -113,16 +114,18 @@ struct Weighted {
   }
 };
 
-// An item is an element of a row for each lane, and the counter the first of them. Each part has
-// `dim` results, then the logarithm of their weight. The warps take the parts in turn.
+// Joins the results of the parts of the keys. An item is an element of a row for each lane, and the
+// counter the first of them. Each part has `dim` results, then the logarithm of their weight. The
+// warps take the parts in turn.
 template <class Result, int kInFlight>
 struct JoinParts : Kernel {
   using Settings = AttentionSettings;
   static constexpr int kWarps = kThreads / kWarpSize;
   using Shared = Several<Weighted, kWarps>[kWarpSize];
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Addresses at = start.of(blockIdx.x, walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Addresses at = start.of(blockIdx.x, iter);
     const i32 parts = settings.parts.value, lane = lane_in<kWarpSize>();
     const i32 element = at.count(2) + lane, warp = threadIdx.x / kWarpSize;
     Weighted own;

@@ -1,4 +1,4 @@
-// Attention for a few rows, in any type and layout. Each team takes every so many keys, with a
+// Attention for a few rows, in any type and layout. Each row group takes every so many keys, with a
 // slice of the dim in each lane, and keeps its own softmax until the end.
 #pragma once
 
@@ -6,18 +6,18 @@
 
 namespace allreduce::ops {
 
-template <class Cached, int kTeam, int kWidth, int kPacks, int kRows>
+template <class Cached, int kRowGroupSize, int kWidth, int kPacks, int kRows>
 struct ScalarAttention {
-  static constexpr int kTeams = kThreads / kTeam, kSlice = kPacks * kWidth;
+  static constexpr int kRowGroups = kThreads / kRowGroupSize, kSlice = kPacks * kWidth;
   static constexpr int kInFlight = kPacks > 2 ? 1 : 4 / kPacks;  // Keys, and as many values.
   static constexpr int kResidentBlocks = 4;
   using Slice = Floats<kSlice>;
   using Loaded = Several<Pack<Cached, kWidth>, kPacks>;
 
   struct Shared {
-    float sums[kTeams][kRows][kTeam * kSlice];
-    float largest[kTeams][kRows];
-    float weights[kTeams][kRows];
+    float sums[kRowGroups][kRows][kRowGroupSize * kSlice];
+    float largest[kRowGroups][kRows];
+    float weights[kRowGroups][kRows];
   };
 
   struct Softmax {
@@ -41,7 +41,7 @@ struct ScalarAttention {
   };
 
   static INLINE i32 element_of(int place) {
-    return (place / kWidth * kTeam + lane_in<kTeam>()) * kWidth + place % kWidth;
+    return (place / kWidth * kRowGroupSize + lane_in<kRowGroupSize>()) * kWidth + place % kWidth;
   }
 
   static INLINE Loaded load_slice(const u8* head, i64 step, i32 dim) {
@@ -68,23 +68,23 @@ struct ScalarAttention {
         return element_of(i) < settings.dim ? query * settings.log2_scale : 0;
       });
     });
-    const auto [begin, end] = work.template part<kTeams * kInFlight>(kRows);
+    const auto [begin, end] = work.template part<kRowGroups * kInFlight>(kRows);
     const auto ends =
         generate<kRows>([&, end = end](int row) { return min(work.visible(row), end); });
 
     Several<Softmax, kRows> softmaxes;
-    for (i32 base = begin; base < end; base += kTeams * kInFlight) {
-      const i32 first = base + threadIdx.x / kTeam, last = end - 1;
+    for (i32 base = begin; base < end; base += kRowGroups * kInFlight) {
+      const i32 first = base + threadIdx.x / kRowGroupSize, last = end - 1;
       const auto loaded_keys = generate<kInFlight>([&](int i) {
-        return load_slice(work.key(min(first + i * kTeams, last)), settings.keys.element,
+        return load_slice(work.key(min(first + i * kRowGroups, last)), settings.keys.element,
                           settings.dim);
       });
       const auto loaded_values = generate<kInFlight>([&](int i) {
-        return load_slice(work.value(min(first + i * kTeams, last)), settings.values.element,
+        return load_slice(work.value(min(first + i * kRowGroups, last)), settings.values.element,
                           settings.dim);
       });
       const auto keys = widen(loaded_keys);
-      const auto dots = team_sum<kTeam>(generate<kRows * kInFlight>([&](int i) {
+      const auto dots = row_group_sum<kRowGroupSize>(generate<kRows * kInFlight>([&](int i) {
         float dot = 0;
         UNROLL
         for (int j = 0; j < kSlice; ++j)
@@ -95,24 +95,24 @@ struct ScalarAttention {
       UNROLL
       for (int row = 0; row < kRows; ++row) {
         const auto scores = generate<kInFlight>([&](int i) {
-          return first + i * kTeams < ends[row] ? dots[row * kInFlight + i] : -infinity();
+          return first + i * kRowGroups < ends[row] ? dots[row * kInFlight + i] : -infinity();
         });
         softmaxes[row].add(scores, values);
       }
     }
-    join_teams(work, softmaxes);
+    join_row_groups(work, softmaxes);
   }
 
   template <class Work>
-  static INLINE void join_teams(const Work& work, const Several<Softmax, kRows>& softmaxes) {
+  static INLINE void join_row_groups(const Work& work, const Several<Softmax, kRows>& softmaxes) {
     Shared& shared = shared_memory<Shared>();
-    const u32 own = threadIdx.x / kTeam;
+    const u32 own = threadIdx.x / kRowGroupSize;
     UNROLL
     for (int row = 0; row < kRows; ++row) {
       UNROLL
       for (int i = 0; i < kSlice; ++i)
         shared.sums[own][row][element_of(i)] = softmaxes[row].sums[i];
-      if (lane_in<kTeam>()) continue;
+      if (lane_in<kRowGroupSize>()) continue;
       shared.largest[own][row] = softmaxes[row].largest;
       shared.weights[own][row] = softmaxes[row].weight;
     }
@@ -122,7 +122,7 @@ struct ScalarAttention {
       for (int row = 0; row < kRows; ++row) {
         if (row >= work.rows()) break;
         Weighted all;
-        for (int first = 0; first < kTeams; first += 4) {
+        for (int first = 0; first < kRowGroups; first += 4) {
           all.add(generate<4>([&](int i) {
             return Weighted{shared.largest[first + i][row], shared.weights[first + i][row],
                             shared.sums[first + i][row][element]};

@@ -95,7 +95,8 @@ struct TensorCoreAttention {
         own = generate<kKeys / 4>(
             [&](int i) { return own_column(i / 2, i % 2) < visible ? own[i] : -infinity(); });
       }
-      const float larger = team_max<4>(max_of(own, largest)), fade = fast_exp2(largest - larger);
+      const float larger = row_group_max<4>(max_of(own, largest)),
+                  fade = fast_exp2(largest - larger);
       own = generate<kKeys / 4>([&](int i) { return fast_exp2(own[i] - larger); });
       largest = larger;
       weight = fmaf(weight, fade, sum_of(own));
@@ -149,7 +150,8 @@ struct TensorCoreAttention {
 
     UNROLL
     for (int lower = 0; lower < 2; ++lower) {
-      const float weight = team_sum<4>(softmaxes[lower].weight), scale = work.normalizer(weight);
+      const float weight = row_group_sum<4>(softmaxes[lower].weight),
+                  scale = work.normalizer(weight);
       if (own_row(lower) >= work.rows()) continue;
       using Result = typename Work::Result;
       u8* const head = work.result(own_row(lower));

@@ -1,7 +1,7 @@
 // Converts between floats and a block format.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 #include "quant/piece.h"
 
 namespace allreduce::ops {
@@ -30,7 +30,7 @@ struct WarpStore {
   }
 };
 
-// An item is a block.
+// Encodes floats. An item is a block.
 template <class Format, int kAlignment, int kWidth, class Lookup, class Element>
 struct Quantize : Kernel {
   using Settings = BlockSettings;
@@ -38,19 +38,20 @@ struct Quantize : Kernel {
   using Store = WarpStore<Chunk<kAlignment>, kChunks>;
   using Shared = typename Store::Shared;
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    Addresses at = start.of_or_last(own_item(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    Addresses at = start.of_or_last(own_item(), iter);
     const bool is_found = Lookup::follow(at, settings.lookup);
     const auto values = generate<Format::kValues / kWidth>(
         [&](int i) { return load<Element, kWidth>(at[1] + i * kWidth * settings.step); });
     const auto block = Format::encode(bit_cast<Floats<Format::kValues>>(values));
     Store::run(start[0], at[0] - start[0], kAlignment,
                bit_cast<Several<Chunk<kAlignment>, kChunks>>(block),
-               is_found && own_item() < walk.count);
+               is_found && own_item() < iter.count);
   }
 };
 
-// An item is a piece, and the counter its place in its block.
+// Decodes blocks. An item is a piece, and the counter its place in its block.
 template <class Format, int kAlignment, int kWidth, class Lookup, class Result>
 struct Dequantize : Kernel {
   using Settings = BlockSettings;
@@ -58,15 +59,16 @@ struct Dequantize : Kernel {
   using Store = WarpStore<Stored, kPieceValues / kWidth>;
   using Shared = typename Store::Shared;
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    Addresses at = start.of_or_last(own_item(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    Addresses at = start.of_or_last(own_item(), iter);
     const bool is_found = Lookup::follow(at, settings.lookup);
     const auto piece = Format::decode(Bytes<kAlignment>(at[1]), at.count(2));
     const auto packs = generate<kPieceValues / kWidth>([&](int i) {
       const auto values = generate<kWidth>([&](int j) { return piece.value(i * kWidth + j); });
       return is_found ? Stored::of(values) : missing<Stored>();
     });
-    Store::run(start[0], at[0] - start[0], kWidth * settings.step, packs, own_item() < walk.count);
+    Store::run(start[0], at[0] - start[0], kWidth * settings.step, packs, own_item() < iter.count);
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/barrier.h"
-#include "ops/walk.h"
+#include "ops/tensor_iterator.h"
 
 namespace allreduce::ops {
 

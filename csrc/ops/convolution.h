@@ -2,7 +2,7 @@
 // first of each.
 #pragma once
 
-#include "ops/walk.h"
+#include "ops/tensor_iterator.h"
 
 namespace allreduce::ops {
 
@@ -45,9 +45,10 @@ struct ConvTranspose : Kernel {
     }
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    if (own_item() >= walk.count) return;
-    const Addresses at = start.of(own_item(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    if (own_item() >= iter.count) return;
+    const Addresses at = start.of(own_item(), iter);
     // Each lane finds its own first tap, so that all then run the long loop together.
     i64 tap = 0;
     while (tap < settings.taps && !source_of(tap, at, settings).is_whole)

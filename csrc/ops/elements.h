@@ -5,7 +5,7 @@
 
 namespace allreduce::ops {
 
-// It is moved bit for bit.
+// An element type that is moved bit for bit.
 template <class Integer>
 struct Raw {
   using Bits = Integer;

@@ -17,10 +17,10 @@ __device__ u8 as_large_as_shared[sizeof(Chosen::Shared)];
 #endif
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(kThreads, Chosen::kResidentBlocks)
-    op_kernel(const Addresses addresses, const __grid_constant__ Walk walk,
+    op_kernel(const Addresses addresses, const __grid_constant__ TensorIterator iter,
               const __grid_constant__ Chosen::Settings settings) {
-  if constexpr (!Chosen::kUsesPdl) take_turn();
-  Chosen::run(addresses, walk, settings);
+  if constexpr (!Chosen::kUsesPdl) pdl_sync();
+  Chosen::run(addresses, iter, settings);
 }
 
 }  // namespace allreduce::ops

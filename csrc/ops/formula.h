@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/functions.h"
-#include "ops/walk.h"
+#include "ops/tensor_iterator.h"
 
 namespace allreduce::ops {
 

@@ -4,7 +4,7 @@
 // thread's pack, and the warp. Each bit below the row's length takes one round of butterflies.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 
@@ -66,9 +66,10 @@ struct Fwht : Kernel {
     return (line * kWarpSize + lane_in<kWarpSize>()) * (kPack / kWidth) + i % (kPack / kWidth);
   }
 
-  static INLINE Floats<kWidth> load_item(const Addresses& start, const Walk& walk, int i) {
+  static INLINE Floats<kWidth> load_item(const Addresses& start, const TensorIterator& iter,
+                                         int i) {
     const auto of_tile = [&](u64 tile) {
-      return load<Element, kWidth>(start.of_or_last(item_of(tile, i, false), walk)[1]);
+      return load<Element, kWidth>(start.of_or_last(item_of(tile, i, false), iter)[1]);
     };
     const auto own = of_tile(blockIdx.x);
     if constexpr (kColumns <= kTile) return own;
@@ -79,8 +80,9 @@ struct Fwht : Kernel {
     return generate<kWidth>([&](int j) { return fmaf(sign, own[j], other[j]); });
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    Held held = bit_cast<Held>(generate<kItems>([&](int i) { return load_item(start, walk, i); }));
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    Held held = bit_cast<Held>(generate<kItems>([&](int i) { return load_item(start, iter, i); }));
     UNROLL
     for (int distance = 1; distance < kColumns && distance < kTile; distance *= 2) {
       if (distance < kPack) {
@@ -100,7 +102,7 @@ struct Fwht : Kernel {
       const u64 item = item_of(blockIdx.x, i, kSpansWarps);
       const auto values =
           generate<kWidth>([&](int j) { return held[i * kWidth + j] * settings.scale; });
-      if (item < walk.count) store<float32>(start.of(item, walk)[0], values);
+      if (item < iter.count) store<float32>(start.of(item, iter)[0], values);
     }
   }
 };

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "ops/formula.h"
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 
@@ -29,8 +29,8 @@ class Product {
   static constexpr int kFactors = kFactorCount;
   static constexpr bool kIsDirect = kIsSame<Lookup, Direct>;
 
-  INLINE Product(const Addresses& start, const Walk& walk, const MatVecSettings& settings)
-      : start_(start), settings_(settings), at_(start.of(blockIdx.x, walk)) {
+  INLINE Product(const Addresses& start, const TensorIterator& iter, const MatVecSettings& settings)
+      : start_(start), settings_(settings), at_(start.of(blockIdx.x, iter)) {
     const u8* const unmoved = at_[kWeights];
     is_found_ = Lookup::follow(at_, settings.lookup);
     if constexpr (kFactors > 1) at_.operands[kWeights + 1] += at_[kWeights] - unmoved;
@@ -103,7 +103,7 @@ class Product {
 template <int kDistance = kWarpSize / 2, int kCount>
 INLINE float deal_sums(const Floats<kCount>& values) {
   if constexpr (kCount == 1) {
-    return team_sum<2 * kDistance>(values[0]);
+    return row_group_sum<2 * kDistance>(values[0]);
   } else {
     const bool is_upper = threadIdx.x & kDistance;
     return deal_sums<kDistance / 2>(generate<kCount / 2>([&](int i) {

@@ -1,5 +1,5 @@
 // The mat-vec for quantised weights. A warp keeps a slab of x in registers, as floats, and goes
-// down the same slab of its team's share of the lines.
+// down the same slab of its row group's share of the lines.
 #pragma once
 
 #include "ops/matvec.h"
@@ -40,8 +40,9 @@ struct SlabsOfX {
   }
 };
 
-// A team is kSlabs warps, which take as many slabs of a line at a time. With kIsSettled, the kernel
-// before this one does not write the weights, so their first steps are fetched while it runs.
+// A row group is kSlabs warps, which take as many slabs of a line at a time. With kIsSettled, the
+// kernel before this one does not write the weights, so their first steps are fetched while it
+// runs.
 template <class Format, int kRowAlignment, int kSlabs, int kLines, bool kIsSettled, int kBatch,
           class Work>
 struct BlockMatVec : Kernel {
@@ -49,11 +50,11 @@ struct BlockMatVec : Kernel {
   using Element = typename Work::Element;
   using Weights = Slabs<Format, kRowAlignment, kLines, Work::kFactors>;
   using X = SlabsOfX<Element, kSlabs>;
-  using Totals = float[kLargestShare * kBatch];
-  static constexpr int kResidentBlocks = 1, kTeam = kSlabs * kWarpSize;
+  using Totals = float[kMaxShare * kBatch];
+  static constexpr int kResidentBlocks = 1, kRowGroupSize = kSlabs * kWarpSize;
   static constexpr int kSums = kLines * kBatch, kLanesASum = kWarpSize / kSums;
   static constexpr bool kUsesPdl = Work::kIsDirect;
-  static constexpr bool kFetchesEarly = kUsesPdl && kIsSettled;
+  static constexpr bool kPrefetches = kUsesPdl && kIsSettled;
 
   struct Shared {
     typename Weights::Shared weights[kThreads / kWarpSize];
@@ -75,14 +76,15 @@ struct BlockMatVec : Kernel {
     }
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Work work(start, walk, settings);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Work work(start, iter, settings);
     Shared& shared = shared_memory<Shared>();
-    const u32 warp = own_warp(), team = warp / kSlabs;
-    const u32 first_line = team * settings.share;
+    const u32 warp = own_warp(), row_group = warp / kSlabs;
+    const u32 first_line = row_group * settings.share;
     const u32 lines = within(work.lines(), first_line, settings.share);
     UNROLL
-    for (int i = 0; i < kLargestShare * kBatch; i += kWarpSize)
+    for (int i = 0; i < kMaxShare * kBatch; i += kWarpSize)
       shared.totals[warp][i + lane_in<kWarpSize>()] = 0;
 
     for (u64 column = 0; column < settings.columns; column += kSlabs * kSlabValues) {
@@ -90,30 +92,31 @@ struct BlockMatVec : Kernel {
       const u32 values = within(settings.columns, slab * kSlabValues, kSlabValues);
       const u32 own_lines = values ? lines : 0;
       Weights weights(shared.weights[warp], work, first_line, own_lines, slab, values);
-      if constexpr (kFetchesEarly) weights.fetch(0), weights.fetch(1);
-      if constexpr (kUsesPdl) take_turn();
+      if constexpr (kPrefetches) weights.fetch(0), weights.fetch(1);
+      if constexpr (kUsesPdl) pdl_sync();
       // x comes before most of the weights, or all would wait while it queued behind them.
       const auto loaded = generate<kBatch>([&](int row) {
         return X::load(work.x(row) + column * kSizeOf<Element>,
                        within(settings.columns, column, kSlabs * kSlabValues));
       });
-      if constexpr (!kFetchesEarly) weights.fetch(0);
+      if constexpr (!kPrefetches) weights.fetch(0);
       const auto x = generate<kBatch>([&](int row) {
         const auto piece = loaded[row].deal(shared.x, column || row);
         const auto sums = Weights::Decoded::sums_of(piece);
         return Activations{piece, {kept(sums[0]), kept(sums[1])}};
       });
-      if constexpr (!kFetchesEarly) weights.fetch(1);
+      if constexpr (!kPrefetches) weights.fetch(1);
       add_slab(shared.totals[warp], weights, x, own_lines);
     }
 
     __syncthreads();
-    for (u32 i = lane_in<kTeam>(); i < lines / Work::kFactors * kBatch; i += kTeam) {
+    for (u32 i = lane_in<kRowGroupSize>(); i < lines / Work::kFactors * kBatch;
+         i += kRowGroupSize) {
       const u32 row = i % kBatch, output = i / kBatch;
       const auto sums = generate<Work::kFactors>([&](int factor) {
         const u32 cell = (output * Work::kFactors + factor) * kBatch + row;
         return sum_of(
-            generate<kSlabs>([&](int j) { return shared.totals[team * kSlabs + j][cell]; }));
+            generate<kSlabs>([&](int j) { return shared.totals[row_group * kSlabs + j][cell]; }));
       });
       work.set_result(row, first_line / Work::kFactors + output, sums);
     }

@@ -1,4 +1,4 @@
-// The mat-vec for float weights, which go straight from memory to registers. Each team takes
+// The mat-vec for float weights, which go straight from memory to registers. Each row group takes
 // kLines lines. With kIsSettled, the kernel before this one does not write them, so their first
 // packs are loaded while it runs.
 #pragma once
@@ -7,14 +7,14 @@
 
 namespace allreduce::ops {
 
-template <class Weight, int kWidth, int kTeam, int kLines, int kInFlight, bool kIsSettled,
+template <class Weight, int kWidth, int kRowGroupSize, int kLines, int kInFlight, bool kIsSettled,
           int kBatch, class Work>
 struct DenseMatVec : Kernel {
   using Settings = MatVecSettings;
   using Element = typename Work::Element;
-  static constexpr int kSums = kBatch * kLines, kTeamWarps = kTeam / kWarpSize;
+  static constexpr int kSums = kBatch * kLines, kRowGroupWarps = kRowGroupSize / kWarpSize;
   static constexpr bool kUsesPdl = Work::kIsDirect && kIsSettled;
-  using Shared = float[kThreads / kTeam][kTeamWarps][kSums];
+  using Shared = float[kThreads / kRowGroupSize][kRowGroupWarps][kSums];
 
   // A thread's share of the sums, row after row.
   static INLINE Floats<kSums> dots(const Work& work, const Settings& settings, u32 first_line) {
@@ -22,15 +22,15 @@ struct DenseMatVec : Kernel {
     const i64 x_step = kWidth > 1 ? kSizeOf<Element> : settings.x_step;
     const i64 weight_step = kWidth > 1 ? kSizeOf<Weight> : settings.weight_step;
     Floats<kSums> sums = {};
-    for (u64 first = lane_in<kTeam>() * kWidth; first < columns;
-         first += kInFlight * kTeam * kWidth) {
-      const auto column = [&](int turn) { return first + turn * kTeam * kWidth; };
+    for (u64 first = lane_in<kRowGroupSize>() * kWidth; first < columns;
+         first += kInFlight * kRowGroupSize * kWidth) {
+      const auto column = [&](int turn) { return first + turn * kRowGroupSize * kWidth; };
       const auto packs = generate<kInFlight * kLines>([&](int i) {
         const u64 own = min(column(i / kLines), columns - kWidth);
         return read<Pack<Weight, kWidth>>(work.weights(first_line + i % kLines) +
                                           own * weight_step);
       });
-      if constexpr (kUsesPdl) take_turn();
+      if constexpr (kUsesPdl) pdl_sync();
       UNROLL
       for (int turn = 0; turn < kInFlight; ++turn) {
         const bool is_inside = column(turn) < columns;
@@ -50,24 +50,26 @@ struct DenseMatVec : Kernel {
         }
       }
     }
-    if constexpr (kUsesPdl) take_turn();  // Some threads have no columns.
+    if constexpr (kUsesPdl) pdl_sync();  // Some threads have no columns.
     return sums;
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Work work(start, walk, settings);
-    const u32 team = threadIdx.x / kTeam, lane = lane_in<kTeam>();
-    auto& of_warps = shared_memory<Shared>()[team];
-    const float sum = deal_sums(dots(work, settings, team * kLines));
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Work work(start, iter, settings);
+    const u32 row_group = threadIdx.x / kRowGroupSize, lane = lane_in<kRowGroupSize>();
+    auto& of_warps = shared_memory<Shared>()[row_group];
+    const float sum = deal_sums(dots(work, settings, row_group * kLines));
     if (lane % (kWarpSize / kSums) == 0)
       of_warps[lane / kWarpSize][lane % kWarpSize / (kWarpSize / kSums)] = sum;
     __syncthreads();
     const u32 first = lane * Work::kFactors;
     if (first >= kSums) return;
     const auto sums = generate<Work::kFactors>([&](int factor) {
-      return sum_of(generate<kTeamWarps>([&](int warp) { return of_warps[warp][first + factor]; }));
+      return sum_of(
+          generate<kRowGroupWarps>([&](int warp) { return of_warps[warp][first + factor]; }));
     });
-    work.set_result(first / kLines, (team * kLines + first % kLines) / Work::kFactors, sums);
+    work.set_result(first / kLines, (row_group * kLines + first % kLines) / Work::kFactors, sums);
   }
 };
 

@@ -1,5 +1,5 @@
 // The mat-vec for quantised weights and one row of 16-bit x, from Hopper on. The last warps have
-// the copy engine bring *tiles* of 16 lines into shared memory, several ahead. The others, the
+// TMA bring *tiles* of 16 lines into shared memory, several ahead. The others, the
 // *workers*, each multiply four pieces of every line on tensor cores.
 #pragma once
 
@@ -51,7 +51,7 @@ struct TileMatVec : Kernel {
       if (step >= kStages) shared.is_free[stage].await(step / kStages - 1);
       if (lane == 0) shared.is_full[stage].arrive_and_expect(warps_bytes);
       __syncwarp();
-      if (has_line) copy_once(shared.tiles[stage][line], source, bytes, shared.is_full[stage]);
+      if (has_line) tma_copy(shared.tiles[stage][line], source, bytes, shared.is_full[stage]);
     }
   }
 
@@ -79,15 +79,16 @@ struct TileMatVec : Kernel {
         }
         shared.is_free[stage].arrive();
       }
-      totals = team_sum<kQuad>(totals);
+      totals = row_group_sum<kQuad>(totals);
       if (lane % kQuad < 2)
         shared.totals[warp][group * kLines + line + lane % 2 * 8] =
             lane % 2 ? totals[1] : totals[0];
     }
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Work work(start, walk, settings);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Work work(start, iter, settings);
     Shared& shared = shared_memory<Shared>();
     const u32 lines = min(work.lines(), u64{settings.share});
     if (threadIdx.x < kStages) {
@@ -98,7 +99,7 @@ struct TileMatVec : Kernel {
     if (threadIdx.x >= kWorkers) return fetch(shared, work, lines);
 
     const u8* const x = work.x(0);
-    if constexpr (kUsesPdl) take_turn();
+    if constexpr (kUsesPdl) pdl_sync();
     UNROLL
     for (int first = 0; first < sizeof(shared.x) / sizeof(Sixteen); first += kWorkers) {
       const u32 own = first + threadIdx.x;

@@ -12,17 +12,17 @@ struct TwoRuns {
   u32 left_length;
   u32 right_length;
 
-  // How many of the first `count` merged entries are the left run's. Each round, kTeam threads
-  // probe as many places: a search in global memory is all latency.
-  template <int kTeam>
+  // How many of the first `count` merged entries are the left run's. Each round, kRowGroupSize
+  // threads probe as many places: a search in global memory is all latency.
+  template <int kRowGroupSize>
   INLINE u32 left_share(u32 count) const {
     u32 low = count - min(count, right_length), high = min(count, left_length);
     while (low < high) {
-      const u32 step = (high - low + kTeam) / (kTeam + 1);
-      const u32 probe = low + (lane_in<kTeam>() + 1) * step - 1;
+      const u32 step = (high - low + kRowGroupSize) / (kRowGroupSize + 1);
+      const u32 probe = low + (lane_in<kRowGroupSize>() + 1) * step - 1;
       const bool is_taken = probe < high && left[probe] < right[count - 1 - probe];
-      const u32 taken = kTeam > 1 ? __popc(__ballot_sync(~0u, is_taken)) : is_taken;
-      if (taken < kTeam) high = min(high, low + (taken + 1) * step - 1);
+      const u32 taken = kRowGroupSize > 1 ? __popc(__ballot_sync(~0u, is_taken)) : is_taken;
+      if (taken < kRowGroupSize) high = min(high, low + (taken + 1) * step - 1);
       low += taken * step;
     }
     return low;
@@ -59,8 +59,9 @@ struct MergeRuns : Kernel {
     });
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Addresses at = start.of(blockIdx.x, walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Addresses at = start.of(blockIdx.x, iter);
     const u32 column = at.count(2), rest = settings.columns - column;
     const u32 longest = min(settings.run, settings.kept);
     const u64* const left = reinterpret_cast<const u64*>(at[1]) + column;

@@ -5,7 +5,7 @@
 
 namespace allreduce::ops {
 
-template <int kTeam, class Row>
+template <int kRowGroupSize, class Row>
 INLINE float inverse_deviation(const Row& row, float center, const RowSettings& settings) {
   float squares = 0;
   row.each([&](const auto& values) {
@@ -13,16 +13,16 @@ INLINE float inverse_deviation(const Row& row, float center, const RowSettings& 
     for (const float value : values.values)
       squares = fmaf(value - center, value - center, squares);
   });
-  return rsqrtf(team_sum<kTeam>(squares) / settings.columns + settings.eps);
+  return rsqrtf(row_group_sum<kRowGroupSize>(squares) / settings.columns + settings.eps);
 }
 
 template <class X, class Weight>
 struct RmsNorm {
   using Source = X;
 
-  template <int kTeam, int kWidth, class Row>
+  template <int kRowGroupSize, int kWidth, class Row>
   static INLINE auto measure(const Row& row, const RowSettings& settings) {
-    const float scale = inverse_deviation<kTeam>(row, 0, settings);
+    const float scale = inverse_deviation<kRowGroupSize>(row, 0, settings);
     return [=](const Floats<kWidth>& x, const Addresses& at) {
       const auto weights = Weight::template values<kWidth>(at);
       return generate<kWidth>([&](int i) { return x[i] * scale * weights[i]; });
@@ -35,9 +35,9 @@ template <class Kind, class Formula>
 struct Then {
   using Source = typename Kind::Source;
 
-  template <int kTeam, int kWidth, class Row>
+  template <int kRowGroupSize, int kWidth, class Row>
   static INLINE auto measure(const Row& row, const RowSettings& settings) {
-    const auto first = Kind::template measure<kTeam, kWidth>(row, settings);
+    const auto first = Kind::template measure<kRowGroupSize, kWidth>(row, settings);
     return [=](const Floats<kWidth>& x, const Addresses& at) {
       return Formula::template values<kWidth>(WithGiven<kWidth, 1>{at, {first(x, at)}});
     };
@@ -48,12 +48,12 @@ template <class X, class Weight, class Bias>
 struct LayerNorm {
   using Source = X;
 
-  template <int kTeam, int kWidth, class Row>
+  template <int kRowGroupSize, int kWidth, class Row>
   static INLINE auto measure(const Row& row, const RowSettings& settings) {
     float sum = 0;
     row.each([&](const Floats<kWidth>& x) { sum += sum_of(x); });
-    const float mean = team_sum<kTeam>(sum) / settings.columns;
-    const float scale = inverse_deviation<kTeam>(row, mean, settings);
+    const float mean = row_group_sum<kRowGroupSize>(sum) / settings.columns;
+    const float scale = inverse_deviation<kRowGroupSize>(row, mean, settings);
     return [=](const Floats<kWidth>& x, const Addresses& at) {
       const auto weights = Weight::template values<kWidth>(at);
       const auto biases = Bias::template values<kWidth>(at);
@@ -73,7 +73,7 @@ struct Softmax {
   }
 
   // One pass finds the largest score and the sum, which is rescaled whenever a larger one comes.
-  template <int kTeam, int kWidth, class Row>
+  template <int kRowGroupSize, int kWidth, class Row>
   static INLINE auto measure(const Row& row, const RowSettings&) {
     float own_largest = kLowestFloat, sum = 0;
     const auto rescale = [&](float largest) {
@@ -84,14 +84,15 @@ struct Softmax {
       rescale(max_of(scores, own_largest));
       sum += sum_of(powers(scores, own_largest));
     });
-    constexpr int kInBlock = kTeam < kThreads ? kTeam : kThreads, kBlocks = kTeam / kInBlock;
-    rescale(team_max<kInBlock>(own_largest));
-    sum = team_sum<kInBlock>(sum);
+    constexpr int kInBlock = kRowGroupSize < kThreads ? kRowGroupSize : kThreads,
+                  kBlocks = kRowGroupSize / kInBlock;
+    rescale(row_group_max<kInBlock>(own_largest));
+    sum = row_group_sum<kInBlock>(sum);
     if constexpr (kBlocks > 1) {  // A cluster is slow to meet, so it trades both at once.
       const auto theirs = from_blocks<kBlocks>(Floats<2>{own_largest, sum});
       own_largest = theirs[0], sum = theirs[1];
-      rescale(team_max<kBlocks>(own_largest));
-      sum = team_sum<kBlocks>(sum);
+      rescale(row_group_max<kBlocks>(own_largest));
+      sum = row_group_sum<kBlocks>(sum);
     }
     return
         [largest = own_largest, scale = 1 / sum](const Floats<kWidth>& scores, const Addresses&) {

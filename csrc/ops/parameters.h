@@ -9,14 +9,15 @@ namespace allreduce::ops {
 constexpr int kOperands = ALLREDUCE_OPERANDS;
 constexpr int kAxes = ALLREDUCE_AXES;
 
+// A number, and the constants with which `divide` divides by it.
 struct Divisor {
   u64 value;
   u64 multiplier;
   u64 shift;
 };
 
-// Where each operand lies for each item of work. The fastest axis comes first.
-struct Walk {
+// Where each operand lies for each item of work: their broadcast and merged axes, fastest first.
+struct TensorIterator {
   u64 count;
   Divisor extents[kAxes];
   i64 strides[kAxes][kOperands];
@@ -38,7 +39,7 @@ struct BlockSettings {
 };
 
 struct ReduceSettings {
-  Walk reduced;  // The packs of one result.
+  TensorIterator reduced;  // The packs of one result.
   u64 part_packs;
   float divisor;
 };
@@ -50,15 +51,15 @@ struct RowSettings {
   float eps;
 };
 
-constexpr int kMaxTurned = 3;
+constexpr int kMaxRopeParts = 3;
 
 struct RopeSettings {
   double log2_ratio;  // Of one pair's frequency to that of the pair before.
   i64 frequency_step;
   i64 head_steps[kOperands];
   i64 partner_steps[kOperands];
-  u64 heads[kMaxTurned];  // Of each part, as is the next.
-  LookupAxis lookups[kMaxTurned];
+  u64 heads[kMaxRopeParts];  // Of each part, as is the next.
+  LookupAxis lookups[kMaxRopeParts];
 };
 
 struct SortSettings {
@@ -74,7 +75,7 @@ struct FwhtSettings {
 };
 
 constexpr int kTileFetchers = 2;  // Warps. One cannot start copies as quickly as they are done.
-constexpr int kLargestShare = 128;
+constexpr int kMaxShare = 128;
 constexpr int kMaxMatrices = 3;
 
 struct MatVecSettings {
@@ -88,7 +89,7 @@ struct MatVecSettings {
   u64 first_outputs[kMaxMatrices];  // Where the counter comes to each part.
   u64 columns;
   u32 rows;
-  u32 share;  // The lines of a team.
+  u32 share;  // The lines of a row group.
 };
 
 struct HeadSteps {

@@ -1,7 +1,7 @@
 // Reduces axes. An item is one result, or one part of it; the counter is that part's first pack.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 
@@ -27,24 +27,27 @@ struct Argmax : Largest {
   static INLINE i64 finish(u64 total, float) { return ~u32(total); }
 };
 
-template <class Policy, int kTeam, int kWidth, class Result, class Element>
+template <class Policy, int kRowGroupSize, int kWidth, class Result, class Element>
 struct Reduce : Kernel {
   using Settings = ReduceSettings;
   using Total = typename Policy::Total;
   static constexpr int kInFlight = kWidth > 1 ? 4 : 8;
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Addresses at = start.of_or_last(own_item<kTeam>(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Addresses at = start.of_or_last(own_item<kRowGroupSize>(), iter);
     const u64 end = min(at.count(2) + settings.part_packs, settings.reduced.count);
     Total total = 0;
-    for (u64 first = at.count(2) + lane_in<kTeam>(); first < end; first += kInFlight * kTeam) {
+    for (u64 first = at.count(2) + lane_in<kRowGroupSize>(); first < end;
+         first += kInFlight * kRowGroupSize) {
       const auto packs = generate<kInFlight>([&](int i) {
-        return load<Element, kWidth>(at.of(min(first + i * kTeam, end - 1), settings.reduced)[1]);
+        return load<Element, kWidth>(
+            at.of(min(first + i * kRowGroupSize, end - 1), settings.reduced)[1]);
       });
       Total batch = 0;
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const u64 pack = first + i * kTeam;
+        const u64 pack = first + i * kRowGroupSize;
         Total own = Policy::of(packs[i][0], pack * kWidth);
         UNROLL
         for (int j = 1; j < kWidth; ++j) {
@@ -54,8 +57,9 @@ struct Reduce : Kernel {
       }
       total = Policy::combine(total, batch);
     }
-    total = team_combine<kTeam>(total, [](Total a, Total b) { return Policy::combine(a, b); });
-    if (lane_in<kTeam>() == 0 && own_item<kTeam>() < walk.count) {
+    total = row_group_combine<kRowGroupSize>(
+        total, [](Total a, Total b) { return Policy::combine(a, b); });
+    if (lane_in<kRowGroupSize>() == 0 && own_item<kRowGroupSize>() < iter.count) {
       store<Result>(at[0], Policy::finish(total, settings.divisor));
     }
   }

@@ -4,12 +4,12 @@
 // angles. Each may turn or not, and may go to the rows of a table that some indices choose.
 #pragma once
 
-#include "ops/walk.h"
+#include "ops/tensor_iterator.h"
 
 namespace allreduce::ops {
 
 template <bool kTurning, class Choice>
-struct Turned {
+struct RopePart {
   static constexpr bool kTurns = kTurning;
   using Lookup = Choice;
 };
@@ -48,9 +48,10 @@ struct Rope : Kernel {
     return exp2(settings.log2_ratio * u32(at.count(kFirstPair) + pair));
   }
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    if (own_item() >= walk.count) return;
-    Addresses at = start.of(own_item(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    if (own_item() >= iter.count) return;
+    Addresses at = start.of(own_item(), iter);
     const u64 first_head = at.count(kFirstHead);
     const auto pack_at = [&](int operand, u64 head, int pack) {
       return at[operand] + head * settings.head_steps[operand] +

@@ -2,7 +2,7 @@
 // sort of them is stable.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 

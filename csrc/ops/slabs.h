@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/async_copy.h"
-#include "ops/team.h"
+#include "ops/row_group.h"
 #include "quant/piece.h"
 
 namespace allreduce::ops {

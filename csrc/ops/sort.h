@@ -26,16 +26,18 @@ struct Keys {
   }
 };
 
-// A sorter takes keys that are dealt round the team, and returns their entries, dealt likewise.
+// A sorter takes keys that are dealt round the row group, and returns their entries, dealt
+// likewise.
 
-template <class ElementType, int kTeamSize, int kCount>
+template <class ElementType, int kThreadCount, int kCount>
 struct WarpSorter {
   using Element = ElementType;
   using Key = typename Keys<Element>::Key;
   using Short = typename Choose<sizeof(Key) == 2, u32, u64>::Type;  // An entry within one run.
-  using Sort = cub::WarpMergeSort<Short, kCount, kTeamSize>;
-  using Exchange = cub::WarpExchange<Short, kCount, kTeamSize>;
-  static constexpr int kTeam = kTeamSize, kEntries = kCount, kShift = Keys<Element>::kBits;
+  using Sort = cub::WarpMergeSort<Short, kCount, kThreadCount>;
+  using Exchange = cub::WarpExchange<Short, kCount, kThreadCount>;
+  static constexpr int kRowGroupSize = kThreadCount, kEntries = kCount,
+                       kShift = Keys<Element>::kBits;
 
   union Shared {
     typename Sort::TempStorage sort;
@@ -43,8 +45,9 @@ struct WarpSorter {
   };
 
   static INLINE auto sort(const Several<Key, kCount>& keys, Shared& shared) {
-    auto entries = generate<kCount>(
-        [&](int i) { return Short{keys[i]} << kShift | (i * kTeam + lane_in<kTeam>()); });
+    auto entries = generate<kCount>([&](int i) {
+      return Short{keys[i]} << kShift | (i * kRowGroupSize + lane_in<kRowGroupSize>());
+    });
     Sort(shared.sort).Sort(entries.values, [](Short a, Short b) { return a < b; });
     __syncwarp();
     Exchange(shared.exchange).BlockedToStriped(entries.values, entries.values);
@@ -53,13 +56,13 @@ struct WarpSorter {
   }
 };
 
-template <class ElementType, int kTeamSize, int kCount>
+template <class ElementType, int kThreadCount, int kCount>
 struct BlockSorter {
   using Element = ElementType;
   using Key = typename Keys<Element>::Key;
-  using Sort = cub::BlockRadixSort<Key, kTeamSize, kCount, u16>;
-  using Exchange = cub::BlockExchange<Key, kTeamSize, kCount>;
-  static constexpr int kTeam = kTeamSize, kEntries = kCount;
+  using Sort = cub::BlockRadixSort<Key, kThreadCount, kCount, u16>;
+  using Exchange = cub::BlockExchange<Key, kThreadCount, kCount>;
+  static constexpr int kRowGroupSize = kThreadCount, kEntries = kCount;
 
   union Shared {
     typename Sort::TempStorage sort;
@@ -79,23 +82,24 @@ template <class Sorter, bool kIsLast>
 struct SortRuns : Kernel {
   using Settings = SortSettings;
   using Key = Keys<typename Sorter::Element>;
-  static constexpr int kTeam = Sorter::kTeam;
-  using Shared = typename Sorter::Shared[kThreads / kTeam];
+  static constexpr int kRowGroupSize = Sorter::kRowGroupSize;
+  using Shared = typename Sorter::Shared[kThreads / kRowGroupSize];
 
-  static INLINE void run(const Addresses& start, const Walk& walk, const Settings& settings) {
-    const Addresses at = start.of_or_last(own_item<kTeam>(), walk);
+  static INLINE void run(const Addresses& start, const TensorIterator& iter,
+                         const Settings& settings) {
+    const Addresses at = start.of_or_last(own_item<kRowGroupSize>(), iter);
     const u32 first = at.count(2), length = settings.columns - first;
     const auto keys = generate<Sorter::kEntries>([&](int i) {
-      const u32 place = i * kTeam + lane_in<kTeam>();
+      const u32 place = i * kRowGroupSize + lane_in<kRowGroupSize>();
       const u8* const address = at[1] + (first + min(place, length - 1)) * settings.steps[1];
       const auto key = Key::of(address, settings.descending);
       return place < length ? key : Key::kLast;  // Its place puts padding after every equal key.
     });
-    const auto entries = Sorter::sort(keys, shared_memory<Shared>()[threadIdx.x / kTeam]);
-    if (own_item<kTeam>() >= walk.count) return;
+    const auto entries = Sorter::sort(keys, shared_memory<Shared>()[threadIdx.x / kRowGroupSize]);
+    if (own_item<kRowGroupSize>() >= iter.count) return;
     UNROLL
     for (int i = 0; i < Sorter::kEntries; ++i) {
-      const u32 place = i * kTeam + lane_in<kTeam>();
+      const u32 place = i * kRowGroupSize + lane_in<kRowGroupSize>();
       if (place < min(length, settings.kept))
         store_entry<kIsLast>(at, settings, first + place, entries[i] + first);
     }

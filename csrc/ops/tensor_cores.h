@@ -2,7 +2,7 @@
 // next of row l / 4 of each 8 x 8 matrix.
 #pragma once
 
-#include "ops/team.h"
+#include "ops/row_group.h"
 
 namespace allreduce::ops {
 

@@ -26,7 +26,7 @@ from support.ranks import assign
 from support.streams import capture, new_stream
 
 from allreduce import arrays, ops
-from allreduce.compiler import cache
+from allreduce.compiler import compiled as caching
 
 both_ways = pytest.mark.parametrize("retrace", [True, False])
 
@@ -202,7 +202,7 @@ def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
         after = memory_in_use(device)
     finally:
         tracemalloc.stop()
-    assert len(executables_of(compiled)) == cache.MAX_PROGRAMS
+    assert len(executables_of(compiled)) == caching.MAX_PROGRAMS
     assert after[0] - before[0] < 12 << 20  # The checks of single ops are kept for 4,096 calls.
     assert after[1] <= before[1]
     assert_as_eager(compiled, whole[:2000])
@@ -220,13 +220,13 @@ def test_growing_shapes_seldom_allocate():
 def test_an_idle_program_goes_and_its_memory_with_it(device):
     compiled = ops.compile(lambda x: ops.sum(ops.exp(x)))
     large, small = on(device, Array((100, 256)), Array((1, 256)))
-    with mock.patch.object(cache.time, "monotonic", return_value=0) as clock:
+    with mock.patch.object(caching.time, "monotonic", return_value=0) as clock:
         compiled(large)
         idle = weakref.ref(executables_of(compiled)[0])
-        clock.return_value = cache.IDLE_SECONDS - 1
+        clock.return_value = caching.IDLE_SECONDS - 1
         compiled(small)
         assert idle() is not None
-        clock.return_value = cache.IDLE_SECONDS + 1
+        clock.return_value = caching.IDLE_SECONDS + 1
         assert_as_eager(compiled, small)
     assert idle() is None
     assert executables_of(compiled)[0].arena.nbytes == 1024

@@ -182,7 +182,7 @@ def test_a_call_with_collectives_is_one_launch(job):
 
 
 def run_behind_a_late_rank(width):
-    """The others' early blocks wait on the shared GPU, where the late rank's must still fit."""
+    """With PDL the others' blocks wait on the shared GPU, where the late rank's must fit too."""
     import cupy
 
     with open_pipe("gpu", timeout=10) as pipe, new_stream():

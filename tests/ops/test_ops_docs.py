@@ -61,14 +61,16 @@ def read_operands(cell):
 
 def test_every_op_is_exported_documented_and_has_cases():
     assert sorted(name for name, *_ in documented_calls()) == FUNCTIONS
-    assert {name.removesuffix("_tanh") for name in definitions.OPS} == set(FUNCTIONS)
-    local = {name for name in FUNCTIONS if isinstance(definitions.OPS[name], definitions.LocalOp)}
+    assert {name.removesuffix("_tanh") for name in definitions.OP_TABLE} == set(FUNCTIONS)
+    local = {
+        name for name in FUNCTIONS if isinstance(definitions.OP_TABLE[name], definitions.LocalOp)
+    }
     assert set(OP_NAMES) == local
 
 
 def test_the_table_of_ops():
     for name, call, operands, in_place, _ in documented_calls():
-        op = definitions.OPS[name]
+        op = definitions.OP_TABLE[name]
         assert call == call_without_out(name)
         taken = {operand: set(dtypes) for operand, dtypes in op.operands.items()}
         assert read_operands(operands) == taken, name

@@ -25,7 +25,7 @@ from support.ranks import download
 
 from allreduce import ops
 from allreduce.ops.dispatch import bind
-from allreduce.ops.products import LINEAR
+from allreduce.ops.matmul import LINEAR
 
 
 def can_take(array, result):

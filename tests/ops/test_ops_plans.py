@@ -5,8 +5,8 @@ from support.op_cases import OP_NAMES, cases_of
 from support.op_harness import noting
 from support.op_plans import checked_call, plan_of
 
-from allreduce.ops.plan import WARP, Launch
-from allreduce.ops.view import NUMBER, RESULT, SCRATCH, View
+from allreduce.ops.plan import WARP, OpLaunch
+from allreduce.ops.view import NUMBER, RESULT, SCRATCH, TensorView
 
 ARCHITECTURES = (75, 90, 120)
 MAX_THREADS = 1024
@@ -26,23 +26,23 @@ def assert_inside(view, whole):
 
 def check_plan(plan, views):
     """`views` are those of the call's result and operands."""
-    scratch = View("uint8", (plan.scratch_bytes,), (1,))
+    scratch = TensorView("uint8", (plan.scratch_bytes,), (1,))
     written = []
     for step in plan.steps:
-        operands = step.operands if isinstance(step, Launch) else step
+        operands = step.operands if isinstance(step, OpLaunch) else step
         written.append(operands[0].slot)
         for view in (each for each in operands if each.dtype != NUMBER):
             whole = scratch if view.slot == SCRATCH else views[view.slot]
             if whole.count or whole is scratch:  # A sum of nothing has an address, but reads none.
                 assert_inside(view, whole)
-        if isinstance(step, Launch):
+        if isinstance(step, OpLaunch):
             assert step.kernel.threads in range(WARP, MAX_THREADS + 1, WARP)
     assert set(written) <= {RESULT, SCRATCH}
     assert written[-1] == RESULT
 
 
 @pytest.mark.parametrize("op", OP_NAMES)
-def test_plans_write_the_result_and_walk_within_their_arrays(op):
+def test_plans_write_the_result_and_stay_within_their_arrays(op):
     for case in cases_of(op):
         views = checked_call(case).views
         has_work = views[-1 if op == "set_rows" else RESULT].count

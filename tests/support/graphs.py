@@ -7,7 +7,7 @@ import numpy as np
 from allreduce import ops
 from allreduce.compiler.program import Program
 from allreduce.compiler.trace import Trace
-from allreduce.ops.plan import Plan
+from allreduce.ops.plan import OpPlan
 from support.op_arrays import offset_of
 from support.op_bounds import assert_same
 from support.op_harness import data_of, map_arrays, noting
@@ -83,9 +83,9 @@ def gpu_plans(function, arguments, architecture):
     trace = Trace()
     with aligned_as_on_a_gpu():
         trace.run(function, arguments, {})
-    program = Program(trace.script, trace.sharing(trace.addresses), trace.lines, fuses=True)
+    program = Program(trace.symbolic, trace.sharing(trace.addresses), trace.lines, fuses=True)
     for step in (each for each in program.steps if len(each.nodes) > 1):
-        plan = Plan(architecture, MULTIPROCESSORS)
+        plan = OpPlan(architecture, MULTIPROCESSORS)
         plan.settled = range(trace.arguments)
         step.plan(plan)
         yield plan

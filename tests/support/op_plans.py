@@ -6,7 +6,7 @@ from unittest import mock
 
 from allreduce import ops
 from allreduce.ops import dispatch
-from allreduce.ops.plan import Launch, Plan
+from allreduce.ops.plan import OpLaunch, OpPlan
 from allreduce.ops.view import PACK_BYTES
 from allreduce.quant import FORMATS
 from support.op_cases import CASES
@@ -42,7 +42,7 @@ def checked_call(case):
 
 @functools.cache
 def plan_of(case, architecture, is_shared=False):
-    checked, plan = checked_call(case), Plan(architecture, MULTIPROCESSORS, is_shared)
+    checked, plan = checked_call(case), OpPlan(architecture, MULTIPROCESSORS, is_shared)
     if all(checked.result.shape):
         checked.op.on_gpu(plan, *checked.views, **checked.settings)
     return plan
@@ -50,7 +50,7 @@ def plan_of(case, architecture, is_shared=False):
 
 def planned_kernels(architecture):
     steps = (step for case in CASES for step in plan_of(case, architecture).steps)
-    return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch)))
+    return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, OpLaunch)))
 
 
 def classes_in(kernel):

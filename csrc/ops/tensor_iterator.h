@@ -1,4 +1,5 @@
-// Finds the operands of an item of work. The result is always operand 0.
+// What every op kernel builds on: finding the operands of an item of work by a `TensorIterator`.
+// The result is always operand 0.
 #pragma once
 
 #include "ops/elements.h"
@@ -8,15 +9,16 @@ namespace allreduce::ops {
 
 constexpr int kThreads = ALLREDUCE_THREADS;
 
-// What a kernel has unless it says otherwise.
+// The base of every kernel class, with the defaults that one may override.
 struct Kernel {
   using Shared = u8;
   static constexpr int kResidentBlocks = 0;  // On a multiprocessor, at least; 0 leaves it open.
-  static constexpr bool kUsesPdl = false;    // If so, it calls `take_turn` itself.
+  static constexpr bool kUsesPdl = false;    // If so, it calls `pdl_sync` itself.
 };
 
-// Comes before a kernel's first use of global memory.
-INLINE void take_turn() {
+// With PDL (programmatic dependent launch) a kernel starts while the one before it still runs, so
+// this must come before its first use of global memory.
+INLINE void pdl_sync() {
   await_previous_kernel();
   admit_next_kernel();
 }
@@ -27,12 +29,13 @@ INLINE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// For a dividend below 2^63.
+// Divides by a multiply and a shift. The dividend must be below 2^63.
 INLINE u64 divide(u64 dividend, const Divisor& divisor) {
   return (__umul64hi(dividend, divisor.multiplier) + dividend) >> u32(divisor.shift);
 }
 
-// An operand is an address, or else a number: the bits of a float, or a counter of the walk.
+// The operands of one item. Each is an address, or else a number: the bits of a float, or a counter
+// that the iterator advances.
 //
 // They are pointers so that the compiler knows this to be global memory. Telling it so with
 // __cvta_global_to_generic sends NVRTC 13.0 into an endless loop.
@@ -50,27 +53,27 @@ struct Addresses {
     return moved;
   }
 
-  INLINE Addresses of(u64 item, const Walk& walk) const {
+  INLINE Addresses of(u64 item, const TensorIterator& iter) const {
     Addresses found = *this;
     UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
-      const u64 rest = axis + 1 < kAxes ? divide(item, walk.extents[axis]) : 0;
-      found = found.after(item - rest * walk.extents[axis].value, walk.strides[axis]);
+      const u64 rest = axis + 1 < kAxes ? divide(item, iter.extents[axis]) : 0;
+      found = found.after(item - rest * iter.extents[axis].value, iter.strides[axis]);
       item = rest;
     }
     return found;
   }
 
   // Threads past the end redo the last item and store nothing, so that no load hides in a branch.
-  INLINE Addresses of_or_last(u64 item, const Walk& walk) const {
-    return of(min(item, walk.count - 1), walk);
+  INLINE Addresses of_or_last(u64 item, const TensorIterator& iter) const {
+    return of(min(item, iter.count - 1), iter);
   }
 };
 
-// The item of a thread, where each kTeam threads take one.
-template <int kTeam = 1>
+// The item of a thread, where each kRowGroupSize threads take one.
+template <int kRowGroupSize = 1>
 INLINE u64 own_item() {
-  return (u64{blockIdx.x} * kThreads + threadIdx.x) / kTeam;
+  return (u64{blockIdx.x} * kThreads + threadIdx.x) / kRowGroupSize;
 }
 
 // A lookup moves an operand by an index, and returns whether that was in range. If not, the operand

@@ -1,12 +1,16 @@
-"""Plans the kernel that computes a formula for each element, which many ops use."""
+"""Plans the kernel of `ops/map.h`, which computes a formula for each element.
+
+Elementwise ops, copies and gathers all use it. A formula is a C++ type, made of the nested *terms*
+of `ops/formula.h`.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from allreduce.ops.plan import THREADS, Plan, template
-from allreduce.ops.view import NUMBER, PACK_BYTES, View, merged, pack_width
+from allreduce.ops.plan import THREADS, OpPlan, template
+from allreduce.ops.view import NUMBER, PACK_BYTES, TensorView, merged, pack_width
 
 _BYTES_IN_FLIGHT = 32  # For each thread, in the widest operand.
 _MAX_IN_FLIGHT = 8
@@ -14,7 +18,7 @@ _WORTH_A_SECOND_LAUNCH = 1 << 20  # Elements, so that all but a ragged end can m
 
 
 class Lookup(NamedTuple):
-    """Moves one operand of a kernel along an axis, by the index in its last operand."""
+    """An indexed access: it moves one operand along an axis, by the index in the last operand."""
 
     name: str = "Direct"
     extent: int = 0
@@ -29,9 +33,9 @@ DIRECT = Lookup()
 
 
 class Formula(NamedTuple):
-    """What fused ops compute from a kernel's own sums, which are its `Given` terms."""
+    """An epilogue: what fused ops compute from a kernel's own results, its `Given` terms."""
 
-    inputs: Sequence[View] = ()
+    inputs: Sequence[TensorView] = ()
     spell: Callable[..., str] = lambda: template("Given", 0)  # Takes a term for each input.
 
     def at(self, first_position: int) -> str:
@@ -42,7 +46,9 @@ class Formula(NamedTuple):
 AS_GIVEN = Formula()
 
 
-def look_up(table: View, axis: int, position: int, indices: View) -> tuple[Lookup, View]:
+def look_up(
+    table: TensorView, axis: int, position: int, indices: TensorView
+) -> tuple[Lookup, TensorView]:
     """Return the lookup for the operand at a position, and that operand without the axis."""
     stride = table.strides[axis]
     rest = table.select(each for each in range(table.ndim) if each != axis % table.ndim)
@@ -50,7 +56,7 @@ def look_up(table: View, axis: int, position: int, indices: View) -> tuple[Looku
     return lookup, rest._replace(alignment=math.gcd(rest.alignment, stride))
 
 
-def input_term(view: View, position: int) -> str:
+def input_term(view: TensorView, position: int) -> str:
     """Return the formula that reads a kernel's operand."""
     if view.dtype == NUMBER:
         return template("Number", position)
@@ -58,16 +64,16 @@ def input_term(view: View, position: int) -> str:
 
 
 def plan_map(
-    plan: Plan,
-    out: View,
-    inputs: Sequence[View],
+    plan: OpPlan,
+    out: TensorView,
+    inputs: Sequence[TensorView],
     formula: Callable[..., str],
     lookup: Lookup = DIRECT,
-    indices: View | None = None,
+    indices: TensorView | None = None,
 ) -> None:
-    """`formula` takes a term for each input, and returns one of `ops/formula.h`."""
+    """Plan `out = formula(*inputs)`. `formula` takes a term for each input, and returns one."""
     views = [out, *inputs, *([indices] if indices else [])]
-    if lookup is DIRECT:  # Walk the result in the order of its memory.
+    if lookup is DIRECT:  # Go through the result in the order of its memory.
         order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
         views = [view.broadcast_to(out.shape).select(order) for view in views]
     views = merged(views)
@@ -80,9 +86,13 @@ def plan_map(
 
 
 def plan_copy(
-    plan: Plan, out: View, x: View, lookup: Lookup = DIRECT, indices: View | None = None
+    plan: OpPlan,
+    out: TensorView,
+    x: TensorView,
+    lookup: Lookup = DIRECT,
+    indices: TensorView | None = None,
 ) -> None:
-    """Copy bit for bit, or from one float type to another."""
+    """Plan a copy, bit for bit or from one float type to another."""
     if out.dtype == x.dtype:
         raw = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}[x.itemsize]
         out, x = out._replace(dtype=raw), x._replace(dtype=raw)
@@ -90,7 +100,11 @@ def plan_copy(
 
 
 def _launch(
-    plan: Plan, views: Sequence[View], inputs: int, formula: Callable[..., str], lookup: Lookup
+    plan: OpPlan,
+    views: Sequence[TensorView],
+    inputs: int,
+    formula: Callable[..., str],
+    lookup: Lookup,
 ) -> None:
     out, *others = views
     moving = [out, *(view for view in others[:inputs] if view.strides[-1])]

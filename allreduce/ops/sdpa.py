@@ -1,26 +1,34 @@
-"""Attention against a cache of keys and values.
+"""Scaled dot-product attention against a cache of keys and values.
 
 A *row* is one query head of one token. The rows that share a KV head are taken together, so that
 they read it once. Where they are too few to fill the GPU, the keys are cut into *parts*.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from allreduce.arrays import ceil_div
+from allreduce.arrays import Array, HostArray, ceil_div
 from allreduce.ops.dispatch import apply
 from allreduce.ops.norms import softmax_in_numpy
-from allreduce.ops.op import FLOATS, INDICES, LocalOp, Result, require, require_axes, require_fit
-from allreduce.ops.plan import THREADS, WARP, Plan, template
+from allreduce.ops.op import (
+    INDICES,
+    OP_FLOATS,
+    LocalOp,
+    ResultSpec,
+    require,
+    require_axes,
+    require_fit,
+)
+from allreduce.ops.plan import THREADS, WARP, OpPlan, template
 from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import finite, flag, integer, is_number, or_none
-from allreduce.ops.view import View, ceil_power_of_two, counter, pack_width
+from allreduce.ops.view import TensorView, ceil_power_of_two, counter, pack_width
 
-_LARGEST_DIM = 512
-_LONGEST = (1 << 30) - 1  # Kernels count keys and rows in 32 bits.
-_CPU_SCORES = 1 << 22  # That are held at once.
+_MAX_DIM = 512
+_MAX_KEYS = (1 << 30) - 1  # Kernels count keys and rows in 32 bits.
+_CPU_SCORES = 1 << 22  # How many the CPU holds at once.
 
 _TENSOR_CORE_DIMS = (64, 128)
 _TENSOR_CORE_ROWS = 16  # Of a warp.
@@ -30,26 +38,28 @@ _MIN_KEYS_A_PART = 64
 _JOINING_THREADS = 256
 
 
-class _Method(NamedTuple):
+class _AttentionKernel(NamedTuple):
+    """The method of `ops/attention.h` that was chosen for a call, and the size of its blocks."""
+
     header: str
     name: str
     threads: int
     rows: int  # Of a block.
 
 
-def _shortest(tokens: int, causal: bool) -> int:
+def _min_length(tokens: int, causal: bool) -> int:
     return max(1, tokens if causal else 1)
 
 
 def _rule(
-    q: View,
-    k: View,
-    v: View,
-    lengths: View | None,
+    q: TensorView,
+    k: TensorView,
+    v: TensorView,
+    lengths: TensorView | None,
     length: int | None,
     causal: bool,
     scale: float | None,
-) -> Result:
+) -> ResultSpec:
     require_axes(q, "q", "tokens", "heads", "dim")
     require_axes(k, "k", "context", "kv_heads", "dim")
     if k.dtype != v.dtype:
@@ -58,33 +68,33 @@ def _rule(
     require(k.shape == v.shape, "k and v must have one shape")
     require(k.shape[:-3] == q.shape[:-3], "q and k must have the same leading axes")
     require(k.shape[-1] == dim, "q and k must have the same dim")
-    require(1 <= dim <= _LARGEST_DIM, f"dim must be from 1 to {_LARGEST_DIM}")
+    require(1 <= dim <= _MAX_DIM, f"dim must be from 1 to {_MAX_DIM}")
     require(kv_heads and heads % kv_heads == 0, "the heads of q must be a multiple of those of k")
-    require(max(context, tokens * heads) <= _LONGEST, "there must be under 2^30 keys and queries")
+    require(max(context, tokens * heads) <= _MAX_KEYS, "there must be under 2^30 keys and queries")
     require_fit(lengths, "length", q.shape[:-3])
-    keys, shortest = context if length is None else length, _shortest(tokens, causal)
+    keys, min_length = context if length is None else length, _min_length(tokens, causal)
     require(
-        shortest <= keys <= context or not q.count,
-        f"the length is {keys}, but must be at least {shortest}, and at most the context",
+        min_length <= keys <= context or not q.count,
+        f"the length is {keys}, but must be at least {min_length}, and at most the context",
     )
-    return Result(q.dtype, q.shape)
+    return ResultSpec(q.dtype, q.shape)
 
 
 def _on_cpu(
-    out: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    lengths: Any,
+    out: HostArray,
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    lengths: HostArray | None,
     length: int | None,
     causal: bool,
     scale: float | None,
 ) -> None:
     (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     lengths = np.broadcast_to((length or context) if lengths is None else lengths, q.shape[:-3])
-    shortest = _shortest(tokens, causal)
-    for keys in lengths[(lengths < shortest) | (lengths > context)]:
-        raise IndexError(f"the length {keys} is outside {shortest} to {context}")
+    min_length = _min_length(tokens, causal)
+    for keys in lengths[(lengths < min_length) | (lengths > context)]:
+        raise IndexError(f"the length {keys} is outside {min_length} to {context}")
     for sequence, keys in np.ndenumerate(lengths):
         cached = (values_of(each[sequence][:keys]).swapaxes(0, 1)[:, None] for each in (k, v))
         keys_by_head, values_by_head = cached
@@ -102,7 +112,9 @@ def _on_cpu(
             out[part] = mixed.reshape(heads, -1, dim).swapaxes(0, 1)
 
 
-def _choose_method(plan: Plan, out: View, q: View, k: View, v: View, rows: int) -> _Method:
+def _choose_kernel(
+    plan: OpPlan, out: TensorView, q: TensorView, k: TensorView, v: TensorView, rows: int
+) -> _AttentionKernel:
     dim, width = q.shape[-1], pack_width(k, v)
     suits_tensor_cores = (
         plan.architecture >= 80
@@ -114,22 +126,22 @@ def _choose_method(plan: Plan, out: View, q: View, k: View, v: View, rows: int) 
     if suits_tensor_cores:
         warps = min(ceil_power_of_two(ceil_div(rows, _TENSOR_CORE_ROWS)), THREADS // WARP)
         name = template("TensorCoreAttention", k.dtype, dim)
-        return _Method("attention_tiles", name, warps * WARP, warps * _TENSOR_CORE_ROWS)
-    team = min(ceil_power_of_two(dim // width), WARP)
-    packs = ceil_power_of_two(ceil_div(dim // width, team))
-    most = min(4, _SCALAR_QUERY_VALUES // (packs * width))
-    all_or_none = ceil_div(rows, ceil_div(rows, most))
-    name = template("ScalarAttention", k.dtype, team, width, packs, all_or_none)
-    return _Method("attention_rows", name, THREADS, all_or_none)
+        return _AttentionKernel("attention_tiles", name, warps * WARP, warps * _TENSOR_CORE_ROWS)
+    group_size = min(ceil_power_of_two(dim // width), WARP)
+    packs = ceil_power_of_two(ceil_div(dim // width, group_size))
+    max_rows = min(4, _SCALAR_QUERY_VALUES // (packs * width))
+    block_rows = ceil_div(rows, ceil_div(rows, max_rows))
+    name = template("ScalarAttention", k.dtype, group_size, width, packs, block_rows)
+    return _AttentionKernel("attention_rows", name, THREADS, block_rows)
 
 
 def _on_gpu(
-    plan: Plan,
-    out: View,
-    q: View,
-    k: View,
-    v: View,
-    lengths: View | None,
+    plan: OpPlan,
+    out: TensorView,
+    q: TensorView,
+    k: TensorView,
+    v: TensorView,
+    lengths: TensorView | None,
     length: int | None,
     causal: bool,
     scale: float | None,
@@ -137,10 +149,10 @@ def _on_gpu(
     (tokens, heads, dim), (context, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     context, group = length or context, heads // kv_heads
     rows = tokens * group
-    header, method, threads, all_or_none = _choose_method(plan, out, q, k, v, rows)
-    blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, all_or_none)
+    header, method, threads, block_rows = _choose_kernel(plan, out, q, k, v, rows)
+    blocks = math.prod(q.shape[:-3]) * kv_heads * ceil_div(rows, block_rows)
     wanted = plan.multiprocessors * _BLOCKS_A_MULTIPROCESSOR // blocks
-    parts = max(1, min(wanted, context // max(_MIN_KEYS_A_PART, 8 * min(rows, all_or_none))))
+    parts = max(1, min(wanted, context // max(_MIN_KEYS_A_PART, 8 * min(rows, block_rows))))
 
     # A part's result ends with the logarithm of its weight, and a gap that keeps pairs aligned.
     partials = plan.scratch("float32", (*out.shape[:-1], parts, dim + 2)) if parts > 1 else None
@@ -168,7 +180,7 @@ def _on_gpu(
             target.every(group, -3).select([*leading, None, -2, -3]),
             *(view.select([*leading, None, None, -2]) for view in (q.every(group, -2), k, v)),
             lengths and lengths.without_last(0, then=3),
-            counter(range(0, rows, all_or_none)[::-1], then=2),  # The rows with most keys first.
+            counter(range(0, rows, block_rows)[::-1], then=2),  # The rows with most keys first.
             counter(range(parts), then=1),
         ],
         ("AttentionSettings", fields),
@@ -191,7 +203,7 @@ def _on_gpu(
 
 ATTENTION = LocalOp(
     "attention",
-    {"q": FLOATS, "k": FLOATS, "v": FLOATS, "length": INDICES},
+    {"q": OP_FLOATS, "k": OP_FLOATS, "v": OP_FLOATS, "length": INDICES},
     _rule,
     _on_cpu,
     _on_gpu,
@@ -201,15 +213,15 @@ ATTENTION = LocalOp(
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    length: Any = None,
+    q: Array,
+    k: Array,
+    v: Array,
+    length: Array | int | None = None,
     *,
     causal: bool = True,
     scale: float | None = None,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> Array:
     """Return `softmax(q @ k.T * scale) @ v` for each head, in the shape and dtype of `q`.
 
     Args:
