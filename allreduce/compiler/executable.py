@@ -6,7 +6,7 @@ needs cuda-bindings is imported only for a GPU.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -53,6 +53,13 @@ class TemporaryArena:
         return self._address
 
 
+class _InArena(NamedTuple):
+    """The end of a program's table, for one address of the arena."""
+
+    address: int
+    table_end: list[int]
+
+
 class Executable:
     """A program that is loaded on its device, with memory to run in."""
 
@@ -72,7 +79,7 @@ class Executable:
         self._reuses_results = options.reuse_results
         self._results: list[tuple[Array, int]] = []  # With their addresses.
         self._result_views = [stored(graph.made[buffer]) for buffer in graph.returned]
-        self._in_arena = (-1, list[int]())  # The arena's address, and the table's end for it.
+        self._in_arena = _InArena(-1, [])
         self._actions: list[Action] = []
         self._begun = 0  # Of the actions, in the last run.
         if graph.gpu is None:
@@ -93,11 +100,11 @@ class Executable:
             with gpu.graph_memory(self.arena_bytes, stream) as arena:
                 self._run_each(self._table(addresses, results, self._table_end(arena)), stream)
             return [array for array, _ in results]
-        if (arena := self.arena.address()) != self._in_arena[0]:
-            self._in_arena = arena, self._table_end(arena)
+        if (arena := self.arena.address()) != self._in_arena.address:
+            self._in_arena = _InArena(arena, self._table_end(arena))
             if self.replayer:
                 self.replayer.drop()
-        table = self._table(addresses, results, self._in_arena[1])
+        table = self._table(addresses, results, self._in_arena.table_end)
         (self.replayer.run if self.replayer else self._run_each)(table, stream)
         return [array for array, _ in results]
 
@@ -163,7 +170,7 @@ class Executable:
     ) -> list[int]:
         table = addresses + end
         for buffer, index in self._memory.results.items():
-            table[buffer] = results[index][1]
+            _, table[buffer] = results[index]
         return table
 
 

@@ -39,7 +39,7 @@ class OpGpu(Gpu):
 
     @contextlib.contextmanager
     def graph_memory(self, nbytes: int, stream: Stream) -> Iterator[int]:
-        """Allocate memory that belongs to a capture. CuPy's pool would reuse its own in between."""
+        """Allocate memory that belongs to a capture. CuPy's pool reuses its own between replays."""
         if not nbytes:
             yield 0
             return

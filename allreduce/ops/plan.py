@@ -108,8 +108,7 @@ class OpPlan:
         if blocks:
             headers = (f"ops/{header}.h", *formats)
             compiled = OpKernel(kernel, headers, threads, len(views), axes, blocks_per_item)
-            # With PDL, blocks go wherever there is room first, so two might share a
-            # multiprocessor.
+            # With PDL, blocks go where there is room first, so two might share a multiprocessor.
             claims = spreads and blocks <= self.multiprocessors and not self.is_shared
             claimed_bytes = claims * (self.shared_bytes // 2 + 1024)
             self.steps.append(OpLaunch(compiled, blocks, views, iterator, struct, claimed_bytes))

@@ -8,14 +8,7 @@ the scale times its code, less that minimum.
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce.quant.base import (
-    BlockFormat,
-    Bytes,
-    Floats,
-    read_blocks,
-    unpack,
-    widen,
-)
+from allreduce.quant.base import BlockFormat, Bytes, Floats, read_blocks, unpack, widen
 
 _VALUES = 256
 _UNITS = [("scale_unit", "<f2"), ("minimum_unit", "<f2")]

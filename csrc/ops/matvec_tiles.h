@@ -1,6 +1,6 @@
 // The mat-vec for quantised weights and one row of 16-bit x, from Hopper on. The last warps have
-// TMA bring *tiles* of 16 lines into shared memory, several ahead. The others, the
-// *workers*, each multiply four pieces of every line on tensor cores.
+// TMA bring *tiles* of 16 lines into shared memory, several ahead. The others, the *workers*, each
+// multiply four pieces of every line on tensor cores.
 #pragma once
 
 #include "ops/async_copy.h"
