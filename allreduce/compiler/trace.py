@@ -224,8 +224,8 @@ class Trace:
                 raise self.refuse(OUTLIVED, _PASS_ON)
             if writes:
                 buffer, _ = array.buffer_ref
-                if buffer >= 0:
-                    inspect(self.given[buffer], writes=True)  # It raises if that is read-only.
+                if buffer >= 0:  # This raises if the caller's array is read-only.
+                    array.meta.library.inspect(self.given[buffer], writes=True)
             own = array.meta if array is operand else array.meta.with_format(operand.format)
             return array.buffer_ref, own
         key = address, meta = inspect(operand, writes)

@@ -190,9 +190,9 @@ class Traced(Symbol):
         return self.meta.library.empty((0,), "uint8", self.meta.device)
 
     def _view(self, derived: _Derived, step: Callable[[Array], Array]) -> "Traced":
-        (meta, moved), (buffer, offset) = derived, self.buffer_ref
-        ref = buffer, offset + moved
-        return traced(self.tracer, ref, meta, self.source, (*self.route, step))
+        buffer, offset = self.buffer_ref
+        ref = buffer, offset + derived.offset
+        return traced(self.tracer, ref, derived.meta, self.source, (*self.route, step))
 
     def _permuted(self, order: tuple[int, ...]) -> "Traced":
         method = "permute" if self.meta.library is PYTORCH else "transpose"

@@ -61,7 +61,8 @@ class OperandMeta(NamedTuple):
         )
 
     def with_format(self, block_format: str | None) -> "OperandMeta":
-        return _new(OperandMeta, (*self[:-1], block_format))
+        """Return what `_replace` would, in a fraction of its time."""
+        return _new(OperandMeta, self[:-1] + (block_format,))  # noqa: RUF005
 
 
 # What a call has in a slot: an array, a number (`NUMBER`), or nothing.
