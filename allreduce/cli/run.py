@@ -5,11 +5,10 @@ a private MPS daemon while ranks share a GPU.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from allreduce.cli.flags import UsageError, add_launch_flags
-from allreduce.launcher.job import run_job
+from allreduce.launcher.job import run_script
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +29,4 @@ def execute(flags: argparse.Namespace) -> int:
         Path(command[0]).open("rb").close()
     except OSError as error:
         raise UsageError(f"cannot read the script {command[0]}: {error.strerror}") from None
-    # As one argument, because launchers take a lone ":" for the start of another program.
-    entry = str(Path(__file__).parents[1] / "launcher" / "rank_main.py")
-    return run_job(flags.ranks, ["-P", entry, json.dumps(command)], mps=not flags.no_mps)
+    return run_script(flags.ranks, command, mps=not flags.no_mps)

@@ -12,11 +12,13 @@ from pathlib import Path
 from allreduce.bootstrap.world import NO_MPI
 from allreduce.errors import SetupError
 
-_ASK_SECONDS = 60
+_QUERY_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """An MPI's `mpiexec` or `mpirun`, and the flags and variables that it needs."""
+
     program: str
     is_open_mpi: bool
 
@@ -34,7 +36,7 @@ class Launcher:
 def find_library() -> tuple[str, str | None] | None:
     """Return the vendor and the file of mpi4py's MPI, or None if there is no MPI."""
     # In another process, so that this one never loads MPI.
-    answer = _ask([sys.executable, "-P", str(Path(__file__).with_name("which_mpi.py"))])
+    answer = _query([sys.executable, "-P", str(Path(__file__).with_name("which_mpi.py"))])
     if answer.returncode:
         return None
     vendor, library = json.loads(answer.stdout.splitlines()[-1])
@@ -47,7 +49,7 @@ def find_launcher() -> Launcher:
     vendor, library = found
     is_open_mpi = vendor == "Open MPI"
     for program in _candidates(library, is_open_mpi):
-        version = _ask([program, "--version"])
+        version = _query([program, "--version"])
         is_theirs = any(name in version.stdout for name in ("Open MPI", "OpenRTE", "open-mpi"))
         if version.returncode == 0 and is_theirs == is_open_mpi:
             return Launcher(program, is_open_mpi)
@@ -64,7 +66,7 @@ def _candidates(library: str | None, is_open_mpi: bool) -> Iterator[str]:
                 yield program
 
 
-def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
+def _query(command: list[str]) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
@@ -72,7 +74,7 @@ def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=_ASK_SECONDS,
+            timeout=_QUERY_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"cannot run {command[0]}: {error}") from None

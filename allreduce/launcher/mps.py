@@ -1,4 +1,7 @@
-"""A private MPS daemon. Without one, processes that share a GPU take turns of milliseconds."""
+"""Runs a job's own daemon of MPS, NVIDIA's Multi-Process Service.
+
+Without one, processes that share a GPU take turns of milliseconds.
+"""
 
 import contextlib
 import os
@@ -10,7 +13,7 @@ from pathlib import Path
 
 from allreduce.devices import discovery
 from allreduce.errors import SetupError
-from allreduce.launcher import mps_daemon
+from allreduce.launcher import supervisor
 
 _CONTROL = "nvidia-cuda-mps-control"
 _DEFAULT_PIPES = "/tmp/nvidia-mps"
@@ -33,26 +36,29 @@ def mps_if_sharing(ranks: int) -> Iterator[dict[str, str]]:
     given = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     variables = {"CUDA_VISIBLE_DEVICES": given if given.startswith("MIG-") else ",".join(gpus)}
     with _daemon(variables) as folder:
-        yield variables | dict.fromkeys(mps_daemon.FOLDER_VARIABLES, folder)
+        yield variables | dict.fromkeys(supervisor.MPS_FOLDER_VARIABLES, folder)
 
 
 @contextlib.contextmanager
 def _daemon(variables: dict[str, str]) -> Iterator[str]:
-    """Yield the folder of a running daemon."""
+    """Run a daemon under a supervisor, and yield its folder."""
     with subprocess.Popen(
-        [sys.executable, "-IS", mps_daemon.__file__, _CONTROL],
-        stdin=subprocess.PIPE,
+        supervisor.mps_command(_CONTROL),
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | variables,
         start_new_session=True,  # What interrupts or kills our process group must spare it.
-    ) as keeper:
-        assert keeper.stdout is not None
+    ) as process:
+        assert process.stdout is not None
+        assert process.stderr is not None
         try:
-            if folder := keeper.stdout.readline().removesuffix(b"\n"):
+            if folder := process.stdout.readline().removesuffix(b"\n"):
                 yield os.fsdecode(folder)
         finally:
-            # A line, because a forked child of ours may hold the pipe open.
-            complaint = keeper.communicate(b"\n")[1].decode(errors="replace").strip()
-    if keeper.returncode:
-        raise SetupError(f"MPS failed ({complaint}); --no-mps runs without it")
+            process.stdout.close()  # This ends a supervisor that is too young to hear SIGTERM.
+            process.terminate()
+            process.wait()
+        if process.returncode or not folder:
+            reason = process.stderr.read().decode(errors="replace").strip()
+            raise SetupError(f"MPS failed ({reason}); --no-mps runs without it")

@@ -16,7 +16,7 @@ from types import TracebackType
 from mpi4py.run import set_abort_status
 
 _EXIT_SECONDS = 3
-_LINGER_SECONDS = 0.1  # If MPI has only just started, the guard has yet to see its files.
+_LINGER_SECONDS = 0.1  # If MPI has only just started, the supervisor has yet to see its files.
 
 
 def main() -> None:

@@ -3,8 +3,7 @@
 Only the names exported here, and the pytest fixture `allreduce_job`, are public.
 """
 
-from allreduce.testing.failures import RankError
-from allreduce.testing.job import Job, run_on_ranks
-from allreduce.testing.placement import devices
+from allreduce.testing.job import Job, devices, run_on_ranks
+from allreduce.testing.ranks import RankError
 
 __all__ = ["Job", "RankError", "devices", "run_on_ranks"]

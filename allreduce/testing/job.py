@@ -1,29 +1,25 @@
-"""`Job`: ranks that stay up and run functions; and `run_on_ranks`, for just one function."""
+"""The public interface of test jobs: `Job`, `run_on_ranks` and `devices`."""
 
 import contextlib
 import numbers
+import operator
 import os
-import signal
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
-from allreduce.launcher.mps import mps_if_sharing
+from allreduce.devices import discovery
 from allreduce.pipeline import Pipeline
-from allreduce.testing import notices, shipping
-from allreduce.testing.answers import Answers
-from allreduce.testing.failures import rank_error
-from allreduce.testing.notices import Notice
-from allreduce.testing.placement import call_with_pipeline, checked_ranks
-from allreduce.testing.processes import Processes
+from allreduce.testing import shipping
+from allreduce.testing.ranks import ConnectedRanks, rank_error
 
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 Arguments = TypeVarTuple("Arguments")
 
 DEFAULT_DEADLINE = 300.0
-_QUIT_SECONDS = 10
 _OUTPUT_CHARACTERS = 10_000  # The most that an error quotes.
 
 
@@ -47,10 +43,9 @@ class Job:
     ) -> None:
         self._size = checked_ranks(ranks)
         self._deadline = _checked_deadline(deadline)
-        self._is_spoilt = False
+        self._is_marked_unhealthy = False
         with contextlib.ExitStack() as stack:
-            variables = stack.enter_context(mps_if_sharing(self._size)) if mps else {}
-            self._processes = Processes(stack, self._size, {**variables, **(environment or {})})
+            self._ranks = ConnectedRanks(stack, self._size, environment or {}, mps)
             # A job that is never closed ends when it is collected, or at exit.
             self._end = weakref.finalize(self, _close_in_owner, stack.pop_all(), os.getpid())
 
@@ -61,12 +56,11 @@ class Job:
     @property
     def is_healthy(self) -> bool:
         """Whether it is fit for more functions. Set it to False if one left the ranks unfit."""
-        is_whole = self._end.alive and all(map(self._processes.is_alive, range(self._size)))
-        return is_whole and not self._is_spoilt
+        return self._end.alive and self._ranks.are_alive() and not self._is_marked_unhealthy
 
     @is_healthy.setter
     def is_healthy(self, value: bool) -> None:
-        self._is_spoilt = not value
+        self._is_marked_unhealthy = not value
 
     def run(
         self,
@@ -95,16 +89,13 @@ class Job:
         The pipeline's GPU is the current one. It is synchronized and closed afterwards.
         """
         __tracebackhide__ = True
-        return self.run(call_with_pipeline, function, arguments, options)
+        return self.run(_call_with_pipeline, function, arguments, options)
 
     def close(self) -> None:
         """End every rank. Closing again does nothing."""
         try:
-            if self.is_healthy:  # Then the ranks can run their exit handlers and finalise MPI.
-                self._processes.notify_all(Notice(notices.QUIT))
-                for rank in range(self._size):
-                    self._processes.send_signal(rank, signal.SIGCONT)
-                self._processes.await_ranks(_QUIT_SECONDS)
+            if self.is_healthy:
+                self._ranks.quit()
         finally:
             self._end()
 
@@ -123,15 +114,14 @@ class Job:
         if not self._end.alive:
             raise ValueError("the job is closed, or was ended by a failure")
         try:
-            self._processes.notify_all(Notice(notices.CALL, parcel=call))
-            answers = Answers(self._processes, self._deadline, may_die)
+            answers = self._ranks.call(call, self._deadline, may_die)
         except BaseException:  # Such as Ctrl-C, which leaves the ranks in mid-call.
             try:
-                _show(self._processes.new_output())
+                _show(self._ranks.new_output())
             finally:
                 self._end()
             raise
-        output = self._processes.new_output()
+        output = self._ranks.new_output()
         if answers.failures:
             self._end()
             raise rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:])
@@ -162,8 +152,45 @@ def run_on_ranks(
         return job.run_with_pipeline(function, *arguments, **options)
 
 
+def devices(ranks: int) -> list[int | str]:
+    """Return a device for each rank: the GPUs' indices in turn, or "cpu" if there is no GPU."""
+    ranks = checked_ranks(ranks)
+    gpus = len(discovery.visible_gpus())
+    if gpus and (missing := discovery.missing_gpu_package()):
+        warnings.warn(f"using the CPU although there is a GPU: {missing}", RuntimeWarning, 2)
+        gpus = 0
+    return [rank % gpus if gpus else "cpu" for rank in range(ranks)]
+
+
+def checked_ranks(ranks: int) -> int:
+    if isinstance(ranks, bool) or not hasattr(ranks, "__index__"):
+        raise TypeError(f"ranks must be an integer, not {ranks!r}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1, not {ranks}")
+    return operator.index(ranks)
+
+
+def _call_with_pipeline(
+    function: Callable[..., Result], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Result:
+    """Call a function with a new pipeline, on a rank. Closing raises any fault of queued work."""
+    with Pipeline(**options) as pipe:
+        if isinstance(pipe.device, int):
+            _make_current(pipe.device)
+        return function(pipe, *arguments)
+
+
+def _make_current(gpu: int) -> None:
+    import cupy
+
+    cupy.cuda.Device(gpu).use()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_available():
+        torch.cuda.set_device(gpu)
+
+
 def _show(output: str) -> None:
-    """The caller's own stream stays as it is, so what it cannot encode is escaped."""
+    """Print the ranks' output, escaping what the caller's stream cannot encode."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(output.encode(encoding, "backslashreplace").decode(encoding), end="")
 

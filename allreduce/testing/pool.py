@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
-from allreduce.testing.job import DEFAULT_DEADLINE, Job
-from allreduce.testing.placement import checked_ranks
+from allreduce.testing.job import DEFAULT_DEADLINE, Job, checked_ranks
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
@@ -13,6 +12,8 @@ _MAX_RANKS = 48  # Idle ranks hold memory.
 
 
 class JobPool(Generic[AnyJob]):
+    """Running jobs, by their settings. With too many ranks, the least recently used is closed."""
+
     def __init__(self, job_type: type[AnyJob]) -> None:
         self._job_type = job_type
         self._jobs: dict[Hashable, AnyJob] = {}  # The least recently used comes first.

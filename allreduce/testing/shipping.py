@@ -1,4 +1,4 @@
-"""Carries a call to the ranks, and their results back.
+"""Pickles a call for the ranks, and their results for the caller.
 
 What a module defines travels by name, so the module's state lives on in a rank between calls.
 Lambdas, closures and what `__main__` defines travel by value, through cloudpickle.
@@ -21,12 +21,14 @@ import cloudpickle
 
 
 class _Location(NamedTuple):
+    """Where the caller has a module."""
+
     file: str | None  # None for a package without code.
     submodule_folders: list[str] | None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no types.
-    """Notes the modules that the pickle may name."""
+    """A pickler that records the modules which its pickle may name."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -69,6 +71,7 @@ def search_path() -> list[str]:
 
 
 def pack_call(function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> bytes:
+    """Pickle a call, with the working directory and the imports that it needs."""
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
     file = io.BytesIO()

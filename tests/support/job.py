@@ -28,7 +28,7 @@ class Job(testing.Job):
     def __init__(self, size, environment=None, *, deadline=DEADLINE, mps=False):
         environment = ENVIRONMENT | (environment or {})
         super().__init__(size, deadline=deadline, environment=environment, mps=mps)
-        self.pids = self._processes.pids
+        self.pids = self._ranks.pids
 
     def run(self, function, /, *arguments, may_die=(), **keywords):
         """Return each rank's result, or DIED for a rank in `may_die` that did."""

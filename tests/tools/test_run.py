@@ -19,6 +19,7 @@ from allreduce.bootstrap.processes import birth_of
 from allreduce.devices import discovery
 from allreduce.launcher import mps
 from allreduce.launcher.mpirun import find_launcher
+from allreduce.testing import Job
 
 LAUNCH = TESTS.parent / "launch"
 LAUNCHERS = ["run", "mpirun"]
@@ -356,6 +357,37 @@ def test_mps_ends_when_its_user_is_killed(tmp_path, mps_control):
     """
     folder = Path(run([sys.executable, write_script(tmp_path, script)], tmp_path).stdout)
     assert wait_until(lambda: not folder.exists(), time.monotonic() + PROMISED_SECONDS)
+    assert (tmp_path / "log").read_text().splitlines() == START_AND_QUIT
+
+
+def test_mps_outlasts_a_forked_child_and_ends_whatever_its_user_inherited(tmp_path, mps_control):
+    script = """
+        import os, signal, sys
+        from allreduce.launcher import mps
+        mps.discovery.visible_gpus = lambda: ["GPU-a"]
+        mps.discovery.missing_gpu_package = lambda: None
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.closerange(0, 3)
+        with mps.mps_if_sharing(2) as variables:
+            if not os.fork():
+                sys.exit()
+            os.wait()
+            assert os.path.exists(variables["CUDA_MPS_PIPE_DIRECTORY"])
+        assert not os.path.exists(variables["CUDA_MPS_PIPE_DIRECTORY"])
+    """
+    assert run([sys.executable, write_script(tmp_path, script)], tmp_path).returncode == 0
+    assert (tmp_path / "log").read_text().splitlines() == START_AND_QUIT
+
+
+def test_a_test_jobs_ranks_are_told_of_its_mps_daemon(tmp_path, mps_control):
+    names = ["CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"]
+    with Job(3) as job:
+        gpus, pipes, logs = job.run(lambda: [os.environ[name] for name in names])[0]
+        assert (gpus, pipes) == ("GPU-a,GPU-b", logs)
+        assert Path(pipes).is_dir()
+        assert (tmp_path / "log").read_text().splitlines() == START_AND_QUIT[:1]
+    assert not Path(pipes).exists()
     assert (tmp_path / "log").read_text().splitlines() == START_AND_QUIT
 
 

@@ -1,8 +1,10 @@
 """`allreduce.testing` as users meet it. Every other test file exercises its `Job` too."""
 
+import contextlib
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -11,13 +13,13 @@ from unittest import mock
 
 import pytest
 from support.commands import run, write_script
-from support.watched import PROMISED_SECONDS, wait_until
+from support.watched import PROMISED_SECONDS, parent_of, wait_until
 
 from allreduce import SetupError
 from allreduce.bootstrap.processes import birth_of
 from allreduce.devices import discovery, host_memory
-from allreduce.testing import Job, RankError, devices, notices, run_on_ranks
-from allreduce.testing.notices import Notice
+from allreduce.testing import Job, RankError, devices, messages, run_on_ranks
+from allreduce.testing.messages import Message
 
 USERS_TESTS = """
     import numpy as np
@@ -132,7 +134,7 @@ def test_calls_and_answers_touch_no_file_and_leak_no_descriptor(job):
 
 def test_a_stopped_rank_cannot_block_a_large_call():
     with Job(1, deadline=0.5, mps=False) as job:
-        (pid,) = job._processes.pids.values()
+        (pid,) = job._ranks.pids.values()
         os.kill(pid, signal.SIGSTOP)
         with pytest.raises(RankError, match="gave no answer"):
             job.run(len, bytes(16 << 20))
@@ -157,6 +159,39 @@ def test_a_killed_caller_leaves_no_rank_and_no_shared_memory(tmp_path):
     assert wait_until(lambda: not birth_of(int(pid)) and not any(map(os.path.exists, files)), end)
 
 
+@pytest.mark.parametrize("victims", ["caller job", "job", "launcher", "rank", "job launcher rank"])
+def test_killed_supervisors_leave_no_process_and_no_shared_memory(tmp_path, victims):
+    """Victims are the caller, the launcher, and the supervisors of the job and of a rank."""
+    script = """
+        import os, re, sys, time
+        from allreduce.testing import Job
+
+        def look():
+            return os.getpid(), *re.findall("/dev/shm/.*", open("/proc/self/maps").read())
+
+        with Job(2, mps=False) as job:
+            time.sleep(0.3)  # Until the supervisors have seen MPI's files.
+            print(*job.run(look)[0], flush=True)
+            sys.stdin.read()
+    """
+    command = [sys.executable, write_script(tmp_path, script)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as caller:
+        pid, *files = caller.stdout.readline().split()
+        chain = [int(pid)]  # From the rank up to the caller.
+        while chain[-1] != caller.pid:
+            chain.append(parent_of(chain[-1]))
+        pids = {"rank": chain[1], "launcher": chain[-3], "job": chain[-2], "caller": chain[-1]}
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none sees another die.
+            for victim in victims.split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pids[victim], number)
+    end = time.monotonic() + PROMISED_SECONDS
+    assert wait_until(lambda: not any(map(birth_of, chain)), end)
+    assert wait_until(lambda: not any(map(os.path.exists, files)), end)
+
+
 @pytest.fixture
 def links():
     near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -167,33 +202,33 @@ def links():
 @pytest.mark.parametrize(
     "text", [b"hello", b"\xff", b"ready 0", b"ready 0 x", b"exited " + b"9" * 300, b"returned"]
 )
-def test_a_malformed_notice_is_refused(links, text):
+def test_a_malformed_message_is_refused(links, text):
     links[0].send(text)
     with pytest.raises(ValueError, match="malformed"):
-        notices.receive(links[1])
+        messages.receive(links[1])
 
 
-def test_only_sealed_memory_is_taken_for_a_parcel(links, tmp_path):
+def test_only_sealed_memory_is_taken_for_a_payload(links, tmp_path):
     with (
         (tmp_path / "file").open("w+b") as file,
         os.fdopen(host_memory.create_memfd("open")) as memory,
     ):
-        for parcel in (file, memory):
-            os.write(parcel.fileno(), b"content")
-            socket.send_fds(links[0], [b"returned"], [parcel.fileno()])
+        for payload in (file, memory):
+            os.write(payload.fileno(), b"content")
+            socket.send_fds(links[0], [b"returned"], [payload.fileno()])
             with pytest.raises(ValueError, match="sealed"):
-                notices.receive(links[1])
+                messages.receive(links[1])
 
 
 def test_another_users_connection_is_refused(links):
-    notices.require_own_user(links[0])
+    messages.require_own_user(links[0])
     other_user = mock.patch("os.geteuid", return_value=os.geteuid() + 1)
     with other_user, pytest.raises(ValueError, match="another user"):
-        notices.require_own_user(links[0])
+        messages.require_own_user(links[0])
 
 
 def test_a_rank_out_of_range_fails_the_start():
-    claim = mock.patch.object(notices, "receive", return_value=Notice(notices.READY, (1, 10**8)))
+    claim = mock.patch.object(messages, "receive", return_value=Message(messages.READY, (1, 10**8)))
     with claim, pytest.raises(SetupError, match="claims to be rank 1 of 1"):
         Job(1, mps=False)
 

@@ -1,8 +1,8 @@
-"""What a job's caller and its ranks say to each other, over a socket for each rank.
+"""How a test job's caller and its ranks talk: messages over a Unix socket for each rank.
 
-A notice is one short message. A call or an answer goes with it as a parcel: the descriptor of
+A message is one short line. A call or a result goes with it as its payload: the descriptor of
 sealed memory, which has no name and which nobody can change. So neither a stopped rank nor one that
-dies in mid-answer can block the caller in a send or a receive.
+dies while it answers can block the caller in a send or a receive.
 """
 
 import array
@@ -14,10 +14,12 @@ import select
 import signal
 import socket
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from allreduce.bootstrap.processes import user_at
 from allreduce.devices import host_memory
+from allreduce.launcher import supervisor
 
 # To a rank.
 CALL = "call"
@@ -30,11 +32,11 @@ READY = "ready"  # With its rank and its process id.
 RETURNED = "returned"
 FAILED = "failed"
 FAILED_BY_PEER = "failed-by-peer"
-EXITED = "exited"  # With its status. Sent by its keeper.
+EXITED = supervisor.RANK_EXITED  # With its status. Sent by its supervisor.
 
 GONE = ""  # What is received once the other end is closed.
 
-# How many numbers and parcels each kind has.
+# How many numbers and payloads each kind has.
 _SHAPES = {
     CALL: (0, 1),
     QUIT: (0, 0),
@@ -50,10 +52,23 @@ _MAX_BYTES = 256
 _SEALS = host_memory.SEAL_WRITE | host_memory.SEAL_SHRINK | host_memory.SEAL_GROW
 
 
-class Notice(NamedTuple):
+class JobFolder:
+    """The paths of a job's socket and files, in a folder that only its user can enter."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.socket = self.path / "socket"
+        self.output = self.path / "output"
+
+    def stacks(self, rank: int) -> Path:
+        """Return the file to which a rank dumps its stacks, on a crash or on `STACK_SIGNAL`."""
+        return self.path / f"stacks-{rank}"
+
+
+class Message(NamedTuple):
     kind: str
     numbers: tuple[int, ...] = ()
-    parcel: bytes = b""
+    payload: bytes = b""
 
 
 def require_own_user(link: socket.socket) -> None:
@@ -62,36 +77,37 @@ def require_own_user(link: socket.socket) -> None:
         raise ValueError(f"a connection with another user ({user})")
 
 
-def send(links: Iterable[socket.socket], notice: Notice) -> None:
-    text = " ".join([notice.kind, *map(str, notice.numbers)]).encode()
+def send(links: Iterable[socket.socket], message: Message) -> None:
+    text = " ".join([message.kind, *map(str, message.numbers)]).encode()
     with contextlib.ExitStack() as stack:
         rights = []
-        if notice.parcel:
-            descriptors = array.array("i", [stack.enter_context(_sealed(notice.parcel))])
+        if message.payload:
+            descriptors = array.array("i", [stack.enter_context(_sealed(message.payload))])
             rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors))
         for link in links:
             with contextlib.suppress(ConnectionError):  # Reading the link will tell of its end.
                 link.sendmsg([text], rights, socket.MSG_NOSIGNAL)
 
 
-def receive(link: socket.socket) -> Notice:
-    """Raises ValueError, which names what came, if that is no notice."""
+def receive(link: socket.socket) -> Message:
+    """Return the next message. Raises ValueError, which names what came, if it is malformed."""
     try:
         text, descriptors, _, _ = socket.recv_fds(link, _MAX_BYTES, 1)
     except ConnectionResetError:
-        return Notice(GONE)
+        return Message(GONE)
     try:
         kind, *words = text.decode(errors="replace").split(" ")
         has_shape = _SHAPES.get(kind) == (len(words), len(descriptors))
         if not has_shape or not all(map(_NUMBER.fullmatch, words)):
-            raise ValueError(f"a malformed notice: {text!r}")
-        return Notice(kind, tuple(map(int, words)), _unseal(*descriptors) if descriptors else b"")
+            raise ValueError(f"a malformed message: {text!r}")
+        return Message(kind, tuple(map(int, words)), _unseal(*descriptors) if descriptors else b"")
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
 
 
 def readable(links: list[socket.socket], seconds: float) -> list[socket.socket]:
+    """Wait until some of the links can be read, but no longer than this, and return those."""
     poller = select.poll()  # select() fails in a process with over 1024 open files.
     for link in links:
         poller.register(link, select.POLLIN)
@@ -102,7 +118,7 @@ def readable(links: list[socket.socket], seconds: float) -> list[socket.socket]:
 
 @contextlib.contextmanager
 def _sealed(content: bytes) -> Iterator[int]:
-    with os.fdopen(host_memory.create_memfd("allreduce-parcel"), "wb") as memory:
+    with os.fdopen(host_memory.create_memfd("allreduce-payload"), "wb") as memory:
         memory.write(content)
         memory.flush()
         host_memory.add_seals(memory.fileno(), _SEALS)
@@ -112,9 +128,9 @@ def _sealed(content: bytes) -> Iterator[int]:
 def _unseal(descriptor: int) -> bytes:
     try:
         if host_memory.get_seals(descriptor) & _SEALS != _SEALS:
-            raise ValueError("a parcel that is not sealed")
+            raise ValueError("a payload that is not sealed")
         # Mapped, because all the ranks share one file position.
         with mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as memory:
             return memory.read()
     except OSError as error:
-        raise ValueError(f"a parcel that is no sealed memory ({error.strerror})") from None
+        raise ValueError(f"a payload that is no sealed memory ({error.strerror})") from None
