@@ -10,16 +10,15 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import reference
-from support.commands import ALLREDUCE, run, write_script
+from support.commands import ALLREDUCE, assert_refused, run, write_script
 from support.job import ENVIRONMENT
 from support.ranks import open_pipe, world
-from test_bench import assert_refused
 
 from allreduce import LocalPipeline
 from allreduce.bench.context import BenchContext
 from allreduce.cli import main
-from allreduce.diagnostics.soak import player, resources, schedule
 from allreduce.diagnostics.soak.calls import COLLECTIVES
+from allreduce.diagnostics.soak.report import judge
 from allreduce.diagnostics.soak.run import Soak, run_soak
 from allreduce.launcher.mpirun import find_launcher
 
@@ -94,7 +93,7 @@ def test_in_one_process(capsys, device, ranks):
 
 @pytest.mark.gpu
 def test_streams_and_graphs_in_one_process(monkeypatch):
-    monkeypatch.setattr(player, "_ALSO_REPLAYED", 0.2)
+    monkeypatch.setattr("allreduce.diagnostics.soak.run._ALSO_REPLAYED", 0.2)
     with LocalPipeline([0, 0]) as pipe:
         report = run_soak(BenchContext(pipe), Soak(SUMS, (0, 4 << 20), calls=10_000, seed=1), print)
     assert report.first_wrong is None
@@ -232,8 +231,8 @@ def test_one_wrong_call_on_any_rank_fails_the_users_own_job(tmp_path):
 
 
 def test_a_leaked_descriptor_is_found(monkeypatch):
-    monkeypatch.setattr(resources, "WARM_UP_BATCHES", 10)
-    monkeypatch.setattr(schedule, "BATCH_CALLS", 16)
+    monkeypatch.setattr("allreduce.diagnostics.soak.report.WARM_UP_BATCHES", 10)
+    monkeypatch.setattr("allreduce.diagnostics.soak.calls.BATCH_CALLS", 16)
     with contextlib.ExitStack() as stack:
 
         def leak(call, arrays):
@@ -257,4 +256,4 @@ def test_a_leaked_descriptor_is_found(monkeypatch):
     ],
 )
 def test_only_steady_growth_is_a_leak(amounts, verdict):
-    assert resources.judge(amounts, noise=10) == verdict
+    assert judge(amounts, noise=10) == verdict

@@ -1,1 +1,1 @@
-"""The soak: random calls for as long as you like, with every result verified."""
+"""The soak test: random collective calls for as long as you like, with every result verified."""

@@ -14,18 +14,18 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.operands import CollectiveCall
 from allreduce.comm.planner import Planner
 from allreduce.devices.layout import GPU_PACK_BYTES
-from allreduce.diagnostics.soak.calls import Kind, counts_for
+from allreduce.diagnostics.soak.calls import CallKind, counts_for
 from allreduce.dtypes import ITEMSIZES
 
 _SMALL_BYTES = 4 << 10  # A GPU takes the same kernels for all smaller sizes.
 
 
-def load_kernels(context: BenchContext, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
-    """Collective."""
+def load_kernels(context: BenchContext, kinds: Sequence[CallKind], sizes: tuple[int, int]) -> None:
+    """Load the kernels of these kinds of call. A node's ranks divide the compiling. Collective."""
     context.on_each(functools.partial(_load_on, kinds=kinds, sizes=sizes))
 
 
-def _load_on(rank: Communicator, kinds: Sequence[Kind], sizes: tuple[int, int]) -> None:
+def _load_on(rank: Communicator, kinds: Sequence[CallKind], sizes: tuple[int, int]) -> None:
     neighbours = rank.topology.neighbours_of(rank.bootstrap.rank)
     share = kinds[neighbours.index(rank.bootstrap.rank) :: len(neighbours)]
     plan = functools.partial(_plan, rank, sizes)
@@ -40,20 +40,20 @@ def _load_on(rank: Communicator, kinds: Sequence[Kind], sizes: tuple[int, int]) 
     rank.bootstrap.all_or_none(lambda: list(map(plan, set(kinds) - set(share))))
 
 
-def _plan(rank: Communicator, sizes: tuple[int, int], kind: Kind) -> None:
+def _plan(rank: Communicator, sizes: tuple[int, int], kind: CallKind) -> None:
     """Plan a call in each octave, aligned and not. That loads its kernels, and sends nothing."""
     planner = Planner(rank)
-    order = CollectiveCall(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
+    call = CollectiveCall(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
     gpu = rank.gpu.index if rank.gpu else None
     itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
     octaves = range((high // _SMALL_BYTES).bit_length())
     for nbytes in {low, *(max(low, high >> octave) for octave in octaves)}:
         # An aligned array has other kernels if its last pack is short.
         whole = nbytes // GPU_PACK_BYTES * GPU_PACK_BYTES // itemsize
-        for total, skew in ((whole, 0), (whole + 1, 0), (whole, itemsize)):
+        for total, offset in ((whole, 0), (whole + 1, 0), (whole, itemsize)):
             # A plan takes the part before the whole.
             counts = sorted(counts_for(kind.collective, total, rank.bootstrap.size))
             arrays = (
-                ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), skew) for count in counts
+                ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), offset) for count in counts
             )
-            planner.prepare(order, tuple(arrays))
+            planner.prepare(call, tuple(arrays))
