@@ -1,26 +1,29 @@
-"""`Pipeline`: one rank's end of the collectives."""
+"""`Pipeline`: the collectives, as one rank of a job calls them."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from allreduce.backends.select import Choice
+from allreduce.arrays import Array, StreamLike
+from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
 from allreduce.bootstrap.world import find_communicator
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.handles import Handle
-from allreduce.comm.operands import CollectiveCall
+from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
-from allreduce.comm.stats import Stats, stats_of
-from allreduce.errors import describe_exception
+from allreduce.comm.stats import Stats
+from allreduce.dtypes import DTypeLike
 
-Array = TypeVar("Array")
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Given = TypeVar("Given")  # The type of the array that a call returns.
 
 
-class Pipeline:
+class Pipeline(PipelineBase):
     """Reduces arrays in place across the ranks of a job. Every rank creates one, together.
 
     Every collective takes a `path` in place of the pipeline's. A GPU array's call is queued on
@@ -42,7 +45,7 @@ class Pipeline:
 
     def __init__(
         self,
-        comm: Any = None,
+        comm: "MPI.Intracomm | None" = None,
         *,
         device: int | str | None = None,
         path: str = DEFAULT,
@@ -54,11 +57,8 @@ class Pipeline:
         exit_policy.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
         comm = find_communicator(comm)
-        self._comm = exit_policy.set_up(
-            self,
-            lambda: Communicator(MpiBootstrap(comm, options.timeout), options),
-            functools.partial(uninterrupted_with, comm),
-        )
+        shield = functools.partial(uninterrupted_with, comm)
+        self._open(lambda: Communicator(MpiBootstrap(comm, options.timeout), options), shield)
 
     @property
     def rank(self) -> int:
@@ -75,41 +75,41 @@ class Pipeline:
 
     def allreduce(
         self,
-        x: Array,
+        x: Given,
         op: str = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
-        stream: Any = None,
-    ) -> Array:
+        stream: StreamLike = None,
+    ) -> Given:
         """Replace `x` with its "sum", "avg", "min" or "max" over all ranks, and return it.
 
         A `wire` of "bf16" or "q8_0" sends fewer bytes, and loses precision.
         """
         comm = self._comm
-        comm.call(comm.allreduce, x, ("allreduce", op, path, wire, 0), stream)
+        comm.call(comm.allreduce, x, ("allreduce", op, path, wire), stream)
         return x
 
     def allreduce_many(
         self,
-        arrays: Iterable[Array],
+        arrays: Iterable[Given],
         op: str = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
-        stream: Any = None,
-    ) -> Sequence[Array]:
+        stream: StreamLike = None,
+    ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
         return self._collective(CollectiveCall("allreduce_many", op, path, wire), arrays, stream)
 
     def allreduce_async(
         self,
-        x: Any,
+        x: Array,
         op: str = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
-        stream: Any = None,
+        stream: StreamLike = None,
     ) -> Handle:
         """Begin an allreduce on the pipeline's own stream or thread, after what `stream` holds.
 
@@ -121,41 +121,47 @@ class Pipeline:
 
     def allreduce_rmsnorm(
         self,
-        x: Array,
-        residual: Any,
-        weight: Any,
+        x: Given,
+        residual: Array,
+        weight: Array,
         eps: float = 1e-6,
         *,
         path: str | None = None,
-        stream: Any = None,
-    ) -> Array:
+        stream: StreamLike = None,
+    ) -> Given:
         """Add every rank's `x` to `residual`, replace `x` with `rms_norm(residual, weight, eps)`,
         and return it. Small calls on a GPU are one kernel."""
         self._comm.call(self._comm.allreduce_rmsnorm, (x, residual, weight, eps, path), stream)
         return x
 
     def broadcast(
-        self, x: Array, root: int = 0, *, path: str | None = None, stream: Any = None
-    ) -> Array:
+        self, x: Given, root: int = 0, *, path: str | None = None, stream: StreamLike = None
+    ) -> Given:
         """Replace `x` with that of rank `root`, and return it."""
         self._collective(CollectiveCall("broadcast", path=path, root=root), (x,), stream)
         return x
 
     def allgather(
-        self, x: Any, out: Array, *, path: str | None = None, stream: Any = None
-    ) -> Array:
+        self, x: Array, out: Given, *, path: str | None = None, stream: StreamLike = None
+    ) -> Given:
         """Fill `out` with every rank's `x`, in rank order, and return it."""
         self._collective(CollectiveCall("allgather", path=path), (x, out), stream)
         return out
 
     def reduce_scatter(
-        self, x: Any, out: Array, op: str = "sum", *, path: str | None = None, stream: Any = None
-    ) -> Array:
+        self,
+        x: Array,
+        out: Given,
+        op: str = "sum",
+        *,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Given:
         """Fill `out` with this rank's part of the reduction of `x`, and return it."""
         self._collective(CollectiveCall("reduce_scatter", op, path), (out, x), stream)
         return out
 
-    def empty(self, shape: int | Sequence[int], dtype: Any, *, like: Any = None) -> Any:
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None) -> Array:
         """Return an uninitialised array that peers can address, so that it needs no staging.
 
         Collective. It is of the library and device of `like`, by default CuPy's on a GPU and
@@ -172,7 +178,7 @@ class Pipeline:
         self._comm.call(self._comm.barrier)
 
     def explain(
-        self, x: Any, op: str = "sum", *, wire: str | None = None, path: str | None = None
+        self, x: Array, op: str = "sum", *, wire: str | None = None, path: str | None = None
     ) -> Choice:
         """Return the `path` and `transport` that an allreduce of `x` takes, and the `reason`."""
         self._comm.require_open()
@@ -183,52 +189,25 @@ class Pipeline:
 
         Not collective. It waits for no call, so another thread may ask while one is stuck.
         """
-        self._comm.require_open()
-        return stats_of(self._comm)
-
-    def close(self) -> None:
-        """Finish queued calls, wait for the other ranks, and free everything.
-
-        Raises a fault that has not been raised yet. Closing again does nothing.
-        """
-        self._comm.close()
-
-    def __enter__(self) -> Self:
-        self._comm.require_open()
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            if error is None:
-                self.close()
-            else:
-                exit_policy.leave_for(error, self._comm.leave)
-        except BaseException as interrupt:  # It may have come before either could begin.
-            self._comm.leave(describe_exception(interrupt), True)
-            raise
+        return self._comm.stats()
 
     def __repr__(self) -> str:
         state = "" if self._comm.is_open else ", closed"
         return f"<Pipeline rank {self.rank} of {self.size}, device {self.device!r}{state}>"
 
-    @property
-    def _communicators(self) -> Sequence[Communicator]:
-        return (self._comm,)
+    def _open(
+        self, create: Callable[[], Communicator], shield: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self._lifecycle = self._comm = exit_policy.set_up(self, create, shield)
+        self._communicators = (self._comm,)
 
-    def _collective(self, order: CollectiveCall, arrays: Any, stream: Any) -> Sequence[Any]:
-        return self._comm.call(self._comm.collective, order, arrays, stream)
+    def _collective(self, call: CollectiveCall, arrays: Any, stream: StreamLike) -> Sequence[Array]:
+        return self._comm.call(self._comm.collective, call, arrays, stream)
 
 
 def pipeline_on(bootstrap: Bootstrap, options: Options) -> Pipeline:
-    """Collective. For ranks that are not those of an MPI communicator."""
+    """Collective. Create a pipeline whose ranks are not those of an MPI communicator."""
     exit_policy.install()
     pipe = Pipeline.__new__(Pipeline)
-    pipe._comm = exit_policy.set_up(
-        pipe, lambda: Communicator(bootstrap, options), bootstrap.uninterrupted
-    )
+    pipe._open(lambda: Communicator(bootstrap, options), bootstrap.uninterrupted)
     return pipe

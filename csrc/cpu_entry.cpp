@@ -2,6 +2,8 @@
 #include <fenv.h>
 #include <pthread.h>
 
+#include <type_traits>
+
 #include "collectives/kernels.h"
 
 // From Python's stable ABI, found in the interpreter at load time: one build serves all versions.
@@ -42,7 +44,7 @@ __attribute__((flatten)) void entry(const Call& __restrict call) {
   using Chosen = Reduction<kDType, kWire>;
   // The commonest large call gets a copy of the kernel in which the compiler knows these fields.
   if constexpr (kKernel == Kernel::twoshot_simple && kWire == Wire::exact &&
-                kDType <= DType::bfloat16) {
+                kAddsInFloat32<kDType>) {
     if (call.ranks == 2 && op_of(call) == Op::sum && !is_pinned(call)) {
       return run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
     }
@@ -50,71 +52,49 @@ __attribute__((flatten)) void entry(const Call& __restrict call) {
   run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
 }
 
-// Each of these turns one more field of a signature into a template argument, and returns null for
-// a value that makes no sense.
-
-template <Kernel kKernel, Collective kCollective>
-struct Finder {
-  static constexpr bool kOnlyMoves =
-      kKernel == Kernel::stage || kKernel == Kernel::unstage || kKernel == Kernel::copy ||
-      kCollective == Collective::broadcast || kCollective == Collective::allgather;
-  static constexpr bool kTakesWires =
-      kCollective == Collective::allreduce && kKernel != Kernel::copy;
-
-  template <DType kDType>
-  static Entry by_wire(const Signature& signature) {
-    if constexpr (kTakesWires && kDType == DType::float32) {
-      if (signature.wire == Wire::bf16) return entry<kKernel, kCollective, kDType, Wire::bf16>;
-    }
-    if constexpr (kTakesWires && kDType <= DType::bfloat16) {
-      if (signature.wire == Wire::q8_0) return entry<kKernel, kCollective, kDType, Wire::q8_0>;
-    }
-    // Bytes that are only moved travel as the first dtype of their size.
-    constexpr bool kIsAlias = kOnlyMoves && (kDType == DType::bfloat16 || kDType == DType::int32 ||
-                                             kDType == DType::int64);
-    if constexpr (!kIsAlias) {
-      if (signature.wire == Wire::exact) return entry<kKernel, kCollective, kDType, Wire::exact>;
-    }
-    return nullptr;
+template <DType kDType, int kOther = 0>
+constexpr bool is_first_of_its_size() {
+  using Other = Format<DType(kOther)>;
+  if constexpr (sizeof(typename Other::Bits) == sizeof(typename Format<kDType>::Bits)) {
+    return DType(kOther) == kDType;
+  } else {
+    return is_first_of_its_size<kDType, kOther + 1>();
   }
-
-  static Entry by_dtype(const Signature& signature) {
-    switch (signature.dtype) {
-      case DType::float32:
-        return by_wire<DType::float32>(signature);
-      case DType::float16:
-        return by_wire<DType::float16>(signature);
-      case DType::bfloat16:
-        return by_wire<DType::bfloat16>(signature);
-      case DType::float64:
-        return by_wire<DType::float64>(signature);
-      case DType::int32:
-        return by_wire<DType::int32>(signature);
-      case DType::int64:
-        return by_wire<DType::int64>(signature);
-      case DType::uint8:
-        return by_wire<DType::uint8>(signature);
-    }
-    return nullptr;
-  }
-};
-
-template <Kernel kKernel>
-Entry for_allreduce(const Signature& signature) {
-  return Finder<kKernel, Collective::allreduce>::by_dtype(signature);
 }
 
-template <Kernel kKernel>
-Entry by_collective(const Signature& signature) {
-  switch (signature.collective) {
-    case Collective::broadcast:
-      return Finder<kKernel, Collective::broadcast>::by_dtype(signature);
-    case Collective::allgather:
-      return Finder<kKernel, Collective::allgather>::by_dtype(signature);
-    case Collective::reduce_scatter:
-      return Finder<kKernel, Collective::reduce_scatter>::by_dtype(signature);
-    default:
-      return for_allreduce<kKernel>(signature);
+// Null for what makes no sense, and for the staging kernels that only the nccl path uses.
+template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
+constexpr Entry entry_if_any() {
+  constexpr bool kIsForNccl =
+      kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide || kKernel == Kernel::divide;
+  constexpr bool kOnlyMoves = kKernel == Kernel::stage || kKernel == Kernel::unstage ||
+                              kKernel == Kernel::copy || !reduces(kCollective);
+  constexpr bool kTakesWires = kCollective == Collective::allreduce && kKernel != Kernel::copy;
+  // Bytes that are only moved travel as the first dtype of their size.
+  constexpr bool kTakesFormat = kWire == Wire::exact
+                                    ? !kOnlyMoves || is_first_of_its_size<kDType>()
+                                    : kTakesWires && WireDTypes<kWire>::template kHas<kDType>;
+  if constexpr (kKernel == Kernel::barrier) {
+    return barrier;
+  } else if constexpr (kKernel == Kernel::probe) {
+    return probe;
+  } else if constexpr (kKernel == Kernel::mark) {
+    return mark;
+  } else if constexpr (has_kernel(kCollective, kKernel) && kTakesFormat && !kIsForNccl) {
+    return entry<kKernel, kCollective, kDType, kWire>;
+  } else {
+    return nullptr;
+  }
+}
+
+// Turns an enum's value into a constant, and returns `visit` of that. Null if it is no member.
+template <int kIndex = 0, class Enum, class Visit>
+Entry with_constant(Enum value, Visit visit) {
+  if constexpr (Enum(kIndex) == Enum::kEnd) {
+    return nullptr;
+  } else {
+    if (value == Enum(kIndex)) return visit(std::integral_constant<Enum, Enum(kIndex)>{});
+    return with_constant<kIndex + 1>(value, visit);
   }
 }
 
@@ -168,38 +148,18 @@ bool interrupted() {
 
 #pragma GCC visibility push(default)
 
-// Null for the staging kernels that only the nccl path uses.
+// Null if there is no such kernel.
 extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
-  switch (kernel) {
-    case Kernel::oneshot_ll:
-      return by_collective<Kernel::oneshot_ll>(*signature);
-    case Kernel::oneshot_simple:
-      return by_collective<Kernel::oneshot_simple>(*signature);
-    case Kernel::twoshot_ll:
-      return for_allreduce<Kernel::twoshot_ll>(*signature);
-    case Kernel::twoshot_simple:
-      return for_allreduce<Kernel::twoshot_simple>(*signature);
-    case Kernel::ring:
-      return by_collective<Kernel::ring>(*signature);
-    case Kernel::stage:
-      return for_allreduce<Kernel::stage>(*signature);
-    case Kernel::unstage:
-      return for_allreduce<Kernel::unstage>(*signature);
-    case Kernel::reduce_staged:
-      return for_allreduce<Kernel::reduce_staged>(*signature);
-    case Kernel::accumulate:
-      return for_allreduce<Kernel::accumulate>(*signature);
-    case Kernel::copy:
-      return for_allreduce<Kernel::copy>(*signature);
-    case Kernel::barrier:
-      return barrier;
-    case Kernel::probe:
-      return probe;
-    case Kernel::mark:
-      return mark;
-    default:
-      return nullptr;
-  }
+  return with_constant(kernel, [=](auto named) {
+    return with_constant(signature->collective, [=](auto collective) {
+      return with_constant(signature->dtype, [=](auto dtype) {
+        return with_constant(signature->wire, [=](auto wire) {
+          return entry_if_any<decltype(named)::value, decltype(collective)::value,
+                              decltype(dtype)::value, decltype(wire)::value>();
+        });
+      });
+    });
+  });
 }
 
 // Call it holding the GIL, which it lets go while the kernel runs.

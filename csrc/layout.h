@@ -1,5 +1,5 @@
 // Every layout that Python and C++ share. allreduce/devices/layout.py reads this file, so keep to
-// integer constants, enums without values, and structs with one field a line.
+// integer constants, enums without values, and structs and unions with one field a line.
 #pragma once
 
 namespace allreduce {
@@ -16,7 +16,7 @@ constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
 constexpr int kMaxCpuThreadGroups = 4;
 constexpr int kWarpSize = 32;
-constexpr int kThreadGroupWarps = 8;  // In the kernels that use stamps.
+constexpr int kThreadGroupWarps = 8;  // In the LL kernels.
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
@@ -25,30 +25,30 @@ constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
 constexpr int kOwnerDied = 1073741824;  // What Linux writes into a lifeline: FUTEX_OWNER_DIED.
 
-// Those that move arrays come first.
+// Collective, DType and Wire each have a table in Python, with a row for each member in this order.
+// `kEnd` lets cpu_entry.cpp visit them all, so a member that lacks its kernels does not compile.
 enum class Collective : u8 {
   allreduce,
   allreduce_many,
+  allreduce_rmsnorm,
   broadcast,
   allgather,
   reduce_scatter,
-  barrier,
-  replay,
-  empty,
-  close,
-  refused,
-  left,
-  fallback
+  kEnd
 };
-enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8 };
+enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8, kEnd };
+enum class Wire : u8 { exact, bf16, q8_0, kEnd };
+
+// What a header announces: a collective, or another step that all ranks must take in order.
+enum class CallKind : u8 { collective, barrier, replay, empty, close, rejected, left, fallback };
+
 enum class Op : u8 { sum, avg, min, max };
 enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
-enum class Wire : u8 { exact, bf16, q8_0 };
 enum class Target : u8 { cpu, gpu };
 enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, spoilt, aborted };
 
-// What a rank's notes tell: the pipeline's fault, why the rank left, and why it refused a call.
-enum class Topic : u8 { verdict, departure, refusal };
+// What a rank's notes tell: the pipeline's fault, why the rank left, and an argument error.
+enum class Topic : u8 { verdict, departure, argument_error };
 
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
@@ -75,12 +75,22 @@ enum class Kernel : u8 {
   divide,
   copy,
   probe,
-  mark
+  mark,
+  kEnd
+};
+
+// What else ranks must agree on. The kind of call, or its collective, says which member is in use.
+union Detail {
+  u32 root;           // Of a broadcast.
+  u32 norm_columns;   // Of allreduce_rmsnorm.
+  u32 digest;         // Of a list's launches, or of a replayed graph.
+  u32 fallback_call;  // Which call PyTorch's own backend makes.
 };
 
 // What all ranks must agree on for a call.
 struct Signature {
   u64 count;
+  CallKind kind;
   Collective collective;
   DType dtype;
   Op op;
@@ -89,16 +99,21 @@ struct Signature {
   Arithmetic arithmetic;
   Target target;
   u8 by_copy_engines;
-  u32 channels;
-  // A broadcast's root, a norm's columns, a digest of a list or a graph, or what was handed over.
-  u32 detail;
+  u8 padding;
+  u16 channels;
+  Detail detail;
+};
+
+// What ranks may differ in. They take a shortcut only if all give the same hint, and that is not 0.
+union Hint {
+  u64 heap_location;   // Two-shot: where the array lies in the symmetric heap.
+  u64 is_contiguous;   // NCCL: whether it could take the arrays as they are.
+  u64 capture_number;  // A replay: the sequence number at which its graph was captured.
 };
 
 struct Header {
   Signature signature;
-  // Ranks may differ here; staging is skipped only if all give the same value, and not 0. For
-  // two-shot it is the array's place in the symmetric heap; for nccl, 1 if the array is contiguous.
-  u64 location;
+  Hint hint;
 };
 
 struct Axis {
@@ -195,14 +210,17 @@ struct Call {
   u32 ll_slot_packs;
   u32 simple_slot_packs;
   u32 channel_bytes;
-  u32 is_pinned;         // The workspaces are host memory.
+  u8 is_pinned;          // The workspaces are host memory.
+  Phase phase;           // For `barrier`.
+  Mark mark;             // For `mark`.
+  u8 segmented_array;    // For the staging kernels: the index of the array that has `segments`.
   ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
   u8* workspaces[kMaxRanks];
   u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
   u32* abort;
   Status* statuses;
   u64 timeout_ns;
-  u64 token;  // What `probe` writes; the Phase of `barrier`; the Mark of `mark`.
+  u64 probe_token;  // What `probe` writes.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
   u8* buffer;
@@ -223,7 +241,7 @@ struct Call {
   // Four bits for each position in the ring: its rank XOR the position. So 0 is rank order.
   u64 ring_order;
 
-  u64 number;  // In the rank's log, or 0 in a graph.
+  u64 number;  // Its sequence number in the flight recorder, or 0 in a graph.
   u64 bytes;   // For the counters.
 };
 
@@ -239,7 +257,7 @@ struct Launch {
 struct OpLaunch {
   u8* context;
   u8* function;
-  u8* walk;
+  u8* iterator;
   u8* settings;
   u8* attribute;  // A CUlaunchAttribute, if it has one.
   u32 blocks;

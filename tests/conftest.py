@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
-    for line in chaos.counters(reports):
+    for line in chaos.summarise(reports):
         terminalreporter.write_line(line)
 
 

@@ -1,159 +1,211 @@
-"""Our paths over the pinned transport, with the copy engines moving the bytes.
+"""The backend in which the GPU's copy engines move the bytes of the pinned transport.
 
-Chunks take turns on a few lanes, each a stream: stage, copy out, meet the peers, copy in, add. So
-while one lane copies out, another copies in and a third adds, and no multiprocessor waits for PCIe.
+Chunks take turns on a few streams: stage, copy out, wait for the peers, copy in, add. So while one
+stream copies out, another copies in and a third adds, and no multiprocessor waits for PCIe.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from allreduce.backends.staged import ROUTES, Relay, Staging, route_of
-from allreduce.backends.steps import Steps, WaitingKernel
-from allreduce.backends.task import Task
+from allreduce.backends.base import Backend
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import Frame, LaunchKernel, Plan, Step
+from allreduce.backends.staged import StagedCollective, StagingKernels
+from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
-from allreduce.fault.flight_recorder import Turn
+from allreduce.interrupts import uninterrupted
 from allreduce.transport.workspace import Workspace
 
 if TYPE_CHECKING:
     from allreduce.devices.streams import SideStreams
 
-# More chunks fill and drain the lanes sooner, but each copy costs some microseconds.
+# Where they are wanted, they take over from this size on. Untuned, a kernel is always quicker.
+COPY_ENGINE_BYTES = 4 << 20
+STREAMS = 3
+
+_SLOTS_A_STREAM = 2
+# More chunks fill and drain the streams sooner, but each copy costs some microseconds.
 _CHUNKS = 16
-_SMALLEST_SLICE_BYTES = 1 << 20
+_MIN_SLICE_BYTES = 1 << 20
 
 
 class CopyEngines:
-    """What all of a rank's calls share: the lanes' streams, and their buffers on the GPU."""
+    """What all of a rank's calls share: the streams, and their buffers on the GPU."""
 
     def __init__(self, workspace: Workspace, streams: "SideStreams") -> None:
         self.workspace = workspace
         self.streams = streams
-        self.last_meeting = streams.new_event()
-        geometry = workspace.geometry
-        self.buffers = workspace.device.allocate(2 * geometry.copy_lanes * geometry.copy_slot_bytes)
+        self.last_barrier = streams.new_event()
+        self.slot_bytes = workspace.geometry.staging_bytes // (STREAMS * _SLOTS_A_STREAM)
+        self.buffers = workspace.device.allocate(2 * STREAMS * self.slot_bytes)
 
 
-class Meeting(WaitingKernel):
-    """Once a lane has passed it, every rank's lane has come to it."""
+class CopyEngineBackend(Backend):
+    """Runs our paths as copies to and from pinned memory, with small kernels between them."""
 
-    def __init__(self, engines: CopyEngines, launch: Launch, stream: int) -> None:
-        super().__init__(launch, stream, engines.workspace.device.context)
-        self._event = engines.last_meeting
+    @staticmethod
+    def supports(call: CollectiveCall, topology: Topology) -> bool:
+        choice = call.choice
+        has_route = call.row.is_allreduce or choice.path != "ring"
+        return choice.copy_engines and choice.transport == "pinned" and has_route
 
-    def take_alone(self) -> None:
-        # Meetings keep one order on all ranks, however a graph or a queue serialises the lanes.
-        self._event.wait_event(self.stream)
-        super().take_alone()
-        self._event.record(self.stream)
+    def plan(self, call: CollectiveCall) -> Plan:
+        engines, header = self.engines, call.header()
+        workspace = engines.workspace
+        device, ranks = workspace.device, workspace.geometry.ranks
+        parameter = Parameter(workspace.new_call())
+        parameter.call.header = layout.Header.from_buffer_copy(header)
+        parameter.call.bytes = call.nbytes
+        spec = KernelSpec("barrier", ranks=ranks, pinned=True)
+        launch = device.prepare(spec, Grid(1, 1), parameter.call)
+
+        def barrier(phase: str, stream: int = 0) -> LaunchKernel:
+            fields, waits = {"phase": layout.Phase[phase]}, phase != "closing"
+            return LaunchKernel(launch, parameter, fields, stream=stream, is_collective=waits)
+
+        kernels = StagingKernels(call, device, parameter.call, workspace.geometry.blocks)
+        collective = StagedCollective(call, kernels, call.choice.path)
+        even_share = kernels.units * kernels.coding.nbytes // (_CHUNKS * collective.slices)
+        slice_bytes = min(max(_MIN_SLICE_BYTES, even_share), engines.slot_bytes // ranks)
+        carriers = [_CopyCarrier(engines, barrier("transfer", 1 + n)) for n in range(STREAMS)]
+        steps = [
+            # The headers also show that every peer has ended its last call, so all slots are free.
+            barrier("opening"),
+            _Fork(engines),
+            *collective.steps(carriers, slice_bytes, rounds=_SLOTS_A_STREAM),
+            _Join(engines),
+            barrier("closing"),
+        ]
+        return Plan(steps, kernels.parameter, header=header, compares_headers=True)
+
+    @functools.cached_property
+    def engines(self) -> CopyEngines:
+        from allreduce.devices.streams import SideStreams
+
+        gpu, workspace = self._resources.gpu, self._resources.transports.workspaces["pinned"]
+        assert gpu is not None
+        return uninterrupted(CopyEngines, workspace, SideStreams(gpu.context, STREAMS))
+
+
+@dataclass(frozen=True)
+class _Fork(Step):
+    """Adds the engines' streams to the frame's, ordered after the call's own."""
+
+    engines: CopyEngines
+
+    def run(self, frame: Frame) -> None:
+        frame.streams += self.engines.streams.fork(frame.streams[0])
+        self.engines.last_barrier.record(frame.streams[0])
+
+
+@dataclass(frozen=True)
+class _Join(Step):
+    """Orders the call's own stream after the engines'."""
+
+    engines: CopyEngines
+
+    def run(self, frame: Frame) -> None:
+        self.engines.streams.join(frame.streams[0], frame.streams[1:])
+
+
+@dataclass(frozen=True)
+class _Copy(Step):
+    """Has a copy engine move some bytes."""
+
+    engines: CopyEngines
+    target: int
+    source: int
+    nbytes: int
+    stream: int  # An index into the frame's streams.
+
+    def run(self, frame: Frame) -> None:
+        self.engines.streams.copy(self.target, self.source, self.nbytes, frame.streams[self.stream])
+
+
+@dataclass(frozen=True)
+class _TransferBarrier(Step):
+    """Holds up one of the engines' streams until the same stream of every rank has come to it."""
+
+    engines: CopyEngines
+    kernel: LaunchKernel
+    is_collective = True
+
+    def run(self, frame: Frame) -> None:
+        # Barriers keep one order on all ranks, however a graph or a queue serialises the streams.
+        stream = frame.streams[self.kernel.stream]
+        self.engines.last_barrier.wait(stream)
+        self.kernel.run(frame)
+        self.engines.last_barrier.record(stream)
 
     @classmethod
-    def take_together(cls, steps: Sequence[Self]) -> None:
+    def run_together(cls, steps: Sequence[Self], frames: Sequence[Frame]) -> None:
         """In one process events can join the ranks, and they need no kernels to run at once."""
-        for step in steps:
-            with step.context:
-                step._event.record(step.stream)
-        for step in steps:
-            with step.context:
-                for other in steps:
-                    other._event.wait_event(step.stream)
+        index, events = steps[0].kernel.stream, [step.engines.last_barrier for step in steps]
+        for event, frame in zip(events, frames, strict=True):
+            event.record(frame.streams[index])
+        for step, frame in zip(steps, frames, strict=True):
+            for event in events:
+                event.wait(frame.streams[index], step.engines.streams.context)
 
 
-class CopyLane:
-    """A lane has two pinned slots, which suffice: a rank writes for meeting n+2 only after meeting
-    n+1, to which each peer came after it had read what was written for meeting n."""
+class _CopyCarrier:
+    """One stream, which moves bytes through two pinned slots of each rank's in turn.
 
-    def __init__(self, engines: CopyEngines, number: int, meeting: Meeting, rank: int) -> None:
-        geometry = engines.workspace.geometry
-        self._slot_bytes = geometry.copy_slot_bytes
-        self.stream = meeting.stream
-        self.outgoing = engines.buffers.address + 2 * number * self._slot_bytes
-        self.incoming = self.outgoing + self._slot_bytes
-        start = geometry.channels_bytes + 2 * number * self._slot_bytes
-        self._slots = [address + start for address in engines.workspace.region.addresses]
-        self._meetings = 0
-        self._meeting = meeting
-        self._copy = functools.partial(engines.streams.copy, stream=self.stream)
-        self._rank = rank
-        self._peers = [(rank + step) % geometry.ranks for step in range(1, geometry.ranks)]
+    Two suffice: a rank writes for barrier n+2 only after barrier n+1, to which each peer came after
+    it had read what was written for barrier n.
+    """
 
-    def all_to_all(self, slice_bytes: int) -> Steps:
+    def __init__(self, engines: CopyEngines, barrier: LaunchKernel) -> None:
+        geometry, number = engines.workspace.geometry, barrier.stream - 1
+        self.stream = barrier.stream
+        self.outgoing = engines.buffers.address + 2 * number * engines.slot_bytes
+        self.incoming = self.outgoing + engines.slot_bytes
+        start = geometry.channels_bytes + _SLOTS_A_STREAM * number * engines.slot_bytes
+        self._first_slots = [address + start for address in engines.workspace.region.addresses]
+        self._slot_bytes = engines.slot_bytes
+        self._barriers = 0
+        self._barrier = _TransferBarrier(engines, barrier)
+        self._copy = functools.partial(_Copy, engines, stream=self.stream)
+        self._rank: int = barrier.parameter.call.rank
+        self._peers = [(self._rank + step) % geometry.ranks for step in range(1, geometry.ranks)]
+
+    def all_to_all(self, slice_bytes: int) -> Iterator[Step]:
         slots = self._next_slots()
         own, after_own = self._rank * slice_bytes, (self._rank + 1) * slice_bytes
-        end = len(slots) * slice_bytes
-        self._copy(slots[self._rank], self.outgoing, own)
-        self._copy(slots[self._rank] + after_own, self.outgoing + after_own, end - after_own)
-        yield self._meeting
+        rest = len(slots) * slice_bytes - after_own
+        yield self._copy(slots[self._rank], self.outgoing, own)
+        yield self._copy(slots[self._rank] + after_own, self.outgoing + after_own, rest)
+        yield self._barrier
         for peer in self._peers:
-            self._copy(self.incoming + peer * slice_bytes, slots[peer] + own, slice_bytes)
+            yield self._copy(self.incoming + peer * slice_bytes, slots[peer] + own, slice_bytes)
 
-    def gather(self, slice_bytes: int) -> Steps:
+    def allgather(self, slice_bytes: int) -> Iterator[Step]:
         slots = self._next_slots()
-        self._copy(slots[self._rank], self.outgoing + self._rank * slice_bytes, slice_bytes)
-        yield self._meeting
+        yield self._copy(slots[self._rank], self.outgoing + self._rank * slice_bytes, slice_bytes)
+        yield self._barrier
         for peer in self._peers:
-            self._copy(self.outgoing + peer * slice_bytes, slots[peer], slice_bytes)
+            yield self._copy(self.outgoing + peer * slice_bytes, slots[peer], slice_bytes)
 
-    def broadcast(self, nbytes: int, root: int) -> Steps:
+    def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:
         slots = self._next_slots()
         if self._rank == root:
-            self._copy(slots[root], self.outgoing, nbytes)
-        yield self._meeting
+            yield self._copy(slots[root], self.outgoing, nbytes)
+        yield self._barrier
         if self._rank != root:
-            self._copy(self.outgoing, slots[root], nbytes)
+            yield self._copy(self.outgoing, slots[root], nbytes)
 
-    def shift(self, nbytes: int) -> Steps:
+    def shift(self, nbytes: int) -> Iterator[Step]:
         slots = self._next_slots()
-        self._copy(slots[self._rank], self.incoming, nbytes)
-        yield self._meeting
-        self._copy(self.incoming, slots[self._rank - 1], nbytes)
+        yield self._copy(slots[self._rank], self.incoming, nbytes)
+        yield self._barrier
+        yield self._copy(self.incoming, slots[self._rank - 1], nbytes)
 
     def _next_slots(self) -> list[int]:
-        """Return every rank's slot for the next meeting."""
-        self._meetings += 1
-        return [first + self._meetings % 2 * self._slot_bytes for first in self._slots]
-
-
-class CopyEnginePlan:
-    def __init__(self, task: Task, path: str, engines: CopyEngines) -> None:
-        workspace = engines.workspace
-        device, geometry = workspace.device, workspace.geometry
-        self.header = task.header(path, by_copy_engines=True)
-        self._engines = engines
-        self._call = call = Parameter(workspace.new_call()).call
-        call.header = layout.Header.from_buffer_copy(self.header)
-        call.bytes = task.nbytes
-        spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=True)
-        self._launch_meet = device.prepare(spec, Grid(1, 1), call)
-
-        route = route_of(task, path)
-        self._staging = Staging(task, device, call, ROUTES[route].kernels, geometry.blocks)
-        self._relay = Relay(task, route, self._staging, call.rank, call.ranks)
-        nbytes = self._staging.units * self._staging.coding.nbytes
-        slices = _CHUNKS * (call.ranks if ROUTES[route].is_sliced else 1)
-        slice_bytes = max(_SMALLEST_SLICE_BYTES, nbytes // slices)
-        self._slice_bytes = min(slice_bytes, geometry.copy_slot_bytes // call.ranks)
-
-    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
-        engines, self._call.number = self._engines, turn.number
-        self._staging.set_pointers(addresses)
-        # The headers also show that every peer has ended its last call, so all slots are free.
-        opening = functools.partial(self._meet, "opening")
-        yield WaitingKernel(opening, stream, engines.workspace.device.context)
-
-        sides = engines.streams.fork(stream)
-        engines.last_meeting.record(stream)
-        transfer = functools.partial(self._meet, "transfer")
-        lanes = [
-            CopyLane(engines, number, Meeting(engines, transfer, side), self._call.rank)
-            for number, side in enumerate(sides)
-        ]
-        yield from self._relay.steps(lanes, self._slice_bytes)
-        engines.streams.join(stream, sides)
-        self._meet("closing", stream)
-
-    def _meet(self, phase: str, stream: int) -> None:
-        self._call.token = layout.Phase[phase]
-        self._launch_meet(stream)
+        """Return every rank's slot for the next barrier."""
+        self._barriers += 1
+        offset = self._barriers % _SLOTS_A_STREAM * self._slot_bytes
+        return [first + offset for first in self._first_slots]

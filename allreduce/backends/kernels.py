@@ -1,89 +1,88 @@
-"""Our own paths, one-shot, two-shot and ring, as a single kernel of `csrc/collectives/`."""
+"""The backend of our own paths, one-shot, two-shot and ring: one kernel of `csrc/collectives/`."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from allreduce.backends.rmsnorm import Norm
-from allreduce.backends.steps import Steps, WaitingKernel
-from allreduce.backends.task import Task
-from allreduce.backends.tiling import Gating, choose_tiling, needs_entry_barrier
+from allreduce.backends import rmsnorm
+from allreduce.backends.base import Backend
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import LaunchKernel, Plan
+from allreduce.backends.tiling import choose_tiling, needs_entry_barrier
+from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
-from allreduce.fault.flight_recorder import Turn
 from allreduce.transport.symmetric import SymmetricHeap
-from allreduce.transport.workspace import Workspace
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import GpuLaunch
 
 
-class KernelPlan:
-    def __init__(
-        self,
-        task: Task,
-        path: str,
-        workspace: Workspace,
-        heap: SymmetricHeap | None,
-        gating: Gating = "never",
-        norm: Norm | None = None,
-    ) -> None:
-        """If the kernel can also do the `norm`, it `has_norm`, and takes all of its arrays."""
-        device, geometry = workspace.device, workspace.geometry
-        tiling = choose_tiling(task, path, device, geometry)
-        self.header = task.header(path, channels=tiling.grid.thread_groups)
-        norm = norm if norm and norm.can_join(tiling) else None
-        self.has_norm = norm is not None
-        if norm:
-            parameter = norm.parameter(workspace.new_call())
-        else:
-            parameter = task.parameter(workspace.new_call(), task.coding(device.pack_bytes))
-        self.call = call = parameter.call
-        call.header = layout.Header.from_buffer_copy(self.header)
-        call.bytes = task.nbytes
-        call.rounds, call.slice_units = tiling.rounds, tiling.slice_units
+class KernelBackend(Backend):
+    """Runs a collective as a single kernel, which talks to its peers through a transport."""
 
-        array = task.arrays[0]
-        is_dense = (
-            task.collective in ("allreduce", "broadcast")
-            and task.wire == "exact"
-            and array.contiguous
-            and array.misalignment % device.pack_bytes == 0
-        )
-        view = parameter.view
-        if is_dense:
-            view = "ragged" if array.nbytes % device.pack_bytes else "dense"
-        spec = task.spec(tiling.kernel, view)._replace(
-            collective="allreduce" if task.is_list else task.collective,
+    @staticmethod
+    def supports(call: CollectiveCall, topology: Topology) -> bool:
+        choice = call.choice
+        return choice.path in call.row.algorithms and not choice.copy_engines
+
+    def plan(self, call: CollectiveCall) -> Plan:
+        transports, transport = self._resources.transports, call.choice.transport or ""
+        workspace = transports.workspaces[transport]
+        device, geometry = workspace.device, workspace.geometry
+        tiling = choose_tiling(call, device, geometry)
+        header = call.header(channels=tiling.grid.thread_groups)
+        template = workspace.new_call()
+        template.header = layout.Header.from_buffer_copy(header)
+        template.bytes = call.nbytes
+        template.rounds, template.slice_units = tiling.rounds, tiling.slice_units
+
+        has_norm = rmsnorm.can_be_fused(call, tiling)
+        dense_view, heap = _dense_view(call, device.pack_bytes), transports.heaps.get(transport)
+        if has_norm:
+            parameter = rmsnorm.parameter_of(call, template)
+        elif heap and dense_view and tiling.kernel == "twoshot_simple":
+            parameter = _SymmetricParameter(template, call, heap)
+        else:
+            parameter = call.parameter(template, call.coding(device.pack_bytes))
+        spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
+            collective="allreduce" if call.row.is_allreduce else call.collective,
             ranks=geometry.ranks,
             pinned=geometry.is_pinned,
         )
-        self.launch = device.prepare(
-            norm.after(spec, parameter) if norm else spec, tiling.grid, call
-        )
-        if needs_entry_barrier(tiling, gating):
-            call.token = layout.Phase.entry
-            entry_barrier = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
-            cast("GpuLaunch", self.launch).follow(
-                cast("GpuLaunch", device.prepare(entry_barrier, Grid(1, 1), call))
-            )
-        self._context = device.context
-        # Points the next launch at the arrays at some addresses.
-        self.set_pointers: Callable[[Sequence[int]], None] = parameter.set_pointers
-        if heap and is_dense and tiling.kernel == "twoshot_simple":
-            self.set_pointers = functools.partial(_aim_in_heap, parameter, heap, array.nbytes)
+        spec = rmsnorm.with_norm(spec, call, parameter) if has_norm else spec
+        launch = device.prepare(spec, tiling.grid, parameter.call, call.uses_pdl)
 
-    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
-        self.set_pointers(addresses)
-        self.call.number = turn.number
-        yield WaitingKernel(self.launch, stream, self._context)
+        shares_gpu = self._resources.topology.ranks_per_gpu > 1
+        has_entry_barriers = call.on_gpu and self._resources.has_entry_barriers
+        if has_entry_barriers and needs_entry_barrier(tiling, shares_gpu):
+            parameter.call.phase = layout.Phase.entry
+            spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
+            barrier = device.prepare(spec, Grid(1, 1), parameter.call)
+            cast("GpuLaunch", launch).follow(cast("GpuLaunch", barrier))
+        step = LaunchKernel(launch, parameter, is_collective=True)
+        return Plan([step], parameter, header=header, compares_headers=True, has_epilogue=has_norm)
 
 
-def _aim_in_heap(
-    parameter: Parameter, heap: SymmetricHeap, nbytes: int, addresses: Sequence[int]
-) -> None:
-    parameter.set_pointers(addresses)
-    location, twins = heap.locate(addresses[0], nbytes) or (0, [])
-    parameter.call.header.location = location
-    parameter.call.peer_arrays[: len(twins)] = twins
+class _SymmetricParameter(Parameter):
+    """A parameter that also tells where the peers' arrays are, if ours is in the symmetric heap."""
+
+    def __init__(self, template: layout.Struct, call: CollectiveCall, heap: SymmetricHeap) -> None:
+        super().__init__(template, call.sent, part_count=call.part_count)
+        self._heap, self._nbytes = heap, call.nbytes
+
+    def set_pointers(self, addresses: Sequence[int]) -> None:
+        super().set_pointers(addresses)
+        location, twins = self._heap.locate(addresses[0], self._nbytes) or (0, [])
+        self.call.header.hint.heap_location = location
+        self.call.peer_arrays[: len(twins)] = twins
+
+
+def _dense_view(call: CollectiveCall, pack_bytes: int) -> str | None:
+    """Return the view of a lone, contiguous and aligned array, which has quicker kernels."""
+    array, *others = call.sent
+    if others or call.row.is_list or not call.is_exact:
+        return None
+    if not array.contiguous or array.misalignment % pack_bytes:
+        return None
+    return "ragged" if array.nbytes % pack_bytes else "dense"

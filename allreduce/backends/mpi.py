@@ -1,36 +1,66 @@
-"""The mpi path. MPI has no bfloat16 and promises no order, so it only moves bytes."""
+"""The backend of the mpi path. MPI only moves bytes: it has no bfloat16, and promises no order."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from allreduce.arrays import Buffer
-from allreduce.backends.staged import ROUTES, Relay, Staging, route_of
-from allreduce.backends.steps import Steps
-from allreduce.backends.task import Task
-from allreduce.bootstrap.base import Bootstrap
+from allreduce.backends.base import Backend, Resources
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import HostStep, Plan, Step
+from allreduce.backends.staged import StagedCollective, StagingKernels
+from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.devices.cpu import Cpu
-from allreduce.fault.flight_recorder import Turn
 from allreduce.interrupts import uninterrupted
 
 if TYPE_CHECKING:
-    from allreduce.devices.cuda import Gpu
     from allreduce.devices.gpu_memory import PinnedMemory
 
 BUFFER_BYTES = 2 << 20
-_SMALLEST_SLICE_BYTES = 16 << 10
+_MIN_SLICE_BYTES = 16 << 10
 
 
-class MpiBuffers:
-    """An outgoing and an incoming buffer. MPI never sees a caller's array."""
+class MpiBackend(Backend):
+    """Runs a collective by moving its chunks through the bootstrap, one at a time.
 
-    def __init__(self, cpu: Cpu, gpu: "Gpu | None", ranks: int) -> None:
-        self._gpu = gpu
-        self.nbytes = max(BUFFER_BYTES, ranks * _SMALLEST_SLICE_BYTES)
-        self.memory = cpu.allocate(2 * self.nbytes)
+    That is MPI; under torchrun it is Gloo, and in a `LocalPipeline` a copy between threads.
+    """
+
+    @staticmethod
+    def supports(call: CollectiveCall, topology: Topology) -> bool:
+        return call.choice.path == "mpi"
+
+    def plan(self, call: CollectiveCall) -> Plan:
+        resources = self._resources
+        rank, ranks = resources.bootstrap.rank, resources.bootstrap.size
+        device = resources.device_for(call.on_gpu)
+        kernels = StagingKernels(call, device, layout.Call(rank=rank, ranks=ranks))
+        carrier = _MpiCarrier(resources, self._buffers, call.on_gpu)
+        slice_bytes = self._buffers.nbytes // ranks
+        steps = StagedCollective(call, kernels, "twoshot").steps([carrier], slice_bytes)
+        return Plan(
+            # The next call may be on the CPU, and would overwrite the buffers at once.
+            [*steps, *carrier.finish_kernels()],
+            kernels.parameter,
+            header=call.header(),
+            blocks_host=True,
+            host_counted_bytes=call.nbytes,
+        )
+
+    @functools.cached_property
+    def _buffers(self) -> "_MpiBuffers":
+        return uninterrupted(_MpiBuffers, self._resources)
+
+
+class _MpiBuffers:
+    """An outgoing and an incoming buffer in host memory. MPI never sees a caller's array."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._gpu = resources.gpu
+        self.nbytes = max(BUFFER_BYTES, resources.bootstrap.size * _MIN_SLICE_BYTES)
+        self.memory = resources.cpu.allocate(2 * self.nbytes)
         self.memory.stop_exporting()
         both = np.asarray(Buffer(self.memory.address, 2 * self.nbytes, None, self.memory)).data
         self.outgoing, self.incoming = both[: self.nbytes], both[self.nbytes :]
@@ -41,54 +71,33 @@ class MpiBuffers:
         return uninterrupted(self._gpu.pin, self.memory, 2 * self.nbytes)
 
 
-class MpiPlan:
-    """It is its own lane. Its exchanges block, so it has no steps for others to take."""
+class _MpiCarrier:
+    """Exchanges the buffers' bytes on the host, once the kernels that fill them have ended."""
 
-    def __init__(
-        self,
-        task: Task,
-        bootstrap: Bootstrap,
-        device: "Cpu | Gpu",
-        buffers: MpiBuffers,
-        finish_stream: Callable[[int], None],
-    ) -> None:
-        """`finish_stream` blocks until a GPU stream is idle."""
-        self.header = task.header("mpi")
-        self.stream = 0
-        self.outgoing = (buffers.pinned if task.on_gpu else buffers.memory).address
+    stream = 0
+
+    def __init__(self, resources: Resources, buffers: _MpiBuffers, on_gpu: bool) -> None:
+        self.outgoing = (buffers.pinned if on_gpu else buffers.memory).address
         self.incoming = self.outgoing + buffers.nbytes
-        self._bootstrap = bootstrap
-        self._buffers = buffers
-        self._finish_stream = finish_stream if task.on_gpu else None
-        route = route_of(task)
-        template = layout.Call(rank=bootstrap.rank, ranks=bootstrap.size)
-        self._staging = Staging(task, device, template, ROUTES[route].kernels)
-        self._relay = Relay(task, route, self._staging, bootstrap.rank, bootstrap.size)
+        self._bootstrap, self._buffers = resources.bootstrap, buffers
+        self._finish_stream = resources.finish_stream if on_gpu else None
 
-    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
-        self.stream = stream
-        self._staging.set_pointers(addresses)
-        yield from self._relay.steps([self], self._buffers.nbytes // self._bootstrap.size)
-        # The next call may be on the CPU, and would overwrite the buffers at once.
-        self._finish_kernels()
-
-    def all_to_all(self, slice_bytes: int) -> Steps:
-        self._finish_kernels()
-        buffers, end = self._buffers, self._bootstrap.size * slice_bytes
-        self._bootstrap.all_to_all(buffers.outgoing[:end], buffers.incoming[:end])
-        yield from ()
-
-    def gather(self, slice_bytes: int) -> Steps:
-        self._finish_kernels()
+    def all_to_all(self, slice_bytes: int) -> Iterator[Step]:
         end = self._bootstrap.size * slice_bytes
-        self._bootstrap.allgather_slices(self._buffers.outgoing[:end])
-        yield from ()
+        outgoing, incoming = self._buffers.outgoing[:end], self._buffers.incoming[:end]
+        return self._exchange(self._bootstrap.all_to_all, outgoing, incoming)
 
-    def broadcast(self, nbytes: int, root: int) -> Steps:
-        self._finish_kernels()
-        self._bootstrap.broadcast(self._buffers.outgoing[:nbytes], root)
-        yield from ()
+    def allgather(self, slice_bytes: int) -> Iterator[Step]:
+        end = self._bootstrap.size * slice_bytes
+        return self._exchange(self._bootstrap.allgather_slices, self._buffers.outgoing[:end])
 
-    def _finish_kernels(self) -> None:
-        if self._finish_stream:
-            self._finish_stream(self.stream)
+    def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:
+        return self._exchange(self._bootstrap.broadcast, self._buffers.outgoing[:nbytes], root)
+
+    def finish_kernels(self) -> Iterator[Step]:
+        if finish_stream := self._finish_stream:
+            yield HostStep(lambda frame: finish_stream(frame.streams[0]))
+
+    def _exchange(self, method: Callable[..., None], *arguments: object) -> Iterator[Step]:
+        yield from self.finish_kernels()
+        yield HostStep(lambda _: method(*arguments))

@@ -1,6 +1,6 @@
 """An NCCL communicator that cannot hang the process.
 
-Its init, first call, abort and destroy can each block for ever, so they run as errands.
+Its init, first call, abort and destroy can each block for ever, so they run as daemon tasks.
 """
 
 import contextlib
@@ -12,57 +12,22 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from allreduce.bootstrap.base import Bootstrap
+from allreduce.backends.plan import LaunchKernel
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, becomes_true
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec
+from allreduce.devices.base import Device, Grid, KernelSpec, Memory
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.devices.parameter import Parameter
+from allreduce.dtypes import DTYPES
 from allreduce.errors import PeerLostError, SetupError
 from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.fault.diagnosis import name_call
 from allreduce.fault.monitor import Monitor
-from allreduce.interrupts import deliver_interrupt
+from allreduce.interrupts import deliver_interrupt, uninterrupted
 from allreduce.transport.geometry import resident_blocks
-from allreduce.transport.workspace import read_counters
-
-_STATE_BYTES = ctypes.sizeof(layout.ChannelState)
-
-
-class Marks:
-    def __init__(self, device: Device, control: int, local_rank: int, ranks: int) -> None:
-        """`control` is the control block's address on the device."""
-        self._device = device
-        self._memory = device.allocate(_STATE_BYTES + ctypes.sizeof(ctypes.c_uint64))
-        device.clear(self._memory.address, _STATE_BYTES)
-        self.ballot = self._memory.address + _STATE_BYTES
-        template = layout.Call(
-            rank=local_rank,
-            ranks=ranks,
-            states=self._memory.address,
-            abort=control,
-            statuses=control + STATUSES_OFFSET,
-            buffer=self.ballot,
-        )
-        self._call = Parameter(template).call
-        self._launch = device.prepare(KernelSpec("mark"), Grid(1, 1), self._call)
-
-    def describe(self, header: bytes, number: int, nbytes: int) -> None:
-        """Say which call the next marks are for."""
-        call = self._call
-        call.header = layout.Header.from_buffer_copy(header)
-        call.number, call.bytes = number, nbytes
-
-    def launch(self, mark: str, stream: int) -> None:
-        self._call.token = layout.Mark[mark]
-        self._launch(stream)
-
-    def counters(self) -> Any:
-        return read_counters(self._device, self._memory.address)
-
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -75,6 +40,9 @@ _CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 _ASKING_SECONDS = 0.05
 _USER_LIMITS_BLOCKS = "NCCL_MAX_CTAS" in os.environ
+_STATE_BYTES = ctypes.sizeof(layout.ChannelState)
+
+NcclCommunicator: TypeAlias = Any  # CuPy's.
 
 
 @functools.cache
@@ -101,7 +69,7 @@ def nccl_version() -> str:
 
 
 def nccl_dtype(dtype: str) -> int:
-    return int(getattr(nccl_module(), f"NCCL_{dtype.upper()}"))
+    return int(getattr(nccl_module(), str(DTYPES[dtype].nccl_name)))
 
 
 def nccl_op(op: str) -> int:
@@ -124,10 +92,38 @@ class _Stopwatch:
         return self._clock.read()
 
 
+class Marks:
+    """The kernels of `mark.h`, by which NCCL's calls are timed and counted, in replays too."""
+
+    def __init__(self, device: Device, control: int, local_rank: int, ranks: int) -> None:
+        """`control` is the control block's address on the device."""
+        self._device = device
+        self._memory = device.allocate(_STATE_BYTES + ctypes.sizeof(ctypes.c_uint64))
+        self.state = self._memory.address
+        self.ballot = self.state + _STATE_BYTES
+        device.clear(self.state, _STATE_BYTES)
+        self._template = layout.Call(
+            rank=local_rank,
+            ranks=ranks,
+            states=self.state,
+            abort=control,
+            statuses=control + STATUSES_OFFSET,
+            buffer=self.ballot,
+        )
+
+    def steps(self, header: bytes, nbytes: int) -> dict[str, LaunchKernel]:
+        """Return the step for each `Mark` of one call."""
+        parameter = Parameter(self._template)
+        parameter.call.header, parameter.call.bytes = layout.Header.from_buffer_copy(header), nbytes
+        launch = self._device.prepare(KernelSpec("mark"), Grid(1, 1), parameter.call)
+        return {mark.name: LaunchKernel(launch, parameter, {"mark": mark}) for mark in layout.Mark}
+
+
 class NcclLink:
+    """One rank's connection to NCCL: made at its first use, watched, and aborted on a fault."""
+
     def __init__(
         self,
-        bootstrap: Bootstrap,
         monitor: Monitor,
         gpu: "Gpu",
         control: int,
@@ -138,12 +134,13 @@ class NcclLink:
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
         """
+        bootstrap = monitor.bootstrap
         self.gpu = gpu
         self.rank = bootstrap.rank
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
         self.is_connected = False
-        self.comm: Any = None
+        self.comm: NcclCommunicator = None
         self._bootstrap = bootstrap
         self._monitor = monitor
         self._control = control
@@ -164,6 +161,16 @@ class NcclLink:
             # Ranks that wait must leave room for a late one's matrix products, or it never comes.
             self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
 
+    @functools.cached_property
+    def scratch(self) -> Memory:
+        """The buffer through which arrays go that NCCL cannot take as they are."""
+        return uninterrupted(self.gpu.allocate, SCRATCH_BYTES)
+
+    @functools.cached_property
+    def marks(self) -> Marks:
+        local_rank = self._monitor.control.local_rank
+        return uninterrupted(Marks, self.gpu, self._control, local_rank, self.ranks)
+
     @property
     def may_hold_gpu(self) -> bool:
         """Whether its first call, which is on no stream that we watch, may still be running."""
@@ -178,11 +185,14 @@ class NcclLink:
         """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
         if not self.is_connected and not self._failure:
             self._bootstrap.uninterrupted(self._connect)
+        self.raise_earlier_failure()
+
+    def raise_earlier_failure(self) -> None:
         if self._failure:
             raise NcclSetupError(*self._failure)
 
     @contextlib.contextmanager
-    def use(self) -> Iterator[Any]:
+    def use(self) -> Iterator[NcclCommunicator]:
         """Lend the communicator, unless a fault means that it is being freed.
 
         A call may block the host: NCCL connects to a peer when an algorithm first needs that.
@@ -239,8 +249,9 @@ class NcclLink:
         assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
 
     def _connect(self) -> None:
+        self._bootstrap.all_or_none(lambda: (self.scratch, self.marks))  # These are not NCCL's.
         try:
-            identity = self._bootstrap.gather(self._bootstrap.all_or_none(self._prepare))[0]
+            identity = self._bootstrap.gather(self._bootstrap.all_or_none(self._new_identity))[0]
             self._run_on_all(lambda: self._open(bytes.fromhex(identity)))
             self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
         except SetupError as error:
@@ -271,9 +282,7 @@ class NcclLink:
         while not all(bootstrap.gather(bootstrap.all_or_none(has_ended))):
             deliver_interrupt(clock.read())
 
-    def _prepare(self) -> str | None:
-        self.scratch = self.gpu.allocate(SCRATCH_BYTES)
-        self.marks = Marks(self.gpu, self._control, self._monitor.control.local_rank, self.ranks)
+    def _new_identity(self) -> str | None:
         return nccl_module().get_unique_id().hex() if self._bootstrap.rank == 0 else None
 
     def _open(self, identity: bytes) -> None:

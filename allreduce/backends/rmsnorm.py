@@ -1,98 +1,95 @@
-"""What follows the sum in `allreduce_rmsnorm`. Each rank does it alone, in a way of its own."""
+"""The epilogue of `allreduce_rmsnorm`: what follows the sum. Each rank does it alone.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+It is fused into a small call's kernel on a GPU, and is else a plan of its own after any allreduce.
+"""
+
+import functools
 
 import numpy as np
 
-from allreduce.arrays import ArrayInfo, ceil_div
+from allreduce.arrays import ArrayInfo, HostArray, ceil_div
+from allreduce.backends.base import Resources
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import Frame, HostStep, LaunchKernel, Plan
 from allreduce.backends.tiling import Tiling
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec
+from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 
 _THREAD_GROUP_PACKS = layout.THREAD_GROUP_WARPS * layout.WARP_SIZE
 _MAX_ROWS = (1 << 31) - 1  # A GPU's blocks.
 
 
-def row_means(values: Any) -> Any:
-    return values.mean(-1, np.float64, keepdims=True).astype(np.float32)
+def row_means(values: HostArray) -> HostArray:
+    return np.asarray(values.mean(-1, np.float64, keepdims=True), np.float32)
 
 
-def normalized(values: Any, eps: float) -> Any:
-    return values * (1 / np.sqrt(row_means(values * values) + eps))
+def normalized(values: HostArray, eps: float) -> HostArray:
+    return np.asarray(values * (1 / np.sqrt(row_means(values * values) + eps)))
 
 
-@dataclass(frozen=True)
-class Norm:
-    arrays: tuple[ArrayInfo, ...]  # x, the residual, and the weight if there is one.
-    columns: int
-    eps: float
-
-    @property
-    def pack_columns(self) -> int:
-        return layout.GPU_PACK_BYTES // self.arrays[0].itemsize
-
-    @property
-    def is_dense(self) -> bool:
-        return self.columns % self.pack_columns == 0 and all(
-            array.contiguous and array.misalignment % layout.GPU_PACK_BYTES == 0
-            for array in self.arrays
-        )
-
-    def can_join(self, tiling: Tiling) -> bool:
-        """Whether the allreduce's own kernel can do it: see `oneshot_rmsnorm`."""
-        x = self.arrays[0]
-        has_one_turn = tiling.rounds == 1 and tiling.slice_units <= _THREAD_GROUP_PACKS
-        has_stretches = x.count > 0 and self.columns % (layout.WARP_SIZE * self.pack_columns) == 0
-        is_ll = x.gpu is not None and tiling.kernel == "oneshot_ll"
-        return is_ll and has_one_turn and has_stretches and self.is_dense
-
-    def parameter(self, template: Any) -> Parameter:
-        template.columns, template.eps = self.columns, self.eps
-        return Parameter(template, self.arrays, [0] * len(self.arrays))
-
-    def after(self, spec: KernelSpec, parameter: Parameter) -> KernelSpec:
-        _, residual, weight, *_ = (*(array.dtype for array in self.arrays), "NoWeight")
-        view = "dense rows" if self.is_dense else parameter.view
-        return spec._replace(view=view, norm=(residual, weight))
+def can_be_fused(call: CollectiveCall, tiling: Tiling) -> bool:
+    """Whether the call has a norm that the allreduce's own kernel can do: see `oneshot_rmsnorm`."""
+    if not (
+        call.norm_columns and call.part_count and call.on_gpu and tiling.kernel == "oneshot_ll"
+    ):
+        return False
+    has_one_turn = tiling.rounds == 1 and tiling.slice_units <= _THREAD_GROUP_PACKS
+    fills_warps = call.norm_columns % (layout.WARP_SIZE * _pack_columns(call)) == 0
+    return has_one_turn and fills_warps and _is_dense(call)
 
 
-class NormPlan:
-    """The norm as a step of its own, after any allreduce."""
+def parameter_of(call: CollectiveCall, template: layout.Struct) -> Parameter:
+    """Return the parameter of a kernel that takes x, the residual, and the weight if any."""
+    template.columns, template.eps = call.norm_columns, call.eps
+    return Parameter(template, call.arrays, starts=[0] * len(call.arrays))
 
-    def __init__(self, norm: Norm, device: Device, states: int) -> None:
-        """`states` are those of the allreduce's workspace, if it has one, and tell if it failed."""
-        self._norm = norm
-        self.on_gpu = device.gpu is not None
-        if not self.on_gpu:
-            return
-        x = norm.arrays[0]
-        rows, packs = x.count // norm.columns, ceil_div(norm.columns, norm.pack_columns)
-        if rows > _MAX_ROWS:
-            raise ValueError(f"x has {rows:,} rows, which is more than a GPU launches")
-        parameter = norm.parameter(layout.Call(states=states))
-        spec = norm.after(KernelSpec("rmsnorm", x.dtype), parameter)
-        lanes = min(
-            max(layout.WARP_SIZE, 1 << (packs - 1).bit_length()), device.thread_group_size(spec)
-        )
-        self.set_pointers = parameter.set_pointers
-        self.launch = device.prepare(spec, Grid(rows, 1, lanes), parameter.call)
 
-    def run(self, addresses: Sequence[int], stream: int) -> None:
-        """On a GPU, this needs the context to be current."""
-        if self.on_gpu:
-            self.set_pointers(addresses)
-            self.launch(stream)
-            return
-        norm = self._norm
-        x, residual, *weight = map(ArrayInfo.in_numpy, norm.arrays, addresses)
+def with_norm(spec: KernelSpec, call: CollectiveCall, parameter: Parameter) -> KernelSpec:
+    """Return the kernel that does the call's norm after what `spec` does."""
+    _, residual, weight, *_ = (*(array.dtype for array in call.arrays), "NoWeight")
+    view = "dense rows" if _is_dense(call) else parameter.view
+    return spec._replace(view=view, norm=(residual, weight))
 
-        def rows_of(array: Any) -> Any:
-            return np.ascontiguousarray(array, np.float32).reshape(-1, norm.columns)
 
-        with np.errstate(all="ignore"):
-            residual[...] = (rows_of(residual) + rows_of(x)).reshape(residual.shape)
-            rows = normalized(rows_of(residual), norm.eps)
-            x[...] = (rows * rows_of(*weight) if weight else rows).reshape(x.shape)
+def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:
+    """Return the norm as a plan of its own."""
+    if not call.on_gpu:
+        return Plan([HostStep(functools.partial(_run_in_numpy, call))], has_epilogue=True)
+    rows, packs = (
+        call.part_count // call.norm_columns,
+        ceil_div(call.norm_columns, _pack_columns(call)),
+    )
+    if rows > _MAX_ROWS:
+        raise ValueError(f"x has {rows:,} rows, which is more than a GPU launches")
+    # The states of the allreduce's workspace, if it has one, tell the kernel whether that failed.
+    workspace = resources.transports.workspaces.get(call.choice.transport or "")
+    parameter = parameter_of(call, layout.Call(states=workspace.states.address if workspace else 0))
+    gpu = resources.device_for(on_gpu=True)
+    spec = with_norm(KernelSpec("rmsnorm", call.dtype), call, parameter)
+    lanes = min(max(layout.WARP_SIZE, 1 << (packs - 1).bit_length()), gpu.thread_group_size(spec))
+    launch = gpu.prepare(spec, Grid(rows, 1, lanes), parameter.call, call.uses_pdl)
+    return Plan([LaunchKernel(launch, parameter)], parameter, has_epilogue=True)
+
+
+def _run_in_numpy(call: CollectiveCall, frame: Frame) -> None:
+    x, residual, *weight = map(ArrayInfo.in_numpy, call.arrays, frame.addresses)
+
+    def rows_of(array: HostArray) -> HostArray:
+        return np.ascontiguousarray(array, np.float32).reshape(-1, call.norm_columns)
+
+    with np.errstate(all="ignore"):
+        residual[...] = (rows_of(residual) + rows_of(x)).reshape(residual.shape)
+        rows = normalized(rows_of(residual), call.eps)
+        x[...] = (rows * rows_of(*weight) if weight else rows).reshape(x.shape)
+
+
+def _pack_columns(call: CollectiveCall) -> int:
+    return layout.GPU_PACK_BYTES // call.arrays[0].itemsize
+
+
+def _is_dense(call: CollectiveCall) -> bool:
+    return call.norm_columns % _pack_columns(call) == 0 and all(
+        array.contiguous and array.misalignment % layout.GPU_PACK_BYTES == 0
+        for array in call.arrays
+    )

@@ -1,27 +1,26 @@
-"""A world of one, where every collective's result is its input."""
+"""The backend for a world of one, where every collective's result is its input."""
 
-import dataclasses
-from collections.abc import Sequence
-
-from allreduce.backends.staged import Staging
-from allreduce.backends.steps import Steps
-from allreduce.backends.task import Task
+from allreduce.backends.base import Backend
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import Plan
+from allreduce.backends.staged import StagingKernels
+from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.devices.base import Device
-from allreduce.fault.flight_recorder import Turn
 
 
-class CopyPlan:
-    """For allgather and reduce_scatter, whose result is another array."""
+class SoloBackend(Backend):
+    """Copies `x` to `out`, or does nothing for a collective that works in place."""
 
-    def __init__(self, task: Task, device: Device) -> None:
-        self.header = task.header("oneshot")
-        self._direction = 1 if task.collective == "allgather" else -1
-        source_first = dataclasses.replace(task, arrays=task.arrays[:: self._direction])
-        self._staging = Staging(source_first, device, layout.Call(ranks=1), ["copy"])
+    @staticmethod
+    def supports(call: CollectiveCall, topology: Topology) -> bool:
+        return topology.size == 1
 
-    def steps(self, addresses: Sequence[int], stream: int, turn: Turn) -> Steps:
-        self._staging.set_pointers(addresses[:: self._direction])
-        for offset, units in self._staging.chunks():
-            self._staging.launch("copy", stream, units, offset=offset)
-        yield from ()
+    def plan(self, call: CollectiveCall) -> Plan:
+        if call.row.is_list or len(call.sent) == 1:
+            return Plan((), host_counted_bytes=call.nbytes)
+        source_first = (0, 1) if call.row.operand(0).access == "read" else (1, 0)
+        copy = call._replace(arrays=tuple(call.arrays[index] for index in source_first))
+        device = self._resources.device_for(call.on_gpu)
+        kernels = StagingKernels(copy, device, layout.Call(ranks=1))
+        steps = kernels.over_all_units("copy")
+        return Plan(steps, kernels.parameter, source_first, host_counted_bytes=call.nbytes)

@@ -1,203 +1,236 @@
 """The collectives over a carrier that only moves bytes: NCCL, MPI or the copy engines.
 
-Our kernels stage each chunk of the array and do all the arithmetic, so the bits are our paths'.
+Our kernels of `csrc/collectives/staging.h` copy each chunk of the arrays into a dense buffer, and
+do all the arithmetic. So the results have the same bits as those of our own paths.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from allreduce.arrays import ceil_div, round_up
-from allreduce.backends.steps import Steps, interleave
-from allreduce.backends.task import Task
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import LaunchKernel, Repeat, Step, Steps
 from allreduce.devices import layout
 from allreduce.devices.base import Device, Grid, Launch
+from allreduce.dtypes import DTYPES
 
 _MAX_BLOCKS = 256
 _MAX_BYTES = 1 << 32  # A kernel counts units in 32 bits.
 
 
-class Staging:
-    """Some kernels of `staging.h`, ready for one task."""
+class Chunk(NamedTuple):
+    """The stretch of the arrays that goes through the buffers at once."""
+
+    offset: int  # Its first unit.
+    units: int  # In each of its slices.
+
+
+class StagingKernels:
+    """Loads the staging kernels for one call, and makes the steps that launch them."""
 
     def __init__(
         self,
-        task: Task,
+        call: CollectiveCall,
         device: Device,
-        template: Any,
-        kernels: Iterable[str],
-        most_blocks: int = _MAX_BLOCKS,
+        template: layout.Struct,
+        max_blocks: int = _MAX_BLOCKS,
     ) -> None:
         """`template` is a `Call` with the rank and the number of ranks."""
-        self.coding = task.coding(device.pack_bytes)
-        self.units = task.units(self.coding)
-        self._parameter = task.parameter(template, self.coding)
-        self._call = self._parameter.call
-        self._call.header.signature.op = layout.Op[task.op]
+        self.coding = call.coding(device.pack_bytes)
+        self.units = call.units(self.coding)
+        self.parameter = call.parameter(template, self.coding)
+        self.parameter.call.header.signature.op = layout.Op[call.op]
+        self._call, self._device, self._max_blocks = call, device, max_blocks
         self._launches: dict[str, Launch] = {}
-        for kernel in kernels:
-            spec = task.spec(
-                kernel, "strided" if kernel == "reduce_staged" else self._parameter.view
-            )
-            blocks = min(most_blocks, self.units // device.thread_group_size(spec) + 1)
-            self._launches[kernel] = device.prepare(spec, Grid(blocks, 1), self._call)
-
-    def set_pointers(self, addresses: Sequence[int]) -> None:
-        self._parameter.set_pointers(addresses)
 
     def launch(
         self,
         kernel: str,
-        stream: int,
-        units: int,
+        chunk: Chunk,
+        stream: int = 0,
         *,
-        offset: int = 0,
         buffer: int = 0,
         own: int = 0,
-        segments: int = 0,
+        segmented_array: int | None = None,
         hop: int = 0,
-    ) -> None:
-        """The numbers are those of `Call`."""
-        call = self._call
-        call.units, call.offset, call.buffer = units, offset, buffer
-        call.own, call.segments, call.hop = own, segments, hop
-        self._launches[kernel](stream)
+    ) -> LaunchKernel:
+        """Return the step that runs a kernel on a chunk. The keywords are fields of `Call`."""
+        fields = {
+            "units": chunk.units,
+            "buffer": buffer,
+            "own": own,
+            "segments": 0 if segmented_array is None else self.parameter.call.ranks,
+            "segmented_array": segmented_array or 0,
+            "hop": hop,
+        }
+        return LaunchKernel(self._load(kernel), self.parameter, fields, chunk.offset, stream)
 
-    def chunks(self, slice_bytes: int = _MAX_BYTES, slices: int = 1) -> Iterator[tuple[int, int]]:
-        """Yield the first unit of each chunk, and the units in each of its slices."""
+    def over_all_units(self, kernel: str) -> Steps:
+        """Return the steps that run a kernel which needs no buffer on the whole array."""
+        return self.in_chunks(lambda chunks: [self.launch(kernel, each) for each in chunks])
+
+    def in_chunks(
+        self,
+        steps_for: Callable[[Sequence[Chunk]], Iterable[Step]],
+        slice_bytes: int = _MAX_BYTES,
+        slices: int = 1,
+        period: int = 1,
+    ) -> Steps:
+        """Cut the arrays into chunks of `slices` slices, and return the steps for them all.
+
+        The steps for `period` chunks in a row must serve for the next so many too.
+        """
         granule = self.coding.granule
         most = max(1, slice_bytes // (self.coding.nbytes * granule)) * granule
-        for offset in range(0, self.units, most * slices):
-            yield offset, min(most, round_up(ceil_div(self.units - offset, slices), granule))
+
+        def chunks(start: int, end: int) -> list[Chunk]:
+            return [
+                Chunk(offset, min(most, round_up(ceil_div(end - offset, slices), granule)))
+                for offset in range(start, end, most * slices)
+            ]
+
+        stride = period * slices * most
+        times = self.units // stride
+        repeated = [Repeat(list(steps_for(chunks(0, stride))), times, stride)] if times else []
+        return [*repeated, *steps_for(chunks(times * stride, self.units))]
+
+    def _load(self, kernel: str) -> Launch:
+        if kernel not in self._launches:
+            view = "strided" if kernel == "reduce_staged" else self.parameter.view
+            spec, device = self._call.kernel_spec(kernel, view), self._device
+            blocks = min(self._max_blocks, self.units // device.thread_group_size(spec) + 1)
+            self._launches[kernel] = device.prepare(spec, Grid(blocks, 1), self.parameter.call)
+        return self._launches[kernel]
 
 
-class Lane(Protocol):
-    """A stream, and two buffers with a slice for each rank. Lanes work on different chunks."""
+class Carrier(Protocol):
+    """Moves bytes between the ranks' buffers. Each buffer has a slice for each rank."""
 
-    stream: int
+    stream: int  # An index into the frame's streams.
     outgoing: int
     incoming: int
 
-    def all_to_all(self, slice_bytes: int) -> Steps:
+    def all_to_all(self, slice_bytes: int) -> Iterable[Step]:
         """Send each peer its outgoing slice. Ours come into their senders' incoming slices."""
 
-    def gather(self, slice_bytes: int) -> Steps:
+    def allgather(self, slice_bytes: int) -> Iterable[Step]:
         """Send our outgoing slice to all. Theirs come into the other outgoing slices."""
 
-    def broadcast(self, nbytes: int, root: int) -> Steps:
+    def broadcast(self, nbytes: int, root: int) -> Iterable[Step]:
         """Give everyone the start of the root's outgoing buffer."""
 
 
-class RingLane(Lane, Protocol):
-    def shift(self, nbytes: int) -> Steps:
+class RingCarrier(Carrier, Protocol):
+    def shift(self, nbytes: int) -> Iterable[Step]:
         """Pass the start of the incoming buffer on to the next rank."""
 
 
-class _Route(NamedTuple):
-    kernels: tuple[str, ...]
-    is_sliced: bool  # Whether a chunk of the array fills the whole buffer, or only one slice.
+class StagedCollective:
+    """Writes the steps of a collective over carriers. Each route is the steps for one chunk."""
 
+    def __init__(self, call: CollectiveCall, kernels: StagingKernels, algorithm: str) -> None:
+        """`algorithm` says how an allreduce is to go. The other collectives have only one way."""
+        self._call, self._kernels = call, kernels
+        self._rank: int = kernels.parameter.call.rank
+        self._ranks: int = kernels.parameter.call.ranks
+        self._unit_bytes = kernels.coding.nbytes
+        # Each route, and how many of the buffer's slices a chunk of the array fills.
+        routes: dict[str, tuple[Callable[..., Iterator[Step]], int]] = {
+            "oneshot": (self._oneshot, 1),
+            "twoshot": (self._twoshot, self._ranks),
+            "ring": (self._ring, self._ranks),
+            "reduce_scatter": (self._reduce_scatter, 1),
+            "allgather": (self._allgather, 1),
+            "broadcast": (self._broadcast, self._ranks),
+        }
+        self._route, self.slices = routes[algorithm if call.row.is_allreduce else call.collective]
 
-ROUTES = {
-    "oneshot": _Route(("stage", "reduce_staged", "unstage"), is_sliced=False),
-    "twoshot": _Route(("stage", "reduce_staged", "unstage"), is_sliced=True),
-    "ring": _Route(("accumulate", "unstage"), is_sliced=True),
-    "reduce_scatter": _Route(("stage", "reduce_staged", "unstage"), is_sliced=False),
-    "allgather": _Route(("stage", "unstage"), is_sliced=False),
-    "broadcast": _Route(("stage", "unstage"), is_sliced=True),
-}
+    def steps(self, carriers: Sequence[Carrier], slice_bytes: int, rounds: int = 1) -> Steps:
+        """Chunks go to the carriers in turn. After `rounds` each, all must be as at the start."""
 
+        def steps_for(chunks: Sequence[Chunk]) -> Iterator[Step]:
+            shares = [chunks[index :: len(carriers)] for index in range(len(carriers))]
+            return _interleave(
+                [step for chunk in share for step in self._route(carrier, chunk)]
+                for carrier, share in zip(carriers, shares, strict=True)
+            )
 
-def route_of(task: Task, path: str = "twoshot") -> str:
-    return task.collective if task.collective in ROUTES else path
+        return self._kernels.in_chunks(steps_for, slice_bytes, self.slices, rounds * len(carriers))
 
+    def _oneshot(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        own = self._own_slice(carrier, chunk)
+        yield self._launch("stage", carrier, chunk, buffer=own)
+        yield from carrier.allgather(self._bytes(chunk))
+        yield self._launch("reduce_staged", carrier, chunk, buffer=carrier.outgoing, own=own)
+        yield self._launch("unstage", carrier, chunk, buffer=own)
 
-class Relay:
-    def __init__(self, task: Task, route: str, staging: Staging, rank: int, ranks: int) -> None:
-        self._carry_chunk: Callable[[Lane, int, int], Steps] = getattr(self, f"_{route}")
-        self._slices = ranks if ROUTES[route].is_sliced else 1
-        self._staging = staging
-        self._launch = staging.launch
-        self._unit_bytes = staging.coding.nbytes
-        self._root = task.detail
-        # Exact partial sums of 16-bit floats are F32.
-        self._partial_growth = 2 if task.wire == "exact" and task.arrays[0].itemsize == 2 else 1
-        self._rank = rank
-        self._ranks = ranks
+    def _twoshot(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        yield self._launch("stage", carrier, self._all_slices(chunk), buffer=carrier.outgoing)
+        yield from self._scatter_and_reduce(carrier, chunk)
+        yield from self._gather_results(carrier, chunk)
 
-    def steps(self, lanes: Sequence[Lane], slice_bytes: int) -> Steps:
-        """Chunks go to the lanes in turn, so a graph replays them through the same buffers."""
-
-        def chunks_of(number: int) -> Steps:
-            chunks = self._staging.chunks(slice_bytes, self._slices)
-            for offset, units in itertools.islice(chunks, number, None, len(lanes)):
-                yield from self._carry_chunk(lanes[number], offset, units)
-
-        return interleave(map(chunks_of, range(len(lanes))))
-
-    def _own_slice(self, lane: Lane, units: int) -> int:
-        return lane.outgoing + self._rank * units * self._unit_bytes
-
-    def _oneshot(self, lane: Lane, offset: int, units: int) -> Steps:
-        own = self._own_slice(lane, units)
-        self._launch("stage", lane.stream, units, offset=offset, buffer=own)
-        yield from lane.gather(units * self._unit_bytes)
-        self._launch("reduce_staged", lane.stream, units, buffer=lane.outgoing, own=own)
-        self._launch("unstage", lane.stream, units, offset=offset, buffer=own)
-
-    def _twoshot(self, lane: Lane, offset: int, units: int) -> Steps:
-        self._launch("stage", lane.stream, self._ranks * units, offset=offset, buffer=lane.outgoing)
-        yield from self._scatter_and_reduce(lane, units)
-        yield from self._gather_results(lane, offset, units)
-
-    def _ring(self, lane: RingLane, offset: int, units: int) -> Steps:
-        own = self._own_slice(lane, units)
+    def _ring(self, carrier: RingCarrier, chunk: Chunk) -> Iterator[Step]:
+        own, dtype = self._own_slice(carrier, chunk), DTYPES[self._call.dtype]
+        # An exact partial sum travels in the type in which it is added.
+        growth = DTYPES[dtype.accumulator].itemsize // dtype.itemsize if self._call.is_exact else 1
         for hop in range(self._ranks):
             if hop:
-                yield from lane.shift(units * self._unit_bytes * self._partial_growth)
-            first = offset + (self._rank - 1 - hop) % self._ranks * units
-            self._launch(
-                "accumulate",
-                lane.stream,
-                units,
-                offset=first,
-                buffer=lane.incoming,
-                own=own,
-                hop=hop,
+                yield from carrier.shift(self._bytes(chunk) * growth)
+            first = chunk.offset + (self._rank - 1 - hop) % self._ranks * chunk.units
+            part = Chunk(first, chunk.units)
+            yield self._launch(
+                "accumulate", carrier, part, buffer=carrier.incoming, own=own, hop=hop
             )
         # Host memory is equally far from all ranks, so the results need not go round.
-        yield from self._gather_results(lane, offset, units)
+        yield from self._gather_results(carrier, chunk)
 
-    def _reduce_scatter(self, lane: Lane, offset: int, units: int) -> Steps:
-        self._launch(
-            "stage", lane.stream, units, offset=offset, buffer=lane.outgoing, segments=self._ranks
-        )
-        yield from self._scatter_and_reduce(lane, units)
-        own = self._own_slice(lane, units)
-        self._launch("unstage", lane.stream, units, offset=offset, buffer=own)
+    def _reduce_scatter(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        yield self._launch("stage", carrier, chunk, buffer=carrier.outgoing, segmented_array=1)
+        yield from self._scatter_and_reduce(carrier, chunk)
+        yield self._launch("unstage", carrier, chunk, buffer=self._own_slice(carrier, chunk))
 
-    def _allgather(self, lane: Lane, offset: int, units: int) -> Steps:
-        own = self._own_slice(lane, units)
-        self._launch("stage", lane.stream, units, offset=offset, buffer=own)
-        yield from lane.gather(units * self._unit_bytes)
-        self._launch(
-            "unstage", lane.stream, units, offset=offset, buffer=lane.outgoing, segments=self._ranks
-        )
+    def _allgather(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        yield self._launch("stage", carrier, chunk, buffer=self._own_slice(carrier, chunk))
+        yield from carrier.allgather(self._bytes(chunk))
+        yield self._launch("unstage", carrier, chunk, buffer=carrier.outgoing, segmented_array=1)
 
-    def _broadcast(self, lane: Lane, offset: int, units: int) -> Steps:
-        units *= self._ranks
-        if self._rank == self._root:
-            self._launch("stage", lane.stream, units, offset=offset, buffer=lane.outgoing)
-        yield from lane.broadcast(units * self._unit_bytes, self._root)
-        if self._rank != self._root:
-            self._launch("unstage", lane.stream, units, offset=offset, buffer=lane.outgoing)
+    def _broadcast(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        whole, root = self._all_slices(chunk), self._call.root
+        if self._rank == root:
+            yield self._launch("stage", carrier, whole, buffer=carrier.outgoing)
+        yield from carrier.broadcast(self._bytes(whole), root)
+        if self._rank != root:
+            yield self._launch("unstage", carrier, whole, buffer=carrier.outgoing)
 
-    def _scatter_and_reduce(self, lane: Lane, units: int) -> Steps:
-        yield from lane.all_to_all(units * self._unit_bytes)
-        own = self._own_slice(lane, units)
-        self._launch("reduce_staged", lane.stream, units, buffer=lane.incoming, own=own)
+    def _scatter_and_reduce(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        own = self._own_slice(carrier, chunk)
+        yield from carrier.all_to_all(self._bytes(chunk))
+        yield self._launch("reduce_staged", carrier, chunk, buffer=carrier.incoming, own=own)
 
-    def _gather_results(self, lane: Lane, offset: int, units: int) -> Steps:
-        yield from lane.gather(units * self._unit_bytes)
-        units *= self._ranks
-        self._launch("unstage", lane.stream, units, offset=offset, buffer=lane.outgoing)
+    def _gather_results(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        yield from carrier.allgather(self._bytes(chunk))
+        yield self._launch("unstage", carrier, self._all_slices(chunk), buffer=carrier.outgoing)
+
+    def _launch(self, kernel: str, carrier: Carrier, chunk: Chunk, **fields: int) -> Step:
+        return self._kernels.launch(kernel, chunk, carrier.stream, **fields)
+
+    def _bytes(self, chunk: Chunk) -> int:
+        return chunk.units * self._unit_bytes
+
+    def _own_slice(self, carrier: Carrier, chunk: Chunk) -> int:
+        return carrier.outgoing + self._rank * self._bytes(chunk)
+
+    def _all_slices(self, chunk: Chunk) -> Chunk:
+        return Chunk(chunk.offset, self._ranks * chunk.units)
+
+
+def _interleave(runs: Iterable[Sequence[Step]]) -> Iterator[Step]:
+    """Take turns between runs of steps, going on to the next after each collective step."""
+
+    def stretches(steps: Sequence[Step]) -> list[Sequence[Step]]:
+        ends = [index + 1 for index, step in enumerate(steps) if step.is_collective]
+        return [steps[start:end] for start, end in itertools.pairwise([0, *ends, len(steps)])]
+
+    for turn in itertools.zip_longest(*map(stretches, runs), fillvalue=()):
+        yield from itertools.chain(*turn)

@@ -180,7 +180,7 @@ def _pcie_rate_of(gpu: "Gpu") -> float:
     from cupy import cuda
 
     with cuda.Device(gpu.index):
-        with links.running_on(links.node_of(gpu.bus_id)):
+        with links.running_on_numa_node(links.numa_node_of(gpu.bus_id)):
             hosts = [cuda.PinnedMemory(_COPY_BYTES) for _ in range(2)]
         devices = [gpu.allocate(_COPY_BYTES) for _ in range(2)]
         inward, outward = (cuda.Stream(non_blocking=True) for _ in range(2))

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from allreduce.arrays import Array
+from allreduce.backends.call import Choice
 from allreduce.backends.nccl_link import NcclSetupError
-from allreduce.backends.select import Choice, Request, choose_path
+from allreduce.backends.select import choose_for_small_call
 from allreduce.bench.timers import BoundCall, Clock, Timer, open_clock, race
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.tuning_file import processor_name
+from allreduce.comm.tuning import processor_name
 from allreduce.local import LocalPipeline
 from allreduce.pipeline import Pipeline
 
@@ -41,8 +42,7 @@ class BenchContext:
         options = self.first.options
         path = options.path if self.on_gpu else options.cpu_path
         transport = options.transport if self.on_gpu else options.cpu_transport
-        request = Request(0, "float32", self.on_gpu, path=path, transport=transport)
-        return choose_path(request, self.topology)
+        return choose_for_small_call(self.on_gpu, path, transport, self.topology)
 
     def describe_path(self) -> str:
         options, choice = self.first.options, self.default_choice()

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.progress import Progress
 
-from allreduce.backends.tuning import Algorithm
+from allreduce.backends.select import Algorithm
 from allreduce.bench.baselines import Baseline, open_baseline
-from allreduce.bench.context import BenchContext
-from allreduce.bench.context import describe_hardware as describe_hardware
+from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.patterns import room_for
 from allreduce.bench.report import (
     BenchReport,
@@ -22,7 +21,7 @@ from allreduce.bench.report import (
 )
 from allreduce.bench.timers import SAMPLES
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
-from allreduce.comm.tuning_file import name_of
+from allreduce.comm.tuning import name_of
 from allreduce.dtypes import ITEMSIZES
 from allreduce.errors import SetupError
 

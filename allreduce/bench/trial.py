@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from allreduce.arrays import Array
-from allreduce.backends.select import Choice
+from allreduce.backends.call import Choice
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PatternArrays
 from allreduce.bench.timers import BoundCall, Clock, GpuClock, Timer

@@ -4,7 +4,8 @@ import itertools
 import math
 import socket
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,8 @@ Link = Literal["same", "nvlink", "pcie", "host", "network"]
 
 @dataclass(frozen=True)
 class Member:
+    """Where one rank runs."""
+
     node: str
     gpu: str | None = None  # A UUID: an index means different GPUs in different processes.
     nvlinked: tuple[str, ...] = ()  # The GPUs that it reaches over NVLink.
@@ -24,9 +27,11 @@ class Member:
 
 @dataclass(frozen=True)
 class Topology:
+    """Where all the ranks run, and what is known not to work there. Every rank has the same."""
+
     members: tuple[Member, ...]
-    peer_problem: str | None = None  # Why the peer transport is not used, whatever the links.
-    pinned_problem: str | None = None  # Why the pinned transport failed, if it was tried.
+    # Why a transport is not used, whatever the links: it failed its proof, or was not wanted.
+    transport_problems: Mapping[str, str] = field(default_factory=dict)
     nccl_problem: str | None = None  # Why NCCL cannot be used.
     in_one_process: bool = False
 
@@ -74,6 +79,15 @@ class Topology:
             order.append(max(rest, key=lambda rank: self._closeness(order[-1], rank)))
             rest.remove(order[-1])
         return order
+
+    @property
+    def can_choose_nccl(self) -> bool:
+        """Whether `auto` may prefer NCCL to our kernels."""
+        # NCCL warns that capturing several of its ranks in one process may deadlock.
+        return self.nccl_problem is None and self.size > 1 and not self.in_one_process
+
+    def without_transport(self, transport: str, problem: str) -> "Topology":
+        return replace(self, transport_problems={**self.transport_problems, transport: problem})
 
     def neighbours_of(self, rank: int) -> list[int]:
         """Return the ranks of a rank's node, itself included."""

@@ -18,13 +18,13 @@ other benchmarks, each with its own --help:
 import argparse
 import functools
 
-from allreduce.backends.task import WIRES
 from allreduce.bench.baselines import BASELINES
 from allreduce.bootstrap.world import launcher_and_size
 from allreduce.cli import mode_flags
 from allreduce.cli.flags import Noted, UsageError, at_least
 from allreduce.cli.ranks import add_rank_flags
 from allreduce.cli.sweep import add_sweep_flags, execute_sweep
+from allreduce.wires import LOSSY_WIRES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count("-g", "--ngpus", type=at_least(1), help="ranks in a process; above 1, as --local -n N")
     add_sweep_flags(parser)
     count("-G", "--cudagraph", type=at_least(0), default=0, help="time N launches of a CUDA graph")
-    add("--wire", type=str.lower, choices=WIRES, help="send a lossy format")
+    add("--wire", type=str.lower, choices=LOSSY_WIRES, help="send a lossy format")
     count("--many", type=at_least(1), help="call allreduce_many on N arrays of the size")
     add(
         "--vs",

@@ -10,7 +10,6 @@ examples:
 import argparse
 import functools
 
-from allreduce.backends.task import WIRES
 from allreduce.bench.torch.shapes import MODELS
 from allreduce.cli.bench_torch import BASELINES
 from allreduce.cli.flags import AddFlag, add_json_flag, at_least, save_json, some_of, table_printer
@@ -24,6 +23,7 @@ from allreduce.cli.ranks import (
     settle_device,
 )
 from allreduce.cli.sweep import require_processes, require_torch
+from allreduce.wires import LOSSY_WIRES
 
 _USUAL_STEPS = 5
 
@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count("-w", "--warmup_iters", type=at_least(0), default=5, help="untimed steps (5)")
     count("--iters", type=at_least(1), help=f"steps in a timing ({_USUAL_STEPS})")
     add_path_flags(parser)
-    add("--wire", type=str.lower, choices=WIRES, help="send our gradients in a lossy format")
+    add("--wire", type=str.lower, choices=LOSSY_WIRES, help="send our gradients in a lossy format")
     add("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
     add_json_flag(parser)
 

@@ -107,10 +107,10 @@ def execute(flags: argparse.Namespace, command: str = "bench model") -> int:
 def _read_bench(flags: argparse.Namespace, command: str) -> "ModelBench":
     from allreduce.bench.model.run import ModelBench, list_cases
     from allreduce.bench.model.shapes import SHAPES
-    from allreduce.ops.op import FLOATS
+    from allreduce.ops.op import OP_FLOATS
 
-    if flags.datatype and (len(flags.datatype) > 1 or flags.datatype[0] not in FLOATS):
-        raise UsageError(f"with {command}, -d takes one of {', '.join(FLOATS)}")
+    if flags.datatype and (len(flags.datatype) > 1 or flags.datatype[0] not in OP_FLOATS):
+        raise UsageError(f"with {command}, -d takes one of {', '.join(OP_FLOATS)}")
     if flags.write_gguf and flags.model not in SHAPES:
         raise UsageError(f"--write-gguf needs the name of a shape: {', '.join(SHAPES)}")
     prefill = _USUAL_PREFILL if flags.prefill is None else flags.prefill

@@ -25,10 +25,10 @@ from allreduce.models import Generation, ModelError, load
 from allreduce.models.all_or_none import all_or_none
 from allreduce.models.files import open_checkpoint
 from allreduce.models.generation import Sampling
-from allreduce.models.loading import USUAL_CONTEXT, usual_context
+from allreduce.models.loading import MAX_DEFAULT_CONTEXT, default_context
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.text import open_tokenizer
-from allreduce.ops.op import FLOATS
+from allreduce.ops.op import OP_FLOATS
 from allreduce.pipeline import Pipeline
 
 
@@ -41,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_path_flags(parser)
     add_quant_flag(add)
     add("--dtype", type=_float_dtype, help="of activations, the cache, and unquantised weights")
-    count("--context", type=at_least(1), help=f"the model's limit, up to {USUAL_CONTEXT}")
+    count("--context", type=at_least(1), help=f"the model's limit, up to {MAX_DEFAULT_CONTEXT}")
     count("--max-tokens", type=at_least(1), default=512, help="of the reply (512)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest (0)")
     add("--top-k", type=at_least(1), metavar="K", help="draw among so many tokens (all)")
@@ -74,8 +74,8 @@ def execute(flags: argparse.Namespace) -> int:
 
 def _float_dtype(text: str) -> str:
     names = types.dtypes(text)
-    if len(names) > 1 or names[0] not in FLOATS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(FLOATS)}")
+    if len(names) > 1 or names[0] not in OP_FLOATS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(OP_FLOATS)}")
     return names[0]
 
 
@@ -90,7 +90,7 @@ def _find_problem(flags: argparse.Namespace) -> ModelError | None:
     """Return a problem of the model or the prompt that shows before any weight is read."""
     try:
         checkpoint = open_checkpoint(flags.model)
-        limit = flags.context or usual_context(checkpoint)
+        limit = flags.context or default_context(checkpoint)
         tokens = encode_prompt(open_tokenizer(checkpoint), _prompt(flags), not flags.raw, limit)
         check_length(tokens, limit)
     except (ModelError, ValueError) as error:

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from allreduce.backends.select import PATHS, TRANSPORTS
+from allreduce.backends.select import PATHS
 from allreduce.bench.ranks import RankCountError, RankRequest, Ranks, ToldByRankZeroError
 from allreduce.cli.flags import IN_JSON, UsageError, add_launch_flags, as_usage_error
 from allreduce.comm.options import Options, make_options
 from allreduce.devices import discovery
 from allreduce.launcher.job import run_job
+from allreduce.transport.table import TRANSPORT_CHOICES
 
 
 def add_rank_flags(parser: argparse.ArgumentParser, *, may_be_local: bool = True) -> None:
@@ -35,7 +36,7 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def add_path_flags(parser: argparse.ArgumentParser) -> None:
     add = functools.partial(parser.add_argument, type=str.lower)
     add("--path", choices=PATHS, help="(ALLREDUCE_PATH, or auto)")
-    add("--transport", choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)")
+    add("--transport", choices=TRANSPORT_CHOICES, help="(ALLREDUCE_TRANSPORT, or auto)")
 
 
 def is_on_terminal(flags: argparse.Namespace) -> bool:

@@ -7,6 +7,7 @@ import importlib.util
 import numpy as np
 
 from allreduce.arrays import NUMPY, describe
+from allreduce.backends.call import CollectiveCall
 from allreduce.bench.baselines import GPU_BASELINES
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
 from allreduce.bench.sweep import Sweep, run_sweep
@@ -34,7 +35,7 @@ from allreduce.cli.ranks import (
     run_on_ranks,
     settle_device,
 )
-from allreduce.comm.operands import CollectiveCall, make_tasks
+from allreduce.comm.operands import require_valid
 from allreduce.dtypes import ITEMSIZES, numpy_dtype
 
 
@@ -97,7 +98,7 @@ def _read_sweep(flags: argparse.Namespace, through_torch: bool) -> Sweep:
     with as_usage_error(TypeError, ValueError):  # The pipeline knows what each wire can carry.
         for dtype, op in reductions:
             array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
-            make_tasks(CollectiveCall("allreduce", op, wire=flags.wire), [array], 1)
+            require_valid(CollectiveCall("allreduce", op, wire=flags.wire), [array])
     cases = dict.fromkeys(
         TrialCase(dtype, op, size - size % ITEMSIZES[dtype])
         for dtype, op in reductions

@@ -9,7 +9,6 @@ examples:
 
 import argparse
 
-from allreduce.backends.select import TRANSPORTS
 from allreduce.cli.flags import UsageError, add_size_flags, read_sizes
 from allreduce.cli.ranks import (
     add_rank_flags,
@@ -19,6 +18,7 @@ from allreduce.cli.ranks import (
     settle_device,
 )
 from allreduce.diagnostics.tune import run_tuner, tuning_file_problem
+from allreduce.transport.table import TRANSPORT_CHOICES
 
 _ITEM_BYTES = 4  # Of the widest type that is timed.
 
@@ -27,7 +27,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_rank_flags(parser)
     add_size_flags(parser, "1K", "64M", 2)
     parser.add_argument(
-        "--transport", type=str.lower, choices=TRANSPORTS, help="(ALLREDUCE_TRANSPORT, or auto)"
+        "--transport",
+        type=str.lower,
+        choices=TRANSPORT_CHOICES,
+        help="(ALLREDUCE_TRANSPORT, or auto)",
     )
 
 

@@ -1,9 +1,9 @@
 """What `allreduce_async` returns."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
-from allreduce import arrays
-from allreduce.arrays import Library
+from allreduce.arrays import Array, Stream
 from allreduce.bootstrap.waiting import Future
 from allreduce.fault.monitor import Monitor
 from allreduce.interrupts import guarded
@@ -18,7 +18,7 @@ class Handle(Protocol):
     def done(self) -> bool:
         """Whether the call has ended. This never blocks."""
 
-    def wait(self) -> Any:
+    def wait(self) -> Array:
         """Order the current stream after the call, or on the CPU block until it has ended.
 
         Returns the array.
@@ -26,8 +26,9 @@ class Handle(Protocol):
 
 
 class CpuHandle:
-    def __init__(self, array: Any, future: Future | None, monitor: Monitor) -> None:
-        """`future` is None for a call that has been made already."""
+    """A call on the rank's worker thread. It has no future if it was made at once."""
+
+    def __init__(self, array: Array, future: Future | None, monitor: Monitor) -> None:
         self._array = array
         self._future = future
         self._monitor = monitor
@@ -37,7 +38,7 @@ class CpuHandle:
         self._monitor.check()
         return is_done
 
-    def wait(self) -> Any:
+    def wait(self) -> Array:
         self._monitor.require_own_process()
         if self._future:
             self._future.wait()
@@ -46,26 +47,30 @@ class CpuHandle:
 
 
 class GpuHandle:
-    def __init__(self, array: Any, library: Library, side: "SideStreams", monitor: Monitor) -> None:
-        """The caller records `ended` after the call."""
+    """A call that has just been queued on a side stream of the arrays' GPU."""
+
+    def __init__(
+        self,
+        array: Array,
+        current_stream: Callable[[], Stream],
+        streams: "SideStreams",
+        side: Stream,
+        monitor: Monitor,
+    ) -> None:
         self._array = array
-        self._library = library
-        self.ended = side.lend_event(self)
+        self._current_stream = current_stream
         self._monitor = monitor
+        self._ended = streams.lend_event(self)
+        self._ended.record(side)
 
     def done(self) -> bool:
         self._monitor.require_own_process()
-        is_done = guarded(self.ended.has_passed)
+        is_done = guarded(self._ended.has_passed)
         self._monitor.check()
         return is_done
 
-    def wait(self) -> Any:
+    def wait(self) -> Array:
         self._monitor.require_own_process()
-        guarded(self._hold_up_current_stream)
+        self._ended.wait(self._current_stream())
         self._monitor.check()
         return self._array
-
-    def _hold_up_current_stream(self) -> None:
-        current, _ = arrays.streams_for(self._library, arrays.locate(self._array)[1], None)
-        with self.ended.context:
-            self.ended.wait_event(current)

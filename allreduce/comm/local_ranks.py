@@ -1,47 +1,51 @@
-"""All the ranks of one process: a thread each for what blocks, and one thread for what queues."""
+"""The ranks of a `LocalPipeline`, which all live in this process."""
 
 import dataclasses
 import functools
-import gc
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from allreduce import arrays
+from allreduce.arrays import Array, ArrayInfo, StreamLike
+from allreduce.backends.call import CollectiveCall
 from allreduce.backends.nccl_link import NcclSetupError
-from allreduce.backends.steps import run_together
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
-from allreduce.comm.call_lock import CallLock
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.executor import (
+    MPI_IS_NOT_CAPTURED,
+    Executor,
+    RankCall,
+    on_side_streams,
+    run_in_lockstep,
+)
+from allreduce.comm.lifecycle import Lifecycle
+from allreduce.comm.operands import require_known
 from allreduce.comm.options import Options
-from allreduce.comm.planner import Prepared
-from allreduce.comm.submit import MPI_IS_NOT_CAPTURED
-from allreduce.errors import AllreduceError, describe_exception
-from allreduce.fault.flight_recorder import Turn
-from allreduce.interrupts import Scope, state, uninterrupted
+from allreduce.comm.overlap import overlaps
+from allreduce.devices.base import Device, Memory
+from allreduce.dtypes import DTYPES
+from allreduce.errors import AllreduceError, describe_exception, list_by_rank, name_ranks
+from allreduce.interrupts import uninterrupted
 from allreduce.tracing_state import refuse_while_tracing
-
-if TYPE_CHECKING:
-    from allreduce.devices.streams import SideStreams
 
 Result = TypeVar("Result")
 
 
-class Share(NamedTuple):
-    """One rank's share of a call."""
+class LocalRanks(Lifecycle):
+    """A communicator for each device, each with a thread for set-up and for the calls that block.
 
-    prepared: Prepared
-    addresses: Sequence[int]
-    stream: int
-    home: int  # The rank on whose GPU the stream is.
+    GPU calls do not block, so the caller's thread queues them for all the ranks.
+    """
 
-
-class LocalRanks:
     def __init__(self, devices: Sequence[int | str], options: Options) -> None:
+        super().__init__(uninterrupted)
         # The calls' arguments are all at hand, and are compared before anything is sent.
         each = [dataclasses.replace(options, device=device, check=False) for device in devices]
         bootstraps = ThreadBootstrap.create(len(devices), options.timeout)
+        self._identities: dict[tuple[Device, str, str], Memory] = {}
         self._workers: list[Worker] = []
         futures: list[Future] = []
         try:
@@ -49,112 +53,73 @@ class LocalRanks:
             futures = self._start(lambda rank: Communicator(bootstraps[rank], each[rank]))
             self.communicators: list[Communicator] = _results(futures)
         except BaseException as error:
-            reason = describe_exception(error)
             _wait_for(futures)
             for comm in filter(None, (future.result for future in futures)):
-                comm.leave(reason, True)
+                comm.leave(describe_exception(error), True)
             self._stop_workers()
             raise
-        self.is_open = True
         self._monitor = self.communicators[0].monitor
-        self._lock = CallLock()
-        self._pid = os.getpid()
 
-    def in_turn(self, method: Callable[..., Result], *arguments: Any) -> Result:
-        """Hold the ranks for one call."""
+    def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a call alone, holding all the ranks."""
         if os.getpid() != self._pid:
             raise RuntimeError("a forked child cannot use a LocalPipeline, whose threads it lacks")
         refuse_while_tracing()
-        return self._lock.run(self._call, method, arguments)
+        return self._run_locked(self._call, method, arguments)
 
     def on_all(self, method: Callable[[Communicator], Result]) -> list[Result]:
         """Make a call on every rank's own thread, and wait."""
+        communicators = self.communicators
         try:
             futures = self._start(
-                lambda rank: self.communicators[rank].call(method, self.communicators[rank])
+                lambda rank: communicators[rank].call(method, communicators[rank])
             )
             _wait_for(futures)
         except BaseException as error:
-            self.communicators[0].fail_with(error)  # Perhaps only some ranks were given the call.
+            self._monitor.fail_with(error)  # Perhaps only some ranks were given the call.
             _wait_for(self._start(lambda rank: None))  # They may be writing the caller's arrays.
             raise
         self._monitor.check()
         return _results(futures)
 
-    def try_nccl(self) -> None:
-        """Connect NCCL, or else have `auto` do without it."""
-
-        def connect(comm: Communicator) -> None:
-            try:
-                comm.nccl_link.connect()
-            except NcclSetupError as error:
-                comm.give_up_nccl(error)
-
-        self.on_all(connect)
-
-    def home_of(self, stream: int, rank: int) -> int:
-        """Return a rank whose GPU has this stream, which was given for `rank`."""
-        owner = self.communicators[rank].own_stream.context_of(stream)
-        for comm in self.communicators:
-            if comm.own_stream.context.handle == owner:
-                return comm.rank
-        raise ValueError("the stream is on none of the pipeline's GPUs")
-
-    def run(self, shares: Sequence[Share]) -> list[int]:
-        """Make a call. Return the streams that it runs on, if it is on GPUs."""
-        if shares[0].prepared.gpu is None:
-            self._submit_on_all(shares)
-            return []
-        if len(shares) == 1:  # It waits for nobody, and so needs no stream of its own.
-            (share,), (comm,) = shares, self.communicators
-            comm.call(share.prepared.submit, share.addresses, share.stream)
-            return [share.stream]
-        paths = shares[0].prepared.paths
-        capturing = {self._streams_at_home(share).is_capturing(share.stream) for share in shares}
-        if len(capturing) > 1:
-            raise ValueError(
-                "only some ranks' streams are being captured; pass that of the capture as `stream`"
-            )
-        if "mpi" in paths and True in capturing:
-            raise ValueError(MPI_IS_NOT_CAPTURED)
-        if "nccl" in paths and not self.communicators[0].nccl_link.is_connected:
-            self.on_all(lambda comm: comm.nccl_link.connect())
-        forked: list[Share] = []
-        try:
-            self._fork(shares, forked)
-            if "mpi" in paths:
-                self._submit_on_all(forked)
-            else:
-                first = self.communicators[0]
-                queue = first.nvtx.traced(shares[0].prepared.label, self._queue)
-                first.call(queue, forked, True in capturing)
-            self._join(shares, forked)
-        except BaseException:
-            self._join(shares, forked)
-            raise
-        return [share.stream for share in forked]
-
-    def close(self) -> None:
-        if self._is_own_and_open():
-            self._lock.run(uninterrupted, self._close)
-
-    def leave(self, reason: str, hurry: bool) -> None:
-        def leave() -> None:
-            with self._lock.seized(lambda: self.communicators[0].break_off(reason)):
-                self._release(reason, hurry)
-
-        if self._is_own_and_open():
-            self._lock.require_no_call()
-            uninterrupted(leave)
+    def collective(
+        self,
+        call: CollectiveCall,
+        given: Sequence[Sequence[Array] | None],
+        streams: Sequence[StreamLike],
+    ) -> None:
+        """Make a call, through `call`. `given` holds each rank's arrays, or None."""
+        present = {rank: members for rank, members in enumerate(given) if members is not None}
+        if not present:
+            raise ValueError("at least one rank must have an array, but all are None")
+        if len(set(map(len, present.values()))) > 1:
+            lengths = {rank: f"{len(members)} arrays" for rank, members in present.items()}
+            raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
+        if not any(present.values()):
+            require_known(call)
+            return
+        bound = {
+            rank: self._bind(self.communicators[rank], call, members, streams[rank])
+            for rank, members in present.items()
+        }
+        _require_agreement(bound)
+        _require_apart(call, bound)
+        model = next(iter(bound.values()))
+        if model.prepared.without_nccl:
+            self.on_all(_connect_or_give_up_nccl)
+            self.collective(call, given, streams)
+        else:
+            ranks = self.communicators
+            self._run([bound.get(each.rank) or self._stand_in(each, call, model) for each in ranks])
 
     def is_unused(self) -> bool:
         return all(comm.is_unused() for comm in self.communicators)
 
-    def _is_own_and_open(self) -> bool:
-        return self.is_open and os.getpid() == self._pid
+    def break_off(self, reason: str) -> None:
+        self.communicators[0].break_off(reason)
 
     def _call(self, method: Callable[..., Result], arguments: Sequence[Any]) -> Result:
-        self.communicators[0].require_open()
+        self.require_open()
         self._monitor.check()
         try:
             return method(*arguments)
@@ -163,28 +128,94 @@ class LocalRanks:
                 self._monitor.note_raised()
             raise
 
-    def _close(self) -> None:
-        """The caller's thread holds the lock."""
+    def _bind(
+        self, comm: Communicator, call: CollectiveCall, members: Sequence[Array], stream: StreamLike
+    ) -> RankCall:
         try:
-            if self.is_open and not self._monitor.was_raised:
+            prepared, addresses, library = comm.planner.bind(call, members)
+            _, chosen = arrays.streams_for(library, prepared.gpu, stream)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"rank {comm.rank}: {error}") from None
+        if stream is None:
+            return RankCall(comm.executor, prepared, addresses, chosen, comm.executor)
+        home = self._home_of(comm.executor.side_stream.context_of(chosen))
+        return RankCall(comm.executor, prepared, addresses, chosen, home, members)
+
+    def _home_of(self, context: int) -> Executor:
+        for comm in self.communicators:
+            if comm.executor.order.context.handle == context:
+                return comm.executor
+        raise ValueError("the stream is on none of the pipeline's GPUs")
+
+    def _stand_in(self, comm: Communicator, call: CollectiveCall, model: RankCall) -> RankCall:
+        """Return the part of a rank that has no arrays: its op's identity, at every index."""
+        device, models = comm.device_for(model.prepared.gpu is not None), model.prepared.arrays
+        addresses = [self._identity(device, array.dtype, call.op).address for array in models]
+        # Kernels never write at stride 0.
+        repeated = (ArrayInfo(device.gpu, x.dtype, x.count, ((x.count, 0),), 0) for x in models)
+        prepared = comm.planner.prepare(call, tuple(repeated))
+        # It has no stream of its own to follow, but must be part of a capture that the others are.
+        return RankCall(comm.executor, prepared, addresses, model.stream, model.home)
+
+    def _identity(self, device: Device, dtype: str, op: str) -> Memory:
+        def allocate() -> None:
+            memory = device.allocate(DTYPES[dtype].itemsize)
+            memory.stop_exporting()
+            device.write(memory.address, DTYPES[dtype].identity(op))
+            self._identities[device, dtype, op] = memory
+
+        if (device, dtype, op) not in self._identities:
+            uninterrupted(allocate)
+        return self._identities[device, dtype, op]
+
+    def _run(self, calls: Sequence[RankCall]) -> None:
+        first, prepared = self.communicators[0], calls[0].prepared
+        if prepared.gpu is None:
+            self._run_on_threads(calls)
+            return
+        if len(calls) == 1:  # It waits for nobody, and so needs no stream of its own.
+            first.call(calls[0].run)
+            first.executor.keep_alive(prepared, calls[0].borrowed, calls[0].stream)
+            return
+        capturing = {call.home.side_stream.is_capturing(call.stream) for call in calls}
+        if len(capturing) > 1:
+            raise ValueError(
+                "only some ranks' streams are being captured; pass that of the capture as `stream`"
+            )
+        is_capturing = capturing.pop()
+        if prepared.blocks_host and is_capturing:
+            raise ValueError(MPI_IS_NOT_CAPTURED)
+        if not all(connection.is_connected for connection in prepared.connections):
+            self.on_all(lambda comm: comm.nccl_link.connect())
+        if prepared.blocks_host:
+            on_side_streams(calls, self._run_on_threads)
+        else:
+            on_side_streams(calls, lambda forked: first.call(run_in_lockstep, forked, is_capturing))
+
+    def _run_on_threads(self, calls: Sequence[RankCall]) -> None:
+        self.on_all(lambda comm: calls[comm.rank].run())
+
+    def _close(self) -> None:
+        if not self.is_open:
+            return
+        try:
+            if not self._monitor.was_raised:
                 self._monitor.check()
                 self.on_all(Communicator.synchronize)
         finally:
-            self._release("closed its pipeline", hurry=True)
+            self._leave("closed its pipeline", hurry=True)
 
-    def _release(self, reason: str, hurry: bool) -> None:
-        if not self.is_open:
-            return
-        self.is_open = False
-        exit_policy.forget(self.leave)
+    def _leave(self, reason: str, hurry: bool) -> None:
+        self._mark_closed()
         monitor = self._monitor
         del self._monitor
         futures = self._start(lambda rank: self.communicators[rank].leave(reason, hurry))
         try:
             _wait_for(futures)
         except BaseException as error:  # An interrupt, which ends the wait for queued calls.
-            monitor.declare(monitor.diagnosis.breakdown(0, describe_exception(error), None))
+            monitor.fail_because(describe_exception(error))
         self._stop_workers()
+        self._identities.clear()
         if monitor.fault() and not monitor.was_raised:
             exit_policy.fail_process_at_exit()
         _results(futures)
@@ -199,53 +230,41 @@ class LocalRanks:
         for worker in self._workers:
             worker.stop()
 
-    def _submit_on_all(self, shares: Sequence[Share]) -> None:
-        def submit(comm: Communicator) -> None:
-            share = shares[comm.rank]
-            share.prepared.submit(share.addresses, share.stream)
 
-        self.on_all(submit)
+def _connect_or_give_up_nccl(comm: Communicator) -> None:
+    try:
+        comm.nccl_link.connect()
+    except NcclSetupError as error:
+        comm.planner.give_up_nccl(error)
 
-    def _streams_at_home(self, share: Share) -> "SideStreams":
-        return self.communicators[share.home].own_stream
 
-    def _fork(self, shares: Sequence[Share], forked: list[Share]) -> None:
-        """Move each share to its rank's own stream. Ranks may share the caller's, so all fork
-        before any joins."""
-        for comm, share in zip(self.communicators, shares, strict=True):
-            rank = comm
-            (side,) = rank.own_stream.fork(share.stream, self._streams_at_home(share))
-            forked.append(share._replace(stream=side))
-            with rank.own_stream.context:
-                rank.streams.enter(side)
+def _require_agreement(calls: dict[int, RankCall]) -> None:
+    kinds = {
+        rank: [(array.dtype, array.count, array.gpu is None) for array in call.prepared.arrays]
+        for rank, call in calls.items()
+    }
+    for across_ranks in zip(*kinds.values(), strict=True):
+        if len(set(across_ranks)) > 1:
+            words = {
+                rank: f"{dtype}[{count}] on {'the CPU' if on_cpu else 'a GPU'}"
+                for rank, (dtype, count, on_cpu) in zip(kinds, across_ranks, strict=True)
+            }
+            raise ValueError(f"the ranks' arrays differ\n{list_by_rank(words)}")
+    labels = {rank: call.prepared.label for rank, call in calls.items()}
+    if len(set(labels.values())) > 1:  # As when the rows of a norm differ.
+        raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
 
-    def _join(self, shares: Sequence[Share], forked: Sequence[Share]) -> None:
-        """Doing it twice does no harm."""
-        for comm, share, moved in zip(self.communicators, shares, forked, strict=False):
-            rank = comm
-            with rank.own_stream.context:
-                rank.streams.leave(moved.stream)
-            rank.own_stream.join(share.stream, [moved.stream], self._streams_at_home(share))
 
-    def _queue(self, shares: Sequence[Share], is_capturing: bool) -> None:
-        contexts = [comm.own_stream.context for comm in self.communicators]
-        with _CollectorPaused():
-            for plans in zip(*(share.prepared.plans for share in shares), strict=True):
-                is_alike = len({plan.header for plan, _ in plans}) == 1
-                calls = []
-                for comm, share, (plan, indices) in zip(
-                    self.communicators, shares, plans, strict=True
-                ):
-                    turn = Turn(
-                        0 if is_capturing else comm.flight_recorder.log(plan.header), is_alike
-                    )
-                    addresses = [share.addresses[index] for index in indices]
-                    calls.append(plan.steps(addresses, share.stream, turn))
-                run_together(calls, contexts)
-            for share, context in zip(shares, contexts, strict=True):
-                if norm := share.prepared.norm:
-                    with context:
-                        norm.run(share.addresses, share.stream)
+def _require_apart(call: CollectiveCall, calls: dict[int, RankCall]) -> None:
+    owners = [(rank, index) for rank in calls for index in range(len(calls[rank].addresses))]
+    described = [array for each in calls.values() for array in each.prepared.arrays]
+    addresses = [address for each in calls.values() for address in each.addresses]
+    for pair in overlaps(described, addresses):
+        sharers = [owners[each] for each in pair]
+        ranks = {rank for rank, _ in sharers}
+        is_written = any(call.row.writes(index, rank == call.root) for rank, index in sharers)
+        if len(ranks) > 1 and is_written:
+            raise ValueError(f"the arrays of {name_ranks(ranks)} share memory")
 
 
 def _wait_for(futures: Sequence[Future]) -> None:
@@ -260,11 +279,3 @@ def _results(futures: Sequence[Future]) -> list[Any]:
     if errors:
         raise min(errors, key=lambda error: isinstance(error, AllreduceError))
     return [future.result for future in futures]
-
-
-class _CollectorPaused(Scope):
-    """Freeing GPU memory waits for the GPU, where a kernel may wait for one not yet launched."""
-
-    def __enter__(self) -> None:
-        state.undos.append(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()

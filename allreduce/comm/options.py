@@ -5,9 +5,13 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce.backends.select import GPU_TRANSPORTS, PATHS, TRANSPORTS, require_order
+from allreduce.backends.call import Choice
+from allreduce.backends.select import PATHS, choose_for_small_call, require_order
+from allreduce.bootstrap.topology import Topology
 from allreduce.comm import environment
+from allreduce.errors import SetupError
 from allreduce.transport.geometry import MAX_BLOCKS
+from allreduce.transport.table import GPU_TRANSPORTS, TRANSPORT_CHOICES
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -23,6 +27,8 @@ DEFAULT: Any = _Default()
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one rank."""
+
     device: int | str | None
     path: str
     transport: str
@@ -34,7 +40,7 @@ class Options:
     # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
     cpu_transport: str
-    has_entry_barriers: bool = False  # See `gate` in `kernels.h`. All ranks must be alike in this.
+    has_entry_barriers: bool = False  # See `entry_barrier` in kernels.h. Alike on all ranks.
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):
@@ -44,7 +50,7 @@ class Options:
             kind = ValueError if isinstance(self.device, str) else TypeError
             raise kind(f"device must be a GPU index or 'cpu', not {self.device!r}")
         require_choice("path", self.path, PATHS)
-        require_choice("transport", self.transport, TRANSPORTS)
+        require_choice("transport", self.transport, TRANSPORT_CHOICES)
         if not isinstance(self.timeout, numbers.Real) or isinstance(self.timeout, bool):
             raise TypeError(f"timeout must be a number of seconds, not {self.timeout!r}")
         if not 0 < self.timeout < math.inf:
@@ -53,6 +59,22 @@ class Options:
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         require_order(self.path, self.reproducible)
+
+    def require_feasible(self, topology: Topology, rank: int) -> Choice:
+        """Raise now, and not at the first call, if the path or the transport cannot run.
+
+        Returns the way that a small call takes.
+        """
+        path, transport = self.path, self.transport
+        needs_gpu = path == "nccl" or transport in GPU_TRANSPORTS
+        if needs_gpu and rank in topology.ranks_without_gpu:
+            named = "path 'nccl'" if path == "nccl" else f"transport '{transport}'"
+            is_given = (path, transport) == (self.cpu_path, self.cpu_transport)
+            variable = "ALLREDUCE_PATH" if path == "nccl" else "ALLREDUCE_TRANSPORT"
+            source = "" if is_given else f" ({variable} asks for it)"
+            raise SetupError(f"{named} needs a GPU, and this pipeline is on the CPU{source}")
+        on_gpu = needs_gpu or (transport == "auto" and not topology.ranks_without_gpu)
+        return choose_for_small_call(on_gpu, path, transport, topology)
 
 
 def make_options(
@@ -68,7 +90,7 @@ def make_options(
         path = environment.choice("ALLREDUCE_PATH", PATHS) or "auto"
         cpu_path = for_cpu(path)
     if transport is DEFAULT:
-        transport = environment.choice("ALLREDUCE_TRANSPORT", TRANSPORTS) or "auto"
+        transport = environment.choice("ALLREDUCE_TRANSPORT", TRANSPORT_CHOICES) or "auto"
         cpu_transport = for_cpu(transport)
     if timeout is DEFAULT:
         timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
@@ -91,9 +113,9 @@ def make_options(
     )
 
 
-def for_cpu(way: str) -> str:
+def for_cpu(name: str) -> str:
     """Return a path or transport, or "auto" for one that takes GPU arrays only."""
-    return "auto" if way in ("nccl", *GPU_TRANSPORTS) else way
+    return "auto" if name in ("nccl", *GPU_TRANSPORTS) else name
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

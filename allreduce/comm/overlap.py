@@ -4,11 +4,11 @@ import bisect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from allreduce.arrays import ArrayInfo
+from allreduce.arrays import ArrayInfo, HostArray
 
 _MAX_WORK = 100_000  # For NumPy's solver. Only contrived strides need more.
 _MAX_PITCHES = 4  # That are tried, the commonest first.
@@ -48,11 +48,11 @@ def overlaps(
 def _clusters(spans: Sequence[tuple[int, int, int]]) -> Iterator[Sequence[tuple[int, int, int]]]:
     """Yield the runs of two or more sorted spans that have no gap between them."""
     first = reach = 0
-    for place, (start, end, _) in enumerate(spans):
+    for position, (start, end, _) in enumerate(spans):
         if start >= reach:
-            if place - first > 1:
-                yield spans[first:place]
-            first = place
+            if position - first > 1:
+                yield spans[first:position]
+            first = position
         if end > reach:
             reach = end
     if len(spans) - first > 1:
@@ -88,7 +88,7 @@ def _candidates(
 
 
 def _choose_pitch(spans: Sequence[_Span]) -> int:
-    """Any is right. The best is that of which the arrays take the smallest part."""
+    """Return the pitch of which the arrays take the smallest part. Any other is right too."""
     strides = Counter(
         abs(stride)
         for span in spans
@@ -126,7 +126,7 @@ def _offset(array: ArrayInfo, element: int) -> int:
     return offset
 
 
-def _share(first: Any, second: Any) -> bool:
+def _share(first: HostArray, second: HostArray) -> bool:
     try:
         return bool(np.shares_memory(first, second, max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

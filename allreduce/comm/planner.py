@@ -1,297 +1,250 @@
-"""Turns a call's arguments into a function that makes the call. Later calls only look it up."""
+"""Turns a call into plans, the first time that it is made. Later calls only look them up."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 from allreduce import arrays
-from allreduce.arrays import ArrayInfo, Library, TensorMeta
-from allreduce.backends.copy_engine import CopyEnginePlan
-from allreduce.backends.kernels import KernelPlan
-from allreduce.backends.mpi import MpiPlan
-from allreduce.backends.nccl import NcclPlan
-from allreduce.backends.nccl_link import NcclSetupError
-from allreduce.backends.rmsnorm import Norm, NormPlan
-from allreduce.backends.select import Choice, Request, choose_path, nccl_arithmetic
-from allreduce.backends.solo import CopyPlan
-from allreduce.backends.steps import Plan
-from allreduce.backends.task import Task
-from allreduce.backends.tiling import Gating
-from allreduce.backends.tuning import Tuning
+from allreduce.arrays import Array, ArrayInfo, Library, TensorMeta
+from allreduce.backends import rmsnorm
+from allreduce.backends.base import Resources
+from allreduce.backends.call import Choice, CollectiveCall
+from allreduce.backends.nccl import nccl_arithmetic
+from allreduce.backends.plan import Plan
+from allreduce.backends.select import BACKENDS, Tuning, backend_for, choose_path
+from allreduce.collectives import COLLECTIVES
 from allreduce.comm import operands
-from allreduce.comm.operands import CollectiveCall
-from allreduce.comm.options import for_cpu
-from allreduce.comm.rank import Rank
-from allreduce.comm.submit import Submit, counted, norm_submitter, submitter
+from allreduce.comm.executor import PreparedCall
+from allreduce.comm.options import Options, for_cpu
 from allreduce.devices.layout import GPU_PACK_BYTES
-from allreduce.errors import SetupError
+from allreduce.devices.parameter import MAX_LISTED_ARRAYS
+from allreduce.errors import SetupError, in_one_line
 from allreduce.fault.signatures import in_words
-
-if TYPE_CHECKING:
-    from allreduce.devices.cuda import GpuLaunch
 
 logger = logging.getLogger("allreduce")
 
 _MAX_PLANS = 1024
 _MAX_PLANNED_ARRAYS = 1 << 15  # In all the plans. Each takes about 1.6 kB.
 
-
-@dataclass
-class Prepared:
-    gpu: int | None
-    arrays: Sequence[ArrayInfo]
-    plans: list[tuple[Plan, Sequence[int]]]  # Each with the indices of its arrays.
-    paths: set[str]
-    label: str  # For a profiler.
-    submit: Submit
-    # The parts of `submit`: the plans, the sizes that the host counts, and a norm that follows.
-    exchange: Submit
-    host_counted: Sequence[int]
-    norm: NormPlan | None
-    checked_addresses: Sequence[int] = ()
-    # `auto` chose NCCL, which has yet to connect. If that fails, the call is planned again.
-    is_provisional: bool = False
+# A `CollectiveCall`, or a plain tuple of its first fields, which is quicker to make.
+CallKey = tuple[object, ...]
+Metas = tuple[TensorMeta | ArrayInfo, ...]
 
 
 class Planner:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._cache: dict[tuple[Any, ...], Prepared] = {}
+    """Checks a rank's calls, chooses their paths, has backends plan them, and caches the result."""
+
+    def __init__(self, resources: Resources, options: Options, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.cache: dict[tuple[CallKey, Metas], PreparedCall] = {}
+        self.backends = {backend: backend(resources) for backend in BACKENDS}
+        self._resources, self._options = resources, options
+        self._rank = resources.bootstrap.rank
 
     def bind(
-        self, order: CollectiveCall, given: Sequence[Any]
-    ) -> tuple[Prepared, Sequence[int], Library]:
-        """Check a call on some arrays. Return it, their addresses, and their library."""
-        rank = self._rank.bootstrap.rank
+        self, call: CollectiveCall, given: Sequence[Array]
+    ) -> tuple[PreparedCall, Sequence[int], Library]:
+        """Check a call on some arrays. Return its plans, their addresses, and their library."""
         libraries = list(map(arrays.library_of, given))
-        if order.collective == "allreduce_many":
+        if call.collective not in COLLECTIVES:
+            operands.require_known(call)
+        row = COLLECTIVES[call.collective]
+        if row.is_list:
             found = [library.inspect(x) for library, x in zip(libraries, given, strict=True)]
         else:
             found = [
-                library.inspect(given[index], order.writes(index, rank))
+                library.inspect(given[index], row.writes(index, self._rank == call.root))
                 for index, library in enumerate(libraries)
             ]
         addresses, metas = zip(*found, strict=True)
-        if len(metas) > 1:
-            metas = _without_needless_alignment(order, metas)
-        prepared = self.prepare(order, metas)
+        if len(metas) == 1:
+            return self.prepare(call, metas), addresses, libraries[0]
+        prepared = self.prepare(call, _without_needless_alignment(call, metas))
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None and len(set(libraries)) > 1:
                 raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
-            operands.require_apart(order, prepared.arrays, addresses, rank)
+            operands.require_apart(call, prepared.arrays, addresses, self._rank)
             prepared.checked_addresses = addresses
         return prepared, addresses, libraries[0]
 
-    def prepare(
-        self, order: tuple[Any, ...], metas: tuple[TensorMeta | ArrayInfo, ...]
-    ) -> Prepared:
-        """`order` has the fields of an `CollectiveCall`."""
+    def prepare(self, call: CallKey, metas: Metas) -> PreparedCall:
+        """Return the plans of a call on arrays like these, from the cache if they are there."""
         try:
-            return self._cache[order, metas]
+            return self.cache[call, metas]
         except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
             pass
-        prepared = self._prepare(CollectiveCall(*order), metas)
-        if prepared.is_provisional:
+        prepared = self._prepare(CollectiveCall(*call), metas)  # type: ignore[arg-type]
+        if prepared.without_nccl:
             return prepared
-        planned = len(metas) + sum(len(each.arrays) for each in list(self._cache.values()))
-        while self._cache and (len(self._cache) >= _MAX_PLANS or planned > _MAX_PLANNED_ARRAYS):
-            planned -= len(self._cache.pop(next(iter(self._cache))).arrays)
-        self._cache[order, metas] = prepared
+        planned = len(metas) + sum(len(each.arrays) for each in list(self.cache.values()))
+        while self.cache and (len(self.cache) >= _MAX_PLANS or planned > _MAX_PLANNED_ARRAYS):
+            planned -= len(self.cache.pop(next(iter(self.cache))).arrays)
+        self.cache[call, metas] = prepared
         return prepared
 
-    def explain(self, order: CollectiveCall, x: Any) -> Choice:
+    def load_kernels(self, call: CollectiveCall, metas: Metas) -> None:
+        """Plan a call only for its kernels, and keep no plan. Threads may do this at once."""
+        self._prepare(call, metas)
+
+    def explain(self, call: CollectiveCall, x: Array) -> Choice:
         array = arrays.describe(arrays.library_of(x).inspect(x)[1])
-        ((task, _),) = operands.make_tasks(order, [array], self._rank.bootstrap.size)
-        return self._choose(self._request(task, order))
+        operands.require_valid(call, [array])
+        return self._with_choice(call, (array,)).choice
 
     def retune(self, tuning: Tuning) -> None:
         """Choose by another table from now on. All ranks must, between the same two calls."""
-        self._rank.tuning = tuning
-        self._cache.clear()
+        self.tuning = tuning
+        self.cache.clear()
+
+    def give_up_nccl(self, error: SetupError) -> None:
+        """Have `auto` choose as on a machine without NCCL. All ranks do so in the same call."""
+        resources, problem = self._resources, in_one_line(error)
+        if resources.topology.nccl_problem is None:
+            resources.topology = dataclasses.replace(resources.topology, nccl_problem=problem)
+            if self._rank == 0:
+                logger.warning("%s; falling back", problem)
 
     def require_device(self, gpu: int | None) -> None:
         """Check that this pipeline takes arrays on a GPU, or with None on the CPU."""
-        own = self._rank.gpu
+        own = self._resources.gpu
         if gpu is not None and (own is None or own.index != gpu):
-            place = f"GPU {own.index}" if own else "the CPU"
+            device = f"GPU {own.index}" if own else "the CPU"
             raise ValueError(
-                f"the array is on GPU {gpu}, but the pipeline is on {place}; "
+                f"the array is on GPU {gpu}, but the pipeline is on {device}; "
                 "create arrays on `pipe.device`"
             )
 
-    def _prepare(self, order: CollectiveCall, metas: Sequence[TensorMeta | ArrayInfo]) -> Prepared:
-        bootstrap, given_order, plain_order = self._rank.bootstrap, order, order._replace(eps=None)
+    def _prepare(self, given: CollectiveCall, metas: Metas) -> PreparedCall:
+        call, described = self._checked(given, metas)
+        batches = _batches(call, described)
+        launches = [self._with_choice(call, tuple(described[i] for i in each)) for each in batches]
+        if call.row.is_list:
+            digest = _digest(described, launches)
+            launches = [launch._replace(list_digest=digest) for launch in launches]
+        # NCCL's launches come first, so that no array has been touched if it cannot connect.
+        ordered = sorted(zip(launches, batches, strict=True), key=lambda x: not _is_nccl(x[0]))
+        with self._own_shortage():
+            plans = [plan for launch, batch in ordered for plan in self._plan(launch, batch)]
+        whole = list(range(len(described)))
+        plans = [
+            dataclasses.replace(plan, operands=None) if plan.operands == whole else plan
+            for plan in plans
+        ]
+        prepared = PreparedCall(plans, described, in_words(launches[0].header()))
+        if launches[0].path == "auto" and not all(
+            each.is_connected for each in prepared.connections
+        ):
+            prepared.without_nccl = functools.partial(self._without_nccl, given, metas)
+        return prepared
+
+    def _checked(
+        self, call: CollectiveCall, metas: Metas
+    ) -> tuple[CollectiveCall, list[ArrayInfo]]:
+        """Return the call with its norm's columns, and its arrays in the package's own terms."""
+        if call.collective not in COLLECTIVES:
+            operands.require_known(call)
+        is_root = self._rank == call.root
         described = [
             meta
             if isinstance(meta, ArrayInfo)
-            else arrays.describe(meta, order.writes(index, bootstrap.rank))
+            else arrays.describe(meta, call.row.writes(index, is_root))
             for index, meta in enumerate(metas)
         ]
-        norm = None
-        if order.eps is not None:
-            shapes = [cast("TensorMeta", meta)[3] for meta in metas]
-            norm = operands.make_norm(order.eps, described, shapes)
-            order = order._replace(root=0 if order.is_compiled else norm.columns % (1 << 32))
-        tasks = operands.make_tasks(order, described[:1] if norm else described, bootstrap.size)
-        requests = [self._request(task, order) for task, _ in tasks]
-        choices = list(map(self._choose, requests))
-        digest = _digest(described, requests, choices)
-        plans, paths, host_counted = [], set(), []
-        # NCCL's tasks come first, so that no array has been touched if it cannot connect.
-        ways = zip(tasks, requests, choices, strict=True)
-        for (task, indices), request, choice in sorted(ways, key=lambda way: way[2].path != "nccl"):
-            logger.debug("rank %d: %s: %s", bootstrap.rank, request, choice)
-            marked = replace(task, detail=digest) if task.is_list else task
-            with self._own_shortage():
-                plan = self._plan(marked, request, choice, norm)
-            is_fused = isinstance(plan, KernelPlan) and plan.has_norm
-            norm = None if is_fused else norm
-            if plan:
-                plans.append((plan, range(len(metas)) if is_fused else indices))
-                paths.add(choice.path)
-            if bootstrap.size == 1 or choice.path == "mpi":
-                host_counted.append(task.nbytes)
-        gpu = described[0].gpu
-        with self._own_shortage():
-            norm_plan = self._plan_norm(norm, choices[0]) if norm and described[0].count else None
-        if gpu is not None and not order.uses_pdl:
-            for each in (norm_plan, *(plan for plan, _ in plans)):
-                if isinstance(each, KernelPlan | NormPlan):
-                    cast("GpuLaunch", each.launch).disable_pdl()
-        submits = [(submitter(self._rank, plan, gpu is not None), taken) for plan, taken in plans]
-        label = in_words(tasks[0][0].header(choices[0].path))
-        exchange = _in_turn(submits, len(metas))
-        if norm_plan:
-            submits = [*submits, (norm_submitter(self._rank, norm_plan), range(len(metas)))]
-        submit = counted(self._rank, _in_turn(submits, len(metas)), host_counted)
-        submit = self._rank.nvtx.traced(label, submit)
-        prepared = Prepared(
-            gpu, described, plans, paths, label, submit, exchange, host_counted, norm_plan
-        )
-        is_chosen = "nccl" in paths and requests[0].path == "auto" and bootstrap.size > 1
-        if is_chosen and not self._rank.nccl_link.is_connected:
-            prepared.is_provisional = True
-            prepared.submit = self._with_fallback(submit, given_order, metas)
-            plain_metas = metas if order.eps is None else metas[:1]
-            prepared.exchange = self._with_fallback(exchange, plain_order, plain_metas)
-        return prepared
+        operands.require_valid(call, described)
+        if call.row.has_norm:
+            shapes = [TensorMeta(*meta).shape for meta in cast("Sequence[TensorMeta]", metas)]
+            call = call._replace(norm_columns=operands.norm_columns(call, described, shapes))
+        return call, described
 
-    def _with_fallback(
-        self, submit: Submit, order: CollectiveCall, metas: Sequence[TensorMeta | ArrayInfo]
-    ) -> Submit:
-        def submit_or_fall_back(addresses: Sequence[int], stream: int) -> None:
-            if not self._rank.topology.nccl_problem:
-                try:
-                    return submit(addresses, stream)
-                except NcclSetupError as error:
-                    self._rank.give_up_nccl(error)
-            return self.prepare(order, tuple(metas)).submit(addresses[: len(metas)], stream)
-
-        return submit_or_fall_back
-
-    @contextlib.contextmanager
-    def _own_shortage(self) -> Iterator[None]:
-        """A want of memory, or of a compiler, is this rank's alone."""
-        try:
-            yield
-        except SetupError as error:
-            raise SetupError(str(error), [self._rank.bootstrap.rank]) from None
-
-    def _plan_norm(self, norm: Norm, choice: Choice) -> NormPlan:
-        rank = self._rank
-        if norm.arrays[0].gpu is None or rank.gpu is None:
-            return NormPlan(norm, rank.cpu, 0)
-        workspace = rank.transports.workspaces.get(choice.transport or "")
-        return NormPlan(norm, rank.gpu, workspace.states.address if workspace else 0)
-
-    def _request(self, task: Task, order: CollectiveCall) -> Request:
-        options = self._rank.options
-        path = order.path or (options.path if task.on_gpu else options.cpu_path)
-        transport = options.transport if task.on_gpu else options.cpu_transport
-        if order.is_bookkeeping:
+    def _with_choice(self, call: CollectiveCall, batch: tuple[ArrayInfo, ...]) -> CollectiveCall:
+        """Fill in a call for one launch: its arrays, the pipeline's options, and its path."""
+        options, topology = self._options, self._resources.topology
+        call = call._replace(arrays=batch)
+        path = call.path or (options.path if call.on_gpu else options.cpu_path)
+        transport = options.transport if call.on_gpu else options.cpu_transport
+        if call.is_bookkeeping:
             path, transport = for_cpu(path), for_cpu(transport)
-        self.require_device(task.arrays[0].gpu)
-        return Request(
-            count=sum(task.counts),
-            dtype=task.dtype,
-            on_gpu=task.on_gpu,
-            op=task.op,
+        call = call._replace(
+            part_count=call.row.part_count([array.count for array in call.sent], topology.size),
             path=path,
             transport=transport,
             reproducible=options.reproducible,
-            collective=task.collective,
-            wire=task.wire,
             wants_copy_engines=options.copy_engines,
         )
+        self.require_device(batch[0].gpu)
+        return call._replace(choice=choose_path(call, topology, self.tuning))
 
-    def _choose(self, request: Request) -> Choice:
-        return choose_path(request, self._rank.topology, self._rank.tuning)
+    def _plan(self, call: CollectiveCall, batch: list[int]) -> Iterator[Plan]:
+        """Yield the plans of one launch, whose arrays have these indices among the call's."""
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("rank %d: %s: %s", self._rank, in_words(call.header()), call.choice)
+        plan = self.backends[backend_for(call, self._resources.topology)].plan(call)
+        taken = plan.operands or range(len(batch if plan.has_epilogue else call.sent))
+        yield dataclasses.replace(plan, operands=[batch[index] for index in taken])
+        if call.row.has_norm and call.part_count and not plan.has_epilogue:
+            yield rmsnorm.plan_epilogue(call, self._resources)
 
-    def _gating(self, task: Task) -> Gating:
-        if not (task.on_gpu and self._rank.options.has_entry_barriers):
-            return "never"
-        return "on a shared GPU" if self._rank.topology.ranks_per_gpu > 1 else "on own GPUs"
+    def _without_nccl(self, call: CollectiveCall, metas: Metas, error: SetupError) -> PreparedCall:
+        self.give_up_nccl(error)
+        return self.prepare(call, metas)
 
-    def _plan(self, task: Task, request: Request, choice: Choice, norm: Norm | None) -> Plan | None:
-        rank = self._rank
-        device = rank.gpu if task.on_gpu and rank.gpu else rank.cpu
-        if rank.bootstrap.size == 1:
-            has_output = task.collective in ("allgather", "reduce_scatter")
-            return CopyPlan(task, device) if has_output else None
-        if choice.copy_engines:
-            return CopyEnginePlan(task, choice.path, rank.copy_engines)
-        if choice.transport:
-            workspace = rank.transports.workspaces[choice.transport]
-            heap = rank.transports.heaps.get(choice.transport)
-            return KernelPlan(task, choice.path, workspace, heap, self._gating(task), norm)
-        if choice.path == "nccl":
-            return NcclPlan(task, nccl_arithmetic(request), rank.nccl_link)
-        return MpiPlan(task, rank.bootstrap, device, rank.mpi_buffers, rank.finish_stream)
+    @contextlib.contextmanager
+    def _own_shortage(self) -> Iterator[None]:
+        """Name this rank in a SetupError: a want of memory, or of a compiler, is its own."""
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(str(error), [self._rank]) from None
 
 
-def _without_needless_alignment(
-    order: CollectiveCall, metas: Sequence[TensorMeta]
-) -> tuple[TensorMeta, ...]:
-    """Or each mix of addresses would have a plan of its own.
+def _is_nccl(call: CollectiveCall) -> bool:
+    return call.choice.path == "nccl"
+
+
+def _batches(call: CollectiveCall, described: Sequence[ArrayInfo]) -> list[list[int]]:
+    """Return the indices of each launch's arrays. All ranks cut a list alike."""
+    if not call.row.is_list:
+        return [list(range(len(described)))]
+    by_dtype: dict[str, list[int]] = {}
+    for index, array in enumerate(described):
+        by_dtype.setdefault(array.dtype, []).append(index)
+    return [
+        indices[start : start + MAX_LISTED_ARRAYS]
+        for indices in by_dtype.values()
+        for start in range(0, len(indices), MAX_LISTED_ARRAYS)
+    ]
+
+
+def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) -> int:
+    """Return a checksum of all that ranks must agree on in a list."""
+    sizes = [(array.dtype, array.count) for array in described]
+    algorithms = [
+        (
+            call.wire_format.name,
+            call.choice.path,
+            call.choice.copy_engines,
+            _is_nccl(call) and nccl_arithmetic(call),
+        )
+        for call in launches
+    ]
+    return zlib.crc32(repr((sizes, algorithms)).encode())
+
+
+def _without_needless_alignment(call: CollectiveCall, metas: Sequence[TensorMeta]) -> Metas:
+    """Blur the alignment of several arrays, or each mix of addresses would have a plan of its own.
 
     Kernels on several arrays look at the addresses as they run, and only a norm has another kernel
     for aligned ones. All other arrays are planned as if they lay one element past alignment.
     """
-    has_norm, plain = order.eps is not None, []
+    has_norm, blurred = call.row.has_norm, []
     for library, device, dtype, shape, strides, misalignment in metas:
         if has_norm and not misalignment % GPU_PACK_BYTES:
             misalignment = 0
         elif size := dtype.itemsize:  # Elements that are themselves misaligned must still show.
             misalignment = misalignment % size or size
-        plain.append(TensorMeta(library, device, dtype, shape, strides, misalignment))
-    return tuple(plain)
-
-
-def _digest(
-    described: Sequence[ArrayInfo], requests: Sequence[Request], choices: Sequence[Choice]
-) -> int:
-    """Every launch of a list carries this, so that the first catches a difference in any."""
-    ways = [
-        (
-            request.wire,
-            choice.path,
-            choice.copy_engines,
-            choice.path == "nccl" and nccl_arithmetic(request),
-        )
-        for request, choice in zip(requests, choices, strict=True)
-    ]
-    return zlib.crc32(repr(([(array.dtype, array.count) for array in described], ways)).encode())
-
-
-def _in_turn(submits: Sequence[tuple[Submit, Sequence[int]]], arrays: int) -> Submit:
-    if len(submits) == 1 and len(submits[0][1]) == arrays:
-        return submits[0][0]
-
-    def submit_all(addresses: Sequence[int], stream: int) -> None:
-        for submit, indices in submits:
-            submit([addresses[index] for index in indices], stream)
-
-    return submit_all
+        blurred.append((library, device, dtype, shape, strides, misalignment))
+    return cast("Metas", tuple(blurred))  # As a key, a plain tuple is equal to a named one.

@@ -1,11 +1,12 @@
-"""`Pipeline.stats`: the tallies of a rank's devices and of its host, added up."""
+"""What `Pipeline.stats` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from allreduce.comm.rank import Rank
-from allreduce.interrupts import guarded
+from allreduce.arrays import HostArray
+from allreduce.devices import layout
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,12 @@ class Stats:
     wait_seconds: tuple[float, ...]  # For each rank: how long this one waited for it to come.
 
 
-def stats_of(rank: Rank) -> Stats:
-    all_counters = guarded(rank.all_counters)
-    waits = rank.monitor.waited_seconds.copy()
-    for counters in all_counters:
-        nanoseconds = np.array(counters.waited_ns[: len(waits)])
+def add_up(counters: Sequence[layout.Struct], waited_on_host: HostArray, rank: int) -> Stats:
+    """Add up some `Counters`, and the seconds for which the host has waited for each rank."""
+    waits = waited_on_host.copy()
+    for each in counters:
+        nanoseconds = np.array(each.waited_ns[: len(waits)])
         waits[: len(nanoseconds)] += nanoseconds / 1e9
-    waits[rank.bootstrap.rank] = 0  # A kernel waits for its own header to land, too.
-    return Stats(
-        sum(counters.calls for counters in all_counters),
-        sum(counters.bytes for counters in all_counters),
-        tuple(waits.tolist()),
-    )
+    waits[rank] = 0  # A kernel waits for its own header to land, too.
+    calls, nbytes = sum(each.calls for each in counters), sum(each.bytes for each in counters)
+    return Stats(calls, nbytes, tuple(waits.tolist()))

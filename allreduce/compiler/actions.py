@@ -1,78 +1,75 @@
-"""A step that is ready to run. It finds its arrays in a *table* of the buffers' addresses."""
+"""A compiled function's loaded work. It finds its arrays in a *table* of the buffers' addresses."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from allreduce.backends.kernels import KernelPlan
+from allreduce.arrays import Stream
+from allreduce.backends.plan import LaunchKernel
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.planner import Prepared
-from allreduce.comm.replays import capture
-from allreduce.comm.submit import Submit, counted, norm_submitter
-from allreduce.compiler.collective_nodes import Exchange
-from allreduce.compiler.nodes import Graph
+from allreduce.comm.executor import PreparedCall
+from allreduce.compiler.nodes import CollectiveNode, Graph
 from allreduce.ops.dispatch import meta_of
+from allreduce.ops.view import TensorView
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import GpuLaunch
 
 Table = Sequence[int]
-Run = Callable[[Table, int], None]  # It takes a stream too.
+Run = Callable[[Table, Stream], None]
 
 
-class Collective(NamedTuple):
+class PipelineCall(NamedTuple):
     """What a graph must know of an action that is a pipeline's call."""
 
     comm: Communicator
-    prepared: Prepared
+    prepared: PreparedCall
     capture: Run
 
 
 class Action(NamedTuple):
+    """A kernel, or a pipeline's call, that is ready to run."""
+
     run: Run
     buffers: Collection[int] = ()
     # If it is one kernel, or ends with the only one that has addresses: that one's arguments.
     arguments: Callable[[Table], int] | None = None
-    collective: Collective | None = None
+    collective: PipelineCall | None = None
 
     @property
     def is_provisional(self) -> bool:
-        return self.collective is not None and self.collective.prepared.is_provisional
+        """Whether it is a call by NCCL that is planned again if NCCL cannot connect."""
+        return self.collective is not None and bool(self.collective.prepared.without_nccl)
 
 
-def load_exchange(exchange: Exchange, graph: Graph, uses_pdl: bool) -> list[Action]:
-    comm, arrays = Communicator.of(exchange.pipe), exchange.arrays
-    metas = tuple(meta_of(view, graph.library, graph.device)[:-1] for view in arrays)
+def load_collective(node: CollectiveNode, graph: Graph, uses_pdl: bool) -> list[Action]:
+    """Return an action for each plan of a pipeline's call."""
+    comm, arrays = Communicator.of(node.pipe), node.arrays
+    metas = tuple(meta_of(view, graph.library, graph.device).tensor for view in arrays)
     try:
         comm.require_open()
-        prepared = comm.planner.prepare(exchange.order._replace(uses_pdl=uses_pdl), metas)
+        prepared = comm.planner.prepare(node.call._replace(uses_pdl=uses_pdl), metas)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{error}\nat {exchange.step.nodes[0].line.quoted()}") from None
+        raise type(error)(f"{error}\nat {node.group.nodes[0].line.quoted()}") from None
+    return [_action_of(comm, part, arrays) for part in prepared.each_plan()]
+
+
+def _action_of(comm: Communicator, prepared: PreparedCall, arrays: Sequence[TensorView]) -> Action:
+    executor, plan = comm.executor, prepared.plans[0]
 
     def addresses(table: Table) -> list[int]:
         return [table[view.slot] + view.offset for view in arrays]
 
-    def making(submit: Submit) -> Run:
-        return lambda table, stream: comm.call(comm.submit, submit, addresses(table), stream)
+    def run(table: Table, stream: Stream) -> None:
+        comm.call(executor.run, prepared, addresses(table), stream)
 
-    def capturing(submit: Submit) -> Run:
-        return lambda table, stream: capture(comm, submit, addresses(table), stream)
+    def capture(table: Table, stream: Stream) -> None:
+        comm.call(executor.capture, prepared, addresses(table), stream)
 
-    def arguments_of(plan: Any, count: int, table: Table) -> int:
-        plan.set_pointers(addresses(table)[:count])
-        return cast("int", plan.launch.arguments())
+    def arguments(kernel: LaunchKernel, table: Table) -> int:
+        kernel.parameter.set_pointers(plan.select(addresses(table)))
+        return cast("GpuLaunch", kernel.launch).arguments()
 
-    arguments = None
-    if prepared.plans and isinstance((first := prepared.plans[0])[0], KernelPlan):
-        arguments = functools.partial(arguments_of, first[0], len(first[1]))
-    run = making(counted(comm, prepared.exchange, prepared.host_counted))
-    collective = Collective(comm, prepared, capturing(prepared.exchange))
-    used = {arrays[index].slot for _, indices in prepared.plans for index in indices}
-    actions = [Action(run, used, arguments, collective)]
-    if norm := prepared.norm:
-        submit, nothing = (
-            norm_submitter(comm, norm),
-            dataclasses.replace(prepared, plans=[], paths=set(), host_counted=[]),
-        )
-        arguments = functools.partial(arguments_of, norm, len(arrays))
-        collective = Collective(comm, nothing, capturing(submit))
-        actions.append(Action(making(submit), exchange.buffers, arguments, collective))
-    return actions
+    buffers = set(plan.select([view.slot for view in arrays])) if plan.steps else set()
+    patch = functools.partial(arguments, plan.only_kernel) if plan.only_kernel else None
+    return Action(run, buffers, patch, PipelineCall(comm, prepared, capture))

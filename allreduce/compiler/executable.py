@@ -12,10 +12,9 @@ import numpy as np
 
 from allreduce.arrays import Array, DeviceLike, Library, Stream, numpy_at
 from allreduce.comm.communicator import Communicator
-from allreduce.compiler.actions import Action, Table, load_exchange
-from allreduce.compiler.collective_nodes import Exchange
+from allreduce.compiler.actions import Action, Table, load_collective
 from allreduce.compiler.memory import stored
-from allreduce.compiler.nodes import FusionGroup, Graph, Node
+from allreduce.compiler.nodes import CollectiveNode, FusionGroup, Graph, Node
 from allreduce.compiler.program import CompileOptions, Program
 from allreduce.compiler.trace import SymbolicTrace
 from allreduce.dtypes import numpy_dtype
@@ -120,8 +119,8 @@ class Executable:
         self, program: Program, load_group: Callable[[FusionGroup], list[Action]], uses_pdl: bool
     ) -> None:
         for step in program.steps:
-            if isinstance(step, Exchange):
-                self._actions += load_exchange(step, program.graph, uses_pdl)
+            if isinstance(step, CollectiveNode):
+                self._actions += load_collective(step, program.graph, uses_pdl)
             else:
                 self._actions += load_group(step)
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from allreduce.arrays import round_up
-from allreduce.compiler.collective_nodes import Exchange, ProgramStep
-from allreduce.compiler.nodes import Graph
+from allreduce.compiler.nodes import CollectiveNode, Graph, ProgramStep
 from allreduce.ops.copies import COPY
 from allreduce.ops.view import TensorView, ceil_power_of_two
 
@@ -46,7 +45,7 @@ class MemoryPlan:
 
     def _hands_over(self, step: ProgramStep, position: int) -> bool:
         """Drop a copy of a whole temporary that ends there: the new buffer takes its memory."""
-        if isinstance(step, Exchange) or (node := step.nodes[0]).op is not COPY:
+        if isinstance(step, CollectiveNode) or (node := step.nodes[0]).op is not COPY:
             return False
         ((x, _),), out, made = node.links(), node.out, self._graph.made
         if not (

@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from allreduce.backends.call import CollectiveCall
 from allreduce.compiler.trace import Sharing, SymbolicTrace
+from allreduce.ops.collectives import ALLGATHER, ALLREDUCE
+from allreduce.ops.copies import COPY
 from allreduce.ops.op import Op
 from allreduce.ops.plan import OpPlan
 from allreduce.ops.view import TensorView
@@ -123,3 +126,45 @@ class Graph:
     def _buffer(self, number: int) -> int:
         """Renumber a buffer of the trace, where results count down from -1."""
         return number if number >= 0 else self.given - number - 1
+
+
+@dataclass(frozen=True, eq=False)
+class CollectiveNode:
+    """The step of a program that is a call of a pipeline."""
+
+    group: FusionGroup  # What it stands for.
+    pipe: Pipeline
+    call: CollectiveCall
+    arrays: tuple[TensorView, ...]
+
+    @property
+    def buffers(self) -> set[int]:
+        return {view.slot for view in self.arrays}
+
+
+ProgramStep = FusionGroup | CollectiveNode
+
+
+def lower(group: FusionGroup) -> list[ProgramStep]:
+    """Return the steps that compute a group. One without a collective is its own only step."""
+    first = group.nodes[0]
+    if first.pipe is None:
+        return [group]
+    (x,), out, pipe = filter(None, first.operands), first.out, first.pipe
+    call = CollectiveCall(first.op.name, first.settings.get("op", "sum"), is_compiled=True)
+    if first.op is not ALLREDUCE:
+        return [CollectiveNode(group, pipe, call, (x, out) if first.op is ALLGATHER else (out, x))]
+    if len(group.nodes) == 1:
+        return [*_copy(first, x, out), CollectiveNode(group, pipe, call, (out,))]
+    _, add, norm = group.nodes
+    (residual,) = (view for view, source in add.links() if source is not first)
+    arrays = (norm.out, add.out, *filter(None, norm.operands[1:]))
+    fused = CollectiveNode(
+        group, pipe, call._replace(collective="allreduce_rmsnorm", eps=norm.settings["eps"]), arrays
+    )
+    return [*_copy(first, x, norm.out), *_copy(add, residual, add.out), fused]
+
+
+def _copy(cause: Node, x: TensorView, out: TensorView) -> list[FusionGroup]:
+    node = Node(cause.number, COPY, out, (x,), (None,), {}, cause.line)
+    return [] if x == out else [FusionGroup.of(node)]

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from allreduce.compiler.collective_nodes import Exchange, lower
 from allreduce.compiler.fusion import fuse
 from allreduce.compiler.memory import MemoryPlan
-from allreduce.compiler.nodes import FusionGroup, Graph
+from allreduce.compiler.nodes import CollectiveNode, FusionGroup, Graph, lower
 from allreduce.compiler.trace import Sharing, SymbolicTrace
 from allreduce.tracing_state import Line
 
@@ -35,7 +34,9 @@ class Program:
 
     def describe(self, name: str) -> str:
         """Return the table that `explain` prints."""
-        rows = [_row(step.step if isinstance(step, Exchange) else step) for step in self.steps]
+        rows = [
+            _row(step.group if isinstance(step, CollectiveNode) else step) for step in self.steps
+        ]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         counts = f"{_count(len(self.graph.nodes), 'op')} in {_count(len(rows), 'step')}"
         heading = f"{name}: {counts}, with {self.memory.arena_bytes:,} bytes of temporaries"

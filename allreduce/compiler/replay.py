@@ -11,13 +11,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from allreduce.comm.replays import Replay, compare_graphs
+from allreduce.comm.executor import CapturedCalls
 from allreduce.compiler.actions import Action, Run, Table
 from allreduce.devices.graphs import CudaGraph
 from allreduce.ops.gpu import OpGpu
 
 
 class Replayer:
+    """Captures a compiled function's actions at its first run, and replays them after."""
+
     def __init__(self, gpu: OpGpu, actions: Sequence[Action], movable: Collection[int]) -> None:
         """`movable` are the buffers whose addresses may change from call to call."""
         self.captures = 0
@@ -26,21 +28,21 @@ class Replayer:
         self._inside = list(map(self._can_capture, actions))
         # Those that take their addresses once and for all, as cuBLAS does.
         self._rigid = {
-            place: self._movable.intersection(action.buffers)
-            for place, action in enumerate(actions)
-            if self._inside[place]
+            index: self._movable.intersection(action.buffers)
+            for index, action in enumerate(actions)
+            if self._inside[index]
             and not action.arguments
             and self._movable.intersection(action.buffers)
         }
         with_nccl = [
-            (place, action.collective.prepared.label)
-            for place, action in enumerate(each for each in actions if each.collective)
+            (index, action.collective.prepared.label)
+            for index, action in enumerate(each for each in actions if each.collective)
             if action.collective
-            and "nccl" in action.collective.prepared.paths
+            and action.collective.prepared.connections
             and self._can_capture(action)
         ]
         self._nccl_digest = zlib.crc32(repr(with_nccl).encode()) if with_nccl else None
-        self._meeting = 0  # That at which all ranks chose to capture NCCL's calls.
+        self._capture_number = 0  # The sequence number at which all ranks captured NCCL's calls.
         self._runs: list[Run] = []
         self._captured: Table = ()
 
@@ -60,26 +62,28 @@ class Replayer:
     def _can_capture(self, action: Action) -> bool:
         if action.is_provisional:
             return False
-        paths = action.collective.prepared.paths if action.collective else ()
-        if "nccl" in paths:  # All ranks must capture together, so it must not be for an address.
+        if action.collective is None:
+            return True
+        if action.collective.prepared.connections:
+            # All ranks must capture NCCL's calls together, so it must not be for an address.
             return len(self._communicators) == 1 and self._movable.isdisjoint(action.buffers)
-        return "mpi" not in paths
+        return not action.collective.prepared.blocks_host
 
     def _leave_out_what_moved(self, table: Table) -> None:
-        """It is likely to move again, and a launch costs far less than a capture."""
-        for place, buffers in list(self._rigid.items()):
+        """Run eagerly what has moved: it will again, and a launch costs far less than a capture."""
+        for index, buffers in list(self._rigid.items()):
             if any(table[buffer] != self._captured[buffer] for buffer in buffers):
-                self._inside[place] = False
-                del self._rigid[place]
+                self._inside[index] = False
+                del self._rigid[index]
                 self.drop()
 
     def _agree(self, digest: int) -> None:
-        """NCCL's calls replay only beside those of the same capture on the other ranks."""
+        """Drop the graph unless all ranks hold the same capture, which NCCL's calls require."""
         (comm,) = self._communicators
-        own = self._meeting if self._runs else 0
-        turn = compare_graphs(comm, digest, own)
-        if not (own and turn.is_alike):
-            self._meeting = turn.number
+        own = self._capture_number if self._runs else 0
+        entry = comm.call(comm.executor.compare_graphs, digest, own)
+        if not (own and entry.is_alike):
+            self._capture_number = entry.number
             self.drop()
 
     def _capture(self, table: Table) -> None:
@@ -97,6 +101,8 @@ class Replayer:
 
 
 class _Segment:
+    """A run of actions that one CUDA graph holds."""
+
     def __init__(
         self, gpu: OpGpu, actions: Sequence[Action], table: Table, movable: set[int]
     ) -> None:
@@ -113,12 +119,12 @@ class _Segment:
         calls = defaultdict(list)
         for collective in filter(None, (action.collective for action in actions)):
             calls[collective.comm].append(collective.prepared)
-        self._replays = list(itertools.starmap(Replay, calls.items()))
+        self._calls = {comm: CapturedCalls(each) for comm, each in calls.items()}
 
     def run(self, table: Table, stream: int) -> None:
         launch = functools.partial(self._launch, table, stream)
-        for replay in self._replays:
-            launch = functools.partial(replay.run, launch, stream)
+        for comm, calls in self._calls.items():
+            launch = functools.partial(comm.call, comm.executor.replay, calls, launch, stream)
         launch()
 
     def _launch(self, table: Table, stream: int) -> None:

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from allreduce.arrays import Stream
+from allreduce.devices.layout import Struct
+
 LL_KERNELS = ("oneshot_ll", "twoshot_ll")
 
 # Starts a kernel on a stream, with its `Call` as it is then. The CPU runs it to its end.
-Launch = Callable[[int], None]
+Launch = Callable[[Stream], None]
 
 
 class KernelSpec(NamedTuple):
@@ -25,7 +28,10 @@ class KernelSpec(NamedTuple):
 
     @property
     def uses_pdl(self) -> bool:
-        """Only small calls gain; early blocks of a large one would crowd busy multiprocessors."""
+        """Whether it may start before the kernel ahead of it has ended.
+
+        Only small calls gain. Early blocks of a large one would crowd busy multiprocessors.
+        """
         return self.kernel in LL_KERNELS or bool(self.norm)
 
 
@@ -45,6 +51,8 @@ class OpKernel(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """The shape of a launch."""
+
     blocks: int
     thread_groups_per_block: int
     lanes: int = 0  # Of a thread group, if it has fewer than the kernel's most.
@@ -55,7 +63,7 @@ class Grid(NamedTuple):
 
 
 class Memory(Protocol):
-    """It is freed or unmapped with its last reference."""
+    """An allocation or a mapping, which is freed or unmapped with its last reference."""
 
     address: int
 
@@ -67,6 +75,8 @@ class Memory(Protocol):
 
 
 class Allocator(Protocol):
+    """Allocates memory that other ranks can map."""
+
     def allocate(self, nbytes: int) -> Memory: ...
 
     def attach(self, handle: Any, nbytes: int) -> Memory:
@@ -74,6 +84,8 @@ class Allocator(Protocol):
 
 
 class Device(Allocator, Protocol):
+    """The CPU or a GPU, as a place where the kernels of collectives run."""
+
     gpu: int | None
     pack_bytes: int
     lockstep_lanes: int
@@ -90,8 +102,10 @@ class Device(Allocator, Protocol):
 
     def write(self, address: int, content: bytes) -> None: ...
 
-    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
-        """Load a kernel, and return the function that launches it."""
+    def prepare(
+        self, spec: KernelSpec, grid: Grid, call: Struct, allows_pdl: bool = True
+    ) -> Launch:
+        """Load a kernel, and return the function that launches it with this `Call`."""
 
     def run(self, launch: Launch) -> None:
         """Launch on the device's own stream, and wait. Only for kernels that never wait."""

@@ -13,6 +13,7 @@ from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import VIEWS
 from allreduce.errors import SetupError
+from allreduce.wires import WIRES
 
 THREAD_GROUPS_PER_BLOCK = 2
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
@@ -22,7 +23,7 @@ def thread_group_size(spec: KernelSpec) -> int:
     if spec.kernel == "barrier":
         return WARP_SIZE
     # Two lines from every peer, or a block of values, take a thread twice the registers.
-    return 256 if spec.kernel in LL_KERNELS or spec.wire == "q8_0" else 512
+    return 256 if spec.kernel in LL_KERNELS or WIRES[spec.wire].block else 512
 
 
 def cubin(spec: KernelSpec, architecture: int) -> bytes:
@@ -68,7 +69,7 @@ def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *mo
 
 def _macros(spec: KernelSpec) -> dict[str, Any]:
     block_size = thread_group_size(spec) * THREAD_GROUPS_PER_BLOCK
-    packs_a_unit = {"exact": 1, "bf16": 2, "q8_0": 8}[spec.wire]
+    packs_a_unit = WIRES[spec.wire].packs_a_unit
     return {
         "KERNEL": spec.kernel,
         "COLLECTIVE": spec.collective,

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-from typing import Any
 
 from allreduce.devices import host_memory, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
@@ -11,6 +10,8 @@ from allreduce.errors import SetupError
 
 
 class Cpu:
+    """Runs the kernels that were compiled with the package, on the calling thread."""
+
     gpu: int | None = None
     pack_bytes = layout.CPU_PACK_BYTES
     lockstep_lanes = 1
@@ -37,7 +38,9 @@ class Cpu:
     def write(self, address: int, content: bytes) -> None:
         ctypes.memmove(address, content, len(content))
 
-    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> Launch:
+    def prepare(
+        self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
+    ) -> Launch:
         run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
         thread_groups = (
             grid.thread_groups_per_block

@@ -5,6 +5,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from allreduce.arrays import Stream
 from allreduce.devices import compiler, discovery, layout, native
 from allreduce.devices.base import Grid, KernelSpec, Launch
 from allreduce.devices.driver import Context, CudaError, checked, device_of, require_success
@@ -19,7 +20,7 @@ _OLDEST_ARCHITECTURE = 70
 class GpuLaunch:
     """A kernel with its grid and its parameter."""
 
-    def __init__(self, config: Any, function: Any, call: Any) -> None:
+    def __init__(self, config: Any, function: Any, call: layout.Struct) -> None:
         self._config, self._call, self._stream = config, call, 0
         self._launch = layout.Launch(config.getPtr(), int(function), ctypes.addressof(call))
         self._address = ctypes.addressof(self._launch)
@@ -32,17 +33,13 @@ class GpuLaunch:
             entry_barrier.on(self._stream),
         )
 
-    def disable_pdl(self) -> None:
-        """From now on, never start before the kernel ahead has ended."""
-        self._config.numAttrs = 0
-
     def arguments(self) -> int:
         """Return the address of the kernel's array of arguments, as a graph's node takes it."""
         self._call.number = 0
         offset: int = layout.Launch.call.offset
         return self._address + offset
 
-    def on(self, stream: int) -> int:
+    def on(self, stream: Stream) -> int:
         """Choose the stream, and return the address of the `Launch` for native code."""
         if stream != self._stream:
             self._config.hStream = self._stream = stream
@@ -50,12 +47,14 @@ class GpuLaunch:
                 self._entry_barrier.on(stream)
         return self._address
 
-    def __call__(self, stream: int) -> None:
-        """This needs the context to be current."""
+    def __call__(self, stream: Stream) -> None:
+        """Launch it. This needs the context to be current."""
         require_success(native.queue().launch_kernel(self.on(stream)))
 
 
 class Gpu:
+    """One GPU: its context, its memory, and the kernels that have been loaded on it."""
+
     pack_bytes = layout.GPU_PACK_BYTES
     lockstep_lanes = layout.WARP_SIZE
 
@@ -83,7 +82,7 @@ class Gpu:
         self.stream = self.new_stream()
 
     def new_stream(self) -> int:
-        """It lives as long as this object."""
+        """Create a stream that lives as long as this object."""
         with self.context.aside():
             stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.context.release_with(self, cu.cuStreamDestroy, stream)
@@ -107,8 +106,8 @@ class Gpu:
                 require_success(status)
         return handle
 
-    def require_own(self, stream: int) -> None:
-        """A kernel cannot be launched on a stream of another GPU."""
+    def require_own(self, stream: Stream) -> None:
+        """Refuse a stream of another GPU, on which no kernel of ours can be launched."""
         if stream == self._checked_stream:
             return
         with self.context.aside():
@@ -124,7 +123,7 @@ class Gpu:
     def clear(self, address: int, nbytes: int) -> None:
         self.run(lambda stream: checked(cu.cuMemsetD8Async(address, 0, nbytes, stream)))
 
-    def read(self, address: int, nbytes: int, stream: int | None = None) -> bytes:
+    def read(self, address: int, nbytes: int, stream: Stream | None = None) -> bytes:
         copy = ctypes.create_string_buffer(nbytes)
         target = ctypes.addressof(copy)
         self.run(lambda stream: checked(cu.cuMemcpyAsync(target, address, nbytes, stream)), stream)
@@ -135,7 +134,9 @@ class Gpu:
         source, nbytes = ctypes.addressof(copy), len(content)
         self.run(lambda stream: checked(cu.cuMemcpyHtoDAsync(address, source, nbytes, stream)))
 
-    def prepare(self, spec: KernelSpec, grid: Grid, call: Any) -> GpuLaunch:
+    def prepare(
+        self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
+    ) -> GpuLaunch:
         function = self.load(spec)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
@@ -144,11 +145,11 @@ class Gpu:
             grid.thread_groups_per_block,
         )
         config.blockDimZ = 1
-        if self.pdl_attribute and spec.uses_pdl:
+        if self.pdl_attribute and spec.uses_pdl and allows_pdl:
             config.attrs, config.numAttrs = [self.pdl_attribute], 1
         return GpuLaunch(config, function, call)
 
-    def run(self, launch: Launch, stream: int | None = None) -> None:
+    def run(self, launch: Launch, stream: Stream | None = None) -> None:
         stream = self.stream if stream is None else stream
         with self.context.aside():
             launch(stream)
@@ -160,7 +161,7 @@ class Gpu:
         return self._functions[spec]
 
     def load_module(self, code: bytes) -> Any:
-        """It lives as long as this object."""
+        """Load machine code, which lives as long as this object."""
         with self.context.aside():
             module = checked(cu.cuModuleLoadData(code))
         self.context.release_with(self, cu.cuModuleUnload, module)

@@ -5,11 +5,14 @@ import enum
 import functools
 import hashlib
 import re
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from allreduce.devices.files import installed
 
 SOURCES = installed("csrc")
+
+# An instance of one of the structs. Their fields are known only at run time.
+Struct: TypeAlias = Any
 
 _NUMBERS = {
     "u8": ctypes.c_uint8,
@@ -30,7 +33,7 @@ _DECLARATION = re.compile(
       | using\ [ui]\d+\ =\ [a-z ]+;
       | constexpr\ int\ (?P<constant>\w+)\ =\ (?P<value>\w+);
       | enum\ class\ (?P<enum>\w+)\ :\ (?P<base>[ui]\d+)\ \{(?P<members>[\w\s,]+)\};
-      | struct\ (?P<struct>\w+)\ \{(?P<fields>[^{}]+;)\s*\};
+      | (?P<keyword>struct|union)\ (?P<struct>\w+)\ \{(?P<fields>[^{}]+;)\s*\};
     )""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -76,7 +79,8 @@ def _parse(header: str, **macros: int) -> dict[str, Any]:
             types[name] = types.get(match["base"]) or refuse(match[0])
         elif name := match["struct"]:
             fields = list(map(field, match["fields"].split(";")[:-1]))
-            found[name] = types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+            base = ctypes.Union if match["keyword"] == "union" else ctypes.Structure
+            found[name] = types[name] = type(name, (base,), {"_fields_": fields})
     return found
 
 
@@ -107,6 +111,7 @@ NOTE_BYTES: int = _LAYOUT["kNoteBytes"]
 OWNER_DIED: int = _LAYOUT["kOwnerDied"]
 
 Arithmetic = _LAYOUT["Arithmetic"]
+CallKind = _LAYOUT["CallKind"]
 Collective = _LAYOUT["Collective"]
 DType = _LAYOUT["DType"]
 Fault = _LAYOUT["Fault"]
@@ -124,7 +129,9 @@ Axis = _LAYOUT["Axis"]
 Call = _LAYOUT["Call"]
 ChannelHead = _LAYOUT["ChannelHead"]
 ChannelState = _LAYOUT["ChannelState"]
+Detail = _LAYOUT["Detail"]
 Header = _LAYOUT["Header"]
+Hint = _LAYOUT["Hint"]
 Launch = _LAYOUT["Launch"]
 Log = _LAYOUT["Log"]
 OpLaunch = _LAYOUT["OpLaunch"]

@@ -32,7 +32,7 @@ def over_nvlink(own: str, others: Iterable[str]) -> list[str]:
     return [other for other in others if _has_nvlink(own, other)]
 
 
-def node_of(bus_id: str) -> int | None:
+def numa_node_of(bus_id: str) -> int | None:
     """Return the NUMA node of a PCI device, where the system tells."""
     try:
         node = int((SYSFS / "bus/pci/devices" / bus_id.lower() / "numa_node").read_bytes())
@@ -43,7 +43,7 @@ def node_of(bus_id: str) -> int | None:
 
 def socket_of(bus_id: str) -> int | None:
     """Return the socket of a PCI device, where the system tells. It may span NUMA nodes."""
-    if (node := node_of(bus_id)) is None:
+    if (node := numa_node_of(bus_id)) is None:
         return None
     try:
         core = SYSFS / f"devices/system/cpu/cpu{min(_processors_of(node), default=None)}"
@@ -59,7 +59,7 @@ def bridges_above(bus_id: str) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def running_on(node: int | None) -> Iterator[None]:
+def running_on_numa_node(node: int | None) -> Iterator[None]:
     """Run this thread on a NUMA node's processors, if there is one and it has any for us.
 
     Linux takes a page from the NUMA node of the thread that first asks for it. Moving the thread

@@ -50,6 +50,9 @@ def queue() -> ctypes.CDLL:
     return _load(
         "queue",
         keeps_gil=False,  # A launch blocks while the stream is full, and the watchdog must run.
+        record_event=(c_int, c_void_p, c_void_p, c_void_p),
+        wait_event=(c_int, c_void_p, c_void_p, c_void_p),
+        capture_status=(c_int, c_void_p, c_void_p, c_void_p),
         queue_enter=(c_int, c_void_p, c_void_p),
         queue_leave=(c_int, c_void_p, c_void_p),
         launch_kernel=(c_int, c_void_p),

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,32 +18,42 @@ _AXIS_BYTES = ctypes.sizeof(layout.Axis)
 _NOT_IN_THE_LIST = 1 << 63
 
 
-class View(NamedTuple):
+class KernelView(NamedTuple):
+    """How a kernel finds the elements of its arrays."""
+
     name: str  # A class of `array.h`.
     array_bytes: int  # The room in the parameter.
 
 
 # A launch takes 4 KiB of parameters, and since CUDA 12.1 just under 32 KiB.
 VIEWS = {
-    "dense": View("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
-    "ragged": View("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
-    "dense rows": View("DenseView", 3 * _ARRAY_BYTES),
-    "strided": View("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
-    "list": View("ListView", 4096 - _CALL_BYTES),
-    "long list": View("ListView", 32760 - _CALL_BYTES),
+    "dense": KernelView("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
+    "ragged": KernelView("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
+    "dense rows": KernelView("DenseView", 3 * _ARRAY_BYTES),
+    "strided": KernelView("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
+    "list": KernelView("ListView", 4096 - _CALL_BYTES),
+    "long list": KernelView("ListView", 32760 - _CALL_BYTES),
 }
 
 
 class Parameter:
-    """`call` is what a device takes, and `view` names the kernels that have room for it."""
+    """The bytes that a kernel is launched with, and the places in them where addresses go.
+
+    `call` is what a device takes, and `view` names the kernels that have room for it.
+    """
 
     def __init__(
-        self, template: Any, arrays: Sequence[ArrayInfo] = (), starts: Sequence[int] | None = None
+        self,
+        template: layout.Struct,
+        arrays: Sequence[ArrayInfo] = (),
+        *,
+        starts: Sequence[int] | None = None,
+        part_count: int = 0,
     ) -> None:
         """`template` is a `Call` to copy.
 
-        With `starts`, the arrays are a list, and begin at those units. Without, a second array has
-        a segment for each rank, as long as the first.
+        With `starts`, the arrays are a list, and begin at those units. Without, each is one part of
+        `part_count` elements, or has such a segment for each rank.
         """
         axes, offsets = _pool_axes(arrays)
         entries_bytes = len(arrays) * _ARRAY_BYTES
@@ -60,8 +70,8 @@ class Parameter:
             entry.axes_offset = entries_bytes - index * _ARRAY_BYTES + offsets[index]
             if starts is not None:
                 entry.first_unit = starts[index]
-            elif index:
-                entry.count, entry.first_unit = arrays[0].count, _NOT_IN_THE_LIST
+            else:
+                entry.count, entry.first_unit = part_count, _NOT_IN_THE_LIST if index else 0
 
     def set_pointers(self, addresses: Sequence[int]) -> None:
         """Point the next launch at these arrays."""

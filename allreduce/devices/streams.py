@@ -1,4 +1,4 @@
-"""Keeps a pipeline's GPU calls in host order, whichever streams they are queued on."""
+"""Events, our side streams, and the order of a rank's GPU calls across streams."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from cuda.bindings import driver as cu
 
+from allreduce.arrays import Array, Stream
 from allreduce.devices import layout, native
 from allreduce.devices.cuda import GpuLaunch
 from allreduce.devices.driver import (
@@ -23,59 +24,70 @@ from allreduce.interrupts import uninterrupted
 
 
 class Event:
-    """Its methods need the context of their stream to be current."""
+    """A CUDA event of one GPU. Its methods leave the caller's context as it was."""
 
     def __init__(self, context: Context) -> None:
-        self.context = context
+        self._context, self._native = context, native.queue()
         with context.aside():
-            self._event = new_event()
-        context.release_with(self, cu.cuEventDestroy, self._event)
+            self._handle = int(new_event())
+        context.release_with(self, cu.cuEventDestroy, self._handle)
 
-    def record(self, stream: int) -> None:
-        checked(cu.cuEventRecord(self._event, stream))
+    def record(self, stream: Stream) -> None:
+        require_success(self._native.record_event(self._context.handle, self._handle, stream))
 
-    def wait_event(self, stream: int) -> None:
-        """Make a stream wait for what was last recorded."""
-        checked(cu.cuStreamWaitEvent(stream, self._event, 0))
+    def wait(self, stream: Stream, context: Context | None = None) -> None:
+        """Make a stream wait for what was last recorded. `context` is for one of another GPU."""
+        owner = context or self._context
+        require_success(self._native.wait_event(owner.handle, self._handle, stream))
 
     def has_passed(self) -> bool:
-        with self.context.aside():
-            return has_passed(self._event)
+        with self._context.aside():
+            return has_passed(self._handle)
 
 
 class SideStreams:
-    """`home` is given for a caller's stream on another GPU, and is side streams of that GPU."""
+    """Streams that fork from a caller's stream, and join it again: the package's one way to do so.
 
-    def __init__(self, context: Context, count: int) -> None:
+    For a caller's stream on another GPU, `home` is the side streams of that GPU.
+    """
+
+    def __init__(self, context: Context, count: int = 1, adopted: Stream | None = None) -> None:
         self.context = context
-        self._count = count
+        self._count, self._adopted = count, adopted
         self._event = self.new_event()
         self._loans: deque[tuple[weakref.ref[object], Event]] = deque()
         # A stream that has joined a capture stays in it to its end, and no eager call can use it.
-        self._streams: dict[bool, list[int]] = {}
+        self._streams: dict[bool, list[Stream]] = {}
 
-    def is_capturing(self, stream: int) -> bool:
-        with self.context:
-            return bool(checked(cu.cuStreamIsCapturing(stream)))
+    @classmethod
+    def adopting(cls, gpu: int, stream: Stream) -> Self:
+        """Return side streams that consist of another library's one stream."""
+        return cls(Context(checked(cu.cuDeviceGet(gpu))), adopted=stream)
 
-    def context_of(self, stream: int) -> int:
-        """A default stream is that of our own context."""
+    def is_capturing(self, stream: Stream) -> bool:
+        status, find = ctypes.c_uint32(), native.queue().capture_status
+        require_success(find(self.context.handle, stream, ctypes.byref(status)))
+        return bool(status)
+
+    def context_of(self, stream: Stream) -> int:
+        """Return the handle of a stream's context. A default stream is that of our own."""
         with self.context.aside():
             return int(checked(cu.cuStreamGetCtx(stream)))
 
-    def fork(self, stream: int, home: Self | None = None) -> Sequence[int]:
+    def fork(self, stream: Stream, home: Self | None = None) -> Sequence[Stream]:
         """Return the side streams, ordered after all that `stream` holds."""
         home = home or self
-        is_capturing = home.is_capturing(stream)
-        if is_capturing not in self._streams:
-            self._streams[is_capturing] = [uninterrupted(self._create) for _ in range(self._count)]
-        sides = self._streams[is_capturing]
-        home._pass_on(stream, self, sides)
+        sides = [self._adopted] if self._adopted else self._own(home.is_capturing(stream))
+        home._event.record(stream)
+        for side in sides:
+            home._event.wait(side, self.context)
         return sides
 
-    def join(self, stream: int, sides: Sequence[int], home: Self | None = None) -> None:
+    def join(self, stream: Stream, sides: Sequence[Stream], home: Self | None = None) -> None:
+        """Order `stream` after all that the side streams hold."""
         for side in sides:
-            self._pass_on(side, home or self, [stream])
+            self._event.record(side)
+            self._event.wait(stream, (home or self).context)
 
     def new_event(self) -> Event:
         return uninterrupted(Event, self.context)
@@ -92,19 +104,17 @@ class SideStreams:
         loans.append((weakref.ref(holder), event))
         return event
 
-    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        """This needs the context to be current."""
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Queue a copy. This needs the context to be current."""
         if nbytes:
             checked(cu.cuMemcpyAsync(target, source, nbytes, stream))
 
-    def _pass_on(self, stream: int, other: Self, their_streams: Sequence[int]) -> None:
-        with self.context:
-            self._event.record(stream)
-        with other.context:
-            for waiting in their_streams:
-                self._event.wait_event(waiting)
+    def _own(self, is_capturing: bool) -> Sequence[Stream]:
+        if is_capturing not in self._streams:
+            self._streams[is_capturing] = [uninterrupted(self._create) for _ in range(self._count)]
+        return self._streams[is_capturing]
 
-    def _create(self) -> int:
+    def _create(self) -> Stream:
         # At the highest priority, so that no peer waits while this GPU works through other kernels.
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         with self.context.aside():
@@ -120,9 +130,11 @@ _BATCH_BYTES = 16 << 20
 
 
 class StreamOrder:
+    """Keeps a rank's GPU calls in host order, whichever streams they are queued on."""
+
     def __init__(self, context: Context, log: int) -> None:
         """`log` is the address of this rank's log of calls."""
-        self._context = context
+        self.context = context
         self._batch: dict[int, object] = {}
         self._batch_bytes = 0
         self._borrowed: deque[tuple[Any, object]] = deque()
@@ -142,22 +154,21 @@ class StreamOrder:
     def has_captured(self) -> bool:
         return bool(self._queue.has_captured)
 
-    def queue_kernel(self, launch: GpuLaunch, stream: int) -> None:
+    def queue_kernel(self, launch: GpuLaunch, stream: Stream) -> None:
         """Queue a call that is one kernel, and log it unless it is being captured."""
         require_success(self._native.queue_kernel(self._queue_address, launch.on(stream), stream))
 
-    def enter(self, stream: int) -> bool:
-        """Begin a call on a stream, and return whether it is capturing. Like `leave`, this needs
-        the context to be current."""
+    def enter(self, stream: Stream) -> bool:
+        """Begin a call on a stream, and return whether it is capturing."""
         require_success(self._native.queue_enter(self._queue_address, stream))
         return bool(self._queue.is_capturing)
 
-    def leave(self, stream: int) -> None:
+    def leave(self, stream: Stream) -> None:
         require_success(self._native.queue_leave(self._queue_address, stream))
 
-    def queue_call(self, stream: int, queue: Callable[[bool], object]) -> None:
+    def queue_call(self, stream: Stream, queue: Callable[[bool], object]) -> None:
         """Make one call of what a function queues. It is told whether the stream is capturing."""
-        with self._context:
+        with self.context:
             is_capturing = self.enter(stream)
             try:
                 queue(is_capturing)
@@ -168,14 +179,14 @@ class StreamOrder:
 
     @contextlib.contextmanager
     def own_capture(self) -> Iterator[None]:
-        """For a graph whose replays are queued as calls, so that no wait need look for them."""
+        """Capture a graph whose replays are queued as calls, so that no wait need look for them."""
         had_captured = self._queue.has_captured
         try:
             yield
         finally:
             self._queue.has_captured = had_captured
 
-    def keep_until_done(self, arrays: Iterable[Any], stream: int) -> None:
+    def keep_until_done(self, arrays: Iterable[Array], stream: Stream) -> None:
         """Keep the arrays of the call just queued alive at least until that call has ended.
 
         An allocator reuses memory in the order of the array's own stream, and knows of no other.
@@ -188,7 +199,7 @@ class StreamOrder:
                 self._batch_bytes += array.nbytes
         if len(self._batch) < _BATCH_ARRAYS and self._batch_bytes < _BATCH_BYTES:
             return
-        with self._context.aside():
+        with self.context.aside():
             self._return_borrowed()
             event = (
                 spares.pop() if (spares := self._spare_events) else uninterrupted(self._new_event)
@@ -199,30 +210,30 @@ class StreamOrder:
 
     def is_idle(self) -> bool:
         """Whether every eager call has ended."""
-        with self._context.aside():
+        with self.context.aside():
             idle = has_passed(self._last_call)
             self._return_borrowed()
         if idle:
             self._batch, self._batch_bytes = {}, 0
         return idle
 
-    def is_stream_idle(self, stream: int) -> bool:
-        with self._context.aside():
+    def is_stream_idle(self, stream: Stream) -> bool:
+        with self.context.aside():
             return is_ready(cu.cuStreamQuery(stream))
 
     def finish_replays(self) -> None:
         """Block until the GPU is idle: graphs may be replaying on streams that we never saw."""
-        with self._context:
+        with self.context:
             checked(cu.cuCtxSynchronize())
 
     def close(self) -> None:
-        with self._context.aside():
+        with self.context.aside():
             while self._events:
                 cu.cuEventDestroy(self._events.pop())
         self._borrowed.clear()
 
     def _new_event(self) -> Any:
-        with self._context.aside():
+        with self.context.aside():
             self._events.append(new_event())
         return self._events[-1]
 

@@ -6,14 +6,14 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from allreduce.backends.tuning import Algorithm, Band
+from allreduce.backends.select import Algorithm, Band
 from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
 from allreduce.bench.report import Column, Show, TextTable
 from allreduce.bench.timers import Timer
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
-from allreduce.comm import tuning_file
-from allreduce.comm.tuning_file import ALGORITHMS, TUNED_DTYPES, TuningFileError, name_of
+from allreduce.comm import tuning
+from allreduce.comm.tuning import ALGORITHMS, TUNED_DTYPES, TuningFileError, name_of
 from allreduce.errors import SetupError
 
 Times = Mapping[Algorithm, float]  # Microseconds a call, at one size.
@@ -50,7 +50,7 @@ def run_tuner(ranks: Ranks, device: str, transport: str, sizes: Sequence[int]) -
 def tuning_file_problem() -> str | None:
     """Return why the tuning file cannot be written, if it cannot."""
     try:
-        tuning_file.require_writable(tuning_file.tuning_path())
+        tuning.require_writable(tuning.tuning_path())
     except TuningFileError as error:
         return str(error)
     return None
@@ -85,13 +85,11 @@ def _tune(context: BenchContext, sizes: Sequence[int]) -> None:
     _raise_on_all(context, _save(context, tuner.transport, table, show) if context.leads else None)
 
 
-def _save(
-    context: BenchContext, transport: str, table: tuning_file.Table, show: Show
-) -> str | None:
+def _save(context: BenchContext, transport: str, table: tuning.Table, show: Show) -> str | None:
     """Save the table, or return why that failed."""
-    path, key = tuning_file.tuning_path(), tuning_file.key_for(context.first, transport)
+    path, key = tuning.tuning_path(), tuning.key_for(context.first, transport)
     try:
-        if backup := tuning_file.save_entry(path, key, table):
+        if backup := tuning.save_entry(path, key, table):
             show(f"# the damaged file is now {backup}")
     except TuningFileError as error:
         return str(error)

@@ -118,7 +118,7 @@ class Diagnosis:
         """
         control, problems = self._control, {}
         for local_rank, rank in enumerate(control.ranks):
-            note = control.note(local_rank, "refusal")
+            note = control.note(local_rank, "argument_error")
             if note.get("number") == number and note.get("is_shortage"):
                 problems[rank] = str(note.get("text"))
         if problems:
@@ -137,7 +137,7 @@ class Diagnosis:
         message = f"{headline} within {self._bootstrap.timeout:g} s\n{hint}{advice}"
         return PeerTimeoutError(message, ranks)
 
-    def likeliest(self, silent: Collection[int]) -> list[int]:
+    def likeliest_at_fault(self, silent: Collection[int]) -> list[int]:
         """Return those of the silent ranks that are the likeliest to be at fault.
 
         It leaves out ranks that only wait for another, or have ended the call. That can be told on
@@ -268,7 +268,11 @@ def _calls_on_node(control: ControlBlock) -> dict[int, str]:
 
 
 def _last_calls(control: ControlBlock, local_rank: int) -> str:
-    last, note, lines = control.last_call(local_rank), control.note(local_rank, "refusal"), []
+    last, note, lines = (
+        control.last_call(local_rank),
+        control.note(local_rank, "argument_error"),
+        [],
+    )
     for number in range(max(1, last - _CALLS_SHOWN + 1), last + 1):
         if header := control.header(local_rank, number):
             reason = f" ({note.get('text')})" if note.get("number") == number else ""

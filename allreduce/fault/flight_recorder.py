@@ -19,7 +19,7 @@ from allreduce.fault import signatures
 from allreduce.fault.monitor import Monitor
 from allreduce.fault.signatures import HEADER_BYTES, SIGNATURE_BYTES
 
-_REFUSED = signatures.make_header("refused")
+_REFUSED = signatures.make_header("rejected")
 _CLOSE = signatures.make_header("close")
 _LEFT = signatures.make_header("left")
 _DIGEST_BYTES = 8
@@ -28,7 +28,7 @@ _RELAY_SECONDS = 1.0
 _MAX_UNRECONCILED = 256  # Well within the length of a log.
 
 
-class Turn(NamedTuple):
+class LoggedCall(NamedTuple):
     """A call's sequence number, and what is known of the other ranks' headers for it."""
 
     number: int = 0  # In the log; 0 for a call that is being captured.
@@ -55,17 +55,17 @@ class FlightRecorder(ABC):
         """Log calls whose headers are joined."""
         native.control().log_post_all(self._control.own_log, headers, len(headers) // HEADER_BYTES)
 
-    def barrier(self, header: bytes) -> Turn:
+    def barrier(self, header: bytes) -> LoggedCall:
         """Log a call, and wait until every rank has logged the same."""
         self.reconcile()
         number = self._post(header)
-        return Turn(number, self._require_agreement(number, self._collect(number)))
+        return LoggedCall(number, self._require_agreement(number, self._collect(number)))
 
     def pass_unchecked(self, header: bytes) -> int:
         """Log a call of `nccl` or `mpi` that goes ahead now. The next barrier checks it."""
         return self.log(header)
 
-    def refuse(self, reason: Exception) -> None:
+    def log_argument_error(self, reason: Exception) -> None:
         """Log an argument error in place of a call. The next call must `reconcile` first."""
         if len(self.argument_errors) >= _MAX_UNRECONCILED:
             self.reconcile()
@@ -76,7 +76,7 @@ class FlightRecorder(ABC):
                 "is_shortage": isinstance(reason, SetupError)
                 and reason.ranks == [self._monitor.rank],
             }
-            self._control.write_note("refusal", note)
+            self._control.write_note("argument_error", note)
         self.argument_errors.append(self._post(_REFUSED))
 
     def reconcile(self) -> None:

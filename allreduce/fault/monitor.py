@@ -14,7 +14,7 @@ from allreduce.bootstrap.liveness import (
     note_of_error,
 )
 from allreduce.bootstrap.waiting import is_on_own_thread, polls
-from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError
+from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError, describe_exception
 from allreduce.fault import diagnosis
 from allreduce.fault.control_block import ControlBlock
 from allreduce.fault.diagnosis import Diagnosis
@@ -80,6 +80,22 @@ class Monitor:
         if self._fault is None:
             uninterrupted(self._adopt, error)
 
+    def fail_because(self, reason: str, activity: str | None = None) -> None:
+        """Fail the pipeline for a reason of this rank's own, such as "raised KeyError"."""
+        self.declare(self.diagnosis.breakdown(self.rank, reason, activity))
+
+    def fail_with(self, error: BaseException) -> None:
+        """Fail the pipeline because `error` broke off a call. Raises a fault that caused it."""
+        if isinstance(error, AllreduceError):
+            self.declare(error)
+        elif isinstance(error, RuntimeError):
+            # A peer's death may first show as an error of MPI or NCCL, and explains it better.
+            self.look_for_deaths()
+            if (fault := self.fault()) and fault.ranks != [self.rank]:
+                self.check()
+        self.fail_because(describe_exception(error))
+        self.note_raised()
+
     def wait(
         self,
         is_done: Callable[[], bool],
@@ -128,7 +144,7 @@ class Monitor:
     def time_out(self, silent: Collection[int], activity: str | None, hint: str = "") -> None:
         """Declare that a deadline has passed, or a death if that explains it."""
         self.look_for_deaths()
-        late = self.diagnosis.likeliest(silent)
+        late = self.diagnosis.likeliest_at_fault(silent)
         self.declare(self.diagnosis.timeout(late, self._name(activity), hint))
 
     def look_for_deaths(self) -> None:

@@ -3,10 +3,12 @@
 import ctypes
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
+from allreduce.collectives import COLLECTIVES
 from allreduce.devices import layout
+from allreduce.dtypes import DTYPES
 from allreduce.errors import MismatchError, list_by_rank
+from allreduce.wires import WIRES
 
 HEADER_BYTES = ctypes.sizeof(layout.Header)
 SIGNATURE_BYTES = ctypes.sizeof(layout.Signature)
@@ -22,8 +24,24 @@ FALLBACK_COLLECTIVES = (
     "alltoall",
 )
 
+_NO_DETAIL, _NO_HINT = layout.Detail(), layout.Hint()
+
 
 def make_header(
+    kind: str, detail: layout.Struct = _NO_DETAIL, hint: layout.Struct = _NO_HINT
+) -> bytes:
+    """Return the header of a call that moves no array. `kind` is a member of `CallKind`."""
+    return bytes(layout.Header(layout.Signature(kind=layout.CallKind[kind], detail=detail), hint))
+
+
+def empty_header(count: int, dtype: str, on_gpu: bool) -> bytes:
+    signature = layout.Signature(
+        count, layout.CallKind.empty, dtype=layout.DType[dtype], target=_target(on_gpu)
+    )
+    return bytes(layout.Header(signature))
+
+
+def collective_header(
     collective: str,
     *,
     count: int = 0,
@@ -35,23 +53,24 @@ def make_header(
     on_gpu: bool = False,
     by_copy_engines: bool = False,
     channels: int = 0,
-    detail: int = 0,
-    location: int = 0,
+    detail: layout.Struct = _NO_DETAIL,
+    hint: layout.Struct = _NO_HINT,
 ) -> bytes:
     signature = layout.Signature(
         count=count,
+        kind=layout.CallKind.collective,
         collective=layout.Collective[collective],
         dtype=layout.DType[dtype],
         op=layout.Op[op],
         wire=layout.Wire[wire],
         path=layout.Path[path],
         arithmetic=layout.Arithmetic[arithmetic],
-        target=layout.Target["gpu" if on_gpu else "cpu"],
+        target=_target(on_gpu),
         by_copy_engines=by_copy_engines,
         channels=channels,
         detail=detail,
     )
-    return bytes(layout.Header(signature, location))
+    return bytes(layout.Header(signature, hint))
 
 
 def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -> MismatchError:
@@ -74,48 +93,45 @@ def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchErr
     )
 
 
+def in_words(raw: bytes) -> str:
+    """Describe the call that a header or a signature announces."""
+    try:
+        return _describe(layout.Signature.from_buffer_copy(raw))
+    except (ValueError, LookupError):  # A field holds none of its enum's values.
+        return f"an unknown call ({raw[:SIGNATURE_BYTES].hex()})"
+
+
+def _target(on_gpu: bool) -> int:
+    return int(layout.Target["gpu" if on_gpu else "cpu"])
+
+
 def _outside_the_majority(values: Mapping[int, bytes]) -> list[int]:
-    """All ranks, if there is no majority."""
+    """Return the ranks that differ from the majority, or all if there is none."""
     commonest, votes = Counter(values.values()).most_common(1)[0]
     return [rank for rank in values if 2 * votes <= len(values) or values[rank] != commonest]
 
 
-def in_words(raw: bytes) -> str:
-    try:
-        return _describe(layout.Signature.from_buffer_copy(raw))
-    except (ValueError, IndexError):  # A field holds none of its enum's values.
-        return f"an unknown call ({raw[:SIGNATURE_BYTES].hex()})"
-
-
-def _describe(signature: Any) -> str:
-    collective: str = layout.Collective(signature.collective).name
-    array = f"{layout.DType(signature.dtype).name}[{signature.count}]"
-    device = layout.Target(signature.target).name.upper()
-    if collective == "refused":
+def _describe(signature: layout.Struct) -> str:
+    kind: str = layout.CallKind(signature.kind).name
+    array = f"{DTYPES[layout.DType(signature.dtype).name].name}[{signature.count}]"
+    device, detail = layout.Target(signature.target).name.upper(), signature.detail
+    if kind == "rejected":
         return "a call that was refused for its arguments"
-    if collective == "fallback":
-        return f"{FALLBACK_COLLECTIVES[signature.detail]}, by PyTorch's own backend"
-    if collective == "replay":
-        return f"a compiled function's graph with NCCL in it, of digest {signature.detail:08x}"
-    if collective == "empty":
+    if kind == "fallback":
+        return f"{FALLBACK_COLLECTIVES[detail.fallback_call]}, by PyTorch's own backend"
+    if kind == "replay":
+        return f"a compiled function's graph with NCCL in it, of digest {detail.digest:08x}"
+    if kind == "empty":
         return f"empty {array} on the {device}"
-    if signature.collective >= layout.Collective.barrier:
-        return collective
-    op = layout.Op(signature.op).name
-    call = {
-        "allreduce": f"{op} {array}",
-        "allreduce_many": f"{op} {array} of a list with digest {signature.detail:08x}",
-        "broadcast": f"{array} from rank {signature.detail}",
-        "allgather": f"{array} a rank",
-        "reduce_scatter": f"{op} {array} a rank",
-    }[collective]
-    if collective == "allreduce" and signature.detail:
-        collective, call = "allreduce_rmsnorm", f"{array} in rows of {signature.detail}"
-    way = layout.Path(signature.path).name
+    if kind != "collective":
+        return kind
+    row, op = COLLECTIVES[layout.Collective(signature.collective).name], layout.Op(signature.op)
+    route = layout.Path(signature.path).name
     if signature.arithmetic:
-        way += f" ({layout.Arithmetic(signature.arithmetic).name})"
+        route += f" ({layout.Arithmetic(signature.arithmetic).name})"
     if signature.by_copy_engines:
-        way += " (copy engines)"
+        route += " (copy engines)"
     if signature.wire:
-        way += f", as {layout.Wire(signature.wire).name}"
-    return f"{collective} {call} on the {device}, by {way}"
+        route += f", as {WIRES[layout.Wire(signature.wire).name].name}"
+    arguments = row.description.format(op=op.name, array=array, detail=detail)
+    return f"{row.name} {arguments} on the {device}, by {route}"

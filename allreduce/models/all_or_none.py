@@ -15,8 +15,8 @@ from typing import TypeVar
 import numpy as np
 
 from allreduce.arrays import HostArray
+from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 from allreduce.errors import ContextFullError, ModelError, name_ranks
 from allreduce.pipeline import Pipeline
 

@@ -22,7 +22,7 @@ Progress = Callable[[int, int], object]
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     """A model's hyperparameters, from which the names and shapes of its tensors follow."""
 
     architecture: str  # "llama", "qwen2" or "qwen3"
@@ -101,6 +101,6 @@ class Checkpoint:
     """A model's config, its tensors, which are not read yet, and where its tokenizer is."""
 
     name: str  # For messages.
-    config: Config
+    config: ModelConfig
     tensors: Mapping[str, Tensor]  # All that `config` requires, and some that it allows.
     text: Path | Mapping[str, Any]  # The folder or the GGUF metadata that has the tokenizer.

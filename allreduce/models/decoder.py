@@ -13,7 +13,7 @@ import numpy as np
 from allreduce import ops
 from allreduce.arrays import Array, HostArray
 from allreduce.errors import ContextFullError
-from allreduce.models.checkpoint import Config
+from allreduce.models.checkpoint import ModelConfig
 from allreduce.models.device import ModelDevice
 from allreduce.models.llama import KVCache, Llama
 from allreduce.models.sharding import ModelShard
@@ -36,7 +36,7 @@ class Decoder:
     def __init__(
         self,
         llama: Llama,
-        config: Config,
+        config: ModelConfig,
         shard: ModelShard,
         cache: KVCache,
         pipe: Pipeline,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from allreduce import ops
 from allreduce.arrays import Array
-from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, ModelConfig
 from allreduce.pipeline import Pipeline
 
 Weights = dict[str, Array | ops.Quantized]  # A rank's shards, by the names of their tensors.
@@ -27,7 +27,7 @@ class Llama:
     """One rank's shard of a transformer of the Llama family."""
 
     def __init__(
-        self, config: Config, weights: Weights, frequencies: Array, pipe: Pipeline
+        self, config: ModelConfig, weights: Weights, frequencies: Array, pipe: Pipeline
     ) -> None:
         self._config, self._weights, self._pipe = config, weights, pipe
         self._layers = [_with_prefix(f"blk.{layer}.", weights) for layer in range(config.layers)]
@@ -63,7 +63,7 @@ class Llama:
 class _Layer:
     """A transformer block. It takes its weights as arguments, so that it can be any layer."""
 
-    config: Config
+    config: ModelConfig
     frequencies: Array
     pipe: Pipeline
 

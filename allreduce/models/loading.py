@@ -15,7 +15,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.dtypes import ITEMSIZES, DTypeLike, numpy_dtype
 from allreduce.errors import ModelError, name_ranks
 from allreduce.models.all_or_none import all_or_none, require_same
-from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, Config, Progress, Tensor
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, ModelConfig, Progress, Tensor
 from allreduce.models.decoder import Decoder
 from allreduce.models.device import ModelDevice, open_device
 from allreduce.models.files.reading import bytes_of
@@ -26,7 +26,7 @@ from allreduce.ops.view import Shape
 from allreduce.pipeline import Pipeline
 from allreduce.quant import FORMATS, QUANTIZABLE
 
-USUAL_CONTEXT = 4096  # The most tokens that the cache holds by default.
+MAX_DEFAULT_CONTEXT = 4096  # The most tokens that the cache holds by default.
 _FINGERPRINT_VALUES = 16  # Of each tensor.
 _CHUNK_VALUES = 4 << 20  # That are read and converted at once.
 _ALIGNMENT = 256  # Of each weight, in bytes.
@@ -44,7 +44,7 @@ _CHECKS = {
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     """The options of `load`, checked, and with their defaults filled in."""
 
     quant: str | None
@@ -59,7 +59,7 @@ class Loading:
         quant: str | None,
         dtype: DTypeLike,
         context: int | None,
-    ) -> "Loading":
+    ) -> "LoadOptions":
         """Check what the caller has asked for, and choose the rest."""
         quant, dtype, context = read_each(_CHECKS, (quant, dtype, context))
         stored = checkpoint.tensors["blk.0.attn_q.weight"].dtype
@@ -69,16 +69,16 @@ class Loading:
             default = stored
         else:
             default = "float16"
-        return cls(quant, dtype or default, context or usual_context(checkpoint))
+        return cls(quant, dtype or default, context or default_context(checkpoint))
 
 
-def usual_context(checkpoint: Checkpoint) -> int:
+def default_context(checkpoint: Checkpoint) -> int:
     """Return how many tokens the cache holds by default."""
-    return min(checkpoint.config.context, USUAL_CONTEXT)
+    return min(checkpoint.config.context, MAX_DEFAULT_CONTEXT)
 
 
 def load_decoder(
-    checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress | None = None
+    checkpoint: Checkpoint, pipe: Pipeline, loading: LoadOptions, progress: Progress | None = None
 ) -> Decoder:
     """Collective. Check that all ranks load the same model alike, then load this rank's shard."""
     fingerprint = all_or_none(pipe, lambda: _fingerprint(checkpoint))
@@ -88,7 +88,9 @@ def load_decoder(
     )
 
 
-def _load(checkpoint: Checkpoint, pipe: Pipeline, loading: Loading, progress: Progress) -> Decoder:
+def _load(
+    checkpoint: Checkpoint, pipe: Pipeline, loading: LoadOptions, progress: Progress
+) -> Decoder:
     if not callable(progress):
         raise TypeError(f"progress must be a function, not {type(progress).__name__}")
     config, device = checkpoint.config, open_device(pipe.device)
@@ -137,7 +139,7 @@ def _ranks_on_own_device(pipe: Pipeline) -> list[int]:
     return [rank for rank in topology.neighbours_of(pipe.rank) if topology.members[rank].gpu == own]
 
 
-def _cache_shape(config: Config, shard: ModelShard, context: int) -> Shape:
+def _cache_shape(config: ModelConfig, shard: ModelShard, context: int) -> Shape:
     return config.layers, context, len(shard.kv_heads), config.head_dim
 
 

@@ -15,7 +15,7 @@ from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder, context_full, require_room
 from allreduce.models.files import open_checkpoint
 from allreduce.models.generation import Generation, Sampling, generate_tokens
-from allreduce.models.loading import Loading, load_decoder
+from allreduce.models.loading import LoadOptions, load_decoder
 from allreduce.models.prompts import Prompt, check_length, encode_prompt, plain_prompt
 from allreduce.models.text import Tokenizer, open_tokenizer
 from allreduce.ops.settings import at_least, flag, integer, or_none, read_each
@@ -47,7 +47,7 @@ def load(
         raise TypeError(f"pipe must be a Pipeline, not {type(pipe).__name__}")
     checkpoint = all_or_none(pipe, lambda: open_checkpoint(model))
     on_gpu = pipe.device != "cpu"
-    loading = all_or_none(pipe, lambda: Loading.of(checkpoint, on_gpu, quant, dtype, context))
+    loading = all_or_none(pipe, lambda: LoadOptions.of(checkpoint, on_gpu, quant, dtype, context))
     return Model(checkpoint, load_decoder(checkpoint, pipe, loading, progress), pipe)
 
 

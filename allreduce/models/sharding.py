@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from allreduce.arrays import ceil_div
-from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, ModelConfig
 from allreduce.quant import FORMATS
 
 _COLUMN_PARALLEL = ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up")
@@ -49,7 +49,7 @@ class TensorShard:
     padding: int = 0  # Rows of zeros that follow it.
 
 
-def shard_model(config: Config, dtypes: TensorDtypes, rank: int, ranks: int) -> ModelShard:
+def shard_model(config: ModelConfig, dtypes: TensorDtypes, rank: int, ranks: int) -> ModelShard:
     """Return a rank's shard. No cut splits a quantised block, or a query head from its KV head."""
     group = config.heads // config.kv_heads
     block = _common_block(dtypes, "attn_output.weight")
@@ -72,7 +72,7 @@ def shard_model(config: Config, dtypes: TensorDtypes, rank: int, ranks: int) -> 
 
 
 def shard_tensor(
-    config: Config, shard: ModelShard, name: str, shape: tuple[int, int]
+    config: ModelConfig, shard: ModelShard, name: str, shape: tuple[int, int]
 ) -> TensorShard | None:
     """Return the part of a tensor that belongs to a shard, or None if the rank does without it."""
     rows, columns = map(range, shape)
@@ -91,7 +91,7 @@ def shard_tensor(
     return TensorShard(rows, columns)
 
 
-def _own_features(config: Config, shard: ModelShard, module: str) -> range:
+def _own_features(config: ModelConfig, shard: ModelShard, module: str) -> range:
     """Return a rank's outputs of a column-parallel matrix, or its inputs of a row-parallel one."""
     if module.startswith("ffn_"):
         return shard.feed_forward

@@ -33,7 +33,7 @@ def _apply(op: PipelineOp, x: Array, pipe: Pipeline, out: Array | None, *setting
     except Exception as error:
         # The other ranks must learn of it, or they would sum this step with our next.
         comm = Communicator.of(pipe)
-        comm.call(comm.refuse, error)
+        comm.call(comm.reject, error)
     op.run(pipe, out, x, *settings)
     return out
 

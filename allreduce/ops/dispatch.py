@@ -235,8 +235,8 @@ def inspect(operand: Operand, writes: bool = False) -> tuple[int, SlotMeta]:
 inspect_array = cast("Callable[[Array], tuple[int, OperandMeta]]", inspect)
 
 
-def meta_of(view: TensorView, library: Library, device: DeviceLike) -> Any:
-    """Return the `OperandMeta` of an array that has this view."""
+def meta_of(view: TensorView, library: Library, device: DeviceLike) -> OperandMeta:
+    """Return the metadata of an array that has this view."""
     block_format = view.dtype if view.is_quantized else None
     view = view.as_bytes() if block_format else view
     unit = view.itemsize if library.strides_count_elements else 1

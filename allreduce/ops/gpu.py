@@ -119,7 +119,7 @@ def _load_launch(gpu: OpGpu, launch: OpLaunch, uses_pdl: bool) -> LoadedStep:
         layout.OpLaunch(
             context=gpu.context.handle,
             function=function,
-            walk=iterator,
+            iterator=iterator,
             settings=settings,
             attribute=pdl_attribute.getPtr() if pdl_attribute else 0,
             blocks=launch.blocks,

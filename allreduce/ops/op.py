@@ -10,7 +10,6 @@ from allreduce.quant import FORMATS
 # What the ops take. These are not derived from the collectives' table of dtypes: a new row
 # there must not make the ops claim a dtype that their kernels and tests do not know.
 OP_FLOATS = ("float32", "float16", "bfloat16")
-FLOATS = OP_FLOATS  # The name under which `cli` imports it.
 INDICES = ("int32", "int64")
 DENSE = (*OP_FLOATS, "float64", *INDICES, "uint8")
 QUANTIZED = tuple(FORMATS)

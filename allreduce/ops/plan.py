@@ -28,9 +28,6 @@ class OpLaunch(NamedTuple):
     claimed_bytes: int = 0
 
 
-Launch = OpLaunch  # The name under which the smoke test imports it.
-
-
 class CublasGemm(NamedTuple):
     """A call of cuBLAS for `out = x @ w.T`. All three are matrices with contiguous rows."""
 

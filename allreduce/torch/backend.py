@@ -168,12 +168,12 @@ def _device_index(device: DeviceLike) -> DeviceLike:
     return device.index if device.type == "cuda" else device.type
 
 
-def _mpi_comm_of(global_ranks: Sequence[int]) -> "MPI.Comm":
+def _mpi_comm_of(global_ranks: Sequence[int]) -> "MPI.Intracomm":
     """Create the members' MPI communicator. It blocks, so all must be known to have come."""
     world = find_communicator(None)
     everyone = world.Get_group()
     members = everyone.Incl(global_ranks)
-    comm: MPI.Comm = world.Create_group(members)
+    comm: MPI.Intracomm = world.Create_group(members)
     members.Free()
     everyone.Free()
     return comm

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.comm.operands import CollectiveCall
+from allreduce.backends.call import CollectiveCall
 from allreduce.pipeline import Pipeline
 from allreduce.torch import compat
 from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of

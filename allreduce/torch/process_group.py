@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 import torch.distributed as dist
 
-from allreduce.comm.operands import CollectiveCall
+from allreduce.backends.call import CollectiveCall
 from allreduce.dtypes import OPS
 from allreduce.errors import AllreduceError
 from allreduce.torch import compat

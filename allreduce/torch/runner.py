@@ -10,9 +10,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from allreduce.backends.call import CollectiveCall
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
@@ -99,7 +99,7 @@ class Runner:
     def reject(self, message: str) -> NoReturn:
         """Raise an argument error. Peers that make the call all the same get a MismatchError."""
         self._futures.let_callbacks_end()
-        self._comm.call(self._comm.refuse, ArgumentError(message))
+        self._comm.call(self._comm.reject, ArgumentError(message))
         raise AssertionError("an argument error always raises")
 
     def reject_device(self, tensor: torch.Tensor) -> NoReturn:

@@ -3,22 +3,26 @@
 Each method of a work raises a fault that is known by then.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import accelerator  # Its streams take a fraction of the time of `torch.cuda`'s.
 
+from allreduce.arrays import PYTORCH, Stream
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
-from allreduce.comm.handles import Handle
+from allreduce.comm.handles import GpuHandle, Handle
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
 from allreduce.torch import compat
 from allreduce.torch.compat import untraced
 from allreduce.torch.tensors import Tensors
+
+Result = TypeVar("Result")
 
 # What a work returns: PyTorch's lists, or for a hook of DDP's the one tensor of its bucket.
 Outputs: TypeAlias = Tensors | torch.Tensor
@@ -72,49 +76,41 @@ class BaseWork(dist.Work):  # type: ignore[misc]
 
     def _late_ranks(self) -> list[int]:
         monitor = self._monitor
-        return monitor.diagnosis.likeliest(set(monitor.control.ranks) - {monitor.rank})
+        return monitor.diagnosis.likeliest_at_fault(set(monitor.control.ranks) - {monitor.rank})
 
 
 class SideStream:
     """The CUDA stream on which asynchronous calls run beside the caller's work.
 
-    Its events must be used, and freed, within `selected`. Whatever PyTorch does to such an event
-    ends by selecting the device that was current before, and that creates a context there: on
-    GPU 0, in a rank that never selected its own.
+    It is PyTorch's, and never destroyed, since its allocator may use it after the group's end. It
+    is forked and joined as a pipeline's own side stream is.
     """
 
     def __init__(self, gpu: int) -> None:
+        from allreduce.devices.streams import SideStreams
+
         self._gpu = gpu
         self.device = torch.device("cuda", gpu)
+        self.current_stream = functools.partial(PYTORCH.current_stream, gpu)
         with self.selected():
-            # PyTorch's, which is never destroyed: its allocator may use it after the group's end.
             self.stream = torch.Stream(self.device, priority=-1)
+        self._streams = SideStreams.adopting(gpu, self.run(self.current_stream))
 
     def selected(self) -> accelerator.device_index:
-        """Return a guard that selects this GPU, and then the previous one without its context."""
+        """Return a guard that selects this GPU, and then the previous one without its context.
+
+        PyTorch's other ways end by selecting the device that was current before, and that creates
+        a context there: on GPU 0, in a rank that never selected its own.
+        """
         return accelerator.device_index(self._gpu)
 
-    def fork(self) -> torch.Stream:
-        """Order this stream after the current one, and return that."""
-        with self.selected():
-            current = accelerator.current_stream(self._gpu)
-            self.stream.wait_stream(current)
-        return current
-
-    def join(self, event: torch.Event) -> torch.Stream:
-        """Order the current stream after an event, and return that stream."""
-        with self.selected():
-            current = accelerator.current_stream(self._gpu)
-            current.wait_event(event)
-        return current
-
-    def run(self, function: Callable[..., object], *arguments: Any) -> None:
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function while this stream is the current one."""
         with self.selected():
             stream = accelerator.current_stream(self._gpu)
             try:
                 accelerator.set_stream(self.stream)
-                function(*arguments)
+                return function(*arguments)
             finally:
                 accelerator.set_stream(stream)
 
@@ -130,51 +126,61 @@ class SideStream:
 
         `used` are the tensors whose memory the queued work needs until it ends.
         """
-        origin = self.fork()
+        origin = self.current_stream()
+        (side,) = self._streams.fork(origin)
         self.run(queue, *arguments)
-        return GpuWork(outputs, monitor, self, origin, used)
+        handle = GpuHandle(None, self.current_stream, self._streams, side, monitor)
+        return GpuWork(outputs, monitor, handle, self, origin, used)
 
 
 @untraced
-class GpuWork(BaseWork):
-    """The work of a call that has just been queued on a side stream, forked from `origin`."""
+class HandleWork(BaseWork):
+    """A pipeline's `Handle` as a work."""
+
+    def __init__(self, outputs: Outputs, monitor: Monitor, handle: Handle) -> None:
+        super().__init__(outputs, monitor)
+        self._handle = handle
+
+    def is_completed(self) -> bool:
+        return self._handle.done()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._require_end_within(timeout)
+        self._handle.wait()
+        return True
+
+
+@untraced
+class GpuWork(HandleWork):
+    """The work of a call on a side stream, which was forked from `origin`."""
 
     def __init__(
         self,
         outputs: Outputs,
         monitor: Monitor,
+        handle: Handle,
         side: SideStream,
-        origin: torch.Stream,
+        origin: Stream,
         used: Tensors,
     ) -> None:
-        super().__init__(outputs, monitor)
+        super().__init__(outputs, monitor, handle)
         self._side = side
         self._origin = origin
         self._used = used
-        with side.selected():
-            self._end_event = side.stream.record_event()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # This module's names, and PyTorch's, may be gone.
+        if not self._used or is_finalizing():  # This module's names, and PyTorch's, may be gone.
             return
         with self._side.selected():
-            # Unless their own stream has waited, the allocator must, and so reuses them later.
+            # Their own stream has not waited, so the allocator must, and reuses them later.
             for tensor in self._used:
                 tensor.record_stream(self._side.stream)
-            self._end_event = None
-
-    def is_completed(self) -> bool:
-        with self._side.selected():
-            has_ended: bool = self._end_event.query()
-        self._monitor.check()
-        return has_ended
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Order the current stream after the call. Only with a timeout does the host wait."""
-        self._require_end_within(timeout)
-        if self._side.join(self._end_event) == self._origin:
+        super().wait(timeout)
+        if self._side.current_stream() == self._origin:
             self._used = ()
-        self._monitor.check()
         return True
 
     def block_current_stream(self) -> None:
@@ -189,23 +195,14 @@ class GpuWork(BaseWork):
 
 
 @untraced
-class CpuWork(BaseWork):
+class CpuWork(HandleWork):
     """The work of calls on the communicator's background thread, of which `last` ends last."""
 
     def __init__(
         self, outputs: Outputs, monitor: Monitor, last: Handle, futures: "CpuFutures"
     ) -> None:
-        super().__init__(outputs, monitor)
-        self._last = last
+        super().__init__(outputs, monitor, last)
         self._futures = futures
-
-    def is_completed(self) -> bool:
-        return self._last.done()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._require_end_within(timeout)
-        self._last.wait()
-        return True
 
     def get_future(self) -> torch.futures.Future:
         return self._futures.of(self)

@@ -29,24 +29,19 @@ _PINNED_CHANNELS_BYTES = 48 * _MIB
 
 @dataclass(frozen=True)
 class Geometry:
+    """The layout of a workspace, which is the same on every rank."""
+
     ranks: int
     blocks: int
     thread_groups_per_block: int
     ll_slice_bytes: int
     twoshot_slice_bytes: int
     ring_slice_bytes: int
-    # Words are stamped while the ranks' arrays together are no larger than this.
+    # The LL protocol is used while the ranks' arrays together are no larger than this.
     ll_limit_bytes: int
-    # The copy engines' slots, two for each lane, follow the channels. Only `pinned` has them.
-    copy_lanes: int = 0
-    copy_slot_bytes: int = 0
-    least_thread_group_bytes: int = (
-        1  # A call takes no more thread groups than have this much to do.
-    )
-
-    @property
-    def is_pinned(self) -> bool:
-        return self.copy_lanes > 0
+    is_pinned: bool = False  # Whether the workspaces are host memory that a GPU uses.
+    staging_bytes: int = 0  # What follows the channels, for a backend that copies through it.
+    min_thread_group_bytes: int = 1  # A call takes no more thread groups than have this much to do.
 
     @property
     def simple_slot_bytes(self) -> int:
@@ -72,7 +67,7 @@ class Geometry:
 
     @property
     def workspace_bytes(self) -> int:
-        return self.channels_bytes + 2 * self.copy_lanes * self.copy_slot_bytes
+        return self.channels_bytes + self.staging_bytes
 
 
 def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
@@ -85,7 +80,7 @@ def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
         slice_bytes,
         slice_bytes,
         2 * _KIB,
-        least_thread_group_bytes=_CPU_THREAD_BYTES,
+        min_thread_group_bytes=_CPU_THREAD_BYTES,
     )
 
 
@@ -121,8 +116,8 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
         ring_slice_bytes=slice_bytes,
         # Polling for stamps reads the data over PCIe again and again.
         ll_limit_bytes=(64 if ranks == 2 else 16) * _KIB,
-        copy_lanes=3,
-        copy_slot_bytes=12 * _MIB,
+        is_pinned=True,
+        staging_bytes=72 * _MIB,
     )
 
 

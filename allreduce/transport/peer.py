@@ -1,94 +1,44 @@
-"""GPU memory that other processes can map, given its descriptor.
+"""The peer transport: GPU memory that the other GPUs of the node write to directly."""
 
-CUDA's older IPC handles would be simpler, but they are short strings with which any user of the
-machine can open the memory. And this memory lives until the last process has unmapped it, so ranks
-may let go in any order.
-"""
-
-import contextlib
 import os
-import weakref
-from collections.abc import Iterator
-from typing import Any
 
-from cuda.bindings import driver as cu
+from allreduce.bootstrap.topology import Topology
+from allreduce.errors import name_ranks
+from allreduce.transport.base import PCIE_ONESHOT_BYTES, Setting, Transport
+from allreduce.transport.geometry import gpu_geometry
+from allreduce.transport.symmetric import SymmetricHeap
+from allreduce.transport.workspace import ProofError, Workspace
 
-from allreduce.devices.cuda import Gpu
-from allreduce.devices.driver import CudaError, checked
-from allreduce.errors import SetupError
-
-_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-_GRANULARITY = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+NVLINK_ONESHOT_BYTES = 512 << 10
 
 
-class SharedGpuMemory:
-    def __init__(self, gpu: Gpu, allocation: Any, nbytes: int) -> None:
-        """This takes the allocation over, and needs the context to be current."""
-        self._context = gpu.context
-        self._allocation = allocation
-        self._closers: list[weakref.finalize[..., SharedGpuMemory]] = []
-        access = cu.CUmemAccessDesc()
-        _locate(access.location, gpu)
-        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        with contextlib.ExitStack() as undo:
-            undo.callback(cu.cuMemRelease, allocation)
-            self.address = int(checked(cu.cuMemAddressReserve(nbytes, 0, 0, 0)))
-            undo.callback(cu.cuMemAddressFree, self.address, nbytes)
-            checked(cu.cuMemMap(self.address, nbytes, 0, allocation, 0))
-            undo.callback(cu.cuMemUnmap, self.address, nbytes)
-            checked(cu.cuMemSetAccess(self.address, nbytes, [access], 1))
-            # Unmapping need not wait for kernels that use the memory. Freeing a plain byte first
-            # does, and unlike synchronising it spoils no capture.
-            undo.callback(cu.cuMemFree, checked(cu.cuMemAlloc(1)))
-            gpu.context.release_with(self, contextlib.ExitStack.close, undo.pop_all())
+class PeerTransport(Transport):
+    name = "peer"
+    on_gpu = True
 
-    def export(self) -> int:
-        with self._context.aside():
-            descriptor = int(
-                checked(cu.cuMemExportToShareableHandle(self._allocation, _DESCRIPTOR, 0))
-            )
-        self._closers.append(weakref.finalize(self, os.close, descriptor))
-        return descriptor
+    def drawback(self, topology: Topology) -> str | None:
+        if topology.is_pcie_mesh and topology.crosses_sockets and not topology.can_choose_nccl:
+            return "peer writes are slow between sockets, and NCCL cannot take the large messages"
+        return None
 
-    def stop_exporting(self) -> None:
-        while self._closers:
-            self._closers.pop()()
+    def oneshot_bytes(self, topology: Topology) -> int:
+        return PCIE_ONESHOT_BYTES if topology.pairs_joined_by("pcie") else NVLINK_ONESHOT_BYTES
 
+    def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:
+        from allreduce.devices.shareable import ShareableGpu
 
-class ShareableGpu:
-    """The allocator of the peer transport, where ranks are processes."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._properties = cu.CUmemAllocationProp()
-        self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._properties.requestedHandleTypes = _DESCRIPTOR
-        _locate(self._properties.location, gpu)
-
-    def allocate(self, nbytes: int) -> SharedGpuMemory:
-        with self._trying_to(f"allocate {nbytes:,} bytes on GPU {self._gpu.index}"):
-            rounded = self._round_up(nbytes)
-            allocation = checked(cu.cuMemCreate(rounded, self._properties, 0))
-            return SharedGpuMemory(self._gpu, allocation, rounded)
-
-    def attach(self, handle: int, nbytes: int) -> SharedGpuMemory:
-        """The driver refuses to map more than there is."""
-        with self._trying_to(f"map {nbytes:,} bytes of a peer's GPU memory"):
-            allocation = checked(cu.cuMemImportFromShareableHandle(handle, _DESCRIPTOR))
-            return SharedGpuMemory(self._gpu, allocation, self._round_up(nbytes))
-
-    def _round_up(self, nbytes: int) -> int:
-        page = int(checked(cu.cuMemGetAllocationGranularity(self._properties, _GRANULARITY)))
-        return -(-nbytes // page) * page
-
-    @contextlib.contextmanager
-    def _trying_to(self, action: str) -> Iterator[None]:
+        bootstrap, topology, gpu = setting.bootstrap, setting.topology, setting.gpu
+        assert gpu is not None
+        geometry = gpu_geometry(bootstrap.size, topology.ranks_per_gpu, setting.max_blocks)
+        allocator = gpu if bootstrap.in_one_process else ShareableGpu(gpu)
+        ring = topology.ring_order
         try:
-            with self._gpu.context.aside():
-                yield
-        except CudaError as error:
-            raise SetupError(f"cannot {action}: {error}") from None
+            workspace = Workspace(bootstrap, gpu, allocator, geometry, setting.control, ring)
+        except ProofError:
+            os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # It would hang on such links.
+            raise
+        return workspace, SymmetricHeap(bootstrap, allocator, gpu.index)
 
-
-def _locate(location: Any, gpu: Gpu) -> None:
-    location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, gpu.index
+    def _missing_link(self, topology: Topology) -> str | None:
+        apart = topology.pairs_joined_by("host")
+        return f"the GPUs of {name_ranks(apart[0])} have no peer access" if apart else None

@@ -1,22 +1,49 @@
-"""Allocates the memory of the pinned transport: shared, page-locked, and near its GPU."""
+"""The pinned transport: page-locked host memory, for GPUs that cannot write to each other."""
 
+from typing import TYPE_CHECKING
+
+from allreduce.bootstrap.topology import Topology
 from allreduce.devices import links
 from allreduce.devices.cpu import Cpu
-from allreduce.devices.cuda import Gpu
-from allreduce.devices.gpu_memory import MappedMemory, PinnedMemory
+from allreduce.transport.base import PCIE_ONESHOT_BYTES, Setting, Transport
+from allreduce.transport.geometry import pinned_geometry
+from allreduce.transport.workspace import Workspace
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import Gpu
+    from allreduce.devices.gpu_memory import MappedMemory, PinnedMemory
 
 
-class PinnedHost:
-    def __init__(self, cpu: Cpu, gpu: Gpu) -> None:
+class PinnedTransport(Transport):
+    name = "pinned"
+    on_gpu = True
+
+    def oneshot_bytes(self, topology: Topology) -> int:
+        return PCIE_ONESHOT_BYTES
+
+    def open(self, setting: Setting) -> tuple[Workspace, None]:
+        bootstrap, gpu = setting.bootstrap, setting.gpu
+        assert gpu is not None
+        allocator = _PinnedAllocator(setting.cpu, gpu)
+        geometry = pinned_geometry(bootstrap.size, setting.max_blocks)
+        return Workspace(bootstrap, gpu, allocator, geometry, setting.control), None
+
+
+class _PinnedAllocator:
+    """Allocates host memory that is shared, page-locked, and near its GPU."""
+
+    def __init__(self, cpu: Cpu, gpu: "Gpu") -> None:
         self._cpu = cpu
         self._gpu = gpu
 
-    def allocate(self, nbytes: int) -> PinnedMemory:
-        with links.running_on(links.node_of(self._gpu.bus_id)):
+    def allocate(self, nbytes: int) -> "PinnedMemory":
+        with links.running_on_numa_node(links.numa_node_of(self._gpu.bus_id)):
             host = self._cpu.allocate(nbytes)
         return self._gpu.pin(host, nbytes)
 
-    def attach(self, handle: int | PinnedMemory, nbytes: int) -> MappedMemory:
-        if isinstance(handle, PinnedMemory):
-            return MappedMemory(self._gpu.context, handle.host, handle)
-        return self._gpu.pin(self._cpu.attach(handle, nbytes), nbytes)
+    def attach(self, handle: "int | PinnedMemory", nbytes: int) -> "MappedMemory":
+        from allreduce.devices.gpu_memory import MappedMemory
+
+        if isinstance(handle, int):
+            return self._gpu.pin(self._cpu.attach(handle, nbytes), nbytes)
+        return MappedMemory(self._gpu.context, handle.host, handle)

@@ -10,6 +10,8 @@ from allreduce.errors import SetupError, list_by_rank
 
 
 class Region:
+    """One allocation on each rank, all of them mapped by every rank."""
+
     def __init__(self, bootstrap: Bootstrap, allocator: Allocator, nbytes: int) -> None:
         """Collective. If any rank fails, all raise SetupError."""
         if len(set(sizes := bootstrap.gather(nbytes))) > 1:

@@ -19,6 +19,8 @@ class _Allocation:
 
 
 class SymmetricHeap:
+    """Allocations that every rank has a twin of, and can find by their location."""
+
     def __init__(self, bootstrap: Bootstrap, allocator: Allocator, gpu: int | None) -> None:
         self._bootstrap = bootstrap
         self._allocator = allocator

@@ -3,7 +3,6 @@
 import ctypes
 import secrets
 from collections.abc import Sequence
-from typing import Any
 
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.devices import layout
@@ -21,13 +20,15 @@ class ProofError(SetupError):
     """Memory could be mapped, but what passes through it is lost."""
 
 
-def read_counters(device: Device, state: int) -> Any:
-    """`state` is the address of a `ChannelState`."""
+def read_counters(device: Device, state: int) -> layout.Struct:
+    """Return the `Counters` in the `ChannelState` at an address."""
     raw = device.read(state, ctypes.sizeof(layout.ChannelState))
     return layout.ChannelState.from_buffer_copy(raw).counters
 
 
 class Workspace:
+    """A rank's channels, mapped by all its peers."""
+
     def __init__(
         self,
         bootstrap: Bootstrap,
@@ -54,7 +55,7 @@ class Workspace:
         bootstrap.all_or_none(self._clear)
         self._prove()
 
-    def new_call(self) -> Any:
+    def new_call(self) -> layout.Struct:
         """Return a `Call` with all that does not depend on the array."""
         geometry = self.geometry
         call = layout.Call(
@@ -79,7 +80,7 @@ class Workspace:
         self.device.clear(self.region.own.address, self.geometry.channels_bytes)
 
     def _prove(self) -> None:
-        """Some boards advertise peer access, and then drop the writes."""
+        """Write and read between all ranks: some boards advertise peer access, and drop writes."""
         bootstrap = self._bootstrap
         tokens = bootstrap.gather(secrets.randbits(63) + 1)
         bootstrap.all_or_none(lambda: self._write_probes(tokens[bootstrap.rank]))
@@ -90,7 +91,7 @@ class Workspace:
 
     def _write_probes(self, token: int) -> None:
         call = Parameter(self.new_call()).call
-        call.token = token
+        call.probe_token = token
         self.device.run(self.device.prepare(PROBE, Grid(1, 1), call))
 
     def _read_probes(self, tokens: list[int]) -> None:

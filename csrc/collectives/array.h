@@ -292,11 +292,16 @@ struct SliceOf {
   }
 };
 
+// One rank's segment of an array that has a segment for each.
+template <class Format>
+INLINE StridedView<Format> segment_view(const Array& whole, int segment, u64 first) {
+  return {whole, whole.base, first, u32(segment)};
+}
+
 // allgather and reduce_scatter have two arrays: this rank's part, and the whole that it is part of.
 template <class Format>
 INLINE StridedView<Format> segment_view(const Call& call, int segment, u64 first) {
-  const Array& whole = array_of(call, call.array_count - 1);
-  return {whole, whole.base, first, u32(segment)};
+  return segment_view<Format>(array_of(call, call.array_count - 1), segment, first);
 }
 
 }  // namespace allreduce

@@ -105,7 +105,7 @@ class Channel {
       u64* address = &head(peer)->headers[parity_][rank][word];
       const u64 value = stamped(header_word(word), header_stamp_);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
-      call.header.location ? store_release(address, value) : store_word(address, value);
+      call.header.hint.heap_location ? store_release(address, value) : store_word(address, value);
     });
     return true;
   }

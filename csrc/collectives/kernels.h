@@ -16,7 +16,7 @@ static_assert(sizeof(ChannelHead) % 512 == 0);
 INLINE void probe(const Call& call) {
   for (u32 peer = lane(); peer < call.ranks; peer += kThreadGroupSize) {
     u64* const cell = &channel_head(call, peer, 0)->probes[call.rank];
-    store_release(cell, call.token);
+    store_release(cell, call.probe_token);
     store_release(&channel_head(call, call.rank, 0)->echoes[peer], load_acquire(cell));
   }
 }
@@ -30,9 +30,9 @@ INLINE void entry_barrier(const Call& call) {
 }
 
 // Where ranks wait for each other while the copy engines move the data. The channel stays claimed
-// from the first of a call's meetings to the last, so that calls which overlap are caught.
+// from the first of a call's barriers to the last, so that calls which overlap are caught.
 INLINE void barrier(const Call& call) {
-  const Phase phase = Phase(call.token);
+  const Phase phase = call.phase;
   if (phase == Phase::entry) return entry_barrier(call);
   Channel channel(call);
   if (phase == Phase::opening) {
@@ -41,6 +41,20 @@ INLINE void barrier(const Call& call) {
     channel.barrier();
   }
   phase == Phase::closing ? channel.close() : channel.suspend();
+}
+
+// The table of collectives. One that is missing from `oneshot` or `ring` does not compile.
+
+INLINE constexpr bool reduces(Collective collective) {
+  return collective == Collective::allreduce || collective == Collective::reduce_scatter;
+}
+
+// A list and a norm run the kernels of allreduce, and so do the kernels that wait for nobody.
+INLINE constexpr bool has_kernel(Collective collective, Kernel kernel) {
+  if (collective == Collective::allreduce) return true;
+  if (collective == Collective::allreduce_many) return false;
+  if (collective == Collective::allreduce_rmsnorm) return false;
+  return kernel == Kernel::oneshot_ll || kernel == Kernel::oneshot_simple || kernel == Kernel::ring;
 }
 
 template <Collective kCollective, class Reduction, class View, class Mailbox>
@@ -52,6 +66,7 @@ INLINE void oneshot(Channel& channel) {
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     oneshot_reduce_scatter<Reduction, View, Mailbox>(channel);
   } else {
+    static_assert(kCollective == Collective::allreduce, "this collective has no one-shot kernel");
     oneshot_allreduce<Reduction, View, Mailbox>(channel);
   }
 }
@@ -65,12 +80,14 @@ INLINE void ring(Channel& channel) {
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     ring_reduce_scatter<Reduction, View>(channel);
   } else {
+    static_assert(kCollective == Collective::allreduce, "this collective has no ring kernel");
     ring_allreduce<Reduction, View>(channel);
   }
 }
 
 template <Kernel kKernel, Collective kCollective, class Reduction, class View>
 INLINE void run_collective(const Call& call) {
+  static_assert(has_kernel(kCollective, kKernel), "this collective lacks this kernel");
   using Unit = typename Reduction::Unit;
   Channel channel(call);
   if constexpr (kKernel == Kernel::oneshot_ll) {

@@ -32,7 +32,7 @@ INLINE void count_votes(const Call& call) {
 INLINE void mark(const Call& call) {
   if (lane() != 0) return;
   Status& status = call.statuses[call.rank];
-  switch (Mark(call.token)) {
+  switch (call.mark) {
     case Mark::enter:
       store_word(&status.nccl_number, call.number);
       return store_word(&status.nccl_entered, clock_ns());

@@ -101,7 +101,7 @@ template <class View, class Mailbox>
 INLINE void oneshot_broadcast(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
-  const int root = call.header.signature.detail;
+  const int root = call.header.signature.detail.root;
   if (!channel.open()) return;
 
   NO_UNROLL

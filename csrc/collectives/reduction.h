@@ -39,6 +39,16 @@ struct HalfFormat : ExactFormat {
 template <DType, Wire = Wire::exact>
 struct Format;
 
+// Says which dtypes a wire takes.
+template <Wire>
+struct WireDTypes;
+
+template <>
+struct WireDTypes<Wire::exact> {
+  template <DType>
+  static constexpr bool kHas = true;
+};
+
 template <>
 struct Format<DType::float32> : PlainFormat<float, u32> {};
 template <>
@@ -70,6 +80,11 @@ struct Format<DType::bfloat16> : HalfFormat {
                        bit_cast<Pack>(total[0]), bit_cast<Pack>(total[1]));
   }
 };
+
+// F32, and the floats that are added in it.
+template <DType kDType>
+constexpr bool kAddsInFloat32 =
+    sizeof(typename Format<kDType>::Number) == 4 && typename Format<kDType>::Number(0.5) != 0;
 
 template <DType kDType, Wire kWire>
 struct Reduction : Format<kDType, kWire> {

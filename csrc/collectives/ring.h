@@ -189,7 +189,7 @@ template <class View>
 INLINE void ring_broadcast(Channel& channel) {
   const Call& call = channel.call;
   RingLink link(channel);
-  const int root = link.position_of(call.header.signature.detail);
+  const int root = link.position_of(call.header.signature.detail.root);
   const int distance = (link.position + channel.ranks - root) % channel.ranks;
   if (!link.open()) return;
 

@@ -70,6 +70,7 @@ INLINE void store_partial(Slot slot, Slot, u32 index, const Unit& unit) {
 
 template <class Number, int kWidth>
 INLINE void load_partial(Slot slot, Slot other, u32 index, Several<Vector<Number>, kWidth>& total) {
+  static_assert(kWidth <= 2, "a partial sum has two slots at most");
   total[0] = bit_cast<Vector<Number>>(load_slot(slot.at<Pack>(index)));
   if constexpr (kWidth == 2) total[1] = bit_cast<Vector<Number>>(load_slot(other.at<Pack>(index)));
 }

@@ -27,9 +27,10 @@ template <class Format, class View, class Visit>
 INLINE void for_segments(const Call& call, Visit visit) {
   if (call.segments == 0) return visit(View(call, call.offset), Slot{call.buffer, 0});
   if constexpr (Format::kIsExact) {
+    const Array& whole = array_of(call, call.segmented_array);
     NO_UNROLL
     for (u32 segment = 0; segment < call.segments; ++segment) {
-      visit(segment_view<Format>(call, segment, call.offset), staged_slice<Pack>(call, segment));
+      visit(segment_view<Format>(whole, segment, call.offset), staged_slice<Pack>(call, segment));
     }
   }
 }

@@ -112,7 +112,7 @@ INLINE void twoshot_simple(Channel& channel) {
   if (!channel.open()) return;
   if constexpr (Reduction::kIsExact) {
     // A rank with an ordinary array need not wait for the headers to know that all will stage.
-    if (!is_pinned(channel.call) && channel.call.header.location) {
+    if (!is_pinned(channel.call) && channel.call.header.hint.heap_location) {
       if (!channel.agree()) return;
       if (channel.same_location()) return twoshot_direct<Reduction, View>(channel);
     }

@@ -8,6 +8,12 @@
 namespace allreduce {
 
 template <>
+struct WireDTypes<Wire::bf16> {
+  template <DType kDType>
+  static constexpr bool kHas = kDType == DType::float32;
+};
+
+template <>
 struct Format<DType::float32, Wire::bf16> : Format<DType::bfloat16> {
   using Bits = u32;
   using Chunk = Several<Pack, 2>;
@@ -101,6 +107,12 @@ COLD Values decode(const Block& block) {
 }
 
 }  // namespace q8
+
+template <>
+struct WireDTypes<Wire::q8_0> {
+  template <DType kDType>
+  static constexpr bool kHas = kAddsInFloat32<kDType>;
+};
 
 template <DType kDType>
 struct Format<kDType, Wire::q8_0> {

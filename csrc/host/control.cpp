@@ -10,7 +10,7 @@ namespace {
 
 // Such calls are left to compare their own headers on the GPU.
 bool is_gpu_kernel(const Signature& signature) {
-  return signature.collective < Collective::barrier && signature.target == Target::gpu &&
+  return signature.kind == CallKind::collective && signature.target == Target::gpu &&
          signature.path != Path::nccl && signature.path != Path::mpi;
 }
 

@@ -46,15 +46,9 @@ int in_context(Handle context, Work work) {
   return error;
 }
 
-}  // namespace
-
-#pragma GCC visibility push(default)
-
-// These three need the context to be current.
-
 // Finds out whether `stream` is capturing, and orders it after the last call: the last eager one,
 // or the last of the same capture.
-extern "C" int queue_enter(Queue* queue, Handle stream) {
+int enter(Queue* queue, Handle stream) {
   u64 capture = 0;
   if (const int error =
           driver().capture_of(stream, &queue->is_capturing, &capture, nullptr, nullptr, nullptr))
@@ -75,11 +69,38 @@ extern "C" int queue_enter(Queue* queue, Handle stream) {
   return driver().wait(stream, queue->last_call, 0);
 }
 
-extern "C" int queue_leave(Queue* queue, Handle stream) {
+int leave(Queue* queue, Handle stream) {
   return driver().record(queue->is_capturing ? queue->last_captured_call : queue->last_call,
                          stream);
 }
 
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" int record_event(Handle context, Handle event, Handle stream) {
+  return in_context(context, [&] { return driver().record(event, stream); });
+}
+
+extern "C" int wait_event(Handle context, Handle event, Handle stream) {
+  return in_context(context, [&] { return driver().wait(stream, event, 0); });
+}
+
+extern "C" int capture_status(Handle context, Handle stream, u32* status) {
+  return in_context(context, [&] {
+    return driver().capture_of(stream, status, nullptr, nullptr, nullptr, nullptr);
+  });
+}
+
+extern "C" int queue_enter(Queue* queue, Handle stream) {
+  return in_context(queue->context, [&] { return enter(queue, stream); });
+}
+
+extern "C" int queue_leave(Queue* queue, Handle stream) {
+  return in_context(queue->context, [&] { return leave(queue, stream); });
+}
+
+// This one needs the context to be current.
 extern "C" int launch_kernel(Launch* launch) {
   if (const int error = launch->entry_barrier
                             ? launch_kernel(reinterpret_cast<Launch*>(launch->entry_barrier))
@@ -91,16 +112,16 @@ extern "C" int launch_kernel(Launch* launch) {
 // A whole call of one kernel.
 extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
   return in_context(queue->context, [&] {
-    int error = queue_enter(queue, stream);
+    int error = enter(queue, stream);
     Call& call = *launch->call;
     if (!error) call.number = queue->is_capturing ? 0 : append(*queue->log, &call.header);
     if (!error) error = launch_kernel(launch);
-    return error ? error : queue_leave(queue, stream);
+    return error ? error : leave(queue, stream);
   });
 }
 
 extern "C" int launch_op(const OpLaunch* op, u8* addresses, Handle stream) {
-  u8* parameters[] = {addresses, op->walk, op->settings};
+  u8* parameters[] = {addresses, op->iterator, op->settings};
   struct {  // A CUlaunchConfig.
     u32 grid[3], block[3], shared_bytes;
     Handle stream;

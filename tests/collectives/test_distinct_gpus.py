@@ -18,8 +18,7 @@ from support.streams import capture, new_stream
 from allreduce import LocalPipeline, Pipeline, SetupError, ops, testing
 from allreduce.backends.nccl_link import NcclLink
 from allreduce.bootstrap.topology import Member
-from allreduce.comm import planner
-from allreduce.comm import rank as rank_module
+from allreduce.comm import communicator, planner
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +45,7 @@ MACHINES = {
 @contextlib.contextmanager
 def on_machine(name):
     """New pipelines take themselves to be on it. Yields the list of the paths that are chosen."""
-    assign_devices, choose_path, paths = rank_module.assign_devices, planner.choose_path, []
+    assign_devices, choose_path, paths = communicator.assign_devices, planner.choose_path, []
 
     def describe(bootstrap, *arguments):
         gpu, topology = assign_devices(bootstrap, *arguments)
@@ -58,7 +57,7 @@ def on_machine(name):
         paths.append(choice.path)
         return choice
 
-    described = mock.patch.object(rank_module, "assign_devices", describe)
+    described = mock.patch.object(communicator, "assign_devices", describe)
     with described, mock.patch.object(planner, "choose_path", note):
         yield paths
 
@@ -240,18 +239,16 @@ def train(machine, kind):
             model.zero_grad()
             seeds = (torch.Generator().manual_seed(rank) for rank in ranks)
             inputs = torch.cat([torch.randn(8, width, generator=seed) for seed in seeds])
-            model(inputs.to(assign_devices)).square().mean().backward()
+            model(inputs.to(device)).square().mean().backward()
         return gradients_of(model)
 
     def network():
         torch.manual_seed(0)
-        return torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh()).to(
-            assign_devices
-        )
+        return torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh()).to(device)
 
     width = 2304  # A quarter of the layer is above 4 MiB.
     wrap = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": fully_shard}[kind]
-    with on_machine(machine) as paths, default_group("gpu") as assign_devices:
+    with on_machine(machine) as paths, default_group("gpu") as device:
         actual = gradients(wrap(network()), [world().rank])
     torch.testing.assert_close(actual, gradients(network(), range(RANKS)), rtol=1e-3, atol=1e-9)
     return set(paths)

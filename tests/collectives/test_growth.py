@@ -72,7 +72,7 @@ def test_a_local_pipeline_has_one_plan_a_rank(device, monkeypatch):
             lists = pipe.allreduce_many([scattered(device, chooser, [5] * 40) for _ in range(2)])
             pipe.synchronize()
             assert all((download(x) == 2).all() for x in itertools.chain(*lists))
-        assert [len(end.planner._cache) for end in Communicator.all_of(pipe)] == [1, 1]
+        assert [len(end.planner.cache) for end in Communicator.all_of(pipe)] == [1, 1]
 
 
 def refuse_misaligned_elements():
@@ -100,7 +100,7 @@ def measure_growth(lengths_differ):
                 gc.collect()
                 used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert Communicator.of(pipe).planner._cache
+    assert Communicator.of(pipe).planner.cache
     return used[1] - used[0]
 
 

@@ -31,8 +31,8 @@ def local():
         options = {"transport": "pinned"} if device in pinned.KINDS else {}
         pipe = LocalPipeline(devices_for(device, ranks), timeout=20, **options)
         pipes.append(pipe)
-        for end in Communicator.all_of(pipe) if options else ():
-            pinned.force_way(end.planner, device == "gpu-engines")
+        for comm in Communicator.all_of(pipe) if options else ():
+            pinned.force_copy_engines(comm.planner, device == "gpu-engines")
         return pipe
 
     def get_for(device, ranks, path="auto"):
@@ -284,7 +284,7 @@ def test_a_fault_that_was_never_raised_fails_the_process(tmp_path):
         import allreduce
         from allreduce.comm.communicator import Communicator
 
-        Communicator.all_of(allreduce.LocalPipeline(["cpu"] * 2))[1].fail_because("broke")
+        Communicator.all_of(allreduce.LocalPipeline(["cpu"] * 2))[1].monitor.fail_because("broke")
     """
     outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
     assert (outcome.returncode, "rank 1 broke" in outcome.stderr) == (1, True)

@@ -7,8 +7,8 @@ from support.paths import every_way, on_devices, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe
 
 from allreduce import MismatchError
+from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 
 

@@ -13,8 +13,8 @@ from support.paths import NO_NCCL, every_way, on_devices, skip_without_nccl
 from support.ranks import Case, can_run, catch, kept_pipe, line_up, open_pipe, reduce_now, world
 
 from allreduce import MismatchError
+from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 
 
 @functools.cache

@@ -78,9 +78,11 @@ def withhold_a_vote():
     pipe = open_pipe("gpu")
     case = Case.random(pipe, 1000)
     case.reduce(path="nccl")
-    marks = Communicator.of(pipe).nccl_link.marks
+    comm = Communicator.of(pipe)
+    marks = comm.nccl_link.marks
     if pipe.rank == 1:
-        marks.describe = lambda *call: Marks.describe(marks, bytes(len(call[0])), *call[1:])
+        marks.steps = lambda header, nbytes: Marks.steps(marks, bytes(len(header)), nbytes)
+        comm.planner.cache.clear()
     error, _ = catch(PeerLostError, case.reduce, path="nccl")
     pipe.close()
     return str(error)

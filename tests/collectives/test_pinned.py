@@ -14,10 +14,10 @@ from support.paths import OURS, on_pinned, run_on_path
 from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, workspace_of, world
 
 from allreduce import AllreduceError, SetupError
+from allreduce.backends.call import CollectiveCall
+from allreduce.backends.plan import Frame
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 from allreduce.devices import links
-from allreduce.fault.flight_recorder import Turn
 
 
 def reduce_sizes(pipe, path, dtype, op):
@@ -85,9 +85,9 @@ def call_amid_the_copies(device):
         prepared, addresses, _ = Communicator.of(pipe).planner.bind(
             CollectiveCall("allreduce"), [case.array]
         )
-        ((plan, _),) = prepared.plans
-        with workspace_of(pipe).device.context:
-            next(plan.steps(addresses, 0, Turn())).take_alone()  # As a replay that has only begun.
+        (plan,), context = prepared.plans, workspace_of(pipe).device.context
+        with context:
+            plan.steps[0].run(Frame(addresses, [0], context))  # As a replay that has only begun.
         error, _ = catch(AllreduceError, case.reduce)
     case.assert_untouched()
     return str(error)
@@ -96,7 +96,7 @@ def call_amid_the_copies(device):
 @pytest.mark.parametrize(
     "device", ["cpu-engines", pytest.param("gpu-engines", marks=pytest.mark.gpu)]
 )
-def test_a_call_between_anothers_meetings_is_an_error(job, device):
+def test_a_call_between_anothers_barriers_is_an_error(job, device):
     for message in job(2).run(call_amid_the_copies, device):
         assert "two calls ran at once" in message
 
@@ -131,9 +131,9 @@ def test_memory_is_allocated_on_the_gpus_numa_node(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(links, "SYSFS", tmp_path)
-    assert [links.node_of(f"0000:4{bus}:00.0") for bus in "BCD"] == [1, None, None]
+    assert [links.numa_node_of(f"0000:4{bus}:00.0") for bus in "BCD"] == [1, None, None]
     for node, processors in [(1, {max(before)}), (2, before), (None, before)]:
-        with links.running_on(node):
+        with links.running_on_numa_node(node):
             assert os.sched_getaffinity(0) == processors
         assert os.sched_getaffinity(0) == before
 

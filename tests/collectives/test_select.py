@@ -9,16 +9,24 @@ from hypothesis import strategies as st
 
 from allreduce import SetupError
 from allreduce.arrays import ArrayInfo
+from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.backends.mpi import BUFFER_BYTES
+from allreduce.backends.nccl import nccl_arithmetic
 from allreduce.backends.nccl_link import SCRATCH_BYTES
-from allreduce.backends.select import Request, choose_path, nccl_arithmetic, reason_to_avoid_peer
-from allreduce.backends.task import Task
+from allreduce.backends.select import Algorithm, Band, choose_path
 from allreduce.backends.tiling import Tiling, choose_tiling, needs_entry_barrier
-from allreduce.backends.tuning import Algorithm, Band
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.devices import compiler
 from allreduce.devices.base import Grid
+from allreduce.dtypes import ITEMSIZES
 from allreduce.transport.geometry import MAX_BLOCKS, gpu_geometry, pinned_geometry, resident_blocks
+from allreduce.transport.table import TRANSPORTS
+
+
+def call_of(count, dtype, on_gpu, op="sum", path="auto", collective="allreduce", **fields):
+    """Return a call as the planner hands it to the selector."""
+    array = ArrayInfo(0 if on_gpu else None, dtype, count, ((count, ITEMSIZES[dtype]),), 0)
+    return CollectiveCall(collective, op, path, arrays=(array,), part_count=count, **fields)
 
 
 def machine(gpus, nodes=None, **problems):
@@ -56,10 +64,14 @@ FOUR_CONSUMER = linked("0123", peer_access=False)
 SHARED = machine("0000")
 TWO_NODES = machine("01234567", "aaaabbbb")
 UNEQUAL_NODES = machine("01234", "aaaab")
-NO_PEER = machine("01", peer_problem="writes were dropped")
-NO_PINNED = linked("01", peer_access=False, pinned_problem="memory cannot be locked")
+NO_PEER = machine("01", transport_problems={"peer": "writes were dropped"})
+NO_PINNED = linked(
+    "01", peer_access=False, transport_problems={"pinned": "memory cannot be locked"}
+)
 NO_NCCL = machine("0123", nccl_problem="NCCL is missing")
-NOTHING = machine("01", peer_problem="dropped", pinned_problem="locked", nccl_problem="missing")
+NOTHING = machine(
+    "01", transport_problems={"peer": "dropped", "pinned": "locked"}, nccl_problem="missing"
+)
 CROWDED = machine([None] * 17)
 LARGE = 1 << 24
 
@@ -67,49 +79,49 @@ LARGE = 1 << 24
 @pytest.mark.parametrize(
     ("topology", "call", "path", "transport", "reason"),
     [
-        (DISTINCT, Request(1024, "float32", True), "oneshot", "peer", "small"),
-        (DISTINCT, Request(1 << 20, "float32", True), "twoshot", "peer", "large"),
-        (DISTINCT, Request((1 << 20) + 1, "float32", True), "nccl", None, "distinct GPUs"),
-        (DISTINCT, Request(LARGE, "float32", True, "avg"), "nccl", None, "distinct GPUs"),
-        (DISTINCT, Request(LARGE, "float32", True, "max"), "twoshot", "peer", "large"),
-        (DISTINCT, Request(LARGE, "bfloat16", True), "twoshot", "peer", "large"),
-        (DISTINCT, Request(LARGE, "float32", True, reproducible=True), "twoshot", "peer", "large"),
-        (DISTINCT, Request(LARGE, "float32", True, transport="peer"), "twoshot", "peer", "large"),
-        (DISTINCT, Request(LARGE, "float32", False), "twoshot", "shared", "large"),
-        (DISTINCT, Request(8, "float32", True, path="ring"), "ring", "peer", "asked for"),
-        (SHARED, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
-        (ONE_PROCESS, Request(LARGE, "float32", True), "twoshot", "peer", "large"),
-        (NO_NCCL, Request(LARGE, "float32", True), "ring", "peer", "PCIe"),
-        (PCIE, Request(LARGE, "bfloat16", True), "ring", "peer", "one neighbour"),
-        (PCIE, Request(1 << 18, "bfloat16", True), "twoshot", "peer", "large"),
-        (PCIE, Request(LARGE, "float32", True), "nccl", None, "distinct GPUs"),
-        (PCIE, Request(LARGE, "bfloat16", True, reproducible=True), "nccl", None, "PCIe"),
-        (PCIE, Request(LARGE, "float32", True, wire="q8_0"), "nccl", None, "PCIe"),
-        (PCIE, Request(1 << 17, "float16", True, collective="allgather"), "ring", "peer", "PCIe"),
-        (PCIE, Request(LARGE, "float16", True, collective="reduce_scatter"), "ring", "peer", "PC"),
-        (NO_NCCL, Request(LARGE, "bfloat16", True, reproducible=True), "twoshot", "peer", "large"),
-        (NVLINK_PAIRS, Request(LARGE, "bfloat16", True), "ring", "peer", "PCIe"),
-        (on_pcie("0a", "1b"), Request(LARGE, "bfloat16", True), "twoshot", "peer", "large"),
-        (TWO_SOCKETS, Request(LARGE, "bfloat16", True), "nccl", None, "PCIe"),
-        (TWO_SOCKETS, Request(LARGE, "bfloat16", True, transport="peer"), "ring", "peer", "PCIe"),
-        (TWO_SOCKETS, Request(8, "bfloat16", True), "oneshot", "peer", "small"),
-        (TWO_NODES, Request(8, "float32", True), "nccl", None, "spans 2 nodes"),
-        (TWO_NODES, Request(8, "float32", False), "mpi", None, "spans 2 nodes"),
-        (UNEQUAL_NODES, Request(8, "bfloat16", True), "nccl", None, "spans 2 nodes"),
-        (NVSWITCH, Request(16384, "float32", True), "oneshot", "peer", "small"),
-        (NVSWITCH, Request(LARGE, "float32", True, wire="q8_0"), "twoshot", "peer", "large"),
-        (NVSWITCH, Request(LARGE, "uint8", True, collective="allgather"), "nccl", None, "large"),
-        (SHARED, Request(LARGE, "uint8", True, collective="broadcast"), "ring", "peer", "once"),
-        (NVLINK_PAIRS, Request(1024, "float32", True), "oneshot", "peer", "small"),
-        (NVLINK_PAIRS, Request(16384, "float32", True), "twoshot", "peer", "large"),
-        (CONSUMER, Request(LARGE, "float32", True), "twoshot", "pinned", "0-1 have no peer access"),
-        (FOUR_CONSUMER, Request(LARGE, "float32", True), "twoshot", "pinned", "no peer access"),
-        (CONSUMER, Request(8, "float32", True, path="ring"), "ring", "pinned", "no peer access"),
-        (NO_PEER, Request(8, "float32", True), "oneshot", "pinned", "dropped"),
-        (NO_PINNED, Request(8, "float32", True), "nccl", None, "access, and memory cannot be"),
-        (NO_PEER, Request(8, "float32", False), "oneshot", "shared", "small"),
-        (NOTHING, Request(8, "float32", True), "mpi", None, "dropped, and locked, and missing"),
-        (CROWDED, Request(8, "float32", False), "mpi", None, "at most 16"),
+        (DISTINCT, call_of(1024, "float32", True), "oneshot", "peer", "small"),
+        (DISTINCT, call_of(1 << 20, "float32", True), "twoshot", "peer", "large"),
+        (DISTINCT, call_of((1 << 20) + 1, "float32", True), "nccl", None, "distinct GPUs"),
+        (DISTINCT, call_of(LARGE, "float32", True, "avg"), "nccl", None, "distinct GPUs"),
+        (DISTINCT, call_of(LARGE, "float32", True, "max"), "twoshot", "peer", "large"),
+        (DISTINCT, call_of(LARGE, "bfloat16", True), "twoshot", "peer", "large"),
+        (DISTINCT, call_of(LARGE, "float32", True, reproducible=True), "twoshot", "peer", "large"),
+        (DISTINCT, call_of(LARGE, "float32", True, transport="peer"), "twoshot", "peer", "large"),
+        (DISTINCT, call_of(LARGE, "float32", False), "twoshot", "shared", "large"),
+        (DISTINCT, call_of(8, "float32", True, path="ring"), "ring", "peer", "asked for"),
+        (SHARED, call_of(LARGE, "float32", True), "twoshot", "peer", "large"),
+        (ONE_PROCESS, call_of(LARGE, "float32", True), "twoshot", "peer", "large"),
+        (NO_NCCL, call_of(LARGE, "float32", True), "ring", "peer", "PCIe"),
+        (PCIE, call_of(LARGE, "bfloat16", True), "ring", "peer", "one neighbour"),
+        (PCIE, call_of(1 << 18, "bfloat16", True), "twoshot", "peer", "large"),
+        (PCIE, call_of(LARGE, "float32", True), "nccl", None, "distinct GPUs"),
+        (PCIE, call_of(LARGE, "bfloat16", True, reproducible=True), "nccl", None, "PCIe"),
+        (PCIE, call_of(LARGE, "float32", True, wire="q8_0"), "nccl", None, "PCIe"),
+        (PCIE, call_of(1 << 17, "float16", True, collective="allgather"), "ring", "peer", "PCIe"),
+        (PCIE, call_of(LARGE, "float16", True, collective="reduce_scatter"), "ring", "peer", "PC"),
+        (NO_NCCL, call_of(LARGE, "bfloat16", True, reproducible=True), "twoshot", "peer", "large"),
+        (NVLINK_PAIRS, call_of(LARGE, "bfloat16", True), "ring", "peer", "PCIe"),
+        (on_pcie("0a", "1b"), call_of(LARGE, "bfloat16", True), "twoshot", "peer", "large"),
+        (TWO_SOCKETS, call_of(LARGE, "bfloat16", True), "nccl", None, "PCIe"),
+        (TWO_SOCKETS, call_of(LARGE, "bfloat16", True, transport="peer"), "ring", "peer", "PCIe"),
+        (TWO_SOCKETS, call_of(8, "bfloat16", True), "oneshot", "peer", "small"),
+        (TWO_NODES, call_of(8, "float32", True), "nccl", None, "spans 2 nodes"),
+        (TWO_NODES, call_of(8, "float32", False), "mpi", None, "spans 2 nodes"),
+        (UNEQUAL_NODES, call_of(8, "bfloat16", True), "nccl", None, "spans 2 nodes"),
+        (NVSWITCH, call_of(16384, "float32", True), "oneshot", "peer", "small"),
+        (NVSWITCH, call_of(LARGE, "float32", True, wire="q8_0"), "twoshot", "peer", "large"),
+        (NVSWITCH, call_of(LARGE, "uint8", True, collective="allgather"), "nccl", None, "large"),
+        (SHARED, call_of(LARGE, "uint8", True, collective="broadcast"), "ring", "peer", "once"),
+        (NVLINK_PAIRS, call_of(1024, "float32", True), "oneshot", "peer", "small"),
+        (NVLINK_PAIRS, call_of(16384, "float32", True), "twoshot", "peer", "large"),
+        (CONSUMER, call_of(LARGE, "float32", True), "twoshot", "pinned", "0-1 have no peer access"),
+        (FOUR_CONSUMER, call_of(LARGE, "float32", True), "twoshot", "pinned", "no peer access"),
+        (CONSUMER, call_of(8, "float32", True, path="ring"), "ring", "pinned", "no peer access"),
+        (NO_PEER, call_of(8, "float32", True), "oneshot", "pinned", "dropped"),
+        (NO_PINNED, call_of(8, "float32", True), "nccl", None, "access, and memory cannot be"),
+        (NO_PEER, call_of(8, "float32", False), "oneshot", "shared", "small"),
+        (NOTHING, call_of(8, "float32", True), "mpi", None, "dropped, and locked, and missing"),
+        (CROWDED, call_of(8, "float32", False), "mpi", None, "at most 16"),
     ],
 )
 def test_choices(topology, call, path, transport, reason):
@@ -121,12 +133,12 @@ def test_choices(topology, call, path, transport, reason):
 def test_pinned_memory_is_preferred_only_across_sockets_and_without_nccl():
     without_nccl = [{"nccl_problem": "missing"}, {"in_one_process": True}]
     for problem in without_nccl:
-        assert "between sockets" in reason_to_avoid_peer(
+        assert "between sockets" in TRANSPORTS["peer"].drawback(
             dataclasses.replace(TWO_SOCKETS, **problem)
         )
         for topology in (PCIE, DISTINCT, SHARED, on_pcie("0a", "1b")):
-            assert reason_to_avoid_peer(dataclasses.replace(topology, **problem)) is None
-    assert reason_to_avoid_peer(TWO_SOCKETS) is None
+            assert TRANSPORTS["peer"].drawback(dataclasses.replace(topology, **problem)) is None
+    assert TRANSPORTS["peer"].drawback(TWO_SOCKETS) is None
 
 
 @pytest.mark.parametrize(
@@ -146,14 +158,14 @@ def test_the_ring_leaves_each_part_of_a_machine_once(topology, order):
 @pytest.mark.parametrize(
     ("topology", "call", "kind", "cause"),
     [
-        (TWO_NODES, Request(8, "float32", True, path="ring"), SetupError, "spans 2 nodes"),
-        (NO_PEER, Request(8, "float32", True, transport="peer"), SetupError, "dropped"),
-        (CONSUMER, Request(8, "float32", True, transport="peer"), SetupError, "no peer access"),
-        (NO_PINNED, Request(8, "float32", True, transport="pinned"), SetupError, "locked"),
-        (TWO_NODES, Request(8, "float32", True, transport="pinned"), SetupError, "spans 2"),
-        (NO_NCCL, Request(8, "float32", True, path="nccl"), SetupError, "NCCL is missing"),
-        (DISTINCT, Request(8, "float32", True, transport="shared"), ValueError, "cannot carry"),
-        (machine(["0", None]), Request(8, "float32", True), SetupError, "rank 1 has none"),
+        (TWO_NODES, call_of(8, "float32", True, path="ring"), SetupError, "spans 2 nodes"),
+        (NO_PEER, call_of(8, "float32", True, transport="peer"), SetupError, "dropped"),
+        (CONSUMER, call_of(8, "float32", True, transport="peer"), SetupError, "no peer access"),
+        (NO_PINNED, call_of(8, "float32", True, transport="pinned"), SetupError, "locked"),
+        (TWO_NODES, call_of(8, "float32", True, transport="pinned"), SetupError, "spans 2"),
+        (NO_NCCL, call_of(8, "float32", True, path="nccl"), SetupError, "NCCL is missing"),
+        (DISTINCT, call_of(8, "float32", True, transport="shared"), ValueError, "cannot carry"),
+        (machine(["0", None]), call_of(8, "float32", True), SetupError, "rank 1 has none"),
     ],
 )
 def test_what_was_named_is_never_substituted(topology, call, kind, cause):
@@ -164,16 +176,16 @@ def test_what_was_named_is_never_substituted(topology, call, kind, cause):
 @pytest.mark.parametrize(
     ("call", "arithmetic"),
     [
-        (Request(8, "bfloat16", True), "widened"),
-        (Request(8, "bfloat16", True, path="nccl"), "native"),
-        (Request(8, "float16", True, "avg", "nccl"), "widened"),
-        (Request(8, "float32", True), "native"),
-        (Request(8, "float32", True, "min"), "ordered"),
-        (Request(8, "float32", True, path="nccl", reproducible=True), "ordered"),
-        (Request(8, "int32", True, "min", reproducible=True), "native"),
-        (Request(8, "float32", True, path="nccl", wire="bf16"), "ordered"),
-        (Request(8, "bfloat16", True, collective="reduce_scatter"), "ordered"),
-        (Request(8, "bfloat16", True, reproducible=True, collective="broadcast"), "native"),
+        (call_of(8, "bfloat16", True), "widened"),
+        (call_of(8, "bfloat16", True, path="nccl"), "native"),
+        (call_of(8, "float16", True, "avg", "nccl"), "widened"),
+        (call_of(8, "float32", True), "native"),
+        (call_of(8, "float32", True, "min"), "ordered"),
+        (call_of(8, "float32", True, path="nccl", reproducible=True), "ordered"),
+        (call_of(8, "int32", True, "min", reproducible=True), "native"),
+        (call_of(8, "float32", True, path="nccl", wire="bf16"), "ordered"),
+        (call_of(8, "bfloat16", True, collective="reduce_scatter"), "ordered"),
+        (call_of(8, "bfloat16", True, reproducible=True, collective="broadcast"), "native"),
     ],
 )
 def test_how_nccl_adds(call, arithmetic):
@@ -186,15 +198,15 @@ def test_links():
 
 
 def test_the_copy_engines_take_large_pinned_messages_if_wanted_or_tuned():
-    large = Request(LARGE, "float32", True)
-    wanted = dataclasses.replace(large, wants_copy_engines=True)
+    large = call_of(LARGE, "float32", True)
+    wanted = large._replace(wants_copy_engines=True)
     assert not choose_path(large, CONSUMER).copy_engines
     assert choose_path(wanted, CONSUMER).copy_engines
     assert not choose_path(wanted, SHARED).copy_engines
-    assert not choose_path(dataclasses.replace(wanted, count=1024), CONSUMER).copy_engines
+    assert not choose_path(wanted._replace(part_count=1024), CONSUMER).copy_engines
     tuning = {("pinned", "float32"): [Band(0, (Algorithm("twoshot", True), Algorithm("ring")))]}
     assert choose_path(large, CONSUMER, tuning).copy_engines
-    assert not choose_path(dataclasses.replace(large, path="ring"), CONSUMER, tuning).copy_engines
+    assert not choose_path(large._replace(path="ring"), CONSUMER, tuning).copy_engines
 
 
 TUNING = {
@@ -208,13 +220,13 @@ TUNING = {
 @pytest.mark.parametrize(
     ("call", "path"),
     [
-        (Request(1023, "float32", True), "twoshot"),
-        (Request(1024, "float32", True), "nccl"),
-        (Request(1024, "float32", True, transport="peer"), "ring"),
-        (Request(1024, "float32", True, reproducible=True), "oneshot"),
-        (Request(4096, "float32", True, wire="bf16"), "oneshot"),
-        (Request(1024, "float32", True, path="twoshot"), "twoshot"),
-        (Request(8, "bfloat16", True), "oneshot"),
+        (call_of(1023, "float32", True), "twoshot"),
+        (call_of(1024, "float32", True), "nccl"),
+        (call_of(1024, "float32", True, transport="peer"), "ring"),
+        (call_of(1024, "float32", True, reproducible=True), "oneshot"),
+        (call_of(4096, "float32", True, wire="bf16"), "oneshot"),
+        (call_of(1024, "float32", True, path="twoshot"), "twoshot"),
+        (call_of(8, "bfloat16", True), "oneshot"),
     ],
 )
 def test_a_tuning_table_never_overrides_a_promise(call, path):
@@ -245,7 +257,7 @@ def test_pinned_memory_is_bounded():
 @given(
     path=st.sampled_from(["oneshot", "twoshot", "ring"]),
     count=st.integers(0, 1 << 36) | st.integers(0, 1 << 21),
-    wire=st.sampled_from(["exact", "bf16", "q8_0"]),
+    wire=st.sampled_from([None, "bf16", "q8_0"]),
     is_pinned=st.booleans(),
     ranks=st.integers(2, 16),
     multiprocessors=st.integers(16, 200),
@@ -256,8 +268,8 @@ def test_a_tiling_covers_the_array_and_fits_the_gpu(
 ):
     blocks = resident_blocks(multiprocessors, ranks, most)
     geometry = pinned_geometry(ranks, blocks) if is_pinned else gpu_geometry(ranks, ranks, blocks)
-    task = Task("allreduce", (ArrayInfo(0, "float32", count, ((count, 4),), 0),), wire=wire)
-    tiling, coding = choose_tiling(task, path, GPU, geometry), task.coding(16)
+    call = call_of(count, "float32", True, wire=wire, choice=Choice(path, "peer", "it is tested"))
+    tiling, coding = choose_tiling(call, GPU, geometry), call.coding(16)
     slices = tiling.rounds * tiling.grid.thread_groups * (1 if path == "oneshot" else ranks)
     assert slices * tiling.slice_units * coding.elements >= max(1, count)
     if tiling.kernel in compiler.LL_KERNELS:
@@ -270,14 +282,14 @@ def test_a_tiling_covers_the_array_and_fits_the_gpu(
 
 
 @pytest.mark.parametrize(
-    ("kernel", "blocks", "gated"),
+    ("kernel", "blocks", "with_barrier"),
     [
         ("oneshot_ll", 8, []),
         ("twoshot_ll", 32, ["on a shared GPU"]),
         ("twoshot_simple", 32, ["on own GPUs", "on a shared GPU"]),
     ],
 )
-def test_which_kernels_follow_a_gate(kernel, blocks, gated):
+def test_which_kernels_follow_an_entry_barrier(kernel, blocks, with_barrier):
     tiling = Tiling(kernel, Grid(blocks, 1), rounds=1, slice_units=32)
-    gatings = ("never", "on own GPUs", "on a shared GPU")
-    assert [gating for gating in gatings if needs_entry_barrier(tiling, gating)] == gated
+    sharing = {"on own GPUs": False, "on a shared GPU": True}
+    assert [name for name in sharing if needs_entry_barrier(tiling, sharing[name])] == with_barrier

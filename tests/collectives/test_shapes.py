@@ -6,8 +6,10 @@ from support import reference
 from support.paths import every_path, on_devices, require_torch, run_on_path
 from support.ranks import Case, download, reduce_now, upload, workspace_of
 
-from allreduce.backends import mpi, nccl_link, select
+from allreduce.backends import mpi, nccl_link
+from allreduce.comm.communicator import Communicator
 from allreduce.devices.base import KernelSpec
+from allreduce.transport.table import TRANSPORTS
 
 
 def edges_in_bytes(pipe, path):
@@ -16,10 +18,11 @@ def edges_in_bytes(pipe, path):
         return {mpi.BUFFER_BYTES} if path == "mpi" else {nccl_link.SCRATCH_BYTES // 2}
     workspace, on_cpu = workspace_of(pipe), pipe.device == "cpu"
     geometry, pack = workspace.geometry, workspace.device.pack_bytes
-    oneshot = select.CPU_ONESHOT_BYTES if on_cpu else select.GPU_ONESHOT_BYTES
-    stamped = geometry.ll_limit_bytes // pipe.size
+    transport = TRANSPORTS["shared" if on_cpu else "peer"]
+    oneshot = transport.oneshot_bytes(Communicator.of(pipe).topology)
+    ll_limit = geometry.ll_limit_bytes // pipe.size
     if path == "auto":
-        return {oneshot // (pipe.size - 1), stamped}
+        return {oneshot // (pipe.size - 1), ll_limit}
     slices = 1 if path == "oneshot" else pipe.size
     kernel, slot = {
         "oneshot": ("oneshot_ll", geometry.twoshot_slice_bytes),
@@ -27,7 +30,7 @@ def edges_in_bytes(pipe, path):
         "ring": ("ring", geometry.ring_slice_bytes),
     }[path]
     row = workspace.device.thread_group_size(KernelSpec(kernel)) * pack * slices
-    return {pack, stamped, row, row * geometry.blocks, slot * slices * geometry.channels}
+    return {pack, ll_limit, row, row * geometry.blocks, slot * slices * geometry.channels}
 
 
 def reduce_edge_counts(pipe, path):

@@ -21,7 +21,7 @@ from support.ranks import Case, download, open_pipe, upload
 
 from allreduce import LocalPipeline, testing
 from allreduce.devices import compiler, layout
-from allreduce.ops.plan import Launch
+from allreduce.ops.plan import OpLaunch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.smoke]
 
@@ -83,7 +83,7 @@ def test_every_op_kernel_class_and_block_format():
 
     def kernels_of(case):
         steps = plan_of(case, architecture).steps
-        return {step.kernel for step in steps if isinstance(step, Launch)}
+        return {step.kernel for step in steps if isinstance(step, OpLaunch)}
 
     cases = covering(
         CASES, lambda case: {case.op}.union(*map(classes_and_formats, kernels_of(case)))

@@ -18,12 +18,13 @@ from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
 from allreduce.backends.nccl_link import Marks
+from allreduce.backends.plan import Frame
 from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
 from allreduce.errors import list_by_rank
 from allreduce.fault import watchdog
 from allreduce.fault.control_block import STATUSES_OFFSET
-from allreduce.fault.signatures import make_header
+from allreduce.fault.signatures import collective_header
 
 HOST = socket.gethostname()
 
@@ -211,18 +212,21 @@ class Voter:
         self.control = cpu.allocate(1 << 16)
         self.abort = np.ctypeslib.as_ctypes_type("u4").from_address(self.control.address)
         self.status = layout.Status.from_address(self.control.address + STATUSES_OFFSET)
-        self.marks = Marks(cpu, self.control.address, place=0, ranks=2)
-        self.marks.describe(make_header("allreduce", count=count), number=5, nbytes=4 * count)
+        self.marks = Marks(cpu, self.control.address, local_rank=0, ranks=2)
+        self._steps = self.marks.steps(collective_header("allreduce", count=count), 4 * count)
         self.ballot = np.ctypeslib.as_ctypes_type("u8").from_address(self.marks.ballot)
+
+    def mark(self, name):
+        self._steps[name].run(Frame((), [0], Cpu.context, sequence=5))
 
 
 def trusts(voter, peer, peer_votes=True):
     for each in (voter, peer)[: 1 + peer_votes]:
-        each.marks.launch("vote", 0)
+        each.mark("vote")
     voter.ballot.value += peer.ballot.value
-    voter.marks.launch("count_votes", 0)
+    voter.mark("count_votes")
     for each in (voter, peer):
-        each.marks.launch("leave", 0)
+        each.mark("leave")
     return not voter.abort.value
 
 

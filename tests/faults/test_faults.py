@@ -30,7 +30,7 @@ from support.ranks import Case, catch, kept_pipe, line_up, open_pipe, reduce_now
 
 from allreduce import LocalPipeline, PeerLostError, PeerTimeoutError, SetupError
 from allreduce.backends.nccl_link import NcclLink
-from allreduce.comm import rank as rank_module
+from allreduce.comm import communicator
 from allreduce.fault.monitor import Monitor
 from allreduce.testing.pool import JobPool
 
@@ -227,7 +227,7 @@ def join_late(seconds):
     return catch(SetupError, open_pipe, "cpu", timeout=SHORT_TIMEOUT)[0].ranks
 
 
-@pytest.mark.parametrize("seconds", [0.75, 1.3], ids=["in the roll call", "after it"])
+@pytest.mark.parametrize("seconds", [0.75, 1.3], ids=["in the liveness probe", "after it"])
 def test_a_rank_that_joins_too_late_blames_itself(seconds):
     with Job(3) as job:
         assert job.run(join_late, seconds) == [[1]] * 3
@@ -243,7 +243,7 @@ def break_off_set_up(device, how):
     world().Barrier()
     fault = {"side_effect": {"dies": die_now, "is interrupted": KeyboardInterrupt}[how]}
     if world().rank == 2:
-        with mock.patch.object(rank_module, "place", **fault):
+        with mock.patch.object(communicator, "assign_devices", **fault):
             catch(KeyboardInterrupt, open_pipe, device)
         return None
     error, seconds = catch(SetupError, open_pipe, device)

@@ -18,8 +18,8 @@ from support.model_commands import assert_fails, run_here, run_on
 from support.model_files import convert_to_gguf
 from support.model_zoo import copy_of, finished, folder_of, gguf_of, load_on, reply_to
 
+from allreduce.bench.ranks import Ranks
 from allreduce.cli import main, model_ranks
-from allreduce.cli.ranks import Ranks
 from allreduce.launcher.mpirun import find_launcher
 from allreduce.models import files
 from allreduce.models.decoder import Decoder

@@ -19,7 +19,7 @@ from huggingface_hub import errors as hub_errors
 from support.model_files import LLAMA3_SCALING, convert_to_gguf, load_weights, save_folder
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Config
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, ModelConfig
 from allreduce.models.files import gguf_writer, open_checkpoint, write_gguf
 from allreduce.models.files.huggingface import read_config
 from allreduce.quant import FORMATS
@@ -82,7 +82,9 @@ def test_a_folder_and_its_gguf_hold_the_same_model(tmp_path, architecture, dtype
     converted = open_checkpoint(convert_to_gguf(folder, tmp_path / "m.gguf", shards=shards))
 
     divisors = saved.config.rope_divisors
-    assert saved.config == Config(architecture, 1, 32, 64, 4, 2, 8, 11, 256, rope_divisors=divisors)
+    assert saved.config == ModelConfig(
+        architecture, 1, 32, 64, 4, 2, 8, 11, 256, rope_divisors=divisors
+    )
     assert converted.config == dataclasses.replace(
         saved.config,
         eps=pytest.approx(1e-5),
@@ -182,11 +184,11 @@ def test_metadata_is_plain_values(folder, tmp_path):
 def test_absent_keys_have_the_defaults_of_transformers(tmp_path):
     path = tmp_path / "config.json"
     path.write_text('{"model_type": "llama"}')
-    assert read_config(path).config == Config(
+    assert read_config(path).config == ModelConfig(
         "llama", 32, 4096, 11008, 32, 32, 128, 32000, 2048, 1e-6
     )
     edit_json(path, model_type="qwen3", num_attention_heads=64)
-    assert read_config(path).config == Config(
+    assert read_config(path).config == ModelConfig(
         "qwen3", 32, 4096, 22016, 64, 32, 128, 151936, 32768, 1e-6
     )
 

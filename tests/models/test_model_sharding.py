@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support.model_zoo import decoder_of, finished, folder_of, gguf_of, load_on
 
 from allreduce.models import loading
-from allreduce.models.checkpoint import Config
+from allreduce.models.checkpoint import ModelConfig
 from allreduce.models.sharding import shard_model
 
 BLOCKS = {"float16": 1, "q4_0": 32, "q6_k": 256}
@@ -38,7 +38,7 @@ def test_shards_cover_everything_once_and_cut_no_block(
     attention_block, down_block = (max(map(BLOCKS.get, each)) for each in formats)
     kv_heads *= attention_block // math.gcd(attention_block, kv_heads * group * head_dim)
     heads, feed_forward = kv_heads * group, blocks * down_block
-    config = Config("llama", 2, 256, feed_forward, heads, kv_heads, head_dim, vocabulary, 64)
+    config = ModelConfig("llama", 2, 256, feed_forward, heads, kv_heads, head_dim, vocabulary, 64)
     dtypes = [
         (f"blk.{layer}.{name}.weight", dtype)
         for name, each in zip(("attn_output", "ffn_down"), formats, strict=True)
@@ -61,7 +61,7 @@ def test_shards_cover_everything_once_and_cut_no_block(
     [(2, [16, 16], [5632, 5376]), (3, [11, 11, 10], [3840, 3584, 3584])],
 )
 def test_shards_of_a_large_model_are_nearly_equal_and_aligned(ranks, kv_heads, columns):
-    config = Config("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096)
+    config = ModelConfig("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096)
     shards = [shard_model(config, [], rank, ranks) for rank in range(ranks)]
     assert [len(shard.kv_heads) for shard in shards] == kv_heads
     assert [len(shard.feed_forward) for shard in shards] == columns

@@ -15,7 +15,7 @@ COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
 
 def is_struct(ctype):
-    return isinstance(ctype, type) and issubclass(ctype, ctypes.Structure)
+    return isinstance(ctype, type) and issubclass(ctype, ctypes.Structure | ctypes.Union)
 
 
 def claims_about_field(struct, name, ctype):
@@ -49,7 +49,8 @@ def checks_of(parsed):
             claims += [each for item in value._fields_ for each in claims_about_field(value, *item)]
             # A field that was dropped might hide in the padding.
             names = ", ".join(f"field_{field}" for field, _ in value._fields_)
-            yield f"void has_no_more_{number}({name} x) {{ auto [{names}] = x; }}"
+            if issubclass(value, ctypes.Structure):
+                yield f"void has_no_more_{number}({name} x) {{ auto [{names}] = x; }}"
         yield from (f"static_assert({claim});" for claim in claims)
 
 
@@ -74,7 +75,7 @@ def compile_checks(folder, header, parsed, **macros):
 def test_the_compiler_agrees(tmp_path, header, macros):
     parsed = layout.op_layout(*macros.values()) if macros else layout._LAYOUT
     text = (layout.SOURCES / header).read_text()
-    assert list(parsed) == re.findall(r"(?m)^(?:struct|enum class|constexpr int) (\w+)", text)
+    assert list(parsed) == re.findall(r"(?m)^(?:struct|union|enum class|constexpr int) (\w+)", text)
     outcome = compile_checks(tmp_path, header, parsed, **macros)
     assert outcome.returncode == 0, outcome.stderr
 

@@ -153,13 +153,9 @@ def test_every_module_is_in_a_layer(graph):
 
 
 def test_imports_point_down_the_layers(graph):
-    found = upward_imports(graph)
-    if found == [("allreduce.compiler.traced", "allreduce.ops")]:
-        pytest.xfail("the compiler still imports the facade of the ops")
-    assert found == []
+    assert upward_imports(graph) == []
 
 
-@pytest.mark.xfail(strict=False, reason="some circles remain")
 def test_imports_form_no_circle(graph):
     assert find_circle(graph) == []
 

@@ -13,9 +13,9 @@ from support.job import TESTS
 
 import allreduce
 from allreduce.cli import main
-from allreduce.cli.checkup.clashes import check_clashes
-from allreduce.cli.checkup.report import Report
 from allreduce.devices import discovery
+from allreduce.diagnostics.doctor.findings import Findings
+from allreduce.diagnostics.doctor.installation import check_clashes
 from allreduce.launcher.mpirun import find_library
 
 
@@ -79,7 +79,7 @@ def install(tmp_path, monkeypatch):
 
 
 def clashes_in(folder, monkeypatch):
-    report = Report(1)
+    report = Findings(1)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(folder), str(Path(os.__file__).parent)])
         check_clashes(report)

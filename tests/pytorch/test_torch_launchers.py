@@ -95,7 +95,7 @@ def test_a_script_alone_is_a_world_of_one_and_an_unseen_fault_fails_it(tmp_path)
         tensor = torch.ones(2)
         dist.all_reduce(tensor)
         print(dist.get_world_size(), tensor.tolist())
-        Communicator.of(allreduce.torch.pipeline()).fail_because("had a fault")
+        Communicator.of(allreduce.torch.pipeline()).monitor.fail_because("had a fault")
     """
     outcome = run([sys.executable, write_script(tmp_path, text)], tmp_path, **without_mpi(tmp_path))
     assert (outcome.stdout, outcome.returncode) == ("1 [1.0, 1.0]\n", 1), outcome.stderr

@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 from support.commands import write_script
 from support.job import DEADLINE
 
+from allreduce.arrays import PYTORCH
 from allreduce.torch.work import SideStream
 
 # Two nodes joined by a cable. Each knows itself by loopback, as Debian's /etc/hosts has it.
@@ -148,10 +149,14 @@ class Runtime:
 
 
 def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
-    runtime, seen = Runtime(), []
+    runtime, seen, events = Runtime(), [], mock.Mock()
+    events.SideStreams.adopting.return_value.fork.return_value = ["the side stream"]
     with (
         mock.patch("allreduce.torch.work.accelerator", runtime),
         mock.patch.object(torch, "Stream", runtime.new_stream),
+        # Our own events restore the thread's context without creating any.
+        mock.patch.dict(sys.modules, {"allreduce.devices.streams": events}),
+        mock.patch.object(PYTORCH, "current_stream", runtime.current_stream),
     ):
         side, origin = SideStream(3), runtime.current_stream(3)
         work = side.start(
@@ -159,6 +164,8 @@ def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
         )
         assert work.is_completed()
         assert work.wait()
-        del work
+        tensor = mock.Mock(record_stream=lambda stream: stream.record_event())
+        unawaited = side.start(mock.Mock(), [], [tensor], tuple)
+        del work, unawaited
     assert seen == [(3, side.stream)]
     assert (runtime.contexts, runtime.current, runtime.current_stream(3)) == ({3}, 0, origin)

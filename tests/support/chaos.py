@@ -5,7 +5,7 @@ from collections import Counter
 FAULTS = ("kill", "long stall", "short stall")
 
 
-def counters(reports):
+def summarise(reports):
     """Yield a line for each device. A trial records "begun", then what `test_chaos.judge` says."""
     records = [record for report in reports for record in report.user_properties]
     begun = Counter(device for name, device in records if name == "begun")

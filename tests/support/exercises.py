@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 from allreduce import LocalPipeline, testing
+from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
 from support import kernels, pinned, reference, wires
 from support.ranks import assign, download, next_seed, upload
 
@@ -104,23 +104,23 @@ def comes_out_right(pipe, exercise):
 
 def compile_ahead(local_pipe, exercises):
     """Compile on all cores what the calls would compile one kernel at a time."""
-    end = Communicator.all_of(local_pipe)[0]
-    with mock.patch.object(end.gpu, "load", return_value=0) as load:
+    comm = Communicator.all_of(local_pipe)[0]
+    with mock.patch.object(comm.gpu, "load", return_value=0) as load:
         for exercise in exercises:
-            _plan(end, exercise)
-    end.planner.retune(end.tuning)  # Forgets those plans, which have no kernels.
+            _plan(comm, exercise)
+    comm.planner.cache.clear()  # Those plans have no kernels.
     specs = {call.args[0] for call in load.call_args_list}
-    kernels.compile_all(specs, end.gpu.architecture)
+    kernels.compile_all(specs, comm.gpu.architecture)
 
 
-def _plan(end, exercise):
+def _plan(comm, exercise):
     operands = [
-        _Operand(end.device, each, exercise.memory) for each in exercise.inputs(end.size)[0]
+        _Operand(comm.device, each, exercise.memory) for each in exercise.inputs(comm.size)[0]
     ]
     if exercise.collective == "reduce_scatter":
         operands.reverse()  # The planner takes the part first.
-    order = CollectiveCall(exercise.collective, **_keywords(exercise))
-    end.planner.bind(order, [operand.array for operand in operands])
+    call = CollectiveCall(exercise.collective, **_keywords(exercise))
+    comm.planner.bind(call, [operand.array for operand in operands])
 
 
 def _arguments(exercise, operands):
@@ -177,5 +177,5 @@ def fill_the_kernel_cache(ranks):
     for kind, exercises in EXERCISES.items():
         transport = "pinned" if kind in pinned.KINDS else "auto"
         with LocalPipeline(testing.devices(ranks), transport=transport) as pipe:
-            pinned.force_way(Communicator.all_of(pipe)[0].planner, kind == "gpu-engines")
+            pinned.force_copy_engines(Communicator.all_of(pipe)[0].planner, kind == "gpu-engines")
             compile_ahead(pipe, exercises)

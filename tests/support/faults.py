@@ -19,9 +19,9 @@ SHORT_TIMEOUT = 0.5
 def set_timeout(pipe, seconds=SHORT_TIMEOUT):
     """Only now, so that set-up, compiling and connecting NCCL could take their time."""
     pipe.barrier()
-    parts = Communicator.of(pipe)
-    parts.bootstrap.timeout = seconds
-    Communicator.of(pipe).planner.retune(parts.tuning)  # Drops the plans, which hold the old one.
+    comm = Communicator.of(pipe)
+    comm.bootstrap.timeout = seconds
+    comm.planner.cache.clear()  # The plans hold the old one.
     world().Barrier()
 
 

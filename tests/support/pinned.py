@@ -9,51 +9,51 @@ import ctypes
 import dataclasses
 from unittest import mock
 
-from allreduce.backends.copy_engine import CopyEngines
+from allreduce.backends.copy_engine import STREAMS, CopyEngineBackend, CopyEngines
 from allreduce.comm.communicator import Communicator
 from allreduce.transport.geometry import cpu_geometry
 from allreduce.transport.workspace import Workspace
 
 KINDS = ("cpu-mapped", "cpu-engines", "gpu-mapped", "gpu-engines")
-_LANES = 3
 
 
 class SerialStreams:
     context = contextlib.nullcontext()
 
     def fork(self, stream):
-        return range(_LANES)
+        return range(STREAMS)
 
     def join(self, stream, sides):
         pass
 
     def new_event(self):
-        return mock.NonCallableMock(record=id, wait_event=id)
+        return mock.NonCallableMock(record=id, wait=id)
 
     def copy(self, target, source, nbytes, stream):
         ctypes.memmove(target, source, nbytes)
 
 
 def force(pipe, kind):
-    parts = Communicator.of(pipe)
+    comm = Communicator.of(pipe)
     if kind.startswith("cpu"):
         geometry = dataclasses.replace(
-            cpu_geometry(pipe.size), copy_lanes=_LANES, copy_slot_bytes=64 << 10
+            cpu_geometry(pipe.size), is_pinned=True, staging_bytes=2 * STREAMS * (64 << 10)
         )
-        control = parts.monitor.control.address
-        workspace = Workspace(parts.bootstrap, parts.cpu, parts.cpu, geometry, control)
-        parts.transports.workspaces["shared"] = workspace
-        parts.copy_engines = CopyEngines(workspace, SerialStreams())
-    force_way(Communicator.of(pipe).planner, kind.endswith("engines"))
+        control = comm.monitor.control.address
+        workspace = Workspace(comm.bootstrap, comm.cpu, comm.cpu, geometry, control)
+        comm.transports.workspaces["shared"] = workspace
+        comm.planner.backends[CopyEngineBackend].engines = CopyEngines(workspace, SerialStreams())
+    force_copy_engines(comm.planner, kind.endswith("engines"))
 
 
-def force_way(planner, copy_engines):
-    choose = type(planner)._choose
-
+def force_copy_engines(planner, are_wanted):
     class Forced(type(planner)):
-        def _choose(self, request):
-            choice = choose(self, request)
-            is_possible = choice.transport and (request.is_allreduce or choice.path != "ring")
-            return dataclasses.replace(choice, copy_engines=copy_engines and bool(is_possible))
+        def _with_choice(self, *arguments):
+            call = super()._with_choice(*arguments)
+            choice = dataclasses.replace(call.choice, transport="pinned", copy_engines=True)
+            forced = call._replace(choice=choice)
+            if are_wanted and call.choice.transport and CopyEngineBackend.supports(forced, None):
+                return forced
+            return call._replace(choice=dataclasses.replace(call.choice, copy_engines=False))
 
     planner.__class__ = Forced

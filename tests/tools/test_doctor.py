@@ -12,11 +12,11 @@ from allreduce import LocalPipeline, SetupError
 from allreduce.bench import ranks
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.cli import main
-from allreduce.comm.transports import Transports
 from allreduce.devices import discovery
 from allreduce.diagnostics.doctor import installation, pipelines
 from allreduce.diagnostics.doctor.findings import Findings
 from allreduce.diagnostics.doctor.pipelines import PipelineChecks, link_matrix
+from allreduce.transport.table import OpenTransports
 from allreduce.transport.workspace import Workspace
 
 OURS = ("oneshot", "twoshot", "ring")
@@ -102,14 +102,14 @@ def test_a_failed_proof(capsys, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_failed_proof_of_the_peer_transport(capsys, monkeypatch, warm_kernels):
-    right = Transports._open
+    right = OpenTransports._open
 
     def wrong(transports, transport, *arguments):
-        if transport == "peer":
+        if transport.name == "peer":
             raise SetupError("writes did not arrive")
         right(transports, transport, *arguments)
 
-    monkeypatch.setattr(Transports, "_open", wrong)
+    monkeypatch.setattr(OpenTransports, "_open", wrong)
     monkeypatch.setattr(pipelines.BenchContext, "connect_nccl", lambda context: "not tried here")
     output = doctor(capsys, 1, "--local", "-n", "2")
     if "have no peer access" not in output:

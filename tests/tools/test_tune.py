@@ -9,10 +9,10 @@ from support.commands import ALLREDUCE, run
 from support.job import TESTS
 
 from allreduce import LocalPipeline, Pipeline
-from allreduce.backends.tuning import Algorithm, Band
+from allreduce.backends.select import Algorithm, Band
 from allreduce.cli import main
-from allreduce.comm import tuning_file
-from allreduce.comm.tuning_file import ALGORITHMS, read_entries
+from allreduce.comm import tuning
+from allreduce.comm.tuning import ALGORITHMS, read_entries
 from allreduce.diagnostics.tune import find_bands, is_hopeless
 
 STORED = TESTS / "data" / "tuning-v1.json"
@@ -30,7 +30,7 @@ def file(tmp_path, monkeypatch):
 def sample(**changes):
     """The stored file, with its first entry made for this machine."""
     document = json.loads(STORED.read_text())
-    document["entries"][0] |= {"device": tuning_file.processor_name(), **changes}
+    document["entries"][0] |= {"device": tuning.processor_name(), **changes}
     return json.dumps(document, indent=1)
 
 

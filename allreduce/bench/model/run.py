@@ -15,8 +15,8 @@ from allreduce.models.all_or_none import all_or_none, on_first_rank
 from allreduce.models.checkpoint import Checkpoint, Progress
 from allreduce.models.decoder import Decoder
 from allreduce.models.files import open_checkpoint, write_gguf
-from allreduce.models.loading import Loading, load_decoder, usual_context
-from allreduce.ops.op import FLOATS
+from allreduce.models.loading import LoadOptions, default_context, load_decoder
+from allreduce.ops.op import OP_FLOATS
 from allreduce.pipeline import Pipeline
 
 # Opens a progress bar for an activity, such as "loading".
@@ -108,13 +108,13 @@ def measure_model(
         with open_progress("writing") as progress:
             on_first_rank(pipe, lambda: write_gguf(checkpoint, file, progress))
         checkpoint = all_or_none(pipe, lambda: open_checkpoint(file))
-    tokens = max(usual_context(checkpoint), *(case.depth + case.tokens for case in bench.cases))
-    loading = Loading.of(checkpoint, context.on_gpu, bench.quant, bench.dtype, tokens)
+    tokens = max(default_context(checkpoint), *(case.depth + case.tokens for case in bench.cases))
+    loading = LoadOptions.of(checkpoint, context.on_gpu, bench.quant, bench.dtype, tokens)
     with open_progress("loading") as progress:
         decoder = load_decoder(checkpoint, pipe, loading, progress)
     rows = [measure_case(context, decoder, case, bench.samples) for case in bench.cases]
     stored = {tensor.dtype for tensor in checkpoint.tensors.values() if tensor.shape[0] > 1}
-    loaded = {loading.quant or (loading.dtype if each in FLOATS else each) for each in stored}
+    loaded = {loading.quant or (loading.dtype if each in OP_FLOATS else each) for each in stored}
     return BenchReport(
         "model",
         context.size,

@@ -10,17 +10,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from allreduce import ops
 from allreduce.arrays import Array, HostArray
 from allreduce.dtypes import numpy_dtype
-from allreduce.models.checkpoint import OUTPUT, Checkpoint, Config, Tensor
+from allreduce.models.checkpoint import OUTPUT, Checkpoint, ModelConfig, Tensor
 from allreduce.quant import FORMATS
 
-_LLAMA = Config("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096, rope_pairing="adjacent")
+_LLAMA = ModelConfig("llama", 32, 4096, 11008, 32, 32, 128, 32000, 4096, rope_pairing="adjacent")
 _LLAMA3 = replace(_LLAMA, kv_heads=8, vocabulary=128256, context=8192, rope_base=5e5)
 SHAPES = {
     "llama2-7b": _LLAMA,
     "llama3-8b": replace(_LLAMA3, feed_forward=14336),
     "llama3-70b": replace(_LLAMA3, layers=80, hidden=8192, feed_forward=28672, heads=64),
-    "qwen3-8b": Config("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, 1e-6, 1e6),
-    "tiny": Config("llama", 2, 256, 768, 4, 2, 64, 512, 1024, rope_pairing="adjacent"),
+    "qwen3-8b": ModelConfig("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, 1e-6, 1e6),
+    "tiny": ModelConfig("llama", 2, 256, 768, 4, 2, 64, 512, 1024, rope_pairing="adjacent"),
 }
 
 _POOL_VALUES = 1 << 22

@@ -35,7 +35,7 @@ from allreduce.bench.ops.workloads import (
 from allreduce.bench.report import BenchReport, Column, Show, TextTable, baseline_cells, check_cell
 from allreduce.bench.timers import SAMPLES, BoundCall, Clock, GpuClock, Timer, open_clock, race
 from allreduce.bootstrap.world import launcher_and_size
-from allreduce.comm.tuning_file import processor_name
+from allreduce.comm.tuning import processor_name
 from allreduce.errors import SetupError
 from allreduce.launcher.job import run_job
 from allreduce.launcher.mpirun import find_library

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 
 from allreduce.backends.nccl_link import nccl_problem, nccl_version
-from allreduce.comm import tuning_file
+from allreduce.comm import tuning
 from allreduce.comm.options import make_options
-from allreduce.comm.tuning_file import DamagedFileError, TuningFileError
+from allreduce.comm.tuning import DamagedFileError, TuningFileError
 from allreduce.devices import discovery
 from allreduce.diagnostics.doctor.findings import Findings
 from allreduce.launcher.mpirun import find_library
@@ -31,7 +31,7 @@ _BUILDS = {
 
 _PREFIX = "ALLREDUCE_"
 _NAMES = ("PATH", "TRANSPORT", "TIMEOUT", "REPRODUCIBLE", "MAX_BLOCKS", "LOG", "CACHE_DIR")
-_KNOWN = (*(_PREFIX + name for name in _NAMES), tuning_file.VARIABLE)
+_KNOWN = (*(_PREFIX + name for name in _NAMES), tuning.VARIABLE)
 _NO_FILE = f"{os.devnull}/none"
 
 
@@ -135,20 +135,20 @@ def sound_settings(findings: Findings) -> Iterator[None]:
         else:
             findings.note(f"{name} means nothing to this release", f"use {', '.join(_KNOWN)}")
     if not _check_tuning_file(findings):
-        sound[tuning_file.VARIABLE] = _NO_FILE
+        sound[tuning.VARIABLE] = _NO_FILE
     with _only(sound):
         yield
 
 
 def _check_tuning_file(findings: Findings) -> bool:
     try:
-        path = tuning_file.tuning_path()
-        count = len(tuning_file.read_entries(path))
+        path = tuning.tuning_path()
+        count = len(tuning.read_entries(path))
         findings.ok(f"tuning file {path}: {count} {'entry' if count == 1 else 'entries'}")
     except DamagedFileError as error:
         findings.note(f"{error}; it is ignored", "run `allreduce tune`, which keeps a copy of it")
     except TuningFileError as error:
-        findings.note(f"{error}; it is ignored", f"move it away, or set {tuning_file.VARIABLE}")
+        findings.note(f"{error}; it is ignored", f"move it away, or set {tuning.VARIABLE}")
     else:
         return True
     return False

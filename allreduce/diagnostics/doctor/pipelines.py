@@ -4,12 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from allreduce.backends.select import (
-    COPY_ENGINE_BYTES,
-    GPU_TRANSPORTS,
-    OUR_PATHS,
-    transport_obstacle,
-)
+from allreduce.backends.copy_engine import COPY_ENGINE_BYTES
+from allreduce.backends.select import OUR_PATHS
 from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.ranks import Ranks
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
@@ -20,6 +16,7 @@ from allreduce.devices import discovery, links
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.diagnostics.doctor.findings import Findings
 from allreduce.errors import SetupError, list_by_rank, name_ranks
+from allreduce.transport.table import GPU_TRANSPORTS, TRANSPORTS
 
 # Each has its own kernels, and the larger takes the copy engines where they are asked for.
 _GPU_SIZES = (4100, COPY_ENGINE_BYTES + 4)
@@ -60,11 +57,11 @@ class PipelineChecks:
             return
         findings.say("Transports and paths")
         # A proof that failed is tried again by name, to show its error.
-        untried = dataclasses.replace(topology, peer_problem=None, pinned_problem=None)
+        untried = dataclasses.replace(topology, transport_problems={})
         for transport in (*GPU_TRANSPORTS, "shared"):
             if on_cpu and transport in GPU_TRANSPORTS:
                 findings.note(f"{transport}: it needs a GPU on every rank")
-            elif obstacle := transport_obstacle(untried, transport):
+            elif obstacle := TRANSPORTS[transport].obstacle(untried):
                 findings.note(f"{transport}: {obstacle}", "nothing: `auto` takes another way")
             else:
                 options = _AUTO | {"transport": transport}
@@ -139,7 +136,7 @@ class PipelineChecks:
                 "start them with `allreduce run`, which needs nvidia-cuda-mps-control for MPS",
             )
         for transport in first.transports.workspaces:
-            if (transport, "float32") in first.tuning:
+            if (transport, "float32") in first.planner.tuning:
                 findings.ok(f"{transport}: `auto` follows the tuning file")
             else:
                 tune = f"allreduce tune -n {context.size}{' --local' if context.is_local else ''}"
@@ -162,7 +159,7 @@ def _describe_device(rank: Communicator) -> str:
     host = rank.topology.members[rank.bootstrap.rank].node.partition("/")[0]
     if (gpu := rank.gpu) is None:
         return f"{host}, CPU"
-    node = links.node_of(gpu.bus_id)
+    node = links.numa_node_of(gpu.bus_id)
     return (
         f"{host}, GPU {gpu.index} ({gpu.name}, sm_{gpu.architecture}, {gpu.bus_id}), "
         f"NUMA node {'unknown' if node is None else node}"

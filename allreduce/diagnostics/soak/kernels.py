@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from allreduce.arrays import ArrayInfo
+from allreduce.backends.call import CollectiveCall
 from allreduce.bench.context import BenchContext
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.operands import CollectiveCall
-from allreduce.comm.planner import Planner
 from allreduce.devices.layout import GPU_PACK_BYTES
 from allreduce.diagnostics.soak.calls import CallKind, counts_for
 from allreduce.dtypes import ITEMSIZES
@@ -31,7 +30,6 @@ def _load_on(rank: Communicator, kinds: Sequence[CallKind], sizes: tuple[int, in
     plan = functools.partial(_plan, rank, sizes)
 
     def compile_share() -> None:
-        _ = rank.mpi_buffers.pinned  # Made at first use, for which the threads must not race.
         with ThreadPoolExecutor(len(os.sched_getaffinity(0)) // len(neighbours) + 1) as threads:
             list(threads.map(plan, share))
 
@@ -42,7 +40,6 @@ def _load_on(rank: Communicator, kinds: Sequence[CallKind], sizes: tuple[int, in
 
 def _plan(rank: Communicator, sizes: tuple[int, int], kind: CallKind) -> None:
     """Plan a call in each octave, aligned and not. That loads its kernels, and sends nothing."""
-    planner = Planner(rank)
     call = CollectiveCall(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
     gpu = rank.gpu.index if rank.gpu else None
     itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
@@ -56,4 +53,4 @@ def _plan(rank: Communicator, sizes: tuple[int, int], kind: CallKind) -> None:
             arrays = (
                 ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), offset) for count in counts
             )
-            planner.prepare(call, tuple(arrays))
+            rank.planner.load_kernels(call, tuple(arrays))

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from allreduce.arrays import StreamLike
-from allreduce.bench.context import BenchContext
+from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.patterns import PERIOD
-from allreduce.bench.sweep import describe_hardware
 from allreduce.bench.timers import Clock, GpuClock
 from allreduce.diagnostics.soak.arena import (
     Arena,

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import EMBEDDING, Checkpoint, Config
+from allreduce.models.checkpoint import EMBEDDING, Checkpoint, ModelConfig
 from allreduce.models.extras import require
 from allreduce.models.files.reading import (
     MAX_NUMBER,
@@ -102,13 +102,15 @@ def _read_all_headers(path: Path) -> GgufHeader:
     return GgufHeader(metadata, tensors)
 
 
-def _config_from(path: Path, metadata: Mapping[str, Any], embedding_rows: int | None) -> Config:
+def _config_from(
+    path: Path, metadata: Mapping[str, Any], embedding_rows: int | None
+) -> ModelConfig:
     architecture = FileSettings(path, metadata).choice("general.architecture", ROPE_PAIRINGS)
     prefix = f"{architecture}."
     values = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
     settings = FileSettings(path, values, prefix)
     hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    config = Config(
+    config = ModelConfig(
         architecture=architecture,
         layers=settings.size("block_count"),
         hidden=hidden,
@@ -129,7 +131,7 @@ def _config_from(path: Path, metadata: Mapping[str, Any], embedding_rows: int | 
     return dataclasses.replace(config, rope_divisors=(factor,) * (config.head_dim // 2))
 
 
-def _reject_unsupported(settings: FileSettings, config: Config) -> None:
+def _reject_unsupported(settings: FileSettings, config: ModelConfig) -> None:
     settings.reject("expert_count", "experts", unless=0)
     settings.reject("attention.causal", "attention to later tokens", unless=True)
     settings.reject("attention.sliding_window", "a sliding window", unless=0)
@@ -146,7 +148,7 @@ def _linear_rope_factor(settings: FileSettings) -> float:
     return settings.number(key, 1.0)
 
 
-def _with_rope_divisors(config: Config, tensor: StoredTensor) -> Config:
+def _with_rope_divisors(config: ModelConfig, tensor: StoredTensor) -> ModelConfig:
     """Return the config with the RoPE scaling that a tensor holds, as for Llama 3."""
     with np.errstate(invalid="ignore"):  # A NaN is reported below.
         stored = tensor.read(range(1), range(tensor.shape[1]))[0].astype(np.float64)

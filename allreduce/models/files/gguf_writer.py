@@ -14,7 +14,7 @@ import numpy as np
 
 from allreduce.arrays import HostArray
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Checkpoint, Config, Progress, Tensor
+from allreduce.models.checkpoint import Checkpoint, ModelConfig, Progress, Tensor
 from allreduce.models.extras import require
 from allreduce.models.files.gguf_reader import ROPE_DIVISORS, ROPE_PAIRINGS
 from allreduce.models.files.reading import FLOAT_DTYPES_BY_TAG, bytes_of
@@ -92,7 +92,7 @@ def _as_written(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _add_config(writer: _Writer, config: Config) -> None:
+def _add_config(writer: _Writer, config: ModelConfig) -> None:
     writer.add_block_count(config.layers)
     writer.add_embedding_length(config.hidden)
     writer.add_feed_forward_length(config.feed_forward)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, Config
+from allreduce.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, ModelConfig
 from allreduce.models.extras import require
 from allreduce.models.files.gguf_reader import split_paths
 from allreduce.models.files.reading import (
@@ -87,9 +87,9 @@ _SMALL_FILES = [
 
 @dataclass(frozen=True)
 class FolderConfig:
-    """What a config.json says: the `Config`, and which optional tensors the model has."""
+    """What a config.json says: the `ModelConfig`, and which optional tensors the model has."""
 
-    config: Config
+    config: ModelConfig
     tied: bool  # The embedding serves as the output matrix.
     biased: tuple[str, ...]  # The matrices of a layer that have a bias.
 
@@ -194,7 +194,7 @@ def read_config(path: Path) -> FolderConfig:
         each.reject("partial_rotary_factor", "rotating part of a head", unless=1)
 
     hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    config = Config(
+    config = ModelConfig(
         architecture=architecture,
         layers=settings.size("num_hidden_layers"),
         hidden=hidden,
@@ -248,7 +248,9 @@ def _biased_matrices(settings: FileSettings, architecture: str) -> tuple[str, ..
     return biased
 
 
-def _rope_divisors(config: Config, settings: FileSettings, rope: FileSettings) -> tuple[float, ...]:
+def _rope_divisors(
+    config: ModelConfig, settings: FileSettings, rope: FileSettings
+) -> tuple[float, ...]:
     """Return what RoPE scaling divides each frequency by, or () if there is none."""
     if "full_attention" in rope:
         raise ModelError(f"{rope.path}: there is no support for RoPE settings by layer type")

@@ -20,7 +20,7 @@ import numpy as np
 from allreduce.arrays import HostArray
 from allreduce.dtypes import ITEMSIZES, numpy_dtype
 from allreduce.errors import ModelError
-from allreduce.models.checkpoint import Config, TensorShapes
+from allreduce.models.checkpoint import ModelConfig, TensorShapes
 from allreduce.quant import FORMATS
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -196,7 +196,7 @@ def merge_tensors(found: dict[str, StoredTensor], more: Mapping[str, StoredTenso
         found[name] = tensor
 
 
-def check_config(path: Path, config: Config) -> None:
+def check_config(path: Path, config: ModelConfig) -> None:
     """Raise if the ops cannot run a model of this config."""
     if config.heads % config.kv_heads:
         raise ModelError(
@@ -211,7 +211,7 @@ def check_config(path: Path, config: Config) -> None:
         raise ModelError(f"{path}: the RoPE base must be at least 1, not {config.rope_base}")
 
 
-def check_layers(path: Path, config: Config, found: Mapping[str, StoredTensor]) -> None:
+def check_layers(path: Path, config: ModelConfig, found: Mapping[str, StoredTensor]) -> None:
     """Raise if there are fewer tensors than layers.
 
     Call it before the config lists its tensors, which a damaged count would keep busy for hours.

@@ -50,7 +50,7 @@ class Rank {
     call.rounds = task.rounds();
     call.slice_units = task.slice_units;
     call.array_count = contents.has_whole() ? 2 : 1;
-    for (u32 peer = 0; call.header.location && peer < task.ranks; ++peer) {
+    for (u32 peer = 0; call.header.hint.heap_location && peer < task.ranks; ++peer) {
       call.peer_arrays[peer] = node_.arrays(peer) + contents.part_offset();
     }
     parameter.axis.stride = task.itemsize();
@@ -66,14 +66,14 @@ class Rank {
   void pass_gate(Call& call) {
     const auto is_meet = [](const Variant& each) { return each.kernel == Kernel::barrier; };
     const Variant& meet = *std::find_if(kVariants, kVariants + kVariantCount, is_meet);
-    call.token = u64(Phase::entry);
+    call.phase = Phase::entry;
     if (meet.run) device_.run(meet, call, 1);
   }
 
   // An allgather as the copy engines make it, with the host in their place.
   void gather_by_copies(const Task& task, Call& call) {
     const auto meet = [&](Phase phase) {
-      call.token = u64(phase);
+      call.phase = phase;
       device_.run(task.variant, call, task.thread_groups);
       return fault() == Fault::none;
     };

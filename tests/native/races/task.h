@@ -48,8 +48,8 @@ struct Task {
     header.signature.dtype = variant.dtype;
     header.signature.path = path();
     header.signature.channels = thread_groups;
-    header.signature.detail = root;
-    header.location = symmetric_ranks >> rank & 1;
+    header.signature.detail.root = root;
+    header.hint.heap_location = symmetric_ranks >> rank & 1;
     return header;
   }
 

@@ -9,16 +9,14 @@ import stat
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from allreduce.backends.select import GPU_TRANSPORTS, OUR_PATHS
-from allreduce.backends.tuning import Algorithm, Band, Tuning
+from allreduce.backends.base import Resources
+from allreduce.backends.select import OUR_PATHS, Algorithm, Band, Tuning
 from allreduce.comm import environment
 from allreduce.devices.files import cache_folder, read_at_most, replace_whole
 from allreduce.errors import SetupError
-
-if TYPE_CHECKING:
-    from allreduce.comm.rank import Rank
+from allreduce.transport.table import GPU_TRANSPORTS
 
 logger = logging.getLogger("allreduce")
 
@@ -58,11 +56,11 @@ Table = Mapping[str, Sequence[Band]]  # For each of TUNED_DTYPES.
 
 
 class TuningFileError(SetupError):
-    """The file cannot be used."""
+    """The tuning file cannot be read or written."""
 
 
 class DamagedFileError(TuningFileError):
-    """It was read, and no release could use it."""
+    """The file could be read, but its content is not a tuning file of any release."""
 
 
 def tuning_path() -> Path:
@@ -73,8 +71,8 @@ def tuning_path() -> Path:
         raise TuningFileError(f"the tuning file has no place ({error}); set {VARIABLE}") from None
 
 
-def name_of(way: Algorithm) -> str:
-    return f"{way.path}+ce" if way.copy_engines else way.path
+def name_of(algorithm: Algorithm) -> str:
+    return f"{algorithm.path}+ce" if algorithm.copy_engines else algorithm.path
 
 
 def processor_name() -> str:
@@ -83,24 +81,24 @@ def processor_name() -> str:
         return next(models, platform.machine())
 
 
-def key_for(rank: "Rank", transport: str) -> Key:
-    """The transport must be open."""
-    topology, blocks = rank.topology, rank.transports.workspaces[transport].geometry.blocks
-    mode = "threads" if rank.bootstrap.in_one_process else "processes"
-    if rank.gpu is None or transport not in GPU_TRANSPORTS:
+def key_for(comm: Resources, transport: str) -> Key:
+    """Return the key of a transport that is open."""
+    topology, blocks = comm.topology, comm.transports.workspaces[transport].geometry.blocks
+    mode = "threads" if comm.bootstrap.in_one_process else "processes"
+    if comm.gpu is None or transport not in GPU_TRANSPORTS:
         return Key(topology.size, transport, processor_name(), "", 0, mode, blocks)
     pairs = itertools.combinations(range(topology.size), 2)
     counts = Counter(itertools.starmap(topology.link, pairs))
     links = ", ".join(f"{counts[link]} {link}" for link in sorted(counts))
-    mode = "mps" if mode == "processes" and rank.gpu.under_mps else mode
-    return Key(topology.size, transport, rank.gpu.name, links, topology.ranks_per_gpu, mode, blocks)
+    mode = "mps" if mode == "processes" and comm.gpu.under_mps else mode
+    return Key(topology.size, transport, comm.gpu.name, links, topology.ranks_per_gpu, mode, blocks)
 
 
-def agree_on_tuning(rank: "Rank") -> Tuning:
+def agree_on_tuning(comm: Resources) -> Tuning:
     """Collective. Return rank 0's tables: ranks that read different files would choose apart."""
-    if not rank.transports.workspaces:
+    if not comm.transports.workspaces:
         return {}
-    records = rank.bootstrap.gather(_own_records(rank) if rank.bootstrap.rank == 0 else None)[0]
+    records = comm.bootstrap.gather(_own_records(comm) if comm.bootstrap.rank == 0 else None)[0]
     return {
         (key.transport, dtype): bands
         for key, table in map(_parse_entry, records)
@@ -109,7 +107,7 @@ def agree_on_tuning(rank: "Rank") -> Tuning:
 
 
 def read_entries(path: Path) -> dict[Key, Table]:
-    """A missing file has none. Raises TuningFileError."""
+    """Return a file's tables, or none if it is missing. Raises TuningFileError."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe could block for ever.
             raise TuningFileError(f"the tuning file {path} is a folder or a device, not a file")
@@ -138,7 +136,7 @@ def require_writable(path: Path) -> None:
 
 
 def save_entry(path: Path, key: Key, table: Table) -> Path | None:
-    """Keep the other entries. Return where a damaged file was moved, if it was one."""
+    """Add or replace a table. Return where a damaged file was moved, if it was one."""
     entries, backup = _entries_to_keep(path), None
     records = itertools.starmap(_record, {**(entries or {}), key: table}.items())
     document = {"format": FORMAT, "version": VERSION, "entries": list(records)}
@@ -154,7 +152,7 @@ def save_entry(path: Path, key: Key, table: Table) -> Path | None:
 
 
 def _entries_to_keep(path: Path) -> dict[Key, Table] | None:
-    """None stands for a damaged file."""
+    """Return the tables that the file has, or None if it is damaged."""
     try:
         return read_entries(path)
     except DamagedFileError:
@@ -163,13 +161,13 @@ def _entries_to_keep(path: Path) -> dict[Key, Table] | None:
         raise TuningFileError(f"{error}. Move it away, or set {VARIABLE} to another") from None
 
 
-def _own_records(rank: "Rank") -> list[dict[str, Any]]:
+def _own_records(comm: Resources) -> list[dict[str, Any]]:
     try:
         entries = read_entries(tuning_path())
     except TuningFileError as error:
         logger.warning("%s. It is ignored; `allreduce doctor` says what to do.", error)
         return []
-    keys = [key_for(rank, transport) for transport in rank.transports.workspaces if entries]
+    keys = [key_for(comm, transport) for transport in comm.transports.workspaces if entries]
     return [_record(key, entries[key]) for key in keys if key in entries]
 
 
@@ -194,16 +192,16 @@ def _parse_entry(record: Any) -> tuple[Key, Table]:
 
 
 def _parse_bands(records: list[Any], transport: str) -> list[Band]:
-    ways = {name_of(way): way for way in ALGORITHMS[transport]}
+    algorithms = {name_of(algorithm): algorithm for algorithm in ALGORITHMS[transport]}
     bands: list[Band] = []
     for record in records:
         start, names = _field(record, "from_bytes", int), _field(record, "ranking", list)
         if start <= (bands[-1].from_bytes if bands else -1):
             raise ValueError("the bands' sizes do not rise from 0")
         for name in names:
-            if not isinstance(name, str) or name not in ways:
+            if not isinstance(name, str) or name not in algorithms:
                 raise ValueError(f"the {transport} transport has no path {name!r}")
-        bands.append(Band(start, tuple(ways[name] for name in names)))
+        bands.append(Band(start, tuple(algorithms[name] for name in names)))
     return bands
 
 

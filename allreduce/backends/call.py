@@ -1,0 +1,150 @@
+"""`CollectiveCall`: the one record that describes a call, from the public method to the kernel."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from allreduce.arrays import ArrayInfo, ceil_div
+from allreduce.collectives import COLLECTIVES, Collective
+from allreduce.devices import layout
+from allreduce.devices.base import KernelSpec
+from allreduce.devices.parameter import Parameter
+from allreduce.dtypes import DTYPES
+from allreduce.fault.signatures import collective_header
+from allreduce.wires import EXACT, Coding, WireFormat, wire_for
+
+_MOVERS = ("stage", "unstage", "copy")  # The kernels that never look at a value.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The way a call takes. `transport` is None for `nccl` and `mpi`, which bring their own."""
+
+    path: str
+    transport: str | None
+    reason: str
+    copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
+
+
+class CollectiveCall(NamedTuple):
+    """A call of a collective, but for its addresses and its stream.
+
+    The caller gives the first fields, and these are part of the key under which a plan is cached.
+    The planner fills in the rest before a backend sees it.
+    """
+
+    collective: str  # A key of `COLLECTIVES`.
+    op: str = "sum"
+    path: str | None = None  # As asked for. The planner replaces None with the pipeline's.
+    wire: str | None = None
+    root: int = 0
+    eps: float = 0.0  # Of allreduce_rmsnorm.
+    is_compiled: bool = False  # Whether a compiled function makes it.
+    uses_pdl: bool = True  # Whether its kernels may start before the one ahead has ended.
+    # The package's own call on CPU arrays, which a path or transport for GPUs must not refuse.
+    is_bookkeeping: bool = False
+
+    arrays: tuple[ArrayInfo, ...] = ()  # Of one launch: a long or mixed list is cut into several.
+    part_count: int = 0  # The elements of one rank's part, or of the list.
+    norm_columns: int = 0
+    list_digest: int = 0  # Of all the list's launches, so that the first catches any difference.
+    transport: str = "auto"  # As asked for.
+    reproducible: bool = False
+    wants_copy_engines: bool = False
+    choice: Choice = Choice("auto", None, "it has yet to be chosen")
+
+    @property
+    def row(self) -> Collective:
+        return COLLECTIVES[self.collective]
+
+    @property
+    def sent(self) -> tuple[ArrayInfo, ...]:
+        """The arrays that are exchanged. Those of an epilogue follow them."""
+        operand = self.row.operand
+        return tuple(array for index, array in enumerate(self.arrays) if operand(index).is_sent)
+
+    @property
+    def dtype(self) -> str:
+        return self.arrays[0].dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.arrays[0].gpu is not None
+
+    @property
+    def wire_format(self) -> WireFormat:
+        return wire_for(self.wire, self.dtype)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.wire_format is EXACT
+
+    @property
+    def keeps_rank_order(self) -> bool:
+        """Whether the ranks' values must be added in rank order."""
+        return self.reproducible and self.row.reduces
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the caller's `x`, or list, which is what `stats` counts."""
+        operand = self.row.operand
+        return sum(x.nbytes for index, x in enumerate(self.sent) if operand(index).name != "out")
+
+    @property
+    def wire_bytes(self) -> int:
+        """The size of one rank's part, or of the list, as it travels."""
+        coding = self.coding(layout.GPU_PACK_BYTES)
+        return self.part_count * coding.nbytes // coding.elements
+
+    def coding(self, pack_bytes: int) -> Coding:
+        return self.wire_format.coding(self.dtype, pack_bytes)
+
+    def units(self, coding: Coding) -> int:
+        """Return how many units a part has, or the list, in which each array begins a new one."""
+        return sum(self._units_of_each(coding))
+
+    def header(self, *, arithmetic: str = "native", channels: int = 0, **hint: int) -> bytes:
+        """Return what this rank tells its peers of the call. `hint` is a member of `Hint`."""
+        collective, detail = self.collective, layout.Detail(root=self.root)
+        if self.row.is_list:
+            detail = layout.Detail(digest=self.list_digest)
+        elif self.is_compiled and self.row.is_allreduce:
+            collective = "allreduce"  # Peers may have fused the norm otherwise, or not at all.
+        elif self.norm_columns:
+            detail = layout.Detail(norm_columns=self.norm_columns % (1 << 32))
+        return collective_header(
+            collective,
+            count=self.part_count,
+            dtype=self.dtype,
+            op=self.op,
+            wire=self.wire_format.name,
+            path=self.choice.path,
+            arithmetic=arithmetic,
+            on_gpu=self.on_gpu,
+            by_copy_engines=self.choice.copy_engines,
+            channels=channels,
+            detail=detail,
+            hint=layout.Hint(**hint),
+        )
+
+    def parameter(self, template: layout.Struct, coding: Coding) -> Parameter:
+        """Return a kernel's parameter for the sent arrays. `template` is a `Call` to copy."""
+        if not self.row.is_list:
+            return Parameter(template, self.sent, part_count=self.part_count)
+        starts = itertools.accumulate(self._units_of_each(coding), initial=0)
+        return Parameter(template, self.sent, starts=list(starts))
+
+    def kernel_spec(self, kernel: str, view: str) -> KernelSpec:
+        """Name a kernel for this call, leaving out what makes no difference to it."""
+        only_moves = kernel in _MOVERS or not self.row.reduces
+        return KernelSpec(
+            kernel,
+            dtype=DTYPES[self.dtype].moves_as if only_moves and self.is_exact else self.dtype,
+            op="sum" if only_moves or kernel == "stage_wide" else self.op,
+            view=view,
+            wire=self.wire_format.name,
+        )
+
+    def _units_of_each(self, coding: Coding) -> list[int]:
+        counts = [array.count for array in self.arrays] if self.row.is_list else [self.part_count]
+        return [ceil_div(count, coding.elements) for count in counts]

@@ -1,1 +1,0 @@
-"""Old names of `allreduce.diagnostics.doctor`, which only a test still imports."""

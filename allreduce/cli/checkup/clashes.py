@@ -1,3 +1,0 @@
-from allreduce.diagnostics.doctor.installation import check_clashes
-
-__all__ = ["check_clashes"]
