@@ -2,70 +2,11 @@
 
 import numpy as np
 import pytest
-from support import reference
+from support.collective_checks import allgather_sizes, broadcast_sizes, reduce_scatter_sizes
 from support.paths import every_way, on_devices, on_pinned, require_torch, run_on_path
-from support.ranks import Case, catch, download, kept_pipe, next_seed, open_pipe, upload
+from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload
 
 from allreduce import MismatchError
-
-
-def laid_out(pipe, count, odd_rank):
-    """One rank holds its array transposed, or backwards with gaps."""
-    if pipe.rank != odd_rank:
-        return {}
-    if count % 2 == 0 and count:
-        return {"view": lambda flat: flat.reshape(2, -1).T}
-    return {"view": lambda flat: flat[::-3], "length": 3 * count}
-
-
-def case_of(pipe, inputs, odd_rank):
-    layout = laid_out(pipe, inputs[0].size, odd_rank)
-    is_transposed = layout and "length" not in layout
-    return Case(
-        pipe, [each.reshape(-1, 2) for each in inputs] if is_transposed else inputs, **layout
-    )
-
-
-def random_case(pipe, count, dtype, odd_rank):
-    inputs = reference.random_inputs(next_seed(), pipe.size, count, dtype)
-    return inputs, case_of(pipe, inputs, odd_rank)
-
-
-def counts_for(pipe):
-    return (0, 1, 130, 4096, (800_000 if pipe.device == "cpu" else 3_600_000) // pipe.size | 1)
-
-
-def broadcast_sizes(pipe, path, dtype):
-    for turn, count in enumerate((*counts_for(pipe), 7, 7, 7)):
-        root = turn % pipe.size
-        inputs, case = random_case(pipe, count, dtype, odd_rank=1)
-        assert pipe.broadcast(case.array, root, path=path) is case.array
-        pipe.synchronize()
-        assert case.result().tobytes() == inputs[root].tobytes()
-
-
-def allgather_sizes(pipe, path, dtype):
-    for turn, count in enumerate(counts_for(pipe) * 2):
-        inputs, part = random_case(pipe, count, dtype, odd_rank=1 if turn < 5 else None)
-        _, whole = random_case(pipe, count * pipe.size, dtype, odd_rank=0 if turn < 5 else None)
-        assert pipe.allgather(part.array, whole.array, path=path) is whole.array
-        pipe.synchronize()
-        part.assert_untouched()
-        assert whole.result().tobytes() == np.concatenate(inputs).tobytes()
-
-
-def reduce_scatter_sizes(pipe, path, dtype):
-    ops = reference.ops_for(dtype)
-    for turn, count in enumerate(counts_for(pipe) * 2):
-        op = ops[turn % len(ops)]
-        inputs, whole = random_case(pipe, count * pipe.size, dtype, 1 if turn < 5 else None)
-        _, part = random_case(pipe, count, dtype, odd_rank=0 if turn < 5 else None)
-        assert pipe.reduce_scatter(whole.array, part.array, op, path=path) is part.array
-        pipe.synchronize()
-        whole.assert_untouched()
-        own = [each.reshape(pipe.size, count)[pipe.rank] for each in inputs]
-        reference.assert_reduced(part.result().reshape(-1), own, op, path)
-
 
 every_collective = pytest.mark.parametrize(
     "collective", [broadcast_sizes, allgather_sizes, reduce_scatter_sizes]

@@ -1,12 +1,10 @@
 """Every path, device, dtype and rank count gives the promised bits, the same on every rank."""
 
-import math
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
+from support.collective_checks import reduce_views
 from support.paths import every_path, run_on_path
 from support.ranks import Case
 
@@ -48,18 +46,6 @@ def calls(draw, ranks):
     op = draw(st.sampled_from(reference.ops_for(dtype)))
     orders = [draw(memory_orders(len(shape))) for _ in range(ranks)]
     return shape, dtype, op, orders, draw(st.integers(0, 2**32))
-
-
-def reduce_views(pipe, path, shape, dtype, op, orders, seed):
-    offset, steps, axes = orders[pipe.rank]
-    stored = [shape[axis] * abs(steps[axis]) for axis in axes]
-
-    def view(flat):
-        logical = flat[offset:].reshape(stored).transpose(np.argsort(axes).tolist())
-        return logical[tuple(slice(None, None, step) for step in steps)]
-
-    inputs = reference.random_inputs(seed, pipe.size, shape, dtype)
-    return Case(pipe, inputs, view=view, length=offset + math.prod(stored)).reduce(op, path)
 
 
 @every_path

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import reference
+from support.collective_checks import reduce_cases, reduce_lists
 from support.paths import every_way, on_devices, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe
 
@@ -10,28 +11,6 @@ from allreduce import MismatchError
 from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
-
-
-def reduce_cases(pipe, cases, op, path):
-    arrays = [case.array for case in cases]
-    assert pipe.allreduce_many(arrays, op, path=path) is arrays
-    pipe.synchronize()
-    return [case.check(op, path) for case in cases]
-
-
-def reduce_lists(pipe, path):
-    def transposed(rows):
-        view = {"view": lambda flat: flat.reshape(5, rows).T} if pipe.rank == 1 else {}
-        return Case.random(pipe, (rows, 5), **view)
-
-    large = 400_001 if pipe.device == "cpu" else 1_500_001
-    unaligned = Case.random(pipe, 999, view=lambda flat: flat[1:], length=1000)
-    lists = [
-        [Case.random(pipe, 7)],
-        [Case.random(pipe, count) for count in (0, 1, 1024, 0, 0, 33, 31, 0)],
-        [transposed(9), unaligned, Case.random(pipe, large), transposed(300), Case.random(pipe, 3)],
-    ]
-    return [reduce_cases(pipe, cases, "avg", path) for cases in lists]
 
 
 @every_way

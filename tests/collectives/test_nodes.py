@@ -5,9 +5,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import test_collectives
-import test_many
-import test_wires
+from support.collective_checks import (
+    allgather_sizes,
+    broadcast_sizes,
+    reduce_lists,
+    reduce_scatter_sizes,
+    reduce_sizes_on_wire,
+)
 from support.job import Job
 from support.ranks import Case, catch, kept_pipe, open_pipe, world
 
@@ -58,11 +62,11 @@ def test_reproducible_gives_the_bits_of_rank_order(cluster):
 def make_every_call(device):
     pipe = kept_pipe(device)
     path = "nccl" if device == "gpu" else "mpi"
-    test_collectives.broadcast_sizes(pipe, "auto", "float16")
-    test_collectives.allgather_sizes(pipe, "auto", "uint8")
-    test_collectives.reduce_scatter_sizes(pipe, "auto", "bfloat16")
-    test_many.reduce_lists(pipe, path)
-    test_wires.reduce_sizes(pipe, "auto", "q8_0", "float32", "sum")
+    broadcast_sizes(pipe, "auto", "float16")
+    allgather_sizes(pipe, "auto", "uint8")
+    reduce_scatter_sizes(pipe, "auto", "bfloat16")
+    reduce_lists(pipe, path)
+    reduce_sizes_on_wire(pipe, "auto", "q8_0", "float32", "sum")
     case = Case.random(pipe, 100_000, "int64")
     pipe.allreduce_async(case.array).wait()
     return case.check()

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import reference
+from support.collective_checks import EPOCH, jump_to, wrap_counters
 from support.faults import set_timeout, warm_pipe
 from support.job import Job
 from support.paths import OURS, every_way, run_on_path
@@ -17,7 +18,6 @@ from support.ranks import (
     assign,
     catch,
     channel_memory,
-    channel_states,
     download,
     kept_pipe,
     open_pipe,
@@ -28,34 +28,6 @@ from support.streams import new_stream
 
 from allreduce import PeerTimeoutError
 from allreduce.devices import layout
-
-EPOCH = 1 << 30
-
-
-def steps_of(pipe):
-    offset = layout.ChannelState.counter.offset
-    return channel_states(pipe)[:, offset : offset + 8].view(np.uint64)
-
-
-def jump_to(pipe, step):
-    """Set every channel's step, as if calls too small to touch most slots had been made."""
-    pipe.barrier()
-    counters = steps_of(pipe)
-    counters[...] = (counters & np.uint64(3)) | np.uint64(step << 2)
-    download(counters)  # Waits for the GPU.
-    pipe.barrier()
-
-
-def wrap_counters(device, path):
-    with open_pipe(device) as pipe:
-        count = 2000 if pipe.device == "cpu" else 1 << 17  # Enough for every channel.
-        for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
-            jump_to(pipe, boundary - 3)
-            for _ in range(4):
-                Case.random(pipe, count * pipe.size).reduce(path=path)
-        # Meetings take one channel, and so do small calls on the CPU.
-        used = 1 if device.endswith("engines") or pipe.device == "cpu" else None
-        assert download(steps_of(pipe))[:used].min() >> 2 > 1 << 32
 
 
 @pytest.mark.parametrize("path", OURS)

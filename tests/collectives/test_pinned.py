@@ -5,11 +5,14 @@ import random
 
 import numpy as np
 import pytest
-import test_contract
-import test_mismatch
-import test_order
-import test_values
 from support import reference
+from support.collective_checks import (
+    reduce_constants,
+    reduce_special_values,
+    reduce_views,
+    wrap_counters,
+)
+from support.mismatches import check_disagreement
 from support.paths import OURS, on_pinned, run_on_path
 from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, workspace_of, world
 
@@ -38,17 +41,15 @@ def test_sizes(job, device, path, ranks, dtype, op):
 @on_pinned(*OURS)
 def test_values_and_strides(job, device, path):
     constants = ("bfloat16", (256, 1, 1))
-    assert run_on_path(job(3), test_values.reduce_constants, device, path, *constants) == {258}
-    run_on_path(job(3), test_values.reduce_special_values, device, path, "float32")
+    assert run_on_path(job(3), reduce_constants, device, path, *constants) == {258}
+    run_on_path(job(3), reduce_special_values, device, path, "float32")
     orders = [(1, [1, 1], [0, 1]), (0, [2, -1], [1, 0]), (3, [-3, 1], [0, 1])]
-    run_on_path(
-        job(3), test_contract.reduce_views, device, path, (70, 31), "int64", "sum", orders, 1
-    )
+    run_on_path(job(3), reduce_views, device, path, (70, 31), "int64", "sum", orders, 1)
 
 
 @on_pinned(*OURS)
 def test_counters_wrap(job, device, path):
-    job(3).run(test_order.wrap_counters, device, path)
+    job(3).run(wrap_counters, device, path)
 
 
 def make_calls_without_pause(device):
@@ -76,7 +77,7 @@ def test_calls_without_pause(job, device, path):
 def test_a_mismatch_leaves_the_arrays_untouched(job, device, path, counts):
     usual, odd = ([{"count": count}] for count in counts)
     words = [f"[{count}]" for count in counts]
-    test_mismatch.check_disagreement(job, device, path, usual, odd, words)
+    check_disagreement(job, device, path, usual, odd, words)
 
 
 def call_amid_the_copies(device):

@@ -4,25 +4,16 @@ import ctypes
 import itertools
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
 from support import reference
+from support.collective_checks import reduce_constants, reduce_special_values
 from support.paths import on_devices, our_paths, run_on_path
 from support.ranks import Case, channel_memory, download, kept_pipe, open_pipe, reduce_now, upload
 
 from allreduce.devices import layout, native
 
 exact_paths = on_devices("auto", "oneshot", "twoshot", "ring", "mpi")
-
-
-def reduce_constants(pipe, path, dtype, values, op="sum"):
-    results = set()
-    for count in (1, 700_001):
-        array = upload(pipe, np.full(count, values[pipe.rank], reference.numpy_dtype(dtype)))
-        reduce_now(pipe, array, op, path=path)
-        results.update(np.unique(download(array).astype(np.float64)).tolist())
-    return results
 
 
 @exact_paths
@@ -38,16 +29,6 @@ def reduce_constants(pipe, path, dtype, values, op="sum"):
 )
 def test_one_rounding_and_wrapping(job, device, path, dtype, values, op, right):
     assert run_on_path(job(3), reduce_constants, device, path, dtype, values, op) == {right}
-
-
-def reduce_special_values(pipe, path, dtype):
-    dtype = reference.numpy_dtype(dtype)
-    limits = ml_dtypes.finfo(dtype)
-    tiny = float(limits.smallest_subnormal)
-    special = np.array([0.0, -0.0, tiny, -tiny, 1.0, np.inf, -np.inf, np.nan]).astype(dtype)
-    special = np.append(special, np.full(dtype.itemsize, 0xFF, np.uint8).view(dtype))
-    inputs = list(np.array(list(itertools.product(special, repeat=pipe.size)), dtype).T)
-    return [Case(pipe, inputs).reduce(op, path) for op in ("sum", "avg", "min", "max")]
 
 
 @on_devices("oneshot", "twoshot", "ring", "nccl", "mpi")

@@ -3,49 +3,28 @@
 import numpy as np
 import pytest
 from support import reference, wires
+from support.collective_checks import reduce_on_wire, reduce_sizes_on_wire
 from support.paths import every_way, run_on_path
-from support.ranks import Case, catch, kept_pipe, next_seed, open_pipe, reduce_now, upload
+from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, upload
 
 from allreduce import MismatchError
 
 FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
-# A little above what docs/numerics.md gives for normal values.
-RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01}
-
-
-def reduce_on_wire(case, wire, op, path):
-    reduce_now(case.pipe, case.array, op, wire=wire, path=path)
-    result = case.result()
-    if path != "ring":
-        assert reference.same_bits(result, wires.reduce(wire, case.inputs, op)).all()
-    return result
-
-
-def reduce_sizes(pipe, path, wire, dtype, op):
-    results = []
-    for count in (0, 1, 33, 1000, 40_001, 700_000 if pipe.device == "cpu" else 2_500_003):
-        generator = np.random.default_rng(next_seed())
-        inputs = list(generator.standard_normal((pipe.size, count), np.float32).astype(dtype))
-        # Blocks follow the logical index, so one rank's strides must make no difference.
-        strided = {"view": lambda flat: flat[::-2], "length": 2 * count} if pipe.rank == 1 else {}
-        result = reduce_on_wire(Case(pipe, inputs, **strided), wire, op, path)
-        if count >= 1000:
-            assert 0 < wires.relative_error(result, inputs, op) < RELATIVE_ERRORS[wire]
-        results.append(result.tobytes())
-    return results
 
 
 @every_way
 @pytest.mark.parametrize(("wire", "dtype"), FORMATS)
 @pytest.mark.parametrize(("ranks", "op"), [(2, "sum"), (3, "avg")])
 def test_sizes(job, device, path, wire, dtype, ranks, op):
-    run_on_path(job(ranks), reduce_sizes, device, path, wire, dtype, op)
+    run_on_path(job(ranks), reduce_sizes_on_wire, device, path, wire, dtype, op)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("path", ["auto", "mpi"])
 def test_q8_0_takes_16_bit_floats(job, device, path, dtype):
-    run_on_path(job(3), reduce_sizes, device, path, "q8_0", reference.numpy_dtype(dtype), "avg")
+    run_on_path(
+        job(3), reduce_sizes_on_wire, device, path, "q8_0", reference.numpy_dtype(dtype), "avg"
+    )
 
 
 def reduce_extremes(pipe, path, wire):

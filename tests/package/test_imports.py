@@ -160,7 +160,6 @@ def test_imports_form_no_circle(graph):
     assert find_circle(graph) == []
 
 
-@pytest.mark.xfail(strict=False, reason="some test files still import others")
 def test_no_test_file_is_imported():
     assert imports_of_test_files(read_sources(TESTS)) == []
 
