@@ -19,17 +19,18 @@ comma := ,
 run: $(VENV)/installed
 	$(BIN)/allreduce bench -n 2 -b 1K -e 16M -f 4
 
+# The quick tests of every part. `make test PYTEST_FLAGS=--slow` adds the rest, as CI does.
 test: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # Every kernel, path and transport, and the PyTorch backend, once.
 test-gpu: $(VENV)/installed $(VENV)/test-tools
-	$(BIN)/pytest -m "gpu and smoke" --strict-gpu $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "gpu and smoke" --slow --strict-gpu $(PYTEST_FLAGS)
 
 # For a machine with GPUs, which nothing else should be using. See docs/verification.md.
 verify: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/allreduce doctor --device gpu
-	$(BIN)/pytest -m gpu --strict-gpu --chaos 40 $(PYTEST_FLAGS)
+	$(BIN)/pytest -m gpu --slow --strict-gpu --chaos 40 $(PYTEST_FLAGS)
 	$(BIN)/allreduce soak 120 --device gpu
 
 lint: $(VENV)/installed $(VENV)/test-tools $(VENV)/lint-tools

@@ -1,10 +1,20 @@
+"""The suite's environment, flags and fixtures. pyproject.toml describes its markers."""
+
 import contextlib
 import functools
 import os
+import signal
+
+# These come before NumPy is imported, and every process that a test starts inherits them.
+os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # MPICH then naps while it waits.
+if len(os.sched_getaffinity(0)) <= 4:  # There, the pools of NumPy and PyTorch spin against ranks.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A file that cannot exist, so that the developer's own tuning changes no choice.
+os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import chaos, kernels, reference, signals
+from support import chaos, kernels, reference
 from support.job import DEADLINE, PooledJob
 from support.paths import NO_NCCL, require_torch
 
@@ -19,12 +29,22 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-# A file that cannot exist, so that the developer's own tuning changes no choice.
-os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
-signals.restore_defaults()
+
+
+def pytest_configure():
+    """Restore signals that are blocked or ignored, as after `nohup`: children inherit that."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    ignored_by_python = {signal.SIGPIPE, signal.SIGXFSZ}
+    for number in signal.valid_signals() - ignored_by_python:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            is_ctrl_c = number == signal.SIGINT
+            signal.signal(number, signal.default_int_handler if is_ctrl_c else signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--slow", action="store_true", help="also run the tests marked `slow`, as CI does"
+    )
     parser.addoption(
         "--huge",
         action="store_true",
@@ -58,8 +78,9 @@ def why_no_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
-    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
-        pytest.skip("needs --huge")
+    marker = next(filter(item.get_closest_marker, ["huge", "slow"]), None)
+    if marker and not item.config.getoption(marker):
+        pytest.skip(f"needs --{marker}")
 
 
 @pytest.hookimpl(wrapper=True)

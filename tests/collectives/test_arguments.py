@@ -1,4 +1,4 @@
-"""Bad input is refused before anything is sent, with its cause, and the pipeline goes on."""
+"""Bad input is rejected before anything is sent, with its cause, and the pipeline goes on."""
 
 import pickle
 import sys
@@ -68,7 +68,7 @@ def make_bad_call(device, name):
 
 
 @pytest.mark.parametrize("name", BAD_CALLS)
-def test_a_call_that_all_ranks_refuse(job, device, name):
+def test_a_call_that_all_ranks_reject(job, device, name):
     if name.startswith("torch"):
         pytest.importorskip("torch")
     for message in job(2).run(make_bad_call, device, name):
@@ -99,15 +99,15 @@ def test_bad_gpu_calls(job):
         assert cause in message
 
 
-def refuse_more_calls_than_a_log_holds():
+def make_more_bad_calls_than_the_flight_recorder_holds():
     pipe = kept_pipe("cpu")
     for _ in range(5000):
         catch(TypeError, pipe.allreduce, None)
     Case.random(pipe, 8).reduce()
 
 
-def test_many_refusals_in_a_row(job):
-    job(2).run(refuse_more_calls_than_a_log_holds)
+def test_many_argument_errors_in_a_row(job):
+    job(2).run(make_more_bad_calls_than_the_flight_recorder_holds)
 
 
 def misuse_pipeline(device):

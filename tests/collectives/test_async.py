@@ -98,5 +98,5 @@ def close_with_calls_in_flight(device):
     return case.check()
 
 
-def test_close_finishes_them(job, device):
+def test_close_finishes_the_calls_in_flight(job, device):
     assert len(set(job(2).run(close_with_calls_in_flight, device))) == 1

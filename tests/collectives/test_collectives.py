@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 from support.collective_checks import allgather_sizes, broadcast_sizes, reduce_scatter_sizes
-from support.paths import every_way, on_devices, on_pinned, require_torch, run_on_path
+from support.paths import (
+    every_path_and_transport,
+    on_devices,
+    on_pinned,
+    require_torch,
+    run_on_path,
+)
 from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload
 
 from allreduce import MismatchError
@@ -13,7 +19,7 @@ every_collective = pytest.mark.parametrize(
 )
 
 
-@every_way
+@every_path_and_transport
 @every_collective
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, "float32"), (3, "bfloat16")])
 def test_sizes_and_strides(job, device, path, collective, ranks, dtype):
@@ -38,22 +44,22 @@ def work_in_place(pipe, path):
         whole.check()
 
 
-@every_way
+@every_path_and_transport
 def test_the_part_may_lie_in_the_whole(job, device, path):
     run_on_path(job(3), work_in_place, device, path)
 
 
 def broadcast_without_pause(pipe, path):
-    arrays = [upload(pipe, np.full(30, (pipe.rank + 1) * turn, np.int32)) for turn in range(300)]
-    for turn, array in enumerate(arrays):
-        pipe.broadcast(array, path=path) if turn % 7 else pipe.allreduce(array, path=path)
+    arrays = [upload(pipe, np.full(30, (pipe.rank + 1) * index, np.int32)) for index in range(300)]
+    for index, array in enumerate(arrays):
+        pipe.broadcast(array, path=path) if index % 7 else pipe.allreduce(array, path=path)
     pipe.synchronize()
     return [np.unique(download(array)).tolist() for array in arrays]
 
 
 @on_devices("oneshot", "ring")
 def test_a_root_never_overruns_its_readers(job, device, path):
-    expected = [[turn if turn % 7 else 6 * turn] for turn in range(300)]
+    expected = [[index if index % 7 else 6 * index] for index in range(300)]
     assert run_on_path(job(3), broadcast_without_pause, device, path) == expected
 
 
@@ -62,8 +68,8 @@ def send_what_cannot_be_written():
     constant = np.broadcast_to(np.float32(pipe.rank + 1), 4)
     gathered = pipe.allgather(constant, np.empty(8, np.float32))
     summed = pipe.reduce_scatter(constant, np.empty(2, np.float32))
-    spread = pipe.broadcast(constant if pipe.rank else np.empty(4, np.float32), root=1)
-    return gathered.tolist(), summed.tolist(), spread.tolist()
+    broadcast = pipe.broadcast(constant if pipe.rank else np.empty(4, np.float32), root=1)
+    return gathered.tolist(), summed.tolist(), broadcast.tolist()
 
 
 def test_inputs_may_be_read_only(job):
@@ -84,11 +90,11 @@ def test_pytorch_tensors(job, device):
     assert job(2).run(gather_tensors, device) == [[[0, 0, 0], [1, 1, 1]]] * 2
 
 
-def refuse_arguments(device):
+def pass_bad_arguments(device):
     pipe = kept_pipe(device)
     part, whole, wide = Case.random(pipe, 4), Case.random(pipe, 8), Case.random(pipe, 8, "int32")
     x, out = part.array, whole.array
-    refused = [
+    bad_calls = [
         (ValueError, "from 0 to 1, not 2", pipe.broadcast, x, 2),
         (ValueError, "from 0 to 1, not -1", pipe.broadcast, x, -1),
         (TypeError, "not True", pipe.broadcast, x, True),
@@ -103,16 +109,16 @@ def refuse_arguments(device):
         (TypeError, "floating-point", pipe.reduce_scatter, wide.array, wide.array[:4], "avg"),
     ]
     if device == "gpu":
-        refused.append((ValueError, "one device", pipe.allgather, x, np.zeros(8, np.float32)))
-    for kind, cause, *call in refused:
+        bad_calls.append((ValueError, "one device", pipe.allgather, x, np.zeros(8, np.float32)))
+    for kind, cause, *call in bad_calls:
         assert cause in str(catch(kind, *call)[0])
     for case in (part, whole, wide):
         case.assert_untouched()
     part.reduce()
 
 
-def test_bad_arguments_are_refused(job, device):
-    job(2).run(refuse_arguments, device)
+def test_bad_arguments_are_rejected(job, device):
+    job(2).run(pass_bad_arguments, device)
 
 
 def disagree(device, path):

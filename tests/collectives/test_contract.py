@@ -34,7 +34,7 @@ def test_other_ops(job, device, path, dtype, op):
 
 @st.composite
 def memory_orders(draw, dimensions):
-    """One rank's way to hold an array: an offset, a step on each axis, an order of the axes."""
+    """How one rank holds an array: an offset, a step on each axis, an order of the axes."""
     steps = st.lists(st.sampled_from([1, 1, 2, -1, -3]), min_size=dimensions, max_size=dimensions)
     return draw(st.integers(0, 5)), draw(steps), draw(st.permutations(range(dimensions)))
 

@@ -23,7 +23,7 @@ MIB = 1 << 18  # In elements.
 
 
 @pytest.mark.parametrize(
-    ("cores", "ranks", "most", "threads"),
+    ("cores", "ranks", "max_blocks", "threads"),
     [
         (1, 2, None, 1),
         (2, 2, None, 1),
@@ -33,8 +33,8 @@ MIB = 1 << 18  # In elements.
         (64, 2, 32, 4),
     ],
 )
-def test_ranks_share_the_cores(cores, ranks, most, threads):
-    assert cpu_threads(cores, ranks, most) == threads
+def test_ranks_share_the_cores(cores, ranks, max_blocks, threads):
+    assert cpu_threads(cores, ranks, max_blocks) == threads
 
 
 def threaded_pipe():
@@ -110,7 +110,7 @@ def test_a_mismatch_ends_every_thread(job):
 
 
 def interrupt_the_last_thread():
-    """Rank 1 makes the call on its first channel alone, so rank 0's own thread group ends."""
+    """Rank 1 makes the call on its first channel alone, so only rank 0's first thread ends."""
     pipe, array = threaded_pipe(), np.ones(3 * MIB, np.float32)
     if pipe.rank == 0:
         signal_self_later(signal.SIGINT, 0.3)

@@ -14,8 +14,18 @@ import pytest
 from support import reference
 from support.job import Job
 from support.paths import OURS, require_torch
-from support.ranks import Case, can_run, catch, download, kept_pipe, open_pipe, upload, world
-from support.streams import capture, new_stream
+from support.ranks import (
+    Case,
+    can_run,
+    capture,
+    catch,
+    download,
+    kept_pipe,
+    new_stream,
+    open_pipe,
+    upload,
+    world,
+)
 
 from allreduce import LocalPipeline, Pipeline, testing
 from allreduce.bootstrap import placement
@@ -159,7 +169,7 @@ def drive_local_ranks_from_elsewhere(where, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("where", ["no context", "another context"])
 @pytest.mark.parametrize("path", ["auto", "mpi"])
-def test_nor_do_a_local_pipelines(job, where, path):
+def test_local_calls_neither_need_nor_change_the_current_device(job, where, path):
     job(1).run(drive_local_ranks_from_elsewhere, where, path)
 
 
@@ -175,7 +185,7 @@ def pass_a_stream_of_another_gpu():
 
 
 @pytest.mark.gpu
-def test_a_stream_of_another_gpu_is_refused(job):
+def test_a_stream_of_another_gpu_is_rejected(job):
     assert "the stream is on GPU 99" in job(2).run(pass_a_stream_of_another_gpu)[0]
 
 

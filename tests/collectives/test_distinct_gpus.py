@@ -12,8 +12,18 @@ from support.exercises import Exercise, comes_out_right
 from support.faults import logged_warnings
 from support.job import Job
 from support.paths import skip_without_nccl
-from support.ranks import Case, catch, download, open_pipe, reduce_now, upload, workspace_of, world
-from support.streams import capture, new_stream
+from support.ranks import (
+    Case,
+    capture,
+    catch,
+    download,
+    new_stream,
+    open_pipe,
+    reduce_now,
+    upload,
+    workspace_of,
+    world,
+)
 
 from allreduce import LocalPipeline, Pipeline, SetupError, ops, testing
 from allreduce.backends.nccl_link import NcclLink
@@ -177,7 +187,7 @@ def test_all_ranks_fall_back_together_if_nccl_cannot_connect(with_broken_nccl, c
     assert_all_fall_back(with_broken_nccl, "nvlink", call, "twoshot")
 
 
-def test_between_nodes_they_fall_back_to_mpi(with_broken_nccl):
+def test_between_nodes_ranks_fall_back_to_mpi(with_broken_nccl):
     assert_all_fall_back(with_broken_nccl, "nodes", plainly, "mpi")
 
 
@@ -189,7 +199,7 @@ def name_nccl():
     return "NCCL's set-up failed" in str(error)
 
 
-def test_but_not_if_nccl_was_asked_for(with_broken_nccl):
+def test_ranks_do_not_fall_back_if_nccl_was_asked_for(with_broken_nccl):
     assert with_broken_nccl.run(name_nccl) == [True] * RANKS
 
 

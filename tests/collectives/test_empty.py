@@ -62,7 +62,9 @@ def staging_by_case(device, dtype):
 
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, "float32"), (3, "bfloat16"), (8, "float16")])
-def test_staging_is_skipped_only_if_all_ranks_pass_the_same_place(job, device, ranks, dtype):
+def test_staging_is_skipped_only_if_all_ranks_pass_the_same_offset_of_one_array(
+    job, device, ranks, dtype
+):
     for staged in job(ranks).run(staging_by_case, device, dtype):
         assert [case for case in staged if not staged[case]] == ["whole packs", "a short last pack"]
 

@@ -72,10 +72,10 @@ def test_a_local_pipeline_has_one_plan_a_rank(device, monkeypatch):
             lists = pipe.allreduce_many([scattered(device, chooser, [5] * 40) for _ in range(2)])
             pipe.synchronize()
             assert all((download(x) == 2).all() for x in itertools.chain(*lists))
-        assert [len(end.planner.cache) for end in Communicator.all_of(pipe)] == [1, 1]
+        assert [len(comm.planner.cache) for comm in Communicator.all_of(pipe)] == [1, 1]
 
 
-def refuse_misaligned_elements():
+def pass_misaligned_elements():
     import cupy
 
     pipe, (x, y) = kept_pipe("gpu"), cupy.ones((2, 64), np.float32)
@@ -86,8 +86,8 @@ def refuse_misaligned_elements():
 
 
 @pytest.mark.gpu
-def test_a_list_with_misaligned_elements_is_refused_though_its_like_has_a_plan(job):
-    job(2).run(refuse_misaligned_elements)
+def test_a_list_with_misaligned_elements_is_rejected_even_if_a_similar_one_has_a_plan(job):
+    job(2).run(pass_misaligned_elements)
 
 
 def measure_growth(lengths_differ):
@@ -196,9 +196,9 @@ def test_compiling_is_linear(function):
     assert_linear(prepare, 100)
 
 
-@pytest.mark.parametrize("most_gaps", [1, 1000])
-def test_temporaries_take_the_lowest_free_bytes_and_never_anothers(monkeypatch, most_gaps):
-    monkeypatch.setattr(memory, "_MAX_GAPS", most_gaps)
+@pytest.mark.parametrize("max_gaps", [1, 1000])
+def test_temporaries_take_the_lowest_free_bytes_and_never_anothers(monkeypatch, max_gaps):
+    monkeypatch.setattr(memory, "_MAX_GAPS", max_gaps)
     for seed in range(50):
         chooser = random.Random(seed)
         steps = chooser.randint(1, 40)
@@ -209,6 +209,6 @@ def test_temporaries_take_the_lowest_free_bytes_and_never_anothers(monkeypatch, 
             life = taken[first : last + 1]
             lowest = life.any(0).tobytes().index(bytes(size))
             offset = arena.allocate(size, first, last)
-            assert offset == lowest or most_gaps == 1
+            assert offset == lowest or max_gaps == 1
             assert not life[:, offset : offset + size].any()
             life[:, offset : offset + size] = True

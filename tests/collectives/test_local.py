@@ -66,7 +66,7 @@ def arrays_of(cases):
     return [case.array for case in cases]
 
 
-every_way = pytest.mark.parametrize(
+every_path_and_transport = pytest.mark.parametrize(
     ("device", "path"),
     every_path.args[1]
     + [
@@ -77,7 +77,7 @@ every_way = pytest.mark.parametrize(
 )
 
 
-@every_way
+@every_path_and_transport
 @pytest.mark.parametrize(
     ("ranks", "dtype", "op"),
     [(1, "int32", "sum"), (2, "float32", "sum"), (3, "bfloat16", "avg"), (4, "float16", "min")],
@@ -102,23 +102,23 @@ def test_eight_ranks(local, device):
         assert len({case.check() for case in cases}) == 1
 
 
-@every_way
+@every_path_and_transport
 def test_the_other_collectives(local, device, path):
     pipe, count = local(device, 3, path), 50_001
     parts, wholes = cases_for(pipe, count, "int32"), cases_for(pipe, 3 * count, "int32")
     pipe.reduce_scatter(arrays_of(wholes), arrays_of(parts), path=path)
     pipe.allgather(arrays_of(parts), arrays_of(wholes), path=path)
-    spread = cases_for(pipe, count)
-    pipe.broadcast(arrays_of(spread), root=2, path=path)
+    broadcast = cases_for(pipe, count)
+    pipe.broadcast(arrays_of(broadcast), root=2, path=path)
     lists = [cases_for(pipe, count, dtype) for count, dtype in ((7, "int64"), (900, "int32"))]
     pipe.allreduce_many([arrays_of(each) for each in zip(*lists, strict=True)], path=path)
     pipe.synchronize()
     for case in (*wholes, *lists[0], *lists[1]):
         case.check()
-    assert all(case.result().tobytes() == spread[0].inputs[2].tobytes() for case in spread)
+    assert all(case.result().tobytes() == broadcast[0].inputs[2].tobytes() for case in broadcast)
 
 
-@every_way
+@every_path_and_transport
 def test_none_contributes_the_identity(local, device, path):
     pipe = local(device, 3, path)
     calls = [
@@ -166,7 +166,7 @@ def test_bad_arguments_change_nothing(local, device):
     pipe = local(device, 2)
     cases, integers = cases_for(pipe, 8), cases_for(pipe, 8, "int32")
     x, y = arrays_of(cases)
-    refused = [
+    bad_calls = [
         (TypeError, "must be a list", x),
         (ValueError, "each of 2 ranks, not 1", [x]),
         (ValueError, "all are None", [None, None]),
@@ -175,11 +175,11 @@ def test_bad_arguments_change_nothing(local, device):
         (ValueError, r"rank 1: int32\[8\]", [x, integers[1].array]),
     ]
     if pipe.devices[0] == pipe.devices[1]:
-        refused.append((ValueError, "ranks 0-1 share memory", [x, x]))
-        refused.append((ValueError, "share memory", [x[:6].reshape(3, 2)[:, 0], x[2:5]]))
+        bad_calls.append((ValueError, "ranks 0-1 share memory", [x, x]))
+        bad_calls.append((ValueError, "share memory", [x[:6].reshape(3, 2)[:, 0], x[2:5]]))
         with pytest.raises(ValueError, match="share memory"):
             pipe.broadcast([x[:7], x[1:]])
-    for kind, cause, arrays in refused:
+    for kind, cause, arrays in bad_calls:
         with pytest.raises(kind, match=cause):
             pipe.allreduce(arrays)
     with pytest.raises(TypeError, match="rank 0: expected a NumPy"):
@@ -273,7 +273,7 @@ def test_an_interrupt_between_two_ranks_fails_the_pipeline():
             pipe.allreduce(arrays)
 
 
-def test_a_forked_child_is_refused(local):
+def test_a_forked_child_is_rejected(local):
     pipe = local("cpu", 2)
     with mock.patch("os.getpid", return_value=1), pytest.raises(RuntimeError, match="forked"):
         pipe.synchronize()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import reference
 from support.collective_checks import reduce_cases, reduce_lists
-from support.paths import every_way, on_devices, run_on_path
+from support.paths import every_path_and_transport, on_devices, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe
 
 from allreduce import MismatchError
@@ -13,7 +13,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 
 
-@every_way
+@every_path_and_transport
 def test_sizes_and_strides(job, device, path):
     run_on_path(job(3), reduce_lists, device, path)
 
@@ -52,11 +52,11 @@ def test_generators_empty_lists_and_interleaved_views(job, device):
     job(2).run(pass_other_collections, device)
 
 
-def refuse_lists(device):
+def pass_bad_lists(device):
     pipe = kept_pipe(device)
     floats, integers = Case.random(pipe, 100), Case.random(pipe, 100, "int32")
     x = floats.array
-    refused = [
+    bad_calls = [
         (TypeError, "must be a list, not ndarray", x, "sum"),
         (TypeError, "must be a list, not NoneType", None, "sum"),
         (ValueError, "not 'bogus'", [], "bogus"),
@@ -66,14 +66,14 @@ def refuse_lists(device):
         (ValueError, "arrays 0 and 2 of the list share", [x, integers.array, x], "sum"),
         (ValueError, "arrays 0 and 1 of the list share", [x[50:], x[:51]], "sum"),
     ]
-    for kind, cause, arrays, op in refused:
+    for kind, cause, arrays, op in bad_calls:
         assert cause in str(catch(kind, pipe.allreduce_many, arrays, op)[0])
     floats.assert_untouched()
     floats.reduce()
 
 
-def test_a_bad_list_is_refused_whole(job, device):
-    job(2).run(refuse_lists, device)
+def test_a_bad_list_is_rejected_whole(job, device):
+    job(2).run(pass_bad_lists, device)
 
 
 def disagree(device, lists, keywords=({}, {})):
@@ -103,6 +103,6 @@ def test_lists_that_differ(job, device, lists):
 
 
 @pytest.mark.parametrize("odd", [{"wire": "bf16"}, {"path": "oneshot"}], ids=str)
-def test_ways_that_differ_only_in_a_later_launch(job, device, odd):
+def test_algorithms_that_differ_only_in_a_later_launch(job, device, odd):
     arrays = [(4, reference.numpy_dtype("bfloat16")), (400_000, "f4")]
     job(2).run(disagree, device, [arrays] * 2, [{}, odd])

@@ -8,7 +8,7 @@ import pytest
 from support.faults import NOTICE_SECONDS
 from support.job import Job
 from support.mismatches import check_disagreement, disagree, own_case
-from support.paths import every_way, on_devices, skip_without_nccl
+from support.paths import every_path_and_transport, on_devices, skip_without_nccl
 from support.ranks import Case, catch, open_pipe, reduce_now, world
 
 from allreduce import MismatchError
@@ -16,7 +16,7 @@ from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
 
 
-@every_way
+@every_path_and_transport
 @pytest.mark.parametrize(
     ("usual", "odd", "words"),
     [
@@ -101,8 +101,8 @@ def test_one_rank_does_something_else(job, device, action, word):
     assert results[0][2] < 2
 
 
-@every_way
-def test_a_rank_that_skips_a_refused_call_is_not_summed_a_step_ahead(job, device, path):
+@every_path_and_transport
+def test_a_rank_that_goes_on_after_an_argument_error_is_not_summed_a_call_ahead(job, device, path):
     skip_without_nccl(job(3), path)
     for message, ranks, _ in job(3).run(stray, device, "skip", path):
         assert "refused" in message.splitlines()[2]

@@ -12,7 +12,7 @@ from support import reference
 from support.collective_checks import EPOCH, jump_to, wrap_counters
 from support.faults import set_timeout, warm_pipe
 from support.job import Job
-from support.paths import OURS, every_way, run_on_path
+from support.paths import OURS, every_path_and_transport, run_on_path
 from support.ranks import (
     Case,
     assign,
@@ -20,11 +20,11 @@ from support.ranks import (
     channel_memory,
     download,
     kept_pipe,
+    new_stream,
     open_pipe,
     upload,
     world,
 )
-from support.streams import new_stream
 
 from allreduce import PeerTimeoutError
 from allreduce.devices import layout
@@ -35,7 +35,7 @@ def test_counters_wrap(job, device, path):
     job(3).run(wrap_counters, device, path)
 
 
-def meet_a_stamp_of_long_ago(device):
+def reuse_an_ll_stamp_of_long_ago(device):
     with open_pipe(device) as pipe:
         jump_to(pipe, 100)
         Case.random(pipe, 250).reduce(path="oneshot")
@@ -49,8 +49,8 @@ def meet_a_stamp_of_long_ago(device):
         Case.random(pipe, 250).reduce(path="oneshot")
 
 
-def test_a_stale_stamp_never_passes_for_a_fresh_one(job, device):
-    job(2).run(meet_a_stamp_of_long_ago, device)
+def test_a_stale_ll_word_never_passes_for_a_fresh_one(job, device):
+    job(2).run(reuse_an_ll_stamp_of_long_ago, device)
 
 
 def make_mixed_calls(device, batches):
@@ -106,7 +106,7 @@ def call_from_threads(pipe, path):
     return {int(value) for array in arrays for value in np.unique(download(array))}
 
 
-@every_way
+@every_path_and_transport
 def test_calls_from_two_threads_take_turns(job, device, path):
     assert run_on_path(job(3), call_from_threads, device, path) == {3}
 

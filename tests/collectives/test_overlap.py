@@ -38,7 +38,7 @@ def random_view(chooser, memory, shape):
     return view.T if chooser.random() < 0.3 else view
 
 
-def test_it_finds_what_comparing_every_byte_does():
+def test_the_search_finds_what_comparing_every_byte_does():
     memory, shared, interleaved = np.zeros(4096, np.uint8), 0, 0
     for seed in range(1000):
         chooser = random.Random(seed)

@@ -16,8 +16,7 @@ import pytest
 from support.faults import assert_no_more_held, held_resources
 from support.job import DIED, Job
 from support.paths import OURS
-from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, world
-from support.streams import capture, new_stream
+from support.ranks import Case, capture, catch, kept_pipe, new_stream, open_pipe, reduce_now, world
 
 from allreduce import PeerLostError, SetupError
 from allreduce.devices import host_memory
@@ -201,8 +200,8 @@ def outlive_every_other_rank(device):
     files_of_mpi, held, left = shared_files(), [], set()
     for peer in range(1, size) if rank == 0 else [rank]:
         pair = pairs[peer]
-        turn = pair.Ibarrier()
-        while not turn.Test():
+        barrier = pair.Ibarrier()
+        while not barrier.Test():
             time.sleep(0.02)
         pipe = open_pipe(device, pair)
         array = pipe.empty(1 << 20, "float32")

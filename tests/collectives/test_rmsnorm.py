@@ -9,9 +9,18 @@ from support.graphs import Copies
 from support.op_arrays import BF16, F16, F32, place
 from support.op_bounds import assert_same, assert_within
 from support.op_harness import PyTorch, library_on, noting
-from support.paths import every_way, run_on_path
-from support.ranks import catch, channel_states, download, kept_pipe, next_seed, open_pipe, upload
-from support.streams import capture, new_stream
+from support.paths import every_path_and_transport, run_on_path
+from support.ranks import (
+    capture,
+    catch,
+    channel_states,
+    download,
+    kept_pipe,
+    new_stream,
+    next_seed,
+    open_pipe,
+    upload,
+)
 
 from allreduce import LocalPipeline, MismatchError
 from allreduce.devices import layout
@@ -93,7 +102,7 @@ def test_shapes_types_and_views(job, device, ranks):
     run_on_path(job(ranks), check_calls, device, "auto", MANY)
 
 
-@every_way
+@every_path_and_transport
 def test_every_path(job, device, path):
     run_on_path(job(3), check_calls, device, path, FEW)
 
@@ -120,15 +129,15 @@ def replay_back_to_back(first_stamp):
     """Calls of changing sizes follow each other unawaited, between plain ones."""
     with open_pipe("gpu") as pipe, new_stream() as stream:
         pipe.allreduce(spare := upload(pipe, np.zeros(3000, np.float32)))
-        offset = layout.ChannelState.futures.offset
+        offset = layout.ChannelState.tickets.offset
         channel_states(pipe)[0, offset : offset + 8].view(np.uint64).fill(first_stamp * 256)
         norms = [Norm(pipe.size, (rows, 4096)) for rows in (1, 16, 2, 5, 1, 8) * 4]
         calls = [norm.arrays(pipe.rank, library_on("gpu")) for norm in norms]
 
         def work():
-            for turn, arrays in enumerate(calls):
+            for index, arrays in enumerate(calls):
                 pipe.allreduce_rmsnorm(*arrays, EPS)
-                if turn % 3 == 0:
+                if index % 3 == 0:
                     pipe.allreduce(spare)
 
         capture(stream, work).launch(stream)
@@ -167,7 +176,7 @@ def test_rows_that_differ_are_a_mismatch_and_nothing_is_written(job, device, col
         assert f"in rows of {2 * columns}" in message
 
 
-def refuse(device):
+def pass_bad_arguments(device):
     pipe = kept_pipe(device)
 
     def ones(*shape, dtype=np.float32):
@@ -191,4 +200,4 @@ def refuse(device):
 
 
 def test_bad_arguments_do_no_harm(job, device):
-    assert job(2).run(refuse, device) == [[[3] * 8] * 2] * 2
+    assert job(2).run(pass_bad_arguments, device) == [[[3] * 8] * 2] * 2

@@ -44,11 +44,11 @@ def linked(gpus, nvlinks=(), peer_access=True, **problems):
     return Topology(tuple(members), **problems)
 
 
-def on_pcie(*places, **problems):
-    """One node. Each GPU's place is its socket, and then its bridges."""
+def on_pcie(*locations, **problems):
+    """One node. Each GPU's location is its socket, and then its bridges."""
     members = [
         Member("a", str(gpu), socket=int(place[0]), pci_path=tuple(place[1:]))
-        for gpu, place in enumerate(places)
+        for gpu, place in enumerate(locations)
     ]
     return Topology(tuple(members), **problems)
 

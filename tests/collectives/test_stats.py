@@ -10,9 +10,18 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.faults import on_nodes
-from support.paths import every_way, run_on_path, skip_without_nccl
-from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, upload, world
-from support.streams import capture, new_stream
+from support.paths import every_path_and_transport, run_on_path, skip_without_nccl
+from support.ranks import (
+    Case,
+    capture,
+    catch,
+    kept_pipe,
+    new_stream,
+    open_pipe,
+    reduce_now,
+    upload,
+    world,
+)
 
 from allreduce import LocalPipeline, MismatchError, testing
 
@@ -40,7 +49,7 @@ def count_calls(pipe, path):
     return since(before, pipe.stats())[:2]
 
 
-@every_way
+@every_path_and_transport
 def test_calls_and_bytes(job, device, path):
     elements = 300 + 0 + 104 + 100 + 300 + 100 + 300
     assert run_on_path(job(3), count_calls, device, path) == (7, 4 * elements)
@@ -70,7 +79,7 @@ def straggle_in_allreduce(device, path):
     return straggle(pipe, lambda: reduce_now(pipe, array, "max", path=path))
 
 
-@every_way
+@every_path_and_transport
 def test_a_straggler_stands_out(job, device, path):
     skip_without_nccl(job(3), path)
     assert_rank_one_stands_out(job(3).run(straggle_in_allreduce, device, path))

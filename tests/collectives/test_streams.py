@@ -12,16 +12,17 @@ from support.ranks import (
     Case,
     assign,
     can_run,
+    capture,
     catch,
     download,
     kept_pipe,
-    line_up,
+    new_stream,
     next_seed,
     open_pipe,
+    sleeping_barrier,
     upload,
     world,
 )
-from support.streams import capture, new_stream
 
 from allreduce import AllreduceError, MismatchError, PeerTimeoutError
 from allreduce.bootstrap.waiting import becomes_true
@@ -64,7 +65,7 @@ def test_graph_replays_on_the_pinned_transport(job, device, path):
 
 
 def capture_every_collective(pipe, path):
-    early, late, listed, spread = (Case.random(pipe, 300_000, "int32") for _ in range(4))
+    early, late, listed, broadcast = (Case.random(pipe, 300_000, "int32") for _ in range(4))
     whole, stream = Case.random(pipe, 3000, "int32"), new_stream()
     own = whole.array[1000 * pipe.rank :][:1000]
 
@@ -72,14 +73,14 @@ def capture_every_collective(pipe, path):
         handle = pipe.allreduce_async(early.array, path=path)
         pipe.allreduce(late.array, path=path)  # On another stream, so only we order the two.
         pipe.allreduce_many([listed.array[:7], listed.array[7:]], path=path)
-        pipe.broadcast(spread.array, 1, path=path)
+        pipe.broadcast(broadcast.array, 1, path=path)
         pipe.reduce_scatter(whole.array, own, path=path)
         pipe.allgather(own, whole.array, path=path)
         handle.wait()
 
     capture(stream, work).launch(stream)
     pipe.synchronize()
-    assert spread.result().tobytes() == spread.inputs[1].tobytes()
+    assert broadcast.result().tobytes() == broadcast.inputs[1].tobytes()
     return [case.check() for case in (early, late, listed, whole)]
 
 
@@ -172,10 +173,10 @@ def call_on_many_streams():
     array = upload(pipe, np.ones(600_000, np.int64))
     streams = [new_stream() for _ in range(3)]
     time.sleep(0.2 * pipe.rank)
-    for turn in range(12):
-        stream = streams[turn % 3]
-        if turn % 2:
-            pipe.allreduce(array, stream=stream if turn % 4 == 1 else stream.ptr)
+    for index in range(12):
+        stream = streams[index % 3]
+        if index % 2:
+            pipe.allreduce(array, stream=stream if index % 4 == 1 else stream.ptr)
         else:
             with stream:
                 pipe.allreduce(array)
@@ -249,13 +250,13 @@ def borrow_many_arrays():
     import cupy
 
     pipe, stream, pool = kept_pipe("gpu"), new_stream(), cupy.get_default_memory_pool()
-    before, most = pool.used_bytes(), 0
+    before, peak = pool.used_bytes(), 0
     for _ in range(100):
         pipe.allreduce(cupy.empty(1 << 20, cupy.float32), stream=stream)
         stream.synchronize()
-        most = max(most, pool.used_bytes() - before)
+        peak = max(peak, pool.used_bytes() - before)
     pipe.synchronize()
-    return most >> 20, pool.used_bytes() <= before
+    return peak >> 20, pool.used_bytes() <= before
 
 
 def test_borrowed_arrays_are_given_back(job):
@@ -322,13 +323,13 @@ def stay_inside_nccl():
     if pipe.rank == 0:
         with Communicator.of(pipe).nccl_link.use():
             becomes_true(Communicator.of(pipe).monitor.fault, 10)
-    line_up()
+    sleeping_barrier()
     error, _ = catch(PeerTimeoutError, pipe.allreduce, array)
     pipe.close()
     return str(error)
 
 
-def test_and_so_has_a_host_that_is_inside_nccl():
+def test_a_host_that_is_inside_nccl_has_a_deadline():
     with Job(2) as job:
         skip_without_nccl(job, "nccl")
         assert all("Rank 0's host was inside NCCL" in each for each in job.run(stay_inside_nccl))

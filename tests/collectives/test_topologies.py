@@ -170,14 +170,9 @@ def test_an_mpi_that_loses_messages_gives_an_error_and_no_sum(job):
 
 def go_round_a_ring_out_of_rank_order():
     with open_pipe("cpu") as pipe:
-        parts, geometry = Communicator.of(pipe), workspace_of(pipe).geometry
-        parts.transports.workspaces["shared"] = Workspace(
-            parts.bootstrap,
-            parts.cpu,
-            parts.cpu,
-            geometry,
-            parts.monitor.control.address,
-            [2, 0, 3, 1],
+        comm, geometry = Communicator.of(pipe), workspace_of(pipe).geometry
+        comm.transports.workspaces["shared"] = Workspace(
+            comm.bootstrap, comm.cpu, comm.cpu, geometry, comm.monitor.control.address, [2, 0, 3, 1]
         )
         collectives = ("allreduce", "broadcast", "allgather", "reduce_scatter")
         assert all(comes_out_right(pipe, Exercise(name, "ring", 300_001)) for name in collectives)

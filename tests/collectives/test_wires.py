@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import reference, wires
 from support.collective_checks import reduce_on_wire, reduce_sizes_on_wire
-from support.paths import every_way, run_on_path
+from support.paths import every_path_and_transport, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, upload
 
 from allreduce import MismatchError
@@ -12,7 +12,7 @@ from allreduce import MismatchError
 FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
 
 
-@every_way
+@every_path_and_transport
 @pytest.mark.parametrize(("wire", "dtype"), FORMATS)
 @pytest.mark.parametrize(("ranks", "op"), [(2, "sum"), (3, "avg")])
 def test_sizes(job, device, path, wire, dtype, ranks, op):
@@ -39,7 +39,7 @@ def reduce_extremes(pipe, path, wire):
     return result[np.isfinite(result)].tobytes()
 
 
-@every_way
+@every_path_and_transport
 @pytest.mark.parametrize("wire", ["bf16", "q8_0"])
 def test_inf_and_nan_arrive_and_their_neighbours_survive(job, device, path, wire):
     run_on_path(job(3), reduce_extremes, device, path, wire)
@@ -72,16 +72,16 @@ def test_each_array_of_a_list_has_its_own_blocks(job, device, path, wire):
     run_on_path(job(3), reduce_list_on_wire, device, path, wire)
 
 
-def refuse_wires(device):
+def pass_bad_wires(device):
     pipe = kept_pipe(device)
-    refused = [
+    bad_calls = [
         (ValueError, "float32", {"wire": "fp8"}, "one of 'bf16', 'q8_0'"),
         (TypeError, "float32", {"wire": 8}, "one of 'bf16', 'q8_0'"),
         (TypeError, "int32", {"wire": "q8_0"}, "not int32"),
         (TypeError, "float16", {"wire": "bf16"}, "not float16"),
         (ValueError, "float32", {"wire": "bf16", "op": "max"}, "not 'max'"),
     ]
-    for kind, dtype, keywords, cause in refused:
+    for kind, dtype, keywords, cause in bad_calls:
         case = Case.random(pipe, 100, dtype)
         assert cause in str(catch(kind, pipe.allreduce, case.array, **keywords)[0])
         case.assert_untouched()
@@ -90,8 +90,8 @@ def refuse_wires(device):
     already_narrow.check()
 
 
-def test_bad_wires_are_refused(job, device):
-    job(2).run(refuse_wires, device)
+def test_bad_wires_are_rejected(job, device):
+    job(2).run(pass_bad_wires, device)
 
 
 def disagree_on_the_wire(device):

@@ -22,8 +22,7 @@ from support.graphs import (
 )
 from support.op_arrays import BF16, F16, Array
 from support.op_harness import PyTorch, library_on
-from support.ranks import assign
-from support.streams import capture, new_stream
+from support.ranks import assign, capture, new_stream
 
 from allreduce import arrays, ops
 from allreduce.compiler import compiled as caching

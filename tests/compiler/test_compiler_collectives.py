@@ -20,8 +20,7 @@ from support.graphs import (
 from support.op_arrays import BF16, F16, F32, Array
 from support.op_harness import library_on
 from support.paths import NO_NCCL, every_path, on_pinned
-from support.ranks import can_run, catch, download, kept_pipe, open_pipe, upload, world
-from support.streams import new_stream
+from support.ranks import can_run, catch, download, kept_pipe, new_stream, open_pipe, upload, world
 
 from allreduce import MismatchError, PeerTimeoutError, ops
 

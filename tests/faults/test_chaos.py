@@ -27,11 +27,8 @@ from allreduce import AllreduceError, PeerLostError, PeerTimeoutError
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PERIOD
 from allreduce.bootstrap.waiting import becomes_true
-from allreduce.diagnostics.soak.arena import Arena
-from allreduce.diagnostics.soak.batch import lay_out, room_for
+from allreduce.diagnostics.soak.arena import Arena, SoakPatterns, lay_out, make_calls, room_for
 from allreduce.diagnostics.soak.calls import COLLECTIVES, MOVERS, Kind, draw_call
-from allreduce.diagnostics.soak.player import make_calls
-from allreduce.diagnostics.soak.tapes import Tapes
 
 TRIALS_A_JOB = 4
 SHARDS = 5
@@ -111,15 +108,18 @@ class Caller:
             for kind, between in zip(kinds, sizes, strict=True)
         ]
         self._room = room_for(len(kinds) * LARGEST_BYTES // 2)
-        self._arena = Arena(BenchContext(pipe), Tapes(trial.seed, pipe.size, kinds), self._room)
-        self._play(is_over=False)  # Kernels load and NCCL connects before the timeout is short.
+        patterns = SoakPatterns(trial.seed, pipe.size, kinds)
+        self._arena = Arena(BenchContext(pipe), patterns, self._room)
+        self._run_batch(
+            is_over=False
+        )  # Kernels load and NCCL connects before the timeout is short.
         set_timeout(pipe, TIMEOUTS[trial.fault])
 
     def keep_calling(self, folder):
         """Until an error, or until a rank sees that the trial is over."""
         account = self.account
         try:
-            while not self._play(is_over=(folder / "over").exists()):
+            while not self._run_batch(is_over=(folder / "over").exists()):
                 pass
         except AllreduceError as error:
             account.error = error
@@ -129,7 +129,7 @@ class Caller:
         (folder / f"closed-{self.pipe.rank}").touch()
         return account
 
-    def _play(self, is_over):
+    def _run_batch(self, is_over):
         self._generator.shuffle(self._calls)
         batch = lay_out(self._calls, self._room)
         self._arena.fill(batch, self._generator.choices(range(PERIOD), k=len(batch)))

@@ -140,7 +140,7 @@ def come_late_between_nodes(seconds):
     return error.ranks
 
 
-def test_a_rank_that_answers_the_roll_call_but_came_too_late_is_named():
+def test_a_rank_that_answers_the_liveness_probe_but_came_too_late_is_named():
     with Job(3) as job:
         assert job.run(come_late_between_nodes, 0.75) == [[1]] * 3
         job.is_healthy = False

@@ -25,8 +25,8 @@ from support.faults import (
     warm_pipe,
 )
 from support.job import DEADLINE, DIED, Job
-from support.paths import OURS, every_way, on_devices, skip_without_nccl
-from support.ranks import Case, catch, kept_pipe, line_up, open_pipe, reduce_now, world
+from support.paths import OURS, every_path_and_transport, on_devices, skip_without_nccl
+from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, sleeping_barrier, world
 
 from allreduce import LocalPipeline, PeerLostError, PeerTimeoutError, SetupError
 from allreduce.backends.nccl_link import NcclLink
@@ -74,7 +74,7 @@ def never_call(device, path, call="allreduce", **options):
             PeerTimeoutError, lambda: (CALLS[call](pipe, case.array), pipe.synchronize())
         )
         outcome = error.ranks, seconds
-    line_up()
+    sleeping_barrier()
     if pipe.rank == 1:
         assert catch(PeerTimeoutError, pipe.allreduce, case.array)[0].ranks == [1]
     pipe.close()
@@ -108,7 +108,7 @@ def spoilt_job(spoilt_pool):
     return job
 
 
-@every_way
+@every_path_and_transport
 def test_a_rank_that_never_calls_is_named_at_the_deadline(spoilt_job, device, path):
     skip_without_nccl(spoilt_job, path)
     assert_named_at_the_deadline(spoilt_job.run(never_call, device, path), 1)
@@ -141,7 +141,7 @@ def be_stopped(device, path):
     return error.ranks, seconds
 
 
-@every_way
+@every_path_and_transport
 def test_a_rank_that_is_stopped_in_mid_call_is_named(spoilt_job, device, path):
     """Those that wait for it hold up others in turn, but are not at fault."""
     with Job(3) if path in ("nccl", "mpi") else contextlib.nullcontext(spoilt_job) as job:
@@ -202,7 +202,7 @@ def have_no_room_for_a_stack():
     return error.ranks, "ulimit -v" in str(error)
 
 
-def test_so_is_a_real_limit_of_address_space():
+def test_a_real_limit_of_address_space_is_an_error_on_all_ranks():
     with Job(2) as job:
         assert job.run(have_no_room_for_a_stack) == [([1], True)] * 2
 
@@ -394,7 +394,7 @@ def interrupt_a_wait(device, path):
         signal_self_later(signal.SIGINT, 0.3)
         _, seconds = catch(KeyboardInterrupt, case.reduce, path=path)
         assert seconds < 3
-    line_up()
+    sleeping_barrier()
     error, _ = catch(PeerLostError, pipe.barrier)
     pipe.close()
     return error.ranks
@@ -421,7 +421,7 @@ def call_in_a_forked_child(device):
             finally:
                 os._exit(2)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    line_up()
+    sleeping_barrier()
     (pipe.allreduce_async(case.array) if pipe.rank else handle).wait()
     pipe.synchronize()
     return code, case.check()

@@ -22,7 +22,7 @@ import pytest
 from support.faults import assert_no_more_held, held_resources, on_nodes, signal_self_later
 from support.job import Job
 from support.paths import skip_without_nccl
-from support.ranks import catch, line_up, open_pipe, world
+from support.ranks import catch, open_pipe, sleeping_barrier, world
 
 import allreduce
 from allreduce import MismatchError, PeerLostError, SetupError
@@ -34,7 +34,7 @@ PACKAGE = str(Path(allreduce.__file__).parent)
 RANKS = 2
 COUNT = 3000
 TIMEOUT = 20
-# What the other ranks may get. An `Exception` while its arguments are read makes a refused call.
+# What the other ranks may get. An `Exception` while arguments are read is an argument error.
 PEERS_ERRORS = (PeerLostError, SetupError, MismatchError)
 
 _tried = collections.defaultdict(set)
@@ -77,7 +77,7 @@ def summing(path=None):
     return call
 
 
-def refusing(pipe, ranks):
+def with_an_argument_error(pipe, ranks):
     with contextlib.suppress(ValueError):
         pipe.allreduce(ranks.ones(), "no such op")
     pipe.barrier()
@@ -98,7 +98,7 @@ CALLS = {
     "reduce_scatter": lambda pipe, ranks: pipe.reduce_scatter(ranks.ones(8), ranks.ones(4)),
     "empty": lambda pipe, ranks: pipe.empty(COUNT, "float32"),
     "barrier": lambda pipe, ranks: (pipe.barrier(), pipe.stats()),
-    "refused": refusing,
+    "argument error": with_an_argument_error,
     "close": lambda pipe, ranks: pipe.close(),
 }
 
@@ -136,10 +136,10 @@ def measure(ranks):
         summing()(pipe, ranks)
     del pipe
     gc.collect()
-    line_up()
+    sleeping_barrier()
     threads = len(list(Path("/proc/self/task").iterdir()))
     held = held_resources(ranks.device)
-    line_up()
+    sleeping_barrier()
     return held, len(mpi_comms._comms), threads
 
 
@@ -314,7 +314,7 @@ def interrupt_a_stuck(call):
     if pipe.rank == 0:
         signal_self_later(signal.SIGINT, 0.1)
         catch(KeyboardInterrupt, CALLS[call], pipe, ranks)
-    line_up()
+    sleeping_barrier()
     message = str(catch(PeerLostError, pipe.barrier)[0]) if pipe.rank else None
     pipe.close()
     return message
@@ -343,7 +343,7 @@ def be_preempted_in_a_wait():
         if pipe.rank == 0:
             signal_self_later(signal.SIGUSR1, 0.1)
             catch(PreemptedError, pipe.allreduce, np.ones(8))
-        line_up()
+        sleeping_barrier()
         return catch(PeerLostError, pipe.barrier)[0].ranks
 
 

@@ -66,14 +66,14 @@ def test_another_user_cannot_open_shared_memory_even_while_it_is_offered():
     assert not can_read(link, user=NOBODY)
 
 
-def swap_pipes(meddle):
+def exchange_pipes(meddle):
     """Each rank offers a pipe that holds its number. Returns what it reads from the other's."""
     bootstrap, (own, inlet) = MpiBootstrap(world(), timeout=10), os.pipe()
     os.write(inlet, bytes([bootstrap.rank]))
     before = open_files()
     try:
-        with meddle(), descriptors.exchange_descriptors(bootstrap, own) as handed:
-            return os.read(handed[1 - bootstrap.rank], 1)[0]
+        with meddle(), descriptors.exchange_descriptors(bootstrap, own) as received:
+            return os.read(received[1 - bootstrap.rank], 1)[0]
     except SetupError as error:
         return str(error)
     finally:
@@ -99,7 +99,7 @@ def with_strangers():
 
 
 def test_descriptors_of_gpu_memory_are_taken_from_the_jobs_ranks_alone(job):
-    assert job(2).run(swap_pipes, with_strangers) == [1, 0]
+    assert job(2).run(exchange_pipes, with_strangers) == [1, 0]
 
 
 def with_another_users_socket():
@@ -118,7 +118,7 @@ def with_another_users_socket():
 @as_root
 def test_descriptors_are_never_sent_to_another_user():
     with Job(2) as job:
-        for message in job.run(swap_pipes, with_another_users_socket):
+        for message in job.run(exchange_pipes, with_another_users_socket):
             assert "rank 0: a peer's socket belongs to another user" in message
 
 
@@ -188,7 +188,7 @@ def offer_another_size(device):
         return str(catch(SetupError, Region, Communicator.of(pipe).bootstrap, allocator, nbytes)[0])
 
 
-def test_regions_of_different_sizes_are_refused(job, device):
+def test_regions_of_different_sizes_are_rejected(job, device):
     for message in job(2).run(offer_another_size, device):
         assert "rank 0: 4096 bytes\n  rank 1: 8192 bytes" in message
 
@@ -204,7 +204,7 @@ def announce(length):
 
 
 @pytest.mark.parametrize("length", [-1, 2**31 - 1])
-def test_an_absurd_length_is_refused(job, length):
+def test_an_absurd_length_is_rejected(job, length):
     assert job(2).run(announce, length)[0] == f"rank 1 announced a message of {length} bytes"
 
 
@@ -214,7 +214,7 @@ def run_another_build():
     return "different builds" in str(error), error.ranks
 
 
-def test_ranks_of_different_builds_are_refused(job):
+def test_ranks_of_different_builds_are_rejected(job):
     assert job(3).run(run_another_build) == [(True, [2])] * 3
 
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support.commands import ALLREDUCE
+from support.commands import ALLREDUCE, assert_fails, run_here, run_on
 from support.job import DEADLINE, ENVIRONMENT
-from support.model_commands import assert_fails, run_here, run_on
 from support.model_files import convert_to_gguf
 from support.model_zoo import copy_of, finished, folder_of, gguf_of, load_on, reply_to
 

@@ -37,7 +37,7 @@ def on_both(*values):
     return on_cpu(*values), pytest.param("gpu", *values, marks=pytest.mark.gpu)
 
 
-def every_way(device, path, sequence, **options):
+def logits_at_once_and_singly(device, path, sequence, **options):
     """Return all logits at once, and the last `STEPS` as decoding finds them, with its choices."""
     with mock.patch.object(loading, "_CHUNK_VALUES", 20_000):  # So that a matrix takes several.
         model = load_on(device, path, **options)
@@ -60,7 +60,7 @@ def check(job, device, path, reference, length=PROMPT, tolerance=TOLERANCES["flo
     """`reference` is a folder with the values that the model at `path` should compute with."""
     sequence = with_greedy_tokens(reference, random_tokens(length, vocabulary_of(reference)), STEPS)
     expected = reference_logits(reference, sequence[:-1])
-    first, *others = job.run(every_way, device, path, sequence[:-1], **options)
+    first, *others = job.run(logits_at_once_and_singly, device, path, sequence[:-1], **options)
     at_once, singly, greedy = first
     errors = relative_error(at_once, expected), relative_error(singly, expected[-STEPS:])
     print(f"relative errors: {errors[0]:.1e} at once, {errors[1]:.1e} singly")

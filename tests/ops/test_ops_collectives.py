@@ -5,12 +5,10 @@ import time
 import numpy as np
 import pytest
 from support import reference
-from support.op_arrays import blank, place
+from support.op_arrays import blank, place, rotate
 from support.op_bounds import assert_same
-from support.op_case import rotate
 from support.op_harness import Call, PyTorch, library_on, out_for, run
-from support.ranks import catch, kept_pipe, next_seed, open_pipe
-from support.streams import capture, new_stream
+from support.ranks import capture, catch, kept_pipe, new_stream, next_seed, open_pipe
 
 from allreduce import MismatchError, ops
 

@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.op_arrays import BF16, F16, I32, I64, Array, between, blank, place
-from support.op_case import Case
+from support.op_arrays import BF16, F16, I32, I64, Array, Case, between, blank, place
 from support.op_cases import OP_NAMES, cases_of
 from support.op_harness import (
     Call,

@@ -16,7 +16,7 @@ from support.op_harness import (
     noting,
     suits_pytorch,
 )
-from support.streams import capture, new_stream
+from support.ranks import capture, new_stream
 
 from allreduce import ops
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from support.op_arrays import F16, F32, I32, I64, INDICES, Array, blank, place
+from support.op_arrays import F16, F32, I32, I64, INDICES, Array, Case, blank, place
 from support.op_bounds import assert_same
-from support.op_case import Case
 from support.op_cases import OP_NAMES, cases_of
 from support.op_harness import (
     IN_PLACE,

@@ -79,11 +79,11 @@ def movements(device, async_op):
 
 
 @both_forms
-@pytest.mark.parametrize("way", ["store", "mpi"])
+@pytest.mark.parametrize("bootstrap", ["store", "mpi"])
 @pytest.mark.parametrize("calls", [reductions, movements])
 @pytest.mark.smoke
-def test_our_collectives(job, device, calls, way, async_op):
-    job(3).run(in_group, calls, device, async_op, way=way)
+def test_our_collectives(job, device, calls, bootstrap, async_op):
+    job(3).run(in_group, calls, device, async_op, bootstrap=bootstrap)
 
 
 def large_calls(device):
@@ -120,12 +120,12 @@ def test_large_calls(job, device, transport):
     job(3).run(in_group, large_calls, device, options={"transport": transport})
 
 
-def between_nodes(device, way, async_op):
+def between_nodes(device, bootstrap, async_op):
     for calls in (reductions, movements):
-        with on_nodes("aab"), default_group(device, way) as torch_device:
+        with on_nodes("aab"), default_group(device, bootstrap) as torch_device:
             assert allreduce.torch.pipeline().explain(torch.ones(1)).path == "mpi"
             calls(torch_device, async_op)
-    with on_nodes("abc"), default_group(device, way) as torch_device:
+    with on_nodes("abc"), default_group(device, bootstrap) as torch_device:
         # Rounded at each hop, these would give 256. There are several chunks of them.
         tensor = torch.full([3_000_001], [256, 1, 1][world().rank], dtype=torch.bfloat16)
         tensor = tensor.to(torch_device)
@@ -133,9 +133,11 @@ def between_nodes(device, way, async_op):
         assert tensor.eq(258).all()
 
 
-@pytest.mark.parametrize(("way", "async_op"), [("store", False), ("store", True), ("mpi", True)])
-def test_between_nodes(job, device, way, async_op):
-    job(3).run(between_nodes, device, way, async_op)
+@pytest.mark.parametrize(
+    ("bootstrap", "async_op"), [("store", False), ("store", True), ("mpi", True)]
+)
+def test_between_nodes(job, device, bootstrap, async_op):
+    job(3).run(between_nodes, device, bootstrap, async_op)
 
 
 def objects(device):
@@ -211,7 +213,7 @@ def fallback(device, async_op):
 
 @both_forms
 def test_the_rest_goes_to_the_fallback_backend(job, device, async_op):
-    job(3).run(in_group, fallback, device, async_op, way="mpi" if async_op else "store")
+    job(3).run(in_group, fallback, device, async_op, bootstrap="mpi" if async_op else "store")
 
 
 def from_anyone(device):

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DIED
-from support.ranks import catch, line_up, world
+from support.ranks import catch, sleeping_barrier, world
 from support.torch_groups import default_group, in_group
 from support.torch_models import Network, loss_on, own_batch, train
 from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
@@ -99,14 +99,14 @@ def absent_ranks():
             set_timeout(allreduce.torch.pipeline())
             if world().rank != 2:
                 assert catch(PeerTimeoutError, dist.all_reduce, torch.ones(1))[0].ranks == [2]
-            line_up()
+            sleeping_barrier()
             if world().rank == 2 and names == "aaa":
                 assert catch(PeerTimeoutError, dist.barrier)[0].ranks == [2]
     with default_group("cpu"):
         if world().rank != 2:
             error, _ = catch(SetupError, dist.new_group, timeout=timedelta(seconds=0.5))
             assert error.ranks == [2]
-        line_up()
+        sleeping_barrier()
     for call, *arguments in [(dist.all_reduce, torch.ones(1)), (dist.new_group,)]:
         with default_group("cpu"):
             if world().rank != 2:

@@ -60,9 +60,9 @@ def subgroups(device):
     dist.barrier()
 
 
-@pytest.mark.parametrize("way", ["store", "mpi"])
-def test_new_groups(job, device, way):
-    job(3).run(in_group, subgroups, device, way=way, options={"reproducible": True})
+@pytest.mark.parametrize("bootstrap", ["store", "mpi"])
+def test_new_groups(job, device, bootstrap):
+    job(3).run(in_group, subgroups, device, bootstrap=bootstrap, options={"reproducible": True})
 
 
 def mixed_backends(device):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from support.commands import run, write_script
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DEADLINE, DIED
-from support.ranks import catch, line_up, world
+from support.ranks import catch, sleeping_barrier, world
 from support.torch_groups import default_group, in_group
 
 import allreduce.torch
@@ -34,11 +34,11 @@ def polled(device):
     for first in (0, 1):
         tensor = torch.full([3], rank, device=device)
         if device.type == "cpu" and rank != first:
-            line_up()
+            sleeping_barrier()
         work = dist.isend(tensor, 0) if rank else dist.irecv(tensor, 1)
         if device.type == "cpu" and rank == first:
             assert not becomes_true(work.is_completed, 0.05)
-            line_up()
+            sleeping_barrier()
         assert becomes_true(work.is_completed, DEADLINE)
         assert tensor.tolist() == [1] * 3
         assert work.wait()
@@ -86,7 +86,7 @@ def dropped(device):
         if rank == dropper:
             dist.isend(tensor.clone(), 0) if rank else dist.irecv(tensor, 1)
             gc.collect()
-        line_up()
+        sleeping_barrier()
         if rank != dropper:
             dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
         assert becomes_true(lambda tensor=tensor: tensor.eq(1).all(), DEADLINE)
@@ -121,7 +121,7 @@ def many_at_once(device):
     tensors = torch.arange(count) * dist.get_rank()
     if dist.get_rank() == 1:
         dist.send(tensors[-1], 0, tag=count - 1)
-        line_up()
+        sleeping_barrier()
         for tag in reversed(range(count - 1)):
             dist.send(tensors[tag], 0, tag=tag)
         return
@@ -130,7 +130,7 @@ def many_at_once(device):
     assert becomes_true(works[-1].is_completed, DEADLINE), "it passes those before it"
     assert not any(work.is_completed() for work in works[:-1])
     assert threading.active_count() <= before + MAX_POLLED_THREADS + 1
-    line_up()
+    sleeping_barrier()
     assert becomes_true(lambda: all(work.is_completed() for work in works), DEADLINE)
     assert tensors.equal(torch.arange(count))
     assert becomes_true(lambda: threading.active_count() <= before + MAX_IDLE_THREADS, DEADLINE)
@@ -146,7 +146,7 @@ def unanswered():
     with default_group("cpu"):
         works = [dist.irecv(torch.ones(1), peer, tag=tag) for tag in range(40)]
         works += [dist.irecv(torch.ones(1), tag=40), dist.isend(torch.ones(1), peer, tag=41)]
-        line_up()
+        sleeping_barrier()
     assert becomes_true(lambda: threading.active_count() <= before, NOTICE_SECONDS)
     for work in works:
         with pytest.raises(RuntimeError, match="destroyed before this call had ended"):
@@ -157,12 +157,12 @@ def unanswered():
         work = dist.irecv(torch.ones(1), peer)
         error, _ = catch(PeerTimeoutError, work.wait, timedelta(milliseconds=300))
         assert error.ranks == [peer]
-        line_up()
+        sleeping_barrier()
         sending = dist.isend(torch.ones(1), peer)
         assert becomes_true(lambda: work.is_completed() and sending.is_completed(), DEADLINE)
         if peer == 1:
             assert catch(PeerTimeoutError, dist.recv, torch.ones(1), 1)[0].ranks == [1]
-        line_up()
+        sleeping_barrier()
         catch(PeerTimeoutError, dist.barrier)
     exit_policy.abort_status = status  # The timeout would abort MPI at exit.
 
@@ -190,7 +190,7 @@ def after_a_death():
         pair = dist.new_group([0, 2])
         with on_nodes("abc"):
             far_pair = dist.new_group([0, 2])
-        line_up()
+        sleeping_barrier()
         if dist.get_rank() == 2:
             time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -72,10 +72,10 @@ def matches_one_process(device, wrap):
     assert_same_on_all_ranks(weights)
 
 
-@pytest.mark.parametrize(("ranks", "way"), [(2, "mpi"), (3, "store")])
+@pytest.mark.parametrize(("ranks", "bootstrap"), [(2, "mpi"), (3, "store")])
 @pytest.mark.parametrize("wrap", [with_ddp, with_fsdp, with_hybrid_fsdp])
-def test_gradients_and_losses_match_one_process(job, device, wrap, ranks, way):
-    job(ranks).run(in_group, matches_one_process, device, wrap, way=way)
+def test_gradients_and_losses_match_one_process(job, device, wrap, ranks, bootstrap):
+    job(ranks).run(in_group, matches_one_process, device, wrap, bootstrap=bootstrap)
 
 
 def hooked(device):
@@ -84,9 +84,9 @@ def hooked(device):
     assert allreduce.torch.pipeline().stats().calls > STEPS
 
 
-@pytest.mark.parametrize(("ranks", "way"), [(2, "store"), (3, "mpi")])
-def test_the_hook_on_a_gloo_group(job, device, ranks, way):
-    job(ranks).run(in_group, hooked, device, way=way, backend="gloo")
+@pytest.mark.parametrize(("ranks", "bootstrap"), [(2, "store"), (3, "mpi")])
+def test_the_hook_on_a_gloo_group(job, device, ranks, bootstrap):
+    job(ranks).run(in_group, hooked, device, bootstrap=bootstrap, backend="gloo")
 
 
 def lossy_hooks(device):

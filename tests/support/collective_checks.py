@@ -77,8 +77,8 @@ def _counts_for(pipe):
 
 
 def broadcast_sizes(pipe, path, dtype):
-    for turn, count in enumerate((*_counts_for(pipe), 7, 7, 7)):
-        root = turn % pipe.size
+    for index, count in enumerate((*_counts_for(pipe), 7, 7, 7)):
+        root = index % pipe.size
         inputs, case = _random_case(pipe, count, dtype, odd_rank=1)
         assert pipe.broadcast(case.array, root, path=path) is case.array
         pipe.synchronize()
@@ -86,9 +86,9 @@ def broadcast_sizes(pipe, path, dtype):
 
 
 def allgather_sizes(pipe, path, dtype):
-    for turn, count in enumerate(_counts_for(pipe) * 2):
-        inputs, part = _random_case(pipe, count, dtype, odd_rank=1 if turn < 5 else None)
-        _, whole = _random_case(pipe, count * pipe.size, dtype, odd_rank=0 if turn < 5 else None)
+    for index, count in enumerate(_counts_for(pipe) * 2):
+        inputs, part = _random_case(pipe, count, dtype, odd_rank=1 if index < 5 else None)
+        _, whole = _random_case(pipe, count * pipe.size, dtype, odd_rank=0 if index < 5 else None)
         assert pipe.allgather(part.array, whole.array, path=path) is whole.array
         pipe.synchronize()
         part.assert_untouched()
@@ -97,10 +97,10 @@ def allgather_sizes(pipe, path, dtype):
 
 def reduce_scatter_sizes(pipe, path, dtype):
     ops = reference.ops_for(dtype)
-    for turn, count in enumerate(_counts_for(pipe) * 2):
-        op = ops[turn % len(ops)]
-        inputs, whole = _random_case(pipe, count * pipe.size, dtype, 1 if turn < 5 else None)
-        _, part = _random_case(pipe, count, dtype, odd_rank=0 if turn < 5 else None)
+    for index, count in enumerate(_counts_for(pipe) * 2):
+        op = ops[index % len(ops)]
+        inputs, whole = _random_case(pipe, count * pipe.size, dtype, 1 if index < 5 else None)
+        _, part = _random_case(pipe, count, dtype, odd_rank=0 if index < 5 else None)
         assert pipe.reduce_scatter(whole.array, part.array, op, path=path) is part.array
         pipe.synchronize()
         whole.assert_untouched()
@@ -184,6 +184,6 @@ def wrap_counters(device, path):
             jump_to(pipe, boundary - 3)
             for _ in range(4):
                 Case.random(pipe, count * pipe.size).reduce(path=path)
-        # Meetings take one channel, and so do small calls on the CPU.
+        # The copy engines' barriers take one channel, and so do small calls on the CPU.
         used = 1 if device.endswith("engines") or pipe.device == "cpu" else None
         assert download(_steps_of(pipe))[:used].min() >> 2 > 1 << 32

@@ -17,10 +17,12 @@ from support.ranks import assign, download, next_seed, upload
 
 ROOT = 1
 # How far into its allocation an array begins, and its stride, in elements.
-_PLACES = {"dense": (0, 1), "symmetric": (0, 1), "misaligned": (1, 1), "strided": (0, 2)}
+_LAYOUTS = {"dense": (0, 1), "symmetric": (0, 1), "misaligned": (1, 1), "strided": (0, 2)}
 
 
 class Exercise(NamedTuple):
+    """One call: its collective, path and size, and how its arrays lie in memory."""
+
     collective: str
     path: str
     count: int
@@ -60,8 +62,10 @@ class Exercise(NamedTuple):
 
 
 class _Operand:
+    """One array of a call, within its allocation."""
+
     def __init__(self, device, values, memory, allocation=None):
-        first, stride = _PLACES[memory]
+        first, stride = _LAYOUTS[memory]
         self._elements = slice(first, None, stride)
         padded = np.zeros(max(0, first + (values.size - 1) * stride + 1), values.dtype)
         padded[self._elements] = values
@@ -137,7 +141,7 @@ def _keywords(exercise):
     return keywords
 
 
-# Stamped and flagged, on both transports. Each ends in a short pack.
+# Sizes for the LL and the Simple protocol, on both transports. Each ends in a short pack.
 SMALL, LARGE = 1_001, 600_001
 
 ON_BOTH_TRANSPORTS = [

@@ -17,7 +17,7 @@ SHORT_TIMEOUT = 0.5
 
 
 def set_timeout(pipe, seconds=SHORT_TIMEOUT):
-    """Only now, so that set-up, compiling and connecting NCCL could take their time."""
+    """Shorten the timeout, once set-up, compiling and connecting NCCL have taken their time."""
     pipe.barrier()
     comm = Communicator.of(pipe)
     comm.bootstrap.timeout = seconds

@@ -23,7 +23,7 @@ ENVIRONMENT = {
 
 
 class Job(testing.Job):
-    """Without MPS by default, which a killed client can upset."""
+    """A job of the suite. By default it has no MPS, which a killed client can upset."""
 
     def __init__(self, size, environment=None, *, deadline=DEADLINE, mps=False):
         environment = ENVIRONMENT | (environment or {})
@@ -38,7 +38,7 @@ class Job(testing.Job):
 
 
 class PooledJob(Job):
-    """Its ranks gather millions of objects, which they need not search for cycles as they exit."""
+    """A job that serves many tests. Its ranks skip the search of their heaps for cycles at exit."""
 
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)

@@ -10,12 +10,12 @@ from allreduce.comm.communicator import Communicator
 from support import reference
 from support.faults import NOTICE_SECONDS
 from support.paths import NO_NCCL
-from support.ranks import Case, can_run, catch, kept_pipe, line_up, open_pipe
+from support.ranks import Case, can_run, catch, kept_pipe, open_pipe, sleeping_barrier
 
 
 @functools.cache
 def one_input(count, dtype):
-    """Kept, since making a large one takes longer than its test."""
+    """Return an input. It is cached, since making a large one takes longer than its test."""
     return reference.random_inputs(1, 1, count, dtype)[0]
 
 
@@ -36,7 +36,7 @@ def disagree(device, path, usual, odd):
     for call, case in zip(calls, cases, strict=True):  # Compiling kernels is not to be timed.
         planned = CollectiveCall("allreduce", call.get("op", "sum"), call.get("path"))
         Communicator.of(pipe).planner.bind(planned, [case.array])
-    line_up()
+    sleeping_barrier()
 
     def make_calls():
         for call, case in zip(calls, cases, strict=True):
@@ -54,6 +54,7 @@ def disagree(device, path, usual, odd):
 
 
 def check_disagreement(job, device, path, usual, odd, words):
+    """Check the error of three ranks: `words` are in its lines for the usual and the odd call."""
     results = job(3).run(disagree, device, path, usual, odd)
     if NO_NCCL in results:
         pytest.skip(NO_NCCL)

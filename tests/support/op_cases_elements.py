@@ -14,17 +14,18 @@ from support.op_arrays import (
     VIEWS,
     WRITABLE_VIEWS,
     Array,
+    Case,
     between,
     bits,
     drawn_from,
     magnitudes,
     positive,
+    rotate,
     rounding_edges,
     special,
     tiny,
     wide,
 )
-from support.op_case import Case, rotate
 from support.reference import DTYPES
 
 BINARY = ("add", "sub", "mul", "div")

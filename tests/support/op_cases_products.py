@@ -11,11 +11,12 @@ from support.op_arrays import (
     INDICES,
     VIEWS,
     Array,
+    Case,
     between,
     drawn_from,
+    rotate,
     wide,
 )
-from support.op_case import Case, rotate
 
 _WEIGHTS = (*FLOATS, *FORMATS)
 

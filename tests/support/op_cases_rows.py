@@ -10,18 +10,19 @@ from support.op_arrays import (
     INDICES,
     VIEWS,
     Array,
+    Case,
     between,
     masking,
     negative,
     normal,
     off_centre,
     positive,
+    rotate,
     special,
     spoiled,
     ties,
     wide,
 )
-from support.op_case import Case, rotate
 
 # Either side of a warp, a block, and what a block holds in registers; many short rows, few long.
 _ROWS = (

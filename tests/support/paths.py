@@ -27,7 +27,7 @@ def on_pinned(*paths):
     return pytest.mark.parametrize(("device", "path"), _pinned(*paths))
 
 
-every_way = pytest.mark.parametrize(
+every_path_and_transport = pytest.mark.parametrize(
     ("device", "path"), [*on_devices("auto", *OURS, "nccl", "mpi").args[1], *_pinned(*OURS)]
 )
 every_path = on_devices("auto", *OURS, "nccl", "mpi")

@@ -1,4 +1,4 @@
-"""Pipelines on the pinned transport that take one of its two ways at every size.
+"""Pipelines on the pinned transport that always use a kernel, or always the copy engines.
 
 Without a GPU the same protocol runs on the CPU, with `memmove` for the copy engines. All then
 runs in the order in which it was queued, which is the order most likely to deadlock.
@@ -18,6 +18,8 @@ KINDS = ("cpu-mapped", "cpu-engines", "gpu-mapped", "gpu-engines")
 
 
 class SerialStreams:
+    """Stands in for the copy engines' streams and events on the CPU."""
+
     context = contextlib.nullcontext()
 
     def fork(self, stream):
@@ -34,6 +36,7 @@ class SerialStreams:
 
 
 def force(pipe, kind):
+    """Make a new pipeline one of `KINDS`."""
     comm = Communicator.of(pipe)
     if kind.startswith("cpu"):
         geometry = dataclasses.replace(

@@ -1,4 +1,4 @@
-"""What a test's function uses on a rank: pipelines, and arrays of each library between guards."""
+"""What a test's function uses on a rank: pipelines, guarded arrays, and CuPy's streams."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ _seeds = itertools.count()
 
 
 def next_seed():
-    """Fresh for each call, and the same on every rank."""
+    """Return a seed that is fresh for each call, and the same on every rank."""
     return next(_seeds)
 
 
@@ -32,7 +32,7 @@ def world():
     return MPI.COMM_WORLD
 
 
-def line_up():
+def sleeping_barrier():
     """A barrier for ranks that may wait long. MPI's own would spin all the while."""
     assert becomes_true(world().Ibarrier().Test, DEADLINE), "a rank never came"
 
@@ -83,7 +83,7 @@ def channel_memory(pipe):
 
 
 def channel_states(pipe):
-    """The same for what this rank keeps to itself."""
+    """The state of each of this rank's channels, as a row of bytes."""
     workspace = workspace_of(pipe)
     if not workspace.geometry.is_pinned:
         return channel_memory(pipe)
@@ -169,7 +169,7 @@ class Case:
         assert self._is_as_before(self._whole if is_numpy else download(self._whole))
 
     def _is_as_before(self, whole):
-        """Bit for bit. Copying large arrays into `bytes` would take longer than the call did."""
+        """Compare bits. Copying large arrays into `bytes` would take longer than the call did."""
         unsigned = f"u{whole.itemsize}"
         return np.array_equal(whole.view(unsigned), self._before.view(unsigned))
 
@@ -185,3 +185,20 @@ def catch(kind, function, *arguments, **keywords):
 def reduce_now(pipe, array, op="sum", **keywords):
     pipe.allreduce(array, op, **keywords)
     pipe.synchronize()
+
+
+def new_stream():
+    import cupy
+
+    cupy.cuda.Device().synchronize()  # It will not wait for uploads on the default stream.
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def capture(stream, work):
+    with stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph

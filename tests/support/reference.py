@@ -42,7 +42,7 @@ def _random_bits(generator, shape, dtype):
 
 @functools.cache
 def _stock_of_floats(dtype):
-    """Picking from these is ten times as fast as making each afresh, which outlasted the calls."""
+    """Return floats to pick from, which is ten times as fast as making each afresh."""
     generator = np.random.default_rng(0)
     values = generator.standard_normal(_STOCK) * 2.0 ** generator.integers(-6, 6, _STOCK)
     return values.astype(numpy_dtype(dtype))
@@ -60,7 +60,7 @@ def reduce_in_order(inputs, op):
 
 
 def same_bits(left, right):
-    """Elementwise. Any NaN stands for any other."""
+    """Compare elementwise. Any NaN stands for any other."""
     unsigned = f"u{left.dtype.itemsize}"
     same = left.view(unsigned) == right.view(unsigned)
     if same.all():

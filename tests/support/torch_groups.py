@@ -1,4 +1,4 @@
-"""What the tests of `allreduce.torch` use on a rank: process groups, made in either way."""
+"""What the tests of `allreduce.torch` use on a rank: process groups, made over MPI or a store."""
 
 import contextlib
 import functools
@@ -23,8 +23,8 @@ def _store():
 
 
 @contextlib.contextmanager
-def default_group(device, way="store", backend="allreduce", options=None, **keywords):
-    """Yield this rank's torch device. `way` is "mpi", or "store" as under torchrun."""
+def default_group(device, bootstrap="store", backend="allreduce", options=None, **keywords):
+    """Yield this rank's torch device. `bootstrap` is "mpi", or "store" as under torchrun."""
     if device == "gpu":
         torch_device = torch.device("cuda", world().rank % torch.cuda.device_count())
         torch.cuda.set_device(torch_device)
@@ -32,7 +32,7 @@ def default_group(device, way="store", backend="allreduce", options=None, **keyw
         torch_device = torch.device("cpu")
     if "allreduce" in backend:
         keywords["pg_options"] = ({"device": "cpu"} if device == "cpu" else {}) | (options or {})
-    if way == "store":
+    if bootstrap == "store":
         store = _store()[0]
         if backend != "allreduce":  # PyTorch's own would trip over old keys.
             store = dist.PrefixStore(str(next(_numbers)), store)

@@ -8,8 +8,7 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
-from support.commands import ALLREDUCE, figures, run
-from support.model_commands import assert_fails, run_here, run_on
+from support.commands import ALLREDUCE, assert_fails, figures, run, run_here, run_on
 from support.model_zoo import decoder_of, folder_of, gguf_of, load_on
 from support.ranks import kept_pipe, world
 

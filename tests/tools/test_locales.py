@@ -6,9 +6,8 @@ import shutil
 import subprocess
 import sys
 
-from support.commands import ALLREDUCE, write_script
+from support.commands import ALLREDUCE, run_on, write_script
 from support.job import DEADLINE, TESTS
-from support.model_commands import run_on
 from support.model_zoo import gguf_of
 
 from allreduce.devices.files import installed
