@@ -22,6 +22,7 @@ constexpr u64 kSignalCheckNs = 50'000'000;
 thread_local void* python_thread;
 thread_local u64 signals_checked_ns;
 
+// One thread, and the channel of a call that it serves.
 struct ThreadGroup {
   Entry kernel;
   const Call* call;
@@ -33,7 +34,7 @@ struct ThreadGroup {
 
 thread_local const ThreadGroup* own_thread_group;
 
-void* play(void* thread_group) {
+void* run_thread_group(void* thread_group) {
   own_thread_group = static_cast<const ThreadGroup*>(thread_group);
   own_thread_group->kernel(*own_thread_group->call);
   return nullptr;
@@ -108,21 +109,21 @@ void join(const ThreadGroup& thread_group) {
   }
 }
 
-// Threads live for one call, which leaves nothing to close or to fork. Thread groups that get none
-// run here, in turn: every rank takes them in the same order, and channels never wait for each
-// other.
+// Threads live for one call, which leaves nothing to close or to fork. Thread groups that get no
+// thread run here, in turn. That cannot deadlock: every rank takes them in the same order, and
+// channels never wait for each other.
 void run_thread_groups(Entry kernel, const Call* call, u32 count) {
-  ThreadGroup thread_groups[kMaxCpuThreadGroups];
+  ThreadGroup groups[kMaxCpuThreadGroups];
   for (u32 index = 0; index < count; ++index) {
-    ThreadGroup& thread_group = thread_groups[index] = {kernel, call, index, count, {}, false};
-    thread_group.has_thread =
-        index > 0 && pthread_create(&thread_group.thread, nullptr, play, &thread_group) == 0;
+    ThreadGroup& group = groups[index] = {kernel, call, index, count, {}, false};
+    group.has_thread =
+        index > 0 && pthread_create(&group.thread, nullptr, run_thread_group, &group) == 0;
   }
   for (u32 index = 0; index < count; ++index) {
-    if (!thread_groups[index].has_thread) play(&thread_groups[index]);
+    if (!groups[index].has_thread) run_thread_group(&groups[index]);
   }
   for (u32 index = 0; index < count; ++index) {
-    if (thread_groups[index].has_thread) join(thread_groups[index]);
+    if (groups[index].has_thread) join(groups[index]);
   }
 }
 

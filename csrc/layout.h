@@ -25,8 +25,9 @@ constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
 constexpr int kOwnerDied = 1073741824;  // What Linux writes into a lifeline: FUTEX_OWNER_DIED.
 
-// Collective, DType and Wire each have a table in Python, with a row for each member in this order.
-// `kEnd` lets cpu_entry.cpp visit them all, so a member that lacks its kernels does not compile.
+// Collective, DType and Wire each have a table, with a row for each member in this order: see
+// collectives.py, dtypes.py and wires.py in allreduce/. `kEnd` lets cpu_entry.cpp visit them all,
+// so a member that lacks its kernels does not compile.
 enum class Collective : u8 {
   allreduce,
   allreduce_many,
@@ -39,7 +40,7 @@ enum class Collective : u8 {
 enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8, kEnd };
 enum class Wire : u8 { exact, bf16, q8_0, kEnd };
 
-// What a header announces: a collective, or another step that all ranks must take in order.
+// What a header announces: a collective, or another call that all ranks must make in order.
 enum class CallKind : u8 { collective, barrier, replay, empty, close, rejected, left, fallback };
 
 enum class Op : u8 { sum, avg, min, max };
@@ -53,12 +54,14 @@ enum class Topic : u8 { verdict, departure, argument_error };
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
-// What `barrier` is for: a part of a call that the copy engines carry, or the entry to a kernel.
+// What the kernel `barrier` is: one of the three in a call that the copy engines carry, or the
+// entry barrier of another kernel.
 enum class Phase : u8 { opening, transfer, closing, entry };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
 enum class Mark : u8 { enter, vote, count_votes, leave };
 
+// LL and Simple are the two protocols of collectives/mailbox.h. The ring is always Simple.
 enum class Kernel : u8 {
   oneshot_ll,
   oneshot_simple,
@@ -111,6 +114,7 @@ union Hint {
   u64 capture_number;  // A replay: the sequence number at which its graph was captured.
 };
 
+// What each rank announces of a call: to the flight recorder, and to its peers' kernels.
 struct Header {
   Signature signature;
   Hint hint;
@@ -130,13 +134,14 @@ struct Array {
   u32 axes_offset;  // The bytes from here to its axes, which come fastest first.
 };
 
-// A cache line to itself, so that polling one flag does not slow the writer of another.
+// The Simple protocol's flag: the last step that a rank has signalled. It has a cache line to
+// itself, so that polling one flag does not slow the writer of another.
 struct Flag {
   u64 step;
   u64 padding[7];
 };
 
-// For `Pipeline.stats`. The device keeps it, so that graph replays count too.
+// For `Pipeline.stats`. The device keeps them, so that graph replays count too.
 struct Counters {
   u64 calls;
   u64 bytes;
@@ -147,15 +152,15 @@ struct Counters {
 struct ChannelState {
   u64 counter;  // Steps made, times 4; plus 2 after an odd number of calls; plus 1 during a call.
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
-  u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that met it.
-  Counters counters;               // Channel 0's is whole, since it takes part in every call.
+  u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that found it.
+  Counters counters;               // Channel 0's are complete: it takes part in every call.
   u64 squares[kThreadGroupWarps];  // This and the next are for `Trade` in rmsnorm.h.
   u64 tickets;
   u64 padding[2];
 };
 
-// The start of each channel's part of a workspace. Its stamped and its flagged slots follow, so
-// its size is a multiple of the 512 bytes that a warp moves at once.
+// The start of each channel's part of a workspace. Its LL and its Simple slots follow, so its size
+// is a multiple of the 512 bytes that a warp moves at once.
 struct ChannelHead {
   ChannelState state;  // Unless the workspace is host memory.
   u64 probes[kMaxRanks];
@@ -168,11 +173,12 @@ struct ChannelHead {
 struct Report {
   Fault fault;
   u32 missing;
-  u64 number;       // As in `Call`.
+  u64 number;       // The sequence number, as in `Call`.
   u64 kernel_call;  // The channel's own count, which includes graph replays.
   Signature signatures[kMaxRanks];
 };
 
+// A text that a rank leaves for the others on its node.
 struct Note {
   u32 length;
   u8 text[kNoteBytes];
@@ -184,23 +190,26 @@ struct Status {
   u32 lifeline;       // Becomes kOwnerDied the moment that the process dies.
   u64 awake_ns;       // How long the host has run, for its GPU's deadlines.
   u64 nccl_entered;   // The GPU's clock when the running NCCL call began, or 0.
-  u64 nccl_number;    // That call's, as in `Call`.
+  u64 nccl_number;    // That call's sequence number.
   Report reports[2];  // By Target.
   Note notes[3];      // By Topic.
 };
 
+// A call in the flight recorder: its sequence number and its `Header`.
 struct LogEntry {
   u64 number;
   u64 header[4];
 };
 
+// One rank's log in the flight recorder, which keeps its latest eager calls.
 struct Log {
   u64 posted;
   u64 padding[7];
   LogEntry entries[kLogEntries];
 };
 
-// The one parameter of every kernel. Its arrays follow it, and then their axes.
+// The one parameter of every collective kernel. Its arrays follow it, and then their axes:
+// `Parameter` in allreduce/devices/parameter.py lays them out.
 struct Call {
   Header header;
   u32 rank;
@@ -223,9 +232,9 @@ struct Call {
   u64 probe_token;  // What `probe` writes.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
+  // `reduce_staged` finds this rank's slice at `own`, and it and `accumulate` put the result there.
   u8* buffer;
-  u8* own;  // Where `reduce_staged` finds this rank's slice, and where it and `accumulate` put the
-            // result.
+  u8* own;
   u64 offset;
   u32 units;
   u32 segments;
@@ -242,7 +251,7 @@ struct Call {
   u64 ring_order;
 
   u64 number;  // Its sequence number in the flight recorder, or 0 in a graph.
-  u64 bytes;   // For the counters.
+  u64 bytes;   // For `Counters`.
 };
 
 // A GPU kernel, ready to launch.
@@ -265,7 +274,7 @@ struct OpLaunch {
   u32 shared_bytes;
 };
 
-// The order of a pipeline's GPU calls.
+// Orders a rank's GPU calls. It is the state of `StreamOrder` in allreduce/devices/streams.py.
 struct Queue {
   u8* context;
   u8* last_call;           // An event, recorded after each eager call.

@@ -1,4 +1,5 @@
 // NVRTC compiles this for each kernel of `allreduce_rmsnorm` that a program uses.
+// allreduce/devices/compiler.py defines the macros, from a `KernelSpec`.
 #include "collectives/rmsnorm.h"
 
 using namespace allreduce;

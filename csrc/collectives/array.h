@@ -103,15 +103,15 @@ struct Scattered {
   const Array* array;  // Null for one axis.
   u32 count;
 
-  static OUTLINE Chunk gather(Scattered place) {
+  static OUTLINE Chunk gather(Scattered scattered) {
     Elements elements{};
-    place.for_each([&](u32 i, const u8* address) { elements[i] = read<Bits>(address); });
+    scattered.for_each([&](u32 i, const u8* address) { elements[i] = read<Bits>(address); });
     return bit_cast<Chunk>(elements);
   }
 
-  static OUTLINE void scatter(Scattered place, Chunk chunk) {
+  static OUTLINE void scatter(Scattered scattered, Chunk chunk) {
     const Elements elements = bit_cast<Elements>(chunk);
-    place.for_each([&](u32 i, u8* address) { write(address, elements[i]); });
+    scattered.for_each([&](u32 i, u8* address) { write(address, elements[i]); });
   }
 
   // The two loops keep the common one short.
@@ -164,8 +164,8 @@ class StridedView {
  protected:
   using Bits = typename Format::Bits;
   using Chunk = typename Format::Chunk;
-  using Place = Scattered<Bits, Chunk>;
-  static constexpr int kElements = Place::kElements;
+  using ScatteredChunk = Scattered<Bits, Chunk>;
+  static constexpr int kElements = ScatteredChunk::kElements;
   static constexpr int kPacks = sizeof(Chunk) / sizeof(Pack);
 
   INLINE Chunk load_whole(u32 index) const {
@@ -200,18 +200,18 @@ class StridedView {
   }
 
   INLINE Chunk load_scattered(u32 index) const {
-    const Place place = place_of(index);
-    return place.count ? Place::gather(place) : Chunk{};
+    const ScatteredChunk scattered = scattered_at(index);
+    return scattered.count ? ScatteredChunk::gather(scattered) : Chunk{};
   }
 
   // An array of stride 0 stands for a rank that only contributes the op's identity.
   INLINE void store_scattered(u32 index, const Chunk& chunk) const {
-    const Place place = place_of(index);
-    if (place.count && place.stride) Place::scatter(place, chunk);
+    const ScatteredChunk scattered = scattered_at(index);
+    if (scattered.count && scattered.stride) ScatteredChunk::scatter(scattered, chunk);
   }
 
  private:
-  INLINE Place place_of(u32 index) const {
+  INLINE ScatteredChunk scattered_at(u32 index) const {
     const u64 first = (first_ + index) * kElements;
     const u64 left = first < array_.count ? array_.count - first : 0;
     return {base_, skipped_ + first, axes_of(array_)->stride,

@@ -1,8 +1,10 @@
-// A channel joins one thread group on each rank. It has its own counter, headers, flags and slots,
-// so thread groups never wait for each other, and one moves data while another waits for its peers.
+// A channel joins one thread group on each rank. It has its own step counter, headers, flags and
+// slots, so a rank's thread groups never wait for each other: one moves data while another waits.
 //
-// A *step* is one exchange. All ranks count steps alike, so a step's number is its flag; its low
-// 32 bits are the *stamp* that travels in one word with 32 bits of data.
+// A *step* is one exchange between the ranks. They all count steps alike, so the count says which
+// step some data belongs to. The Simple protocol writes it to a *flag*, after the data. The LL
+// protocol sends its low 32 bits, the *stamp*, in one word with 32 bits of data. mailbox.h has both
+// protocols; headers always travel by LL.
 #pragma once
 
 #include "collectives/counters.h"
@@ -14,14 +16,15 @@ namespace allreduce {
 // Whose workspace holds what `sender` has to say to everyone, `reader` among them. A peer's GPU is
 // written better than read, so each reader gets a copy. Host memory is equally far from all, so the
 // sender writes once.
-INLINE int owner(const Call& call, int sender, int reader) {
+INLINE int owner_rank(const Call& call, int sender, int reader) {
   return is_pinned(call) ? sender : reader;
 }
 
 constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
 constexpr int kLinesPerPack = 2 * sizeof(Pack) / sizeof(Line);
 
-INLINE u64 stamped(u32 data, u64 step) {
+// Data and its stamp, which one atomic store delivers together.
+INLINE u64 ll_word(u32 data, u64 step) {
   return step << 32 | data;
 }
 
@@ -44,7 +47,7 @@ COLD void report_fault(const Call& call, u32 parity) {
   for (u32 i = 0; i < call.ranks * kSignatureWords; ++i) {
     const int peer = i / kSignatureWords;
     const ChannelHead* head =
-        channel_head(call, owner(call, peer, call.rank), thread_group_index());
+        channel_head(call, owner_rank(call, peer, call.rank), thread_group_index());
     const u32 word = load_word(&head->headers[parity][peer][i % kSignatureWords]);
     write(reinterpret_cast<u32*>(report.signatures) + i, word);
   }
@@ -52,6 +55,7 @@ COLD void report_fault(const Call& call, u32 parity) {
   store_release(call.abort, u32{1});
 }
 
+// One thread group's end of its channel, for the length of a kernel.
 class Channel {
  public:
   const Call& call;
@@ -77,13 +81,13 @@ class Channel {
     return (u64{round} * thread_group_count() + thread_group_index()) * slices * call.slice_units;
   }
 
-  // Peers are numbered from 0 to R-2 in rank order, so that a loop over them skips nothing.
-  INLINE int peer(int number) const { return number + (number >= rank); }
+  // The rank of a peer. They count from 0 to R-2 in rank order, so a loop over them skips nothing.
+  INLINE int peer(int nth) const { return nth + (nth >= rank); }
 
   // Ranks that visit their peers in this order do not all crowd on the same one.
   INLINE int ahead(int distance) const { return (rank + distance) % ranks; }
 
-  // Each rank has two banks of slots of each kind, with a slot for every rank in a bank.
+  // Each rank has two banks of slots for each protocol, with a slot for every rank in a bank.
   INLINE Line* ll_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
     const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.ll_slot_packs + line;
     return slots_of(owner, 0).at<Line>(lines);
@@ -101,9 +105,9 @@ class Channel {
   INLINE bool open() {
     if (!begin(lane() == 0 ? claim() : 0)) return false;
     for_header_words([&](int, int peer, int word) {
-      if (peer != owner(call, rank, peer)) return;
+      if (peer != owner_rank(call, rank, peer)) return;
       u64* address = &head(peer)->headers[parity_][rank][word];
-      const u64 value = stamped(header_word(word), header_stamp_);
+      const u64 value = ll_word(header_word(word), header_stamp_);
       // Peers may go on to read a symmetric array, so its header also publishes its contents.
       call.header.hint.heap_location ? store_release(address, value) : store_word(address, value);
     });
@@ -151,7 +155,7 @@ class Channel {
     return healthy_;
   }
 
-  // After `agree`: whether every rank passed the same place in the symmetric heap.
+  // After `agree`: whether every rank passed the same location in the symmetric heap.
   INLINE bool same_location() const {
     bool same = true;
     for_header_words([&](int, int peer, int word) {
@@ -179,7 +183,7 @@ class Channel {
     NO_UNROLL
     for (int peer = first + lane(); peer < first + count; peer += kThreadGroupSize) {
       if (peer == rank) continue;
-      const u64* flag = &head(owner(call, peer, rank))->flags[peer].step;
+      const u64* flag = &head(owner_rank(call, peer, rank))->flags[peer].step;
       wait([&] { return load_acquire(flag) >= step_ ? 0 : 1u << peer; });
     }
     return healthy_ = thread_group_all(healthy_);
@@ -222,10 +226,10 @@ class Channel {
   INLINE ChannelState* state() const { return channel_state(call); }
 
   INLINE const u64* header_from(int peer) const {
-    return head(owner(call, peer, rank))->headers[parity_][peer];
+    return head(owner_rank(call, peer, rank))->headers[parity_][peer];
   }
 
-  // Takes lane 0's counter, in which kBusy forbids this kernel to run.
+  // Takes lane 0's step counter, in which kBusy forbids this kernel to run.
   INLINE bool begin(u64 counter) {
     counter = thread_group_broadcast(counter);
     if (counter & kBusy) return healthy_ = false;
@@ -235,7 +239,7 @@ class Channel {
     return true;
   }
 
-  // True on the one thread that is to store the counter, unless the channel has failed.
+  // True on the one thread that is to store the step counter, unless the channel has failed.
   INLINE bool end() {
     healthy_ = thread_group_all(healthy_);
     if (healthy_ && (u32(step_) ^ (header_stamp_ - 1)) >> kEpochBits) restamp();
@@ -253,8 +257,8 @@ class Channel {
   INLINE void for_header_words(Visit visit) const {
     UNROLL
     for (int turn = 0; turn * kThreadGroupSize < ranks * kHeaderWords; ++turn) {
-      const u32 place = turn * kThreadGroupSize + lane();
-      const int peer = place / kHeaderWords, word = place % kHeaderWords;
+      const u32 index = turn * kThreadGroupSize + lane();
+      const int peer = index / kHeaderWords, word = index % kHeaderWords;
       if (peer < ranks && word * sizeof(u32) < sizeof(Header)) visit(turn, peer, word);
     }
   }
@@ -281,8 +285,8 @@ class Channel {
     return missing;
   }
 
-  // Waits until the report can show every rank's call. The fault then ends the thread group's other
-  // waits.
+  // Waits until the report can show every rank's call. The fault then ends the waits of the thread
+  // group's other threads.
   INLINE void declare_mismatch() {
     NO_UNROLL
     for (int i = 0; i < ranks * kSignatureWords; ++i) {
@@ -294,7 +298,7 @@ class Channel {
     healthy_ = false;
   }
 
-  // The counter, with kBusy set if this kernel must not run.
+  // The step counter, with kBusy set if this kernel must not run.
   INLINE u64 claim() const {
     const u64 failure = load_word(workspace_failure(call));
     const u64 counter = fetch_or(&state()->counter, kBusy);
@@ -307,7 +311,7 @@ class Channel {
   // touched since from passing for a fresh one. The barriers keep peers from writing meanwhile.
   INLINE void restamp() {
     if (!barrier()) return;
-    const u64 word = stamped(0, step_);
+    const u64 word = ll_word(0, step_);
     const Line* end = ll_slot(rank, 2, 0);
     NO_UNROLL
     for (Line* line = ll_slot(rank, 0, 0) + lane(); line < end; line += kThreadGroupSize) {

@@ -1,4 +1,4 @@
-// Counts calls, and times the waits for peers that are late, at no cost to a call that is on time.
+// The counters of `Pipeline.stats`: calls, bytes, and the time spent waiting for each late peer.
 #pragma once
 
 #include "platform/platform.h"
@@ -10,6 +10,7 @@ INLINE void count_call(const Call& call, Counters& counters) {
   add_to(&counters.bytes, call.bytes);
 }
 
+// Times a wait for peers, at no cost to a call that is on time.
 class Stopwatch {
  public:
   // After a poll in vain: charges the time since the last to the ranks in `late`, a bit each.

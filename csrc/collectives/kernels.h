@@ -11,8 +11,7 @@ namespace allreduce {
 
 static_assert(sizeof(ChannelHead) % 512 == 0);
 
-// Writes the token into every rank's workspace and reads it back, to prove at set-up that both
-// work.
+// Proves at set-up that every rank's workspace can be written and read, by a token sent to each.
 INLINE void probe(const Call& call) {
   for (u32 peer = lane(); peer < call.ranks; peer += kThreadGroupSize) {
     u64* const cell = &channel_head(call, peer, 0)->probes[call.rank];
@@ -21,8 +20,8 @@ INLINE void probe(const Call& call) {
   }
 }
 
-// One warp waits for late ranks in a large kernel's stead, so that the multiprocessors are left to
-// the caller's other work, and to that of the late ranks themselves if they share the GPU.
+// One warp waits for late ranks before a large kernel starts, so that the multiprocessors are left
+// to the caller's other work, and to that of the late ranks themselves if they share the GPU.
 INLINE void entry_barrier(const Call& call) {
   Channel channel(call);
   if (channel.open() && channel.agree()) channel.barrier();
@@ -43,13 +42,15 @@ INLINE void barrier(const Call& call) {
   phase == Phase::closing ? channel.close() : channel.suspend();
 }
 
-// The table of collectives. One that is missing from `oneshot` or `ring` does not compile.
+// The kernels of each row of allreduce/collectives.py. A collective that is missing from `oneshot`
+// or `ring` does not compile.
 
 INLINE constexpr bool reduces(Collective collective) {
   return collective == Collective::allreduce || collective == Collective::reduce_scatter;
 }
 
-// A list and a norm run the kernels of allreduce, and so do the kernels that wait for nobody.
+// allreduce_many and allreduce_rmsnorm run the kernels of allreduce. Those that belong to no one
+// collective, such as the staging kernels, count as its kernels too.
 INLINE constexpr bool has_kernel(Collective collective, Kernel kernel) {
   if (collective == Collective::allreduce) return true;
   if (collective == Collective::allreduce_many) return false;

@@ -1,10 +1,13 @@
-// Two ways for every rank to hand a slice to every other: `send` one to each peer or `publish` one
-// to all, then `deliver`, then receive. The step that answers one is `reply`, `deliver`, then
-// `receive_replies`.
+// The two protocols by which every rank hands a slice to every other. As in NCCL, they are LL (low
+// latency), in which each word says by its stamp that it has come, and Simple, in which one flag
+// says so for the whole slice.
 //
-// Two banks of slots suffice: a rank sends step n+2 only after it has
-// received step n+1, which each peer sent after it had read step n. So the first step may leave
-// before the headers are checked, and the check costs no round trip.
+// Both have one interface. A step is: `send` a slice to each peer or `publish` one to all, then
+// `deliver`, then `receive`. The step that answers one is `reply`, `deliver`, `receive_replies`.
+//
+// Two banks of slots suffice: a rank sends step n+2 only after it has received step n+1, which each
+// peer sent after it had read step n. So the first step may leave before the headers are checked,
+// and the check costs no round trip.
 #pragma once
 
 #include "collectives/channel.h"
@@ -15,19 +18,19 @@ namespace allreduce {
 
 constexpr int kPeerCapacity = kRankCapacity - 1;
 
-// One unit from each peer, by the peer's number.
+// One unit from each peer, in the order of `Channel::peer`.
 template <class Unit>
 using PeerUnits = Several<Unit, kPeerCapacity>;
 
 // Whether a slice was sent to one reader, or published to all.
 enum class Mail { sent, published };
 
-// Calls `visit(number, rank)` for each peer.
+// Calls `visit(nth, rank)` for each peer.
 template <class Visit>
 INLINE void for_peers(const Channel& channel, Visit visit) {
   UNROLL
-  for (int number = 0; number < channel.ranks - 1; ++number) {
-    visit(number, channel.peer(number));
+  for (int nth = 0; nth < channel.ranks - 1; ++nth) {
+    visit(nth, channel.peer(nth));
   }
 }
 
@@ -39,10 +42,10 @@ INLINE void for_owners(const Channel& channel, Visit visit) {
 }
 
 INLINE int owner_of(const Channel& channel, Mail mail, int sender) {
-  return mail == Mail::published ? owner(channel.call, sender, channel.rank) : channel.rank;
+  return mail == Mail::published ? owner_rank(channel.call, sender, channel.rank) : channel.rank;
 }
 
-// Every word carries its own stamp: twice the bytes, but no fence. For small messages.
+// LL: every word carries its own stamp. Twice the bytes, but no fence. For small messages.
 template <class Unit>
 struct LLMailbox {
   static constexpr bool kIsLL = true;
@@ -57,7 +60,7 @@ struct LLMailbox {
     const Words words = bit_cast<Words>(unit);
     UNROLL
     for (int i = 0; i < kLines; ++i) {
-      const Line line{{stamped(words[2 * i], step), stamped(words[second_word(i)], step)}};
+      const Line line{{ll_word(words[2 * i], step), ll_word(words[second_word(i)], step)}};
       store_line(lines + i * kLockstepLanes, line);
     }
   }
@@ -74,7 +77,7 @@ struct LLMailbox {
   // With more peers, polling all their data in vain costs more than the trip that it saves.
   INLINE bool compares_on_receive() const { return channel.ranks == 2; }
 
-  // Comparing the headers takes every lane, even one with no unit to receive.
+  // Comparing the headers takes every thread, even one with no unit to receive.
   INLINE u32 receive_count() const {
     const u32 units = channel.call.slice_units;
     return compares_on_receive() && units < kThreadGroupSize ? kThreadGroupSize : units;
@@ -85,11 +88,12 @@ struct LLMailbox {
       u32 missing = 0;
       if (compares_on_receive() && index >= channel.call.slice_units) return missing;
       for_peers(channel,
-                [&](int number, int peer) { missing |= look(mail, peer, index, units[number]); });
+                [&](int nth, int peer) { missing |= look(mail, peer, index, units[nth]); });
       return missing;
     };
     compares_on_receive() ? channel.wait_and_agree(poll) : channel.wait(poll);
-    // Not before: until our peers' blocks are running, the next kernel's could take their place.
+    // Only now may PDL start the next kernel: until our peers' blocks are running, its blocks
+    // could keep them off a GPU that we share.
     admit_next_kernel();
   }
 
@@ -143,7 +147,7 @@ struct LLMailbox {
   }
 };
 
-// Plain data, then one released flag for the whole slice. For large messages.
+// Simple: plain data, then one released flag for the whole slice. For large messages.
 template <class Unit>
 struct SimpleMailbox {
   static constexpr bool kIsLL = false;
@@ -165,8 +169,8 @@ struct SimpleMailbox {
   }
 
   INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
-    for_peers(channel, [&](int number, int peer) {
-      load_unit(slot(owner_of(channel, mail, peer), channel.step(), peer), index, units[number]);
+    for_peers(channel, [&](int nth, int peer) {
+      load_unit(slot(owner_of(channel, mail, peer), channel.step(), peer), index, units[nth]);
     });
   }
 
@@ -184,8 +188,8 @@ struct SimpleMailbox {
 
   INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
     if (!replies_in_place()) return receive(Mail::published, index, units);
-    for_peers(channel, [&](int number, int peer) {
-      load_unit(slot(peer, channel.step() - 1, channel.rank), index, units[number]);
+    for_peers(channel, [&](int nth, int peer) {
+      load_unit(slot(peer, channel.step() - 1, channel.rank), index, units[nth]);
     });
   }
 

@@ -1,4 +1,5 @@
-// What goes round an NCCL call on its stream. Here `call.rank` is a place on the node.
+// The kernel that runs before and after an NCCL call, on its stream, to time it and to count it.
+// Here `call.rank` is the local rank.
 //
 // An aborted NCCL kernel passes on whatever its buffers hold. Its own node has the abort word to
 // tell it so, but another would take that for a result. So between nodes the ranks then sum a vote.

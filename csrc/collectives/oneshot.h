@@ -106,7 +106,7 @@ INLINE void oneshot_broadcast(Channel& channel) {
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    // The root gets no stamps back, so nothing else tells it that a slot has been read.
+    // With LL the root hears nothing back, so only this tells it that a slot has been read.
     if (Mailbox::kIsLL && round > 0 && !channel.barrier()) return;
     const View tile(call, channel.tile(round, 1));
     if (channel.rank == root) publish_slice(mailbox, tile);

@@ -1,6 +1,6 @@
 // Ring: slices hop from each rank to the next, over one link. An allreduce is a reduce-scatter and
-// an allgather, 2 steps a tile. Channels run out of step with each other, which keeps the
-// link busy. The ranks stand round it in the order of their links, and count by their *position*.
+// an allgather, 2 steps a tile. The protocol is Simple. Channels drift apart, which keeps
+// the link busy. The ranks stand round the ring in the order of their links, each at a *position*.
 #pragma once
 
 #include "collectives/array.h"
@@ -10,15 +10,17 @@
 
 namespace allreduce {
 
+// A channel's link from the rank before this one, and to the rank after it.
+//
 // Slots are used in rotation, and R need no acknowledgement: when we send step n, step n-1 has
 // reached us round the ring, so the next rank has sent step n-R+1, and hence has read step n-R.
 class RingLink {
  public:
   Channel& channel;
-  const int position;
+  const int own_position;
 
   INLINE explicit RingLink(Channel& channel)
-      : channel(channel), position(position_of(channel.rank)) {}
+      : channel(channel), own_position(position_of(channel.rank)) {}
 
   // The headers also show that every peer has ended its last call, so all slots are free.
   INLINE bool open() const { return channel.open() && channel.agree<true>(); }
@@ -28,7 +30,7 @@ class RingLink {
 
   template <class Value>
   INLINE void send(u32 index, const Value& value) const {
-    const int next = rank_at(after(position)), slot = after(slot_);
+    const int next = rank_at(after(own_position)), slot = after(slot_);
     store_partial(channel.simple_slot(next, 0, slot), channel.simple_slot(next, 1, slot), index,
                   value);
   }
@@ -41,23 +43,23 @@ class RingLink {
 
   INLINE bool hop() {
     slot_ = after(slot_);
-    channel.signal(rank_at(after(position)), 1);
-    return channel.await(rank_at(before(position)), 1);
+    channel.signal(rank_at(after(own_position)), 1);
+    return channel.await(rank_at(before(own_position)), 1);
   }
 
-  INLINE int rank_at(int place) const {
-    return place ^ (channel.call.ring_order >> 4 * place & 15);
+  INLINE int rank_at(int position) const {
+    return position ^ (channel.call.ring_order >> 4 * position & 15);
   }
 
   INLINE int position_of(int rank) const {
-    int place = 0;
-    while (rank_at(place) != rank)
-      ++place;
-    return place;
+    int position = 0;
+    while (rank_at(position) != rank)
+      ++position;
+    return position;
   }
 
-  INLINE int after(int place) const { return place + 1 == channel.ranks ? 0 : place + 1; }
-  INLINE int before(int place) const { return (place == 0 ? channel.ranks : place) - 1; }
+  INLINE int after(int position) const { return position + 1 == channel.ranks ? 0 : position + 1; }
+  INLINE int before(int position) const { return (position == 0 ? channel.ranks : position) - 1; }
 
  private:
   int slot_ = 0;
@@ -133,8 +135,8 @@ INLINE void ring_allreduce(Channel& channel) {
       link.send(index, result);
       view.store(index, result);
     };
-    if (!reduce_round_ring<Reduction>(link, link.position, view_of, finish)) return;
-    if (!gather_round_ring<Unit>(link, link.after(link.position), view_of)) return;
+    if (!reduce_round_ring<Reduction>(link, link.own_position, view_of, finish)) return;
+    if (!gather_round_ring<Unit>(link, link.after(link.own_position), view_of)) return;
   }
   link.close();
 }
@@ -153,7 +155,8 @@ INLINE void ring_reduce_scatter(Channel& channel) {
       return segment_view<Reduction>(call, link.rank_at(slice), first);
     };
     const auto finish = [&](const auto&, u32 index, const Pack& sum) { part.store(index, sum); };
-    if (!reduce_round_ring<Reduction>(link, link.before(link.position), view_of, finish)) return;
+    const int slice = link.before(link.own_position);
+    if (!reduce_round_ring<Reduction>(link, slice, view_of, finish)) return;
   }
   link.close();
 }
@@ -171,14 +174,14 @@ INLINE void ring_allgather(Channel& channel) {
       return segment_view<Format>(call, link.rank_at(slice), first);
     };
     const View part(call, first);
-    const auto own = view_of(link.position);
+    const auto own = view_of(link.own_position);
     transfer<Pack>(
         call.slice_units, [&](u32 index, Pack& pack) { pack = part.load(index); },
         [&](u32 index, const Pack& pack) {
           link.send(index, pack);
           own.store(index, pack);
         });
-    if (!gather_round_ring<Pack>(link, link.position, view_of)) return;
+    if (!gather_round_ring<Pack>(link, link.own_position, view_of)) return;
   }
   link.close();
 }
@@ -190,7 +193,7 @@ INLINE void ring_broadcast(Channel& channel) {
   const Call& call = channel.call;
   RingLink link(channel);
   const int root = link.position_of(call.header.signature.detail.root);
-  const int distance = (link.position + channel.ranks - root) % channel.ranks;
+  const int distance = (link.own_position + channel.ranks - root) % channel.ranks;
   if (!link.open()) return;
 
   NO_UNROLL

@@ -70,7 +70,7 @@ class RowPack {
 
   INLINE void set_residual(const Values& residual) const { store<Residual>(kResidual, residual); }
 
-  // Lane i gives the squares of stretches i, i + 32 and so on.
+  // A warp's thread i gives the squares of stretches i, i + 32 and so on.
   INLINE void set_x(const Values& residual, const Values& weights, float squares) const {
     const float scale = rsqrtf(warp_sum(squares) / call_.columns + call_.eps);
     store<X>(kX, ops::generate<kWidth>([&](int i) { return residual[i] * scale * weights[i]; }));
@@ -124,7 +124,7 @@ INLINE void rmsnorm(const Call& call) {
   admit_next_kernel();
   // A call that failed has left no sum, and must leave the arrays as they were.
   const bool has_failed = call.states && load_word(workspace_failure(call));
-  const u64 own_column = lane() * Part::kWidth, step = blockDim.x * Part::kWidth;
+  const u64 own_column = lane() * Part::kWidth, stride = blockDim.x * Part::kWidth;
   const u32 warp_lane = lane() % kWarpSize;
   const u64 end = call.columns + warp_lane * Part::kWidth;  // Whole warps take each turn.
   const Part first(call, blockIdx.x, own_column);
@@ -139,25 +139,25 @@ INLINE void rmsnorm(const Call& call) {
     if (warp_lane == 0) cells[column / (kWarpSize * Part::kWidth) % kWarpSize] += squares;
   };
   add(first, own_column, first_residual);
-  for (u64 column = own_column + step; column < end; column += step) {
+  for (u64 column = own_column + stride; column < end; column += stride) {
     const Part part(call, blockIdx.x, column);
     add(part, column, part.new_residual());
   }
   __syncthreads();
 
   first.set_x(first_residual, first_weights.widen(), cells[warp_lane]);
-  for (u64 column = own_column + step; column < end; column += step) {
+  for (u64 column = own_column + stride; column < end; column += stride) {
     const Part part(call, blockIdx.x, column);
     part.set_x(part.residual().widen(), part.weights().widen(), cells[warp_lane]);
   }
 }
 
 // A row spans several channels of this rank, whose warps trade the squares of their stretches in
-// stamped words. Channels differ in their steps, so these stamps count the rank's fused calls.
+// LL words. Channels differ in their steps, so these stamps count the rank's fused calls.
 class Trade {
  public:
-  // The thread group must synchronise before it goes on. Between them, a call's thread groups draw
-  // kTickets.
+  // A call's thread groups draw kTickets between them, so each ticket tells the call's stamp. The
+  // thread group must synchronise before it goes on.
   INLINE explicit Trade(Channel& channel) : channel_(channel), call_(channel.call) {
     if (lane() != kWarpSize) return;  // Lane 0 is busy claiming the channel.
     const u64 drawn = thread_group_index() ? 1 : kTickets - (thread_group_count() - 1);
@@ -165,11 +165,11 @@ class Trade {
   }
 
   INLINE void post(u32 stretch, float squares) const {
-    const u64 word = stamped(bit_cast<u32>(squares), own_stamp());
+    const u64 word = ll_word(bit_cast<u32>(squares), own_stamp());
     if (lane() % kWarpSize == 0) store_own_word(cell(stretch), word);
   }
 
-  // Returns this lane's share of the squares of some stretches.
+  // Returns this thread's share of the squares of some stretches.
   INLINE float collect(u32 first, u32 count) const {
     const u32 stamp = own_stamp();
     float total = 0;
@@ -188,7 +188,7 @@ class Trade {
   INLINE void renew_one(u32 stretches) const {
     if (thread_group_index() || lane() != kThreadGroupSize - 1) return;
     const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kThreadGroupWarps);
-    if (stretch >= stretches) store_own_word(cell(stretch), stamped(0, stamp));
+    if (stretch >= stretches) store_own_word(cell(stretch), ll_word(0, stamp));
   }
 
  private:

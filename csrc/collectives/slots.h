@@ -31,29 +31,29 @@ INLINE void store_unit(Slot slot, u32 index, const Pack& pack) {
 
 // A warp's blocks lie together: their first lines, their second lines, and then their bounds. So
 // neighbouring threads touch neighbouring bytes, and none is padding.
-struct BlockPlace {
+struct BlockAddresses {
   Line* lines;
   u16* bound;
 
-  INLINE BlockPlace(Slot slot, u32 index) {
-    const u32 member = index % kWarpSize, group = (index - member) * kQ8Bytes;
-    lines = slot.at<Line>(member, group);
-    bound = slot.at<u16>(member, group + kWarpSize * kQ8Elements);
+  INLINE BlockAddresses(Slot slot, u32 index) {
+    const u32 member = index % kWarpSize, warp_offset = (index - member) * kQ8Bytes;
+    lines = slot.at<Line>(member, warp_offset);
+    bound = slot.at<u16>(member, warp_offset + kWarpSize * kQ8Elements);
   }
 };
 
 INLINE void load_unit(Slot slot, u32 index, Block& block) {
-  const BlockPlace place(slot, index);
-  const Several<Line, 2> lines{{read<Line>(place.lines), read<Line>(place.lines + kWarpSize)}};
-  block = {bit_cast<decltype(block.codes)>(lines), read<u16>(place.bound)};
+  const BlockAddresses at(slot, index);
+  const Several<Line, 2> lines{{read<Line>(at.lines), read<Line>(at.lines + kWarpSize)}};
+  block = {bit_cast<decltype(block.codes)>(lines), read<u16>(at.bound)};
 }
 
 INLINE void store_unit(Slot slot, u32 index, const Block& block) {
-  const BlockPlace place(slot, index);
+  const BlockAddresses at(slot, index);
   const auto lines = bit_cast<Several<Line, 2>>(block.codes);
-  write(place.lines, lines[0]);
-  write(place.lines + kWarpSize, lines[1]);
-  write(place.bound, u16(block.bound));
+  write(at.lines, lines[0]);
+  write(at.lines + kWarpSize, lines[1]);
+  write(at.bound, u16(block.bound));
 }
 
 // A partial sum is a unit, or a total. A total's second vector, if it has one, lies in `other`.

@@ -1,5 +1,5 @@
-// The local work of calls whose bytes NCCL, MPI or the copy engines move, in dense buffers. No
-// kernel here waits.
+// The local work of calls whose bytes NCCL, MPI or the copy engines move, in dense buffers.
+// allreduce/backends/staged.py plans it. No kernel here waits.
 #pragma once
 
 #include "collectives/array.h"

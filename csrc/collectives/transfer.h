@@ -5,7 +5,7 @@
 
 namespace allreduce {
 
-// How many steps of a loop to start together, if each loads `packs` packs.
+// How many iterations of a loop to start together, if each loads `packs` packs.
 INLINE constexpr int unroll_for(int packs) {
   return 0 < packs && packs < kPacksInFlight ? kPacksInFlight / packs : 1;
 }
@@ -21,13 +21,15 @@ INLINE void transfer(u32 count, Load load, Store store) {
     UNROLL
     for (int turn = 0; turn < kUnroll; ++turn) {
       const int i = kLoadsBackwards ? kUnroll - 1 - turn : turn;
-      if (i == 0 || first + i * kThreadGroupSize < count)
+      if (i == 0 || first + i * kThreadGroupSize < count) {
         load(first + i * kThreadGroupSize, loaded[i]);
+      }
     }
     UNROLL
     for (int i = 0; i < kUnroll; ++i) {
-      if (i == 0 || first + i * kThreadGroupSize < count)
+      if (i == 0 || first + i * kThreadGroupSize < count) {
         store(first + i * kThreadGroupSize, loaded[i]);
+      }
     }
   }
 }

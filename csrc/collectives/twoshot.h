@@ -13,7 +13,7 @@ INLINE void twoshot_staged(Channel& channel) {
   using Units = PeerUnits<Unit>;
   const Call& call = channel.call;
   const Mailbox<Unit> mailbox{channel};
-  const auto place = [&](int owner, u32 index) { return owner * call.slice_units + index; };
+  const auto in_slice = [&](int owner, u32 index) { return owner * call.slice_units + index; };
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
@@ -23,19 +23,18 @@ INLINE void twoshot_staged(Channel& channel) {
         call.slice_units,
         [&](u32 index, Units& units) {
           for_peers(channel,
-                    [&](int number, int peer) { units[number] = tile.load(place(peer, index)); });
+                    [&](int nth, int peer) { units[nth] = tile.load(in_slice(peer, index)); });
         },
         [&](u32 index, const Units& units) {
-          for_peers(channel,
-                    [&](int number, int peer) { mailbox.send(peer, index, units[number]); });
+          for_peers(channel, [&](int nth, int peer) { mailbox.send(peer, index, units[nth]); });
         });
     if (!mailbox.deliver()) return;
 
     reduce_delivered<Reduction>(
-        mailbox, Mail::sent, [&](u32 index) { return tile.load(place(channel.rank, index)); },
+        mailbox, Mail::sent, [&](u32 index) { return tile.load(in_slice(channel.rank, index)); },
         [&](u32 index, const Unit& result) {
           mailbox.reply(index, result);
-          tile.store(place(channel.rank, index), result);
+          tile.store(in_slice(channel.rank, index), result);
         });
     if (!mailbox.deliver()) return;
 
@@ -44,7 +43,7 @@ INLINE void twoshot_staged(Channel& channel) {
         [&](u32 index, const Units& units) {
           if (!mailbox.intact(index)) return;
           for_peers(channel,
-                    [&](int number, int peer) { tile.store(place(peer, index), units[number]); });
+                    [&](int nth, int peer) { tile.store(in_slice(peer, index), units[nth]); });
         });
   }
 }
@@ -101,7 +100,7 @@ INLINE void twoshot_direct(Channel& channel) {
   channel.barrier();
 }
 
-// Small messages are always staged: stamps cost less than the fences of the direct way.
+// Small messages are always staged: LL's stamps cost less than the fences of `twoshot_direct`.
 template <class Reduction, class View>
 INLINE void twoshot_ll(Channel& channel) {
   if (channel.open()) twoshot_staged<Reduction, View, LLMailbox>(channel);

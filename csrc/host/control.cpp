@@ -1,9 +1,10 @@
 // What Python cannot do to the control block by itself: read and write it in a defined order.
+// Its callers are in allreduce/fault/.
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "host/log.h"
+#include "host/flight_recorder.h"
 
 namespace allreduce {
 namespace {
@@ -67,6 +68,8 @@ extern "C" void stop_clock(u32* stopping) {
   syscall(SYS_futex, stopping, FUTEX_WAKE_PRIVATE, 1);
 }
 
+// The flight recorder. `logs` are those of the node's ranks, by local rank.
+
 extern "C" u64 log_post(Log* log, const u8* header) {
   return append(*log, header);
 }
@@ -91,7 +94,7 @@ extern "C" u64 log_common(const Log* logs, u32 ranks) {
   return common;
 }
 
-// The first call from `first` to `last` on which the ranks disagree, or 0.
+// The first sequence number from `first` to `last` at which the ranks disagree, or 0.
 extern "C" u64 log_find_mismatch(const Log* logs, u32 ranks, u64 first, u64 last,
                                  bool with_gpu_kernels) {
   if (last >= first + kLogEntries) first = last - kLogEntries + 1;

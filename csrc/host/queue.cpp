@@ -1,8 +1,9 @@
-// Queues GPU calls in host order. It is native because an eager call needs six driver calls, and
-// from Python they would cost more than the kernel. Every function returns a CUresult.
+// Queues GPU calls in host order, for `StreamOrder` in allreduce/devices/streams.py. It is native
+// because an eager call needs six driver calls, and from Python they would cost more than the
+// kernel. Every function returns a CUresult.
 #include <dlfcn.h>
 
-#include "host/log.h"
+#include "host/flight_recorder.h"
 
 namespace allreduce {
 namespace {
@@ -54,12 +55,12 @@ int enter(Queue* queue, Handle stream) {
           driver().capture_of(stream, &queue->is_capturing, &capture, nullptr, nullptr, nullptr))
     return error;
   if (queue->is_capturing) {
-    const bool has_forerunner = queue->has_captured && capture == queue->last_capture &&
-                                stream != queue->last_captured_stream;
+    const bool has_predecessor = queue->has_captured && capture == queue->last_capture &&
+                                 stream != queue->last_captured_stream;
     queue->has_captured = true;
     queue->last_capture = capture;
     queue->last_captured_stream = stream;
-    return has_forerunner ? driver().wait(stream, queue->last_captured_call, 0) : 0;
+    return has_predecessor ? driver().wait(stream, queue->last_captured_call, 0) : 0;
   }
   // A handle may be reused, and the per-thread stream has one for all threads; ids are unique.
   u64 id = 0;
@@ -102,14 +103,12 @@ extern "C" int queue_leave(Queue* queue, Handle stream) {
 
 // This one needs the context to be current.
 extern "C" int launch_kernel(Launch* launch) {
-  if (const int error = launch->entry_barrier
-                            ? launch_kernel(reinterpret_cast<Launch*>(launch->entry_barrier))
-                            : 0)
-    return error;
+  Launch* const entry_barrier = reinterpret_cast<Launch*>(launch->entry_barrier);
+  if (const int error = entry_barrier ? launch_kernel(entry_barrier) : 0) return error;
   return driver().launch(launch->config, launch->function, &launch->call, nullptr);
 }
 
-// A whole call of one kernel.
+// A whole call of one kernel: orders it, logs it in the flight recorder, and launches it.
 extern "C" int queue_kernel(Queue* queue, Launch* launch, Handle stream) {
   return in_context(queue->context, [&] {
     int error = enter(queue, stream);

@@ -34,8 +34,7 @@ INLINE u32 lane() {
   return threadIdx.x;
 }
 
-// Consecutive thread groups lie in different blocks, which spreads a small call over
-// multiprocessors.
+// Consecutive ones lie in different blocks, which spreads a small call over multiprocessors.
 INLINE u32 thread_group_index() {
   return threadIdx.y * gridDim.x + blockIdx.x;
 }

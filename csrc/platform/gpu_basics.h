@@ -12,15 +12,17 @@
 
 namespace allreduce {
 
-// Programmatic dependent launch. A kernel may start while the one before it in its stream still
-// runs, and must touch no memory before `await_previous_kernel`.
+// PDL (programmatic dependent launch): a kernel may start while the one before it in its stream
+// still runs.
 
+// Waits until that one has ended. A kernel launched with PDL must touch no memory before this.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
+// Lets the next kernel start, if it is launched with PDL.
 INLINE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

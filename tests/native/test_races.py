@@ -1,7 +1,7 @@
 """The protocol under ThreadSanitizer: the real kernels, with ranks and thread groups as threads.
 
 The program in `races/` makes random calls on 2 to 5 ranks, on both kinds of workspace, with random
-stalls and counters about to wrap. Mutants of `csrc/` show that it would notice a fault.
+stalls and step counters about to wrap. Mutants of `csrc/` show that it would notice a fault.
 """
 
 import os
@@ -23,6 +23,8 @@ RACE = "ThreadSanitizer: data race"
 
 
 class Mutant(NamedTuple):
+    """A fault in the protocol, the run that must show it, and what that run then prints."""
+
     mutation: Mutation
     kernels: tuple[str, ...]  # No others are built.
     ordering: str = "gpu"
@@ -54,12 +56,12 @@ MUTANTS = {
     "ring that does not acquire its headers": Mutant(
         Mutation("collectives/ring.h", "agree<true>()", "agree()"), ("ring", "twoshot_simple")
     ),
-    "one bank of flagged slots": Mutant(
+    "one bank of Simple slots": Mutant(
         Mutation("collectives/mailbox.h", "simple_slot(owner, step % 2,", "simple_slot(owner, 0,"),
         ("oneshot_simple",),
     ),
-    # Stamped words are atomic, so it is no data race. Their reader waits for a stamp that is gone.
-    "one bank of stamped slots": Mutant(
+    # LL words are atomic, so it is no data race. Their reader waits for a stamp that is gone.
+    "one bank of LL slots": Mutant(
         Mutation("collectives/channel.h", "(bank * ranks + slot)", "slot"),
         ("oneshot_ll",),
         symptom="a wait gave up",
@@ -90,14 +92,14 @@ def builds(tmp_path_factory):
     def build_main():
         return tsan.build(folder / "main.o", "-c", HARNESS / "main.cpp", *includes(SOURCES))
 
-    def build_program(place, *flags):
-        variants = tsan.build(place / "variants.o", "-c", HARNESS / "variants.cpp", *flags)
-        return tsan.build(place / "races", main.result(), variants)
+    def build_program(build_dir, *flags):
+        variants = tsan.build(build_dir / "variants.o", "-c", HARNESS / "variants.cpp", *flags)
+        return tsan.build(build_dir / "races", main.result(), variants)
 
-    def build_mutant(place, mutant):
+    def build_mutant(build_dir, mutant):
         kernels = ",".join(f"Kernel::{kernel}" for kernel in mutant.kernels)
-        sources = copy_sources(place, mutant.mutation)
-        return build_program(place, f"-DKERNELS={kernels}", *includes(sources))
+        sources = copy_sources(build_dir, mutant.mutation)
+        return build_program(build_dir, f"-DKERNELS={kernels}", *includes(sources))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         main = pool.submit(build_main)

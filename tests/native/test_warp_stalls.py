@@ -18,7 +18,7 @@ from allreduce.devices.base import KernelSpec
 TIMEOUT_SECONDS = 10
 REPEATS = 2
 BLOCKS = 4  # So few that arrays of modest size take several rounds.
-# Stamped on both transports; stamped on peer, in several rounds; and flagged, in several rounds.
+# LL on both transports; LL on peer, in several rounds; and Simple, in several rounds.
 SMALL, MEDIUM, LARGE = 1_301, 100_003, 600_001
 
 SIMPLE_SUMS = [Exercise("allreduce", path, LARGE) for path in OURS]

@@ -7,13 +7,15 @@ from allreduce.devices.layout import SOURCES
 
 
 class Mutation(NamedTuple):
+    """A text that a file of `csrc/` holds exactly once, and what replaces it."""
+
     file: str
     old: str
     new: str
 
 
 def copy_sources(folder, *mutations):
-    """Return the copy, which lies in `folder`."""
+    """Copy `csrc/` into `folder`, apply the mutations, and return the copy."""
     copy = shutil.copytree(SOURCES, folder / "csrc")
     for file, old, new in mutations:
         text = (copy / file).read_text()

@@ -24,7 +24,7 @@ class Device {
 
   ~Device() {
     call_ = nullptr;
-    meet();
+    barrier();
     for (std::thread& thread : threads_) {
       thread.join();
     }
@@ -36,27 +36,27 @@ class Device {
     variant_ = &variant;
     thread_groups_ = thread_groups;
     call_ = &call;
-    meet();
-    meet();
+    barrier();
+    barrier();
   }
 
  private:
-  // Not std::barrier, whose instances share a table of atomics.
-  void meet() { pthread_barrier_wait(&barrier_); }
+  // Of the host and its thread groups. Not std::barrier, whose instances share a table of atomics.
+  void barrier() { pthread_barrier_wait(&barrier_); }
 
   void serve(u32 index, bool has_gpu_ordering, u64 seed) {
     std::optional<GpuOrdering> ordering;
     ThreadGroup thread_group{index, 0, Random(seed),
                              has_gpu_ordering ? &ordering.emplace() : nullptr};
     this_thread_group = &thread_group;
-    for (meet(); call_; meet()) {
+    for (barrier(); call_; barrier()) {
       thread_group.count = thread_groups_;
-      if (index < thread_group.count) play(thread_group);
-      meet();
+      if (index < thread_group.count) run_kernel(thread_group);
+      barrier();
     }
   }
 
-  void play(ThreadGroup& thread_group) const {
+  void run_kernel(ThreadGroup& thread_group) const {
     thread_group.maybe_stall();
     if (thread_group.gpu_ordering) thread_group.gpu_ordering->begin_kernel();
     variant_->run(*call_);

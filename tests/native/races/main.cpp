@@ -26,15 +26,15 @@ constexpr u32 kMaxStepsToEpochEnd = 12;
 std::atomic<bool> has_failed;
 
 // The run goes on, so that the sanitizer can still name the race behind a wrong result.
-bool expect(bool condition, const char* complaint, const std::string& details = "") {
+bool expect(bool condition, const char* message, const std::string& details = "") {
   if (condition) return true;
-  fprintf(stderr, "FAILED: %s %s\n", complaint, details.c_str());
+  fprintf(stderr, "FAILED: %s %s\n", message, details.c_str());
   has_failed.store(true, std::memory_order_relaxed);
   return false;
 }
 
-void require(bool condition, const char* complaint, const std::string& details = "") {
-  if (!expect(condition, complaint, details)) _exit(EXIT_FAILURE);
+void require(bool condition, const char* message, const std::string& details = "") {
+  if (!expect(condition, message, details)) _exit(EXIT_FAILURE);
 }
 
 std::vector<Task> random_tasks(Random& random, u32 ranks, u32 count) {
@@ -75,25 +75,25 @@ void make_in_vain(Rank& rank, const Task& task, u64 timeout_ns) {
   require(rank.holds_input(task), "a failed call changed an array:", task.describe());
 }
 
-// One rank's fault aborts the others, unless they meet it themselves first.
+// One rank's fault aborts the others, unless they find it themselves first.
 void require_fault(Node& node, Fault expected, u32 ranks_to_blame) {
-  bool was_met = false;
+  bool was_found = false;
   for (u32 rank = 0; rank < node.setting.ranks; ++rank) {
     const Fault fault = node.fault(rank);
-    if (fault == expected) was_met = true;
+    if (fault == expected) was_found = true;
     if (fault == Fault::none || fault == Fault::aborted) continue;
     const Report& report = node.report(rank);
     require(fault == expected && report.fault == expected, "another fault was reported");
     require((report.missing & ranks_to_blame) == ranks_to_blame, "the wrong ranks were blamed");
   }
-  require(was_met, "no rank met the fault");
+  require(was_found, "no rank found the fault");
 }
 
 void run_healthy(Node& node, Random& random) {
   const auto tasks = random_tasks(random, node.setting.ranks, kHealthyCalls);
   run_ranks(node, random, [&](Rank& rank) { require(make_all(rank, tasks), "a wait gave up"); });
   const u64 steps = node.steps(0, 0) - node.setting.first_step;
-  require(steps > kMaxStepsToEpochEnd, "the counter did not pass the epoch's end");
+  require(steps > kMaxStepsToEpochEnd, "the step counter did not pass the epoch's end");
 }
 
 void run_mismatch(Node& node, Random& random) {

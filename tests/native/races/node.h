@@ -73,7 +73,7 @@ class Node {
     ChannelState pinned_states[kMaxThreadGroups]{};
   };
 
-  // Two banks, with a slot of each kind for every rank. Stamps double the data.
+  // Two banks, with a slot of each protocol for every rank. LL's stamps double the data.
   u32 simple_bytes() const { return 2 * setting.ranks * kSlotBytes; }
   u32 ll_bytes() const { return 2 * simple_bytes(); }
   u32 channel_bytes() const { return sizeof(ChannelHead) + ll_bytes() + simple_bytes(); }

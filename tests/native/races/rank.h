@@ -25,7 +25,7 @@ class Rank {
     describe(task, parameter);
     parameter.call.timeout_ns = timeout_ns;
     if (task.variant.kernel == Kernel::barrier) return gather_by_copies(task, parameter.call);
-    if (task.has_gate) pass_gate(parameter.call);
+    if (task.has_entry_barrier) run_entry_barrier(parameter.call);
     device_.run(task.variant, parameter.call, task.thread_groups);
   }
 
@@ -63,16 +63,16 @@ class Rank {
     }
   }
 
-  void pass_gate(Call& call) {
-    const auto is_meet = [](const Variant& each) { return each.kernel == Kernel::barrier; };
-    const Variant& meet = *std::find_if(kVariants, kVariants + kVariantCount, is_meet);
+  void run_entry_barrier(Call& call) {
+    const auto is_barrier = [](const Variant& each) { return each.kernel == Kernel::barrier; };
+    const Variant& barrier = *std::find_if(kVariants, kVariants + kVariantCount, is_barrier);
     call.phase = Phase::entry;
-    if (meet.run) device_.run(meet, call, 1);
+    if (barrier.run) device_.run(barrier, call, 1);
   }
 
-  // An allgather as the copy engines make it, with the host in their place.
+  // An allgather as the copy engines make it, with the host to do the copying.
   void gather_by_copies(const Task& task, Call& call) {
-    const auto meet = [&](Phase phase) {
+    const auto barrier = [&](Phase phase) {
       call.phase = phase;
       device_.run(task.variant, call, task.thread_groups);
       return fault() == Fault::none;
@@ -80,14 +80,15 @@ class Rank {
     const Contents contents(task, index);
     const u32 bytes = contents.part_bytes();
     u8* const arrays = node_.arrays(index);
-    if (meet(Phase::opening))
+    if (barrier(Phase::opening)) {
       memcpy(node_.copy_slot(index), arrays + contents.part_offset(), bytes);
-    if (meet(Phase::transfer)) {
+    }
+    if (barrier(Phase::transfer)) {
       for (u32 peer = 0; peer < task.ranks; ++peer) {
         memcpy(arrays + contents.whole_offset() + peer * bytes, node_.copy_slot(peer), bytes);
       }
     }
-    meet(Phase::closing);
+    barrier(Phase::closing);
   }
 
   Node& node_;

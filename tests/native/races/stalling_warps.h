@@ -1,4 +1,4 @@
-// Takes the place of csrc's platform/platform.h: the GPU target, but single warps stall at random,
+// Stands in for csrc's platform/platform.h: the GPU target, but single warps stall at random,
 // before they touch memory and after barriers. Warps that run in near lockstep hide a lost barrier.
 #pragma once
 
@@ -34,7 +34,7 @@ constexpr u32 kChancesPerStall = 32;
 constexpr u32 kShortestStallNs = 20'000;
 constexpr u32 kLongestStallNs = 200'000;
 
-// The lanes of a warp read the cycle counter at once, so they all draw the same number.
+// The threads of a warp read the cycle counter at once, so they all draw the same number.
 INLINE u32 warp_random() {
   const u32 warp = (thread_group_index() * kThreadGroupSize + lane()) / kWarpSize;
   u32 bits = u32(clock64()) + warp * 0x9E3779B9;

@@ -21,7 +21,7 @@ struct Task {
   u32 count;  // For allgather and reduce_scatter, of one rank's part.
   u32 root;
   u32 symmetric_ranks;  // Those whose array lies in the symmetric heap, a bit each.
-  bool has_gate;
+  bool has_entry_barrier;
   u64 data_seed;
 
   u32 itemsize() const { return variant.dtype == DType::bfloat16 ? 2 : 4; }
@@ -57,7 +57,7 @@ struct Task {
     using std::to_string;
     return "Kernel " + to_string(int(variant.kernel)) + ", Collective " +
            to_string(int(variant.collective)) + ", count " + to_string(count) + ", " +
-           to_string(thread_groups) + " thread_groups, " + to_string(rounds()) + " rounds";
+           to_string(thread_groups) + " thread groups, " + to_string(rounds()) + " rounds";
   }
 };
 
@@ -76,7 +76,7 @@ inline Task random_task(Random& random, u32 ranks) {
     const u32 choices[] = {0, ~0u, ~0u, u32(random.next())};
     task.symmetric_ranks = choices[random.below(4)];
   }
-  task.has_gate = random.one_in(4);
+  task.has_entry_barrier = random.one_in(4);
   task.data_seed = random.next();
   return task;
 }

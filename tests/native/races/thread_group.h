@@ -1,4 +1,4 @@
-// What a thread knows while it plays one thread group of one rank.
+// What a thread knows while it runs as one thread group of one rank.
 #pragma once
 
 #include <time.h>

@@ -1,4 +1,5 @@
-// A rank's log of calls: one process appends to it, and the others read it without locks.
+// The flight recorder's log of a rank's calls: one process appends to it, and the others read it
+// without locks. allreduce/fault/flight_recorder.py has the rest.
 #pragma once
 
 #include "platform/platform.h"
@@ -8,7 +9,7 @@ namespace allreduce {
 constexpr int kEntryWords = sizeof(Header) / sizeof(u64);
 static_assert(sizeof(LogEntry::header) == sizeof(Header));
 
-// Returns the call's number, counted from 1.
+// Returns the call's sequence number, counted from 1.
 inline u64 append(Log& log, const void* header) {
   const auto words = read<Several<u64, kEntryWords>>(header);
   const u64 number = log.posted + 1;
