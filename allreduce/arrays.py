@@ -104,6 +104,8 @@ class Buffer:
 
 
 class Library(Protocol):
+    """An array library: how to read its arrays, and how to make them."""
+
     strides_count_elements: bool
 
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
@@ -124,6 +126,8 @@ class Library(Protocol):
 
 
 class _NumPy:
+    """The `Library` of `numpy.ndarray`."""
+
     strides_count_elements = False
 
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
@@ -153,6 +157,8 @@ class _NumPy:
 
 
 class _CuPy:
+    """The `Library` of `cupy.ndarray`."""
+
     strides_count_elements = False
 
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
@@ -185,6 +191,8 @@ class _CuPy:
 
 
 class _PyTorch:
+    """The `Library` of `torch.Tensor`."""
+
     strides_count_elements = True
 
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:

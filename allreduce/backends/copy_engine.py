@@ -76,7 +76,7 @@ class CopyEngineBackend(Backend):
             # The headers also show that every peer has ended its last call, so all slots are free.
             barrier("opening"),
             _Fork(engines),
-            *collective.steps(carriers, slice_bytes, rounds=_SLOTS_A_STREAM),
+            *collective.steps(carriers, slice_bytes, slots=_SLOTS_A_STREAM),
             _Join(engines),
             barrier("closing"),
         ]

@@ -17,6 +17,7 @@ from allreduce.backends.staged import Chunk, StagedCollective, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.dtypes import DTYPES
+from allreduce.errors import SetupError
 from allreduce.interrupts import once
 
 
@@ -74,6 +75,10 @@ class NcclBackend(Backend):
         link, arithmetic = self._resources.nccl_link, nccl_arithmetic(call)
         is_contiguous = all(array.contiguous for array in call.sent)
         header = call.header(arithmetic=arithmetic, is_contiguous=is_contiguous)
+        try:
+            link.allocate()
+        except SetupError:  # Connecting then raises it on all ranks together, which can fall back.
+            return Plan((), header=header, connection=link)
         kernels = StagingKernels(call, link.gpu, layout.Call(rank=link.rank, ranks=link.ranks))
         marks = link.marks.steps(header, call.nbytes)
         # NCCL's own average scales each term, where ours divides the sum.
@@ -81,8 +86,8 @@ class NcclBackend(Backend):
         division = kernels.over_all_units("divide") if divides else []
 
         def marked(steps: Steps) -> Steps:
-            voting = [marks["vote"], _sum_votes(link), marks["count_votes"]] * link.spans_nodes
-            return [marks["enter"], *steps, *voting, marks["leave"]]
+            voting = [marks["vote"], _sum_votes(link), marks["count_votes"]]
+            return [marks["enter"], *steps, *(voting if link.spans_nodes else []), marks["leave"]]
 
         if call.row.is_allreduce and arithmetic != "ordered":
             staged = [*_allreduce_in_scratch(call, arithmetic, kernels, link), *division]
@@ -150,7 +155,7 @@ def _allreduce_in_scratch(
 
 
 def _sum_votes(link: NcclLink) -> Step:
-    """See `csrc/collectives/mark.h`."""
+    """Return the step that sums the votes of `csrc/collectives/mark.h`."""
     ballot = link.marks.ballot
     arguments = (ballot, ballot, 1, nccl_module().NCCL_UINT64, nccl_op("sum"))
     return NcclCalls(link, [NcclCall("allReduce", arguments)])

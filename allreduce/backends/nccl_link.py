@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from allreduce.backends.plan import LaunchKernel
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, becomes_true
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, KernelSpec, Memory
+from allreduce.devices.base import Device, Grid, KernelSpec
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.devices.parameter import Parameter
@@ -147,6 +147,8 @@ class NcclLink:
         self._sharers = sharers
         self._blocks = blocks
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
+        self._has_allocated = False
+        self._shortage: str | None = None  # Why that failed.
         self._loan_numbers = itertools.count(1)
         self._loan = 0  # The number of the host's call that is inside NCCL, if one is.
         self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
@@ -161,28 +163,25 @@ class NcclLink:
             # Ranks that wait must leave room for a late one's matrix products, or it never comes.
             self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
 
-    @functools.cached_property
-    def scratch(self) -> Memory:
-        """The buffer through which arrays go that NCCL cannot take as they are."""
-        return uninterrupted(self.gpu.allocate, SCRATCH_BYTES)
-
-    @functools.cached_property
-    def marks(self) -> Marks:
-        local_rank = self._monitor.control.local_rank
-        return uninterrupted(Marks, self.gpu, self._control, local_rank, self.ranks)
-
     @property
     def may_hold_gpu(self) -> bool:
         """Whether its first call, which is on no stream that we watch, may still be running."""
         return self.comm is not None and self._opening is not None and not self._opening.is_done()
 
     def fill_shared_gpus(self) -> None:
-        """For a benchmark in which nothing computes beside NCCL, before any rank connects."""
+        """Let NCCL fill a shared GPU, for a benchmark. Call it before any rank connects."""
         if self._sharers > 1 and not _USER_LIMITS_BLOCKS:
             self._limit_blocks(self.gpu.multiprocessors, os.environ.__setitem__)
 
+    def allocate(self) -> None:
+        """Get `scratch` and `marks`, unless that is done. If it fails, so will `connect`."""
+        if not self._has_allocated:
+            uninterrupted(self._allocate_once)
+        if self._shortage:
+            raise SetupError(self._shortage)
+
     def connect(self) -> None:
-        """Collective. It takes seconds, so it waits for the first call that needs NCCL."""
+        """Collective. Set NCCL up. That takes seconds, so it waits for the first call by NCCL."""
         if not self.is_connected and not self._failure:
             self._bootstrap.uninterrupted(self._connect)
         self.raise_earlier_failure()
@@ -248,9 +247,20 @@ class NcclLink:
     def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
         assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
 
-    def _connect(self) -> None:
-        self._bootstrap.all_or_none(lambda: (self.scratch, self.marks))  # These are not NCCL's.
+    def _allocate_once(self) -> None:
         try:
+            self._allocate()
+        except SetupError as error:
+            self._shortage = str(error)
+        self._has_allocated = True
+
+    def _allocate(self) -> None:
+        self.scratch = self.gpu.allocate(SCRATCH_BYTES)  # For what NCCL cannot take as it is.
+        self.marks = Marks(self.gpu, self._control, self._monitor.control.local_rank, self.ranks)
+
+    def _connect(self) -> None:
+        try:
+            self._bootstrap.all_or_none(self.allocate)
             identity = self._bootstrap.gather(self._bootstrap.all_or_none(self._new_identity))[0]
             self._run_on_all(lambda: self._open(bytes.fromhex(identity)))
             self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
@@ -263,7 +273,7 @@ class NcclLink:
             self.is_connected = True
 
     def _run_on_all(self, step: Callable[[], None]) -> None:
-        """A step that fails on one rank may never end on the others, so they keep asking."""
+        """Run a step on every rank. If it fails on one it may never end on others, so they ask."""
         bootstrap, clock = self._bootstrap, AwakeClock()
 
         def start() -> DaemonTask:
@@ -292,7 +302,7 @@ class NcclLink:
             self.abort()
 
     def _warm_up(self, stream: int) -> None:
-        """NCCL connects for each kind of call at the first, which blocks the host and the stream.
+        """Make each kind of call once, since NCCL connects at the first, which blocks the host.
 
         Sends between all pairs of a large job would take much memory, so they wait until needed.
         """

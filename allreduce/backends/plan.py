@@ -115,7 +115,7 @@ class Plan:
     connection: Connection | None = None
     blocks_host: bool = False  # Whether the host waits for peers, so that it cannot be captured.
     host_counted_bytes: int | None = None  # Its size for `stats`, if no kernel counts it.
-    has_epilogue: bool = False  # Whether it takes the arrays that are not sent, too.
+    has_epilogue: bool = False  # Whether the call's epilogue is fused into it.
     # Its one step, if that is a kernel that needs nothing but addresses.
     only_kernel: LaunchKernel | None = field(init=False)
 
@@ -133,7 +133,8 @@ def unroll(steps: Steps, frame: Frame) -> Iterator[Step]:
     """Yield the steps in their order, and keep the frame's offset up to date."""
     for step in steps:
         if isinstance(step, Repeat):
-            for frame.offset in range(0, step.times * step.stride, step.stride):
+            for turn in range(step.times):
+                frame.offset = turn * step.stride
                 yield from step.steps
             frame.offset = 0
         else:

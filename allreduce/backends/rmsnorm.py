@@ -55,7 +55,7 @@ def with_norm(spec: KernelSpec, call: CollectiveCall, parameter: Parameter) -> K
 def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:
     """Return the norm as a plan of its own."""
     if not call.on_gpu:
-        return Plan([HostStep(functools.partial(_run_in_numpy, call))], has_epilogue=True)
+        return Plan([HostStep(functools.partial(_run_in_numpy, call))])
     rows, packs = (
         call.part_count // call.norm_columns,
         ceil_div(call.norm_columns, _pack_columns(call)),
@@ -69,7 +69,7 @@ def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:
     spec = with_norm(KernelSpec("rmsnorm", call.dtype), call, parameter)
     lanes = min(max(layout.WARP_SIZE, 1 << (packs - 1).bit_length()), gpu.thread_group_size(spec))
     launch = gpu.prepare(spec, Grid(rows, 1, lanes), parameter.call, call.uses_pdl)
-    return Plan([LaunchKernel(launch, parameter)], parameter, has_epilogue=True)
+    return Plan([LaunchKernel(launch, parameter)], parameter)
 
 
 def _run_in_numpy(call: CollectiveCall, frame: Frame) -> None:

@@ -6,7 +6,7 @@ do all the arithmetic. So the results have the same bits as those of our own pat
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from allreduce.arrays import ceil_div, round_up
 from allreduce.backends.call import CollectiveCall
@@ -122,6 +122,8 @@ class Carrier(Protocol):
 
 
 class RingCarrier(Carrier, Protocol):
+    """A carrier that can also pass bytes round a ring."""
+
     def shift(self, nbytes: int) -> Iterable[Step]:
         """Pass the start of the incoming buffer on to the next rank."""
 
@@ -135,28 +137,26 @@ class StagedCollective:
         self._rank: int = kernels.parameter.call.rank
         self._ranks: int = kernels.parameter.call.ranks
         self._unit_bytes = kernels.coding.nbytes
-        # Each route, and how many of the buffer's slices a chunk of the array fills.
-        routes: dict[str, tuple[Callable[..., Iterator[Step]], int]] = {
-            "oneshot": (self._oneshot, 1),
-            "twoshot": (self._twoshot, self._ranks),
-            "ring": (self._ring, self._ranks),
-            "reduce_scatter": (self._reduce_scatter, 1),
-            "allgather": (self._allgather, 1),
-            "broadcast": (self._broadcast, self._ranks),
-        }
-        self._route, self.slices = routes[algorithm if call.row.is_allreduce else call.collective]
+        self._route, is_sliced = self._ROUTES[
+            algorithm if call.row.is_allreduce else call.collective
+        ]
+        self.slices = self._ranks if is_sliced else 1
 
-    def steps(self, carriers: Sequence[Carrier], slice_bytes: int, rounds: int = 1) -> Steps:
-        """Chunks go to the carriers in turn. After `rounds` each, all must be as at the start."""
+    def steps(self, carriers: Sequence[Carrier], slice_bytes: int, slots: int = 1) -> Steps:
+        """Return the steps for all chunks, which go to the carriers in turn.
+
+        The steps repeat after `slots` chunks for each carrier, by when one that takes turns between
+        so many slots is back at its first.
+        """
 
         def steps_for(chunks: Sequence[Chunk]) -> Iterator[Step]:
             shares = [chunks[index :: len(carriers)] for index in range(len(carriers))]
             return _interleave(
-                [step for chunk in share for step in self._route(carrier, chunk)]
+                [step for chunk in share for step in self._route(self, carrier, chunk)]
                 for carrier, share in zip(carriers, shares, strict=True)
             )
 
-        return self._kernels.in_chunks(steps_for, slice_bytes, self.slices, rounds * len(carriers))
+        return self._kernels.in_chunks(steps_for, slice_bytes, self.slices, slots * len(carriers))
 
     def _oneshot(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         own = self._own_slice(carrier, chunk)
@@ -197,11 +197,14 @@ class StagedCollective:
 
     def _broadcast(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         whole, root = self._all_slices(chunk), self._call.root
+        # Every rank loads both kernels, so that a call with another root has none to compile.
+        stage = self._launch("stage", carrier, whole, buffer=carrier.outgoing)
+        unstage = self._launch("unstage", carrier, whole, buffer=carrier.outgoing)
         if self._rank == root:
-            yield self._launch("stage", carrier, whole, buffer=carrier.outgoing)
+            yield stage
         yield from carrier.broadcast(self._bytes(whole), root)
         if self._rank != root:
-            yield self._launch("unstage", carrier, whole, buffer=carrier.outgoing)
+            yield unstage
 
     def _scatter_and_reduce(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         own = self._own_slice(carrier, chunk)
@@ -223,6 +226,16 @@ class StagedCollective:
 
     def _all_slices(self, chunk: Chunk) -> Chunk:
         return Chunk(chunk.offset, self._ranks * chunk.units)
+
+    # Each route, and whether a chunk of the array fills all the buffer's slices, or only one.
+    _ROUTES: ClassVar[dict[str, tuple[Callable[..., Iterator[Step]], bool]]] = {
+        "oneshot": (_oneshot, False),
+        "twoshot": (_twoshot, True),
+        "ring": (_ring, True),
+        "reduce_scatter": (_reduce_scatter, False),
+        "allgather": (_allgather, False),
+        "broadcast": (_broadcast, True),
+    }
 
 
 def _interleave(runs: Iterable[Sequence[Step]]) -> Iterator[Step]:

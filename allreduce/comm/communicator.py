@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeVar
@@ -133,10 +134,11 @@ class Communicator(Lifecycle):
 
     def stats(self) -> Stats:
         """Add up the counters of the host and of each device. This waits for no call."""
+        owned = types.SimpleNamespace(**vars(self))  # Another thread may close it meanwhile.
         self.require_open()
-        host, waited, nccl = self.executor.host_counters, self.monitor.waited_seconds, self._nccl
+        host, waited, nccl = owned.executor.host_counters, owned.monitor.waited_seconds, owned._nccl
         states = [
-            (each.device, each.states.address) for each in self.transports.workspaces.values()
+            (each.device, each.states.address) for each in owned.transports.workspaces.values()
         ]
         if nccl and nccl.is_connected:
             states.append((nccl.gpu, nccl.marks.state))
@@ -409,7 +411,8 @@ class Communicator(Lifecycle):
         return self._is_own_and_open() and self.executor.is_unused()
 
     def break_off(self, reason: str) -> None:
-        if monitor := getattr(self, "monitor", None):  # Unless that call has closed the pipeline.
+        monitor = getattr(self, "monitor", None)
+        if monitor and self.is_open:  # Unless that call has closed the pipeline.
             monitor.fail_because(reason)
 
     def _close(self) -> None:

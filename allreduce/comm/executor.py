@@ -8,6 +8,8 @@ It alone knows the rules of ordering and logging.
 3. A plan with a header is logged in the flight recorder before its first step. Unless its kernels
    compare the ranks' headers, the hosts do so then.
 4. A captured call has no sequence number. It is logged at each replay, if the graph is our own.
+
+For a GPU plan of one kernel, `queue_kernel` in `csrc/host/queue.cpp` does 1, 3 and 4 natively.
 """
 
 import contextlib
@@ -269,7 +271,7 @@ class Executor:
                 kernel = plan.only_kernel
                 if kernel is None or plan.header is None:
                     self._run_steps(plan, taken, stream, prepared.gpu is not None)
-                elif prepared.gpu is not None:  # Native code follows the same rules, in one call.
+                elif prepared.gpu is not None:
                     self._order.queue_kernel(kernel.launch, stream)  # type: ignore[union-attr, arg-type]
                 else:
                     kernel.parameter.call.number = self._recorder.log(plan.header)
@@ -292,7 +294,7 @@ class Executor:
         if not on_gpu:
             run(False)
             self._monitor.check()
-        elif plan.steps:
+        elif plan.steps or plan.header:
             self.order.queue_call(stream, run)
 
     def _begin(
@@ -376,7 +378,7 @@ class RankCall(NamedTuple):
     addresses: Sequence[int]
     stream: Stream
     home: Executor  # That of the rank on whose GPU the stream is.
-    borrowed: Sequence[Array] = ()  # Its arrays, if the stream is not their own.
+    borrowed: Sequence[Array] = ()  # Its arrays, if the caller named the stream.
 
     def run(self) -> None:
         self.executor.run(self.prepared, self.addresses, self.stream)

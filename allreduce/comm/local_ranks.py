@@ -215,8 +215,9 @@ class LocalRanks(Lifecycle):
         except BaseException as error:  # An interrupt, which ends the wait for queued calls.
             monitor.fail_because(describe_exception(error))
         self._stop_workers()
-        self._identities.clear()
-        if monitor.fault() and not monitor.was_raised:
+        if not monitor.fault():  # Else a kernel may be stuck, and freeing would wait for it.
+            self._identities.clear()
+        elif not monitor.was_raised:
             exit_policy.fail_process_at_exit()
         _results(futures)
 

@@ -128,12 +128,9 @@ class Planner:
         # NCCL's launches come first, so that no array has been touched if it cannot connect.
         ordered = sorted(zip(launches, batches, strict=True), key=lambda x: not _is_nccl(x[0]))
         with self._own_shortage():
-            plans = [plan for launch, batch in ordered for plan in self._plan(launch, batch)]
-        whole = list(range(len(described)))
-        plans = [
-            dataclasses.replace(plan, operands=None) if plan.operands == whole else plan
-            for plan in plans
-        ]
+            plans = [
+                plan for launch, batch in ordered for plan in self._plan(launch, batch, len(metas))
+            ]
         prepared = PreparedCall(plans, described, in_words(launches[0].header()))
         if launches[0].path == "auto" and not all(
             each.is_connected for each in prepared.connections
@@ -178,13 +175,14 @@ class Planner:
         self.require_device(batch[0].gpu)
         return call._replace(choice=choose_path(call, topology, self.tuning))
 
-    def _plan(self, call: CollectiveCall, batch: list[int]) -> Iterator[Plan]:
-        """Yield the plans of one launch, whose arrays have these indices among the call's."""
+    def _plan(self, call: CollectiveCall, batch: list[int], total: int) -> Iterator[Plan]:
+        """Yield the plans of one launch, whose arrays are this batch of the call's `total`."""
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("rank %d: %s: %s", self._rank, in_words(call.header()), call.choice)
         plan = self.backends[backend_for(call, self._resources.topology)].plan(call)
         taken = plan.operands or range(len(batch if plan.has_epilogue else call.sent))
-        yield dataclasses.replace(plan, operands=[batch[index] for index in taken])
+        indices = [batch[index] for index in taken]
+        yield dataclasses.replace(plan, operands=None if indices == [*range(total)] else indices)
         if call.row.has_norm and call.part_count and not plan.has_epilogue:
             yield rmsnorm.plan_epilogue(call, self._resources)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from allreduce.arrays import Stream
 from allreduce.backends.plan import LaunchKernel
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.executor import PreparedCall
+from allreduce.comm.executor import Executor, PreparedCall
 from allreduce.compiler.nodes import CollectiveNode, Graph
 from allreduce.ops.dispatch import meta_of
 from allreduce.ops.view import TensorView
@@ -23,6 +23,7 @@ class PipelineCall(NamedTuple):
     """What a graph must know of an action that is a pipeline's call."""
 
     comm: Communicator
+    executor: Executor  # The communicator lets go of it on closing, perhaps in another thread.
     prepared: PreparedCall
     capture: Run
 
@@ -72,4 +73,4 @@ def _action_of(comm: Communicator, prepared: PreparedCall, arrays: Sequence[Tens
 
     buffers = set(plan.select([view.slot for view in arrays])) if plan.steps else set()
     patch = functools.partial(arguments, plan.only_kernel) if plan.only_kernel else None
-    return Action(run, buffers, patch, PipelineCall(comm, prepared, capture))
+    return Action(run, buffers, patch, PipelineCall(comm, executor, prepared, capture))

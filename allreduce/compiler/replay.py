@@ -24,7 +24,7 @@ class Replayer:
         """`movable` are the buffers whose addresses may change from call to call."""
         self.captures = 0
         self._gpu, self._actions, self._movable = gpu, actions, set(movable)
-        self._communicators = {action.collective.comm for action in actions if action.collective}
+        self._ranks = {(call.comm, call.executor) for each in actions if (call := each.collective)}
         self._inside = list(map(self._can_capture, actions))
         # Those that take their addresses once and for all, as cuBLAS does.
         self._rigid = {
@@ -66,7 +66,7 @@ class Replayer:
             return True
         if action.collective.prepared.connections:
             # All ranks must capture NCCL's calls together, so it must not be for an address.
-            return len(self._communicators) == 1 and self._movable.isdisjoint(action.buffers)
+            return len(self._ranks) == 1 and self._movable.isdisjoint(action.buffers)
         return not action.collective.prepared.blocks_host
 
     def _leave_out_what_moved(self, table: Table) -> None:
@@ -79,9 +79,9 @@ class Replayer:
 
     def _agree(self, digest: int) -> None:
         """Drop the graph unless all ranks hold the same capture, which NCCL's calls require."""
-        (comm,) = self._communicators
+        ((comm, executor),) = self._ranks
         own = self._capture_number if self._runs else 0
-        entry = comm.call(comm.executor.compare_graphs, digest, own)
+        entry = comm.call(executor.compare_graphs, digest, own)
         if not (own and entry.is_alike):
             self._capture_number = entry.number
             self.drop()
@@ -118,13 +118,13 @@ class _Segment:
                         self._users[buffer].append(user)
         calls = defaultdict(list)
         for collective in filter(None, (action.collective for action in actions)):
-            calls[collective.comm].append(collective.prepared)
-        self._calls = {comm: CapturedCalls(each) for comm, each in calls.items()}
+            calls[collective.comm, collective.executor].append(collective.prepared)
+        self._calls = {rank: CapturedCalls(each) for rank, each in calls.items()}
 
     def run(self, table: Table, stream: int) -> None:
         launch = functools.partial(self._launch, table, stream)
-        for comm, calls in self._calls.items():
-            launch = functools.partial(comm.call, comm.executor.replay, calls, launch, stream)
+        for (comm, executor), calls in self._calls.items():
+            launch = functools.partial(comm.call, executor.replay, calls, launch, stream)
         launch()
 
     def _launch(self, table: Table, stream: int) -> None:

@@ -22,8 +22,10 @@ _GRANULARITY = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECO
 
 
 class SharedGpuMemory:
+    """One process's mapping of GPU memory that others may map too."""
+
     def __init__(self, gpu: Gpu, allocation: Any, nbytes: int) -> None:
-        """This takes the allocation over, and needs the context to be current."""
+        """Take an allocation over. This needs the context to be current."""
         self._context = gpu.context
         self._allocation = allocation
         self._closers: list[weakref.finalize[..., SharedGpuMemory]] = []

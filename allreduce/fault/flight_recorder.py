@@ -124,12 +124,12 @@ class FlightRecorder(ABC):
 class NodeFlightRecorder(FlightRecorder):
     """The flight recorder of ranks on one node, which read each other's logs in the control block.
 
-    `has_entry_barrier` tells whether nccl and mpi calls are compared before they start.
+    `checks` tells whether nccl and mpi calls are compared before they start.
     """
 
-    def __init__(self, monitor: Monitor, has_entry_barrier: bool) -> None:
+    def __init__(self, monitor: Monitor, checks: bool) -> None:
         super().__init__(monitor)
-        self._has_entry_barrier = has_entry_barrier
+        self._checks = checks
         self._audited = 0
 
     def close(self) -> None:
@@ -151,7 +151,7 @@ class NodeFlightRecorder(FlightRecorder):
         # Two threads may do this at once. At worst they compare some calls twice.
         last = control.common_calls()
         if number := control.find_mismatch(self._audited + 1, last, with_gpu_kernels=False):
-            headers, in_time = control.headers(number), self._has_entry_barrier
+            headers, in_time = control.headers(number), self._checks
             monitor.declare(monitor.diagnosis.mismatch(number, headers, in_time=in_time))
         self._audited = last
         super().audit()
@@ -170,7 +170,7 @@ class NodeFlightRecorder(FlightRecorder):
 
     def _audit_now(self) -> None:
         """Compare the unchecked calls before a barrier, which vouches for them."""
-        if not self._has_entry_barrier:
+        if not self._checks:
             self.audit()
             self._monitor.check()
 

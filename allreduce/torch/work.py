@@ -218,7 +218,7 @@ class CpuFutures:
         self.callbacks: list[DaemonTask] = []  # The threads that may still be running some.
 
     def of(self, work: BaseWork) -> torch.futures.Future:
-        future = _Future(self.callbacks)
+        future = _CallbackFuture(self.callbacks)
         # Python would turn an error in the future itself into a plain RuntimeError.
         compat.set_unwrap_func(future, lambda _: work.wait())
         if work.is_completed():
@@ -236,7 +236,7 @@ class CpuFutures:
             self.callbacks.pop().wait()
 
 
-class _Future(torch.futures.Future):  # type: ignore[misc]
+class _CallbackFuture(torch.futures.Future):  # type: ignore[misc]
     """A future that adds its thread to `callbacks` once it has a callback to run."""
 
     def __init__(self, callbacks: list[DaemonTask]) -> None:

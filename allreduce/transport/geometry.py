@@ -94,12 +94,12 @@ def cpu_threads(cores: int, ranks: int, most: int | None) -> int:
 def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     channels = blocks * THREAD_GROUPS_PER_BLOCK
     tile = min(_GPU_LARGEST_TILE_BYTES, _GPU_TILES_BYTES // (ranks_per_gpu * channels))
-    stamped = max(4 * _KIB, _power_of_two_below(32 * _KIB // ranks))
+    ll_slice = max(4 * _KIB, _power_of_two_below(32 * _KIB // ranks))
     slot_pair = (_GPU_WORKSPACE_BYTES // channels - _HEAD_BYTES) // (2 * ranks)
-    room = _power_of_two_below(slot_pair - 2 * stamped)
+    room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, stamped, twoshot, ring, 4 * _MIB)
+    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, 4 * _MIB)
 
 
 def pinned_geometry(ranks: int, blocks: int) -> Geometry:

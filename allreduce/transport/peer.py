@@ -13,6 +13,8 @@ NVLINK_ONESHOT_BYTES = 512 << 10
 
 
 class PeerTransport(Transport):
+    """Workspaces and a symmetric heap in GPU memory that every rank maps."""
+
     name = "peer"
     on_gpu = True
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class PinnedTransport(Transport):
+    """Workspaces in host memory, which every GPU reaches over its own link."""
+
     name = "pinned"
     on_gpu = True
 

@@ -8,6 +8,8 @@ from allreduce.transport.workspace import Workspace
 
 
 class SharedTransport(Transport):
+    """Workspaces and a symmetric heap in memfds that every rank maps."""
+
     name = "shared"
     on_gpu = False
 

@@ -94,13 +94,13 @@ struct LLMailbox {
     compares_on_receive() ? channel.wait_and_agree(poll) : channel.wait(poll);
     // Only now may PDL start the next kernel: until our peers' blocks are running, its blocks
     // could keep them off a GPU that we share.
-    admit_next_kernel();
+    pdl_launch_dependents();
   }
 
   // What one rank has published. The headers must have been compared.
   INLINE void receive_from(int sender, u32 index, Unit& unit) const {
     channel.wait([&] { return look(Mail::published, sender, index, unit); });
-    admit_next_kernel();
+    pdl_launch_dependents();
   }
 
   INLINE void reply(u32 index, const Unit& unit) const { publish(index, unit); }

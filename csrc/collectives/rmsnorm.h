@@ -120,8 +120,8 @@ class RowPack {
 template <class Part>
 INLINE void rmsnorm(const Call& call) {
   __shared__ float cells[kWarpSize];
-  await_previous_kernel();
-  admit_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
   // A call that failed has left no sum, and must leave the arrays as they were.
   const bool has_failed = call.states && load_word(workspace_failure(call));
   const u64 own_column = lane() * Part::kWidth, stride = blockDim.x * Part::kWidth;
@@ -218,7 +218,7 @@ INLINE void oneshot_rmsnorm(Channel& channel) {
   const bool has_pack = lane() < call.slice_units && pack < packs;
   const Part part(call, row, has_pack ? pack % row_packs * Part::kWidth : call.columns);
   const u32 row_stretches = row_packs / kWarpSize, first_stretch = fetched(row * row_stretches);
-  await_previous_kernel();
+  pdl_wait();
   const Pack own = DenseView<Reduction>(call, channel.tile(0, 1)).load(lane());
   const auto old_residual = part.residual();
   const auto weights = part.weights();

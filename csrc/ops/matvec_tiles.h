@@ -47,7 +47,7 @@ struct TileMatVec : Kernel {
       const u32 warps_bytes = __popc(__ballot_sync(~0u, has_line)) * bytes;
       const u8* const source = work.weights(first + line) + tile * kLineBytes;
       // The wait for the kernel before has no bound, so no barrier may be awaited until then.
-      if (kUsesPdl && step == (kIsSettled ? kStages : 0)) await_previous_kernel();
+      if (kUsesPdl && step == (kIsSettled ? kStages : 0)) pdl_wait();
       if (step >= kStages) shared.is_free[stage].await(step / kStages - 1);
       if (lane == 0) shared.is_full[stage].arrive_and_expect(warps_bytes);
       __syncwarp();

@@ -19,8 +19,8 @@ struct Kernel {
 // With PDL (programmatic dependent launch) a kernel starts while the one before it still runs, so
 // this must come before its first use of global memory.
 INLINE void pdl_sync() {
-  await_previous_kernel();
-  admit_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 template <class Shared>

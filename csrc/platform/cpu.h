@@ -59,7 +59,7 @@ INLINE u64 thread_group_broadcast(u64 value) {
   return value;
 }
 
-INLINE void admit_next_kernel() {}  // The CPU has no PDL.
+INLINE void pdl_launch_dependents() {}  // The CPU has no PDL.
 
 // Plain memory.
 

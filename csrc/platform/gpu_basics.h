@@ -16,14 +16,14 @@ namespace allreduce {
 // still runs.
 
 // Waits until that one has ended. A kernel launched with PDL must touch no memory before this.
-INLINE void await_previous_kernel() {
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel start, if it is launched with PDL.
-INLINE void admit_next_kernel() {
+INLINE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

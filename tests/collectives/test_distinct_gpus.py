@@ -215,10 +215,11 @@ def test_the_ranks_of_one_process_fall_back_too(job):
 
 def break_nccl_on_one_rank(step):
     if world().rank == 1:
-        mock.patch.object(NcclLink, step, side_effect=RuntimeError("no NCCL today")).start()
+        kind = SetupError if step == "_allocate" else RuntimeError
+        mock.patch.object(NcclLink, step, side_effect=kind("no NCCL today")).start()
 
 
-@pytest.mark.parametrize("step", ["_open", "_warm_up"])
+@pytest.mark.parametrize("step", ["_allocate", "_open", "_warm_up"])
 def test_ranks_that_are_stuck_in_nccls_set_up_fall_back_with_the_one_that_failed(step):
     with Job(RANKS, SHARING, mps=True) as job:
         skip_without_nccl(job, "nccl")

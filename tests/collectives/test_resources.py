@@ -8,6 +8,7 @@ import re
 import resource
 import signal
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,7 @@ from support.paths import OURS
 from support.ranks import Case, capture, catch, kept_pipe, new_stream, open_pipe, reduce_now, world
 
 from allreduce import PeerLostError, SetupError
+from allreduce.comm.communicator import Communicator
 from allreduce.devices import host_memory
 
 NAMES_A_SIZE = re.compile(r"\d{1,3}(,\d{3})+ bytes")
@@ -187,6 +189,22 @@ def open_and_close(device, cycles):
 def test_closing_leaves_nothing_behind(job, device, cycles):
     for before, after in job(2).run(open_and_close, device, cycles):
         assert_no_more_held(before, after)
+
+
+def outlives_closing(device, path):
+    gc.disable()  # A cycle would be freed at some later moment, and on any thread.
+    try:
+        with open_pipe(device) as pipe:
+            Case.random(pipe, 1000).reduce(path=path)
+            used = weakref.ref(Communicator.of(pipe).device_for(device == "gpu"))
+        return used() is not None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("path", ["auto", "mpi"])
+def test_closing_frees_the_device_without_the_collector(job, device, path):
+    assert job(2).run(outlives_closing, device, path) == [False, False]
 
 
 def shared_files():

@@ -28,7 +28,7 @@ from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PERIOD
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.diagnostics.soak.arena import Arena, SoakPatterns, lay_out, make_calls, room_for
-from allreduce.diagnostics.soak.calls import COLLECTIVES, MOVERS, Kind, draw_call
+from allreduce.diagnostics.soak.calls import COLLECTIVES, MOVERS, CallKind, draw_call
 
 TRIALS_A_JOB = 4
 SHARDS = 5
@@ -98,7 +98,9 @@ class Caller:
         self.account = Account()
         self._generator = generator = random.Random(trial.seed)
         kinds = [
-            Kind(name, generator.choice(self.paths), "float32", None if name in MOVERS else "sum")
+            CallKind(
+                name, generator.choice(self.paths), "float32", None if name in MOVERS else "sum"
+            )
             for name in COLLECTIVES
         ]
         # Half are large, since a signal seldom lands within a small one.

@@ -53,7 +53,7 @@ def spread_over_kernels(variants):
 
 
 def assert_compile(specs, architecture):
-    assert {spec.kernel for spec in specs} == set(layout.Kernel.__members__)
+    assert {spec.kernel for spec in specs} == set(layout.Kernel.__members__) - {"kEnd"}
     for code in kernels.compile_all(specs, architecture):
         assert code.startswith(b"\x7fELF")
 

@@ -155,6 +155,3 @@ def find_paths(context: BenchContext) -> tuple[list[str], str | None]:
         return [*paths, "mpi"], None
     problem = context.connect_nccl()
     return [*paths, "mpi"] if problem else [*paths, "nccl", "mpi"], problem
-
-
-Kind = CallKind  # The name that tests/faults/test_chaos.py imports.
