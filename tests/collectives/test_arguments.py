@@ -238,6 +238,7 @@ def fail_set_up_more_often_than_mpi_has_communicators():
         catch(allreduce.SetupError, allreduce.Pipeline, device=99)
 
 
+@pytest.mark.slow
 def test_a_failed_set_up_frees_its_communicator(job):
     job(2).run(fail_set_up_more_often_than_mpi_has_communicators)
 

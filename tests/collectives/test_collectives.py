@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.collective_checks import allgather_sizes, broadcast_sizes, reduce_scatter_sizes
+from support.marks import slow_except
 from support.paths import (
     every_path_and_transport,
     on_devices,
@@ -28,7 +29,9 @@ def test_sizes_and_strides(job, device, path, collective, ranks, dtype):
 
 @on_devices("auto", "ring")
 @every_collective
-@pytest.mark.parametrize(("ranks", "dtype"), [(1, "float16"), (4, "int64"), (8, "uint8")])
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), slow_except([(1, "float16"), (4, "int64"), (8, "uint8")], 1, 4)
+)
 def test_other_rank_counts_and_dtypes(job, device, path, collective, ranks, dtype):
     run_on_path(job(ranks), collective, device, path, dtype)
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
 from support.collective_checks import reduce_views
+from support.marks import slow_except
 from support.paths import every_path, run_on_path
 from support.ranks import Case
 
@@ -18,7 +19,7 @@ def reduce_sizes(pipe, path, dtype, op):
 
 @every_path
 @pytest.mark.parametrize("dtype", reference.DTYPES)
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("ranks", slow_except([1, 2, 3, 4, 8], 1, 2, 3))
 def test_sum(job, device, path, dtype, ranks):
     run_on_path(job(ranks), reduce_sizes, device, path, dtype, "sum")
 

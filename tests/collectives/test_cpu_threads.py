@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support.faults import NOTICE_SECONDS, signal_self_later
 from support.job import Job
+from support.marks import slow_except
 from support.paths import OURS
 from support.ranks import Case, catch, channel_states, open_pipe, workspace_of, world
 
@@ -66,7 +67,7 @@ def sums(path):
         assert pipe.stats().calls == 6
 
 
-@pytest.mark.parametrize("path", OURS)
+@pytest.mark.parametrize("path", slow_except(OURS, "twoshot"))
 def test_the_results(job, path):
     job(3).run(sums, path)
 
@@ -91,6 +92,7 @@ def sum_without_threads():
         case.check()
 
 
+@pytest.mark.slow
 def test_a_rank_that_can_start_no_thread_does_their_work():
     with Job(2) as fresh:  # The C library keeps the stacks of threads that have ended.
         fresh.run(sum_without_threads)

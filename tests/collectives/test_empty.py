@@ -6,6 +6,7 @@ import gc
 import numpy as np
 import pytest
 from support import reference
+from support.marks import slow_except
 from support.paths import every_path, require_torch, run_on_path
 from support.ranks import (
     Case,
@@ -61,7 +62,9 @@ def staging_by_case(device, dtype):
     }
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), [(2, "float32"), (3, "bfloat16"), (8, "float16")])
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), slow_except([(2, "float32"), (3, "bfloat16"), (8, "float16")], 2, 3)
+)
 def test_staging_is_skipped_only_if_all_ranks_pass_the_same_offset_of_one_array(
     job, device, ranks, dtype
 ):

@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 from support.faults import NOTICE_SECONDS
 from support.job import Job
+from support.marks import slow_except
 from support.mismatches import check_disagreement, disagree, own_case
-from support.paths import every_path_and_transport, on_devices, skip_without_nccl
+from support.paths import (
+    every_path_and_transport,
+    every_path_most_of_them_slow,
+    on_devices,
+    skip_without_nccl,
+)
 from support.ranks import Case, catch, open_pipe, reduce_now, world
 
 from allreduce import MismatchError
@@ -16,7 +22,7 @@ from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
 
 
-@every_path_and_transport
+@every_path_most_of_them_slow
 @pytest.mark.parametrize(
     ("usual", "odd", "words"),
     [
@@ -86,12 +92,17 @@ def stray(device, action, path="auto"):
 
 @pytest.mark.parametrize(
     ("action", "word"),
-    [
-        ("dawdle", "refused"),
-        ("barrier", "barrier"),
-        ("empty", "empty float32[8]"),
-        ("close", "close"),
-    ],
+    slow_except(
+        [
+            ("dawdle", "refused"),
+            ("barrier", "barrier"),
+            ("empty", "empty float32[8]"),
+            ("close", "close"),
+        ],
+        "barrier",
+        "empty",
+        "close",
+    ),
 )
 def test_one_rank_does_something_else(job, device, action, word):
     results = job(3).run(stray, device, action)

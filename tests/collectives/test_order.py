@@ -12,6 +12,7 @@ from support import reference
 from support.collective_checks import EPOCH, jump_to, wrap_counters
 from support.faults import set_timeout, warm_pipe
 from support.job import Job
+from support.marks import slow_except
 from support.paths import OURS, every_path_and_transport, run_on_path
 from support.ranks import (
     Case,
@@ -85,7 +86,7 @@ def make_mixed_calls(device, batches):
             assert np.array_equal(download(pool), values)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("ranks", slow_except([2, 3, 8], 2, 3))
 def test_mixed_calls_with_random_delays(job, device, ranks):
     job(ranks).run(make_mixed_calls, device, 24 // ranks)
 

@@ -12,6 +12,7 @@ from support.collective_checks import (
     reduce_views,
     wrap_counters,
 )
+from support.marks import slow_except
 from support.mismatches import check_disagreement
 from support.paths import OURS, on_pinned, run_on_path
 from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, workspace_of, world
@@ -32,7 +33,11 @@ def reduce_sizes(pipe, path, dtype, op):
 @on_pinned(*OURS)
 @pytest.mark.parametrize(
     ("ranks", "dtype", "op"),
-    [(2, "float32", "sum"), (3, "bfloat16", "avg"), (4, "float16", "max"), (8, "uint8", "sum")],
+    slow_except(
+        [(2, "float32", "sum"), (3, "bfloat16", "avg"), (4, "float16", "max"), (8, "uint8", "sum")],
+        2,
+        3,
+    ),
 )
 def test_sizes(job, device, path, ranks, dtype, op):
     run_on_path(job(ranks), reduce_sizes, device, path, dtype, op)

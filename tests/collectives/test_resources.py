@@ -178,6 +178,7 @@ def open_and_close(device, cycles):
     return before, measure()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "cycles"),
     [
@@ -238,6 +239,7 @@ def outlive_every_other_rank(device):
     return held, [file for file in left if Path(file).exists()]
 
 
+@pytest.mark.slow
 def test_twenty_kills_leave_nothing_behind(device):
     with Job(21) as job:
         (held, files), *victims = job.run(outlive_every_other_rank, device, may_die=range(1, 21))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import reference
+from support.marks import slow_except
 from support.paths import every_path, on_devices, require_torch, run_on_path
 from support.ranks import Case, download, reduce_now, upload, workspace_of
 
@@ -40,7 +41,7 @@ def reduce_edge_counts(pipe, path):
 
 
 @every_path
-@pytest.mark.parametrize("ranks", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize("ranks", slow_except([2, 3, 4, 5, 8], 2, 3))
 def test_counts_at_every_edge(job, device, path, ranks):
     run_on_path(job(ranks), reduce_edge_counts, device, path)
 

@@ -20,7 +20,7 @@ from support.paths import skip_without_nccl
 from support.ranks import Case, download, open_pipe, upload
 
 from allreduce import LocalPipeline, testing
-from allreduce.devices import compiler, layout
+from allreduce.devices import compiler
 from allreduce.ops.plan import OpLaunch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.smoke]
@@ -68,7 +68,7 @@ def test_every_collective_kernel_path_and_transport(job):
     skip_without_nccl(job(RANKS), "nccl")
     for transports, used in job(RANKS).run(make_every_call):
         assert transports == {"peer", "pinned"}
-        assert used == {*layout.Kernel.__members__, "rmsnorm"} - {"kEnd"}
+        assert used == {*kernels.NAMES, "rmsnorm"} - {"kEnd"}
 
 
 def test_the_same_calls_in_one_process():

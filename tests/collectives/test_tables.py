@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from support.commands import run
+from support.marks import slow_except
 
 from allreduce import LocalPipeline, Pipeline, SetupError
 from allreduce.arrays import ArrayInfo
@@ -94,11 +95,14 @@ def check_syntax(sources):
 
 @pytest.mark.parametrize(
     ("last", "complaint"),
-    [
-        ("reduce_scatter,\n  kEnd", "this collective has no one-shot kernel"),
-        ("uint8, kEnd", "Format<"),
-        ("q8_0, kEnd", "WireDTypes<"),
-    ],
+    slow_except(
+        [
+            ("reduce_scatter,\n  kEnd", "this collective has no one-shot kernel"),
+            ("uint8, kEnd", "Format<"),
+            ("q8_0, kEnd", "WireDTypes<"),
+        ],
+        "Format<",
+    ),
     ids=["collective", "dtype", "wire"],
 )
 def test_a_member_without_its_cpp_does_not_compile(tmp_path, last, complaint):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import reference, wires
 from support.collective_checks import reduce_on_wire, reduce_sizes_on_wire
+from support.marks import slow_except
 from support.paths import every_path_and_transport, run_on_path
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, upload
 
@@ -14,7 +15,7 @@ FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
 
 @every_path_and_transport
 @pytest.mark.parametrize(("wire", "dtype"), FORMATS)
-@pytest.mark.parametrize(("ranks", "op"), [(2, "sum"), (3, "avg")])
+@pytest.mark.parametrize(("ranks", "op"), slow_except([(2, "sum"), (3, "avg")], 2))
 def test_sizes(job, device, path, wire, dtype, ranks, op):
     run_on_path(job(ranks), reduce_sizes_on_wire, device, path, wire, dtype, op)
 

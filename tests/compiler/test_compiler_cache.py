@@ -187,6 +187,7 @@ def memory_in_use(device):
     return tracemalloc.get_traced_memory()[0] + pool, graphs
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_thousand_shapes_leave_memory_bounded(device, retrace):
     """Their temporaries come to 305 MiB in all."""

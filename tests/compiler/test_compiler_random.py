@@ -2,6 +2,7 @@
 
 import pytest
 from support.graphs import build, check_compiled, steps_of
+from support.marks import slow_except
 from support.op_harness import library_on, noting
 from support.random_graphs import random_function
 from support.ranks import kept_pipe
@@ -21,7 +22,7 @@ def check_graphs(device, batch, pipe=None):
             check_compiled(library_on(device), *random_function(seed, pipe), values, **switches)
 
 
-@pytest.mark.parametrize("batch", range(8))
+@pytest.mark.parametrize("batch", slow_except(range(8), 0, 1))
 def test_without_a_pipeline(device, batch):
     check_graphs(device, batch)
 
@@ -32,7 +33,7 @@ def check_with_collectives(device, batch):
     pipe.synchronize()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", slow_except([1, 2, 3], 2))
 def test_with_collectives(job, device, ranks):
     job(ranks).run(check_with_collectives, device, ranks - 1)
 

@@ -74,6 +74,7 @@ def test_bench_has_ranks_of_its_own(job, tmp_path, flags):
     assert ranks_of(from_first_rank(job, [*BENCH, *flags], tmp_path)) == int(flags[1])
 
 
+@pytest.mark.slow
 def test_doctor_has_ranks_of_its_own(job, tmp_path):
     outcome = from_first_rank(job, [*ALLREDUCE, "doctor", "--device", "cpu", "-n", "2"], tmp_path)
     assert "mpi: sum verified" in outcome.stdout
@@ -97,6 +98,7 @@ def test_a_pipeline_is_a_world_of_one_and_says_so(job, tmp_path):
     assert "world of one" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_of_torchrun_starts_bench(tmp_path, with_torch):
     script = f"""
         import os, subprocess, torch
@@ -116,6 +118,7 @@ def test_a_wrapper_leaves_its_rank_to_the_command(tmp_path):
     assert ranks_of(outcome) == 2
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_has_loaded_mpi_but_not_started_it_is_no_rank(tmp_path):
     script = """
         import mpi4py, subprocess, sys

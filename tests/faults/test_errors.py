@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DIED, Job
+from support.marks import slow_except
 from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
@@ -70,12 +71,21 @@ def fail_in_the_fourth_call(device, kind):
 
 @pytest.mark.parametrize(
     ("kind", "expected", "headline", "advice"),
-    [
-        ("mismatch", MismatchError, "ranks disagree on call 4", "must make the same calls"),
-        ("timeout", PeerTimeoutError, "rank 1 did not answer in call 5 within 0.5 s", "timeout"),
-        ("departure", PeerLostError, "rank 1 left before call 4", "see its output"),
-        ("death", PeerLostError, "rank 1 died in or after call 3", "restart the job"),
-    ],
+    slow_except(
+        [
+            ("mismatch", MismatchError, "ranks disagree on call 4", "must make the same calls"),
+            (
+                "timeout",
+                PeerTimeoutError,
+                "rank 1 did not answer in call 5 within 0.5 s",
+                "timeout",
+            ),
+            ("departure", PeerLostError, "rank 1 left before call 4", "see its output"),
+            ("death", PeerLostError, "rank 1 died in or after call 3", "restart the job"),
+        ],
+        "mismatch",
+        "death",
+    ),
 )
 def test_what_an_error_tells(device, kind, expected, headline, advice):
     with Job(3) as job:
@@ -115,7 +125,8 @@ def fail_on_another_node(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected"), [("timeout", PeerTimeoutError), ("death", PeerLostError)]
+    ("kind", "expected"),
+    slow_except([("timeout", PeerTimeoutError), ("death", PeerLostError)], "timeout"),
 )
 def test_a_rank_on_another_node_is_named(kind, expected):
     with Job(4) as job:
@@ -140,6 +151,7 @@ def come_late_between_nodes(seconds):
     return error.ranks
 
 
+@pytest.mark.slow
 def test_a_rank_that_answers_the_liveness_probe_but_came_too_late_is_named():
     with Job(3) as job:
         assert job.run(come_late_between_nodes, 0.75) == [[1]] * 3
@@ -160,6 +172,7 @@ def go_wrong_unchecked_between_nodes(how):
     return type(error), error.ranks, seconds < NOTICE_SECONDS + 2
 
 
+@pytest.mark.slow
 def test_unchecked_calls_between_nodes_are_vouched_for_and_notice_a_departure():
     with Job(3) as job:
         outcomes = job.run(go_wrong_unchecked_between_nodes, "disagrees")
@@ -178,6 +191,7 @@ def run_out_of_descriptors():
         return Case.random(pipe, 8).reduce()
 
 
+@pytest.mark.slow
 def test_a_moment_without_descriptors_is_no_fault():
     with Job(2) as job:
         assert len(set(job.run(run_out_of_descriptors))) == 1

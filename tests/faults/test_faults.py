@@ -25,7 +25,13 @@ from support.faults import (
     warm_pipe,
 )
 from support.job import DEADLINE, DIED, Job
-from support.paths import OURS, every_path_and_transport, on_devices, skip_without_nccl
+from support.marks import slow_except
+from support.paths import (
+    OURS,
+    every_path_most_of_them_slow,
+    on_devices,
+    skip_without_nccl,
+)
 from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, sleeping_barrier, world
 
 from allreduce import LocalPipeline, PeerLostError, PeerTimeoutError, SetupError
@@ -44,7 +50,7 @@ def be_late(device, path):
         return case.reduce(path=path)
 
 
-@on_devices("auto", "ring", "nccl", "mpi")
+@on_devices("auto", "ring", "nccl", "mpi", quick="auto")
 def test_a_late_rank_is_waited_for(job, device, path):
     skip_without_nccl(job(3), path)
     assert len(set(job(3).run(be_late, device, path))) == 1
@@ -108,17 +114,18 @@ def spoilt_job(spoilt_pool):
     return job
 
 
-@every_path_and_transport
+@every_path_most_of_them_slow
 def test_a_rank_that_never_calls_is_named_at_the_deadline(spoilt_job, device, path):
     skip_without_nccl(spoilt_job, path)
     assert_named_at_the_deadline(spoilt_job.run(never_call, device, path), 1)
 
 
-@pytest.mark.parametrize("call", list(CALLS)[1:])
+@pytest.mark.parametrize("call", slow_except(list(CALLS)[1:], "barrier", "close"))
 def test_every_call_has_a_deadline(spoilt_job, device, call):
     assert_named_at_the_deadline(spoilt_job.run(never_call, device, "auto", call), 1)
 
 
+@pytest.mark.slow
 @on_devices("nccl", "mpi")
 def test_unchecked_calls_have_a_deadline(device, path):
     with Job(3) as job:
@@ -141,7 +148,7 @@ def be_stopped(device, path):
     return error.ranks, seconds
 
 
-@every_path_and_transport
+@every_path_most_of_them_slow
 def test_a_rank_that_is_stopped_in_mid_call_is_named(spoilt_job, device, path):
     """Those that wait for it hold up others in turn, but are not at fault."""
     with Job(3) if path in ("nccl", "mpi") else contextlib.nullcontext(spoilt_job) as job:
@@ -165,7 +172,7 @@ def be_suspended_together(device, path):
     return float(array[0])
 
 
-@on_devices("auto", "nccl", "mpi")
+@on_devices("auto", "nccl", "mpi", quick="auto")
 def test_time_in_which_all_ranks_were_stopped_does_not_count(job, device, path):
     skip_without_nccl(job(2), path)
     assert job(2).run(be_suspended_together, device, path) == [2, 2]
@@ -227,6 +234,7 @@ def join_late(seconds):
     return catch(SetupError, open_pipe, "cpu", timeout=SHORT_TIMEOUT)[0].ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.75, 1.3], ids=["in the liveness probe", "after it"])
 def test_a_rank_that_joins_too_late_blames_itself(seconds):
     with Job(3) as job:
@@ -250,7 +258,7 @@ def break_off_set_up(device, how):
     return error.ranks, seconds < NOTICE_SECONDS
 
 
-@pytest.mark.parametrize("how", ["dies", "is interrupted"])
+@pytest.mark.parametrize("how", slow_except(["dies", "is interrupted"], "dies"))
 def test_a_rank_that_breaks_off_set_up_is_named_at_once(device, how):
     with Job(3) as job:
         assert job.run(break_off_set_up, device, how, may_die=[2])[:2] == [([2], True)] * 2
@@ -288,7 +296,7 @@ def check_a_kill(device, path, moment):
         assert_noticed(job.run(die, device, path, moment, may_die=[2]))
 
 
-@on_devices(*OURS, "nccl", "mpi")
+@on_devices(*OURS, "nccl", "mpi", quick="twoshot")
 def test_a_rank_killed_during_a_call_is_named_whatever_the_timeout(device, path):
     check_a_kill(device, path, "during")
 
@@ -299,6 +307,7 @@ def test_a_rank_killed_on_the_pinned_transport(device):
     check_a_kill(device, "auto", "during")
 
 
+@pytest.mark.slow
 @on_devices("auto", "nccl", "mpi")
 def test_a_rank_killed_before_a_call_is_named_whatever_the_timeout(device, path):
     check_a_kill(device, path, "before")
@@ -367,6 +376,7 @@ def test_peers_learn_why_a_rank_left(job, device, path):
         assert (ranks, is_prompt) == ([1], True)
 
 
+@pytest.mark.slow
 def test_an_unchecked_call_notices_that_a_rank_left():
     with Job(2) as job:
         assert job.run(raise_on_one_rank, "cpu", "mpi", check=False)[0][1:] == ([1], True)

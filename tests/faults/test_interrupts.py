@@ -21,6 +21,7 @@ import numpy as np
 import pytest
 from support.faults import assert_no_more_held, held_resources, on_nodes, signal_self_later
 from support.job import Job
+from support.marks import slow_except
 from support.paths import skip_without_nccl
 from support.ranks import catch, open_pipe, sleeping_barrier, world
 
@@ -222,7 +223,7 @@ ON_CPU = [
 
 
 @pytest.mark.parametrize("repeats", [False, pytest.param(True, marks=pytest.mark.huge)])
-@pytest.mark.parametrize(("kind", "call"), ON_CPU)
+@pytest.mark.parametrize(("kind", "call"), slow_except(ON_CPU, "set-up", "local"))
 def test_an_exception_at_every_line(job, kind, call, repeats):
     check_every_line(job(1 if kind == "local" else RANKS), kind, "cpu", call, repeats=repeats)
 
@@ -284,7 +285,7 @@ def take_signals(kind, device, signals):
 
 
 @pytest.mark.parametrize("signals", [100, pytest.param(2000, marks=pytest.mark.huge)])
-@pytest.mark.parametrize("kind", ["processes", "local"])
+@pytest.mark.parametrize("kind", slow_except(["processes", "local"], "local"))
 def test_signals_at_random_moments(kind, signals):
     with Job(1 if kind == "local" else RANKS, deadline=60 + signals) as job:
         assert sum(job.run(take_signals, kind, "cpu", signals)) > signals / 4

@@ -8,6 +8,7 @@ import sys
 import pytest
 from support.commands import ALLREDUCE, run, write_script
 from support.faults import NOTICE_SECONDS
+from support.marks import slow_except
 
 NOBODY = 65534
 
@@ -108,7 +109,7 @@ def transport_of_sums(container, folder, device):
     return re.search("<(.*)>", outcome.stdout)[1]  # An MPI may grumble there too.
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("container", slow_except(CONTAINERS, "all but the network", "network"))
 def test_ranks_share_memory_wherever_they_can_pass_it(tmp_path, container):
     can_share = CONTAINERS[container][2]
     assert transport_of_sums(container, tmp_path, "cpu") == ("shared" if can_share else TWO_NODES)
@@ -128,6 +129,7 @@ def test_a_death_is_noticed_from_another_pid_namespace(tmp_path):
     assert float(seconds) < NOTICE_SECONDS
 
 
+@pytest.mark.slow
 def test_the_pytorch_backend_joins_through_shared_memory_too(tmp_path, with_torch):
     script = """
         import torch, torch.distributed as dist

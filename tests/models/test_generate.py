@@ -50,6 +50,7 @@ def run_exactly(command, folder, **variables):
     return done
 
 
+@pytest.mark.slow
 def test_ranks_of_its_own_with_a_prompt_that_launchers_would_take(job, device, tmp_path):
     folder, system = folder_of("llama"), '-n "é" \\ 🙂\n' + "<|endoftext|>" * 500
     arguments = ["-n", 2, "--device", device, f"--system={system}", folder, ":"]

@@ -82,6 +82,7 @@ def test_every_rank_gets_the_same_kind_of_error_and_goes_on(job):
     assert job(2).run(overfill, folder_of("llama")) == [[1, 2, 3, 4]] * 2
 
 
+@pytest.mark.slow
 def test_60_megabytes_under_a_cap_of_3_gibibytes(tmp_path):
     script = f"""
         import resource, sys

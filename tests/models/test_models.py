@@ -174,6 +174,7 @@ def answer(device, question):
     return reply.prompt, reply.tokens, reply.text, model.logits(reply.prompt + reply.tokens[:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ranks", [2, *(pytest.param(n, marks=pytest.mark.huge) for n in (1, 3, 4))]
 )

@@ -7,7 +7,7 @@ import pytest
 from support import kernels, reference
 
 from allreduce import SetupError
-from allreduce.devices import compiler, layout
+from allreduce.devices import compiler
 from allreduce.devices.base import KernelSpec
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
@@ -53,11 +53,17 @@ def spread_over_kernels(variants):
 
 
 def assert_compile(specs, architecture):
-    assert {spec.kernel for spec in specs} == set(layout.Kernel.__members__) - {"kEnd"}
+    assert {spec.kernel for spec in specs} == kernels.NAMES - {"kEnd"}
     for code in kernels.compile_all(specs, architecture):
         assert code.startswith(b"\x7fELF")
 
 
+def test_each_collective_kernel_compiles():
+    specs = kernels.collective_specs([("bfloat16", "sum")], [2], ["dense"])
+    assert {code[:4] for code in kernels.compile_all(specs, 90)} == {b"\x7fELF"}
+
+
+@pytest.mark.slow
 def test_every_kernel_and_every_variant_compiles_for_hopper():
     variants = [{"dtype": dtype, "op": op} for dtype, op in REDUCTIONS]
     variants += [{"pinned": True}] * len(kernels.COLLECTIVES)
@@ -75,6 +81,7 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
     assert_compile(specs, 90)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 120])
 def test_a_covering_subset_compiles_for_other_gpus(architecture):
     specs = spread_over_kernels({"dtype": dtype, "op": op} for dtype, op in COVERING[:6])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 from support import tsan
 from support.job import TESTS
+from support.marks import slow_except
 from support.mutations import Mutation, copy_sources
 
 from allreduce.devices.layout import SOURCES
@@ -75,6 +76,7 @@ MUTANTS = {
         ("twoshot_simple",),
     ),
 }
+QUICK_MUTANT = "relaxed release"  # The others are built and run only with --slow.
 
 
 def includes(sources):
@@ -83,7 +85,7 @@ def includes(sources):
 
 
 @pytest.fixture(scope="module")
-def builds(tmp_path_factory):
+def builds(pytestconfig, tmp_path_factory):
     """The future program of "real" and of each mutant. They are built side by side."""
     folder = tmp_path_factory.mktemp("races")
     if reason := tsan.why_missing(folder):
@@ -104,20 +106,24 @@ def builds(tmp_path_factory):
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         main = pool.submit(build_main)
         programs = {"real": pool.submit(build_program, folder, *includes(SOURCES))}
-        for name, mutant in MUTANTS.items():
-            programs[name] = pool.submit(build_mutant, tmp_path_factory.mktemp("mutant"), mutant)
+        for name in MUTANTS if pytestconfig.getoption("--slow") else [QUICK_MUTANT]:
+            build_dir = tmp_path_factory.mktemp("mutant")
+            programs[name] = pool.submit(build_mutant, build_dir, MUTANTS[name])
     return programs
 
 
-@pytest.mark.parametrize("ordering", ["cpu", "gpu"])
-@pytest.mark.parametrize("scenario", ["healthy", "mismatch", "timeout", "departed", "aborted"])
+@pytest.mark.parametrize("ordering", slow_except(["cpu", "gpu"], "gpu"))
+@pytest.mark.parametrize(
+    "scenario",
+    slow_except(["healthy", "mismatch", "timeout", "departed", "aborted"], "healthy", "mismatch"),
+)
 def test_the_protocol_has_no_race(builds, scenario, ordering):
     program = builds["real"].result()
     outcome = tsan.run_until_race(program, scenario, ordering, SEED, TIMEOUT_SECONDS)
     assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
 
 
-@pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.parametrize("name", slow_except(MUTANTS, QUICK_MUTANT))
 def test_a_mutant_is_caught(builds, name):
     program, mutant = builds[name].result(), MUTANTS[name]
     outcome = tsan.run_until_race(program, "healthy", mutant.ordering, SEED, MUTANT_TIMEOUT_SECONDS)

@@ -6,6 +6,7 @@ import pytest
 from support import kernels
 from support.graph_patterns import FUSED
 from support.graphs import build, gpu_plans
+from support.marks import slow_except
 from support.op_arrays import FLOATS
 from support.op_plans import classes_and_formats, classes_in, covering, outer_class, planned_kernels
 
@@ -31,7 +32,7 @@ def shape_of(kernel):
 
 @pytest.mark.parametrize(
     ("architecture", "traits_of"),
-    [(90, classes_and_formats), (75, headers_and_types), (120, headers_and_types)],
+    slow_except([(90, classes_and_formats), (75, headers_and_types), (120, headers_and_types)], 75),
 )
 def test_a_covering_subset_compiles(architecture, traits_of):
     chosen = covering(planned_kernels(architecture), traits_of)
@@ -44,6 +45,7 @@ def stack_bytes(code):
     return struct.unpack_from("<I", code, code.index(b"\x04\x11\x08\x00") + 8)[0]
 
 
+@pytest.mark.slow
 def test_fused_kernels_compile_and_keep_their_addresses_in_registers():
     plans = (plan for each in FUSED for plan in gpu_plans(each.function, build(each.recipes), 90))
     chosen = covering({step.kernel: None for plan in plans for step in plan.steps}, shape_of)

@@ -42,6 +42,7 @@ def assert_has_one_cuda(versions, major):
     assert [version.partition(".")[0] for version in found] == [str(major)] * 4, versions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("major", [12, 13])
 def test_uv_takes_one_cuda_and_one_nccl(index, tmp_path, major):
     outcome = resolve_with_uv(f"allreduce[cuda{major},torch] @ {TESTS.parent.as_uri()}", tmp_path)

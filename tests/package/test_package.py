@@ -49,7 +49,8 @@ ALSO_OTHERS = r"send|recv|gather|allgather|reduce|allreduce"
 def pickles_through_mpi(node):
     if not isinstance(node, ast.Attribute):
         return False
-    is_communicator = re.search(r"(?i)comm(unicator)?\b|comm_|world", ast.unparse(node.value))
+    owner = ast.unparse(node.value).replace("comm.bootstrap", "bootstrap")  # Ours, and sends JSON.
+    is_communicator = re.search(r"(?i)comm(unicator)?\b|comm_|world", owner)
     return re.fullmatch(f"{ONLY_MPI}|{ALSO_OTHERS}" if is_communicator else ONLY_MPI, node.attr)
 
 
@@ -62,7 +63,12 @@ def methods_of_our_communicator(node):
 
 
 def test_no_mpi_call_pickles():
-    for known in ("self.comm.gather", "MPI.COMM_WORLD.allreduce", "copy.bcast"):
+    for known in (
+        "self.comm.gather",
+        "MPI.COMM_WORLD.allreduce",
+        "copy.bcast",
+        "comm.bootstrap.comm.gather",
+    ):
         assert pickles_through_mpi(ast.parse(known, mode="eval").body)
     nodes = list(nodes_of_the_package())
     ours = {method for _, node in nodes for method in methods_of_our_communicator(node)}

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.commands import ALLREDUCE, run, write_script
+from support.marks import slow_except
 from support.model_zoo import folder_of
 
 import allreduce
@@ -404,7 +405,7 @@ def assert_same_format(written, name):
     assert released - drawn <= now <= released
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", slow_except(WRITERS, "bench", "model", "ops", "soak"))
 def test_a_command_writes_the_released_format(name, tmp_path):
     if name in ("ddp", "ops"):  # PyTorch is the baseline in both samples.
         pytest.importorskip("torch")

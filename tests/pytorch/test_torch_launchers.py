@@ -66,6 +66,7 @@ def run_and_kill_rank_1(command, folder, variables):
     return torchrun.returncode, "".join(lines)
 
 
+@pytest.mark.slow
 def test_the_example_learns_under_mpirun_and_resumes_under_torchrun(tmp_path, device):
     require_torch(device)
     variables = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}

@@ -205,6 +205,7 @@ def test_a_receive_from_any_rank_after_a_death(doomed_job):
     assert outcomes == [[in_pair, in_pair, in_world], [in_world], DIED]
 
 
+@pytest.mark.slow
 def test_ranks_exit_cleanly_with_calls_that_nobody_answers(tmp_path):
     text = """
         import os, sys, time, torch, torch.distributed as dist, allreduce.torch

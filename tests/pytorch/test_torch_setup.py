@@ -61,6 +61,7 @@ def on_two_nodes(folder, *command):
     )
 
 
+@pytest.mark.slow
 def test_nodes_whose_names_resolve_to_loopback(tmp_path):
     try:
         trial = on_two_nodes(tmp_path / "trial", "true")

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
+from support.marks import slow_except
 from support.ranks import world
 from support.torch_groups import assert_same, in_group
 from support.torch_models import (
@@ -72,7 +73,7 @@ def matches_one_process(device, wrap):
     assert_same_on_all_ranks(weights)
 
 
-@pytest.mark.parametrize(("ranks", "bootstrap"), [(2, "mpi"), (3, "store")])
+@pytest.mark.parametrize(("ranks", "bootstrap"), slow_except([(2, "mpi"), (3, "store")], 2))
 @pytest.mark.parametrize("wrap", [with_ddp, with_fsdp, with_hybrid_fsdp])
 def test_gradients_and_losses_match_one_process(job, device, wrap, ranks, bootstrap):
     job(ranks).run(in_group, matches_one_process, device, wrap, bootstrap=bootstrap)
@@ -84,7 +85,7 @@ def hooked(device):
     assert allreduce.torch.pipeline().stats().calls > STEPS
 
 
-@pytest.mark.parametrize(("ranks", "bootstrap"), [(2, "store"), (3, "mpi")])
+@pytest.mark.parametrize(("ranks", "bootstrap"), slow_except([(2, "store"), (3, "mpi")], 2))
 def test_the_hook_on_a_gloo_group(job, device, ranks, bootstrap):
     job(ranks).run(in_group, hooked, device, bootstrap=bootstrap, backend="gloo")
 
@@ -255,7 +256,7 @@ def pytorchs_own_hooks(device):
         uneven_inputs,
         scaled_half_precision,
         sharded_bfloat16,
-        compiled,
+        pytest.param(compiled, marks=pytest.mark.slow),
         pytorchs_own_hooks,
     ],
 )

@@ -277,6 +277,7 @@ def back_to_back(device):
         del output
 
 
+@pytest.mark.slow
 def test_the_wrapped_operator_does_not_deadlock_with_gloo(job):
     job(2).run(in_group, back_to_back, "cpu")
 

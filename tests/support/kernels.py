@@ -3,9 +3,10 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from allreduce.devices import compiler
+from allreduce.devices import compiler, layout
 from allreduce.devices.base import KernelSpec
 
+NAMES = layout.Kernel.__members__.keys() - {"kEnd"}  # That one only counts the others.
 COLLECTIVES = ("oneshot_ll", "oneshot_simple", "twoshot_ll", "twoshot_simple", "ring")
 
 

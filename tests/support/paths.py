@@ -3,16 +3,19 @@
 import pytest
 
 from support import pinned
+from support.marks import slow_except
 from support.ranks import can_run, kept_pipe
 
 OURS = ("oneshot", "twoshot", "ring")
 NO_NCCL = "NCCL cannot run here"
 
 
-def on_devices(*paths):
+def on_devices(*paths, quick=None):
+    """Run a test on each path of each device. If one is named `quick`, the others are `slow`."""
     cpu = [pytest.param("cpu", path) for path in paths if path != "nccl"]
     gpu = [pytest.param("gpu", path, marks=pytest.mark.gpu) for path in paths]
-    return pytest.mark.parametrize(("device", "path"), cpu + gpu)
+    rows = slow_except(cpu + gpu, quick) if quick else cpu + gpu
+    return pytest.mark.parametrize(("device", "path"), rows)
 
 
 def _pinned(*paths):
@@ -29,6 +32,9 @@ def on_pinned(*paths):
 
 every_path_and_transport = pytest.mark.parametrize(
     ("device", "path"), [*on_devices("auto", *OURS, "nccl", "mpi").args[1], *_pinned(*OURS)]
+)
+every_path_most_of_them_slow = pytest.mark.parametrize(
+    ("device", "path"), slow_except(every_path_and_transport.args[1], "auto", "mpi")
 )
 every_path = on_devices("auto", *OURS, "nccl", "mpi")
 our_paths = on_devices(*OURS)

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, write_script
 from support.job import TESTS
+from support.marks import slow_except
 from support.paths import NO_NCCL
 
 from allreduce import LocalPipeline, SetupError
@@ -320,11 +321,14 @@ def test_the_examples_in_the_help_parse(capsys, tmp_path, monkeypatch, command):
 
 @pytest.mark.parametrize(
     ("command", "mode", "arguments"),
-    [
-        ("bench ops", "--ops", "fwht -e 1K -d half --iters 1"),
-        ("bench model", "--model", "tiny --prefill 2 --decode 1 --iters 1"),
-        ("soak", "--soak", "0.01 -n 2 --seed 1 -e 1K -d float -o sum"),
-    ],
+    slow_except(
+        [
+            ("bench ops", "--ops", "fwht -e 1K -d half --iters 1"),
+            ("bench model", "--model", "tiny --prefill 2 --decode 1 --iters 1"),
+            ("soak", "--soak", "0.01 -n 2 --seed 1 -e 1K -d float -o sum"),
+        ],
+        "--model",
+    ),
 )
 def test_a_mode_flag_does_what_its_command_does(tmp_path, command, mode, arguments):
     def document(*words):

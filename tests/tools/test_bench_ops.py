@@ -44,6 +44,7 @@ def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_tor
     assert_refused(capsys, ["compare", file], "not written by a sweep")
 
 
+@pytest.mark.slow
 def test_comparisons(tmp_path, capsys, without_torch):
     file = tmp_path / "ops.json"
     assert main(["bench", "ops", ",".join(COMPARISONS), *TINY, "--json", str(file)]) == 0

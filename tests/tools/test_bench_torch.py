@@ -28,6 +28,7 @@ def against_the_baseline(folder, device, *arguments):
     return figures(outcome.stdout), stored
 
 
+@pytest.mark.slow
 @needs_torch
 def test_the_sweep(tmp_path, device):
     arguments = ("torch", "-e", "64K", "-f", 8192, "-d", "f32,half", "--iters", 1, "-w", 0)
@@ -48,6 +49,7 @@ def test_training_steps(tmp_path, device):
     assert list(map(float, printed[1:])) == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.slow
 @needs_torch
 def test_each_check_can_fail(tmp_path):
     script = """

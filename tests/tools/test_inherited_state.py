@@ -68,6 +68,7 @@ def test_a_job_outlasts_the_signals_that_its_command_ignores(tmp_path):
     assert (job.returncode, output) == (0, b"still up\n")
 
 
+@pytest.mark.slow
 def test_a_test_job_needs_no_signal_or_stream_of_its_callers(tmp_path):
     script = """
         import pathlib, time

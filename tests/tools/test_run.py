@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support.commands import ALLREDUCE, run, run_script, write_script
 from support.job import DEADLINE, TESTS
+from support.marks import slow_except
 from support.watched import PROMISED_SECONDS, WatchedJob, wait_until
 
 from allreduce import SetupError
@@ -138,18 +139,18 @@ RAISES_BEFORE_MPI = """
     from mpi4py import MPI
     MPI.COMM_WORLD.Barrier()
 """
+FAILURES = [
+    pytest.param("run", RAISES_BEFORE_MPI, id="run, before MPI"),
+    pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
+    pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
+    pytest.param("mpirun", WITH_A_PIPELINE + RAISES_BESIDE_A_POOL, id="a thread pool"),
+    pytest.param("mpirun", WITH_A_PIPELINE + EXITS_IN_PIPELINE, id="sys.exit"),
+    pytest.param("mpirun", WITH_A_PIPELINE + PASSES_A_BAD_OPTION, id="bad option"),
+]
 
 
 @pytest.mark.parametrize(
-    ("launcher", "script"),
-    [
-        pytest.param("run", RAISES_BEFORE_MPI, id="run, before MPI"),
-        pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
-        pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
-        pytest.param("mpirun", WITH_A_PIPELINE + RAISES_BESIDE_A_POOL, id="a thread pool"),
-        pytest.param("mpirun", WITH_A_PIPELINE + EXITS_IN_PIPELINE, id="sys.exit"),
-        pytest.param("mpirun", WITH_A_PIPELINE + PASSES_A_BAD_OPTION, id="bad option"),
-    ],
+    ("launcher", "script"), slow_except(FAILURES, "run, before MPI", "others asleep")
 )
 def test_a_rank_that_fails_elsewhere_ends_the_job(tmp_path, launcher, script):
     with WatchedJob(tmp_path, launcher, script, "cpu") as job:
@@ -185,23 +186,26 @@ def test_a_launcher_that_mpi_did_not_join_sums_nothing(tmp_path):
     assert "did not join them" in outcome.stderr
 
 
+ENDINGS = [
+    ("pass", 0),
+    ("with pipe: sys.exit()", 0),
+    ("MPI.Finalize()", 0),
+    ("time.sleep(pipe.rank)", 0),
+    ("with pipe: sys.exit(3)", 3),
+    ("with pipe:\n if not os.fork(): pipe.close(); os._exit(0)\n os.wait(); pipe.barrier()", 0),
+    ("with suppress(allreduce.MismatchError): pipe.allreduce(numpy.ones(pipe.rank))", 0),
+    # Rank 0 never looks at its pipeline again, so its fault is not raised.
+    (
+        "with suppress(Exception): pipe.allreduce(numpy.ones(8) if pipe.rank else None)\n"
+        "time.sleep(1)",
+        1,
+    ),
+]
+
+
 @pytest.mark.parametrize(
     ("body", "code"),
-    [
-        ("pass", 0),
-        ("with pipe: sys.exit()", 0),
-        ("MPI.Finalize()", 0),
-        ("time.sleep(pipe.rank)", 0),
-        ("with pipe: sys.exit(3)", 3),
-        ("with pipe:\n if not os.fork(): pipe.close(); os._exit(0)\n os.wait(); pipe.barrier()", 0),
-        ("with suppress(allreduce.MismatchError): pipe.allreduce(numpy.ones(pipe.rank))", 0),
-        # Rank 0 never looks at its pipeline again, so its fault is not raised.
-        (
-            "with suppress(Exception): pipe.allreduce(numpy.ones(8) if pipe.rank else None)\n"
-            "time.sleep(1)",
-            1,
-        ),
-    ],
+    slow_except(ENDINGS, "pass", "with pipe: sys.exit(3)"),
     ids=[
         "no close",
         "exit",
@@ -243,7 +247,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("wait", slow_except(WAITS, "kernel"))
 def test_ctrl_c_during_a_wait_ends_every_process(tmp_path, launcher, wait, device):
     script = WITH_A_PIPELINE + WAITS_IN_VAIN.format(*WAITS[wait])
     with WatchedJob(tmp_path, launcher, script, device) as job:
@@ -265,6 +269,7 @@ STUBBORN = """
 """
 
 
+@pytest.mark.slow
 def test_no_stopped_or_deaf_rank_outlives_the_command(tmp_path):
     endings = [
         (WatchedJob.signal_group, signal.SIGINT, 128 + signal.SIGINT),

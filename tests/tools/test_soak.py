@@ -38,6 +38,7 @@ def soak_on_ranks(device, soak):
         return run_soak(BenchContext(pipe), soak, lambda text: None)
 
 
+@pytest.mark.slow
 def test_100_000_mixed_calls_with_random_delays(job, device):
     soak = Soak(EVERY_REDUCTION, (0, 4 << 20), calls=100_000, seed=1)
     report, *_ = job(2 if device == "cpu" else 3).run(soak_on_ranks, device, soak)

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 from support.commands import run, write_script
+from support.marks import slow_except
 from support.watched import PROMISED_SECONDS, parent_of, wait_until
 
 from allreduce import SetupError
@@ -159,7 +160,12 @@ def test_a_killed_caller_leaves_no_rank_and_no_shared_memory(tmp_path):
     assert wait_until(lambda: not birth_of(int(pid)) and not any(map(os.path.exists, files)), end)
 
 
-@pytest.mark.parametrize("victims", ["caller job", "job", "launcher", "rank", "job launcher rank"])
+@pytest.mark.parametrize(
+    "victims",
+    slow_except(
+        ["caller job", "job", "launcher", "rank", "job launcher rank"], "job launcher rank"
+    ),
+)
 def test_killed_supervisors_leave_no_process_and_no_shared_memory(tmp_path, victims):
     """Victims are the caller, the launcher, and the supervisors of the job and of a rank."""
     script = """
@@ -247,6 +253,7 @@ def test_ranks_go_round_the_gpus(monkeypatch, gpus, expected):
     assert devices(3) == expected
 
 
+@pytest.mark.slow
 def test_time_in_which_the_caller_was_stopped_does_not_count(tmp_path):
     script = """
         import os, signal, time
