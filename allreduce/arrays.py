@@ -38,7 +38,7 @@ class TensorMeta(NamedTuple):
     dtype: DTypeLike
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    misalignment: int  # Its address modulo `_ALIGNMENT`.
+    misalignment: int = 0  # Its address modulo `_ALIGNMENT`.
 
 
 _new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
@@ -305,7 +305,7 @@ def describe(meta: TensorMeta, writes: bool = True) -> ArrayInfo:
     if gpu is not None and count and not library.strides_count_elements:
         offsets = [stride for extent, stride in zip(shape, strides, strict=True) if extent > 1]
         if any(offset % itemsize for offset in (misalignment, *offsets)):
-            raise ValueError(f"the GPU array's elements are not aligned to their {itemsize} bytes")
+            raise _misaligned(itemsize)
     if library.strides_count_elements:
         strides = tuple(stride * itemsize for stride in strides)
     axes = _merge_axes(shape, strides) if count > 1 else ((count, itemsize),)
@@ -315,6 +315,20 @@ def describe(meta: TensorMeta, writes: bool = True) -> ArrayInfo:
             "as after a broadcast or expand; pass a copy"
         )
     return ArrayInfo(gpu, name, count, axes, misalignment)
+
+
+def require_aligned(
+    library: Library, described: Sequence[ArrayInfo], addresses: Sequence[int]
+) -> None:
+    """Check the addresses of GPU arrays that were described without their alignment."""
+    if not library.strides_count_elements:
+        for array, address in zip(described, addresses, strict=True):
+            if array.count and address % array.itemsize:
+                raise _misaligned(array.itemsize)
+
+
+def _misaligned(itemsize: int) -> ValueError:
+    return ValueError(f"the GPU array's elements are not aligned to their {itemsize} bytes")
 
 
 def streams_for(library: Library, gpu: int | None, stream: StreamLike) -> tuple[int, int]:

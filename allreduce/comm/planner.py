@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import operator
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any
 
 from allreduce import arrays
 from allreduce.arrays import Array, ArrayInfo, Library, TensorMeta
@@ -32,7 +33,10 @@ _MAX_PLANNED_ARRAYS = 1 << 15  # In all the plans. Each takes about 1.6 kB.
 
 # A `CollectiveCall`, or a plain tuple of its first fields, which is quicker to make.
 CallKey = tuple[object, ...]
-Metas = tuple[TensorMeta | ArrayInfo, ...]
+# For each array, a `TensorMeta` or a plain tuple of its first fields; or else an `ArrayInfo`.
+Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
+
+_all_but_alignment = operator.attrgetter("library", "device", "dtype", "shape", "strides")
 
 
 class Planner:
@@ -63,10 +67,16 @@ class Planner:
         addresses, metas = zip(*found, strict=True)
         if len(metas) == 1:
             return self.prepare(call, metas), addresses, libraries[0]
-        prepared = self.prepare(call, _without_needless_alignment(call, metas))
+        # Kernels on several arrays look at the addresses as they run, so one plan serves any mix.
+        key = (
+            _with_norms_alignment(metas) if row.has_norm else tuple(map(_all_but_alignment, metas))
+        )
+        prepared = self.prepare(call, key)
         if addresses != prepared.checked_addresses:
-            if prepared.gpu is not None and len(set(libraries)) > 1:
-                raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
+            if prepared.gpu is not None:
+                if len(set(libraries)) > 1:
+                    raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
+                arrays.require_aligned(libraries[0], prepared.arrays, addresses)
             operands.require_apart(call, prepared.arrays, addresses, self._rank)
             prepared.checked_addresses = addresses
         return prepared, addresses, libraries[0]
@@ -148,12 +158,12 @@ class Planner:
         described = [
             meta
             if isinstance(meta, ArrayInfo)
-            else arrays.describe(meta, call.row.writes(index, is_root))
+            else arrays.describe(TensorMeta(*meta), call.row.writes(index, is_root))
             for index, meta in enumerate(metas)
         ]
         operands.require_valid(call, described)
         if call.row.has_norm:
-            shapes = [TensorMeta(*meta).shape for meta in cast("Sequence[TensorMeta]", metas)]
+            shapes = [TensorMeta(*meta).shape for meta in metas if isinstance(meta, tuple)]
             call = call._replace(norm_columns=operands.norm_columns(call, described, shapes))
         return call, described
 
@@ -232,17 +242,12 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
     return zlib.crc32(repr((sizes, algorithms)).encode())
 
 
-def _without_needless_alignment(call: CollectiveCall, metas: Sequence[TensorMeta]) -> Metas:
-    """Blur the alignment of several arrays, or each mix of addresses would have a plan of its own.
-
-    Kernels on several arrays look at the addresses as they run, and only a norm has another kernel
-    for aligned ones. All other arrays are planned as if they lay one element past alignment.
-    """
-    has_norm, blurred = call.row.has_norm, []
-    for library, device, dtype, shape, strides, misalignment in metas:
-        if has_norm and not misalignment % GPU_PACK_BYTES:
-            misalignment = 0
-        elif size := dtype.itemsize:  # Elements that are themselves misaligned must still show.
-            misalignment = misalignment % size or size
-        blurred.append((library, device, dtype, shape, strides, misalignment))
-    return cast("Metas", tuple(blurred))  # As a key, a plain tuple is equal to a named one.
+def _with_norms_alignment(metas: Sequence[TensorMeta]) -> Metas:
+    """Keep of each array's alignment only whether it has that of a norm's quicker kernel."""
+    return tuple(
+        (
+            *_all_but_alignment(meta),
+            meta.dtype.itemsize if meta.misalignment % GPU_PACK_BYTES else 0,
+        )
+        for meta in metas
+    )
