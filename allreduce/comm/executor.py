@@ -270,7 +270,8 @@ class Executor:
                     plan.parameter.set_pointers(taken)
                 kernel = plan.only_kernel
                 if kernel is None or plan.header is None:
-                    self._run_steps(plan, taken, stream, prepared.gpu is not None)
+                    if plan.steps or plan.header:  # A world of one has mostly nothing to do.
+                        self._run_steps(plan, taken, stream, prepared.gpu is not None)
                 elif prepared.gpu is not None:
                     self._order.queue_kernel(kernel.launch, stream)  # type: ignore[union-attr, arg-type]
                 else:
@@ -291,11 +292,11 @@ class Executor:
             for step in self._begin(plan, frame, is_capturing):
                 step.run(frame)
 
-        if not on_gpu:
+        if on_gpu:
+            self.order.queue_call(stream, run)
+        else:
             run(False)
             self._monitor.check()
-        elif plan.steps or plan.header:
-            self.order.queue_call(stream, run)
 
     def _begin(
         self, plan: Plan, frame: Frame, is_capturing: bool, is_alike: bool | None = None

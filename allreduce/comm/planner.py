@@ -36,7 +36,7 @@ CallKey = tuple[object, ...]
 # For each array, a `TensorMeta` or a plain tuple of its first fields; or else an `ArrayInfo`.
 Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
 
-_all_but_alignment = operator.attrgetter("library", "device", "dtype", "shape", "strides")
+_all_but_alignment = operator.itemgetter(slice(TensorMeta._fields.index("misalignment")))
 
 
 class Planner:
@@ -53,20 +53,19 @@ class Planner:
         self, call: CollectiveCall, given: Sequence[Array]
     ) -> tuple[PreparedCall, Sequence[int], Library]:
         """Check a call on some arrays. Return its plans, their addresses, and their library."""
-        libraries = list(map(arrays.library_of, given))
+        kinds = {kind: arrays.library_of_type(kind) for kind in dict.fromkeys(map(type, given))}
+        library = kinds[type(given[0])]
         if call.collective not in COLLECTIVES:
             operands.require_known(call)
         row = COLLECTIVES[call.collective]
         if row.is_list:
-            found = [library.inspect(x) for library, x in zip(libraries, given, strict=True)]
+            found = [kinds[type(x)].inspect(x) for x in given]
         else:
-            found = [
-                library.inspect(given[index], row.writes(index, self._rank == call.root))
-                for index, library in enumerate(libraries)
-            ]
+            is_root = self._rank == call.root
+            found = [kinds[type(x)].inspect(x, row.writes(i, is_root)) for i, x in enumerate(given)]
         addresses, metas = zip(*found, strict=True)
         if len(metas) == 1:
-            return self.prepare(call, metas), addresses, libraries[0]
+            return self.prepare(call, metas), addresses, library
         # Kernels on several arrays look at the addresses as they run, so one plan serves any mix.
         key = (
             _with_norms_alignment(metas) if row.has_norm else tuple(map(_all_but_alignment, metas))
@@ -74,12 +73,12 @@ class Planner:
         prepared = self.prepare(call, key)
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None:
-                if len(set(libraries)) > 1:
+                if len(set(kinds.values())) > 1:
                     raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
-                arrays.require_aligned(libraries[0], prepared.arrays, addresses)
+                arrays.require_aligned(library, prepared.arrays, addresses)
             operands.require_apart(call, prepared.arrays, addresses, self._rank)
             prepared.checked_addresses = addresses
-        return prepared, addresses, libraries[0]
+        return prepared, addresses, library
 
     def prepare(self, call: CallKey, metas: Metas) -> PreparedCall:
         """Return the plans of a call on arrays like these, from the cache if they are there."""
