@@ -55,7 +55,13 @@ class CollectiveCall(NamedTuple):
 
     @property
     def row(self) -> Collective:
-        return COLLECTIVES[self.collective]
+        try:
+            return COLLECTIVES[self.collective]
+        except KeyError:
+            known = ", ".join(COLLECTIVES)
+            raise ValueError(
+                f"collective must be one of {known}, not {self.collective!r}"
+            ) from None
 
     @property
     def sent(self) -> tuple[ArrayInfo, ...]:

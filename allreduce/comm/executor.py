@@ -57,7 +57,7 @@ class PreparedCall:
     arrays: Sequence[ArrayInfo]
     label: str  # For a profiler.
     # Set if `auto` chose NCCL, which has yet to connect. If that fails, this plans the call again.
-    without_nccl: "Callable[[SetupError], PreparedCall] | None" = None
+    replan_without_nccl: "Callable[[SetupError], PreparedCall] | None" = None
     checked_addresses: Sequence[int] = ()  # The last at which the arrays were seen not to overlap.
 
     def __post_init__(self) -> None:
@@ -70,9 +70,14 @@ class PreparedCall:
             size for each in plans if (size := each.host_counted_bytes) is not None
         ]
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it may have to be planned again, and so must not be kept."""
+        return self.replan_without_nccl is not None
+
     def each_plan(self) -> "list[PreparedCall]":
-        """Return it as a call for each plan, unless it may have to be planned again."""
-        if self.without_nccl:
+        """Return it as a call for each plan, unless it is provisional."""
+        if self.is_provisional:
             return [self]
         return [dataclasses.replace(self, plans=[plan]) for plan in self.plans]
 
@@ -114,7 +119,7 @@ class Executor:
         """Make a call: queue it on a GPU's stream, or on the CPU run it to its end."""
         if self._background or self._recorder.argument_errors:
             self._wait_for_turn()
-        if prepared.without_nccl:
+        if prepared.replan_without_nccl:
             prepared = self._try_nccl(prepared, addresses, stream)
         else:
             self._issue(prepared, addresses, stream)
@@ -306,12 +311,13 @@ class Executor:
         if plan.header is None:
             pass
         elif plan.compares_headers or is_alike is not None:
-            number = 0 if is_capturing else recorder.log(plan.header)
+            if not is_capturing:
+                number = recorder.log(plan.header)
         elif self._checks:
             number, is_alike = recorder.barrier(plan.header)
         else:
             number = recorder.pass_unchecked(plan.header)
-        frame.sequence = 0 if is_capturing else number
+        frame.sequence = 0 if is_capturing else number  # Hosts compare a captured call too.
         if plan.connection:
             plan.connection.connect()
         return unroll((is_alike and plan.steps_if_alike) or plan.steps, frame)
@@ -320,13 +326,13 @@ class Executor:
         self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream
     ) -> PreparedCall:
         """Make a call by NCCL if that connects, and else in another way. Return the one made."""
-        assert prepared.without_nccl is not None
+        assert prepared.replan_without_nccl is not None
         try:
             for connection in prepared.connections:
                 connection.raise_earlier_failure()  # Peers may know, and log another header.
             self._issue(prepared, addresses, stream)
         except NcclSetupError as error:
-            prepared = prepared.without_nccl(error)
+            prepared = prepared.replan_without_nccl(error)
         else:
             return prepared
         self._issue(prepared, addresses, stream)

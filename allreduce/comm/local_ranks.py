@@ -105,7 +105,7 @@ class LocalRanks(Lifecycle):
         _require_agreement(bound)
         _require_apart(call, bound)
         model = next(iter(bound.values()))
-        if model.prepared.without_nccl:
+        if model.prepared.is_provisional:
             self.on_all(_connect_or_give_up_nccl)
             self.collective(call, given, streams)
         else:

@@ -9,7 +9,6 @@ from typing import Any
 from allreduce.arrays import Array, ArrayInfo
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.select import PATHS
-from allreduce.collectives import COLLECTIVES
 from allreduce.comm.options import require_choice
 from allreduce.comm.overlap import is_segment, overlaps
 from allreduce.dtypes import DTYPES, OPS
@@ -61,8 +60,7 @@ def norm_call(
 
 
 def require_known(call: CollectiveCall) -> None:
-    """Check all that does not depend on the arrays."""
-    require_choice("collective", call.collective, tuple(COLLECTIVES))
+    """Check the op, the path and the wire, which do not depend on the arrays."""
     require_choice("op", call.op, OPS)
     if call.path is not None:
         require_choice("path", call.path, PATHS)

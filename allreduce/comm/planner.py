@@ -17,7 +17,6 @@ from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.backends.nccl import nccl_arithmetic
 from allreduce.backends.plan import Plan
 from allreduce.backends.select import BACKENDS, Tuning, backend_for, choose_path
-from allreduce.collectives import COLLECTIVES
 from allreduce.comm import operands
 from allreduce.comm.executor import PreparedCall
 from allreduce.comm.options import Options, for_cpu
@@ -55,9 +54,7 @@ class Planner:
         """Check a call on some arrays. Return its plans, their addresses, and their library."""
         kinds = {kind: arrays.library_of_type(kind) for kind in dict.fromkeys(map(type, given))}
         library = kinds[type(given[0])]
-        if call.collective not in COLLECTIVES:
-            operands.require_known(call)
-        row = COLLECTIVES[call.collective]
+        row = call.row
         if row.is_list:
             found = [kinds[type(x)].inspect(x) for x in given]
         else:
@@ -87,7 +84,7 @@ class Planner:
         except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
             pass
         prepared = self._prepare(CollectiveCall(*call), metas)  # type: ignore[arg-type]
-        if prepared.without_nccl:
+        if prepared.is_provisional:
             return prepared
         planned = len(metas) + sum(len(each.arrays) for each in list(self.cache.values()))
         while self.cache and (len(self.cache) >= _MAX_PLANS or planned > _MAX_PLANNED_ARRAYS):
@@ -144,15 +141,13 @@ class Planner:
         if launches[0].path == "auto" and not all(
             each.is_connected for each in prepared.connections
         ):
-            prepared.without_nccl = functools.partial(self._without_nccl, given, metas)
+            prepared.replan_without_nccl = functools.partial(self._replan, given, metas)
         return prepared
 
     def _checked(
         self, call: CollectiveCall, metas: Metas
     ) -> tuple[CollectiveCall, list[ArrayInfo]]:
         """Return the call with its norm's columns, and its arrays in the package's own terms."""
-        if call.collective not in COLLECTIVES:
-            operands.require_known(call)
         is_root = self._rank == call.root
         described = [
             meta
@@ -195,7 +190,7 @@ class Planner:
         if call.row.has_norm and call.part_count and not plan.has_epilogue:
             yield rmsnorm.plan_epilogue(call, self._resources)
 
-    def _without_nccl(self, call: CollectiveCall, metas: Metas, error: SetupError) -> PreparedCall:
+    def _replan(self, call: CollectiveCall, metas: Metas, error: SetupError) -> PreparedCall:
         self.give_up_nccl(error)
         return self.prepare(call, metas)
 

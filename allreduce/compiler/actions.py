@@ -40,7 +40,7 @@ class Action(NamedTuple):
     @property
     def is_provisional(self) -> bool:
         """Whether it is a call by NCCL that is planned again if NCCL cannot connect."""
-        return self.collective is not None and bool(self.collective.prepared.without_nccl)
+        return self.collective is not None and self.collective.prepared.is_provisional
 
 
 def load_collective(node: CollectiveNode, graph: Graph, uses_pdl: bool) -> list[Action]:

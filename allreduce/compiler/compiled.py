@@ -73,7 +73,7 @@ class _ExecutableCache:
         """Return the executable of a trace, which is made now if there is none."""
         key = trace.symbolic, sharing, stream
         executable = self.executables.get(key)
-        is_new = executable is None or not executable.is_open
+        is_new = executable is None or not executable.is_reusable
         if executable is None or is_new:
             program = Program(trace.symbolic, sharing, trace.lines, self._options.fuse)
             library, device = program.graph.library, program.graph.device
@@ -81,9 +81,8 @@ class _ExecutableCache:
             executable = Executable(trace.symbolic, program, arena, self._options)
             self._arenas[library, device, stream] = arena
             self.executables.put(key, executable)
-        trace.symbolic = (
-            executable.symbolic
-        )  # If it comes again, it is found without being compared.
+        # If it comes again, it is found without being compared.
+        trace.symbolic = executable.symbolic
         if self.executables.evict() or is_new:
             self._fit_arenas()
         return executable

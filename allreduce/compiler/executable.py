@@ -88,7 +88,7 @@ class Executable:
         for comm in self.unreached():
             comm.dependents.add(self)
         # Until one of its pipelines closes. If NCCL has yet to connect, it serves for one run.
-        self.is_open = not any(action.is_provisional for action in self._actions)
+        self.is_reusable = not any(action.is_provisional for action in self._actions)
 
     def run(self, addresses: list[int], stream: Stream) -> list[Array]:
         """Take the addresses of what is given, and return the arrays of `symbolic.returned`."""
@@ -113,7 +113,7 @@ class Executable:
 
     def release(self) -> None:
         """Let go of a pipeline's memory. NCCL cannot even close while a graph holds it."""
-        self.is_open, self.replayer, self._actions = False, None, []
+        self.is_reusable, self.replayer, self._actions = False, None, []
 
     def _load(
         self, program: Program, load_group: Callable[[FusionGroup], list[Action]], uses_pdl: bool

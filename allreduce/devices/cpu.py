@@ -42,9 +42,8 @@ class Cpu:
         self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
     ) -> Launch:
         run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
-        thread_groups = (
-            grid.thread_groups_per_block
-        )  # The CPU is one block, and a thread group one thread.
+        # The CPU is one block, and a thread group one thread.
+        thread_groups = grid.thread_groups_per_block
         signature = layout.Signature(
             collective=layout.Collective[spec.collective],
             dtype=layout.DType[spec.dtype],

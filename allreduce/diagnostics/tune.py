@@ -210,9 +210,8 @@ def _reranked(
     ranking: Sequence[Algorithm], times: Times, next_times: Times
 ) -> tuple[Algorithm, ...]:
     def overtakes(algorithm: Algorithm, other: Algorithm) -> bool:
-        lead = times.get(other, math.inf) / times.get(
-            algorithm, math.inf
-        )  # NaN if neither is timed.
+        # NaN if neither is timed.
+        lead = times.get(other, math.inf) / times.get(algorithm, math.inf)
         holds = next_times.get(algorithm, math.inf) < next_times.get(other, math.inf)
         return lead > _WIDE_LEAD or (lead > _CLEAR_LEAD and holds)
 
