@@ -13,7 +13,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -76,6 +76,27 @@ def once(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     No bytecode runs between the call and the note of it, so a handler can safely make it again.
     """
     return functools.partial(next, itertools.starmap(function, [arguments]), None)
+
+
+class made_once(Generic[Result]):  # noqa: N801
+    """A cached property that acquires something. It does so `uninterrupted`, and only once.
+
+    Since Python 3.12, `functools.cached_property` lets every thread that finds no value make one.
+    """
+
+    def __init__(self, make: Callable[[Any], Result]) -> None:
+        self._make, self._name = make, make.__name__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Result:
+        return self if instance is None else uninterrupted(self._get, instance)  # type: ignore[return-value]
+
+    def _get(self, instance: object) -> Result:
+        attributes = vars(instance)
+        with attributes.setdefault(f"_lock_of_{self._name}", threading.Lock()):
+            if self._name not in attributes:
+                attributes[self._name] = self._make(instance)  # From now on it hides this object.
+        value: Result = attributes[self._name]
+        return value
 
 
 class Scope:

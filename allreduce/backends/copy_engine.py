@@ -17,7 +17,7 @@ from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
-from allreduce.interrupts import uninterrupted
+from allreduce.interrupts import made_once
 from allreduce.transport.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -82,13 +82,13 @@ class CopyEngineBackend(Backend):
         ]
         return Plan(steps, kernels.parameter, header=header, compares_headers=True)
 
-    @functools.cached_property
+    @made_once
     def engines(self) -> CopyEngines:
         from allreduce.devices.streams import SideStreams
 
         gpu, workspace = self._resources.gpu, self._resources.transports.workspaces["pinned"]
         assert gpu is not None
-        return uninterrupted(CopyEngines, workspace, SideStreams(gpu.context, STREAMS))
+        return CopyEngines(workspace, SideStreams(gpu.context, STREAMS))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The backend of the mpi path. MPI only moves bytes: it has no bfloat16, and promises no order."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from allreduce.backends.plan import HostStep, Plan, Step
 from allreduce.backends.staged import StagedCollective, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.interrupts import uninterrupted
+from allreduce.interrupts import made_once
 
 if TYPE_CHECKING:
     from allreduce.devices.gpu_memory import PinnedMemory
@@ -49,9 +48,9 @@ class MpiBackend(Backend):
             host_counted_bytes=call.nbytes,
         )
 
-    @functools.cached_property
+    @made_once
     def _buffers(self) -> "_MpiBuffers":
-        return uninterrupted(_MpiBuffers, self._resources)
+        return _MpiBuffers(self._resources)
 
 
 class _MpiBuffers:
@@ -65,10 +64,10 @@ class _MpiBuffers:
         both = np.asarray(Buffer(self.memory.address, 2 * self.nbytes, None, self.memory)).data
         self.outgoing, self.incoming = both[: self.nbytes], both[self.nbytes :]
 
-    @functools.cached_property
+    @made_once
     def pinned(self) -> "PinnedMemory":
         assert self._gpu is not None
-        return uninterrupted(self._gpu.pin, self.memory, 2 * self.nbytes)
+        return self._gpu.pin(self.memory, 2 * self.nbytes)
 
 
 class _MpiCarrier:

@@ -26,7 +26,7 @@ from allreduce.errors import PeerLostError, SetupError
 from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.fault.diagnosis import name_call
 from allreduce.fault.monitor import Monitor
-from allreduce.interrupts import deliver_interrupt, uninterrupted
+from allreduce.interrupts import deliver_interrupt, made_once
 from allreduce.transport.geometry import resident_blocks
 
 if TYPE_CHECKING:
@@ -147,8 +147,6 @@ class NcclLink:
         self._sharers = sharers
         self._blocks = blocks
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
-        self._has_allocated = False
-        self._shortage: str | None = None  # Why that failed.
         self._loan_numbers = itertools.count(1)
         self._loan = 0  # The number of the host's call that is inside NCCL, if one is.
         self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
@@ -175,8 +173,6 @@ class NcclLink:
 
     def allocate(self) -> None:
         """Get `scratch` and `marks`, unless that is done. If it fails, so will `connect`."""
-        if not self._has_allocated:
-            uninterrupted(self._allocate_once)
         if self._shortage:
             raise SetupError(self._shortage)
 
@@ -247,12 +243,14 @@ class NcclLink:
     def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
         assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
 
-    def _allocate_once(self) -> None:
+    @made_once
+    def _shortage(self) -> str | None:
+        """Allocate, and return why that failed, if it did."""
         try:
             self._allocate()
         except SetupError as error:
-            self._shortage = str(error)
-        self._has_allocated = True
+            return str(error)
+        return None
 
     def _allocate(self) -> None:
         self.scratch = self.gpu.allocate(SCRATCH_BYTES)  # For what NCCL cannot take as it is.

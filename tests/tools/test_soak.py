@@ -5,6 +5,8 @@ import json
 import os
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -15,8 +17,11 @@ from support.job import ENVIRONMENT
 from support.ranks import open_pipe, world
 
 from allreduce import LocalPipeline
+from allreduce.arrays import ArrayInfo
+from allreduce.backends.call import CollectiveCall
 from allreduce.bench.context import BenchContext
 from allreduce.cli import main
+from allreduce.comm.communicator import Communicator
 from allreduce.diagnostics.soak.calls import COLLECTIVES
 from allreduce.diagnostics.soak.report import judge
 from allreduce.diagnostics.soak.run import Soak, run_soak
@@ -90,6 +95,27 @@ def locally(capsys, *arguments, code=0):
 def test_in_one_process(capsys, device, ranks):
     report = locally(capsys, "-n", ranks, "--device", device)
     assert set(report["by_collective"]) == set(COLLECTIVES) - {"allreduce_async"}
+
+
+def test_threads_that_load_kernels_at_once_share_one_set_of_buffers():
+    call, arrays = (
+        CollectiveCall("allreduce", path="mpi"),
+        (ArrayInfo(None, "float32", 4, ((4, 4),), 0),),
+    )
+    with LocalPipeline(["cpu", "cpu"]) as pipe:
+        comm = Communicator.of(pipe)
+        allocate = comm.cpu.allocate
+
+        def slowly(nbytes):
+            time.sleep(0.05)
+            return allocate(nbytes)
+
+        with (
+            mock.patch.object(comm.cpu, "allocate", side_effect=slowly) as counted,
+            ThreadPoolExecutor(4) as threads,
+        ):
+            list(threads.map(comm.planner.load_kernels, [call] * 4, [arrays] * 4))
+    assert counted.call_count == 1
 
 
 @pytest.mark.gpu
