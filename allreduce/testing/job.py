@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from allreduce.devices import discovery
+from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
 from allreduce.testing import shipping
 from allreduce.testing.ranks import ConnectedRanks, rank_error
@@ -115,18 +116,25 @@ class Job:
             raise ValueError("the job is closed, or was ended by a failure")
         try:
             answers = self._ranks.call(call, self._deadline, may_die)
-        except BaseException:  # Such as Ctrl-C, which leaves the ranks in mid-call.
+        except BaseException as interrupt:  # Such as Ctrl-C, which leaves the ranks in mid-call.
             try:
                 _show(self._ranks.new_output())
             finally:
-                self._end()
+                self._end_for(interrupt)
             raise
         output = self._ranks.new_output()
         if answers.failures:
-            self._end()
-            raise rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:])
+            raise self._end_for(rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:]))
         _show(output)
         return answers.results
+
+    def _end_for(self, error: BaseException) -> BaseException:
+        """End the job, and return the error. If MPS has failed too, that must not hide it."""
+        try:
+            self._end()
+        except SetupError as failure:
+            error.add_note(str(failure))
+        return error
 
 
 def run_on_ranks(

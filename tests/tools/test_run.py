@@ -20,7 +20,7 @@ from allreduce.bootstrap.processes import birth_of
 from allreduce.devices import discovery
 from allreduce.launcher import mps
 from allreduce.launcher.mpirun import find_launcher
-from allreduce.testing import Job
+from allreduce.testing import Job, RankError
 
 LAUNCH = TESTS.parent / "launch"
 LAUNCHERS = ["run", "mpirun"]
@@ -348,6 +348,13 @@ def test_mps_that_does_not_start_names_the_flag(mps_control):
     mps_control.write_text("#!/bin/sh\nexit 7\n")
     with pytest.raises(SetupError, match=r"status 7.*--no-mps"), mps.mps_if_sharing(3):
         pytest.fail("the job must not start")
+
+
+def test_mps_that_does_not_quit_hides_no_ranks_error(mps_control):
+    with Job(3) as job:
+        mps_control.write_text("#!/bin/sh\nexit 7\n")
+        with pytest.raises(RankError, match=r"(?s)ZeroDivisionError.*MPS failed.*status 7"):
+            job.run(lambda: 1 / 0)
 
 
 def test_mps_ends_when_its_user_is_killed(tmp_path, mps_control):
