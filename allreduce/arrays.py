@@ -41,7 +41,10 @@ class TensorMeta(NamedTuple):
     misalignment: int = 0  # Its address modulo `_ALIGNMENT`.
 
 
-_new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
+# A `TensorMeta` as a plain tuple, which is much quicker to make. The two compare as equal.
+PlainMeta: TypeAlias = tuple[
+    "Library", DeviceLike, DTypeLike, tuple[int, ...], tuple[int, ...], int
+]
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Library(Protocol):
 
     strides_count_elements: bool
 
-    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
         """Return the array's address and metadata. This runs on every call."""
 
     def gpu_index(self, device: DeviceLike) -> int | None: ...
@@ -130,15 +133,14 @@ class _NumPy:
 
     strides_count_elements = False
 
-    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
         if writes and not array.flags.writeable:
             raise ValueError("the array is read-only, and the result is written to it")
         try:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
         except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
             address = array.ctypes.data
-        meta = self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT
-        return address, _new(TensorMeta, meta)
+        return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
 
     def gpu_index(self, device: None) -> None:
         return None
@@ -161,11 +163,11 @@ class _CuPy:
 
     strides_count_elements = False
 
-    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
         memory = array.data
         address = memory.ptr
         meta = self, memory.device_id, array.dtype, array.shape, array.strides, address % _ALIGNMENT
-        return address, _new(TensorMeta, meta)
+        return address, meta
 
     def gpu_index(self, device: int) -> int:
         return device
@@ -195,7 +197,7 @@ class _PyTorch:
 
     strides_count_elements = True
 
-    def inspect(self, array: Array, writes: bool = True) -> tuple[int, TensorMeta]:
+    def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
         if array.layout is not sys.modules["torch"].strided or array.is_nested:
             raise TypeError("sparse and nested tensors are not supported; pass a dense tensor")
         if array.is_neg():
@@ -203,8 +205,8 @@ class _PyTorch:
         address = array.data_ptr()
         if not address and array.numel():
             raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
-        meta = (self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT)
-        return address, _new(TensorMeta, meta)
+        meta = self, array.device, array.dtype, array.shape, array.stride(), address % _ALIGNMENT
+        return address, meta
 
     def gpu_index(self, device: DeviceLike) -> int | None:
         if device.type not in ("cpu", "cuda"):
@@ -297,7 +299,7 @@ def dtype_of(library: Library, name: str) -> DTypeLike:
     return getattr(sys.modules["torch"], name) if library is PYTORCH else numpy_dtype(name)
 
 
-def describe(meta: TensorMeta, writes: bool = True) -> ArrayInfo:
+def describe(meta: PlainMeta, writes: bool = True) -> ArrayInfo:
     """Check that such an array can be read, and if need be written, and describe it."""
     library, device, dtype, shape, strides, misalignment = meta
     name, gpu = dtype_name(dtype), library.gpu_index(device)

@@ -33,6 +33,12 @@ class Collective:
         """Whether an RMS norm follows the exchange, as its epilogue."""
         return not all(operand.is_sent for operand in self.operands)
 
+    @functools.cached_property
+    def written(self) -> Mapping[bool, Sequence[bool]]:
+        """Whether a rank `writes` each operand, by whether it is the root. Warm calls read this."""
+        indices = range(len(self.operands))
+        return {is_root: [self.writes(i, is_root) for i in indices] for is_root in (False, True)}
+
     def operand(self, index: int) -> Operand:
         return self.operands[0 if self.is_list else index]
 

@@ -45,12 +45,14 @@ class AwakeClock:
 def polls(seconds: float) -> Iterator[float]:
     """Yield the time so far: at once, then after each short pause, and last after `seconds`."""
     yield 0.0
+    # Most waits end while busy, and so never pay for an `AwakeClock`'s system calls.
+    start, busy_seconds = time.monotonic(), min(seconds, _BUSY_SECONDS)
+    while (elapsed := time.monotonic() - start) < busy_seconds:
+        os.sched_yield()
+        yield elapsed
     clock = AwakeClock()
-    while (elapsed := clock.read()) <= seconds:
-        if elapsed < _BUSY_SECONDS:
-            os.sched_yield()
-        else:
-            time.sleep(_NAP_SECONDS)
+    while (elapsed := busy_seconds + clock.read()) <= seconds:
+        time.sleep(_NAP_SECONDS)
         yield elapsed
     yield elapsed
 

@@ -19,7 +19,7 @@ _NORM_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def listed(arrays: Any, name: str = "arrays") -> Sequence[Any]:
-    if isinstance(arrays, list | tuple):
+    if isinstance(arrays, (list, tuple)):
         return arrays
     # An array can be iterated too, but by its rows.
     if hasattr(arrays, "shape") or isinstance(arrays, str) or not hasattr(arrays, "__iter__"):

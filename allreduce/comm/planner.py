@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from allreduce import arrays
-from allreduce.arrays import Array, ArrayInfo, Library, TensorMeta
+from allreduce.arrays import Array, ArrayInfo, Library, PlainMeta, TensorMeta
 from allreduce.backends import rmsnorm
 from allreduce.backends.base import Resources
 from allreduce.backends.call import Choice, CollectiveCall
@@ -35,6 +35,7 @@ CallKey = tuple[object, ...]
 # For each array, a `TensorMeta` or a plain tuple of its first fields; or else an `ArrayInfo`.
 Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
 
+_given_fields = operator.itemgetter(slice(CollectiveCall._fields.index("arrays")))
 _all_but_alignment = operator.itemgetter(slice(TensorMeta._fields.index("misalignment")))
 
 
@@ -52,25 +53,24 @@ class Planner:
         self, call: CollectiveCall, given: Sequence[Array]
     ) -> tuple[PreparedCall, Sequence[int], Library]:
         """Check a call on some arrays. Return its plans, their addresses, and their library."""
-        kinds = {kind: arrays.library_of_type(kind) for kind in dict.fromkeys(map(type, given))}
-        library = kinds[type(given[0])]
-        row = call.row
+        row, library = call.row, arrays.library_of(given[0])
+        is_one_type = len(given) == 1 or len(set(map(type, given))) == 1
+        inspect = library.inspect if is_one_type else _inspect
         if row.is_list:
-            found = [kinds[type(x)].inspect(x) for x in given]
+            found = map(inspect, given)
         else:
-            is_root = self._rank == call.root
-            found = [kinds[type(x)].inspect(x, row.writes(i, is_root)) for i, x in enumerate(given)]
+            found = map(inspect, given, row.written[self._rank == call.root])
         addresses, metas = zip(*found, strict=True)
         if len(metas) == 1:
-            return self.prepare(call, metas), addresses, library
+            return self.prepare(_given_fields(call), metas), addresses, library
         # Kernels on several arrays look at the addresses as they run, so one plan serves any mix.
         key = (
             _with_norms_alignment(metas) if row.has_norm else tuple(map(_all_but_alignment, metas))
         )
-        prepared = self.prepare(call, key)
+        prepared = self.prepare(_given_fields(call), key)
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None:
-                if len(set(kinds.values())) > 1:
+                if not is_one_type and len(set(map(arrays.library_of, given))) > 1:
                     raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
                 arrays.require_aligned(library, prepared.arrays, addresses)
             operands.require_apart(call, prepared.arrays, addresses, self._rank)
@@ -203,6 +203,10 @@ class Planner:
             raise SetupError(str(error), [self._rank]) from None
 
 
+def _inspect(array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
+    return arrays.library_of(array).inspect(array, writes)
+
+
 def _is_nccl(call: CollectiveCall) -> bool:
     return call.choice.path == "nccl"
 
@@ -236,12 +240,9 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
     return zlib.crc32(repr((sizes, algorithms)).encode())
 
 
-def _with_norms_alignment(metas: Sequence[TensorMeta]) -> Metas:
+def _with_norms_alignment(metas: Sequence[PlainMeta]) -> Metas:
     """Keep of each array's alignment only whether it has that of a norm's quicker kernel."""
     return tuple(
-        (
-            *_all_but_alignment(meta),
-            meta.dtype.itemsize if meta.misalignment % GPU_PACK_BYTES else 0,
-        )
-        for meta in metas
+        (library, device, dtype, shape, strides, dtype.itemsize if offset % GPU_PACK_BYTES else 0)
+        for library, device, dtype, shape, strides, offset in metas
     )

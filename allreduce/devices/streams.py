@@ -156,7 +156,8 @@ class StreamOrder:
 
     def queue_kernel(self, launch: GpuLaunch, stream: Stream) -> None:
         """Queue a call that is one kernel, and log it unless it is being captured."""
-        require_success(self._native.queue_kernel(self._queue_address, launch.on(stream), stream))
+        if status := self._native.queue_kernel(self._queue_address, launch.on(stream), stream):
+            require_success(status)
 
     def enter(self, stream: Stream) -> bool:
         """Begin a call on a stream, and return whether it is capturing."""

@@ -64,7 +64,8 @@ class ControlBlock:
         return ctypes.addressof(self.logs[self.local_rank])
 
     def is_aborted(self) -> bool:
-        return bool(self._native.read_flag(self.address))
+        # The plain read is much quicker, but only the native one orders the verdict's after it.
+        return bool(self.abort_word.value and self._native.read_flag(self.address))
 
     def abort(self, verdict: Note) -> None:
         """End every wait on this node, and say why."""

@@ -224,10 +224,10 @@ def inspect(operand: Operand, writes: bool = False) -> tuple[int, SlotMeta]:
         if writes or not is_number(operand):
             raise
         return float_bits(float(operand)), NUMBER
-    address, meta = library.inspect(operand, writes)
+    address, (_, device, dtype, shape, strides, _) = library.inspect(operand, writes)
     on_cpu = library is NUMPY or (library is PYTORCH and operand.is_cpu)
     misalignment = address % (_CPU_PACK_BYTES if on_cpu else PACK_BYTES)
-    fields = library, meta.device, meta.dtype, meta.shape, meta.strides, misalignment, block_format
+    fields = library, device, dtype, shape, strides, misalignment, block_format
     return address, _new(OperandMeta, fields)
 
 
