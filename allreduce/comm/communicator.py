@@ -298,7 +298,8 @@ class Communicator(Lifecycle):
     def finish_stream(self, stream: Stream) -> None:
         """Block until a stream is idle, and raise a fault."""
         order = self.executor.order
-        self.monitor.wait_for_own_work(lambda: order.is_stream_idle(stream), math.inf)
+        with order.context.aside():
+            self.monitor.wait_for_own_work(lambda: order.is_stream_idle(stream), math.inf)
         self.monitor.check()
 
     def _with_checked_root(self, call: CollectiveCall) -> CollectiveCall:

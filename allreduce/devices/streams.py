@@ -219,8 +219,8 @@ class StreamOrder:
         return idle
 
     def is_stream_idle(self, stream: Stream) -> bool:
-        with self.context.aside():
-            return is_ready(cu.cuStreamQuery(stream))
+        """Whether all that a stream holds has ended. This needs `context.aside()`."""
+        return is_ready(cu.cuStreamQuery(stream))
 
     def finish_replays(self) -> None:
         """Block until the GPU is idle: graphs may be replaying on streams that we never saw."""
