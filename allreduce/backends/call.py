@@ -26,6 +26,12 @@ class Choice:
     copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
 
 
+class _Undecided(Choice):
+    """The `Choice` of a call that has not been planned."""
+
+    __hash__ = object.__hash__  # Warm calls hash it, and a dataclass would do so in Python.
+
+
 class CollectiveCall(NamedTuple):
     """A call of a collective, but for its addresses and its stream.
 
@@ -51,14 +57,14 @@ class CollectiveCall(NamedTuple):
     transport: str = "auto"  # As asked for.
     reproducible: bool = False
     wants_copy_engines: bool = False
-    choice: Choice = Choice("auto", None, "it has yet to be chosen")
+    choice: Choice = _Undecided("auto", None, "it has yet to be chosen")
 
     @property
     def row(self) -> Collective:
         try:
             return COLLECTIVES[self.collective]
         except KeyError:
-            known = ", ".join(COLLECTIVES)
+            known = ", ".join(map(repr, COLLECTIVES))
             raise ValueError(
                 f"collective must be one of {known}, not {self.collective!r}"
             ) from None

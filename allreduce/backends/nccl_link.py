@@ -173,8 +173,8 @@ class NcclLink:
 
     def allocate(self) -> None:
         """Get `scratch` and `marks`, unless that is done. If it fails, so will `connect`."""
-        if self._shortage:
-            raise SetupError(self._shortage)
+        if shortage := self._outcome_of_allocating:
+            raise SetupError(shortage)
 
     def connect(self) -> None:
         """Collective. Set NCCL up. That takes seconds, so it waits for the first call by NCCL."""
@@ -244,8 +244,8 @@ class NcclLink:
         assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
 
     @made_once
-    def _shortage(self) -> str | None:
-        """Allocate, and return why that failed, if it did."""
+    def _outcome_of_allocating(self) -> str | None:
+        """Why allocating failed, or None. The first read allocates."""
         try:
             self._allocate()
         except SetupError as error:

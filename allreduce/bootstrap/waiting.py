@@ -45,7 +45,8 @@ class AwakeClock:
 def polls(seconds: float) -> Iterator[float]:
     """Yield the time so far: at once, then after each short pause, and last after `seconds`."""
     yield 0.0
-    # Most waits end while busy, and so never pay for an `AwakeClock`'s system calls.
+    # Most waits end while busy, and so never pay for an `AwakeClock`'s system calls. The one
+    # gap that ends this phase may have been a pause, so it does not count.
     start, busy_seconds = time.monotonic(), min(seconds, _BUSY_SECONDS)
     while (elapsed := time.monotonic() - start) < busy_seconds:
         os.sched_yield()

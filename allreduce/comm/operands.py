@@ -9,6 +9,7 @@ from typing import Any
 from allreduce.arrays import Array, ArrayInfo
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.select import PATHS
+from allreduce.collectives import COLLECTIVES
 from allreduce.comm.options import require_choice
 from allreduce.comm.overlap import is_segment, overlaps
 from allreduce.dtypes import DTYPES, OPS
@@ -19,7 +20,7 @@ _NORM_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def listed(arrays: Any, name: str = "arrays") -> Sequence[Any]:
-    if isinstance(arrays, (list, tuple)):
+    if isinstance(arrays, (list, tuple)):  # A union would be built on every call.
         return arrays
     # An array can be iterated too, but by its rows.
     if hasattr(arrays, "shape") or isinstance(arrays, str) or not hasattr(arrays, "__iter__"):
@@ -60,7 +61,8 @@ def norm_call(
 
 
 def require_known(call: CollectiveCall) -> None:
-    """Check the op, the path and the wire, which do not depend on the arrays."""
+    """Check all that does not depend on the arrays."""
+    require_choice("collective", call.collective, tuple(COLLECTIVES))
     require_choice("op", call.op, OPS)
     if call.path is not None:
         require_choice("path", call.path, PATHS)

@@ -35,7 +35,6 @@ CallKey = tuple[object, ...]
 # For each array, a `TensorMeta` or a plain tuple of its first fields; or else an `ArrayInfo`.
 Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
 
-_given_fields = operator.itemgetter(slice(CollectiveCall._fields.index("arrays")))
 _all_but_alignment = operator.itemgetter(slice(TensorMeta._fields.index("misalignment")))
 
 
@@ -61,13 +60,14 @@ class Planner:
         else:
             found = map(inspect, given, row.written[self._rank == call.root])
         addresses, metas = zip(*found, strict=True)
+        assert len(metas) == len(given), "the collective takes fewer arrays"
         if len(metas) == 1:
-            return self.prepare(_given_fields(call), metas), addresses, library
+            return self.prepare(call, metas), addresses, library
         # Kernels on several arrays look at the addresses as they run, so one plan serves any mix.
         key = (
             _with_norms_alignment(metas) if row.has_norm else tuple(map(_all_but_alignment, metas))
         )
-        prepared = self.prepare(_given_fields(call), key)
+        prepared = self.prepare(call, key)
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None:
                 if not is_one_type and len(set(map(arrays.library_of, given))) > 1:
@@ -243,6 +243,13 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
 def _with_norms_alignment(metas: Sequence[PlainMeta]) -> Metas:
     """Keep of each array's alignment only whether it has that of a norm's quicker kernel."""
     return tuple(
-        (library, device, dtype, shape, strides, dtype.itemsize if offset % GPU_PACK_BYTES else 0)
-        for library, device, dtype, shape, strides, offset in metas
+        (
+            library,
+            device,
+            dtype,
+            shape,
+            strides,
+            dtype.itemsize if misalignment % GPU_PACK_BYTES else 0,
+        )
+        for library, device, dtype, shape, strides, misalignment in metas
     )

@@ -157,7 +157,7 @@ class StreamOrder:
     def queue_kernel(self, launch: GpuLaunch, stream: Stream) -> None:
         """Queue a call that is one kernel, and log it unless it is being captured."""
         if status := self._native.queue_kernel(self._queue_address, launch.on(stream), stream):
-            require_success(status)
+            require_success(status)  # Called only on failure, which spares warm calls a frame.
 
     def enter(self, stream: Stream) -> bool:
         """Begin a call on a stream, and return whether it is capturing."""

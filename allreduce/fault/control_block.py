@@ -64,7 +64,7 @@ class ControlBlock:
         return ctypes.addressof(self.logs[self.local_rank])
 
     def is_aborted(self) -> bool:
-        # The plain read is much quicker, but only the native one orders the verdict's after it.
+        # The plain read is much quicker, but only the native one makes the verdict visible.
         return bool(self.abort_word.value and self._native.read_flag(self.address))
 
     def abort(self, verdict: Note) -> None:

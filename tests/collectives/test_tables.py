@@ -76,8 +76,9 @@ def test_an_unknown_path_has_no_backend():
 def test_an_unknown_collective_never_runs_as_allreduce():
     with LocalPipeline(["cpu"]) as pipe:
         comm, x = Communicator.of(pipe), np.ones(4, np.float32)
-        with pytest.raises(ValueError, match=r"collective must be one of .*, not 'scan'"):
-            comm.call(comm.collective, CollectiveCall("scan"), [x], None)
+        for given in ([x], []):
+            with pytest.raises(ValueError, match=r"collective must be one of .*, not 'scan'"):
+                comm.call(comm.collective, CollectiveCall("scan"), given, None)
         with pytest.raises(ValueError, match=r"collective must be one of .*, not 'scan'"):
             comm.call(comm.allreduce, x, ("scan",), None)
 
