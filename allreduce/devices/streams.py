@@ -55,7 +55,8 @@ class SideStreams:
         self.context = context
         self._count, self._adopted = count, adopted
         self._event = self.new_event()
-        self._loans: deque[tuple[weakref.ref[object], Event]] = deque()
+        self._loans: dict[weakref.ref[object], Event] = {}
+        self._ended_loans: list[weakref.ref[object]] = []
         # A stream that has joined a capture stays in it to its end, and no eager call can use it.
         self._streams: dict[bool, list[Stream]] = {}
 
@@ -97,11 +98,9 @@ class SideStreams:
 
         Destroying one for each call would take a finalizer, in which Ctrl-C is lost.
         """
-        loans = self._loans
-        is_returned = loans and loans[0][0]() is None
-        event = loans.popleft()[1] if is_returned else self.new_event()
-        loans.rotate(0 if is_returned else -1)
-        loans.append((weakref.ref(holder), event))
+        ended = self._ended_loans
+        event = self._loans.pop(ended.pop()) if ended else self.new_event()
+        self._loans[weakref.ref(holder, ended.append)] = event  # That callback runs no Python.
         return event
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
