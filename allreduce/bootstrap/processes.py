@@ -1,5 +1,6 @@
 """A rank's process, and what Linux tells of it on its own node."""
 
+import functools
 import os
 import socket
 import struct
@@ -8,6 +9,10 @@ from typing import NamedTuple
 
 _STATE, _START_TIME = 0, 19  # Fields of /proc/PID/stat, counted from after the name.
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
+
+# Warm calls ask for it, and in a sandbox a system call can take as long as a launch.
+own_pid = functools.cache(os.getpid)
+os.register_at_fork(after_in_child=own_pid.cache_clear)
 
 
 class Process(NamedTuple):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from allreduce.arrays import Array, ArrayInfo, StreamLike
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
 from allreduce.comm.communicator import Communicator
@@ -62,7 +62,7 @@ class LocalRanks(Lifecycle):
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
         """Run a call alone, holding all the ranks."""
-        if os.getpid() != self._pid:
+        if own_pid() != self._pid:
             raise RuntimeError("a forked child cannot use a LocalPipeline, whose threads it lacks")
         refuse_while_tracing()
         return self._run_locked(self._call, method, arguments)

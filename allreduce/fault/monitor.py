@@ -1,7 +1,6 @@
 """The monitor, which keeps a rank's fault: it declares it, waits for it, and raises it."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Collection
 
@@ -13,6 +12,7 @@ from allreduce.bootstrap.liveness import (
     error_in_note,
     note_of_error,
 )
+from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.waiting import is_on_own_thread, polls
 from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError, describe_exception
 from allreduce.fault import diagnosis
@@ -34,11 +34,11 @@ class Monitor:
         self.control = control
         self.bootstrap = bootstrap
         self.rank = bootstrap.rank
-        self.pid = os.getpid()
         self.diagnosis = Diagnosis(control, bootstrap)
         self.spans_nodes = len(control.ranks) < bootstrap.size
         self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
+        self._pid, self._abort_word = own_pid(), control.abort_word
         self._liveness_probe = bootstrap.liveness_probe
         self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
         self._verdict: Note = {}  # The fault as it is told to peers, without the evidence.
@@ -53,13 +53,15 @@ class Monitor:
 
     def check(self) -> None:
         """Raise the fault, if there is one."""
+        if not self._abort_word.value and own_pid() == self._pid:  # Each poll of a wait asks.
+            return
         self.require_own_process()
         if fault := self.fault():
             self.note_raised()
             raise type(fault)(str(fault), fault.ranks)
 
     def require_own_process(self) -> None:
-        if os.getpid() != self.pid:
+        if own_pid() != self._pid:
             raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
 
     def note_raised(self) -> None:
