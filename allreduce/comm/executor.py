@@ -15,12 +15,10 @@ For a GPU plan of one kernel, `queue_kernel` in `csrc/host/queue.cpp` does 1, 3 
 import contextlib
 import dataclasses
 import functools
-import gc
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from allreduce.arrays import Array, ArrayInfo, Stream
 from allreduce.backends.nccl_link import NcclSetupError
@@ -32,7 +30,7 @@ from allreduce.errors import SetupError
 from allreduce.fault.flight_recorder import FlightRecorder, LoggedCall
 from allreduce.fault.monitor import Monitor
 from allreduce.fault.signatures import FALLBACK_COLLECTIVES, make_header
-from allreduce.interrupts import Scope, state, uninterrupted
+from allreduce.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -125,6 +123,25 @@ class Executor:
             self._issue(prepared, addresses, stream)
         if prepared.host_counted:
             self._count(prepared.host_counted)
+
+    def begin(
+        self, plan: Plan, frame: Frame, is_capturing: bool, is_alike: bool | None = None
+    ) -> Iterator[Step]:
+        """Log a plan, and return its steps. `is_alike` is given if all headers are at hand."""
+        recorder, number = self._recorder, 0
+        if plan.header is None:
+            pass
+        elif plan.compares_headers or is_alike is not None:
+            if not is_capturing:
+                number = recorder.log(plan.header)
+        elif self._checks:
+            number, is_alike = recorder.barrier(plan.header)
+        else:
+            number = recorder.pass_unchecked(plan.header)
+        frame.sequence = 0 if is_capturing else number  # Hosts compare a captured call too.
+        if plan.connection:
+            plan.connection.connect()
+        return unroll((is_alike and plan.steps_if_alike) or plan.steps, frame)
 
     def keep_alive(self, prepared: PreparedCall, arrays: Sequence[Array], stream: Stream) -> None:
         """Hold the arrays of the call just queued, if that is not on their own stream."""
@@ -294,7 +311,7 @@ class Executor:
             if is_capturing and plan.blocks_host:
                 raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
             frame = Frame(addresses, [stream], self.order.context if on_gpu else _ON_THE_CPU)
-            for step in self._begin(plan, frame, is_capturing):
+            for step in self.begin(plan, frame, is_capturing):
                 step.run(frame)
 
         if on_gpu:
@@ -302,25 +319,6 @@ class Executor:
         else:
             run(False)
             self._monitor.check()
-
-    def _begin(
-        self, plan: Plan, frame: Frame, is_capturing: bool, is_alike: bool | None = None
-    ) -> Iterator[Step]:
-        """Log a plan, and return its steps. `is_alike` is given if all headers are at hand."""
-        recorder, number = self._recorder, 0
-        if plan.header is None:
-            pass
-        elif plan.compares_headers or is_alike is not None:
-            if not is_capturing:
-                number = recorder.log(plan.header)
-        elif self._checks:
-            number, is_alike = recorder.barrier(plan.header)
-        else:
-            number = recorder.pass_unchecked(plan.header)
-        frame.sequence = 0 if is_capturing else number  # Hosts compare a captured call too.
-        if plan.connection:
-            plan.connection.connect()
-        return unroll((is_alike and plan.steps_if_alike) or plan.steps, frame)
 
     def _try_nccl(
         self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream
@@ -372,94 +370,3 @@ class CapturedCalls:
         plans = (plan for call in calls for plan in call.plans if plan.compares_headers)
         self.headers = b"".join(plan.header or b"" for plan in plans)
         self.host_counted = [nbytes for call in calls for nbytes in call.host_counted]
-
-
-# The GPU calls of a `LocalPipeline`, which one thread makes for all the ranks.
-
-
-class RankCall(NamedTuple):
-    """One rank's part in a call."""
-
-    executor: Executor
-    prepared: PreparedCall
-    addresses: Sequence[int]
-    stream: Stream
-    home: Executor  # That of the rank on whose GPU the stream is.
-    borrowed: Sequence[Array] = ()  # Its arrays, if the caller named the stream.
-
-    def run(self) -> None:
-        self.executor.run(self.prepared, self.addresses, self.stream)
-
-
-def on_side_streams(calls: Sequence[RankCall], run: Callable[[Sequence[RankCall]], None]) -> None:
-    """Move each rank's call to its own stream, `run` them there, and join the callers' streams.
-
-    Ranks may share the caller's stream, and wait for each other. So all fork before any joins.
-    """
-    forked: list[RankCall] = []
-
-    def join() -> None:  # Doing it twice does no harm.
-        for call, moved in zip(calls, forked, strict=False):
-            call.executor.order.leave(moved.stream)
-            call.executor.side_stream.join(call.stream, [moved.stream], call.home.side_stream)
-
-    try:
-        for call in calls:
-            (side,) = call.executor.side_stream.fork(call.stream, call.home.side_stream)
-            forked.append(call._replace(stream=side))
-            call.executor.order.enter(side)
-        run(forked)
-        join()
-    except BaseException:
-        join()
-        raise
-    for call in forked:
-        if call.borrowed:
-            call.executor.keep_alive(call.prepared, call.borrowed, call.stream)
-
-
-def run_in_lockstep(calls: Sequence[RankCall], is_capturing: bool) -> None:
-    """Queue all the ranks' plans from this thread, so that their collective steps come together."""
-    with calls[0].executor.nvtx.range(calls[0].prepared.label), _CollectorPaused():
-        # A rank that fused its epilogue has a plan fewer.
-        for plans in itertools.zip_longest(*(call.prepared.plans for call in calls)):
-            pairs = [(call, plan) for call, plan in zip(calls, plans, strict=True) if plan]
-            is_alike = len({plan.header for _, plan in pairs}) == 1
-            frames, runs = [], []
-            for call, plan in pairs:
-                frame = Frame(
-                    plan.select(call.addresses), [call.stream], call.executor.order.context
-                )
-                if plan.parameter:
-                    plan.parameter.set_pointers(frame.addresses)
-                frames.append(frame)
-                runs.append(call.executor._begin(plan, frame, is_capturing, is_alike))
-            if pairs[0][1].only_kernel:
-                Step.run_together(list(map(next, runs)), frames)
-            else:
-                _run_steps_in_lockstep(runs, frames)
-
-
-def _run_steps_in_lockstep(runs: Sequence[Iterator[Step]], frames: Sequence[Frame]) -> None:
-    while steps := list(filter(None, map(_up_to_a_collective_step, runs, frames))):
-        with frames[0].context:  # A library may change the current device; this changes it back.
-            type(steps[0]).run_together(steps, frames)
-
-
-def _up_to_a_collective_step(steps: Iterator[Step], frame: Frame) -> Step | None:
-    """Run a rank's steps until one is collective, and return that one."""
-    with frame.context:
-        for step in steps:
-            if step.is_collective:
-                return step
-            step.run(frame)
-    return None
-
-
-class _CollectorPaused(Scope):
-    """Keeps Python from collecting garbage. Freeing GPU memory waits for the GPU, where a kernel
-    may be waiting for one that is yet to be launched."""
-
-    def __enter__(self) -> None:
-        state.undos.append(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()

@@ -14,14 +14,9 @@ from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.executor import (
-    MPI_IS_NOT_CAPTURED,
-    Executor,
-    RankCall,
-    on_side_streams,
-    run_in_lockstep,
-)
+from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor
 from allreduce.comm.lifecycle import Lifecycle
+from allreduce.comm.lockstep import RankCall, on_side_streams, run_in_lockstep
 from allreduce.comm.operands import require_known
 from allreduce.comm.options import Options
 from allreduce.comm.overlap import overlaps

@@ -28,7 +28,7 @@ from support.ranks import (
 from allreduce import LocalPipeline, Pipeline, SetupError, ops, testing
 from allreduce.backends.nccl_link import NcclLink
 from allreduce.bootstrap.topology import Member
-from allreduce.comm import communicator, planner
+from allreduce.comm import planner, resources
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +55,7 @@ MACHINES = {
 @contextlib.contextmanager
 def on_machine(name):
     """New pipelines take themselves to be on it. Yields the list of the paths that are chosen."""
-    assign_devices, choose_path, paths = communicator.assign_devices, planner.choose_path, []
+    assign_devices, choose_path, paths = resources.assign_devices, planner.choose_path, []
 
     def describe(bootstrap, *arguments):
         gpu, topology = assign_devices(bootstrap, *arguments)
@@ -67,7 +67,7 @@ def on_machine(name):
         paths.append(choice.path)
         return choice
 
-    described = mock.patch.object(communicator, "assign_devices", describe)
+    described = mock.patch.object(resources, "assign_devices", describe)
     with described, mock.patch.object(planner, "choose_path", note):
         yield paths
 

@@ -36,7 +36,7 @@ from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, sleepin
 
 from allreduce import LocalPipeline, PeerLostError, PeerTimeoutError, SetupError
 from allreduce.backends.nccl_link import NcclLink
-from allreduce.comm import communicator
+from allreduce.comm import resources
 from allreduce.fault.monitor import Monitor
 from allreduce.testing.pool import JobPool
 
@@ -251,7 +251,7 @@ def break_off_set_up(device, how):
     world().Barrier()
     fault = {"side_effect": {"dies": die_now, "is interrupted": KeyboardInterrupt}[how]}
     if world().rank == 2:
-        with mock.patch.object(communicator, "assign_devices", **fault):
+        with mock.patch.object(resources, "assign_devices", **fault):
             catch(KeyboardInterrupt, open_pipe, device)
         return None
     error, seconds = catch(SetupError, open_pipe, device)

@@ -1,0 +1,268 @@
+"""What a rank owns, and the order in which that is set up and freed."""
+
+import ctypes
+import dataclasses
+import logging
+import math
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Protocol
+
+from allreduce.arrays import Stream
+from allreduce.backends.nccl_link import NcclLink, nccl_problem
+from allreduce.bootstrap.base import Bootstrap, NetworkBootstrap
+from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.bootstrap.placement import assign_devices, introduce
+from allreduce.bootstrap.waiting import becomes_true
+from allreduce.comm.executor import Executor
+from allreduce.comm.lifecycle import HURRY_SECONDS, Lifecycle
+from allreduce.comm.options import Options
+from allreduce.comm.planner import Planner
+from allreduce.comm.tuning import agree_on_tuning
+from allreduce.devices.base import Device
+from allreduce.devices.cpu import Cpu
+from allreduce.errors import AllreduceError, SetupError, describe_exception
+from allreduce.fault.control_block import ControlBlock, HostClock
+from allreduce.fault.flight_recorder import (
+    FlightRecorder,
+    NetworkFlightRecorder,
+    NodeFlightRecorder,
+)
+from allreduce.fault.monitor import Monitor
+from allreduce.fault.watchdog import Watchdog
+from allreduce.transport.base import Setting
+from allreduce.transport.geometry import (
+    DEFAULT_MAX_BLOCKS,
+    MAX_BLOCKS,
+    cpu_threads,
+    resident_blocks,
+)
+from allreduce.transport.table import OpenTransports
+
+if TYPE_CHECKING:
+    from allreduce.devices.cuda import Gpu
+
+logger = logging.getLogger("allreduce")
+
+# All else is let go of on closing, although the program may hold its pipeline for long.
+_KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "_pid", "_lock", "_uninterrupted"}
+
+
+class Dependent(Protocol):
+    """Something above this layer that holds plans, such as a compiled function."""
+
+    def release(self) -> None:
+        """Let go of all that is the communicator's, which is closing."""
+
+
+class RankResources(Lifecycle):
+    """The base of `Communicator`: its bootstrap, fault detection, devices, planner and executor."""
+
+    def __init__(self, bootstrap: Bootstrap, options: Options) -> None:
+        """Collective. Raises SetupError on every rank, or on none."""
+        super().__init__(bootstrap.uninterrupted)
+        self.bootstrap, self.options = bootstrap, options
+        self.rank, self.size = bootstrap.rank, bootstrap.size
+        self.has_entry_barriers = options.has_entry_barriers
+        self.transports = OpenTransports()
+        self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
+        self._nccl: NcclLink | None = None
+        self._host_clock: HostClock | None = None
+        try:
+            self._set_up_fault_detection()
+            self._set_up_or_release()
+        except BaseException:
+            bootstrap.close()
+            raise
+        self.device: int | str = self.gpu.index if self.gpu else "cpu"
+        _open.add(self)
+
+    @property
+    def nccl_link(self) -> NcclLink:
+        assert self._nccl is not None, "only a job in which every rank has a GPU has NCCL"
+        return self._nccl
+
+    def device_for(self, on_gpu: bool) -> Device:
+        return self.gpu if on_gpu and self.gpu else self.cpu
+
+    def synchronize(self) -> None:
+        self.executor.catch_up()
+        with self.executor.nvtx.range("synchronize"):
+            self.executor.drain()
+        self.monitor.check()
+
+    def finish_stream(self, stream: Stream) -> None:
+        """Block until a stream is idle, and raise a fault."""
+        order = self.executor.order
+        with order.context.aside():
+            self.monitor.wait_for_own_work(lambda: order.is_stream_idle(stream), math.inf)
+        self.monitor.check()
+
+    # Set-up.
+
+    def _set_up_fault_detection(self) -> None:
+        """The watch for deaths comes before anything slow."""
+        bootstrap = self.bootstrap
+        self.cpu = bootstrap.all_or_none(Cpu)
+        checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
+        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, introduce(bootstrap)), bootstrap)
+        self._abort_word = self.monitor.control.abort_word
+        self._flight_recorder: FlightRecorder = (
+            NetworkFlightRecorder(self.monitor, bootstrap)
+            if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes
+            else NodeFlightRecorder(self.monitor, checks)
+        )
+        self.watchdog = Watchdog(self.monitor, self._flight_recorder)
+        self.executor = Executor(self.monitor, self._flight_recorder, checks)
+
+    def _set_up_or_release(self) -> None:
+        try:
+            self._set_up_devices()
+        except BaseException as error:
+            if not isinstance(error, SetupError):  # Only this rank has it, so peers would wait.
+                self.monitor.fail_because(describe_exception(error), "set-up")
+                self.monitor.note_raised()
+            self._release("could not set up its pipeline")
+            if isinstance(error, AllreduceError) and not isinstance(error, SetupError):
+                raise SetupError(f"set-up failed: {error}", error.ranks) from error
+            raise
+
+    def _set_up_devices(self) -> None:
+        bootstrap, options, control = self.bootstrap, self.options, self.monitor.control
+        bootstrap.all_or_none(self.watchdog.start)
+        bootstrap.wait = self.monitor.wait
+        nodes = [process.node for process in control.processes]
+        self.gpu, self.topology = assign_devices(bootstrap, options.device, nodes)
+        bootstrap.all_or_none(lambda: self.executor.nvtx.load(has_gpu=self.gpu is not None))
+        threads = cpu_threads(len(os.sched_getaffinity(0)), self.size, options.max_blocks)
+        self.transports.open_for_cpu(self._setting(control.address, threads))
+        if self.gpu and not self.topology.ranks_without_gpu:
+            self._set_up_gpu(self.gpu)
+        choice = bootstrap.all_or_none(lambda: options.require_feasible(self.topology, self.rank))
+        device = self.gpu.name if self.gpu else "the CPU"
+        carrier = choice.transport or f"{choice.path}, since {choice.reason}"
+        logger.info("rank %d of %d is on %s, over %s", self.rank, self.size, device, carrier)
+        self.planner = Planner(self, options, agree_on_tuning(self))
+
+    def _set_up_gpu(self, gpu: "Gpu") -> None:
+        bootstrap, control = self.bootstrap, self.monitor.control
+        all_or_none, sharers = bootstrap.all_or_none, self.topology.ranks_per_gpu
+        all_or_none(self._start_host_clock)
+        all_or_none(lambda: self.executor.use_gpu(gpu))
+        self._pinned_control = all_or_none(
+            lambda: gpu.pin(control.memory, control.gpu_visible_bytes)
+        )
+        problems = bootstrap.gather(
+            all_or_none(lambda: nccl_problem(self.topology.neighbours_per_gpu))
+        )
+        problem = next(filter(None, problems), None)
+        self.topology = dataclasses.replace(self.topology, nccl_problem=problem)
+        # Behind entry barriers, ranks that share a GPU are quickest if they fill it between them.
+        usual = MAX_BLOCKS if self.has_entry_barriers and sharers > 1 else DEFAULT_MAX_BLOCKS
+        blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks or usual)
+        setting = self._setting(self._pinned_control.address, blocks)
+        self._nccl = NcclLink(self.monitor, gpu, setting.control, sharers, setting.max_blocks)
+        self.watchdog.health_checks.append(self._nccl)
+        self.topology = self.transports.open_for_gpu(setting, self.options.transport)
+
+    def _setting(self, control: int, own_blocks: int) -> Setting:
+        blocks = min(self.bootstrap.gather(own_blocks))
+        return Setting(self.bootstrap, self.topology, self.cpu, self.gpu, control, blocks)
+
+    def _start_host_clock(self) -> None:
+        self._host_clock = HostClock(self.monitor.control)
+
+    # The end.
+
+    def is_unused(self) -> bool:
+        """Whether it is open, with no call running, and none in a graph that could be replayed."""
+        return self._is_own_and_open() and self.executor.is_unused()
+
+    def break_off(self, reason: str) -> None:
+        monitor = getattr(self, "monitor", None)
+        if monitor and self.is_open:  # Unless that call has closed the pipeline.
+            monitor.fail_because(reason)
+
+    def _close(self) -> None:
+        if not self.is_open:
+            return
+        monitor = self.monitor
+        try:
+            if not monitor.fault():
+                self.synchronize()
+                self._flight_recorder.close()
+                self.bootstrap.is_in_step = True
+            if not monitor.was_raised:
+                monitor.check()
+        except BaseException as error:
+            monitor.fail_with(error)
+            raise
+        finally:
+            self._release("closed its pipeline")
+
+    def _leave(self, reason: str, hurry: bool) -> None:
+        try:
+            if not self.executor.drain(HURRY_SECONDS if hurry else math.inf):
+                self.monitor.fail_because(reason)
+        except BaseException as error:
+            self.monitor.fail_because(describe_exception(error))
+        self._release(reason)
+
+    def _release(self, reason: str) -> None:
+        """Free everything. The calls must have ended, or the pipeline have failed."""
+        self._mark_closed()
+        _open.discard(self)
+        for dependent in list(self.dependents):
+            dependent.release()
+        try:
+            self._stop_and_detach(reason)
+        finally:
+            for name in vars(self).keys() - _KEPT_WHEN_CLOSED:
+                delattr(self, name)
+
+    def _stop_and_detach(self, reason: str) -> None:
+        monitor = self.monitor
+        self.executor.stop_worker()
+        self.watchdog.stop()
+        monitor.tell_other_nodes()
+        self._flight_recorder.leave(HURRY_SECONDS)
+        if self._end_gpu_work():
+            self.transports.detach()
+            self.executor.free_events()
+        else:
+            # A kernel is still running, or queued behind other work, and will touch this memory.
+            self.bootstrap.keep_for_ever(dict(vars(self)))
+        if self._host_clock:
+            self._host_clock.stop()
+        monitor.control.depart(reason)
+        if monitor.ends_job() and not self.bootstrap.in_one_process:
+            if monitor.was_raised:
+                exit_policy.abort_job_at_exit()
+            else:
+                exit_policy.fail_process_at_exit()
+        self.bootstrap.close()
+
+    def _end_gpu_work(self) -> bool:
+        """Wait a moment for the GPU's calls, close NCCL, and return whether all has ended."""
+        nccl, has_failed = self._nccl, self.monitor.fault()
+        if nccl and has_failed:
+            nccl.close()  # It aborts, without which its kernels would never end.
+        try:
+            is_idle = becomes_true(self.executor.idleness(), HURRY_SECONDS)
+        except AllreduceError as error:
+            logger.warning("the GPU cannot be used any more: %s", error)
+            is_idle = False
+        if nccl and not has_failed:
+            nccl.close()
+        return is_idle and not (nccl and nccl.may_hold_gpu)
+
+
+def _disown_in_child() -> None:
+    """Send every call of a forked child to the checks, at no cost to other calls."""
+    for rank in _open:
+        rank._lock, rank._abort_word = threading.RLock(), ctypes.c_uint32(1)
+
+
+_open: weakref.WeakSet[RankResources] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_in_child)
