@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Protocol
 from allreduce.arrays import Array, Stream
 from allreduce.bootstrap.waiting import Future
 from allreduce.fault.monitor import Monitor
-from allreduce.interrupts import guarded
 
 if TYPE_CHECKING:
     from allreduce.devices.streams import SideStreams
@@ -65,7 +64,7 @@ class GpuHandle:
 
     def done(self) -> bool:
         self._monitor.require_own_process()
-        is_done = guarded(self._ended.has_passed)
+        is_done = self._ended.has_passed()
         self._monitor.check()
         return is_done
 

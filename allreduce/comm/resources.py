@@ -95,8 +95,7 @@ class RankResources(Lifecycle):
     def finish_stream(self, stream: Stream) -> None:
         """Block until a stream is idle, and raise a fault."""
         order = self.executor.order
-        with order.context.aside():
-            self.monitor.wait_for_own_work(lambda: order.is_stream_idle(stream), math.inf)
+        self.monitor.wait_for_own_work(lambda: order.is_stream_idle(stream), math.inf)
         self.monitor.check()
 
     # Set-up.

@@ -11,6 +11,7 @@ from allreduce.arrays import Stream
 from allreduce.errors import AllreduceError
 from allreduce.interrupts import Scope, state
 
+_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -34,11 +35,11 @@ def require_success(status: int) -> None:
         raise CudaError(message)
 
 
-def is_ready(result: tuple[Any, ...]) -> bool:
+def is_ready(status: int) -> bool:
     """Return the answer of a query."""
-    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+    if status == _NOT_READY:
         return False
-    checked(result)
+    require_success(status)
     return True
 
 
@@ -47,7 +48,7 @@ def new_event() -> cu.CUevent:
 
 
 def has_passed(event: cu.CUevent) -> bool:
-    return is_ready(cu.cuEventQuery(event))
+    return is_ready(*cu.cuEventQuery(event))
 
 
 def device_of(stream: Stream) -> int:

@@ -52,6 +52,9 @@ def queue() -> ctypes.CDLL:
         keeps_gil=False,  # A launch blocks while the stream is full, and the watchdog must run.
         record_event=(c_int, c_void_p, c_void_p, c_void_p),
         wait_event=(c_int, c_void_p, c_void_p, c_void_p),
+        link_streams=(c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
+        query_event=(c_int, c_void_p, c_void_p),
+        query_stream=(c_int, c_void_p, c_void_p),
         capture_status=(c_int, c_void_p, c_void_p, c_void_p),
         queue_enter=(c_int, c_void_p, c_void_p),
         queue_leave=(c_int, c_void_p, c_void_p),

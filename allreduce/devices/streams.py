@@ -40,9 +40,13 @@ class Event:
         owner = context or self._context
         require_success(self._native.wait_event(owner.handle, self._handle, stream))
 
+    def link(self, source: Stream, target: Stream, context: Context) -> None:
+        """Make `target`, whose context may be another GPU's, wait for all that `source` holds."""
+        own, link = self._context.handle, self._native.link_streams
+        require_success(link(own, self._handle, source, context.handle, target))
+
     def has_passed(self) -> bool:
-        with self._context.aside():
-            return has_passed(self._handle)
+        return is_ready(self._native.query_event(self._context.handle, self._handle))
 
 
 class SideStreams:
@@ -79,16 +83,14 @@ class SideStreams:
         """Return the side streams, ordered after all that `stream` holds."""
         home = home or self
         sides = [self._adopted] if self._adopted else self._own(home.is_capturing(stream))
-        home._event.record(stream)
         for side in sides:
-            home._event.wait(side, self.context)
+            home._event.link(stream, side, self.context)
         return sides
 
     def join(self, stream: Stream, sides: Sequence[Stream], home: Self | None = None) -> None:
         """Order `stream` after all that the side streams hold."""
         for side in sides:
-            self._event.record(side)
-            self._event.wait(stream, (home or self).context)
+            self._event.link(side, stream, (home or self).context)
 
     def new_event(self) -> Event:
         return uninterrupted(Event, self.context)
@@ -218,8 +220,8 @@ class StreamOrder:
         return idle
 
     def is_stream_idle(self, stream: Stream) -> bool:
-        """Whether all that a stream holds has ended. This needs `context.aside()`."""
-        return is_ready(cu.cuStreamQuery(stream))
+        """Whether all that a stream holds has ended."""
+        return is_ready(self._native.query_stream(self.context.handle, stream))
 
     def finish_replays(self) -> None:
         """Block until the GPU is idle: graphs may be replaying on streams that we never saw."""

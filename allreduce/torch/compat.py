@@ -248,6 +248,15 @@ if torch.backends.cuda.is_built():
     _require("torch:_C._cuda_getCurrentRawStream")  # For `arrays.py`, which lies below too.
 
 
+# The current GPU and stream. `torch.accelerator` wraps these, which doubles their cost.
+
+current_gpu = _require("torch:_C._accelerator_getDeviceIndex")
+current_stream = _require("torch:_C._accelerator_getStream")
+select_stream = _require("torch:_C._accelerator_setStream")  # It selects the stream's GPU too.
+# Unlike the other ways to select a GPU, this creates no context there.
+restore_gpu = _require("torch:_C._accelerator_maybeExchangeDevice")
+
+
 # Functional collectives.
 
 _ALL_GATHER_OUT = "torch:ops._c10d_functional.all_gather_into_tensor_out.default"

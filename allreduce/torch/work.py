@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import accelerator  # Its streams take a fraction of the time of `torch.cuda`'s.
 
 from allreduce.arrays import PYTORCH, Stream
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
@@ -84,6 +83,9 @@ class SideStream:
 
     It is PyTorch's, and never destroyed, since its allocator may use it after the group's end. It
     is forked and joined as a pipeline's own side stream is.
+
+    It is used only while its GPU is selected. Otherwise PyTorch would end by selecting the one
+    before, and so create a context there: on GPU 0, in a rank that never selected its own.
     """
 
     def __init__(self, gpu: int) -> None:
@@ -92,27 +94,28 @@ class SideStream:
         self._gpu = gpu
         self.device = torch.device("cuda", gpu)
         self.current_stream = functools.partial(PYTORCH.current_stream, gpu)
-        with self.selected():
+        with torch.accelerator.device_index(gpu):
             self.stream = torch.Stream(self.device, priority=-1)
         self._streams = SideStreams.adopting(gpu, self.run(self.current_stream))
 
-    def selected(self) -> accelerator.device_index:
-        """Return a guard that selects this GPU, and then the previous one without its context.
-
-        PyTorch's other ways end by selecting the device that was current before, and that creates
-        a context there: on GPU 0, in a rank that never selected its own.
-        """
-        return accelerator.device_index(self._gpu)
-
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Call a function while this stream is the current one."""
-        with self.selected():
-            stream = accelerator.current_stream(self._gpu)
-            try:
-                accelerator.set_stream(self.stream)
-                return function(*arguments)
-            finally:
-                accelerator.set_stream(stream)
+        """Call a function while this stream, and its GPU, are the current ones."""
+        gpu, stream = compat.current_gpu(), compat.current_stream(self._gpu)
+        try:
+            compat.select_stream(self.stream)
+            return function(*arguments)
+        finally:
+            compat.select_stream(stream)
+            if gpu != self._gpu:
+                compat.restore_gpu(gpu)
+
+    def hold(self, tensors: Tensors) -> None:
+        """Keep the allocator from reusing these tensors' memory before this stream's work ends."""
+        if compat.current_gpu() != self._gpu:
+            self.run(self.hold, tensors)
+            return
+        for tensor in tensors:
+            tensor.record_stream(self.stream)
 
     def start(
         self,
@@ -169,12 +172,8 @@ class GpuWork(HandleWork):
         self._used = used
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not self._used or is_finalizing():  # This module's names, and PyTorch's, may be gone.
-            return
-        with self._side.selected():
-            # Their own stream has not waited, so the allocator must, and reuses them later.
-            for tensor in self._used:
-                tensor.record_stream(self._side.stream)
+        if self._used and not is_finalizing():  # Then this module's names may be gone.
+            self._side.hold(self._used)  # Their own stream has not waited, so the allocator must.
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Order the current stream after the call. Only with a timeout does the host wait."""

@@ -26,6 +26,9 @@ struct Driver {
   int (*stream_id)(Handle, u64*) = driver_function<Handle, u64*>("cuStreamGetId");
   int (*wait)(Handle, Handle, u32) = driver_function<Handle, Handle, u32>("cuStreamWaitEvent");
   int (*record)(Handle, Handle) = driver_function<Handle, Handle>("cuEventRecord");
+  int (*query_stream)(Handle) = driver_function<Handle>("cuStreamQuery");
+  int (*query_event)(Handle) = driver_function<Handle>("cuEventQuery");
+  int (*exchange_capture_mode)(u32*) = driver_function<u32*>("cuThreadExchangeStreamCaptureMode");
   int (*launch)(void*, Handle, void*,
                 void*) = driver_function<void*, Handle, void*, void*>("cuLaunchKernelEx");
 };
@@ -45,6 +48,18 @@ int in_context(Handle context, Work work) {
   const int error = work();
   driver().pop_context(&callers);
   return error;
+}
+
+// As `in_context`, for work that would spoil a capture unless the thread's mode is relaxed.
+template <class Work>
+int aside(Handle context, Work work) {
+  return in_context(context, [&] {
+    u32 mode = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED, and then the caller's.
+    if (const int error = driver().exchange_capture_mode(&mode)) return error;
+    const int error = work();
+    driver().exchange_capture_mode(&mode);
+    return error;
+  });
 }
 
 // Finds out whether `stream` is capturing, and orders it after the last call: the last eager one,
@@ -85,6 +100,20 @@ extern "C" int record_event(Handle context, Handle event, Handle stream) {
 
 extern "C" int wait_event(Handle context, Handle event, Handle stream) {
   return in_context(context, [&] { return driver().wait(stream, event, 0); });
+}
+
+extern "C" int link_streams(Handle context, Handle event, Handle source, Handle target_context,
+                            Handle target) {
+  const int error = record_event(context, event, source);
+  return error ? error : wait_event(target_context, event, target);
+}
+
+extern "C" int query_event(Handle context, Handle event) {
+  return aside(context, [&] { return driver().query_event(event); });
+}
+
+extern "C" int query_stream(Handle context, Handle stream) {
+  return aside(context, [&] { return driver().query_stream(stream); });
 }
 
 extern "C" int capture_status(Handle context, Handle stream, u32* status) {

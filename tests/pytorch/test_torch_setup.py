@@ -103,10 +103,11 @@ def test_nodes_whose_names_resolve_to_loopback(tmp_path):
 
 
 class Runtime:
-    """Stands for `torch.accelerator` on several GPUs, and notes which of them get a context.
+    """Stands for PyTorch's runtime on several GPUs, and notes which of them get a context.
 
     As in PyTorch's CUDAGuardImpl, whatever is done to an event selects its GPU and then the one
-    before, and so creates a context on each. Only `device_index` goes back without one.
+    before, and so creates a context on each. Only `device_index` and `restore_gpu` go back
+    without one.
     """
 
     def __init__(self):
@@ -116,8 +117,11 @@ class Runtime:
         self.current = gpu
         self.contexts.add(gpu)
 
-    def current_device_index(self):
+    def current_gpu(self):
         return self.current
+
+    def restore_gpu(self, gpu):
+        self.current = gpu
 
     @contextlib.contextmanager
     def device_index(self, gpu):
@@ -131,7 +135,7 @@ class Runtime:
     def current_stream(self, gpu):
         return self.streams.setdefault(gpu, self.new_stream(torch.device("cuda", gpu)))
 
-    def set_stream(self, stream):
+    def select_stream(self, stream):
         self.set_device_index(stream.gpu)
         self.streams[stream.gpu] = stream
 
@@ -153,7 +157,8 @@ def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
     runtime, seen, events = Runtime(), [], mock.Mock()
     events.SideStreams.adopting.return_value.fork.return_value = ["the side stream"]
     with (
-        mock.patch("allreduce.torch.work.accelerator", runtime),
+        mock.patch("allreduce.torch.work.compat", runtime),
+        mock.patch.object(torch.accelerator, "device_index", runtime.device_index),
         mock.patch.object(torch, "Stream", runtime.new_stream),
         # Our own events restore the thread's context without creating any.
         mock.patch.dict(sys.modules, {"allreduce.devices.streams": events}),
