@@ -51,6 +51,28 @@ def test_starting_waits_for_nobody(job, device):
     assert first == second
 
 
+def poll_during_a_strict_capture():
+    import cupy
+    from cuda.bindings import driver as cu
+
+    pipe, strict = kept_pipe("gpu"), cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+    case, stream = Case.random(pipe, 1000), cupy.cuda.Stream(non_blocking=True)
+    handle = pipe.allreduce_async(case.array)
+    stream.begin_capture(int(strict))
+    while not handle.done():
+        pass
+    assert cu.cuThreadExchangeStreamCaptureMode(strict)[1] == strict
+    stream.end_capture()  # It raises if a query has spoilt the capture.
+    handle.wait()
+    return case.check()
+
+
+@pytest.mark.gpu
+def test_polling_spoils_no_capture_and_keeps_the_threads_mode(job):
+    first, second = job(2).run(poll_during_a_strict_capture)
+    assert first == second
+
+
 def drop_array_and_handle(device):
     pipe = kept_pipe(device)
     Case.random(pipe, 4096).reduce()

@@ -273,10 +273,18 @@ def test_an_interrupt_between_two_ranks_fails_the_pipeline():
             pipe.allreduce(arrays)
 
 
-def test_a_forked_child_is_rejected(local):
-    pipe = local("cpu", 2)
-    with mock.patch("os.getpid", return_value=1), pytest.raises(RuntimeError, match="forked"):
-        pipe.synchronize()
+def test_a_forked_child_is_rejected(tmp_path):
+    script = """
+        import os, allreduce
+
+        with allreduce.LocalPipeline(["cpu"] * 2) as pipe:
+            if os.fork():
+                print(os.waitstatus_to_exitcode(os.wait()[1]))
+            pipe.synchronize()
+    """
+    outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
+    assert (outcome.returncode, outcome.stdout) == (0, "1\n"), outcome.stderr
+    assert "RuntimeError: a forked child cannot use a LocalPipeline" in outcome.stderr
 
 
 def test_a_fault_that_was_never_raised_fails_the_process(tmp_path):
