@@ -1,6 +1,6 @@
 """The one executor of plans: for eager, background, local and compiled calls alike.
 
-It alone knows the rules of ordering and logging.
+It knows the rules of ordering and logging. `lockstep.py` drives several executors by them at once.
 
 1. A rank's calls run in the order in which its host made them. So a call first lets those in the
    background end, and on a GPU it waits for the last call's stream.

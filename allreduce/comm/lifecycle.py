@@ -1,6 +1,7 @@
 """How ranks take one call at a time, and are closed or left. Both kinds of pipeline share this."""
 
 import functools
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 
 from allreduce.bootstrap.exit_policy import exit_policy
-from allreduce.bootstrap.processes import own_pid
 from allreduce.errors import describe_exception
 from allreduce.interrupts import state, undo_scopes
 from allreduce.tracing_state import refuse_while_tracing
@@ -30,7 +30,7 @@ class Lifecycle(ABC):
 
     def __init__(self, shield: _Shield) -> None:
         self.is_open = True
-        self._pid = own_pid()  # A forked child is no rank, and must not close for one.
+        self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
         self._lock: Any = threading.RLock()  # Never taken twice, but it knows its owner.
         self._uninterrupted = shield
 
@@ -67,7 +67,7 @@ class Lifecycle(ABC):
         exit_policy.forget(self.leave)
 
     def _is_own_and_open(self) -> bool:
-        return self.is_open and own_pid() == self._pid
+        return self.is_open and os.getpid() == self._pid
 
     def _run_locked(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Make a call. Wherever it is interrupted, the lock and its scopes are left."""

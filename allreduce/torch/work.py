@@ -105,9 +105,11 @@ class SideStream:
             compat.select_stream(self.stream)
             return function(*arguments)
         finally:
-            compat.select_stream(stream)
-            if gpu != self._gpu:
-                compat.restore_gpu(gpu)
+            try:
+                compat.select_stream(stream)
+            finally:  # Also if Ctrl-C comes just then.
+                if gpu != self._gpu:
+                    compat.restore_gpu(gpu)
 
     def hold(self, tensors: Tensors) -> None:
         """Keep the allocator from reusing these tensors' memory before this stream's work ends."""
@@ -172,7 +174,7 @@ class GpuWork(HandleWork):
         self._used = used
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._used and not is_finalizing():  # Then this module's names may be gone.
+        if self._used and not is_finalizing():  # At exit, this module's names may be gone.
             self._side.hold(self._used)  # Their own stream has not waited, so the allocator must.
 
     def wait(self, timeout: timedelta | None = None) -> bool:
