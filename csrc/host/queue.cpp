@@ -1,6 +1,6 @@
-// Queues GPU calls in host order, for `StreamOrder` in allreduce/devices/streams.py. It is native
-// because an eager call needs six driver calls, and from Python they would cost more than the
-// kernel. Every function returns a CUresult.
+// Queues GPU calls in host order, and links and queries streams, for allreduce/devices/streams.py.
+// It is native because an eager call needs six driver calls, and from Python they would cost more
+// than the kernel. Every function returns a CUresult.
 #include <dlfcn.h>
 
 #include "host/flight_recorder.h"
