@@ -6,10 +6,21 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
 
-# Plain libraries for ctypes, so that one wheel serves every Python.
-function(add_native_library name source)
-  add_library(${name} MODULE ${source})
+# The executor. It links neither CUDA, NCCL nor PyTorch, and finds what it needs at run time.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${host_sources})
+target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(_native PRIVATE -O2 -Wall -Wextra -Wno-psabi)
+install(TARGETS _native LIBRARY DESTINATION allreduce)
+
+# The CPU's kernels, once for each instruction set. The executor loads one of them.
+function(add_kernels name)
+  add_library(${name} MODULE csrc/cpu_entry.cpp)
   target_include_directories(${name} PRIVATE csrc)
   target_link_libraries(${name} PRIVATE Threads::Threads)
   # Fused or reordered arithmetic would change the bits. Packs never cross a library's boundary, so
@@ -20,12 +31,9 @@ function(add_native_library name source)
   install(TARGETS ${name} LIBRARY DESTINATION allreduce/lib)
 endfunction()
 
-add_native_library(control csrc/host/control.cpp)
-add_native_library(queue csrc/host/queue.cpp)
-target_link_libraries(queue PRIVATE ${CMAKE_DL_LIBS})
-add_native_library(kernels_baseline csrc/cpu_entry.cpp)
+add_kernels(kernels_baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_native_library(kernels_avx2 csrc/cpu_entry.cpp -mavx2 -mf16c -mtune=haswell)
+  add_kernels(kernels_avx2 -mavx2 -mf16c -mtune=haswell)
 endif()
 
 # NVRTC compiles the GPU kernels from these on the user's machine.

@@ -48,7 +48,7 @@ clean:
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade pip scikit-build-core cmake ninja
+	$(PIP) --upgrade pip scikit-build-core cmake ninja 'nanobind>=3,<4' numpy
 	touch $@
 
 $(VENV)/installed: $(SOURCES) | $(VENV)/created

@@ -4,6 +4,11 @@ Only the names exported here and by `allreduce.ops`, `allreduce.torch` and `allr
 public; the other submodules may change in any release.
 """
 
+import pkgutil
+
+# If this was imported from a checkout, what the build adds lies with the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from allreduce.errors import (
     AllreduceError,
     MismatchError,

@@ -3,7 +3,6 @@
 It never imports CuPy or PyTorch on its own: a caller who holds their arrays has done so.
 """
 
-import ctypes
 import functools
 import math
 import sys
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from allreduce import _native
 from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name, numpy_dtype
 from allreduce.tracing_state import OUTLIVED, Symbol
 
@@ -112,7 +112,7 @@ class Library(Protocol):
     strides_count_elements: bool
 
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
-        """Return the array's address and metadata. This runs on every call."""
+        """Return the array's address and metadata, or raise why it cannot be used."""
 
     def gpu_index(self, device: DeviceLike) -> int | None: ...
 
@@ -136,10 +136,7 @@ class _NumPy:
     def inspect(self, array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
         if writes and not array.flags.writeable:
             raise ValueError("the array is read-only, and the result is written to it")
-        try:
-            address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # Three times as quick.
-        except (TypeError, ValueError):  # Strided, empty, read-only or bfloat16.
-            address = array.ctypes.data
+        address = array.ctypes.data
         return address, (self, None, array.dtype, array.shape, array.strides, address % _ALIGNMENT)
 
     def gpu_index(self, device: None) -> None:
@@ -254,7 +251,21 @@ def library_of(array: Array) -> Library:
 
 
 def library_of_type(kind: type) -> Library:
-    return _libraries.get(kind) or _libraries.setdefault(kind, _find_library(kind))
+    if kind not in _libraries:
+        library = _find_library(kind)
+        _show_to_executor(kind, library)
+        _libraries[kind] = library
+    return _libraries[kind]
+
+
+def _show_to_executor(kind: type, library: Library) -> None:
+    """Let warm calls read arrays of this class, and their streams: see `csrc/host/arrays.cpp`."""
+    if library is CUPY:
+        current_stream = sys.modules["cupy"].cuda.get_current_stream  # It has no Python frame.
+        _native.register_array_type(kind, _native.Library.cupy, current_stream)
+    else:
+        reader = _native.Library.numpy if library is NUMPY else _native.Library.pytorch
+        _native.register_array_type(kind, reader, library.current_stream)
 
 
 def _find_library(kind: type) -> Library:

@@ -35,7 +35,7 @@ class Collective:
 
     @functools.cached_property
     def written(self) -> Mapping[bool, Sequence[bool]]:
-        """Whether a rank `writes` each operand, by whether it is the root. Warm calls read this."""
+        """Whether a rank `writes` each operand, by whether it is the root."""
         indices = range(len(self.operands))
         return {is_root: [self.writes(i, is_root) for i in indices] for is_root in (False, True)}
 

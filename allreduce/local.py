@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from allreduce import arrays as libraries
+from allreduce._native import Handle
 from allreduce.arrays import Array, StreamLike
-from allreduce.backends.call import Choice, CollectiveCall
+from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
-from allreduce.comm.operands import checked_root, listed, norm_call
+from allreduce.comm.operands import listed
 from allreduce.comm.options import DEFAULT, make_options
 from allreduce.comm.stats import Stats
 from allreduce.dtypes import DTypeLike
@@ -18,8 +19,8 @@ from allreduce.dtypes import DTypeLike
 class LocalPipeline(PipelineBase):
     """Reduces one array on each of several devices, from one thread. It needs no launcher or MPI.
 
-    The calls are those of `Pipeline`, but for `allreduce_async`, with a list of arrays, one a rank,
-    for each array there. `stream` is one stream for all ranks, or a list.
+    The calls are those of `Pipeline`, with a list of arrays, one a rank, for each array there.
+    `stream` is one stream for all ranks, or a list.
 
     Args:
         devices: Each rank's GPU index, or "cpu". They may repeat.
@@ -48,6 +49,7 @@ class LocalPipeline(PipelineBase):
             self, lambda: LocalRanks(devices, options)
         )
         self._communicators = self._ranks.communicators
+        self._warm = self._ranks.warm
 
     @property
     def size(self) -> int:
@@ -70,10 +72,32 @@ class LocalPipeline(PipelineBase):
 
         None contributes the op's identity, and counts in "avg".
         """
-        arrays = self._one_a_rank(arrays, "arrays")
-        given = [None if x is None else (x,) for x in arrays]
-        self._collective(CollectiveCall("allreduce", op, path, wire), given, stream)
-        return arrays
+        call = "allreduce", op, path, wire
+        if self._warm.run(call, (arrays,), stream):
+            return arrays  # type: ignore[return-value]
+        return self._collective(call, stream, arrays=arrays)
+
+    def allreduce_async(
+        self,
+        arrays: Iterable[Array],
+        op: str = "sum",
+        *,
+        wire: str | None = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Handle:
+        """Begin an allreduce on the ranks' own streams or threads, after what `stream` holds.
+
+        Leave the arrays alone until the handle's `wait()`, which returns them. It orders the
+        current stream of each of their GPUs after the call.
+        """
+        call = "allreduce", op, path, wire
+        if handle := self._warm.start(call, (arrays,), stream, arrays, None):
+            return handle
+        operands = (self._one_a_rank(arrays, "arrays"),)
+        return self._ranks.call(
+            self._ranks.start, call, operands, self._each_or_all(stream, "stream")
+        )
 
     def allreduce_many(
         self,
@@ -85,11 +109,13 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Allreduce a list of arrays on each rank, and return the lists."""
+        call = "allreduce_many", op, path, wire
+        if self._warm.run(call, (lists,), stream):
+            return list(lists)
         given = [
             each if each is None else listed(each) for each in self._one_a_rank(lists, "lists")
         ]
-        self._collective(CollectiveCall("allreduce_many", op, path, wire), given, stream)
-        return given
+        return self._collective(call, stream, lists=given)
 
     def allreduce_rmsnorm(
         self,
@@ -103,11 +129,10 @@ class LocalPipeline(PipelineBase):
     ) -> Sequence[Array]:
         """Add the arrays' sum to each residual, replace each array with the `rms_norm` of its
         residual, and return them."""
-        arrays = self._one_a_rank(arrays, "arrays")
-        others = self._one_a_rank(residuals, "residuals"), self._one_a_rank(weights, "weights")
-        calls = [norm_call(*each, eps, path) for each in zip(arrays, *others, strict=True)]
-        self._collective(calls[0][0], [members for _, members in calls], stream)
-        return arrays
+        call = "allreduce_rmsnorm", "sum", path, None, 0, eps
+        if self._warm.run(call, (arrays, residuals, weights), stream):
+            return arrays  # type: ignore[return-value]
+        return self._collective(call, stream, arrays=arrays, residuals=residuals, weights=weights)
 
     def broadcast(
         self,
@@ -118,10 +143,10 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Replace each array with that of rank `root`, and return them."""
-        arrays = self._one_a_rank(arrays, "arrays")
-        call = CollectiveCall("broadcast", path=path, root=checked_root(root, self.size))
-        self._collective(call, list(zip(arrays, strict=True)), stream)
-        return arrays
+        call = "broadcast", "sum", path, None, root
+        if self._warm.run(call, (arrays,), stream):
+            return arrays  # type: ignore[return-value]
+        return self._collective(call, stream, arrays=arrays)
 
     def allgather(
         self,
@@ -132,9 +157,11 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with all the arrays, in rank order, and return them."""
+        call = "allgather", "sum", path
+        if self._warm.run(call, (arrays, outs), stream):
+            return outs  # type: ignore[return-value]
         outs = self._one_a_rank(outs, "outs")
-        given = list(zip(self._one_a_rank(arrays, "arrays"), outs, strict=True))
-        self._collective(CollectiveCall("allgather", path=path), given, stream)
+        self._collective(call, stream, arrays=arrays, outs=outs)
         return outs
 
     def reduce_scatter(
@@ -147,10 +174,10 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with its rank's part of the arrays' reduction, and return them."""
-        outs = self._one_a_rank(outs, "outs")
-        given = list(zip(outs, self._one_a_rank(arrays, "arrays"), strict=True))
-        self._collective(CollectiveCall("reduce_scatter", op, path), given, stream)
-        return outs
+        call = "reduce_scatter", op, path
+        if self._warm.run(call, (outs, arrays), stream):
+            return outs  # type: ignore[return-value]
+        return self._collective(call, stream, outs=outs, arrays=arrays)
 
     def empty(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None
@@ -200,12 +227,11 @@ class LocalPipeline(PipelineBase):
     def __repr__(self) -> str:
         return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"
 
-    def _collective(
-        self, call: CollectiveCall, given: Sequence[Sequence[Any] | None], stream: StreamLike
-    ) -> None:
-        """Make a call. `given` holds each rank's arrays, or None."""
-        streams = self._each_or_all(stream, "stream")
-        self._ranks.call(self._ranks.collective, call, given, streams)
+    def _collective(self, call: CallKey, stream: StreamLike, **operands: Any) -> Sequence[Array]:
+        """Make a call that the warm path has declined, and return its first operand as a list."""
+        lists = [self._one_a_rank(each, name) for name, each in operands.items()]
+        self._ranks.call(self._ranks.collective, call, lists, self._each_or_all(stream, "stream"))
+        return lists[0]
 
     def _one_a_rank(self, values: Any, name: str) -> Sequence[Any]:
         each = listed(values, name)

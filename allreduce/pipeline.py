@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from allreduce._native import Handle
 from allreduce.arrays import Array, StreamLike
-from allreduce.backends.call import Choice, CollectiveCall
+from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
 from allreduce.bootstrap.world import find_communicator
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.handles import Handle
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
 from allreduce.comm.stats import Stats
@@ -86,8 +86,9 @@ class Pipeline(PipelineBase):
 
         A `wire` of "bf16" or "q8_0" sends fewer bytes, and loses precision.
         """
-        comm = self._comm
-        comm.call(comm.allreduce, x, ("allreduce", op, path, wire), stream)
+        call = "allreduce", op, path, wire
+        if not self._warm.run(call, (x,), stream):
+            self._collective(call, (x,), stream)
         return x
 
     def allreduce_many(
@@ -100,7 +101,10 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        return self._collective(CollectiveCall("allreduce_many", op, path, wire), arrays, stream)
+        call = "allreduce_many", op, path, wire
+        if self._warm.run(call, arrays, stream):
+            return arrays  # type: ignore[return-value]  # It takes only a list or a tuple.
+        return self._collective(call, arrays, stream)
 
     def allreduce_async(
         self,
@@ -115,9 +119,9 @@ class Pipeline(PipelineBase):
 
         Leave `x` alone until the handle's `wait()`.
         """
-        return self._comm.call(
-            self._comm.start, CollectiveCall("allreduce", op, path, wire), (x,), stream
-        )
+        call = "allreduce", op, path, wire
+        handle = self._warm.start(call, (x,), stream, x, None)
+        return handle or self._comm.call(self._comm.start, call, (x,), stream)
 
     def allreduce_rmsnorm(
         self,
@@ -131,21 +135,27 @@ class Pipeline(PipelineBase):
     ) -> Given:
         """Add every rank's `x` to `residual`, replace `x` with `rms_norm(residual, weight, eps)`,
         and return it. Small calls on a GPU are one kernel."""
-        self._comm.call(self._comm.allreduce_rmsnorm, (x, residual, weight, eps, path), stream)
+        call = "allreduce_rmsnorm", "sum", path, None, 0, eps
+        if not self._warm.run(call, (x, residual, weight), stream):
+            self._collective(call, (x, residual, weight), stream)
         return x
 
     def broadcast(
         self, x: Given, root: int = 0, *, path: str | None = None, stream: StreamLike = None
     ) -> Given:
         """Replace `x` with that of rank `root`, and return it."""
-        self._collective(CollectiveCall("broadcast", path=path, root=root), (x,), stream)
+        call = "broadcast", "sum", path, None, root
+        if not self._warm.run(call, (x,), stream):
+            self._collective(call, (x,), stream)
         return x
 
     def allgather(
         self, x: Array, out: Given, *, path: str | None = None, stream: StreamLike = None
     ) -> Given:
         """Fill `out` with every rank's `x`, in rank order, and return it."""
-        self._collective(CollectiveCall("allgather", path=path), (x, out), stream)
+        call = "allgather", "sum", path
+        if not self._warm.run(call, (x, out), stream):
+            self._collective(call, (x, out), stream)
         return out
 
     def reduce_scatter(
@@ -158,7 +168,9 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Given:
         """Fill `out` with this rank's part of the reduction of `x`, and return it."""
-        self._collective(CollectiveCall("reduce_scatter", op, path), (out, x), stream)
+        call = "reduce_scatter", op, path
+        if not self._warm.run(call, (out, x), stream):
+            self._collective(call, (out, x), stream)
         return out
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None) -> Array:
@@ -200,8 +212,10 @@ class Pipeline(PipelineBase):
     ) -> None:
         self._lifecycle = self._comm = exit_policy.set_up(self, create, shield)
         self._communicators = (self._comm,)
+        self._warm = self._comm.warm
 
-    def _collective(self, call: CollectiveCall, arrays: Any, stream: StreamLike) -> Sequence[Array]:
+    def _collective(self, call: CallKey, arrays: Any, stream: StreamLike) -> Sequence[Array]:
+        """Make a call that the warm path has declined: a first one, or one with a problem."""
         return self._comm.call(self._comm.collective, call, arrays, stream)
 
 

@@ -1,30 +1,23 @@
-// The kernels for the CPU, as a library for ctypes. It is built once for each instruction set.
+// The kernels for the CPU, as a library that the executor loads. It is built once for each
+// instruction set.
 #include <fenv.h>
 #include <pthread.h>
 
 #include <type_traits>
 
 #include "collectives/kernels.h"
-
-// From Python's stable ABI, found in the interpreter at load time: one build serves all versions.
-extern "C" {
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void* thread);
-int PyErr_CheckSignals();
-}
+#include "host/cpu_kernels.h"
 
 namespace allreduce {
 namespace {
 
-using Entry = void (*)(const Call&);
-
 constexpr u64 kSignalCheckNs = 50'000'000;
-thread_local void* python_thread;
+thread_local bool (*caller_is_interrupted)();  // Null on the threads that a call starts.
 thread_local u64 signals_checked_ns;
 
 // One thread, and the channel of a call that it serves.
 struct ThreadGroup {
-  Entry kernel;
+  CpuKernel kernel;
   const Call* call;
   u32 index;
   u32 count;
@@ -65,7 +58,7 @@ constexpr bool is_first_of_its_size() {
 
 // Null for what makes no sense, and for the staging kernels that only the nccl path uses.
 template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
-constexpr Entry entry_if_any() {
+constexpr CpuKernel entry_if_any() {
   constexpr bool kIsForNccl =
       kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide || kKernel == Kernel::divide;
   constexpr bool kOnlyMoves = kKernel == Kernel::stage || kKernel == Kernel::unstage ||
@@ -90,7 +83,7 @@ constexpr Entry entry_if_any() {
 
 // Turns an enum's value into a constant, and returns `visit` of that. Null if it is no member.
 template <int kIndex = 0, class Enum, class Visit>
-Entry with_constant(Enum value, Visit visit) {
+CpuKernel with_constant(Enum value, Visit visit) {
   if constexpr (Enum(kIndex) == Enum::kEnd) {
     return nullptr;
   } else {
@@ -112,7 +105,7 @@ void join(const ThreadGroup& thread_group) {
 // Threads live for one call, which leaves nothing to close or to fork. Thread groups that get no
 // thread run here, in turn. That cannot deadlock: every rank takes them in the same order, and
 // channels never wait for each other.
-void run_thread_groups(Entry kernel, const Call* call, u32 count) {
+void run_thread_groups(CpuKernel kernel, const Call* call, u32 count) {
   ThreadGroup groups[kMaxCpuThreadGroups];
   for (u32 index = 0; index < count; ++index) {
     ThreadGroup& group = groups[index] = {kernel, call, index, count, {}, false};
@@ -137,20 +130,13 @@ __attribute__((noinline)) u32 thread_group_count() {
   return own_thread_group->count;
 }
 
-// Runs Python's signal handlers. If one raises, ctypes passes that on when the kernel returns.
 bool interrupted() {
-  if (!python_thread || clock_ns() - signals_checked_ns < kSignalCheckNs) return false;
+  if (!caller_is_interrupted || clock_ns() - signals_checked_ns < kSignalCheckNs) return false;
   signals_checked_ns = clock_ns();
-  PyEval_RestoreThread(python_thread);
-  const bool raised = PyErr_CheckSignals() != 0;
-  python_thread = PyEval_SaveThread();
-  return raised;
+  return caller_is_interrupted();
 }
 
-#pragma GCC visibility push(default)
-
-// Null if there is no such kernel.
-extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
+extern "C" CpuKernel find_kernel(Kernel kernel, const Signature* signature) {
   return with_constant(kernel, [=](auto named) {
     return with_constant(signature->collective, [=](auto collective) {
       return with_constant(signature->dtype, [=](auto dtype) {
@@ -163,9 +149,9 @@ extern "C" Entry find_kernel(Kernel kernel, const Signature* signature) {
   });
 }
 
-// Call it holding the GIL, which it lets go while the kernel runs.
-extern "C" void run_kernel(Entry kernel, const Call* call, u32 thread_groups) {
-  python_thread = PyEval_SaveThread();
+extern "C" void run_kernel(CpuKernel kernel, const Call* call, u32 thread_groups,
+                           bool (*is_interrupted)()) {
+  caller_is_interrupted = is_interrupted;
   // Another library may have set this thread to flush subnormals, or to round another way.
   // New threads inherit the setting.
   fenv_t callers;
@@ -173,9 +159,6 @@ extern "C" void run_kernel(Entry kernel, const Call* call, u32 thread_groups) {
   fesetenv(FE_DFL_ENV);
   run_thread_groups(kernel, call, thread_groups);
   fesetenv(&callers);
-  PyEval_RestoreThread(python_thread);
 }
-
-#pragma GCC visibility pop
 
 }  // namespace allreduce

@@ -1,5 +1,4 @@
-// Every layout that Python and C++ share. allreduce/devices/layout.py reads this file, so keep to
-// integer constants, enums without values, and structs and unions with one field a line.
+// Every layout that the host and the kernels share. host/layout.cpp shows Python what it needs.
 #pragma once
 
 namespace allreduce {
@@ -54,9 +53,9 @@ enum class Topic : u8 { verdict, departure, argument_error };
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
-// What the kernel `barrier` is: one of the three in a call that the copy engines carry, or the
-// entry barrier of another kernel.
-enum class Phase : u8 { opening, transfer, closing, entry };
+// What the kernel `barrier` is: one of the three in a call that the copy engines carry, the entry
+// barrier of another kernel, or that of an NCCL call.
+enum class Phase : u8 { opening, transfer, closing, entry, nccl };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
 enum class Mark : u8 { enter, vote, count_votes, leave };
@@ -221,7 +220,7 @@ struct Call {
   u32 channel_bytes;
   u8 is_pinned;          // The workspaces are host memory.
   Phase phase;           // For `barrier`.
-  Mark mark;             // For `mark`.
+  Mark mark;             // For `mark`, and for an `unstage` that ends an NCCL call.
   u8 segmented_array;    // For the staging kernels: the index of the array that has `segments`.
   ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
   u8* workspaces[kMaxRanks];
@@ -252,39 +251,6 @@ struct Call {
 
   u64 number;  // Its sequence number in the flight recorder, or 0 in a graph.
   u64 bytes;   // For `Counters`.
-};
-
-// A GPU kernel, ready to launch.
-struct Launch {
-  u8* config;  // A CUlaunchConfig.
-  u8* function;
-  Call* call;
-  u8* entry_barrier;  // The Launch that comes first, if there is one.
-};
-
-// A launch of an op's kernel, but for its addresses and its stream.
-struct OpLaunch {
-  u8* context;
-  u8* function;
-  u8* iterator;
-  u8* settings;
-  u8* attribute;  // A CUlaunchAttribute, if it has one.
-  u32 blocks;
-  u32 threads;
-  u32 shared_bytes;
-};
-
-// Orders a rank's GPU calls. It is the state of `StreamOrder` in allreduce/devices/streams.py.
-struct Queue {
-  u8* context;
-  u8* last_call;           // An event, recorded after each eager call.
-  u64 last_stream;         // Its id plus 1.
-  u8* last_captured_call;  // The same for captured calls.
-  u8* last_captured_stream;
-  u64 last_capture;  // Its id.
-  Log* log;
-  u32 is_capturing;  // Of the latest call's stream.
-  u32 has_captured;
 };
 
 }  // namespace allreduce

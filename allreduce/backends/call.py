@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from allreduce.arrays import ArrayInfo, ceil_div
 from allreduce.collectives import COLLECTIVES, Collective
@@ -26,10 +26,8 @@ class Choice:
     copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
 
 
-class _Undecided(Choice):
-    """The `Choice` of a call that has not been planned."""
-
-    __hash__ = object.__hash__  # Warm calls hash it, and a dataclass would do so in Python.
+# The first fields of a `CollectiveCall`, as the caller gave them. Warm calls read only plain tuples.
+CallKey = tuple[Any, ...]
 
 
 class CollectiveCall(NamedTuple):
@@ -57,7 +55,7 @@ class CollectiveCall(NamedTuple):
     transport: str = "auto"  # As asked for.
     reproducible: bool = False
     wants_copy_engines: bool = False
-    choice: Choice = _Undecided("auto", None, "it has yet to be chosen")
+    choice: Choice = Choice("auto", None, "it has yet to be chosen")
 
     @property
     def row(self) -> Collective:

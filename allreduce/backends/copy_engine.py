@@ -5,13 +5,21 @@ stream copies out, another copies in and a third adds, and no multiprocessor wai
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterator
 
+from allreduce._native import (
+    Copy,
+    Event,
+    Fork,
+    Join,
+    LaunchKernel,
+    SideStreams,
+    Step,
+    TransferBarrier,
+)
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import Frame, LaunchKernel, Plan, Step
+from allreduce.backends.plan import Plan
 from allreduce.backends.staged import StagedCollective, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
@@ -19,9 +27,6 @@ from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.interrupts import made_once
 from allreduce.transport.workspace import Workspace
-
-if TYPE_CHECKING:
-    from allreduce.devices.streams import SideStreams
 
 # Where they are wanted, they take over from this size on. Untuned, a kernel is always quicker.
 COPY_ENGINE_BYTES = 4 << 20
@@ -36,10 +41,10 @@ _MIN_SLICE_BYTES = 1 << 20
 class CopyEngines:
     """What all of a rank's calls share: the streams, and their buffers on the GPU."""
 
-    def __init__(self, workspace: Workspace, streams: "SideStreams") -> None:
+    def __init__(self, workspace: Workspace, context: int) -> None:
         self.workspace = workspace
-        self.streams = streams
-        self.last_barrier = streams.new_event()
+        self.streams = SideStreams(context, STREAMS)
+        self.last_barrier = Event(context)
         self.slot_bytes = workspace.geometry.staging_bytes // (STREAMS * _SLOTS_A_STREAM)
         self.buffers = workspace.device.allocate(2 * STREAMS * self.slot_bytes)
 
@@ -58,14 +63,16 @@ class CopyEngineBackend(Backend):
         workspace = engines.workspace
         device, ranks = workspace.device, workspace.geometry.ranks
         parameter = Parameter(workspace.new_call())
-        parameter.call.header = layout.Header.from_buffer_copy(header)
+        parameter.call.header = layout.Header.from_bytes(header)
         parameter.call.bytes = call.nbytes
         spec = KernelSpec("barrier", ranks=ranks, pinned=True)
         launch = device.prepare(spec, Grid(1, 1), parameter.call)
 
         def barrier(phase: str, stream: int = 0) -> LaunchKernel:
-            fields, waits = {"phase": layout.Phase[phase]}, phase != "closing"
-            return LaunchKernel(launch, parameter, fields, stream=stream, is_collective=waits)
+            waits = phase != "closing"
+            return LaunchKernel(
+                launch, stream=stream, is_collective=waits, phase=layout.Phase[phase]
+            )
 
         kernels = StagingKernels(call, device, parameter.call, workspace.geometry.blocks)
         collective = StagedCollective(call, kernels, call.choice.path)
@@ -75,81 +82,18 @@ class CopyEngineBackend(Backend):
         steps = [
             # The headers also show that every peer has ended its last call, so all slots are free.
             barrier("opening"),
-            _Fork(engines),
+            Fork(engines.streams, engines.last_barrier),
             *collective.steps(carriers, slice_bytes, slots=_SLOTS_A_STREAM),
-            _Join(engines),
+            Join(engines.streams),
             barrier("closing"),
         ]
         return Plan(steps, kernels.parameter, header=header, compares_headers=True)
 
     @made_once
     def engines(self) -> CopyEngines:
-        from allreduce.devices.streams import SideStreams
-
         gpu, workspace = self._resources.gpu, self._resources.transports.workspaces["pinned"]
         assert gpu is not None
-        return CopyEngines(workspace, SideStreams(gpu.context, STREAMS))
-
-
-@dataclass(frozen=True)
-class _Fork(Step):
-    """Adds the engines' streams to the frame's, ordered after the call's own."""
-
-    engines: CopyEngines
-
-    def run(self, frame: Frame) -> None:
-        frame.streams += self.engines.streams.fork(frame.streams[0])
-        self.engines.last_barrier.record(frame.streams[0])
-
-
-@dataclass(frozen=True)
-class _Join(Step):
-    """Orders the call's own stream after the engines'."""
-
-    engines: CopyEngines
-
-    def run(self, frame: Frame) -> None:
-        self.engines.streams.join(frame.streams[0], frame.streams[1:])
-
-
-@dataclass(frozen=True)
-class _Copy(Step):
-    """Has a copy engine move some bytes."""
-
-    engines: CopyEngines
-    target: int
-    source: int
-    nbytes: int
-    stream: int  # An index into the frame's streams.
-
-    def run(self, frame: Frame) -> None:
-        self.engines.streams.copy(self.target, self.source, self.nbytes, frame.streams[self.stream])
-
-
-@dataclass(frozen=True)
-class _TransferBarrier(Step):
-    """Holds up one of the engines' streams until the same stream of every rank has come to it."""
-
-    engines: CopyEngines
-    kernel: LaunchKernel
-    is_collective = True
-
-    def run(self, frame: Frame) -> None:
-        # Barriers keep one order on all ranks, however a graph or a queue serialises the streams.
-        stream = frame.streams[self.kernel.stream]
-        self.engines.last_barrier.wait(stream)
-        self.kernel.run(frame)
-        self.engines.last_barrier.record(stream)
-
-    @classmethod
-    def run_together(cls, steps: Sequence[Self], frames: Sequence[Frame]) -> None:
-        """In one process events can join the ranks, and they need no kernels to run at once."""
-        index, events = steps[0].kernel.stream, [step.engines.last_barrier for step in steps]
-        for event, frame in zip(events, frames, strict=True):
-            event.record(frame.streams[index])
-        for step, frame in zip(steps, frames, strict=True):
-            for event in events:
-                event.wait(frame.streams[index], step.engines.streams.context)
+        return CopyEngines(workspace, gpu.context.handle)
 
 
 class _CopyCarrier:
@@ -168,9 +112,9 @@ class _CopyCarrier:
         self._first_slots = [address + start for address in engines.workspace.region.addresses]
         self._slot_bytes = engines.slot_bytes
         self._barriers = 0
-        self._barrier = _TransferBarrier(engines, barrier)
-        self._copy = functools.partial(_Copy, engines, stream=self.stream)
-        self._rank: int = barrier.parameter.call.rank
+        self._barrier = TransferBarrier(barrier, engines.last_barrier)
+        self._copy = functools.partial(Copy, stream=self.stream)
+        self._rank: int = barrier.launch.call.rank
         self._peers = [(self._rank + step) % geometry.ranks for step in range(1, geometry.ranks)]
 
     def all_to_all(self, slice_bytes: int) -> Iterator[Step]:

@@ -1,21 +1,16 @@
 """The backend of our own paths, one-shot, two-shot and ring: one kernel of `csrc/collectives/`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
+from allreduce._native import GpuLaunch, LaunchKernel
 from allreduce.backends import rmsnorm
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import LaunchKernel, Plan
+from allreduce.backends.plan import Plan
 from allreduce.backends.tiling import choose_tiling, needs_entry_barrier
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
-from allreduce.devices.parameter import Parameter
-from allreduce.transport.symmetric import SymmetricHeap
-
-if TYPE_CHECKING:
-    from allreduce.devices.cuda import GpuLaunch
 
 
 class KernelBackend(Backend):
@@ -33,7 +28,7 @@ class KernelBackend(Backend):
         tiling = choose_tiling(call, device, geometry)
         header = call.header(channels=tiling.grid.thread_groups)
         template = workspace.new_call()
-        template.header = layout.Header.from_buffer_copy(header)
+        template.header = layout.Header.from_bytes(header)
         template.bytes = call.nbytes
         template.rounds, template.slice_units = tiling.rounds, tiling.slice_units
 
@@ -41,10 +36,10 @@ class KernelBackend(Backend):
         dense_view, heap = _dense_view(call, device.pack_bytes), transports.heaps.get(transport)
         if has_norm:
             parameter = rmsnorm.parameter_of(call, template)
-        elif heap and dense_view and tiling.kernel == "twoshot_simple":
-            parameter = _SymmetricParameter(template, call, heap)
         else:
             parameter = call.parameter(template, call.coding(device.pack_bytes))
+        if heap and dense_view and tiling.kernel == "twoshot_simple":
+            parameter.look_in(heap.index)
         spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
             collective="allreduce" if call.row.is_allreduce else call.collective,
             ranks=geometry.ranks,
@@ -56,26 +51,11 @@ class KernelBackend(Backend):
         shares_gpu = self._resources.topology.ranks_per_gpu > 1
         has_entry_barriers = call.on_gpu and self._resources.has_entry_barriers
         if has_entry_barriers and needs_entry_barrier(tiling, shares_gpu):
-            parameter.call.phase = layout.Phase.entry
             spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
             barrier = device.prepare(spec, Grid(1, 1), parameter.call)
-            cast("GpuLaunch", launch).follow(cast("GpuLaunch", barrier))
-        step = LaunchKernel(launch, parameter, is_collective=True)
+            cast(GpuLaunch, launch).follow(cast(GpuLaunch, barrier))
+        step = LaunchKernel(launch, is_collective=True)
         return Plan([step], parameter, header=header, compares_headers=True, has_epilogue=has_norm)
-
-
-class _SymmetricParameter(Parameter):
-    """A parameter that also tells where the peers' arrays are, if ours is in the symmetric heap."""
-
-    def __init__(self, template: layout.Struct, call: CollectiveCall, heap: SymmetricHeap) -> None:
-        super().__init__(template, call.sent, part_count=call.part_count)
-        self._heap, self._nbytes = heap, call.nbytes
-
-    def set_pointers(self, addresses: Sequence[int]) -> None:
-        super().set_pointers(addresses)
-        location, twins = self._heap.locate(addresses[0], self._nbytes) or (0, [])
-        self.call.header.hint.heap_location = location
-        self.call.peer_arrays[: len(twins)] = twins
 
 
 def _dense_view(call: CollectiveCall, pack_bytes: int) -> str | None:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from allreduce._native import HostStep, Step
 from allreduce.arrays import Buffer
 from allreduce.backends.base import Backend, Resources
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import HostStep, Plan, Step
+from allreduce.backends.plan import Plan
 from allreduce.backends.staged import StagedCollective, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
@@ -95,8 +96,8 @@ class _MpiCarrier:
 
     def finish_kernels(self) -> Iterator[Step]:
         if finish_stream := self._finish_stream:
-            yield HostStep(lambda frame: finish_stream(frame.streams[0]))
+            yield HostStep(lambda _, stream: finish_stream(stream))
 
     def _exchange(self, method: Callable[..., None], *arguments: object) -> Iterator[Step]:
         yield from self.finish_kernels()
-        yield HostStep(lambda _: method(*arguments))
+        yield HostStep(lambda *_: method(*arguments))

@@ -1,66 +1,25 @@
-"""The backend of the nccl path. `NcclCalls` is where a collective calls NCCL.
+"""The backend of the nccl path. `csrc/host/nccl.cpp` makes the calls that it plans.
 
-Every rank must make the same NCCL calls, whatever its own array's strides. So arrays go through
-a scratch buffer, unless all ranks' are known to be contiguous.
+Every rank must make the same NCCL calls, whatever its own array's strides. And NCCL's kernel cannot
+be called off, so it must not write to an array before the ranks are known to agree. So results go
+through a scratch buffer, unless the hosts have seen that all ranks' calls and arrays are alike.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Iterator
 
+from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod, Step
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
-from allreduce.backends.plan import Frame, Plan, Step, Steps
+from allreduce.backends.plan import Plan, Steps
 from allreduce.backends.staged import Chunk, StagedCollective, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
+from allreduce.devices.base import Grid, KernelSpec
+from allreduce.devices.parameter import Parameter
 from allreduce.dtypes import DTYPES
 from allreduce.errors import SetupError
-from allreduce.interrupts import once
-
-
-class AddressOf(NamedTuple):
-    """Stands for the address of one of the plan's arrays."""
-
-    operand: int
-
-
-class NcclCall(NamedTuple):
-    """A method of CuPy's `NcclCommunicator`, and its arguments but for the stream."""
-
-    method: str
-    arguments: tuple[int | AddressOf, ...]
-
-
-@dataclass(frozen=True)
-class NcclCalls(Step):
-    """Makes calls of an NCCL communicator as one group."""
-
-    link: NcclLink
-    calls: Sequence[NcclCall]
-    is_collective = True
-
-    def run(self, frame: Frame) -> None:
-        self.run_together([self], [frame])
-
-    @classmethod
-    def run_together(cls, steps: Sequence[Self], frames: Sequence[Frame]) -> None:
-        nccl = nccl_module()
-        with contextlib.ExitStack() as stack:
-            comms = [stack.enter_context(step.link.use()) for step in steps]
-            start, end = once(nccl.groupStart), once(nccl.groupEnd)
-            try:
-                start()
-                for step, frame, comm in zip(steps, frames, comms, strict=True):
-                    for method, arguments in step.calls:
-                        getattr(comm, method)(*_filled_in(arguments, frame), frame.streams[0])
-                end()
-            except BaseException:  # In a group left open, none of this thread's calls would start.
-                start()
-                end()
-                raise
+from allreduce.transport.workspace import Workspace
 
 
 class NcclBackend(Backend):
@@ -79,27 +38,40 @@ class NcclBackend(Backend):
             link.allocate()
         except SetupError:  # Connecting then raises it on all ranks together, which can fall back.
             return Plan((), header=header, connection=link)
-        kernels = StagingKernels(call, link.gpu, layout.Call(rank=link.rank, ranks=link.ranks))
+        # On one node our own channels are there too, and a kernel can compare the headers.
+        workspace = self._resources.transports.gpu_workspace
+        template = (
+            workspace.new_call() if workspace else layout.Call(rank=link.rank, ranks=link.ranks)
+        )
+        template.bytes = call.nbytes
+        kernels = StagingKernels(call, link.gpu, template)
         marks = link.marks.steps(header, call.nbytes)
+        voting = [marks["vote"], _sum_votes(link), marks["count_votes"]] if link.spans_nodes else []
+        leave = [*voting, marks["leave"]]
         # NCCL's own average scales each term, where ours divides the sum.
         divides = arithmetic == "native" and call.op == "avg"
         division = kernels.over_all_units("divide") if divides else []
 
-        def marked(steps: Steps) -> Steps:
-            voting = [marks["vote"], _sum_votes(link), marks["count_votes"]]
-            return [marks["enter"], *steps, *(voting if link.spans_nodes else []), marks["leave"]]
-
-        if call.row.is_allreduce and arithmetic != "ordered":
-            staged = [*_allreduce_in_scratch(call, arithmetic, kernels, link), *division]
-        else:
+        staged: Steps
+        if not call.row.is_allreduce or arithmetic == "ordered":
             collective = StagedCollective(call, kernels, "twoshot")
-            staged = [*collective.steps([_NcclCarrier(link)], SCRATCH_BYTES // 2 // link.ranks)]
+            slice_bytes = SCRATCH_BYTES // 2 // link.ranks
+            staged = [*collective.steps([_NcclCarrier(link)], slice_bytes), *leave]
+        else:
+            allreduce = _AllreduceInScratch(call, arithmetic, kernels, link)
+            if workspace and allreduce.is_one_plain_chunk and not divides:
+                staged = allreduce.steps(last_mark=layout.Mark.leave)  # That saves a launch.
+            else:
+                staged = [*allreduce.steps(), *division, *leave]
         direct = _direct_call(call) if arithmetic == "native" and is_contiguous else None
         return Plan(
-            marked(staged),
+            [_barrier(workspace, header) if workspace else marks["enter"], *staged],
             kernels.parameter,
             header=header,
-            steps_if_alike=marked([NcclCalls(link, [direct]), *division]) if direct else None,
+            compares_headers=workspace is not None,
+            steps_if_alike=(
+                [marks["enter"], NcclCalls(link, [direct]), *division, *leave] if direct else None
+            ),
             connection=link,
         )
 
@@ -121,52 +93,78 @@ def nccl_arithmetic(call: CollectiveCall) -> str:
     return "widened" if call.row.is_allreduce else "ordered"
 
 
+def _barrier(workspace: Workspace, header: bytes) -> Step:
+    """Return the step that compares the ranks' headers on the GPU, and marks the call's start."""
+    geometry, parameter = workspace.geometry, Parameter(workspace.new_call())
+    parameter.call.header = layout.Header.from_bytes(header)
+    spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
+    launch = workspace.device.prepare(spec, Grid(1, 1), parameter.call)
+    return LaunchKernel(launch, is_collective=True, phase=layout.Phase.nccl)
+
+
 def _direct_call(call: CollectiveCall) -> NcclCall | None:
     """Return the one NCCL call that does a collective on the caller's arrays, if there is one."""
-    first, second, count = AddressOf(0), AddressOf(1), call.part_count
-    dtype = nccl_dtype(call.dtype if call.row.reduces else DTYPES[call.dtype].moves_as)
-    allreduce = NcclCall("allReduce", (first, first, count, dtype, _op_of(call)))
-    return {
-        "allreduce": allreduce,
-        "allreduce_rmsnorm": allreduce,
-        "broadcast": NcclCall("broadcast", (first, first, count, dtype, call.root)),
-        "allgather": NcclCall("allGather", (first, second, count, dtype)),
-        "reduce_scatter": NcclCall("reduceScatter", (second, first, count, dtype, _op_of(call))),
+    first, second = Address(operand=0), Address(operand=1)
+    route = {
+        "allreduce": (NcclMethod.allreduce, first, first),
+        "allreduce_rmsnorm": (NcclMethod.allreduce, first, first),
+        "broadcast": (NcclMethod.broadcast, first, first),
+        "allgather": (NcclMethod.allgather, first, second),
+        "reduce_scatter": (NcclMethod.reduce_scatter, second, first),
     }.get(call.collective)
+    dtype = nccl_dtype(call.dtype if call.row.reduces else DTYPES[call.dtype].moves_as)
+    return route and NcclCall(*route, call.part_count, dtype, op=_op_of(call), peer=call.root)
 
 
-def _allreduce_in_scratch(
-    call: CollectiveCall, arithmetic: str, kernels: StagingKernels, link: NcclLink
-) -> Steps:
-    """NCCL adds each chunk in the scratch buffer: as it is, or widened to its accumulator."""
-    dtype, scratch = DTYPES[call.dtype], link.scratch.address
-    added_as = DTYPES[dtype.accumulator] if arithmetic == "widened" else dtype
-    suffix = "_wide" if arithmetic == "widened" else ""
+class _AllreduceInScratch:
+    """NCCL adds each chunk into the scratch buffer: as it is, or widened to its accumulator."""
 
-    def steps_for(chunks: Sequence[Chunk]) -> Iterator[Step]:
-        for chunk in chunks:
-            count = chunk.units * kernels.coding.elements
-            arguments = (scratch, scratch, count, nccl_dtype(added_as.name), _op_of(call))
-            yield kernels.launch(f"stage{suffix}", chunk, buffer=scratch)
-            yield NcclCalls(link, [NcclCall("allReduce", arguments)])
-            yield kernels.launch(f"unstage{suffix}", chunk, buffer=scratch)
+    def __init__(
+        self, call: CollectiveCall, arithmetic: str, kernels: StagingKernels, link: NcclLink
+    ) -> None:
+        self._call, self._kernels, self._link = call, kernels, link
+        dtype, is_wide = DTYPES[call.dtype], arithmetic == "widened"
+        self._added_as = DTYPES[dtype.accumulator] if is_wide else dtype
+        self._suffix = "_wide" if is_wide else ""
+        self._chunk_bytes = SCRATCH_BYTES * dtype.itemsize // self._added_as.itemsize
+        nbytes = kernels.units * kernels.coding.nbytes
+        self.is_one_plain_chunk = not is_wide and 0 < nbytes <= self._chunk_bytes
+        # NCCL adds whole units, so it can read only an array that consists of such.
+        first, *others = call.sent
+        self._is_read_in_place = (
+            not (is_wide or others) and first.contiguous and call.nbytes == nbytes
+        )
 
-    return kernels.in_chunks(steps_for, SCRATCH_BYTES * dtype.itemsize // added_as.itemsize)
+    def steps(self, last_mark: int = 0) -> Steps:
+        """`last_mark` is a `Mark` that the kernel after each chunk also makes."""
+        return self._kernels.in_chunks(
+            lambda chunks: (step for each in chunks for step in self._steps_for(each, last_mark)),
+            self._chunk_bytes,
+        )
+
+    def _steps_for(self, chunk: Chunk, mark: int) -> Iterator[Step]:
+        kernels, scratch = self._kernels, self._link.scratch.address
+        source = target = Address(scratch)
+        if self._is_read_in_place:
+            unit_bytes = kernels.coding.nbytes
+            source = Address(chunk.offset * unit_bytes, operand=0, unit_bytes=unit_bytes)
+        else:
+            yield kernels.launch(f"stage{self._suffix}", chunk, buffer=scratch)
+        count, dtype = chunk.units * kernels.coding.elements, nccl_dtype(self._added_as.name)
+        call = NcclCall(NcclMethod.allreduce, source, target, count, dtype, op=_op_of(self._call))
+        yield NcclCalls(self._link, [call])
+        yield kernels.launch(f"unstage{self._suffix}", chunk, buffer=scratch, mark=mark)
 
 
 def _sum_votes(link: NcclLink) -> Step:
     """Return the step that sums the votes of `csrc/collectives/mark.h`."""
-    ballot = link.marks.ballot
-    arguments = (ballot, ballot, 1, nccl_module().NCCL_UINT64, nccl_op("sum"))
-    return NcclCalls(link, [NcclCall("allReduce", arguments)])
+    ballot, dtype = Address(link.marks.ballot), nccl_module().NCCL_UINT64
+    call = NcclCall(NcclMethod.allreduce, ballot, ballot, 1, dtype, op=nccl_op("sum"))
+    return NcclCalls(link, [call])
 
 
 def _op_of(call: CollectiveCall) -> int:
     return nccl_op("sum" if call.op == "avg" else call.op)
-
-
-def _filled_in(arguments: Sequence[int | AddressOf], frame: Frame) -> list[int]:
-    return [each if isinstance(each, int) else frame.addresses[each.operand] for each in arguments]
 
 
 class _NcclCarrier:
@@ -178,21 +176,27 @@ class _NcclCarrier:
         self.outgoing = link.scratch.address
         self.incoming = self.outgoing + SCRATCH_BYTES // 2
         self._link = link
-        self._byte = nccl_dtype("uint8")
 
     def all_to_all(self, slice_bytes: int) -> Iterator[Step]:
+        starts = {peer: peer * slice_bytes for peer in range(self._link.ranks)}
         calls = [
-            NcclCall(method, (buffer + peer * slice_bytes, slice_bytes, self._byte, peer))
-            for peer in range(self._link.ranks)
+            _move(method, self.outgoing + start, self.incoming + start, slice_bytes, peer)
+            for peer, start in starts.items()
             if peer != self._link.rank
-            for method, buffer in (("send", self.outgoing), ("recv", self.incoming))
+            for method in (NcclMethod.send, NcclMethod.receive)
         ]
         yield NcclCalls(self._link, calls)
 
     def allgather(self, slice_bytes: int) -> Iterator[Step]:
-        arguments = (self.outgoing + self._link.rank * slice_bytes, self.outgoing)
-        yield NcclCalls(self._link, [NcclCall("allGather", (*arguments, slice_bytes, self._byte))])
+        own = self.outgoing + self._link.rank * slice_bytes
+        yield NcclCalls(self._link, [_move(NcclMethod.allgather, own, self.outgoing, slice_bytes)])
 
     def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:
-        arguments = (self.outgoing, self.outgoing, nbytes, self._byte, root)
-        yield NcclCalls(self._link, [NcclCall("broadcast", arguments)])
+        call = _move(NcclMethod.broadcast, self.outgoing, self.outgoing, nbytes, root)
+        yield NcclCalls(self._link, [call])
+
+
+def _move(method: NcclMethod, source: int, target: int, nbytes: int, peer: int = 0) -> NcclCall:
+    return NcclCall(
+        method, Address(source), Address(target), nbytes, nccl_dtype("uint8"), peer=peer
+    )

@@ -3,18 +3,17 @@
 Its init, first call, abort and destroy can each block for ever, so they run as daemon tasks.
 """
 
-import contextlib
 import ctypes
 import functools
-import itertools
 import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from allreduce.backends.plan import LaunchKernel
+from allreduce import _native
+from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, becomes_true
 from allreduce.devices import layout
 from allreduce.devices.base import Device, Grid, KernelSpec
@@ -40,7 +39,8 @@ _CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 _ASKING_SECONDS = 0.05
 _USER_LIMITS_BLOCKS = "NCCL_MAX_CTAS" in os.environ
-_STATE_BYTES = ctypes.sizeof(layout.ChannelState)
+_STATE_BYTES: int = layout.ChannelState.SIZE
+_BALLOT_BYTES = 8
 
 NcclCommunicator: TypeAlias = Any  # CuPy's.
 
@@ -76,6 +76,11 @@ def nccl_op(op: str) -> int:
     return int(getattr(nccl_module(), f"NCCL_{op.upper()}"))
 
 
+def raise_nccl_error(status: int) -> NoReturn:
+    """Raise CuPy's error for a call that the native executor made."""
+    raise nccl_module().NcclError(status)
+
+
 class NcclSetupError(SetupError):
     """NCCL could not connect. Every rank raises it in the same call, with no array touched."""
 
@@ -98,7 +103,7 @@ class Marks:
     def __init__(self, device: Device, control: int, local_rank: int, ranks: int) -> None:
         """`control` is the control block's address on the device."""
         self._device = device
-        self._memory = device.allocate(_STATE_BYTES + ctypes.sizeof(ctypes.c_uint64))
+        self._memory = device.allocate(_STATE_BYTES + _BALLOT_BYTES)
         self.state = self._memory.address
         self.ballot = self.state + _STATE_BYTES
         device.clear(self.state, _STATE_BYTES)
@@ -108,18 +113,19 @@ class Marks:
             states=self.state,
             abort=control,
             statuses=control + STATUSES_OFFSET,
-            buffer=self.ballot,
         )
 
     def steps(self, header: bytes, nbytes: int) -> dict[str, LaunchKernel]:
         """Return the step for each `Mark` of one call."""
         parameter = Parameter(self._template)
-        parameter.call.header, parameter.call.bytes = layout.Header.from_buffer_copy(header), nbytes
+        parameter.call.header, parameter.call.bytes = layout.Header.from_bytes(header), nbytes
         launch = self._device.prepare(KernelSpec("mark"), Grid(1, 1), parameter.call)
-        return {mark.name: LaunchKernel(launch, parameter, {"mark": mark}) for mark in layout.Mark}
+        return {
+            mark.name: LaunchKernel(launch, buffer=self.ballot, mark=mark) for mark in layout.Mark
+        }
 
 
-class NcclLink:
+class NcclLink(_native.NcclLink):
     """One rank's connection to NCCL: made at its first use, watched, and aborted on a fault."""
 
     def __init__(
@@ -134,12 +140,12 @@ class NcclLink:
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
         """
+        super().__init__(monitor)
         bootstrap = monitor.bootstrap
         self.gpu = gpu
         self.rank = bootstrap.rank
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
-        self.is_connected = False
         self.comm: NcclCommunicator = None
         self._bootstrap = bootstrap
         self._monitor = monitor
@@ -147,12 +153,9 @@ class NcclLink:
         self._sharers = sharers
         self._blocks = blocks
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
-        self._loan_numbers = itertools.count(1)
-        self._loan = 0  # The number of the host's call that is inside NCCL, if one is.
         self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
         self._opening: DaemonTask | None = None
         self._teardown: DaemonTask | None = None
-        self._in_use = threading.Lock()
         self._teardown_lock = threading.Lock()
         if sharers > 1:
             # NCCL reads these once, when any library of the process first connects.
@@ -186,20 +189,6 @@ class NcclLink:
         if self._failure:
             raise NcclSetupError(*self._failure)
 
-    @contextlib.contextmanager
-    def use(self) -> Iterator[NcclCommunicator]:
-        """Lend the communicator, unless a fault means that it is being freed.
-
-        A call may block the host: NCCL connects to a peer when an algorithm first needs that.
-        """
-        with self._in_use:
-            self._monitor.check()
-            self._loan = next(self._loan_numbers)
-            try:
-                yield self.comm
-            finally:
-                self._loan = 0
-
     def inspect(self) -> None:
         if not self.is_connected:
             return
@@ -210,7 +199,7 @@ class NcclLink:
             monitor.look_for_deaths()
             advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
             monitor.declare(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
-        status = control.statuses[control.local_rank]
+        status = control.status(control.local_rank)
         on_gpu = self._gpu_time.seconds_at(entered := status.nccl_entered)
         on_host = self._host_time.seconds_at(loan := self._loan)
         if max(on_gpu, on_host) > self._bootstrap.timeout:
@@ -237,7 +226,7 @@ class NcclLink:
             rank
             for local_rank, rank in enumerate(control.ranks)
             if rank != self.rank
-            and (control.is_stopped(local_rank) or not control.statuses[local_rank].nccl_entered)
+            and (control.is_stopped(local_rank) or not control.status(local_rank).nccl_entered)
         ]
 
     def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
@@ -296,6 +285,7 @@ class NcclLink:
     def _open(self, identity: bytes) -> None:
         with self.gpu.context.aside():
             self.comm = nccl_module().NcclCommunicator(self.ranks, identity, self._bootstrap.rank)
+        self._handle = self.comm.comm
         if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
             self.abort()
 
@@ -304,24 +294,25 @@ class NcclLink:
 
         Sends between all pairs of a large job would take much memory, so they wait until needed.
         """
-        nccl, byte, scratch = nccl_module(), nccl_dtype("uint8"), self.scratch.address
-        peers = [peer for peer in range(self.ranks) if peer != self.rank]
-        with self.use() as comm:
-            comm.allReduce(scratch, scratch, 1, byte, nccl_op("sum"), stream)
-            comm.allGather(scratch + self.rank, scratch, 1, byte, stream)
-            nccl.groupStart()
-            try:
-                for peer in peers if self.ranks <= MAX_RANKS else ():
-                    comm.send(scratch + self.rank, 1, byte, peer, stream)
-                    comm.recv(scratch + peer, 1, byte, peer, stream)
-            finally:
-                nccl.groupEnd()
+        byte, scratch = nccl_dtype("uint8"), self.scratch.address
+        start, own = Address(scratch), Address(scratch + self.rank)
+        peers = set(range(self.ranks)) - {self.rank} if self.ranks <= MAX_RANKS else ()
+        groups = (
+            [NcclCall(NcclMethod.allreduce, start, start, 1, byte, op=nccl_op("sum"))],
+            [NcclCall(NcclMethod.allgather, own, start, 1, byte)],
+            [
+                NcclCall(method, own, Address(scratch + peer), 1, byte, peer=peer)
+                for peer in sorted(peers)
+                for method in (NcclMethod.send, NcclMethod.receive)
+            ],
+        )
+        for calls in groups:
+            NcclCalls(self, calls).run((), stream)
 
     def _begin_teardown(self, method: str) -> None:
         def tear_down() -> None:
             # A call that does not return in time is stuck inside NCCL, and needs the abort.
-            if self._in_use.acquire(timeout=_CALL_SECONDS):
-                self._in_use.release()
+            self._wait_until_unused(_CALL_SECONDS)
             with self.gpu.context.aside():
                 getattr(self.comm, method)()
 

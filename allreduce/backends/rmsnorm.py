@@ -4,13 +4,15 @@ It is fused into a small call's kernel on a GPU, and is else a plan of its own a
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from allreduce.arrays import ArrayInfo, HostArray, ceil_div
+from allreduce._native import HostStep, LaunchKernel
+from allreduce.arrays import ArrayInfo, HostArray, Stream, ceil_div
 from allreduce.backends.base import Resources
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import Frame, HostStep, LaunchKernel, Plan
+from allreduce.backends.plan import Plan
 from allreduce.backends.tiling import Tiling
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
@@ -62,18 +64,18 @@ def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:
     )
     if rows > _MAX_ROWS:
         raise ValueError(f"x has {rows:,} rows, which is more than a GPU launches")
-    # The states of the allreduce's workspace, if it has one, tell the kernel whether that failed.
-    workspace = resources.transports.workspaces.get(call.choice.transport or "")
+    # The states of the GPU's workspace, if it has one, tell the kernel whether the sum failed.
+    workspace = resources.transports.gpu_workspace
     parameter = parameter_of(call, layout.Call(states=workspace.states.address if workspace else 0))
     gpu = resources.device_for(on_gpu=True)
     spec = with_norm(KernelSpec("rmsnorm", call.dtype), call, parameter)
     lanes = min(max(layout.WARP_SIZE, 1 << (packs - 1).bit_length()), gpu.thread_group_size(spec))
     launch = gpu.prepare(spec, Grid(rows, 1, lanes), parameter.call, call.uses_pdl)
-    return Plan([LaunchKernel(launch, parameter)], parameter)
+    return Plan([LaunchKernel(launch)], parameter)
 
 
-def _run_in_numpy(call: CollectiveCall, frame: Frame) -> None:
-    x, residual, *weight = map(ArrayInfo.in_numpy, call.arrays, frame.addresses)
+def _run_in_numpy(call: CollectiveCall, addresses: Sequence[int], stream: Stream) -> None:
+    x, residual, *weight = map(ArrayInfo.in_numpy, call.arrays, addresses)
 
     def rows_of(array: HostArray) -> HostArray:
         return np.ascontiguousarray(array, np.float32).reshape(-1, call.norm_columns)

@@ -8,11 +8,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
+from allreduce._native import Launch, LaunchKernel, Step
 from allreduce.arrays import ceil_div, round_up
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import LaunchKernel, Repeat, Step, Steps
+from allreduce.backends.plan import Repeat, Steps
 from allreduce.devices import layout
-from allreduce.devices.base import Device, Grid, Launch
+from allreduce.devices.base import Device, Grid
 from allreduce.dtypes import DTYPES
 
 _MAX_BLOCKS = 256
@@ -54,17 +55,21 @@ class StagingKernels:
         own: int = 0,
         segmented_array: int | None = None,
         hop: int = 0,
+        mark: int = 0,
     ) -> LaunchKernel:
         """Return the step that runs a kernel on a chunk. The keywords are fields of `Call`."""
-        fields = {
-            "units": chunk.units,
-            "buffer": buffer,
-            "own": own,
-            "segments": 0 if segmented_array is None else self.parameter.call.ranks,
-            "segmented_array": segmented_array or 0,
-            "hop": hop,
-        }
-        return LaunchKernel(self._load(kernel), self.parameter, fields, chunk.offset, stream)
+        return LaunchKernel(
+            self._load(kernel),
+            stream=stream,
+            offset=chunk.offset,
+            units=chunk.units,
+            buffer=buffer,
+            own=own,
+            segments=0 if segmented_array is None else self.parameter.call.ranks,
+            segmented_array=segmented_array or 0,
+            hop=hop,
+            mark=mark,
+        )
 
     def over_all_units(self, kernel: str) -> Steps:
         """Return the steps that run a kernel which needs no buffer on the whole array."""

@@ -7,12 +7,12 @@ on a `Worker` or as a `DaemonTask`, and its outcome is waited for instead.
 import functools
 import math
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from allreduce._native import WorkQueue
 from allreduce.errors import SetupError
 from allreduce.interrupts import deliver_interrupt, uninterrupted
 
@@ -119,21 +119,30 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self._calls = queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None]()
+        self.queue = WorkQueue()  # The native executor adds jobs of its own.
         self._thread = OwnThread("worker", self._run)
 
     def submit(self, function: Callable[[], Any]) -> Future:
         future = Future()
-        self._calls.put((future, function))
+        self.queue.put((future, function))
         return future
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait for at most `seconds`, and return whether all calls have ended."""
+        start = time.monotonic()
+        while not self.queue.is_idle() and (elapsed := time.monotonic() - start) < seconds:
+            deliver_interrupt(elapsed)
+            self.queue.wait(_FUTURE_NAP_SECONDS)
+        return self.queue.is_idle()
 
     def stop(self) -> None:
         """Finish the calls, and end the thread."""
-        self._calls.put(None)
+        self.queue.put(None)
         self._thread.join()
+        self.queue.is_idle()  # That frees the last native jobs.
 
     def _run(self) -> None:
-        while call := self._calls.get():
+        while call := self.queue.get():
             Future.fulfil(*call)
             del call  # Or the last call's arrays would live on.
 

@@ -1,28 +1,27 @@
 """`Communicator`: one rank of a pipeline, and the package's one internal interface to it."""
 
 import contextlib
-import functools
 import math
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from allreduce import arrays
-from allreduce.arrays import Array, Buffer, Library, Stream, StreamLike, library_of
-from allreduce.backends.call import CollectiveCall
+from allreduce._native import Handle, SideStreams
+from allreduce.arrays import Array, Buffer, Library, StreamLike
+from allreduce.backends.call import CallKey, CollectiveCall
+from allreduce.bootstrap.processes import own_pid
 from allreduce.comm import operands
-from allreduce.comm.executor import CallRejectedError
-from allreduce.comm.handles import CpuHandle, GpuHandle, Handle
+from allreduce.comm.executor import CallRejectedError, RankCall
 from allreduce.comm.lifecycle import PipelineBase
-from allreduce.comm.planner import CallKey
 from allreduce.comm.resources import RankResources
 from allreduce.comm.stats import Stats, add_up
 from allreduce.devices.host_memory import require_memory
 from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name
 from allreduce.errors import SetupError
 from allreduce.fault.signatures import collective_header, empty_header, make_header
-from allreduce.interrupts import guarded, state
-from allreduce.tracing_state import refuse_while_tracing, thread
+from allreduce.interrupts import guarded
+from allreduce.tracing_state import refuse_while_tracing
 from allreduce.transport.workspace import read_counters
 
 Result = TypeVar("Result")
@@ -47,6 +46,7 @@ class Communicator(RankResources):
 
     - `rank`, `size` and `device`, and while it is open `options`, `topology`, `bootstrap`, `cpu`,
       `gpu`, `monitor`, `watchdog`, `transports`, `nccl_link`, `planner` and `executor`;
+    - `warm`, which makes a collective like one before natively, or else declines it;
     - `call`, through which `synchronize`, `finish_stream`, the calls below it and the executor's
       methods are made;
     - `stats`, `close` and `leave`.
@@ -77,29 +77,14 @@ class Communicator(RankResources):
         )
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
-        """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them.
-
-        `_run_locked` is written out here, since its frames would add a tenth to a small call.
-        """
-        lock, depth = self._lock, len(state.undos)
-        if lock._is_owned():
-            self._require_no_call()
+        """Run a call alone. One that breaks off leaves the ranks out of step, and so fails them."""
+        if own_pid() != self._pid:  # First, since a thread that the child lacks may hold the lock.
+            self.require_open()
+            self.monitor.require_own_process()
         try:
-            with lock:
-                if not self.is_open or self._abort_word.value or thread.tracer:
-                    refuse_while_tracing()
-                    self.require_open()
-                    self.monitor.check()
-                # On a line of its own, Python 3.11 puts a `try` outside the handlers around it.
-                try: return method(*arguments)  # noqa: E701  # fmt: skip
-                except CallRejectedError as rejection:
-                    reason = rejection.reason
-                except BaseException as error:
-                    self.monitor.fail_with(error)
-                    raise
-        except BaseException:
-            self._recover(depth)
-            raise
+            return self._run_locked(self._call, method, arguments)
+        except CallRejectedError as rejection:
+            reason = rejection.reason
         try:
             raise reason
         finally:
@@ -107,74 +92,48 @@ class Communicator(RankResources):
 
     # The calls. Each is made through `call`.
 
-    def allreduce(self, x: Array, call: CallKey, stream: StreamLike) -> None:
-        """Make a call as `collective` does, with the fewest steps: most calls are these."""
-        try:
-            library = library_of(x)
-            address, meta = library.inspect(x)
-            prepared = self.planner.prepare(call, (meta,))
-            if stream is None:
-                gpu = prepared.gpu
-                current = chosen = 0 if gpu is None else library.current_stream(gpu)
-            else:
-                current, chosen = self._streams_for(library, prepared.gpu, stream)
-        except Exception as error:
-            raise self.executor.reject(error) from None
-        self.executor.run(prepared, (address,), chosen)
-        if chosen != current:
-            self.executor.keep_alive(prepared, (x,), chosen)
-
-    def collective(self, call: CollectiveCall, given: Any, stream: StreamLike) -> Sequence[Array]:
+    def collective(self, key: CallKey, given: Any, stream: StreamLike) -> Sequence[Array]:
         """Make any collective on some arrays, and return them as a sequence."""
         try:
-            members, call = operands.listed(given), self._with_checked_root(call)
+            members, call = operands.listed(given), operands.checked_call(key, self.size)
             if members:
-                prepared, addresses, library = self.planner.bind(call, members)
-                current, chosen = self._streams_for(library, prepared.gpu, stream)
+                bound = self._bind(call, members, stream)
             else:
                 operands.require_known(call)
         except Exception as error:
             raise self.executor.reject(error) from None
-        if not members:
+        if members:
+            self.executor.run(bound)
+            self._remember(key, members, bound)
+        else:
             self.executor.barrier(collective_header(call.collective, op=call.op))
-            return members
-        self.executor.run(prepared, addresses, chosen)
-        if chosen != current:
-            self.executor.keep_alive(prepared, members, chosen)
         return members
-
-    def allreduce_rmsnorm(self, arguments: Sequence[Any], stream: StreamLike) -> None:
-        try:
-            call, members = operands.norm_call(*arguments)
-        except Exception as error:
-            raise self.executor.reject(error) from None
-        self.collective(call, members, stream)
 
     def start(
         self,
-        call: CollectiveCall,
+        key: CallKey,
         given: Sequence[Array],
         stream: StreamLike,
+        streams: SideStreams | None = None,
         then: Callable[[], None] | None = None,
     ) -> Handle:
-        """Begin a call that runs beside the caller's work. On the CPU, `then` follows it there."""
-        executor = self.executor
+        """Begin a call that runs beside the caller's work. Its handle returns the first array.
+
+        On a GPU it runs on `streams`, or on the rank's own. On the CPU, `then` follows it.
+        """
         try:
-            prepared, addresses, library = self.planner.bind(self._with_checked_root(call), given)
-            _, chosen = self._streams_for(library, prepared.gpu, stream)
+            bound = self._bind(operands.checked_call(key, self.size), given, stream)
         except Exception as error:
-            raise executor.reject(error) from None
-        if prepared.gpu is None:
-            future = executor.start_on_cpu(prepared, addresses, given, then)
-            return CpuHandle(given[0], future, self.monitor)
-        side = executor.start_on_gpu(prepared, addresses, chosen)
-        current_stream = functools.partial(library.current_stream, prepared.gpu)
-        handle = GpuHandle(given[0], current_stream, executor.side_stream, side, self.monitor)
-        executor.keep_alive(prepared, given, side)
+            raise self.executor.reject(error) from None
+        if bound.prepared.gpu is None:
+            handle = self.executor.start_on_cpu(bound, given[0], then)
+        else:
+            handle = self.executor.start_on_gpu(bound, given[0], streams)
+        self._remember(key, given, bound)
         return handle
 
     def start_barrier(self) -> Handle:
-        return CpuHandle(None, self.executor.start_barrier(_BARRIER), self.monitor)
+        return self.executor.start_barrier(_BARRIER)
 
     def log_fallback(self, collective: str) -> None:
         """Log a call that another library makes in our stead."""
@@ -215,21 +174,33 @@ class Communicator(RankResources):
         return ArraySpec(extents, name, library, gpu)
 
     def barrier(self) -> None:
-        with self.executor.nvtx.range("barrier"):
+        with self.executor.nvtx_range("barrier"):
             self.synchronize()
             self.executor.barrier(_BARRIER)
 
-    def _with_checked_root(self, call: CollectiveCall) -> CollectiveCall:
-        root = operands.checked_root(call.root, self.size)
-        return call if root is call.root else call._replace(root=root)
+    def _call(self, method: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+        refuse_while_tracing()
+        self.require_open()
+        self.monitor.check()
+        # On a line of its own, Python 3.11 puts a `try` outside the handlers around it.
+        try: return method(*arguments)  # noqa: E701  # fmt: skip
+        except CallRejectedError:
+            raise
+        except BaseException as error:
+            self.monitor.fail_with(error)
+            raise
 
-    def _streams_for(
-        self, library: Library, gpu: int | None, stream: StreamLike
-    ) -> tuple[Stream, Stream]:
-        current, chosen = arrays.streams_for(library, gpu, stream)
-        if stream is not None and chosen and self.gpu:
+    def _bind(self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike) -> RankCall:
+        members = operands.without_absent(call, given)
+        prepared, addresses, library = self.planner.bind(call, members)
+        current, chosen = arrays.streams_for(library, prepared.gpu, stream)
+        if chosen not in (0, current) and self.gpu:
             self.gpu.require_own(chosen)
-        return current, chosen
+        return RankCall(self.executor, prepared, addresses, chosen, members, chosen != current)
+
+    def _remember(self, key: CallKey, given: Sequence[Any], made: RankCall) -> None:
+        if not made.prepared.is_provisional:
+            self.warm.remember(key, given, [made])
 
     def _allocate(self, spec: ArraySpec) -> Buffer:
         count, on_gpu = math.prod(spec.shape), spec.gpu is not None

@@ -1,15 +1,6 @@
-"""The one executor of plans: for eager, background, local and compiled calls alike.
+"""What is cold in the executor: its waits, its errors, and the calls that have no plan.
 
-It knows the rules of ordering and logging. `lockstep.py` drives several executors by them at once.
-
-1. A rank's calls run in the order in which its host made them. So a call first lets those in the
-   background end, and on a GPU it waits for the last call's stream.
-2. After a call with an argument error, nothing is sent until all ranks are known to have had one.
-3. A plan with a header is logged in the flight recorder before its first step. Unless its kernels
-   compare the ranks' headers, the hosts do so then.
-4. A captured call has no sequence number. It is logged at each replay, if the graph is our own.
-
-For a GPU plan of one kernel, `queue_kernel` in `csrc/host/queue.cpp` does 1, 3 and 4 natively.
+`csrc/host/executor.h` states the rules of ordering and logging, and that code runs every plan.
 """
 
 import contextlib
@@ -18,14 +9,16 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from allreduce import _native
+from allreduce._native import Handle, HostStep, SideStreams
 from allreduce.arrays import Array, ArrayInfo, Stream
 from allreduce.backends.nccl_link import NcclSetupError
-from allreduce.backends.plan import Connection, Frame, Plan, Step, unroll
-from allreduce.bootstrap.waiting import DaemonTask, Future, Worker
+from allreduce.backends.plan import Connection, Plan
+from allreduce.bootstrap.waiting import DaemonTask, Worker
 from allreduce.devices import layout
-from allreduce.devices.nvtx import NvtxRanges
+from allreduce.devices.nvtx import Nvtx, find_nvtx
 from allreduce.errors import SetupError
 from allreduce.fault.flight_recorder import FlightRecorder, LoggedCall
 from allreduce.fault.monitor import Monitor
@@ -34,10 +27,10 @@ from allreduce.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
-    from allreduce.devices.streams import SideStreams, StreamOrder
+
+Result = TypeVar("Result")
 
 MPI_IS_NOT_CAPTURED = "the mpi path cannot be captured in a CUDA graph"
-_ON_THE_CPU = contextlib.nullcontext()
 
 
 class CallRejectedError(Exception):
@@ -48,25 +41,27 @@ class CallRejectedError(Exception):
 
 
 @dataclass
-class PreparedCall:
+class PreparedCall(_native.PreparedCall):
     """A call that is checked and planned, and lacks only its addresses and its stream."""
 
     plans: Sequence[Plan]  # They run in a row.
     arrays: Sequence[ArrayInfo]
+    is_written: Sequence[bool]  # For each array.
     label: str  # For a profiler.
     # Set if `auto` chose NCCL, which has yet to connect. If that fails, this plans the call again.
     replan_without_nccl: "Callable[[SetupError], PreparedCall] | None" = None
-    checked_addresses: Sequence[int] = ()  # The last at which the arrays were seen not to overlap.
 
     def __post_init__(self) -> None:
         plans = self.plans
         self.gpu = self.arrays[0].gpu
         self.connections: list[Connection] = [each.connection for each in plans if each.connection]
         self.blocks_host = any(plan.blocks_host for plan in plans)
-        self.touches_arrays = any(plan.steps for plan in plans)
         self.host_counted = [
             size for each in plans if (size := each.host_counted_bytes) is not None
         ]
+        self.checked_addresses: Sequence[int] = ()  # The last that were seen not to overlap.
+        on_gpu = self.gpu is not None
+        super().__init__(plans, self.label, on_gpu, self.is_written, self.host_counted)
 
     @property
     def is_provisional(self) -> bool:
@@ -80,73 +75,52 @@ class PreparedCall:
         return [dataclasses.replace(self, plans=[plan]) for plan in self.plans]
 
 
-class Executor:
+class RankCall(NamedTuple):
+    """One rank's part in a call, as the native executor takes it."""
+
+    executor: "Executor"
+    prepared: PreparedCall
+    addresses: Sequence[int]
+    stream: Stream = 0
+    arrays: Sequence[Array] = ()  # They are kept alive while another stream or thread uses them.
+    is_foreign: bool = False  # Whether the stream is not the arrays' current one.
+    home: "Executor | None" = None  # That of a rank on whose GPU the stream is, if not this one's.
+
+
+class Executor(_native.Executor):
     """Runs one rank's plans. Its communicator lets one call at a time into it."""
 
     def __init__(self, monitor: Monitor, flight_recorder: FlightRecorder, checks: bool) -> None:
         """`checks`: whether hosts compare the calls that no kernel compares, before they start."""
-        self.nvtx = NvtxRanges()
-        self.host_counters = layout.Counters()
+        super().__init__(monitor, flight_recorder.argument_errors)
         self._monitor, self._recorder, self._checks = monitor, flight_recorder, checks
-        self._abort_word = monitor.control.abort_word
+        self._gpu: Gpu | None = None
+        self._nvtx: Nvtx | None = None
         self._worker: Worker | None = None
-        self._background: Future | None = None  # The last call given to the worker.
-        self._order: StreamOrder | None = None
 
     def use_gpu(self, gpu: "Gpu") -> None:
-        from allreduce.devices.streams import StreamOrder
+        """Give it an `order` and `side_streams`, in a job in which every rank has a GPU."""
+        self._use_gpu(gpu.index, gpu.context.handle)
+        self._gpu = gpu
 
-        self._order = StreamOrder(gpu.context, self._monitor.control.own_log)
+    def load_nvtx(self, has_gpu: bool) -> None:
+        self._nvtx = find_nvtx(has_gpu)
+        if self._nvtx:
+            self._use_nvtx(*self._nvtx)
 
-    @property
-    def order(self) -> "StreamOrder":
-        """What keeps this rank's GPU calls in order."""
-        assert self._order is not None, "only a job in which every rank has a GPU has streams"
-        return self._order
-
-    @functools.cached_property
-    def side_stream(self) -> "SideStreams":
-        """The stream for the calls that do not run on the caller's."""
-        from allreduce.devices.streams import SideStreams
-
-        return SideStreams(self.order.context)
+    @contextlib.contextmanager
+    def nvtx_range(self, label: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._nvtx:
+                self._nvtx.push(label)
+                stack.callback(self._nvtx.pop)
+            yield
 
     # Eager calls.
 
-    def run(self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream) -> None:
+    def run(self, call: RankCall) -> None:
         """Make a call: queue it on a GPU's stream, or on the CPU run it to its end."""
-        if self._background or self._recorder.argument_errors:
-            self._wait_for_turn()
-        if prepared.replan_without_nccl:
-            prepared = self._try_nccl(prepared, addresses, stream)
-        else:
-            self._issue(prepared, addresses, stream)
-        if prepared.host_counted:
-            self._count(prepared.host_counted)
-
-    def begin(
-        self, plan: Plan, frame: Frame, is_capturing: bool, is_alike: bool | None = None
-    ) -> Iterator[Step]:
-        """Log a plan, and return its steps. `is_alike` is given if all headers are at hand."""
-        recorder, number = self._recorder, 0
-        if plan.header is None:
-            pass
-        elif plan.compares_headers or is_alike is not None:
-            if not is_capturing:
-                number = recorder.log(plan.header)
-        elif self._checks:
-            number, is_alike = recorder.barrier(plan.header)
-        else:
-            number = recorder.pass_unchecked(plan.header)
-        frame.sequence = 0 if is_capturing else number  # Hosts compare a captured call too.
-        if plan.connection:
-            plan.connection.connect()
-        return unroll((is_alike and plan.steps_if_alike) or plan.steps, frame)
-
-    def keep_alive(self, prepared: PreparedCall, arrays: Sequence[Array], stream: Stream) -> None:
-        """Hold the arrays of the call just queued, if that is not on their own stream."""
-        if prepared.touches_arrays:
-            self.order.keep_until_done(arrays, stream)
+        self._issue(call, _native.run)
 
     def barrier(self, header: bytes) -> LoggedCall:
         """Log a call that has no plan, and wait until every rank has logged the same."""
@@ -159,38 +133,28 @@ class Executor:
         self._recorder.log_argument_error(reason)
         return CallRejectedError(reason)
 
-    # Calls in the background.
+    # Calls in the background. Each returns a handle whose `wait` returns `result`.
 
-    def start_on_gpu(
-        self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream
-    ) -> Stream:
-        """Queue a call on the side stream, after what `stream` holds. Return the side stream."""
-        (side,) = sides = self.side_stream.fork(stream)
-        try:
-            self.run(prepared, addresses, side)
-        except CallRejectedError:
-            self.side_stream.join(stream, sides)  # Or a capture could not end.
-            raise
-        return side
+    def start_on_gpu(self, call: RankCall, result: object, streams: SideStreams | None) -> Handle:
+        """Queue a call on a side stream, after what its own stream holds.
+
+        If that is one of the caller's `streams`, the caller also keeps the arrays alive.
+        """
+        return self._issue(call, lambda calls: _native.start(calls, result, streams))
 
     def start_on_cpu(
-        self,
-        prepared: PreparedCall,
-        addresses: Sequence[int],
-        arrays: Sequence[Array],
-        then: Callable[[], None] | None,
-    ) -> Future | None:
-        """Have the worker make a call, and call `then`. Return None if it was made at once."""
+        self, call: RankCall, result: object, then: Callable[[], None] | None = None
+    ) -> Handle:
+        """Have the worker make a call, and then call `then`."""
 
-        def work(kept_alive: Sequence[Array] = tuple(arrays)) -> None:
-            self._issue(prepared, addresses, 0)
-            self._count(prepared.host_counted)
+        def work() -> None:
+            _native.run([call])
             if then:
                 then()
 
-        return self._start(work, needs_bootstrap=prepared.blocks_host)
+        return self._start(work, result, needs_bootstrap=call.prepared.blocks_host)
 
-    def start_barrier(self, header: bytes) -> Future | None:
+    def start_barrier(self, header: bytes) -> Handle:
         """Have the worker wait for this rank's queued calls, and then for every rank."""
 
         def work() -> None:
@@ -198,33 +162,35 @@ class Executor:
             self._monitor.check()
             self._recorder.barrier(header)
 
-        return self._start(work, needs_bootstrap=self._monitor.spans_nodes)
+        return self._start(work, None, needs_bootstrap=self._monitor.spans_nodes)
 
     def log_fallback(self, collective: str) -> None:
         """Log a call that another library makes, so that ranks that differ on it are found."""
         detail = layout.Detail(fallback_call=FALLBACK_COLLECTIVES.index(collective))
         log = functools.partial(self._recorder.pass_unchecked, make_header("fallback", detail))
-        if self._background and not self._background.is_done:
-            self._start(log, needs_bootstrap=self._monitor.spans_nodes)
+        if self._is_working():
+            self._start(log, None, needs_bootstrap=self._monitor.spans_nodes)
         else:
             self._recorder.reconcile()
             log()
 
     def catch_up(self) -> None:
         """Let the calls in the background end: they come first in this rank's order."""
-        if background := self._background:
-            background.wait()
-            self._background = None
+        if self._worker:
+            self._worker.wait()
             self._monitor.check()
+
+    def worker(self) -> Worker:
+        """Return the thread for CPU calls in the background, which is started at its first use."""
+        return self._worker or uninterrupted(self._start_worker)
 
     # The graphs of compiled functions. Peers see a replay as its calls, made eagerly, so they need
     # not know whether or when this rank captured.
 
-    def capture(self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream) -> None:
+    def capture(self, call: RankCall) -> None:
         """Add a call to a graph that will only be launched through `replay`."""
         self._wait_for_turn()
-        with self.order.own_capture():
-            self._issue(prepared, addresses, stream)
+        _native.capture(call)
 
     def compare_graphs(self, digest: int, capture_number: int) -> LoggedCall:
         """Collective. Find out whether all ranks hold the graph that they captured together."""
@@ -234,118 +200,78 @@ class Executor:
     def replay(self, calls: "CapturedCalls", launch: Callable[[], None], stream: Stream) -> None:
         """Log a graph's calls, and `launch` it on the stream."""
         self._wait_for_turn()
-
-        def queue(is_capturing: bool) -> None:
-            self._recorder.log_all(calls.headers)
-            launch()
-
-        self.order.queue_call(stream, queue)
-        self._count(calls.host_counted)
+        plan = Plan([HostStep(lambda *_: launch())], header=calls.headers, compares_headers=True)
+        prepared = _native.PreparedCall([plan], "replay", True, (), calls.host_counted)
+        _native.run([RankCall(self, prepared, (), stream)])  # type: ignore[arg-type]
 
     # Waiting, and the end.
 
     def drain(self, seconds: float = math.inf) -> bool:
         """Wait for queued calls to end, or for a fault. Each of them has its own deadline."""
-        is_idle, background = self.idleness(), self._background
-        if background and not background.wait(seconds):
+        is_idle = self.idleness()
+        if self._worker and not self._worker.wait(seconds):
             return False
         return self._monitor.wait_for_own_work(is_idle, seconds)
 
     def idleness(self) -> Callable[[], bool]:
         """Return a test of whether the GPU calls queued so far have ended."""
-        order = self._order
-        if order is None:
+        if self._gpu is None:
             return lambda: True
+        order = self.order
         if not order.has_captured:
             return order.is_idle
-        try:
-            task = DaemonTask(order.finish_replays)
+        try:  # Graphs may be replaying on streams that we never saw.
+            task = DaemonTask(self._gpu.synchronize)
         except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
-            order.finish_replays()
+            self._gpu.synchronize()
             return order.is_idle
         return lambda: task.is_done() and task.result() is None and order.is_idle()
 
     def is_unused(self) -> bool:
         """Whether no call is running, and none is in a graph that could be replayed."""
-        if self._background and not self._background.is_done:
+        if self._is_working():
             return False
-        return self._order is None or (not self._order.has_captured and self._order.is_idle())
+        return self._gpu is None or (not self.order.has_captured and self.order.is_idle())
 
     def stop_worker(self) -> None:
         if self._worker:
             self._worker.stop()
 
-    def free_events(self) -> None:
-        if self._order:
-            self._order.close()
+    def _is_working(self) -> bool:
+        return self._worker is not None and not self._worker.queue.is_idle()
 
     def _wait_for_turn(self) -> None:
         self.catch_up()
         self._recorder.reconcile()
 
-    def _issue(self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream) -> None:
-        self.nvtx.push(prepared.label)
-        try:
-            for plan in prepared.plans:
-                taken = addresses if plan.operands is None else plan.select(addresses)
-                if plan.parameter:
-                    plan.parameter.set_pointers(taken)
-                kernel = plan.only_kernel
-                if kernel is None or plan.header is None:
-                    if plan.steps or plan.header:  # A world of one has mostly nothing to do.
-                        self._run_steps(plan, taken, stream, prepared.gpu is not None)
-                elif prepared.gpu is not None:
-                    self._order.queue_kernel(kernel.launch, stream)  # type: ignore[union-attr, arg-type]
-                else:
-                    kernel.parameter.call.number = self._recorder.log(plan.header)
-                    kernel.launch(stream)
-                    if self._abort_word.value:
-                        self._monitor.check()
-        finally:
-            self.nvtx.pop()
+    def _issue(self, call: RankCall, issue: Callable[[Sequence[RankCall]], Result]) -> Result:
+        """Hand a call to native code. If `auto` chose NCCL and that fails, choose again."""
+        self._wait_for_turn()
+        prepared = call.prepared
+        if prepared.replan_without_nccl:
+            try:
+                for connection in prepared.connections:
+                    connection.raise_earlier_failure()  # Peers may know, and log another header.
+                return issue([call])
+            except NcclSetupError as error:
+                prepared = prepared.replan_without_nccl(error)
+        on_gpu = prepared.gpu is not None
+        if prepared.blocks_host and on_gpu and self.side_streams.is_capturing(call.stream):
+            raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
+        return issue([call._replace(prepared=prepared)])
 
-    def _run_steps(
-        self, plan: Plan, addresses: Sequence[int], stream: Stream, on_gpu: bool
-    ) -> None:
-        def run(is_capturing: bool) -> None:
-            if is_capturing and plan.blocks_host:
-                raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
-            frame = Frame(addresses, [stream], self.order.context if on_gpu else _ON_THE_CPU)
-            for step in self.begin(plan, frame, is_capturing):
-                step.run(frame)
-
-        if on_gpu:
-            self.order.queue_call(stream, run)
+    def _compare_on_host(self, plan: Plan) -> LoggedCall:
+        """Log a plan whose kernels will not compare the headers. Native code calls this."""
+        assert plan.header is not None
+        if self._checks:
+            logged = self._recorder.barrier(plan.header)
         else:
-            run(False)
-            self._monitor.check()
+            logged = LoggedCall(self._recorder.pass_unchecked(plan.header))
+        if plan.connection:
+            plan.connection.connect()
+        return logged
 
-    def _try_nccl(
-        self, prepared: PreparedCall, addresses: Sequence[int], stream: Stream
-    ) -> PreparedCall:
-        """Make a call by NCCL if that connects, and else in another way. Return the one made."""
-        assert prepared.replan_without_nccl is not None
-        try:
-            for connection in prepared.connections:
-                connection.raise_earlier_failure()  # Peers may know, and log another header.
-            self._issue(prepared, addresses, stream)
-        except NcclSetupError as error:
-            prepared = prepared.replan_without_nccl(error)
-        else:
-            return prepared
-        self._issue(prepared, addresses, stream)
-        return prepared
-
-    def _count(self, sizes: Sequence[int]) -> None:
-        self.host_counters.calls += len(sizes)
-        self.host_counters.bytes += sum(sizes)
-
-    def _start(self, work: Callable[[], object], needs_bootstrap: bool) -> Future | None:
-        if needs_bootstrap and not self._monitor.bootstrap.allows_threads():
-            self._wait_for_turn()
-            work()
-            return None
-
+    def _start(self, work: Callable[[], object], result: object, needs_bootstrap: bool) -> Handle:
         def run() -> None:
             try:
                 self._monitor.check()
@@ -354,11 +280,18 @@ class Executor:
             except Exception as error:
                 self._monitor.fail_with(error)  # The handle, or the next call, raises the fault.
 
-        self._background = (self._worker or uninterrupted(self._start_worker)).submit(run)
-        return self._background
+        handle = self.new_handle(result)
+        if needs_bootstrap and not self._monitor.bootstrap.allows_threads():
+            self._wait_for_turn()
+            work()
+        else:
+            self.worker().submit(run)
+            handle._add_worker(self.worker().queue)
+        return handle
 
     def _start_worker(self) -> Worker:
         self._worker = Worker()
+        self._use_worker(self._worker.queue)
         return self._worker
 
 
@@ -367,6 +300,6 @@ class CapturedCalls:
 
     def __init__(self, calls: Sequence[PreparedCall]) -> None:
         # `compare_graphs` stands for the calls of NCCL.
-        plans = (plan for call in calls for plan in call.plans if plan.compares_headers)
+        plans = (plan for call in calls for plan in call.plans if not plan.connection)
         self.headers = b"".join(plan.header or b"" for plan in plans)
         self.host_counted = [nbytes for call in calls for nbytes in call.host_counted]

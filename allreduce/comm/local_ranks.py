@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from allreduce import arrays
+from allreduce import _native, arrays
+from allreduce._native import Handle, SideStreams, WarmCalls
 from allreduce.arrays import Array, ArrayInfo, StreamLike
-from allreduce.backends.call import CollectiveCall
+from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor
+from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor, RankCall
 from allreduce.comm.lifecycle import Lifecycle
-from allreduce.comm.lockstep import RankCall, on_side_streams, run_in_lockstep
-from allreduce.comm.operands import require_known
+from allreduce.comm.operands import checked_call, require_known, without_absent
 from allreduce.comm.options import Options
 from allreduce.comm.overlap import overlaps
 from allreduce.devices.base import Device, Memory
@@ -28,11 +28,14 @@ from allreduce.tracing_state import refuse_while_tracing
 
 Result = TypeVar("Result")
 
+# For each of a collective's operands, what each rank has: an array, a list of them, or None.
+Operands = Sequence[Sequence[Any]]
+
 
 class LocalRanks(Lifecycle):
-    """A communicator for each device, each with a thread for set-up and for the calls that block.
+    """A communicator for each device, each with a thread for set-up and for the mpi path.
 
-    GPU calls do not block, so the caller's thread queues them for all the ranks.
+    The native executor makes the other calls for all the ranks at once.
     """
 
     def __init__(self, devices: Sequence[int | str], options: Options) -> None:
@@ -54,6 +57,8 @@ class LocalRanks(Lifecycle):
             self._stop_workers()
             raise
         self._monitor = self.communicators[0].monitor
+        executors = [comm.executor for comm in self.communicators]
+        self.warm = WarmCalls(self._lock, executors, is_local=True)
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:
         """Run a call alone, holding all the ranks."""
@@ -77,35 +82,27 @@ class LocalRanks(Lifecycle):
         self._monitor.check()
         return _results(futures)
 
-    def collective(
-        self,
-        call: CollectiveCall,
-        given: Sequence[Sequence[Array] | None],
-        streams: Sequence[StreamLike],
-    ) -> None:
-        """Make a call, through `call`. `given` holds each rank's arrays, or None."""
-        present = {rank: members for rank, members in enumerate(given) if members is not None}
-        if not present:
-            raise ValueError("at least one rank must have an array, but all are None")
-        if len(set(map(len, present.values()))) > 1:
-            lengths = {rank: f"{len(members)} arrays" for rank, members in present.items()}
-            raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
-        if not any(present.values()):
-            require_known(call)
-            return
-        bound = {
-            rank: self._bind(self.communicators[rank], call, members, streams[rank])
-            for rank, members in present.items()
-        }
-        _require_agreement(bound)
-        _require_apart(call, bound)
-        model = next(iter(bound.values()))
-        if model.prepared.is_provisional:
-            self.on_all(_connect_or_give_up_nccl)
-            self.collective(call, given, streams)
-        else:
-            ranks = self.communicators
-            self._run([bound.get(each.rank) or self._stand_in(each, call, model) for each in ranks])
+    def collective(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> None:
+        """Make a call, through `call`."""
+        calls = self._bind_all(key, operands, streams)
+        if calls and calls[0].prepared.blocks_host:
+            self._run_on_threads(calls)
+        elif calls:
+            self._wait_for_turn(calls, calls[1:])
+            self.communicators[0].call(_native.run, calls)
+            self.warm.remember(key, operands, calls)
+
+    def start(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> Handle:
+        """Begin an allreduce that runs beside the caller's work, through `call`."""
+        calls = self._bind_all(key, operands, streams)
+        if calls[0].prepared.blocks_host:
+            self._run_on_threads(calls)
+            self.on_all(Communicator.synchronize)
+            return calls[0].executor.new_handle(operands[0])
+        self._wait_for_turn(calls, calls)
+        handle = self.communicators[0].call(_native.start, calls, operands[0], None)
+        self.warm.remember(key, operands, calls)
+        return handle
 
     def is_unused(self) -> bool:
         return all(comm.is_unused() for comm in self.communicators)
@@ -123,22 +120,47 @@ class LocalRanks(Lifecycle):
                 self._monitor.note_raised()
             raise
 
+    def _bind_all(
+        self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]
+    ) -> list[RankCall]:
+        """Check a call, and return each rank's part in it. Empty lists have none."""
+        call = checked_call(key, len(self.communicators))
+        present = _arrays_by_rank(call, operands)
+        if not any(present.values()):
+            require_known(call)
+            return []
+        bound = {
+            rank: self._bind(self.communicators[rank], call, members, streams[rank])
+            for rank, members in present.items()
+        }
+        _require_agreement(bound)
+        _require_apart(bound)
+        model = next(iter(bound.values()))
+        if model.prepared.is_provisional:
+            self.on_all(_connect_or_give_up_nccl)
+            return self._bind_all(key, operands, streams)
+        if model.prepared.gpu is not None:
+            _require_one_capture(list(bound.values()))
+        if not all(connection.is_connected for connection in model.prepared.connections):
+            self.on_all(lambda comm: comm.nccl_link.connect())
+        ranks = self.communicators
+        return [bound.get(each.rank) or self._stand_in(each, call, model) for each in ranks]
+
     def _bind(
         self, comm: Communicator, call: CollectiveCall, members: Sequence[Array], stream: StreamLike
     ) -> RankCall:
         try:
             prepared, addresses, library = comm.planner.bind(call, members)
-            _, chosen = arrays.streams_for(library, prepared.gpu, stream)
+            current, chosen = arrays.streams_for(library, prepared.gpu, stream)
         except (TypeError, ValueError) as error:
             raise type(error)(f"rank {comm.rank}: {error}") from None
-        if stream is None:
-            return RankCall(comm.executor, prepared, addresses, chosen, comm.executor)
-        home = self._home_of(comm.executor.side_stream.context_of(chosen))
-        return RankCall(comm.executor, prepared, addresses, chosen, home, members)
+        executor, is_foreign = comm.executor, chosen != current
+        home = self._home_of(executor.side_streams.context_of(chosen)) if is_foreign else executor
+        return RankCall(executor, prepared, addresses, chosen, members, is_foreign, home)
 
     def _home_of(self, context: int) -> Executor:
         for comm in self.communicators:
-            if comm.executor.order.context.handle == context:
+            if comm.executor.side_streams.context == context:
                 return comm.executor
         raise ValueError("the stream is on none of the pipeline's GPUs")
 
@@ -150,7 +172,7 @@ class LocalRanks(Lifecycle):
         repeated = (ArrayInfo(device.gpu, x.dtype, x.count, ((x.count, 0),), 0) for x in models)
         prepared = comm.planner.prepare(call, tuple(repeated))
         # It has no stream of its own to follow, but must be part of a capture that the others are.
-        return RankCall(comm.executor, prepared, addresses, model.stream, model.home)
+        return RankCall(comm.executor, prepared, addresses, model.stream, home=model.home)
 
     def _identity(self, device: Device, dtype: str, op: str) -> Memory:
         def allocate() -> None:
@@ -163,32 +185,28 @@ class LocalRanks(Lifecycle):
             uninterrupted(allocate)
         return self._identities[device, dtype, op]
 
-    def _run(self, calls: Sequence[RankCall]) -> None:
-        first, prepared = self.communicators[0], calls[0].prepared
-        if prepared.gpu is None:
-            self._run_on_threads(calls)
-            return
-        if len(calls) == 1:  # It waits for nobody, and so needs no stream of its own.
-            first.call(calls[0].run)
-            first.executor.keep_alive(prepared, calls[0].borrowed, calls[0].stream)
-            return
-        capturing = {call.home.side_stream.is_capturing(call.stream) for call in calls}
-        if len(capturing) > 1:
-            raise ValueError(
-                "only some ranks' streams are being captured; pass that of the capture as `stream`"
-            )
-        is_capturing = capturing.pop()
-        if prepared.blocks_host and is_capturing:
-            raise ValueError(MPI_IS_NOT_CAPTURED)
-        if not all(connection.is_connected for connection in prepared.connections):
-            self.on_all(lambda comm: comm.nccl_link.connect())
-        if prepared.blocks_host:
-            on_side_streams(calls, self._run_on_threads)
-        else:
-            on_side_streams(calls, lambda forked: first.call(run_in_lockstep, forked, is_capturing))
+    def _wait_for_turn(self, calls: Sequence[RankCall], on_workers: Sequence[RankCall]) -> None:
+        """Let earlier calls on the CPU end, unless these will queue behind them on the workers."""
+        on_cpu = calls[0].prepared.gpu is None
+        queued = {call.executor for call in on_workers if on_cpu}
+        for call in calls:
+            if call.executor in queued:
+                call.executor.worker()
+            else:
+                call.executor.catch_up()
 
     def _run_on_threads(self, calls: Sequence[RankCall]) -> None:
-        self.on_all(lambda comm: calls[comm.rank].run())
+        """Make a call that blocks each rank's host. A GPU's runs on its side stream."""
+        if calls[0].prepared.gpu is None:
+            self.on_all(lambda comm: comm.executor.run(calls[comm.rank]))
+            return
+        sides = [call.executor.side_streams.fork(call.stream, _home(call))[0] for call in calls]
+        moved = [call._replace(stream=s, home=None) for call, s in zip(calls, sides, strict=True)]
+        try:
+            self.on_all(lambda comm: comm.executor.run(moved[comm.rank]))
+        finally:
+            for call, side in zip(calls, sides, strict=True):
+                call.executor.side_streams.join(call.stream, side, _home(call))
 
     def _close(self) -> None:
         if not self.is_open:
@@ -202,6 +220,7 @@ class LocalRanks(Lifecycle):
 
     def _leave(self, reason: str, hurry: bool) -> None:
         self._mark_closed()
+        self.warm.close()
         monitor = self._monitor
         del self._monitor
         futures = self._start(lambda rank: self.communicators[rank].leave(reason, hurry))
@@ -225,6 +244,40 @@ class LocalRanks(Lifecycle):
     def _stop_workers(self) -> None:
         for worker in self._workers:
             worker.stop()
+
+
+def _home(call: RankCall) -> SideStreams:
+    """Return the side streams of the GPU that a call's stream is on."""
+    return (call.home or call.executor).side_streams
+
+
+def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Sequence[Array]]:
+    """Return the arrays of the ranks that have any. Only an allreduce can do without a rank's."""
+    if call.collective == "allreduce":
+        present: dict[int, Sequence[Array]] = {
+            rank: (x,) for rank, x in enumerate(operands[0]) if x is not None
+        }
+    elif call.row.is_list:
+        present = {rank: each for rank, each in enumerate(operands[0]) if each is not None}
+    else:
+        by_rank = enumerate(zip(*operands, strict=True))
+        present = {rank: without_absent(call, each) for rank, each in by_rank}
+    if not present:
+        raise ValueError("at least one rank must have an array, but all are None")
+    if len(set(map(len, present.values()))) > 1:
+        lengths = {rank: f"{len(members)} arrays" for rank, members in present.items()}
+        raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
+    return present
+
+
+def _require_one_capture(calls: Sequence[RankCall]) -> None:
+    capturing = {_home(call).is_capturing(call.stream) for call in calls}
+    if len(capturing) > 1:
+        raise ValueError(
+            "only some ranks' streams are being captured; pass that of the capture as `stream`"
+        )
+    if calls[0].prepared.blocks_host and capturing.pop():
+        raise ValueError(MPI_IS_NOT_CAPTURED)
 
 
 def _connect_or_give_up_nccl(comm: Communicator) -> None:
@@ -251,14 +304,14 @@ def _require_agreement(calls: dict[int, RankCall]) -> None:
         raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
 
 
-def _require_apart(call: CollectiveCall, calls: dict[int, RankCall]) -> None:
+def _require_apart(calls: dict[int, RankCall]) -> None:
     owners = [(rank, index) for rank in calls for index in range(len(calls[rank].addresses))]
     described = [array for each in calls.values() for array in each.prepared.arrays]
     addresses = [address for each in calls.values() for address in each.addresses]
     for pair in overlaps(described, addresses):
         sharers = [owners[each] for each in pair]
         ranks = {rank for rank, _ in sharers}
-        is_written = any(call.row.writes(index, rank == call.root) for rank, index in sharers)
+        is_written = any(calls[rank].prepared.is_written[index] for rank, index in sharers)
         if len(ranks) > 1 and is_written:
             raise ValueError(f"the arrays of {name_ranks(ranks)} share memory")
 

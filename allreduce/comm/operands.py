@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from allreduce.arrays import Array, ArrayInfo
-from allreduce.backends.call import CollectiveCall
+from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.backends.select import PATHS
 from allreduce.collectives import COLLECTIVES
 from allreduce.comm.options import require_choice
@@ -48,16 +48,20 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return extents
 
 
-def norm_call(
-    x: Array, residual: Array, weight: Array | None, eps: Any, path: str | None
-) -> tuple[CollectiveCall, Sequence[Array]]:
-    """Return the call and the arrays of an `allreduce_rmsnorm`."""
+def checked_call(key: CallKey, ranks: int) -> CollectiveCall:
+    """Return a call whose root and eps are checked, and are plain numbers."""
+    call = CollectiveCall(*key)
+    eps: Any = call.eps
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be finite and not negative, but is {eps}")
-    arrays = (x, residual) if weight is None else (x, residual, weight)
-    return CollectiveCall("allreduce_rmsnorm", path=path, eps=float(eps)), arrays
+    return call._replace(root=checked_root(call.root, ranks), eps=float(eps))
+
+
+def without_absent(call: CollectiveCall, given: Sequence[Any]) -> Sequence[Array]:
+    """Return a rank's arrays, without the weight of a norm if that is None."""
+    return given[:2] if call.row.has_norm and given[-1] is None else given
 
 
 def require_known(call: CollectiveCall) -> None:

@@ -30,8 +30,6 @@ logger = logging.getLogger("allreduce")
 _MAX_PLANS = 1024
 _MAX_PLANNED_ARRAYS = 1 << 15  # In all the plans. Each takes about 1.6 kB.
 
-# A `CollectiveCall`, or a plain tuple of its first fields, which is quicker to make.
-CallKey = tuple[object, ...]
 # For each array, a `TensorMeta` or a plain tuple of its first fields; or else an `ArrayInfo`.
 Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
 
@@ -43,7 +41,8 @@ class Planner:
 
     def __init__(self, resources: Resources, options: Options, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.cache: dict[tuple[CallKey, Metas], PreparedCall] = {}
+        # Warm calls refer to these weakly, so a plan that leaves here is not run again.
+        self.cache: dict[tuple[CollectiveCall, Metas], PreparedCall] = {}
         self.backends = {backend: backend(resources) for backend in BACKENDS}
         self._resources, self._options = resources, options
         self._rank = resources.bootstrap.rank
@@ -77,13 +76,13 @@ class Planner:
             prepared.checked_addresses = addresses
         return prepared, addresses, library
 
-    def prepare(self, call: CallKey, metas: Metas) -> PreparedCall:
+    def prepare(self, call: CollectiveCall, metas: Metas) -> PreparedCall:
         """Return the plans of a call on arrays like these, from the cache if they are there."""
         try:
             return self.cache[call, metas]
         except (KeyError, TypeError):  # Also for an op or path that cannot be hashed.
             pass
-        prepared = self._prepare(CollectiveCall(*call), metas)  # type: ignore[arg-type]
+        prepared = self._prepare(call, metas)
         if prepared.is_provisional:
             return prepared
         planned = len(metas) + sum(len(each.arrays) for each in list(self.cache.values()))
@@ -137,7 +136,8 @@ class Planner:
             plans = [
                 plan for launch, batch in ordered for plan in self._plan(launch, batch, len(metas))
             ]
-        prepared = PreparedCall(plans, described, in_words(launches[0].header()))
+        is_written = [call.row.writes(i, self._rank == call.root) for i in range(len(described))]
+        prepared = PreparedCall(plans, described, is_written, in_words(launches[0].header()))
         if launches[0].path == "auto" and not all(
             each.is_connected for each in prepared.connections
         ):

@@ -1,14 +1,13 @@
 """What a rank owns, and the order in which that is set up and freed."""
 
-import ctypes
 import dataclasses
 import logging
 import math
 import os
-import threading
 import weakref
 from typing import TYPE_CHECKING, Protocol
 
+from allreduce._native import WarmCalls
 from allreduce.arrays import Stream
 from allreduce.backends.nccl_link import NcclLink, nccl_problem
 from allreduce.bootstrap.base import Bootstrap, NetworkBootstrap
@@ -46,7 +45,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("allreduce")
 
 # All else is let go of on closing, although the program may hold its pipeline for long.
-_KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "_pid", "_lock", "_uninterrupted"}
+_KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "warm", "_pid", "_lock", "_uninterrupted"}
 
 
 class Dependent(Protocol):
@@ -67,6 +66,7 @@ class RankResources(Lifecycle):
         self.has_entry_barriers = options.has_entry_barriers
         self.transports = OpenTransports()
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
+        self.warm = WarmCalls(self._lock, (), is_local=False)  # It declines all, until set-up ends.
         self._nccl: NcclLink | None = None
         self._host_clock: HostClock | None = None
         try:
@@ -76,7 +76,7 @@ class RankResources(Lifecycle):
             bootstrap.close()
             raise
         self.device: int | str = self.gpu.index if self.gpu else "cpu"
-        _open.add(self)
+        self.warm = WarmCalls(self._lock, [self.executor], is_local=False)
 
     @property
     def nccl_link(self) -> NcclLink:
@@ -88,7 +88,7 @@ class RankResources(Lifecycle):
 
     def synchronize(self) -> None:
         self.executor.catch_up()
-        with self.executor.nvtx.range("synchronize"):
+        with self.executor.nvtx_range("synchronize"):
             self.executor.drain()
         self.monitor.check()
 
@@ -106,7 +106,6 @@ class RankResources(Lifecycle):
         self.cpu = bootstrap.all_or_none(Cpu)
         checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
         self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, introduce(bootstrap)), bootstrap)
-        self._abort_word = self.monitor.control.abort_word
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes
@@ -133,7 +132,7 @@ class RankResources(Lifecycle):
         bootstrap.wait = self.monitor.wait
         nodes = [process.node for process in control.processes]
         self.gpu, self.topology = assign_devices(bootstrap, options.device, nodes)
-        bootstrap.all_or_none(lambda: self.executor.nvtx.load(has_gpu=self.gpu is not None))
+        bootstrap.all_or_none(lambda: self.executor.load_nvtx(has_gpu=self.gpu is not None))
         threads = cpu_threads(len(os.sched_getaffinity(0)), self.size, options.max_blocks)
         self.transports.open_for_cpu(self._setting(control.address, threads))
         if self.gpu and not self.topology.ranks_without_gpu:
@@ -211,7 +210,7 @@ class RankResources(Lifecycle):
     def _release(self, reason: str) -> None:
         """Free everything. The calls must have ended, or the pipeline have failed."""
         self._mark_closed()
-        _open.discard(self)
+        self.warm.close()
         for dependent in list(self.dependents):
             dependent.release()
         try:
@@ -228,7 +227,6 @@ class RankResources(Lifecycle):
         self._flight_recorder.leave(HURRY_SECONDS)
         if self._end_gpu_work():
             self.transports.detach()
-            self.executor.free_events()
         else:
             # A kernel is still running, or queued behind other work, and will touch this memory.
             self.bootstrap.keep_for_ever(dict(vars(self)))
@@ -255,13 +253,3 @@ class RankResources(Lifecycle):
         if nccl and not has_failed:
             nccl.close()
         return is_idle and not (nccl and nccl.may_hold_gpu)
-
-
-def _disown_in_child() -> None:
-    """Send every call of a forked child to the checks, at no cost to other calls."""
-    for rank in _open:
-        rank._lock, rank._abort_word = threading.RLock(), ctypes.c_uint32(1)
-
-
-_open: weakref.WeakSet[RankResources] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_in_child)

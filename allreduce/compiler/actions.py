@@ -2,18 +2,15 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
+from allreduce._native import GpuLaunch, LaunchKernel
 from allreduce.arrays import Stream
-from allreduce.backends.plan import LaunchKernel
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.executor import Executor, PreparedCall
+from allreduce.comm.executor import Executor, PreparedCall, RankCall
 from allreduce.compiler.nodes import CollectiveNode, Graph
 from allreduce.ops.dispatch import meta_of
 from allreduce.ops.view import TensorView
-
-if TYPE_CHECKING:
-    from allreduce.devices.cuda import GpuLaunch
 
 Table = Sequence[int]
 Run = Callable[[Table, Stream], None]
@@ -62,14 +59,15 @@ def _action_of(comm: Communicator, prepared: PreparedCall, arrays: Sequence[Tens
         return [table[view.slot] + view.offset for view in arrays]
 
     def run(table: Table, stream: Stream) -> None:
-        comm.call(executor.run, prepared, addresses(table), stream)
+        comm.call(executor.run, RankCall(executor, prepared, addresses(table), stream))
 
     def capture(table: Table, stream: Stream) -> None:
-        comm.call(executor.capture, prepared, addresses(table), stream)
+        comm.call(executor.capture, RankCall(executor, prepared, addresses(table), stream))
 
     def arguments(kernel: LaunchKernel, table: Table) -> int:
-        kernel.parameter.set_pointers(plan.select(addresses(table)))
-        return cast("GpuLaunch", kernel.launch).arguments()
+        assert plan.parameter is not None
+        plan.parameter.set_pointers(plan.select(addresses(table)))
+        return cast(GpuLaunch, kernel.launch).arguments()
 
     buffers = set(plan.select([view.slot for view in arrays])) if plan.steps else set()
     patch = functools.partial(arguments, plan.only_kernel) if plan.only_kernel else None

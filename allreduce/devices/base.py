@@ -1,16 +1,12 @@
 """What the CPU and the GPU have in common."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from allreduce.arrays import Stream
+from allreduce._native import Launch
 from allreduce.devices.layout import Struct
 
 LL_KERNELS = ("oneshot_ll", "twoshot_ll")
-
-# Starts a kernel on a stream, with its `Call` as it is then. The CPU runs it to its end.
-Launch = Callable[[Stream], None]
 
 
 class KernelSpec(NamedTuple):
@@ -105,7 +101,7 @@ class Device(Allocator, Protocol):
     def prepare(
         self, spec: KernelSpec, grid: Grid, call: Struct, allows_pdl: bool = True
     ) -> Launch:
-        """Load a kernel, and return the function that launches it with this `Call`."""
+        """Load a kernel, and return its launch, which takes the `Call` as it is each time."""
 
     def run(self, launch: Launch) -> None:
         """Launch on the device's own stream, and wait. Only for kernels that never wait."""

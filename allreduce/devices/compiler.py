@@ -117,7 +117,8 @@ def _nvrtc() -> Any:
 def _toolchain_digest() -> str:
     digest = hashlib.sha256(repr(_nvrtc().nvrtcVersion()[1:]).encode())
     for source in sorted(SOURCES.rglob("*.*")):
-        digest.update(source.read_bytes())
+        if source.parent.name != "host":
+            digest.update(source.read_bytes())
     return digest.hexdigest()
 
 

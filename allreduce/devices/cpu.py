@@ -2,11 +2,18 @@
 
 import contextlib
 import ctypes
+import os
 
-from allreduce.devices import host_memory, layout, native
-from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce._native import CpuKernels, Launch, has_avx2
+from allreduce.devices import host_memory, layout
+from allreduce.devices.base import Grid, KernelSpec
+from allreduce.devices.files import installed
 from allreduce.devices.host_memory import HostMemory
 from allreduce.errors import SetupError
+
+
+def best_instruction_set() -> str:
+    return "avx2" if has_avx2() else "baseline"
 
 
 class Cpu:
@@ -18,7 +25,8 @@ class Cpu:
     context = contextlib.nullcontext()
 
     def __init__(self) -> None:
-        self._kernels = native.kernels(native.best_instruction_set())
+        library = installed("lib") / f"libkernels_{best_instruction_set()}.so"
+        self._kernels = CpuKernels(os.fsencode(library))
 
     def thread_group_size(self, spec: KernelSpec) -> int:
         return 1
@@ -41,7 +49,6 @@ class Cpu:
     def prepare(
         self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
     ) -> Launch:
-        run_kernel, parameter = self._kernels.run_kernel, ctypes.byref(call)
         # The CPU is one block, and a thread group one thread.
         thread_groups = grid.thread_groups_per_block
         signature = layout.Signature(
@@ -49,13 +56,9 @@ class Cpu:
             dtype=layout.DType[spec.dtype],
             wire=layout.Wire[spec.wire],
         )
-        kernel = self._kernels.find_kernel(layout.Kernel[spec.kernel], ctypes.byref(signature))
-        if kernel is None:
+        launch = self._kernels.prepare(call, layout.Kernel[spec.kernel], signature, thread_groups)
+        if launch is None:
             raise SetupError(f"the CPU has no kernel for {spec}")
-
-        def launch(stream: int) -> None:
-            run_kernel(kernel, parameter, thread_groups)
-
         return launch
 
     def run(self, launch: Launch) -> None:

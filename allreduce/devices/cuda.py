@@ -1,13 +1,15 @@
 """One GPU as a device: its memory, and kernels compiled at first use."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from allreduce._native import GpuLaunch
 from allreduce.arrays import Stream
-from allreduce.devices import compiler, discovery, layout, native
-from allreduce.devices.base import Grid, KernelSpec, Launch
+from allreduce.devices import compiler, discovery, layout
+from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.driver import Context, CudaError, checked, device_of, require_success
 from allreduce.devices.gpu_memory import GpuMemory, PinnedMemory
 from allreduce.devices.host_memory import HostMemory
@@ -15,41 +17,6 @@ from allreduce.errors import SetupError
 from allreduce.interrupts import uninterrupted
 
 _OLDEST_ARCHITECTURE = 70
-
-
-class GpuLaunch:
-    """A kernel with its grid and its parameter."""
-
-    def __init__(self, config: Any, function: Any, call: layout.Struct) -> None:
-        self._config, self._call, self._stream = config, call, 0
-        self._launch = layout.Launch(config.getPtr(), int(function), ctypes.addressof(call))
-        self._address = ctypes.addressof(self._launch)
-        self._entry_barrier: GpuLaunch | None = None
-
-    def follow(self, entry_barrier: "GpuLaunch") -> None:
-        """From now on, launch another kernel just before this one."""
-        self._entry_barrier, self._launch.entry_barrier = (
-            entry_barrier,
-            entry_barrier.on(self._stream),
-        )
-
-    def arguments(self) -> int:
-        """Return the address of the kernel's array of arguments, as a graph's node takes it."""
-        self._call.number = 0
-        offset: int = layout.Launch.call.offset
-        return self._address + offset
-
-    def on(self, stream: Stream) -> int:
-        """Choose the stream, and return the address of the `Launch` for native code."""
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-            if self._entry_barrier:
-                self._entry_barrier.on(stream)
-        return self._address
-
-    def __call__(self, stream: Stream) -> None:
-        """Launch it. This needs the context to be current."""
-        require_success(native.queue().launch_kernel(self.on(stream)))
 
 
 class Gpu:
@@ -74,10 +41,9 @@ class Gpu:
             raise SetupError(f"{self.name} has compute capability {major}.{minor}; 7.0 is needed")
         driver_version = checked(cu.cuDriverGetVersion())
         # Before CUDA 12.3, graphs cannot capture a dependent launch, and MPS cannot be asked for.
-        self.pdl_attribute = _pdl_attribute() if major >= 9 and driver_version >= 12_030 else None
+        self.has_pdl: bool = major >= 9 and driver_version >= 12_030
         self.under_mps = driver_version >= 12_030 and bool(self._attribute("MPS_ENABLED"))
         self.context = Context(self._device)
-        self._checked_stream = 0
         self._functions: dict[KernelSpec, Any] = {}
         self.stream = self.new_stream()
 
@@ -108,13 +74,10 @@ class Gpu:
 
     def require_own(self, stream: Stream) -> None:
         """Refuse a stream of another GPU, on which no kernel of ours can be launched."""
-        if stream == self._checked_stream:
-            return
         with self.context.aside():
             device = device_of(stream)
         if device != int(self._device):
             raise ValueError(f"the stream is on GPU {device}, but the pipeline is on {self.index}")
-        self._checked_stream = stream
 
     def pin(self, host: HostMemory, nbytes: int) -> PinnedMemory:
         """Page-lock the start of some host memory."""
@@ -137,23 +100,21 @@ class Gpu:
     def prepare(
         self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
     ) -> GpuLaunch:
-        function = self.load(spec)
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
-        config.blockDimX, config.blockDimY = (
-            grid.lanes or self.thread_group_size(spec),
-            grid.thread_groups_per_block,
-        )
-        config.blockDimZ = 1
-        if self.pdl_attribute and spec.uses_pdl and allows_pdl:
-            config.attrs, config.numAttrs = [self.pdl_attribute], 1
-        return GpuLaunch(config, function, call)
+        lanes = grid.lanes or self.thread_group_size(spec)
+        shape = grid.blocks, lanes, grid.thread_groups_per_block
+        uses_pdl = self.has_pdl and spec.uses_pdl and allows_pdl
+        return GpuLaunch(call, int(self.load(spec)), *shape, uses_pdl)
 
-    def run(self, launch: Launch, stream: Stream | None = None) -> None:
+    def run(self, launch: Callable[[Stream], object], stream: Stream | None = None) -> None:
         stream = self.stream if stream is None else stream
         with self.context.aside():
             launch(stream)
             checked(cu.cuStreamSynchronize(stream))
+
+    def synchronize(self) -> None:
+        """Block until the whole GPU is idle."""
+        with self.context:
+            checked(cu.cuCtxSynchronize())
 
     def load(self, spec: KernelSpec) -> Any:
         if spec not in self._functions:
@@ -175,14 +136,6 @@ class Gpu:
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(cu.cuDeviceGetAttribute(attribute, self._device)))
-
-
-def _pdl_attribute() -> Any:
-    """Return the attribute that lets a kernel start before the one ahead of it has ended."""
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
 
 
 def _text(padded: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The CUDA driver's errors, events and contexts. Importing this needs cuda-bindings."""
+"""The CUDA driver's errors and contexts. Importing this needs cuda-bindings."""
 
 import functools
 import weakref
@@ -11,7 +11,6 @@ from allreduce.arrays import Stream
 from allreduce.errors import AllreduceError
 from allreduce.interrupts import Scope, state
 
-_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -26,6 +25,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def require_success(status: int) -> None:
+    """Raise the error of a driver call, ours or the native executor's."""
     if status:
         code = cu.CUresult(status)
         message = f"{code.name}: {cu.cuGetErrorString(code)[1].decode()}"
@@ -33,22 +33,6 @@ def require_success(status: int) -> None:
             is_unknown, free, total = cu.cuMemGetInfo()  # It needs a context.
             message += "" if is_unknown else f"; the GPU has {free:,} of {total:,} bytes free"
         raise CudaError(message)
-
-
-def is_ready(status: int) -> bool:
-    """Return the answer of a query."""
-    if status == _NOT_READY:
-        return False
-    require_success(status)
-    return True
-
-
-def new_event() -> cu.CUevent:
-    return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-
-
-def has_passed(event: cu.CUevent) -> bool:
-    return is_ready(*cu.cuEventQuery(event))
 
 
 def device_of(stream: Stream) -> int:

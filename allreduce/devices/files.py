@@ -6,23 +6,15 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
+from allreduce import _native
+
 _DRAFT_PREFIX = ".allreduce-draft-"
 _ABANDONED_SECONDS = 3600  # Generous, since a file server's clock may differ from ours.
 
 
 def installed(folder: str) -> Path:
     """Return a folder that the build adds to the package."""
-    beside = Path(__file__).parents[1] / folder
-    if beside.is_dir():
-        return beside
-    # The package was imported from a checkout, so the built files are with the installed copy.
-    from importlib import metadata  # Only now, since it would slow every rank's start.
-
-    for distribution in metadata.distributions(name="allreduce"):
-        path = Path(str(distribution.locate_file(f"allreduce/{folder}")))
-        if path.is_dir():
-            return path
-    raise ImportError("allreduce has not been built; run `pip install .` in its checkout")
+    return Path(_native.__file__).with_name(folder)
 
 
 def cache_folder() -> Path:

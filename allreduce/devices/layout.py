@@ -1,4 +1,4 @@
-"""The constants, enums and structs of `csrc/layout.h`, read from that file so they cannot drift."""
+"""The constants, enums and structs of `csrc/layout.h`, as the compiler has laid them out."""
 
 import ctypes
 import enum
@@ -7,6 +7,7 @@ import hashlib
 import re
 from typing import Any, NoReturn, TypeAlias
 
+from allreduce import _native
 from allreduce.devices.files import installed
 
 SOURCES = installed("csrc")
@@ -97,45 +98,38 @@ def op_layout(operands: int, axes: int) -> dict[str, Any]:
     return _parse("ops/parameters.h", ALLREDUCE_OPERANDS=operands, ALLREDUCE_AXES=axes)
 
 
-_LAYOUT = _parse("layout.h")
+MAX_RANKS: int = _native.layout.MAX_RANKS
+CPU_PACK_BYTES: int = _native.layout.CPU_PACK_BYTES
+GPU_PACK_BYTES: int = _native.layout.GPU_PACK_BYTES
+MAX_CPU_THREAD_GROUPS: int = _native.layout.MAX_CPU_THREAD_GROUPS
+WARP_SIZE: int = _native.layout.WARP_SIZE
+THREAD_GROUP_WARPS: int = _native.layout.THREAD_GROUP_WARPS
+Q8_ELEMENTS: int = _native.layout.Q8_ELEMENTS
+Q8_BYTES: int = _native.layout.Q8_BYTES
+NOTE_BYTES: int = _native.layout.NOTE_BYTES
 
-MAX_RANKS: int = _LAYOUT["kMaxRanks"]
-CPU_PACK_BYTES: int = _LAYOUT["kCpuPackBytes"]
-GPU_PACK_BYTES: int = _LAYOUT["kGpuPackBytes"]
-MAX_CPU_THREAD_GROUPS: int = _LAYOUT["kMaxCpuThreadGroups"]
-WARP_SIZE: int = _LAYOUT["kWarpSize"]
-THREAD_GROUP_WARPS: int = _LAYOUT["kThreadGroupWarps"]
-Q8_ELEMENTS: int = _LAYOUT["kQ8Elements"]
-Q8_BYTES: int = _LAYOUT["kQ8Bytes"]
-NOTE_BYTES: int = _LAYOUT["kNoteBytes"]
-OWNER_DIED: int = _LAYOUT["kOwnerDied"]
+Arithmetic = _native.layout.Arithmetic
+CallKind = _native.layout.CallKind
+Collective = _native.layout.Collective
+DType = _native.layout.DType
+Fault = _native.layout.Fault
+Kernel = _native.layout.Kernel
+Mark = _native.layout.Mark
+Op = _native.layout.Op
+Path = _native.layout.Path
+Phase = _native.layout.Phase
+Target = _native.layout.Target
+Topic = _native.layout.Topic
+Wire = _native.layout.Wire
 
-Arithmetic = _LAYOUT["Arithmetic"]
-CallKind = _LAYOUT["CallKind"]
-Collective = _LAYOUT["Collective"]
-DType = _LAYOUT["DType"]
-Fault = _LAYOUT["Fault"]
-Kernel = _LAYOUT["Kernel"]
-Mark = _LAYOUT["Mark"]
-Op = _LAYOUT["Op"]
-Path = _LAYOUT["Path"]
-Phase = _LAYOUT["Phase"]
-Target = _LAYOUT["Target"]
-Topic = _LAYOUT["Topic"]
-Wire = _LAYOUT["Wire"]
-
-Array = _LAYOUT["Array"]
-Axis = _LAYOUT["Axis"]
-Call = _LAYOUT["Call"]
-ChannelHead = _LAYOUT["ChannelHead"]
-ChannelState = _LAYOUT["ChannelState"]
-Detail = _LAYOUT["Detail"]
-Header = _LAYOUT["Header"]
-Hint = _LAYOUT["Hint"]
-Launch = _LAYOUT["Launch"]
-Log = _LAYOUT["Log"]
-OpLaunch = _LAYOUT["OpLaunch"]
-Queue = _LAYOUT["Queue"]
-Signature = _LAYOUT["Signature"]
-Status = _LAYOUT["Status"]
-Counters = _LAYOUT["Counters"]
+Array = _native.layout.Array
+Axis = _native.layout.Axis
+Call = _native.layout.Call
+ChannelHead = _native.layout.ChannelHead
+ChannelState = _native.layout.ChannelState
+Detail = _native.layout.Detail
+Header = _native.layout.Header
+Hint = _native.layout.Hint
+Signature = _native.layout.Signature
+Status = _native.layout.Status
+Counters = _native.layout.Counters

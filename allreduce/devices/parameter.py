@@ -1,20 +1,18 @@
 """Builds a kernel's parameter: a `Call`, then its arrays, then their axes."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from allreduce import _native
 from allreduce.arrays import ArrayInfo
 from allreduce.devices import layout
 
 MAX_AXES = 32
 MAX_LISTED_ARRAYS = 256
 
-_CALL_BYTES = ctypes.sizeof(layout.Call)
-_ARRAY_BYTES = ctypes.sizeof(layout.Array)
-_AXIS_BYTES = ctypes.sizeof(layout.Axis)
+_CALL_BYTES: int = layout.Call.SIZE
+_ARRAY_BYTES: int = layout.Array.SIZE
+_AXIS_BYTES: int = layout.Axis.SIZE
 _NOT_IN_THE_LIST = 1 << 63
 
 
@@ -36,7 +34,7 @@ VIEWS = {
 }
 
 
-class Parameter:
+class Parameter(_native.Parameter):
     """The bytes that a kernel is launched with, and the places in them where addresses go.
 
     `call` is what a device takes, and `view` names the kernels that have room for it.
@@ -58,27 +56,18 @@ class Parameter:
         axes, offsets = _pool_axes(arrays)
         entries_bytes = len(arrays) * _ARRAY_BYTES
         self.view = "strided" if starts is None else _list_view(entries_bytes + len(axes))
-        memory = bytearray(template) + bytes(entries_bytes) + axes
-        memory = memory.ljust(_CALL_BYTES + VIEWS[self.view].array_bytes, b"\0")
-        self.call = layout.Call.from_buffer(memory)
+        entries = (
+            layout.Array(
+                count=part_count if starts is None else array.count,
+                first_unit=_NOT_IN_THE_LIST * bool(index) if starts is None else starts[index],
+                axis_count=len(array.axes),
+                axes_offset=entries_bytes - index * _ARRAY_BYTES + offsets[index],
+            )
+            for index, array in enumerate(arrays)
+        )
+        content = b"".join([bytes(template), *map(bytes, entries), axes])
+        super().__init__(content.ljust(_CALL_BYTES + VIEWS[self.view].array_bytes, b"\0"))
         self.call.array_count = len(arrays)
-        self._first = layout.Array.from_buffer(memory, _CALL_BYTES)
-        self._bases = np.ndarray(len(arrays), np.uint64, memory, _CALL_BYTES, (_ARRAY_BYTES,))
-        for index, array in enumerate(arrays):
-            entry = layout.Array.from_buffer(memory, _CALL_BYTES + index * _ARRAY_BYTES)
-            entry.count, entry.axis_count = array.count, len(array.axes)
-            entry.axes_offset = entries_bytes - index * _ARRAY_BYTES + offsets[index]
-            if starts is not None:
-                entry.first_unit = starts[index]
-            else:
-                entry.count, entry.first_unit = part_count, _NOT_IN_THE_LIST if index else 0
-
-    def set_pointers(self, addresses: Sequence[int]) -> None:
-        """Point the next launch at these arrays."""
-        if len(addresses) == 1:
-            self._first.base = addresses[0]
-        else:
-            self._bases[:] = addresses
 
 
 def _list_view(array_bytes: int) -> str:
@@ -98,7 +87,7 @@ def _pool_axes(arrays: Sequence[ArrayInfo]) -> tuple[bytes, list[int]]:
             raise ValueError(f"the array has more than {MAX_AXES} strided axes; pass a copy")
         # No kernel reads the slowest extent, so all contiguous arrays share one axis.
         axes = (*array.axes[:-1], (0, array.axes[-1][1]))
-        run = bytes((layout.Axis * len(axes))(*axes))
+        run = b"".join(bytes(layout.Axis(extent=extent, stride=stride)) for extent, stride in axes)
         if run not in starts:
             starts[run] = len(pool)
             pool += run

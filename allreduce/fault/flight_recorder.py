@@ -1,6 +1,5 @@
 """The flight recorder: a log of each rank's eager calls, by which hosts find that they disagree."""
 
-import functools
 import struct
 import time
 import zlib
@@ -13,7 +12,6 @@ import numpy as np
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import NetworkBootstrap
 from allreduce.bootstrap.waiting import becomes_true
-from allreduce.devices import native
 from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
 from allreduce.fault import signatures
 from allreduce.fault.monitor import Monitor
@@ -46,14 +44,7 @@ class FlightRecorder(ABC):
         self._monitor = monitor
         self._control = monitor.control
         self.argument_errors: list[int] = []  # The sequence numbers of those not yet reconciled.
-        # Logs a header, and returns its sequence number.
-        self.log: Callable[[bytes], int] = functools.partial(
-            native.control().log_post, monitor.control.own_log
-        )
-
-    def log_all(self, headers: bytes) -> None:
-        """Log calls whose headers are joined."""
-        native.control().log_post_all(self._control.own_log, headers, len(headers) // HEADER_BYTES)
+        self.log = monitor.control.log
 
     def barrier(self, header: bytes) -> LoggedCall:
         """Log a call, and wait until every rank has logged the same."""

@@ -38,7 +38,7 @@ class Monitor:
         self.spans_nodes = len(control.ranks) < bootstrap.size
         self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
-        self._pid, self._abort_word = own_pid(), control.abort_word
+        self._pid = own_pid()
         self._liveness_probe = bootstrap.liveness_probe
         self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
         self._verdict: Note = {}  # The fault as it is told to peers, without the evidence.
@@ -53,7 +53,7 @@ class Monitor:
 
     def check(self) -> None:
         """Raise the fault, if there is one."""
-        if not self._abort_word.value and own_pid() == self._pid:  # Each poll of a wait asks.
+        if not self.control.is_aborted() and own_pid() == self._pid:  # Each poll of a wait asks.
             return
         self.require_own_process()
         if fault := self.fault():

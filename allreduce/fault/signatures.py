@@ -1,6 +1,5 @@
 """A call's header as bytes, and a disagreement between headers in words."""
 
-import ctypes
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,8 +9,8 @@ from allreduce.dtypes import DTYPES
 from allreduce.errors import MismatchError, list_by_rank
 from allreduce.wires import WIRES
 
-HEADER_BYTES = ctypes.sizeof(layout.Header)
-SIGNATURE_BYTES = ctypes.sizeof(layout.Signature)
+HEADER_BYTES: int = layout.Header.SIZE
+SIGNATURE_BYTES: int = layout.Signature.SIZE
 
 # The collectives that another library may make in a pipeline's stead.
 FALLBACK_COLLECTIVES = (
@@ -31,14 +30,15 @@ def make_header(
     kind: str, detail: layout.Struct = _NO_DETAIL, hint: layout.Struct = _NO_HINT
 ) -> bytes:
     """Return the header of a call that moves no array. `kind` is a member of `CallKind`."""
-    return bytes(layout.Header(layout.Signature(kind=layout.CallKind[kind], detail=detail), hint))
+    signature = layout.Signature(kind=layout.CallKind[kind], detail=detail)
+    return bytes(layout.Header(signature=signature, hint=hint))
 
 
 def empty_header(count: int, dtype: str, on_gpu: bool) -> bytes:
     signature = layout.Signature(
-        count, layout.CallKind.empty, dtype=layout.DType[dtype], target=_target(on_gpu)
+        count=count, kind=layout.CallKind.empty, dtype=layout.DType[dtype], target=_target(on_gpu)
     )
-    return bytes(layout.Header(signature))
+    return bytes(layout.Header(signature=signature))
 
 
 def collective_header(
@@ -70,7 +70,7 @@ def collective_header(
         channels=channels,
         detail=detail,
     )
-    return bytes(layout.Header(signature, hint))
+    return bytes(layout.Header(signature=signature, hint=hint))
 
 
 def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -> MismatchError:
@@ -96,7 +96,7 @@ def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchErr
 def in_words(raw: bytes) -> str:
     """Describe the call that a header or a signature announces."""
     try:
-        return _describe(layout.Signature.from_buffer_copy(raw))
+        return _describe(layout.Signature.from_bytes(raw))
     except (ValueError, LookupError):  # A field holds none of its enum's values.
         return f"an unknown call ({raw[:SIGNATURE_BYTES].hex()})"
 

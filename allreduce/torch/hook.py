@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce.backends.call import CollectiveCall
 from allreduce.pipeline import Pipeline
 from allreduce.torch import compat
 from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of
@@ -37,7 +36,7 @@ def ddp_hook(
         raise TypeError(f"ddp_hook has no option {next(iter(options))!r}; it has group, wire, path")
     gradients = bucket.buffer()
     runner = _runner_of(group, {"device": gradients.device})
-    calls = [(CollectiveCall("allreduce", "avg", path, wire), (gradients,))]
+    calls = [(("allreduce", "avg", path, wire), (gradients,))]
     return runner.run(calls, gradients, is_async=True).get_future()
 
 

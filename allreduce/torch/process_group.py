@@ -7,17 +7,17 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 import torch.distributed as dist
 
-from allreduce.backends.call import CollectiveCall
-from allreduce.dtypes import OPS
 from allreduce.errors import AllreduceError
 from allreduce.torch import compat
 from allreduce.torch.compat import untraced, unwrap_async
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.runner import BoundCall, Runner, Unpack
 from allreduce.torch.tensors import (
+    PIPELINE_OPS,
     Tensors,
     as_bits,
     flatten,
+    has_op,
     pipeline_op,
     tensors_in,
     unflatten_into,
@@ -32,8 +32,7 @@ Opts: TypeAlias = Any
 TensorLists = Sequence[Tensors] | Tensors
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
-_ALLREDUCES = {op: CollectiveCall("allreduce", op) for op in OPS}
-_ALLGATHER = CollectiveCall("allgather")
+_ALLGATHER = ("allgather",)
 
 
 @untraced
@@ -64,15 +63,17 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         fallback.register_with(self)
 
     def allreduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        opts = full_options(dist.AllreduceOptions, opts, "op", short)
-        tensor = self._check.only(tensors)
-        if not (op := pipeline_op(opts.reduceOp, tensor)):
-            return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
-        if not opts.asyncOp:
-            self.runner.allreduce(tensor, _ALLREDUCES[op])
+        if type(opts) is not dist.AllreduceOptions:
+            opts = full_options(dist.AllreduceOptions, opts, "op", short)
+        # The commonest call needs none of the checks below, once one like it has passed them.
+        call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
+        if not opts.asyncOp and self.runner.run_if_warm(call, tensors):
             return COMPLETED
-        work = self._run([(_ALLREDUCES[op], (tensor,))], [tensor], opts)
-        if tensor.numel() == 1 and compat.is_counting_joiners():
+        tensor = self._check.only(tensors)
+        if not has_op(tensor, call[1]):
+            return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
+        work = self._run([(call, (tensor,))], [tensor], opts)
+        if work is not COMPLETED and tensor.numel() == 1 and compat.is_counting_joiners():
             # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
             self._joiners_count = work
         return work
@@ -82,7 +83,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensors = self._check.some(tensors)
         op = [pipeline_op(opts.reduceOp, tensor) for tensor in tensors]
         if op[0] and all(op):
-            return self._run([(CollectiveCall("allreduce_many", op[0]), tensors)], tensors, opts)
+            return self._run([(("allreduce_many", op[0]), tensors)], tensors, opts)
         method = "allreduce_coalesced"
         return self._fallback.collective("allreduce", method, tensors[0], tensors, opts)
 
@@ -94,12 +95,12 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not 0 <= opts.rootRank < self.size():
             self.runner.reject(f"dst must be from 0 to {self.size() - 1}, not {opts.rootRank}")
         total = tensor if opts.rootRank == self.rank() else tensor.detach().clone()
-        return self._run([(_ALLREDUCES[op], (total,))], [tensor], opts)
+        return self._run([(("allreduce", op), (total,))], [tensor], opts)
 
     def broadcast(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
         opts = full_options(dist.BroadcastOptions, opts, "root", short)
         tensor = self._check.only(tensors)
-        call = CollectiveCall("broadcast", root=opts.rootRank)
+        call = "broadcast", "sum", None, None, opts.rootRank
         return self._run([(call, (as_bits(tensor),))], [tensor], opts)
 
     def allgather(
@@ -158,7 +159,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         work = None
         for output, tensor in self._check.pairs(outputs, tensors):
             if op := pipeline_op(opts.reduceOp, tensor):
-                calls.append((CollectiveCall("reduce_scatter", op), (output, tensor)))
+                calls.append((("reduce_scatter", op), (output, tensor)))
                 continue
             method = compat.REDUCE_SCATTER_BASE
             work = self._fallback.collective("reduce_scatter", method, tensor, output, tensor, opts)

@@ -10,7 +10,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from allreduce.backends.call import CollectiveCall
+from allreduce._native import Handle, SideStreams
+from allreduce.backends.call import CallKey
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import discovery
@@ -19,10 +20,10 @@ from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
 from allreduce.torch.compat import untraced
 from allreduce.torch.tensors import Tensors
-from allreduce.torch.work import COMPLETED, CpuFutures, CpuWork, Outputs, SideStream
+from allreduce.torch.work import COMPLETED, CpuFutures, CpuWork, GpuWork, Outputs, SideStream
 
 # A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
-BoundCall = tuple[CollectiveCall, Tensors]
+BoundCall = tuple[CallKey, Tensors]
 Unpack = Callable[[], None] | None  # Copies a call's result into the caller's tensors.
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
@@ -39,7 +40,7 @@ class Runner:
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
         self._comm = Communicator.of(pipe)
-        self._monitor = self._comm.monitor
+        self._warm, self._monitor = self._comm.warm, self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = CpuFutures()
         _monitors.add(self._monitor)
@@ -50,31 +51,26 @@ class Runner:
         """Make some calls on one device, or one and `unpack`. The work holds `outputs`."""
         if self._futures.callbacks:
             self._futures.let_callbacks_end()
-        _, tensors = calls[0]
-        first = tensors[0]
+        first = calls[0][1][0]
         try:
             if not is_async:
-                self._queue(calls, unpack)
+                for call, tensors in calls:
+                    if not self._warm.run(call, tensors, None):
+                        self._comm.call(self._comm.collective, call, tensors, None)
+                if unpack:
+                    unpack()
                 return COMPLETED
             if first.is_cuda and first.get_device() == self._comm.device:
-                used = [tensor for _, tensors in calls for tensor in tensors]
-                if unpack:
-                    used += outputs
-                return self._side.start(self._monitor, outputs, used, self._queue, calls, unpack)
+                return self._start_on_gpu(calls, outputs, unpack)
             for call, tensors in calls:
-                last = self._comm.call(self._comm.start, call, tensors, None, unpack)
+                last = self._start(call, tensors, None, unpack)
             return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def allreduce(self, tensor: torch.Tensor, call: CollectiveCall) -> None:
-        """Make a blocking allreduce. It bypasses `run`, whose cost a small call would feel."""
-        if self._futures.callbacks:
-            self._futures.let_callbacks_end()
-        try:
-            self._comm.call(self._comm.allreduce, tensor, call, None)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(self._wrong_gpu(tensor) or str(error)) from None
+    def run_if_warm(self, call: CallKey, tensors: Tensors) -> bool:
+        """Make a blocking call, if the warm path takes these tensors as they are."""
+        return not self._futures.callbacks and self._warm.run(call, tensors, None)
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
@@ -128,15 +124,32 @@ class Runner:
     def _side(self) -> SideStream:
         return SideStream(int(self._comm.device))
 
-    def _queue(self, calls: Sequence[BoundCall], unpack: Unpack) -> None:
-        comm = self._comm
+    @functools.cached_property
+    def _side_streams(self) -> SideStreams:
+        """That stream, as the executor forks and joins it."""
+        self._comm.require_open()
+        assert self._comm.gpu is not None
+        return SideStreams(self._comm.gpu.context.handle, adopted=self._side.handle)
+
+    def _start(
+        self, call: CallKey, tensors: Tensors, streams: SideStreams | None, then: Unpack
+    ) -> Handle:
+        handle = None if then else self._warm.start(call, tensors, None, None, streams)
+        return handle or self._comm.call(self._comm.start, call, tensors, None, streams, then)
+
+    def _start_on_gpu(
+        self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack
+    ) -> GpuWork:
+        side, streams = self._side, self._side_streams
+        used: list[torch.Tensor] = []
         for call, tensors in calls:
-            if call.collective == "allreduce":
-                comm.call(comm.allreduce, tensors[0], call, None)
-            else:
-                comm.call(comm.collective, call, tensors, None)
+            last = self._start(call, tensors, streams, None)
+            used += tensors
         if unpack:
-            unpack()
+            side.run(unpack)
+            last._add_side_stream(streams, side.handle, used[0], side.device.index)
+            used += outputs
+        return GpuWork(outputs, self._monitor, last, side, used)
 
     def _wrong_gpu(self, tensor: torch.Tensor) -> str | None:
         """Return the error message for a tensor on a GPU that is not the group's, or None."""

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce import arrays
-from allreduce.dtypes import DTYPES
+from allreduce.dtypes import DTYPES, OPS
 from allreduce.torch import compat
 from allreduce.torch.compat import unwrap_async
 
@@ -24,16 +24,19 @@ _CARRIERS = {
     for size in {row.itemsize for row in _DTYPES.values()}
 }
 # By hash, which is an op's number: comparing two of them takes longer than a small call's launch.
-_REDUCTIONS = {
-    (hash(dist.ReduceOp(getattr(dist.ReduceOp, op.upper()))), dtype): op
-    for dtype, row in _DTYPES.items()
-    for op in row.ops
-}
+PIPELINE_OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, op.upper()))): op for op in OPS}
+_REDUCTIONS = {(op, dtype) for dtype, row in _DTYPES.items() for op in row.ops}
+
+
+def has_op(tensor: torch.Tensor, op: str | None) -> bool:
+    """Whether a pipeline has one of `PIPELINE_OPS` for the tensor's dtype."""
+    return (op, tensor.dtype) in _REDUCTIONS
 
 
 def pipeline_op(reduce_op: dist.ReduceOp, tensor: torch.Tensor) -> str | None:
     """Return a pipeline's name of a reduction, or None if it lacks that for the tensor's dtype."""
-    return _REDUCTIONS.get((hash(reduce_op), tensor.dtype))
+    op = PIPELINE_OPS.get(hash(reduce_op))
+    return op if has_op(tensor, op) else None
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

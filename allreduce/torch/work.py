@@ -12,9 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
+from allreduce._native import Handle
 from allreduce.arrays import PYTORCH, Stream
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
-from allreduce.comm.handles import GpuHandle, Handle
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
 from allreduce.torch import compat
@@ -81,22 +81,19 @@ class BaseWork(dist.Work):  # type: ignore[misc]
 class SideStream:
     """The CUDA stream on which asynchronous calls run beside the caller's work.
 
-    It is PyTorch's, and never destroyed, since its allocator may use it after the group's end. It
-    is forked and joined as a pipeline's own side stream is.
+    It is PyTorch's, and never destroyed, since its allocator may use it after the group's end.
 
     It is used only while its GPU is selected. Otherwise PyTorch would end by selecting the one
     before, and so create a context there: on GPU 0, in a rank that never selected its own.
     """
 
     def __init__(self, gpu: int) -> None:
-        from allreduce.devices.streams import SideStreams
-
         self._gpu = gpu
         self.device = torch.device("cuda", gpu)
         self.current_stream = functools.partial(PYTORCH.current_stream, gpu)
         with torch.accelerator.device_index(gpu):
             self.stream = torch.Stream(self.device, priority=-1)
-        self._streams = SideStreams.adopting(gpu, self.run(self.current_stream))
+        self.handle: Stream = self.run(self.current_stream)
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function while this stream, and its GPU, are the current ones."""
@@ -119,24 +116,6 @@ class SideStream:
         for tensor in tensors:
             tensor.record_stream(self.stream)
 
-    def start(
-        self,
-        monitor: Monitor,
-        outputs: Outputs,
-        used: Tensors,
-        queue: Callable[..., object],
-        *arguments: Any,
-    ) -> "GpuWork":
-        """Fork this stream, call `queue` on it, and return the work that joins it again.
-
-        `used` are the tensors whose memory the queued work needs until it ends.
-        """
-        origin = self.current_stream()
-        (side,) = self._streams.fork(origin)
-        self.run(queue, *arguments)
-        handle = GpuHandle(None, self.current_stream, self._streams, side, monitor)
-        return GpuWork(outputs, monitor, handle, self, origin, used)
-
 
 @untraced
 class HandleWork(BaseWork):
@@ -157,21 +136,16 @@ class HandleWork(BaseWork):
 
 @untraced
 class GpuWork(HandleWork):
-    """The work of a call on a side stream, which was forked from `origin`."""
+    """The work of a call that has just been forked from the current stream to a side stream."""
 
     def __init__(
-        self,
-        outputs: Outputs,
-        monitor: Monitor,
-        handle: Handle,
-        side: SideStream,
-        origin: Stream,
-        used: Tensors,
+        self, outputs: Outputs, monitor: Monitor, handle: Handle, side: SideStream, used: Tensors
     ) -> None:
-        super().__init__(outputs, monitor, handle)
-        self._side = side
-        self._origin = origin
+        """`used` are the tensors whose memory the call needs until it ends."""
         self._used = used
+        self._side = side
+        self._origin = side.current_stream()
+        super().__init__(outputs, monitor, handle)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._used and not is_finalizing():  # At exit, this module's names may be gone.

@@ -56,6 +56,11 @@ class OpenTransports:
                 logger.warning("%s; falling back", problem)
         return topology
 
+    @property
+    def gpu_workspace(self) -> Workspace | None:
+        """The workspace of the one GPU transport that is open, if any is."""
+        return next(filter(None, map(self.workspaces.get, GPU_TRANSPORTS)), None)
+
     def heap_for(self, on_gpu: bool) -> SymmetricHeap | None:
         heaps = self.heaps.items()
         return next((heap for name, heap in heaps if TRANSPORTS[name].on_gpu == on_gpu), None)

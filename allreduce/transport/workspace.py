@@ -1,6 +1,5 @@
 """The channels through which our kernels talk, proved by real writes before they are used."""
 
-import ctypes
 import secrets
 from collections.abc import Sequence
 
@@ -22,8 +21,8 @@ class ProofError(SetupError):
 
 def read_counters(device: Device, state: int) -> layout.Struct:
     """Return the `Counters` in the `ChannelState` at an address."""
-    raw = device.read(state, ctypes.sizeof(layout.ChannelState))
-    return layout.ChannelState.from_buffer_copy(raw).counters
+    raw = device.read(state, layout.ChannelState.SIZE)
+    return layout.ChannelState.from_bytes(raw).counters
 
 
 class Workspace:
@@ -72,7 +71,7 @@ class Workspace:
             ring_order=self._ring_order,
             timeout_ns=int(min(self._bootstrap.timeout * 1e9, 2**62)),
         )
-        call.workspaces[: self._bootstrap.size] = self.region.addresses
+        call.workspaces = self.region.addresses
         return call
 
     def _clear(self) -> None:
@@ -95,8 +94,8 @@ class Workspace:
         self.device.run(self.device.prepare(PROBE, Grid(1, 1), call))
 
     def _read_probes(self, tokens: list[int]) -> None:
-        raw = self.device.read(self.region.own.address, ctypes.sizeof(layout.ChannelHead))
-        head, ranks = layout.ChannelHead.from_buffer_copy(raw), range(len(tokens))
+        raw = self.device.read(self.region.own.address, layout.ChannelHead.SIZE)
+        head, ranks = layout.ChannelHead.from_bytes(raw), range(len(tokens))
         if silent := [rank for rank in ranks if head.probes[rank] != tokens[rank]]:
             raise SetupError(f"writes from {name_ranks(silent)} did not arrive")
         if unread := [rank for rank in ranks if head.echoes[rank] != tokens[self._bootstrap.rank]]:

@@ -28,11 +28,21 @@ INLINE void entry_barrier(const Call& call) {
   channel.close</*kCountsCall=*/false>();
 }
 
+// Compares the ranks' calls ahead of NCCL, which compares nothing. NCCL's kernel runs whatever is
+// found here, but it writes only to a buffer, and after a fault `unstage` leaves that where it is.
+INLINE void nccl_barrier(const Call& call) {
+  Channel channel(call);
+  if (channel.open() && channel.agree()) channel.advance();
+  channel.close</*kCountsCall=*/false>();
+  if (lane() == 0) enter_nccl(call);
+}
+
 // Where ranks wait for each other while the copy engines move the data. The channel stays claimed
 // from the first of a call's barriers to the last, so that calls which overlap are caught.
 INLINE void barrier(const Call& call) {
   const Phase phase = call.phase;
   if (phase == Phase::entry) return entry_barrier(call);
+  if (phase == Phase::nccl) return nccl_barrier(call);
   Channel channel(call);
   if (phase == Phase::opening) {
     if (channel.open() && channel.agree()) channel.advance();

@@ -30,20 +30,28 @@ INLINE void count_votes(const Call& call) {
 }
 
 // By `nccl_entered` the watchdog times the call, without calling CUDA.
+INLINE void enter_nccl(const Call& call) {
+  Status& status = call.statuses[call.rank];
+  store_word(&status.nccl_number, call.number);
+  store_word(&status.nccl_entered, clock_ns());
+}
+
+INLINE void leave_nccl(const Call& call) {
+  count_call(call, call.states->counters);
+  store_word(&call.statuses[call.rank].nccl_entered, 0);
+}
+
 INLINE void mark(const Call& call) {
   if (lane() != 0) return;
-  Status& status = call.statuses[call.rank];
   switch (call.mark) {
     case Mark::enter:
-      store_word(&status.nccl_number, call.number);
-      return store_word(&status.nccl_entered, clock_ns());
+      return enter_nccl(call);
     case Mark::vote:
       return write(call.buffer, load_acquire(call.abort) ? u64{0} : vote_for(call));
     case Mark::count_votes:
       return count_votes(call);
     case Mark::leave:
-      count_call(call, call.states->counters);
-      return store_word(&status.nccl_entered, 0);
+      return leave_nccl(call);
   }
 }
 

@@ -123,7 +123,7 @@ INLINE void rmsnorm(const Call& call) {
   pdl_wait();
   pdl_launch_dependents();
   // A call that failed has left no sum, and must leave the arrays as they were.
-  const bool has_failed = call.states && load_word(workspace_failure(call));
+  const bool is_spoilt = has_failed(call);
   const u64 own_column = lane() * Part::kWidth, stride = blockDim.x * Part::kWidth;
   const u32 warp_lane = lane() % kWarpSize;
   const u64 end = call.columns + warp_lane * Part::kWidth;  // Whole warps take each turn.
@@ -131,7 +131,7 @@ INLINE void rmsnorm(const Call& call) {
   const auto first_weights = first.weights();
   const auto first_residual = first.new_residual();
   if (lane() < kWarpSize) cells[lane()] = 0;
-  if (__syncthreads_or(has_failed)) return;
+  if (__syncthreads_or(is_spoilt)) return;
 
   const auto add = [&](const Part& part, u64 column, const typename Part::Values& residual) {
     part.set_residual(residual);

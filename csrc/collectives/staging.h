@@ -3,6 +3,7 @@
 #pragma once
 
 #include "collectives/array.h"
+#include "collectives/mark.h"
 #include "collectives/slots.h"
 #include "collectives/wait.h"
 
@@ -42,10 +43,12 @@ INLINE void stage(const Call& call) {
   });
 }
 
+// Copies and NCCL's kernels cannot be called off. So after a fault it is here, and in the two other
+// kernels that write their results, that the array is spared.
 template <class Format, class View>
 INLINE void unstage(const Call& call) {
-  // Copies cannot be called off, so after a fault it is here that the array is spared.
-  if (call.states && load_word(workspace_failure(call))) return;
+  if (call.mark == Mark::leave && thread_group_index() == 0 && lane() == 0) leave_nccl(call);
+  if (has_failed(call)) return;
   for_segments<Format, View>(call, [&](const auto& view, Slot slice) {
     for_staged_units(call, [&](u32 index) {
       typename Format::Unit unit;
@@ -67,6 +70,7 @@ INLINE void stage_wide(const Call& call) {
 
 template <class Reduction, class View>
 INLINE void unstage_wide(const Call& call) {
+  if (has_failed(call)) return;
   using Total = typename Reduction::Total;
   const View view(call, call.offset);
   for_staged_units(call, [&](u32 index) {
@@ -112,6 +116,7 @@ INLINE void accumulate(const Call& call) {
 // Turns part of an array of sums into averages.
 template <class Reduction, class View>
 INLINE void divide(const Call& call) {
+  if (has_failed(call)) return;
   const View view(call, call.offset);
   for_staged_units(call, [&](u32 index) {
     view.store(index, Reduction::finish(call, Reduction::widen(view.load(index))));

@@ -18,6 +18,11 @@ INLINE u64* workspace_failure(const Call& call) {
   return &call.states->failure;
 }
 
+// For a kernel that follows those that wait. Its call may have no workspace.
+INLINE bool has_failed(const Call& call) {
+  return call.states && load_word(workspace_failure(call));
+}
+
 // Fails the workspace for good. Only its first fault is kept: the others follow from it.
 COLD void record_fault(const Call& call, Fault fault, u32 missing) {
   fetch_or(&channel_state(call)->missing, missing);

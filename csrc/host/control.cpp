@@ -1,19 +1,56 @@
 // What Python cannot do to the control block by itself: read and write it in a defined order.
-// Its callers are in allreduce/fault/.
+#include "host/control.h"
+
 #include <linux/futex.h>
+#include <nanobind/stl/optional.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
-#include "host/flight_recorder.h"
+#include <algorithm>
 
-namespace allreduce {
+#include "host/module.h"
+#include "host/structs.h"
+
+namespace allreduce::host {
 namespace {
 
-// Such calls are left to compare their own headers on the GPU.
-bool is_gpu_kernel(const Signature& signature) {
-  return signature.kind == CallKind::collective && signature.target == Target::gpu &&
-         signature.path != Path::nccl && signature.path != Path::mpi;
+// Statuses.
+
+Status& status_of(const ControlBlock& control, u32 local_rank) {
+  if (local_rank >= control.ranks) throw nb::index_error("the node has no such rank");
+  return control.statuses[local_rank];
 }
+
+Note& note_of(const ControlBlock& control, u32 local_rank, u32 topic) {
+  if (topic >= std::extent_v<decltype(Status::notes)>) throw nb::index_error("no such topic");
+  return status_of(control, local_rank).notes[topic];
+}
+
+// Meanwhile its peers read an empty one.
+void store_note(const ControlBlock& control, u32 topic, const nb::bytes& text) {
+  if (text.size() > kNoteBytes) throw nb::value_error("the note is too long");
+  Note& note = note_of(control, control.local_rank, topic);
+  store_release(&note.length, u32{0});
+  memcpy(note.text, text.data(), text.size());
+  store_release(&note.length, u32(text.size()));
+}
+
+nb::bytes load_note(const ControlBlock& control, u32 local_rank, u32 topic) {
+  const Note& note = note_of(control, local_rank, topic);
+  return nb::bytes(note.text, std::min<u32>(load_acquire(&note.length), kNoteBytes));
+}
+
+nb::list reports(const ControlBlock& control) {
+  nb::list found;
+  for (u32 local_rank = 0; local_rank < control.ranks; ++local_rank) {
+    for (const Report& report : control.statuses[local_rank].reports) {
+      if (!load_acquire(reinterpret_cast<const u32*>(&report.fault))) continue;
+      found.append(nb::make_tuple(local_rank, Report(report)));
+    }
+  }
+  return found;
+}
+
+// The lifeline.
 
 static_assert(kOwnerDied == FUTEX_OWNER_DIED);
 
@@ -26,21 +63,10 @@ struct Lifeline {
 
 thread_local Lifeline lifeline;
 
-}  // namespace
-
-#pragma GCC visibility push(default)
-
-extern "C" u32 read_flag(const u32* flag) {
-  return load_acquire(flag);
-}
-
-extern "C" void write_flag(u32* flag, u32 value) {
-  store_release(flag, value);
-}
-
-// Has Linux mark `word` when the calling thread dies. Peers' kernels then see the death by
+// Has Linux mark the rank when the calling thread dies. Peers' kernels then see the death by
 // themselves, even while their hosts are stuck in a launch. False where Linux will not.
-extern "C" bool hold_lifeline(u32* word) {
+bool hold_lifeline(const ControlBlock& control) {
+  u32* const word = &control.statuses[control.local_rank].lifeline;
   size_t length;
   if (syscall(SYS_get_robust_list, 0, &lifeline.replaced, &length)) return false;
   const long offset = reinterpret_cast<long>(word) - reinterpret_cast<long>(&lifeline.entry);
@@ -50,59 +76,44 @@ extern "C" bool hold_lifeline(u32* word) {
   return syscall(SYS_set_robust_list, &lifeline.head, sizeof(lifeline.head)) == 0;
 }
 
-extern "C" void drop_lifeline() {
+void drop_lifeline(const ControlBlock&) {
   syscall(SYS_set_robust_list, lifeline.replaced, sizeof(lifeline.head));
 }
 
-// Keeps `status->awake_ns` up to date, until `stop_clock`.
-extern "C" void run_clock(Status* status, u32* stopping) {
-  const timespec tick{0, 20'000'000};
-  while (!load_acquire(stopping)) {
-    store_word(&status->awake_ns, awake_ns(*status));
-    syscall(SYS_futex, stopping, FUTEX_WAIT_PRIVATE, 0, &tick);
-  }
+// The flight recorder.
+
+const Log& log_of(const ControlBlock& control, u32 local_rank) {
+  if (local_rank >= control.ranks) throw nb::index_error("the node has no such rank");
+  return control.logs[local_rank];
 }
 
-extern "C" void stop_clock(u32* stopping) {
-  store_release(stopping, u32{1});
-  syscall(SYS_futex, stopping, FUTEX_WAKE_PRIVATE, 1);
+std::optional<nb::bytes> header(const ControlBlock& control, u32 local_rank, u64 number) {
+  Header found;
+  if (!look_up(log_of(control, local_rank), number, found)) return std::nullopt;
+  return to_bytes(found);
 }
 
-// The flight recorder. `logs` are those of the node's ranks, by local rank.
-
-extern "C" u64 log_post(Log* log, const u8* header) {
-  return append(*log, header);
-}
-
-extern "C" void log_post_all(Log* log, const u8* headers, u64 count) {
-  for (u64 call = 0; call < count; ++call) {
-    append(*log, headers + call * sizeof(Header));
-  }
-}
-
-extern "C" bool log_read(const Log* log, u64 number, Header* header) {
-  return look_up(*log, number, *header);
-}
-
-// How many calls every rank has logged.
-extern "C" u64 log_common(const Log* logs, u32 ranks) {
-  u64 common = load_word(&logs[0].posted);
-  for (u32 rank = 1; rank < ranks; ++rank) {
-    const u64 posted = load_word(&logs[rank].posted);
-    if (posted < common) common = posted;
+u64 common_calls(const ControlBlock& control) {
+  u64 common = load_word(&control.logs[0].posted);
+  for (u32 rank = 1; rank < control.ranks; ++rank) {
+    common = std::min(common, load_word(&control.logs[rank].posted));
   }
   return common;
 }
 
-// The first sequence number from `first` to `last` at which the ranks disagree, or 0.
-extern "C" u64 log_find_mismatch(const Log* logs, u32 ranks, u64 first, u64 last,
-                                 bool with_gpu_kernels) {
+// Such calls are left to compare their own headers on the GPU.
+bool is_gpu_kernel(const Signature& signature) {
+  return signature.kind == CallKind::collective && signature.target == Target::gpu &&
+         signature.path != Path::nccl && signature.path != Path::mpi;
+}
+
+u64 find_mismatch(const ControlBlock& control, u64 first, u64 last, bool with_gpu_kernels) {
   if (last >= first + kLogEntries) first = last - kLogEntries + 1;
   for (u64 number = first; number <= last; ++number) {
     Header lowest, other;
-    if (!look_up(logs[0], number, lowest)) continue;
-    for (u32 rank = 1; rank < ranks; ++rank) {
-      if (!look_up(logs[rank], number, other)) continue;
+    if (!look_up(control.logs[0], number, lowest)) continue;
+    for (u32 rank = 1; rank < control.ranks; ++rank) {
+      if (!look_up(control.logs[rank], number, other)) continue;
       if (memcmp(&lowest.signature, &other.signature, sizeof(Signature)) == 0) continue;
       if (with_gpu_kernels || !is_gpu_kernel(lowest.signature) || !is_gpu_kernel(other.signature)) {
         return number;
@@ -112,14 +123,67 @@ extern "C" u64 log_find_mismatch(const Log* logs, u32 ranks, u64 first, u64 last
   return 0;
 }
 
-extern "C" bool has_avx2() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx2");  // Every processor with AVX2 has F16C too.
-#else
-  return false;
-#endif
+// Keeps a rank's `awake_ns` up to date.
+class Clock {
+ public:
+  void run(const ControlBlock& control) {
+    Status& status = control.statuses[control.local_rank];
+    const timespec tick{0, 20'000'000};
+    const WithoutGil released;
+    while (!load_acquire(&is_stopping_)) {
+      store_word(&status.awake_ns, awake_ns(status));
+      syscall(SYS_futex, &is_stopping_, FUTEX_WAIT_PRIVATE, 0, &tick);
+    }
+  }
+
+  void stop() {
+    store_release(&is_stopping_, u32{1});
+    syscall(SYS_futex, &is_stopping_, FUTEX_WAKE_PRIVATE, 1);
+  }
+
+ private:
+  u32 is_stopping_ = 0;
+};
+
+}  // namespace
+
+void bind_control(nb::module_& module) {
+  using Control = const ControlBlock&;
+  module.attr("LOG_BYTES") = sizeof(Log);
+  nb::class_<ControlBlock>(module, "ControlBlock")
+      .def("__init__",
+           [](ControlBlock* self, u64 abort_word, u64 statuses, u64 logs, u32 ranks, u32 own) {
+             *self = {reinterpret_cast<u32*>(abort_word), reinterpret_cast<Status*>(statuses),
+                      reinterpret_cast<Log*>(logs), ranks, own};
+           })
+      .def("is_aborted", &ControlBlock::is_aborted)
+      .def("status", status_of, nb::rv_policy::reference_internal)
+      .def("reports", reports)
+      .def("has_departed",
+           [](Control self, u32 rank) { return load_acquire(&status_of(self, rank).departed) > 0; })
+      .def("log",
+           [](Control self, const nb::bytes& header) {
+             return append(self.own_log(), from_bytes<Header>(header));
+           })
+      .def("last_call",
+           [](Control self, u32 rank) { return load_word(&log_of(self, rank).posted); })
+      .def("header", header)
+      .def("common_calls", common_calls)
+      .def("find_mismatch", find_mismatch, "first"_a, "last"_a, nb::kw_only(), "with_gpu_kernels"_a)
+      .def("_set_aborted", [](Control self) { store_release(self.abort_word, u32{1}); })
+      .def("_set_departed",
+           [](Control self) { store_release(&self.statuses[self.local_rank].departed, u32{1}); })
+      .def("_store_note", store_note)
+      .def("_load_note", load_note)
+      .def("_hold_lifeline", hold_lifeline)
+      .def("_drop_lifeline", drop_lifeline)
+      .def("_is_marked_dead", [](Control self, u32 rank) {
+        return load_acquire(&status_of(self, rank).lifeline) == kOwnerDied;
+      });
+  nb::class_<Clock>(module, "Clock")
+      .def(nb::init<>())
+      .def("run", &Clock::run)
+      .def("stop", &Clock::stop);
 }
 
-#pragma GCC visibility pop
-
-}  // namespace allreduce
+}  // namespace allreduce::host

@@ -10,8 +10,8 @@ constexpr int kEntryWords = sizeof(Header) / sizeof(u64);
 static_assert(sizeof(LogEntry::header) == sizeof(Header));
 
 // Returns the call's sequence number, counted from 1.
-inline u64 append(Log& log, const void* header) {
-  const auto words = read<Several<u64, kEntryWords>>(header);
+inline u64 append(Log& log, const Header& header) {
+  const auto words = bit_cast<Several<u64, kEntryWords>>(header);
   const u64 number = log.posted + 1;
   LogEntry& entry = log.entries[number % kLogEntries];
   store_word(&entry.number, 0);

@@ -1,6 +1,5 @@
 """`Pipeline.empty`, and two-shot with no staging."""
 
-import ctypes
 import gc
 
 import numpy as np
@@ -35,7 +34,7 @@ def reduce_part(pipe, whole, start, count, op="sum", path="twoshot"):
     before[start : start + count] = inputs[pipe.rank]
     assign(whole, before)
     pipe.barrier()
-    slots = channel_memory(pipe)[:, ctypes.sizeof(layout.ChannelHead) :]
+    slots = channel_memory(pipe)[:, layout.ChannelHead.SIZE :]
     slots_before = slots.copy()
     download(slots_before[0, :1])  # Waits for the GPU.
     pipe.barrier()

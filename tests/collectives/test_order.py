@@ -1,6 +1,5 @@
 """Long runs, counters that wrap, threads, and pipelines side by side."""
 
-import ctypes
 import random
 import threading
 import time
@@ -44,7 +43,7 @@ def reuse_an_ll_stamp_of_long_ago(device):
             jump_to(pipe, boundary - 1)
             Case.random(pipe, 1).reduce(path="oneshot")
         jump_to(pipe, (1 << 32) + 100)
-        words = download(channel_memory(pipe)[0, ctypes.sizeof(layout.ChannelHead) :]).view("u4")
+        words = download(channel_memory(pipe)[0, layout.ChannelHead.SIZE :]).view("u4")
         assert 101 not in words[1::2], "a word would pass for one of the next step"
         world().Barrier()
         Case.random(pipe, 250).reduce(path="oneshot")

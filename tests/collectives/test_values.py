@@ -1,6 +1,5 @@
 """Values that other libraries get wrong."""
 
-import ctypes
 import itertools
 from unittest import mock
 
@@ -110,7 +109,7 @@ def reduce_over_poisoned_scratch(pipe, path):
     digests = []
     for count in (129, 3_000_001):
         pipe.barrier()
-        scratch[:, ctypes.sizeof(layout.ChannelHead) :].view(np.uint32)[...] = 0x7FC00000
+        scratch[:, layout.ChannelHead.SIZE :].view(np.uint32)[...] = 0x7FC00000
         download(scratch[0, :1])  # Waits for the GPU.
         pipe.barrier()
         digests.append(Case.random(pipe, count).reduce(path=path))

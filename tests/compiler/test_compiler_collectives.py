@@ -157,8 +157,9 @@ def test_ranks_may_fuse_differently(job, device):
 
 
 def count_launches():
-    from allreduce.devices.graphs import CudaGraph
     from allreduce.devices.native import queue
+
+    from allreduce.devices.graphs import CudaGraph
 
     pipe = kept_pipe("gpu")
     compiled = ops.compile(layers(pipe))

@@ -180,8 +180,9 @@ def count_work(device, folder):
 
 
 def gpu_spies():
-    from allreduce.devices.graphs import CudaGraph
     from allreduce.devices.native import queue
+
+    from allreduce.devices.graphs import CudaGraph
 
     return {
         "graph launches": spying(CudaGraph, "launch"),

@@ -1,6 +1,5 @@
 """What a test's function uses on a rank: pipelines, guarded arrays, and CuPy's streams."""
 
-import ctypes
 import functools
 import hashlib
 import itertools
@@ -87,7 +86,7 @@ def channel_states(pipe):
     workspace = workspace_of(pipe)
     if not workspace.geometry.is_pinned:
         return channel_memory(pipe)
-    return _rows_of_bytes(pipe, workspace.states.address, ctypes.sizeof(layout.ChannelState))
+    return _rows_of_bytes(pipe, workspace.states.address, layout.ChannelState.SIZE)
 
 
 def upload(pipe, values, library="default"):

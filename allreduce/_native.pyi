@@ -1,0 +1,270 @@
+"""The extension module that `csrc/host/` builds. Its headers explain each class."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, final
+
+from allreduce.backends.plan import Plan
+from allreduce.comm.executor import RankCall
+from allreduce.fault.monitor import Monitor
+
+# layout.cpp. `devices/layout.py` names its members.
+
+layout: Any
+
+# control.cpp. Ranks are local ranks.
+
+LOG_BYTES: int
+
+class ControlBlock:
+    def __init__(self, abort: int, statuses: int, logs: int, ranks: int, own: int, /) -> None: ...
+    def is_aborted(self) -> bool: ...
+    def status(self, rank: int, /) -> Any: ...
+    def reports(self) -> list[tuple[int, Any]]:
+        """Return the `Report` of each kernel that gave up, with its rank."""
+    def has_departed(self, rank: int, /) -> bool: ...
+    def log(self, header: bytes, /) -> int:
+        """Log a call of this rank's, and return its sequence number."""
+    def last_call(self, rank: int, /) -> int:
+        """Return the sequence number of the last call that a rank has logged."""
+    def header(self, rank: int, number: int, /) -> bytes | None:
+        """Return the header of a call, if the log holds it."""
+    def common_calls(self) -> int:
+        """Return how many calls every rank has logged."""
+    def find_mismatch(self, first: int, last: int, *, with_gpu_kernels: bool) -> int:
+        """Return the first of these calls on which the logs differ, or 0."""
+    def _set_aborted(self) -> None: ...
+    def _set_departed(self) -> None: ...
+    def _store_note(self, topic: int, text: bytes, /) -> None: ...
+    def _load_note(self, rank: int, topic: int, /) -> bytes: ...
+    def _hold_lifeline(self) -> bool: ...
+    def _drop_lifeline(self) -> None: ...
+    def _is_marked_dead(self, rank: int, /) -> bool: ...
+
+@final
+class Clock:
+    def run(self, control: ControlBlock, /) -> None: ...
+    def stop(self) -> None: ...
+
+# arrays.h
+
+class Library(enum.Enum):
+    numpy = ...
+    cupy = ...
+    pytorch = ...
+
+def register_array_type(
+    kind: type, library: Library, current_stream: Callable[[int], object], /
+) -> None: ...
+
+# streams.h. Contexts and streams are raw handles.
+
+@final
+class Event:
+    def __init__(self, context: int, /) -> None: ...
+
+@final
+class SideStreams:
+    context: int
+    def __init__(self, context: int, count: int = 1, adopted: int = 0) -> None: ...
+    def is_capturing(self, stream: int, /) -> bool: ...
+    def context_of(self, stream: int, /) -> int: ...
+    def fork(self, origin: int, home: SideStreams, /) -> list[int]: ...
+    def join(self, origin: int, side: int, home: SideStreams, /) -> None: ...
+
+@final
+class StreamOrder:
+    has_captured: bool
+    def is_idle(self) -> bool: ...
+    def is_stream_idle(self, stream: int, /) -> bool: ...
+
+# launches.h
+
+def has_avx2() -> bool: ...
+
+@final
+class HeapIndex:
+    def add(self, address: int, nbytes: int, location: int, twins: Sequence[int], /) -> None: ...
+    def remove(self, location: int, /) -> None: ...
+
+class Parameter:
+    call: Any
+    def __init__(self, content: bytes, /) -> None: ...
+    def set_pointers(self, addresses: Sequence[int], /) -> None: ...
+    def look_in(self, heap: HeapIndex, /) -> None: ...
+
+class Launch:
+    call: Any
+    def __call__(self, stream: int, /) -> None: ...
+
+@final
+class GpuLaunch(Launch):
+    def __init__(
+        self, call: Any, function: int, blocks: int, lanes: int, groups: int, uses_pdl: bool, /
+    ) -> None: ...
+    def follow(self, entry_barrier: GpuLaunch, /) -> None: ...
+    def arguments(self) -> int: ...
+
+@final
+class CpuKernels:
+    def __init__(self, path: bytes, /) -> None: ...
+    def prepare(self, call: Any, kernel: int, signature: Any, groups: int, /) -> Launch | None: ...
+
+# plan.h and plan.cpp. A step's `stream` is an index: 0 is the call's own, and forked ones follow.
+
+class Step:
+    is_collective: bool
+    def run(self, addresses: Sequence[int], stream: int, sequence: int = 0) -> None:
+        """Issue it outside any plan. Its context must be current."""
+
+@final
+class LaunchKernel(Step):
+    """Launches one of our kernels. The keywords from `offset` on are fields of its `Call`."""
+
+    launch: Launch
+    stream: int
+    def __init__(
+        self,
+        launch: Launch,
+        *,
+        stream: int = 0,
+        is_collective: bool = False,
+        offset: int = 0,
+        units: int = 0,
+        buffer: int = 0,
+        own: int = 0,
+        segments: int = 0,
+        segmented_array: int = 0,
+        hop: int = 0,
+        phase: int = 0,
+        mark: int = 0,
+    ) -> None: ...
+
+@final
+class HostStep(Step):
+    def __init__(self, function: Callable[[Sequence[int], int], object], /) -> None: ...
+
+@final
+class Fork(Step):
+    def __init__(self, streams: SideStreams, last_barrier: Event, /) -> None: ...
+
+@final
+class Join(Step):
+    def __init__(self, streams: SideStreams, /) -> None: ...
+
+@final
+class Copy(Step):
+    def __init__(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
+
+@final
+class TransferBarrier(Step):
+    def __init__(self, kernel: LaunchKernel, last_barrier: Event, /) -> None: ...
+
+class Connection:
+    is_connected: bool
+
+class PreparedCall:
+    def __init__(
+        self,
+        plans: Iterable[Plan],
+        label: str,
+        on_gpu: bool,
+        is_written: Sequence[bool],
+        host_counted: Sequence[int],
+        /,
+    ) -> None: ...
+
+# nccl.cpp
+
+class NcclLink(Connection):
+    _handle: int
+    _loan: int
+    def __init__(self, monitor: Monitor, /) -> None: ...
+    def _wait_until_unused(self, seconds: float, /) -> None: ...
+
+@final
+class Address:
+    def __init__(self, offset: int = 0, *, operand: int = -1, unit_bytes: int = 0) -> None: ...
+
+class NcclMethod(enum.Enum):
+    allreduce = ...
+    reduce_scatter = ...
+    broadcast = ...
+    allgather = ...
+    send = ...
+    receive = ...
+
+@final
+class NcclCall:
+    def __init__(
+        self,
+        method: NcclMethod,
+        source: Address,
+        target: Address,
+        count: int,
+        dtype: int,
+        *,
+        op: int = 0,
+        peer: int = 0,
+    ) -> None: ...
+
+@final
+class NcclCalls(Step):
+    def __init__(self, link: NcclLink, calls: Sequence[NcclCall], /) -> None: ...
+
+# work_queue.h
+
+@final
+class WorkQueue:
+    def put(self, item: object) -> None: ...
+    def get(self) -> Any: ...
+    def is_idle(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+
+# handle.h, executor.h and warm_calls.h
+
+@final
+class Handle:
+    """A call that runs beside the caller's work. Both methods raise a fault that is known."""
+
+    def done(self) -> bool:
+        """Whether the call has ended. This never blocks."""
+    def wait(self) -> Any:
+        """Order the current stream after the call, or on the CPU block until it has ended.
+
+        Returns the array.
+        """
+    def _add_worker(self, queue: WorkQueue, /) -> None: ...
+    def _add_side_stream(self, streams: SideStreams, side: int, like: Any, gpu: int, /) -> None: ...
+
+class Executor:
+    host_counters: Any
+    order: StreamOrder
+    side_streams: SideStreams
+    def __init__(self, monitor: Monitor, argument_errors: list[int], /) -> None: ...
+    def new_handle(self, result: object) -> Handle: ...
+    def _use_gpu(self, gpu: int, context: int, /) -> None: ...
+    def _use_worker(self, queue: WorkQueue, /) -> None: ...
+    def _use_nvtx(self, push: Callable[[str], object], pop: Callable[[], object], /) -> None: ...
+
+def run(calls: Sequence[RankCall], /) -> None: ...
+def start(calls: Sequence[RankCall], result: object, streams: SideStreams | None) -> Handle: ...
+def capture(call: RankCall, /) -> None: ...
+
+@final
+class WarmCalls:
+    def __init__(self, lock: object, executors: Iterable[Executor], *, is_local: bool) -> None: ...
+    def run(self, call: tuple[Any, ...], arrays: object, stream: object, /) -> bool: ...
+    def start(
+        self,
+        call: tuple[Any, ...],
+        arrays: object,
+        stream: object,
+        result: object,
+        streams: SideStreams | None,
+        /,
+    ) -> Handle | None: ...
+    def remember(
+        self, call: tuple[Any, ...], arrays: object, made: Sequence[RankCall], /
+    ) -> None: ...
+    def close(self) -> None: ...

@@ -1,0 +1,202 @@
+#include "host/arrays.h"
+
+#include <nanobind/ndarray.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
+#include "host/module.h"
+
+namespace allreduce::host {
+
+// DLPack's C exchange interface, as of its major version 1: `DLPackExchangeAPI` in dlpack.h.
+struct DlpackExchange {
+  u32 major_version;
+  u32 minor_version;
+  const DlpackExchange* older;
+  void* owning_functions[3];
+  int (*view_of)(void* array, nb::dlpack::dltensor* view);
+  int (*current_stream)(int device_type, int device, Stream* stream);
+};
+
+enum class Library { numpy, cupy, pytorch };
+
+struct ArrayType {
+  Library library;
+  nb::handle current_stream;  // Takes a GPU's index. It serves where there is no `exchange`.
+  const DlpackExchange* exchange;
+};
+
+namespace {
+
+constexpr int kDlpackCpu = 1, kDlpackCuda = 2;
+
+// Never freed, and it keeps the classes alive.
+auto& array_types = *new std::unordered_map<PyTypeObject*, ArrayType>();
+
+const DlpackExchange* exchange_of(nb::handle type) {
+  const char* const name = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), name)) return nullptr;
+  auto* exchange = static_cast<const DlpackExchange*>(PyCapsule_GetPointer(capsule.ptr(), name));
+  while (exchange && exchange->major_version != 1)
+    exchange = exchange->older;
+  return exchange && exchange->view_of ? exchange : nullptr;
+}
+
+void register_array_type(nb::type_object type, Library library, nb::callable current_stream) {
+  const DlpackExchange* const exchange = library == Library::numpy ? nullptr : exchange_of(type);
+  array_types[reinterpret_cast<PyTypeObject*>(type.release().ptr())] = {
+      library, current_stream.release(), exchange};
+}
+
+// Builds a view and its key, axis by axis.
+class ViewReader {
+ public:
+  ViewReader(const ArrayType& type, int gpu, u64 address, u32 itemsize, u64 dtype, u64 axes,
+             Key& key)
+      : view_{&type, gpu, itemsize, address, itemsize, address, address + itemsize}, key_(key) {
+    key.add(u64(type.library) << 56 | axes << 32 | u32(gpu));
+    key.add(dtype);
+  }
+
+  void add_axis(i64 extent, i64 stride) {
+    key_.add(extent);
+    key_.add(stride);
+    view_.bytes *= extent;
+    (stride < 0 ? view_.start : view_.end) += u64(extent - 1) * u64(stride);
+  }
+
+  // Adds all axes from two tuples, whose strides count units of some bytes.
+  std::optional<ArrayView> with_axes(const nb::tuple& shape, const nb::tuple& strides, i64 unit) {
+    if (shape.size() != strides.size()) return std::nullopt;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      add_axis(nb::cast<i64>(shape[axis]), nb::cast<i64>(strides[axis]) * unit);
+    }
+    return finish();
+  }
+
+  ArrayView finish() {
+    if (view_.bytes == 0) view_.end = view_.start;
+    return view_;
+  }
+
+ private:
+  ArrayView view_;
+  Key& key_;
+};
+
+// Equal dtypes need not be one object, as after unpickling.
+u64 dtype_key(const PyArray_Descr& dtype) {
+  return u64(dtype.type_num) << 8 | u8(dtype.byteorder);
+}
+
+ArrayView read_numpy(const ArrayType& type, nb::handle object, Key& key) {
+  auto* const array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  const PyArray_Descr& dtype = *PyArray_DESCR(array);
+  ViewReader reader(type, kOnCpu, reinterpret_cast<u64>(PyArray_DATA(array)), dtype.elsize,
+                    dtype_key(dtype), PyArray_NDIM(array), key);
+  key.add(PyArray_CHKFLAGS(array, NPY_ARRAY_WRITEABLE));
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    reader.add_axis(PyArray_DIM(array, axis), PyArray_STRIDE(array, axis));
+  }
+  return reader.finish();
+}
+
+// CuPy has no exchange interface yet, and `__dlpack__` costs more than these attributes.
+std::optional<ArrayView> read_cupy(const ArrayType& type, nb::handle array, Key& key) {
+  static const nb::handle kData = interned("data"), kPtr = interned("ptr"),
+                          kDevice = interned("device_id"), kDtype = interned("dtype"),
+                          kShape = interned("shape"), kStrides = interned("strides");
+  const nb::object memory = nb::getattr(array, kData), dtype = nb::getattr(array, kDtype);
+  const nb::tuple shape(nb::getattr(array, kShape)), strides(nb::getattr(array, kStrides));
+  const PyArray_Descr& described = *reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+  ViewReader reader(type, nb::cast<int>(nb::getattr(memory, kDevice)),
+                    nb::cast<u64>(nb::getattr(memory, kPtr)), described.elsize,
+                    dtype_key(described), shape.size(), key);
+  return reader.with_axes(shape, strides, 1);
+}
+
+std::optional<ArrayView> read_by_dlpack(const ArrayType& type, nb::handle array, Key& key) {
+  nb::dlpack::dltensor tensor;
+  if (type.exchange->view_of(array.ptr(), &tensor)) throw nb::python_error();
+  const auto [device_type, device] = tensor.device;
+  if (device_type != kDlpackCpu && device_type != kDlpackCuda) return std::nullopt;
+  const u32 itemsize = tensor.dtype.bits * tensor.dtype.lanes / 8;
+  if (itemsize == 0 || (tensor.ndim && !tensor.strides)) return std::nullopt;
+  ViewReader reader(type, device_type == kDlpackCpu ? kOnCpu : device,
+                    reinterpret_cast<u64>(tensor.data) + tensor.byte_offset, itemsize,
+                    read<u32>(&tensor.dtype), tensor.ndim, key);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    reader.add_axis(tensor.shape[axis], tensor.strides[axis] * itemsize);
+  }
+  return reader.finish();
+}
+
+// For a PyTorch that is older than the exchange interface. Its dtypes are never freed.
+std::optional<ArrayView> read_by_methods(const ArrayType& type, nb::handle tensor, Key& key) {
+  const int gpu = nb::cast<int>(tensor.attr("get_device")());
+  if (!nb::cast<bool>(tensor.attr(gpu == kOnCpu ? "is_cpu" : "is_cuda"))) return std::nullopt;
+  const nb::tuple shape(nb::getattr(tensor, "shape")), strides(tensor.attr("stride")());
+  const u32 itemsize = nb::cast<u32>(tensor.attr("element_size")());
+  ViewReader reader(type, gpu, nb::cast<u64>(tensor.attr("data_ptr")()), itemsize,
+                    reinterpret_cast<u64>(tensor.attr("dtype").ptr()), shape.size(), key);
+  return reader.with_axes(shape, strides, itemsize);
+}
+
+std::optional<ArrayView> read_tensor(const ArrayType& type, nb::handle tensor, Key& key) {
+  static const nb::handle kIsNeg = interned("is_neg");  // DLPack cannot tell of a lazy negation.
+  if (!tensor.attr(kIsNeg)().is(Py_False)) return std::nullopt;
+  const auto view = (type.exchange ? read_by_dlpack : read_by_methods)(type, tensor, key);
+  const bool has_no_memory = view && view->bytes && !view->address;  // As a DTensor has none.
+  return has_no_memory ? std::nullopt : view;
+}
+
+}  // namespace
+
+const ArrayType* array_type_of(nb::handle array) {
+  const auto found = array_types.find(Py_TYPE(array.ptr()));
+  return found == array_types.end() ? nullptr : &found->second;
+}
+
+std::optional<ArrayView> read_array(nb::handle array, Key& key) {
+  const ArrayType* const type = array_type_of(array);
+  if (!type) return std::nullopt;
+  if (type->library == Library::numpy) return read_numpy(*type, array, key);
+  try {
+    if (type->library == Library::pytorch) return read_tensor(*type, array, key);
+    return (type->exchange ? read_by_dlpack : read_cupy)(*type, array, key);
+  } catch (const nb::python_error& error) {  // As for a sparse tensor. Python reads it again.
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  return std::nullopt;
+}
+
+std::optional<Stream> read_stream(nb::handle stream) {
+  static const nb::handle kOfPytorch = interned("cuda_stream"), kOfCupy = interned("ptr");
+  nb::object handle = nb::borrow(stream);
+  if (!PyLong_CheckExact(stream.ptr())) {
+    handle = nb::getattr(stream, nb::hasattr(stream, kOfPytorch) ? kOfPytorch : kOfCupy, stream);
+  }
+  Stream found = 0;
+  if (!PyLong_CheckExact(handle.ptr()) || !nb::try_cast(handle, found)) return std::nullopt;
+  return found;
+}
+
+Stream current_stream(const ArrayType& type, int gpu) {
+  if (!type.exchange) return read_stream(type.current_stream(gpu)).value();
+  Stream stream = 0;
+  if (type.exchange->current_stream(kDlpackCuda, gpu, &stream)) throw nb::python_error();
+  return stream;
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::enum_<Library>(module, "Library")
+      .value("numpy", Library::numpy)
+      .value("cupy", Library::cupy)
+      .value("pytorch", Library::pytorch);
+  module.def("register_array_type", register_array_type);
+}
+
+}  // namespace allreduce::host

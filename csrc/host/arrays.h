@@ -1,0 +1,41 @@
+// Reads NumPy, CuPy and PyTorch arrays and their streams, with no Python frame.
+//
+// Nothing here raises for a bad argument. It says that it cannot read it, and the call then goes
+// through allreduce/arrays.py, which has the errors.
+#pragma once
+
+#include <optional>
+
+#include "host/driver.h"
+#include "host/warm_cache.h"
+
+namespace allreduce::host {
+
+// A class of arrays that allreduce/arrays.py has registered.
+struct ArrayType;
+
+const ArrayType* array_type_of(nb::handle array);
+
+Stream current_stream(const ArrayType& type, int gpu);
+
+// The handle of a CuPy or PyTorch stream, or the handle itself.
+std::optional<Stream> read_stream(nb::handle stream);
+
+constexpr int kOnCpu = -1;
+
+// Where an array lies.
+struct ArrayView {
+  const ArrayType* type;
+  int gpu;
+  u32 itemsize;
+  u64 address;
+  u64 bytes;  // Of its elements.
+  u64 start;  // Its lowest byte.
+  u64 end;    // The one after its highest, or `start` if it has none.
+};
+
+// Reads an array, and adds to `key` its library, device, dtype, shape and strides, and whether it
+// can be written. Its alignment is left to the caller.
+std::optional<ArrayView> read_array(nb::handle array, Key& key);
+
+}  // namespace allreduce::host

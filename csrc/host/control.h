@@ -1,0 +1,51 @@
+// The control block: host memory that the ranks of a node share, and their GPUs can reach. It holds
+// the abort word, then each rank's `Status`, then each rank's `Log`.
+#pragma once
+
+#include "host/flight_recorder.h"
+#include "host/python.h"
+
+namespace allreduce::host {
+
+// One rank's view of it, and the base of `ControlBlock` in allreduce/fault/control_block.py.
+struct ControlBlock {
+  u32* abort_word;
+  Status* statuses;
+  Log* logs;
+  u32 ranks;  // Of this node.
+  u32 local_rank;
+
+  bool is_aborted() const { return load_acquire(abort_word); }
+  Log& own_log() const { return logs[local_rank]; }
+};
+
+// The quick test of whether a rank may go on. Only if it may not is its `Monitor` asked why.
+class Health {
+ public:
+  explicit Health(nb::handle monitor)
+      : monitor_(nb::borrow(monitor)), control_(nb::cast<ControlBlock*>(monitor.attr("control"))) {}
+
+  const ControlBlock& control() const { return *control_; }
+  bool is_well() const { return !control_->is_aborted() && !process_.has_forked(); }
+
+  // Raises the fault, if there is one.
+  void check() const {
+    if (!is_well()) in_python([&] { monitor_.attr("check")(); });
+  }
+
+  void require_own_process() const {
+    if (process_.has_forked()) check();
+  }
+
+  // Fails the pipeline, since a call that broke off leaves its ranks out of step.
+  void fail_with(const nb::python_error& error) const {
+    in_python([&] { monitor_.attr("fail_with")(error.value()); });
+  }
+
+ private:
+  nb::object monitor_;
+  const ControlBlock* control_;
+  OwnProcess process_;
+};
+
+}  // namespace allreduce::host

@@ -1,0 +1,74 @@
+// A kernel that is ready to launch, on either device, and the parameter that it is launched with.
+#pragma once
+
+#include <vector>
+
+#include "host/driver.h"
+
+namespace allreduce::host {
+
+// Where each allocation of a symmetric heap lies on every rank: see transport/symmetric.py.
+struct HeapIndex {
+  struct Allocation {
+    u64 address;
+    u64 bytes;
+    u64 location;
+    std::vector<u64> twins;
+  };
+
+  // The one that holds all these bytes, or null.
+  const Allocation* find(u64 address, u64 bytes) const;
+
+  std::vector<Allocation> allocations;  // By address.
+};
+
+// The bytes that a kernel is launched with, as allreduce/devices/parameter.py lays them out.
+class Parameter {
+ public:
+  explicit Parameter(const nb::bytes& content);
+
+  Call& call() { return *reinterpret_cast<Call*>(words_.data()); }
+
+  // Points the next launch at these arrays.
+  void set_pointers(const std::vector<u64>& addresses);
+
+  // From now on it also tells where the peers' arrays are, if ours is in this heap.
+  void look_in(const HeapIndex& heap) { heap_ = &heap; }
+
+ private:
+  std::vector<u64> words_;
+  const HeapIndex* heap_ = nullptr;
+};
+
+class Launch {
+ public:
+  Call& call;  // Of a `Parameter`, which Python keeps alive for it.
+
+  explicit Launch(Call& call) : call(call) {}
+  virtual ~Launch() = default;
+
+  // Starts the kernel with its `Call` as it is now, and on the CPU runs it to its end. The GIL must
+  // have been released, and a GPU's context be current.
+  virtual void run(Stream stream) const = 0;
+};
+
+class GpuLaunch : public Launch {
+ public:
+  GpuLaunch(Call& call, u64 function, u32 blocks, u32 lanes, u32 thread_groups, bool uses_pdl);
+
+  void run(Stream stream) const override;
+
+  // From now on, another kernel is launched just before this one.
+  void follow(const GpuLaunch& entry_barrier) { entry_barrier_ = &entry_barrier; }
+
+  // The kernel's array of arguments, as a graph's node takes it.
+  void** arguments_for_graph() const;
+
+ private:
+  const u64 function_;
+  const LaunchConfig config_;
+  mutable void* argument_ = &call;
+  const GpuLaunch* entry_barrier_ = nullptr;
+};
+
+}  // namespace allreduce::host

@@ -1,0 +1,201 @@
+// Where a collective calls NCCL: in the library that CuPy has loaded, on CuPy's communicator.
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+#include "host/control.h"
+#include "host/module.h"
+#include "host/plan.h"
+
+namespace allreduce::host {
+namespace {
+
+using Comm = u64;
+
+// Each function returns an ncclResult_t. Addresses are numbers.
+struct Nccl {
+  int (*group_start)();
+  int (*group_end)();
+  int (*allreduce)(u64 source, u64 target, size_t count, int dtype, int op, Comm, Stream);
+  int (*reduce_scatter)(u64 source, u64 target, size_t count, int dtype, int op, Comm, Stream);
+  int (*broadcast)(u64 source, u64 target, size_t count, int dtype, int root, Comm, Stream);
+  int (*allgather)(u64 source, u64 target, size_t count, int dtype, Comm, Stream);
+  int (*send)(u64 source, size_t count, int dtype, int peer, Comm, Stream);
+  int (*receive)(u64 target, size_t count, int dtype, int peer, Comm, Stream);
+};
+
+Nccl load_nccl() {
+  void* const library = open_library("libnccl.so.2");  // The one that is loaded under this name.
+  Nccl found;
+  find_function(library, "ncclGroupStart", found.group_start);
+  find_function(library, "ncclGroupEnd", found.group_end);
+  find_function(library, "ncclAllReduce", found.allreduce);
+  find_function(library, "ncclReduceScatter", found.reduce_scatter);
+  find_function(library, "ncclBroadcast", found.broadcast);
+  find_function(library, "ncclAllGather", found.allgather);
+  find_function(library, "ncclSend", found.send);
+  find_function(library, "ncclRecv", found.receive);
+  return found;
+}
+
+const Nccl& nccl() {
+  static const Nccl functions = load_nccl();
+  return functions;
+}
+
+void require_nccl_success(int status) {
+  if (status) raise_status("allreduce.backends.nccl_link", "raise_nccl_error", status);
+}
+
+// The base of `NcclLink` in backends/nccl_link.py, which connects, watches and aborts it.
+struct NcclLink : Connection {
+  explicit NcclLink(nb::handle monitor) : health(monitor) {}
+
+  // A call that does not return in time is stuck inside NCCL.
+  void wait_until_unused(double seconds) {
+    const WithoutGil released;
+    if (in_use.try_lock_for(std::chrono::duration<double>(seconds))) in_use.unlock();
+  }
+
+  const Health health;
+  Comm comm = 0;
+  std::timed_mutex in_use;
+  u64 loans = 0;
+  std::atomic<u64> loan = 0;  // The number of the host's call that is inside NCCL, if one is.
+};
+
+// Borrows the communicator, unless a fault means that it is being freed. A call may block the host:
+// NCCL connects to a peer when an algorithm first needs that.
+class Loan {
+ public:
+  explicit Loan(NcclLink& link) : link_(link), lock_(link.in_use) {
+    link.health.check();
+    link.loan = ++link.loans;
+  }
+  Loan(Loan&&) = default;
+  ~Loan() {
+    if (lock_) link_.loan = 0;
+  }
+
+ private:
+  NcclLink& link_;
+  std::unique_lock<std::timed_mutex> lock_;
+};
+
+// A fixed address, or one in an array of the plan's, which moves on with the frame's offset.
+struct Address {
+  u64 in(const Frame& frame) const {
+    return offset + (operand < 0 ? 0 : frame.addresses.at(operand) + frame.offset * unit_bytes);
+  }
+
+  u64 offset;
+  int operand = -1;
+  u64 unit_bytes = 0;
+};
+
+enum class NcclMethod { allreduce, reduce_scatter, broadcast, allgather, send, receive };
+
+struct NcclCall {
+  int run(Comm comm, const Frame& frame) const {
+    const u64 from = source.in(frame), to = target.in(frame);
+    const Stream stream = frame.streams[0];
+    switch (method) {
+      case NcclMethod::allreduce:
+        return nccl().allreduce(from, to, count, dtype, op, comm, stream);
+      case NcclMethod::reduce_scatter:
+        return nccl().reduce_scatter(from, to, count, dtype, op, comm, stream);
+      case NcclMethod::broadcast:
+        return nccl().broadcast(from, to, count, dtype, peer, comm, stream);
+      case NcclMethod::allgather:
+        return nccl().allgather(from, to, count, dtype, comm, stream);
+      case NcclMethod::send:
+        return nccl().send(from, count, dtype, peer, comm, stream);
+      case NcclMethod::receive:
+        return nccl().receive(to, count, dtype, peer, comm, stream);
+    }
+    throw std::logic_error("NCCL has no such method");
+  }
+
+  NcclMethod method;
+  Address source, target;
+  u64 count;
+  int dtype, op;
+  int peer;  // Or the root.
+};
+
+// Makes calls of an NCCL communicator as one group.
+class NcclCalls : public Step {
+ public:
+  NcclCalls(NcclLink& link, std::vector<NcclCall> calls)
+      : Step(/*is_collective=*/true), link_(link), calls_(std::move(calls)) {}
+
+  void run(Frame& frame) const override {
+    const Loan loan(link_);
+    as_one_group([&] { return make_calls(frame); });
+  }
+
+  void run_together(const std::vector<RankStep>& ranks) const override {
+    std::vector<Loan> loans;
+    loans.reserve(ranks.size());
+    for (const RankStep& rank : ranks)
+      loans.emplace_back(of(rank).link_);
+    as_one_group([&] {
+      for (const RankStep& rank : ranks) {
+        if (const int status = of(rank).make_calls(*rank.frame)) return status;
+      }
+      return 0;
+    });
+  }
+
+ private:
+  static const NcclCalls& of(const RankStep& rank) {
+    return dynamic_cast<const NcclCalls&>(*rank.step);
+  }
+
+  // In a group left open, none of this thread's later calls would start.
+  template <class Calls>
+  static void as_one_group(Calls calls) {
+    require_nccl_success(nccl().group_start());
+    const int status = calls(), end_status = nccl().group_end();
+    require_nccl_success(status ? status : end_status);
+  }
+
+  int make_calls(const Frame& frame) const {
+    for (const NcclCall& call : calls_) {
+      if (const int status = call.run(link_.comm, frame)) return status;
+    }
+    return 0;
+  }
+
+  NcclLink& link_;
+  const std::vector<NcclCall> calls_;
+};
+
+}  // namespace
+
+void bind_nccl(nb::module_& module) {
+  nb::class_<NcclLink, Connection>(module, "NcclLink")
+      .def(nb::init<nb::handle>())
+      .def_rw("_handle", &NcclLink::comm)
+      .def_prop_ro("_loan", [](const NcclLink& self) { return self.loan.load(); })
+      .def("_wait_until_unused", &NcclLink::wait_until_unused);
+  nb::class_<Address>(module, "Address")
+      .def(nb::init<u64, int, u64>(), "offset"_a = 0, nb::kw_only(), "operand"_a = -1,
+           "unit_bytes"_a = 0);
+  nb::enum_<NcclMethod>(module, "NcclMethod")
+      .value("allreduce", NcclMethod::allreduce)
+      .value("reduce_scatter", NcclMethod::reduce_scatter)
+      .value("broadcast", NcclMethod::broadcast)
+      .value("allgather", NcclMethod::allgather)
+      .value("send", NcclMethod::send)
+      .value("receive", NcclMethod::receive);
+  nb::class_<NcclCall>(module, "NcclCall")
+      .def(nb::init<NcclMethod, Address, Address, u64, int, int, int>(), "method"_a, "source"_a,
+           "target"_a, "count"_a, "dtype"_a, nb::kw_only(), "op"_a = 0, "peer"_a = 0);
+  nb::class_<NcclCalls, Step>(module, "NcclCalls")
+      .def(nb::init<NcclLink&, std::vector<NcclCall>>(), nb::keep_alive<1, 2>());
+}
+
+}  // namespace allreduce::host

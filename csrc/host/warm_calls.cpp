@@ -1,0 +1,269 @@
+#include "host/warm_calls.h"
+
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+
+#include "host/module.h"
+
+namespace allreduce::host {
+namespace {
+
+bool is_sequence(nb::handle object) {
+  return PyTuple_CheckExact(object.ptr()) || PyList_CheckExact(object.ptr());
+}
+
+// These two are for what `is_sequence`.
+size_t length_of(nb::handle sequence) {
+  return PySequence_Fast_GET_SIZE(sequence.ptr());
+}
+
+nb::object item_of(nb::handle sequence, size_t index) {
+  return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
+}
+
+// All that a plan may depend on in an address: see `Planner.bind`. The more arrays a call has, the
+// less that is, so that their mixes stay few.
+u64 alignment_of(const ArrayView& view, size_t arrays) {
+  constexpr size_t kMaxOperands = 3;
+  const u64 address = view.address;
+  return u64{view.itemsize && address % view.itemsize} |
+         u64{arrays <= kMaxOperands && address % kGpuPackBytes} << 1 |
+         u64{arrays == 1 && address % 64} << 2;
+}
+
+bool is_capturing(const RankCall& call) {
+  return call.home->side_streams->is_capturing(call.stream);
+}
+
+}  // namespace
+
+WarmCalls::Turn::Turn(WarmCalls& owner) : owner_(owner) {
+  if (owner.process_.has_forked() || is_tracing() || owner.is_owned_().is(Py_True)) return;
+  is_locked_ = owner.acquire_(/*blocking=*/false).is(Py_True);
+  is_taken_ = is_locked_ && !owner.calls_.empty();
+}
+
+WarmCalls::Turn::~Turn() {
+  if (!is_locked_) return;
+  owner_.drop_arguments();
+  owner_.release_();
+}
+
+WarmCalls::WarmCalls(nb::handle lock, nb::iterable executors, bool is_local)
+    : is_owned_(lock.attr("_is_owned")),
+      acquire_(lock.attr("acquire")),
+      release_(lock.attr("release")),
+      is_local_(is_local) {
+  for (const nb::handle executor : executors) {
+    calls_.emplace_back().executor = Shared<Executor>(nb::borrow(executor));
+  }
+  views_.resize(calls_.size());
+}
+
+template <class Work>
+auto WarmCalls::failing_on_error(Work work) {
+  try {
+    return work();
+  } catch (const nb::python_error& error) {
+    calls_[0].executor->health.fail_with(error);
+    throw;
+  }
+}
+
+bool WarmCalls::run(nb::handle call, nb::handle arrays, nb::handle stream) {
+  const Turn turn(*this);
+  if (!turn || !bind(call, arrays, stream, /*in_background=*/false)) return false;
+  failing_on_error([&] { host::run(calls_); });
+  return true;
+}
+
+std::optional<Handle> WarmCalls::start(nb::handle call, nb::handle arrays, nb::handle stream,
+                                       nb::object result, nb::handle own_streams) {
+  const Turn turn(*this);
+  if (!turn || !bind(call, arrays, stream, /*in_background=*/true)) return std::nullopt;
+  Shared<SideStreams> streams;
+  if (!own_streams.is_none()) streams = Shared<SideStreams>(nb::borrow(own_streams));
+  return failing_on_error([&] { return host::start(calls_, std::move(result), streams); });
+}
+
+void WarmCalls::remember(nb::handle call, nb::handle arrays, nb::handle made) {
+  if (read(call, arrays)) {
+    Entry entry{{}, offsets()};
+    bool is_as_read = true;  // Another thread may have changed a list meanwhile.
+    for (const RankCall& rank : read_calls(made)) {
+      const std::vector<u64>& addresses = calls_.at(entry.ranks.size()).addresses;
+      is_as_read &= rank.arrays.empty() ? addresses.empty() : addresses == rank.addresses;
+      entry.ranks.push_back({nb::weakref(rank.prepared.object()),
+                             rank.arrays.empty() ? rank.addresses : std::vector<u64>()});
+    }
+    if (is_as_read) cache_.put(key_, std::move(entry));
+  }
+  drop_arguments();
+}
+
+void WarmCalls::close() {
+  std::exchange(calls_, {});
+  cache_.clear();
+}
+
+// Fills in `calls_`, and returns whether they can be made at once.
+bool WarmCalls::bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background) {
+  const Entry* const entry = read(call, arrays) ? cache_.find(key_) : nullptr;
+  return entry && take_plans(*entry, in_background) && are_apart(*entry) && choose_streams(stream);
+}
+
+// Reads a call's key, and its arrays.
+bool WarmCalls::read(nb::handle call, nb::handle arrays) {
+  key_.clear();
+  if (!key_.add_value(call) || !is_sequence(arrays)) return false;
+  if (!is_local_ && !read_each(0, arrays)) return false;
+  for (size_t index = 0; is_local_ && index < length_of(arrays); ++index) {
+    const nb::object by_rank = item_of(arrays, index);
+    for (size_t rank = 0; rank < calls_.size(); ++rank) {
+      if (!is_sequence(by_rank) || length_of(by_rank) != calls_.size()) return false;
+      const nb::object operand = item_of(by_rank, rank);
+      key_.add(is_sequence(operand));
+      if (!(is_sequence(operand) ? read_each(rank, operand) : read_operand(rank, operand))) {
+        return false;
+      }
+    }
+  }
+  for (const std::vector<ArrayView>& views : views_) {
+    for (const ArrayView& view : views)
+      key_.add(alignment_of(view, views.size()));
+  }
+  return true;
+}
+
+bool WarmCalls::read_each(size_t rank, nb::handle arrays) {
+  key_.add(length_of(arrays));
+  for (size_t index = 0; index < length_of(arrays); ++index) {
+    if (!read_operand(rank, item_of(arrays, index))) return false;
+  }
+  return true;
+}
+
+bool WarmCalls::read_operand(size_t rank, nb::handle operand) {
+  key_.add(operand.is_none());
+  if (operand.is_none()) return true;
+  const std::optional<ArrayView> view = read_array(operand, key_);
+  if (!view) return false;
+  views_[rank].push_back(*view);
+  calls_[rank].addresses.push_back(view->address);
+  calls_[rank].arrays.push_back({nb::borrow(operand), view->bytes});
+  return true;
+}
+
+bool WarmCalls::take_plans(const Entry& entry, bool in_background) {
+  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+    RankCall& call = calls_[rank];
+    nb::object prepared = entry.ranks[rank].prepared();
+    if (prepared.is_none()) return false;
+    call.prepared = Shared<PreparedCall>(std::move(prepared));
+    if (call.arrays.empty()) call.addresses = entry.ranks[rank].stand_in_addresses;
+    // Only Python knows which threads may call MPI.
+    if (call.prepared->blocks_host && (in_background || is_local_)) return false;
+    const bool goes_to_worker = !call.prepared->on_gpu && (in_background || rank > 0);
+    if (!call.executor->is_ready(goes_to_worker)) return false;
+  }
+  return true;
+}
+
+// Whether no array that is written can share memory with another, or only as Python has allowed.
+bool WarmCalls::are_apart(const Entry& entry) {
+  if (entry.checked_offsets.size() == 1) return true;
+  spans_.clear();
+  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+    for (size_t index = 0; index < views_[rank].size(); ++index) {
+      const ArrayView& view = views_[rank][index];
+      const bool is_written = calls_[rank].prepared->is_written.at(index);
+      if (view.bytes) spans_.push_back({view.start, view.end, is_written});
+    }
+  }
+  const auto is_lower = [](const Span& one, const Span& other) { return one.start < other.start; };
+  std::sort(spans_.begin(), spans_.end(), is_lower);
+  u64 end_of_any = 0, end_of_written = 0;
+  for (const auto& [start, end, is_written] : spans_) {
+    if (start < (is_written ? end_of_any : end_of_written)) {
+      return offsets() == entry.checked_offsets;
+    }
+    end_of_any = std::max(end_of_any, end);
+    if (is_written) end_of_written = std::max(end_of_written, end);
+  }
+  return true;
+}
+
+std::vector<u64> WarmCalls::offsets() const {
+  std::vector<u64> found;
+  for (const std::vector<ArrayView>& views : views_) {
+    for (const ArrayView& view : views)
+      found.push_back(view.address);
+  }
+  const u64 first = found.empty() ? 0 : found[0];
+  for (u64& address : found)
+    address -= first;
+  return found;
+}
+
+bool WarmCalls::choose_streams(nb::handle stream) {
+  if (!calls_[0].prepared->on_gpu) return stream.is_none();
+  const bool has_one_a_rank = is_local_ && is_sequence(stream);
+  const RankCall* model = nullptr;
+  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+    if (has_one_a_rank && length_of(stream) != calls_.size()) return false;
+    if (views_[rank].empty()) continue;
+    if (!choose_stream(rank, has_one_a_rank ? item_of(stream, rank) : nb::borrow(stream))) {
+      return false;
+    }
+    if (!model) model = &calls_[rank];
+  }
+  for (RankCall& call : calls_) {
+    if (call.arrays.empty()) {  // It has no stream of its own, but must be in the others' capture.
+      call.stream = model->stream;
+      call.home = model->home;
+    }
+    const bool is_as_model = call.stream == model->stream && call.home->gpu == model->home->gpu;
+    if (!is_as_model && is_capturing(call) != is_capturing(*model)) return false;
+  }
+  return !(model->prepared->blocks_host && is_capturing(*model));
+}
+
+bool WarmCalls::choose_stream(size_t rank, nb::handle stream) {
+  RankCall& call = calls_[rank];
+  const Stream current = current_stream(*views_[rank][0].type, call.executor->gpu);
+  const std::optional<Stream> chosen = stream.is_none() ? current : read_stream(stream);
+  if (!chosen) return false;
+  call.stream = *chosen;
+  call.is_foreign = *chosen != current;
+  call.home = &*call.executor;
+  if (!call.is_foreign) return true;
+  const Context context = context_of(*chosen, call.executor->context());
+  for (const RankCall& other : calls_) {
+    if (call.home->context() != context) call.home = &*other.executor;
+  }
+  return call.home->context() == context;
+}
+
+void WarmCalls::drop_arguments() {
+  for (RankCall& call : calls_) {
+    call.prepared = {};
+    call.addresses.clear();
+    call.arrays.clear();
+  }
+  for (std::vector<ArrayView>& views : views_)
+    views.clear();
+}
+
+void bind_warm_calls(nb::module_& module) {
+  nb::class_<WarmCalls>(module, "WarmCalls")
+      .def(nb::init<nb::handle, nb::iterable, bool>(), "lock"_a, "executors"_a, nb::kw_only(),
+           "is_local"_a)
+      .def("run", &WarmCalls::run, nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("start", &WarmCalls::start, nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), nb::arg().none())
+      .def("remember", &WarmCalls::remember)
+      .def("close", &WarmCalls::close);
+}
+
+}  // namespace allreduce::host

@@ -1,0 +1,80 @@
+// The way into the executor for a call like one that has been made before. It runs no Python.
+//
+// It only ever declines a call, and does so before anything has happened. Python then makes that
+// call, with all its checks, waits and errors, and has it remembered.
+#pragma once
+
+#include "host/executor.h"
+
+namespace allreduce::host {
+
+class WarmCalls {
+ public:
+  // `lock` is the RLock of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
+  // list, which holds for each rank an array, a list of them, or None.
+  WarmCalls(nb::handle lock, nb::iterable executors, bool is_local);
+
+  // `call` is a plain tuple of the first fields of a `CollectiveCall`.
+  bool run(nb::handle call, nb::handle arrays, nb::handle stream);
+  std::optional<Handle> start(nb::handle call, nb::handle arrays, nb::handle stream,
+                              nb::object result, nb::handle own_streams);
+
+  // These two need the lock to be held. `made` are the `RankCall`s of a call that has just run.
+  void remember(nb::handle call, nb::handle arrays, nb::handle made);
+  void close();
+
+  // Holds the ranks for one call, unless they are busy or closed, or this thread may not use them.
+  class Turn {
+   public:
+    explicit Turn(WarmCalls& owner);
+    Turn(const Turn&) = delete;
+    ~Turn();
+    explicit operator bool() const { return is_taken_; }
+
+   private:
+    WarmCalls& owner_;
+    bool is_locked_ = false, is_taken_ = false;
+  };
+
+ private:
+  struct Entry {
+    struct Rank {
+      nb::weakref prepared;  // The planner's cache decides how long it is good for.
+      std::vector<u64> stand_in_addresses;
+    };
+    std::vector<Rank> ranks;
+    std::vector<u64> checked_offsets;  // Of each array from the first, when Python last checked.
+  };
+
+  struct Span {
+    u64 start, end;
+    bool is_written;
+  };
+
+  bool bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background);
+  bool read(nb::handle call, nb::handle arrays);
+  bool read_operand(size_t rank, nb::handle operand);
+  bool read_each(size_t rank, nb::handle arrays);
+  bool take_plans(const Entry& entry, bool in_background);
+  bool are_apart(const Entry& entry);
+  bool choose_streams(nb::handle stream);
+  bool choose_stream(size_t rank, nb::handle stream);
+  std::vector<u64> offsets() const;
+  void drop_arguments();
+
+  template <class Work>
+  auto failing_on_error(Work work);
+
+  const nb::object is_owned_, acquire_, release_;  // Methods of the lock.
+  const bool is_local_;
+  const OwnProcess process_;
+  WarmCache<Entry> cache_;
+
+  // The call that is being made. It has no ranks once they are closed.
+  RankCalls calls_;
+  Key key_;
+  std::vector<std::vector<ArrayView>> views_;  // By rank.
+  std::vector<Span> spans_;
+};
+
+}  // namespace allreduce::host
