@@ -1,9 +1,10 @@
 """The benchmarks, and the harness and report that they share.
 
 The harness: `ranks` says where the ranks run, `context` is those of one process, `timers` has the
-clocks and the sampling, and `trial` verifies an allreduce on arrays from `patterns`.
+clocks, `samples` makes a figure and its spread of their times, and `trial` verifies a row of
+`collectives` on arrays from `patterns`.
 `report` makes every benchmark's table and JSON.
 
-The benchmarks: `sweep` (allreduce by size, against `baselines`), `ops`, `model` and `torch`.
+The benchmarks: `sweep` (collectives by size, against `baselines`), `ops`, `model` and `torch`.
 `compare` reads saved sweeps.
 """

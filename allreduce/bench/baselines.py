@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from allreduce.arrays import Array
+from allreduce.arrays import Array, HostArray
 from allreduce.backends.nccl_link import nccl_dtype, nccl_module, nccl_op, nccl_version
+from allreduce.bench.collectives import NORM_EPS, ROOT
 from allreduce.bench.context import BenchContext
-from allreduce.bench.timers import BoundCall, GpuClock, Timer
+from allreduce.bench.samples import Timer
+from allreduce.bench.timers import BoundCall, GpuClock, in_turn
 from allreduce.bench.trial import Trial
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
@@ -22,6 +24,14 @@ if TYPE_CHECKING:
 
     from allreduce.devices.cuda import Gpu
 
+MPI_TYPES = {
+    "float32": "FLOAT",
+    "float64": "DOUBLE",
+    "int32": "INT",
+    "int64": "LONG",
+    "uint8": "UNSIGNED_CHAR",
+}
+
 # For measuring a PCIe link.
 _COPY_BYTES = 128 << 20
 _COPIES = 4
@@ -29,7 +39,7 @@ _TRIES = 6
 
 
 class Baseline(NamedTuple):
-    """A rival of our allreduce, which `timer` sets up on a trial's arrays."""
+    """A rival of our calls, which `timer` sets up on a trial's arrays."""
 
     description: str
     timer: Callable[[Trial], Timer]
@@ -48,16 +58,21 @@ def _nccl(context: BenchContext) -> Baseline:
     nccl = nccl_module()
 
     def timer(trial: Trial) -> Timer:
-        dtype, op = nccl_dtype(trial.dtype), nccl_op(trial.op)
+        exchange = trial.row.exchange
+        how = trial.count, nccl_dtype(trial.dtype), *exchange.arguments(nccl_op(trial.op))
         calls = [
             functools.partial(
-                rank.nccl_link.comm.allReduce, x.data.ptr, x.data.ptr, x.size, dtype, op, stream.ptr
+                getattr(rank.nccl_link.comm, exchange.nccl),
+                source.data.ptr,
+                target.data.ptr,
+                *how,
+                stream.ptr,
             )
             for rank, (arrays, stream) in zip(context.ranks, _with_streams(trial), strict=True)
-            for x in arrays
+            for source, target in trial.row.transfers(arrays)
         ]
         grouped = [nccl.groupStart, *calls, nccl.groupEnd] if len(calls) > 1 else calls
-        return trial.timer(_in_turn(grouped), apart=True)
+        return trial.timer(in_turn([*grouped, *_norm_calls(trial)]), apart=True)
 
     return Baseline(f"NCCL {nccl_version()}", timer)
 
@@ -65,50 +80,89 @@ def _nccl(context: BenchContext) -> Baseline:
 def _mpi(context: BenchContext) -> Baseline:
     from mpi4py import MPI
 
-    def one_call(array: Array, op: str) -> BoundCall:
+    def on_cpu(trial: Trial, source: Array, target: Array) -> list[BoundCall]:
+        # mpi4py is quicker when it need not work the type out.
+        exchange, kind = trial.row.exchange, getattr(MPI, MPI_TYPES[trial.dtype])
+        buffers: list[object] = [(source, kind), (target, kind)]
+        if exchange.is_in_place:
+            buffers[:1] = [MPI.IN_PLACE] if exchange.reduces else []
         # MPI has no average; it is spared the division.
-        operation = {"min": MPI.MIN, "max": MPI.MAX}.get(op, MPI.SUM)
-        if not context.on_gpu:
-            return functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, array, operation)
-        import cupy
+        arguments = exchange.arguments({"min": MPI.MIN, "max": MPI.MAX}.get(trial.op, MPI.SUM))
+        return [functools.partial(getattr(MPI.COMM_WORLD, exchange.mpi), *buffers, *arguments)]
 
-        pinned = cupy.cuda.alloc_pinned_memory(max(1, array.nbytes))
-        staged = np.frombuffer(pinned, array.dtype, array.size)
-
-        def call() -> None:
-            array.get(out=staged)
-            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, staged, operation)
-            array.set(staged)
-
-        return call
+    def on_gpu(trial: Trial, source: Array, target: Array) -> list[BoundCall]:
+        sent = _pinned_like(source)
+        received = sent if target is source else _pinned_like(target)
+        fetch = functools.partial(source.get, out=sent)
+        store = functools.partial(target.set, received)
+        (call,) = on_cpu(trial, sent, received)
+        if trial.row.exchange.has_root:
+            return [fetch, call] if context.first.bootstrap.rank == ROOT else [call, store]
+        return [fetch, call, store]
 
     def timer(trial: Trial) -> Timer:
-        return trial.timer(_in_turn([one_call(x, trial.op) for x in trial.arrays.lists[0]]))
+        bind = on_gpu if context.on_gpu else on_cpu
+        transfers = trial.row.transfers(trial.arrays.lists[0])
+        calls = [call for source, target in transfers for call in bind(trial, source, target)]
+        return trial.timer(in_turn([*calls, *_norm_calls(trial)]))
 
     vendor, version = MPI.get_vendor()
     through = ", through pinned memory" if context.on_gpu else ""
-    return Baseline(f"MPI_Allreduce of {vendor} {'.'.join(map(str, version))}{through}", timer)
+    return Baseline(f"{vendor} {'.'.join(map(str, version))} under mpi4py{through}", timer)
+
+
+def _pinned_like(array: Array) -> HostArray:
+    import cupy
+
+    pinned = cupy.cuda.alloc_pinned_memory(max(1, array.nbytes))
+    return np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
+
+
+def _norm_calls(trial: Trial) -> list[BoundCall]:
+    """Return the calls that make an `allreduce_rmsnorm` of a library's allreduce, if it is one."""
+    if not trial.row.has_norm:
+        return []
+    calls: list[BoundCall] = []
+    # Backwards, so that each GPU's current stream ends as it began: that of its first rank.
+    for index, (x, residual, weight) in reversed(list(enumerate(trial.arrays.lists))):
+        if trial.context.is_local and isinstance(trial.clock, GpuClock):
+            calls.append(trial.clock.rank_streams[index].use)
+        calls += bind_add_and_norm(x, residual, weight, NORM_EPS)
+    return calls
+
+
+def bind_add_and_norm(x: Array, residual: Array, weight: Array, eps: float) -> list[BoundCall]:
+    """Return the two ops that `allreduce_rmsnorm` fuses into its allreduce."""
+    from allreduce import ops  # Only now: it is slow to load.
+
+    return [
+        functools.partial(ops.add, residual, x, out=residual),
+        functools.partial(ops.rms_norm, residual, weight, eps, out=x),
+    ]
 
 
 def _copy(context: BenchContext) -> Baseline:
+    def written(trial: Trial, arrays: Sequence[Array]) -> list[Array]:
+        return [target for _, target in trial.row.transfers(arrays)]
+
     def on_gpu(trial: Trial) -> Timer:
         import cupy
 
         calls: list[BoundCall] = []
         for arrays, stream in _with_streams(trial):
-            with arrays[0].device:
-                copiers = [cupy.empty_like(x).data.copy_from_device_async for x in arrays]
-            for copier, x in zip(copiers, arrays, strict=True):
+            for x in written(trial, arrays):
+                with x.device:
+                    copier = cupy.empty_like(x).data.copy_from_device_async
                 calls.append(functools.partial(copier, x.data, x.nbytes, stream))
-        return trial.timer(_in_turn(calls), apart=True)
+        return trial.timer(in_turn(calls), apart=True)
 
     def on_cpu(trial: Trial) -> Timer:
-        timers = {
-            rank: trial.timer(
-                _in_turn([functools.partial(np.copyto, np.empty_like(x), x) for x in arrays])
-            )
-            for rank, arrays in zip(context.ranks, trial.arrays.lists, strict=True)
-        }
+        timers = {}
+        for rank, arrays in zip(context.ranks, trial.arrays.lists, strict=True):
+            calls = [
+                functools.partial(np.copyto, np.empty_like(x), x) for x in written(trial, arrays)
+            ]
+            timers[rank] = trial.timer(in_turn(calls))
         return lambda: max(context.on_each(lambda rank: timers[rank]()))
 
     return Baseline(
@@ -126,12 +180,12 @@ def _pcie(context: BenchContext) -> Baseline:
 
 
 def _exact(context: BenchContext) -> Baseline:
-    return Baseline("the same call with no lossy wire", lambda trial: trial.timer(trial.call(None)))
+    return Baseline("the same call with no lossy wire", lambda trial: trial.timer(trial.loop(None)))
 
 
 def _calls(context: BenchContext) -> Baseline:
     def timer(trial: Trial) -> Timer:
-        return trial.timer(_in_turn(trial.single_calls(trial.method.wire)))
+        return trial.timer(trial.loop_of_single_calls())
 
     return Baseline("an allreduce call for each array", timer)
 
@@ -139,14 +193,6 @@ def _calls(context: BenchContext) -> Baseline:
 def _with_streams(trial: Trial) -> list[tuple[Sequence[Array], "cupy.cuda.Stream"]]:
     assert isinstance(trial.clock, GpuClock)
     return list(zip(trial.arrays.lists, trial.clock.rank_streams, strict=True))
-
-
-def _in_turn(calls: Sequence[BoundCall]) -> BoundCall:
-    def call_all() -> None:
-        for call in calls:
-            call()
-
-    return calls[0] if len(calls) == 1 else call_all
 
 
 def pcie_floor_seconds(nbytes: int, topology: Topology, rate: float) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ from allreduce.arrays import Array
 from allreduce.backends.call import Choice
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.select import choose_for_small_call
-from allreduce.bench.timers import BoundCall, Clock, Timer, open_clock, race
+from allreduce.bench.samples import Timer, Timing, race
+from allreduce.bench.timers import BoundCall, Clock, Loop, open_clock
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.tuning import processor_name
 from allreduce.local import LocalPipeline
@@ -60,13 +62,13 @@ class BenchContext:
         with ThreadPoolExecutor(len(self.ranks)) as threads:
             return list(threads.map(function, self.ranks))
 
-    def race(
+    def timings(
         self,
         timers: Sequence[Timer],
         samples: int,
         prepare: Callable[[int], None] = lambda sample: None,
-    ) -> list[float]:
-        """Return each timer's median on the slowest rank. Collective.
+    ) -> list[Timing]:
+        """Return each timer's timing on the slowest rank. Collective.
 
         Before each timing, `prepare` gets the sample's number, and the ranks pass a barrier.
         """
@@ -76,6 +78,10 @@ class BenchContext:
             self.pipe.barrier()
 
         return race(timers, samples, line_up, self.gather)
+
+    def race(self, timers: Sequence[Timer], samples: int) -> list[float]:
+        """Return the medians of `timings`. Collective."""
+        return [timing.median for timing in self.timings(timers, samples)]
 
     def connect_nccl(self) -> str | None:
         """Connect NCCL, or return why it cannot be used. Collective."""
@@ -89,10 +95,29 @@ class BenchContext:
             return " ".join(str(error).split())
         return None
 
-    def bind(self, method: str, arguments: Sequence[Array], op: str, **keywords: Any) -> BoundCall:
-        """Return a call of the pipeline, with each rank's array or list built in."""
-        given = arguments if self.is_local else arguments[0]
-        return functools.partial(getattr(self.pipe, method), given, op, **keywords)
+    def as_given(self, array: Array) -> Array:
+        """Return what a call is given for a NumPy or CuPy array."""
+        return array
+
+    def bind(
+        self, method: str, operands: Sequence[Sequence[Array]], *arguments: Any, **keywords: Any
+    ) -> BoundCall:
+        """Return a call of the pipeline. Each operand has an array, or a list, for each rank.
+
+        Keywords of None are left out, as a user would leave them: they slow the call.
+        """
+        given = [list(each) if self.is_local else each[0] for each in operands]
+        named = {name: value for name, value in keywords.items() if value is not None}
+        return functools.partial(getattr(self.pipe, method), *given, *arguments, **named)
+
+    def awaiting(self, start: BoundCall) -> Loop:
+        """Return a loop that starts an asynchronous call, and waits for it."""
+
+        def loop(repeats: int) -> None:
+            for call in itertools.repeat(start, repeats):
+                call().wait()
+
+        return loop
 
     def allocate(self, nbytes: int, symmetric: bool = False) -> list[Array]:
         """Return arrays of bytes, each on its rank's device. Collective."""

@@ -1,21 +1,25 @@
-"""Test patterns, and the arrays that are filled from them and checked against their reduction.
+"""Test patterns, and the arrays that are filled from them and checked after a collective.
 
 A pattern is random small integers, whose sums are exact in any order and any dtype. So one check,
-bit for bit, serves every path, and only the q8_0 wire needs a tolerance. The test suite is what
-checks rounding.
+bit for bit, serves every path, and only the q8_0 wire and a norm need a tolerance. The test suite
+is what checks rounding.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from allreduce.arrays import Array, HostArray, round_up
 from allreduce.bench.context import BenchContext
-from allreduce.dtypes import float_limits, numpy_dtype
+from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
 
 PERIOD = 65_521  # After this a pattern repeats. A prime, so that no tile can stand in for another.
+_PERIOD_ROWS = 13  # That of a matrix is whole rows, so that their norms repeat too.
 _LARGEST_EXACT_BFLOAT16 = 256
 _REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max": np.max}
 _ALIGNMENT = 512  # That of CuPy's allocator.
@@ -48,17 +52,70 @@ def bits_of(values: HostArray, dtype: np.dtype[Any]) -> HostArray:
     return values.astype(dtype).view(f"u{dtype.itemsize}")
 
 
-def room_for(nbytes: int, arrays: int) -> int:
-    """Return the bytes in which `PatternArrays` lays out some arrays, with gaps between them."""
-    return (arrays - 1) * (round_up(nbytes, _ALIGNMENT) + _ALIGNMENT) + nbytes
-
-
 def wire_error(ranks: int, by_ring: bool) -> float:
     """Return the largest error of a lossy wire, over the largest result that the inputs could make.
 
     The inputs together, and the result, are each rounded once; a ring's partial sums too.
     """
     return (2 + (ranks / 2 if by_ring else 0)) * _Q8_ERROR  # That of bf16 is a little less.
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """An array's shape, and into how many equal *parts* it is cut. Each has its own pattern."""
+
+    shape: tuple[int, ...]
+    parts: int = 1
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def period(self) -> int:
+        """The elements of a part's pattern."""
+        longest = PERIOD if len(self.shape) == 1 else _PERIOD_ROWS * self.shape[-1]
+        return min(longest, self.count // self.parts)
+
+
+def room_for(layouts: Sequence[ArrayLayout], dtype: str) -> int:
+    """Return the bytes in which `PatternArrays` lays out some arrays."""
+    return _spans(layouts, ITEMSIZES[dtype])[-1].stop
+
+
+def _spans(layouts: Sequence[ArrayLayout], itemsize: int) -> list["slice[int, int, None]"]:
+    """Return the bytes that each array takes, with gaps between them."""
+    sizes = [layout.count * itemsize for layout in layouts]
+    starts = itertools.accumulate(
+        (round_up(size, _ALIGNMENT) + _ALIGNMENT for size in sizes), initial=0
+    )
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """What every rank holds before a call. Parts are numbered through all of a rank's arrays."""
+
+    seed: int
+    dtype: np.dtype[Any]
+    ranks: int
+    periods: Sequence[int]  # Of each part.
+    op: str = "sum"
+
+    def of(self, rank: int, part: int) -> HostArray:
+        return draw_pattern([self.seed, rank, part], self.dtype, self.ranks, self.periods[part])
+
+    def reduced(self, part: int) -> HostArray:
+        patterns = [self.of(rank, part) for rank in range(self.ranks)]
+        return reduce_patterns(patterns, self.op, self.dtype)
+
+
+class Expected(NamedTuple):
+    """One period of what a part must hold. With no error allowed, the bits must be the same."""
+
+    values: HostArray
+    relative_error: float = 0
+    absolute_error: float = 0
 
 
 class PatternArrays:
@@ -68,89 +125,102 @@ class PatternArrays:
         self,
         context: BenchContext,
         memory: Sequence[Array],
-        nbytes: int,
+        layouts: Sequence[ArrayLayout],
         dtype: str,
-        arrays: int = 1,
     ) -> None:
         """Lay them out in `memory`, which is an array of bytes for each rank."""
-        self._context = context
+        self._context, self._layouts = context, layouts
         self._module = _cupy() if context.on_gpu else np
         self._dtype = numpy_dtype(dtype)
-        self._bits = np.dtype(f"u{self._dtype.itemsize}")
-        self._count = nbytes // self._dtype.itemsize
-        starts = [room_for(nbytes, index + 1) - nbytes for index in range(arrays)]
-        self._raw = [[whole[start : start + nbytes] for start in starts] for whole in memory]
-        self.lists = [[raw.view(self._dtype) for raw in each] for each in self._raw]
+        self._periods = [layout.period for layout in layouts for _ in range(layout.parts)]
+        spans = _spans(layouts, self._dtype.itemsize)
+        self._raw = [[whole[span] for span in spans] for whole in memory]
+        self.lists = [
+            [
+                raw.view(self._dtype).reshape(layout.shape)
+                for raw, layout in zip(arrays, layouts, strict=True)
+            ]
+            for arrays in self._raw
+        ]
 
     def fill(self, seed: int | None) -> None:
-        """Fill each array with its own pattern, or for None with zeros."""
-        for rank, index, bits in self._each_array():
+        """Fill each part with its own pattern, or for None with zeros."""
+        patterns = Patterns(seed or 0, self._dtype, self._context.size, self._periods)
+        for rank, part, bits in self._each_part():
             with self._device_of(bits):
                 if seed is None:
                     bits.fill(0)
                     continue
-                encoded = self._encoded(self._pattern(seed, rank, index))
-                for part, pattern in self._parts(bits, encoded):
-                    part[...] = pattern
+                encoded = bits_of(patterns.of(rank, part), self._dtype)
+                for run, pattern in self._runs(bits, encoded):
+                    run[...] = pattern
 
-    def count_wrong(self, seed: int, op: str, wire: str | None = None, path: str = "auto") -> int:
-        """Return how many elements of this process's ranks differ from the reduced patterns."""
-        results = [self._result(seed, index, op, wire) for index in range(len(self._raw[0]))]
+    def count_wrong(
+        self,
+        seed: int,
+        expect: Callable[[Patterns, int, int], Expected],
+        op: str,
+        wire: str | None = None,
+        path: str = "auto",
+    ) -> int:
+        """Return how many elements of this process's ranks are not what a call must leave."""
+        patterns = Patterns(seed, self._dtype, self._context.size, self._periods, op)
         wrong = 0
-        for _, index, bits in self._each_array():
+        for rank, part, bits in self._each_part():
+            expected = expect(patterns, rank, part)
+            if wire == "bf16":
+                expected = Expected(expected.values.astype(numpy_dtype("bfloat16")))
+            elif wire == "q8_0":
+                expected = Expected(expected.values, absolute_error=self._q8_error(op, path))
             with self._device_of(bits):
-                if wire == "q8_0":
-                    wrong += self._count_far(bits, results[index], self._q8_tolerance(op, path))
+                if expected.relative_error or expected.absolute_error:
+                    wrong += self._count_far(bits, expected)
                 else:
-                    parts = self._parts(bits, self._encoded(results[index]))
-                    wrong += sum(int((part != pattern).sum()) for part, pattern in parts)
+                    runs = self._runs(bits, bits_of(expected.values, self._dtype))
+                    wrong += sum(int((run != pattern).sum()) for run, pattern in runs)
         return wrong
 
-    def _each_array(self) -> Iterator[tuple[int, int, Array]]:
+    def _each_part(self) -> Iterator[tuple[int, int, Array]]:
+        """Yield the rank, the number and the bits of each part that is not empty."""
         for rank, arrays in zip(self._context.ranks, self._raw, strict=True):
-            for index, raw in enumerate(arrays if self._count else ()):
-                yield rank.bootstrap.rank, index, raw.view(self._bits)
+            parts = (
+                raw[index * raw.size // layout.parts : (index + 1) * raw.size // layout.parts]
+                for raw, layout in zip(arrays, self._layouts, strict=True)
+                for index in range(layout.parts)
+            )
+            for number, raw in enumerate(parts):
+                if raw.size:
+                    yield rank.bootstrap.rank, number, raw.view(f"u{self._dtype.itemsize}")
 
     def _device_of(self, array: Array) -> contextlib.AbstractContextManager[object]:
         return array.device if self._context.on_gpu else contextlib.nullcontext()
 
-    def _pattern(self, seed: int, rank: int, index: int) -> HostArray:
-        count = min(PERIOD, self._count)
-        return draw_pattern([seed, rank, index], self._dtype, self._context.size, count)
-
-    def _result(self, seed: int, index: int, op: str, wire: str | None) -> HostArray:
-        patterns = [self._pattern(seed, rank, index) for rank in range(self._context.size)]
-        result = reduce_patterns(patterns, op, self._dtype)
-        return result.astype(numpy_dtype("bfloat16")) if wire == "bf16" else result
-
-    def _q8_tolerance(self, op: str, path: str) -> float:
+    def _q8_error(self, op: str, path: str) -> float:
         ranks = self._context.size
         largest = bound_for(ranks) * (1 if op == "avg" else ranks)
         error = wire_error(ranks, by_ring=path == "ring")
         return largest * (error + float(float_limits(self._dtype).eps) / 2)
 
-    def _count_far(self, bits: Array, result: HostArray, tolerance: float) -> int:
+    def _count_far(self, bits: Array, expected: Expected) -> int:
         far = 0
-        for part, expected in self._parts(bits, result.astype(np.float32)):
+        for run, pattern in self._runs(bits, expected.values.astype(np.float32)):
             if self._dtype.name == "bfloat16":  # CuPy's kernels need not know the type.
-                values = (part.astype(np.uint32) << np.uint32(16)).view(np.float32)
+                values = (run.astype(np.uint32) << np.uint32(16)).view(np.float32)
             else:
-                values = part.view(self._dtype)
+                values = run.view(self._dtype)
+            allowed = abs(pattern) * expected.relative_error + expected.absolute_error
             # Counting the near ones makes a NaN wrong.
-            far += part.size - int((abs(values - expected) <= tolerance).sum())
+            far += run.size - int((abs(values - pattern) <= allowed).sum())
         return far
 
-    def _encoded(self, values: HostArray) -> HostArray:
-        return bits_of(values, self._dtype)
-
-    def _parts(self, bits: Array, values: HostArray) -> list[tuple[Array, Array]]:
-        """Pair an array's whole periods, and its rest, with the values of one period."""
+    def _runs(self, bits: Array, values: HostArray) -> list[tuple[Array, Array]]:
+        """Pair a part's whole periods, and its rest, with the values of one period."""
         pattern = self._module.asarray(values)
-        periods, rest = divmod(bits.size, PERIOD)
-        parts = [(bits[periods * PERIOD :], pattern[:rest])] if rest else []
-        if periods:
-            parts.append((bits[: periods * PERIOD].reshape(periods, PERIOD), pattern))
-        return parts
+        periods, rest = divmod(bits.size, values.size)
+        runs = [(bits[: bits.size - rest].reshape(periods, values.size), pattern)]
+        if rest:
+            runs.append((bits[bits.size - rest :], pattern[:rest]))
+        return runs
 
 
 def _cupy() -> Any:

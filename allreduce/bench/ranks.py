@@ -1,6 +1,7 @@
 """Where a command's ranks run: in a job that it starts, in the user's, or in this process."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -73,14 +74,16 @@ class Ranks:
 
     @contextlib.contextmanager
     def open_context(
-        self, device: str, through_torch: bool = False, **options: Any
+        self, device: str, through_torch: bool = False, tensors: bool = False, **options: Any
     ) -> Iterator[BenchContext]:
         """Open a pipeline with these options on "cpu", "gpu" or "auto". Collective.
 
-        Of an error that every rank has, only rank 0 raises the real one.
+        Its calls are those of `torch.distributed` if `through_torch`, or else its own, on `tensors`
+        or on arrays. Of an error that every rank has, only rank 0 raises the real one.
         """
         shared_error = None
-        opener = _open_torch_context if through_torch else self._open_plain_context
+        open_plain = functools.partial(self._open_plain_context, tensors)
+        opener = _open_torch_context if through_torch else open_plain
         stack = contextlib.ExitStack()
         try:
             context = stack.enter_context(opener(device == "cpu", options))
@@ -101,6 +104,8 @@ class Ranks:
                     raise SetupError(
                         "--device gpu cannot run: PyTorch finds no GPU; is it a CPU build?"
                     )
+                if tensors and context.on_gpu:
+                    _require_gpu_tensors(context)
                 yield context
             except (SetupError, ModelError) as error:
                 if context.first.monitor.fault():
@@ -126,9 +131,23 @@ class Ranks:
         return LocalPipeline(devices, **options)
 
     @contextlib.contextmanager
-    def _open_plain_context(self, on_cpu: bool, options: dict[str, Any]) -> Iterator[BenchContext]:
+    def _open_plain_context(
+        self, tensors: bool, on_cpu: bool, options: dict[str, Any]
+    ) -> Iterator[BenchContext]:
+        kind = BenchContext
+        if tensors:  # First, so that PyTorch loads the CUDA libraries that it was built for.
+            from allreduce.bench.torch.tensors import TensorContext
+
+            kind = TensorContext
         with self.open_pipeline(on_cpu, **options) as pipe:
-            yield BenchContext(pipe)
+            yield kind(pipe)
+
+
+def _require_gpu_tensors(context: BenchContext) -> None:
+    from allreduce.bench.torch.tensors import can_use_gpu
+
+    if not all(context.gather(can_use_gpu())):
+        raise SetupError("--tensors cannot run: PyTorch finds no GPU; is it a CPU build?")
 
 
 def _open_torch_context(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 FORMAT_VERSION = 1
+SPREAD_NOTE = "±: the spread of a time, from its second quickest sample to its second slowest"
 
 Show = Callable[[str], None]  # Prints some lines, or on a process that is to be silent, nothing.
 
@@ -124,6 +125,15 @@ def baseline_columns(name: str | None, unit: str) -> list[Column]:
 
 def baseline_cells(baseline_time: float | None, time: float) -> list[float]:
     return [] if baseline_time is None else [baseline_time, baseline_time / time]
+
+
+def spread_columns(*names: str | None) -> list[Column]:
+    """Return a column for the spread of each of these times that the table has."""
+    return [Column(f"±{name}", max(6, len(name) + 1), "%", decimals=1) for name in names if name]
+
+
+def spread_cells(*spreads: float | None) -> list[float]:
+    return [100 * spread for spread in spreads if spread is not None]
 
 
 def check_cell(is_wrong: bool) -> str:

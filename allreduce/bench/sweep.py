@@ -1,6 +1,7 @@
-"""The benchmark of allreduce over a range of sizes. Every process runs this."""
+"""The benchmark of the collectives over a range of sizes. Every process runs this."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,17 +13,19 @@ from allreduce.bench.baselines import Baseline, open_baseline
 from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.patterns import room_for
 from allreduce.bench.report import (
+    SPREAD_NOTE,
     BenchReport,
     Column,
     TextTable,
     baseline_cells,
     baseline_columns,
     describe_ratios,
+    spread_cells,
+    spread_columns,
 )
-from allreduce.bench.timers import SAMPLES
+from allreduce.bench.samples import SAMPLES
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.comm.tuning import name_of
-from allreduce.dtypes import ITEMSIZES
 from allreduce.errors import SetupError
 
 _COLUMNS = (
@@ -36,28 +39,40 @@ _COLUMNS = (
     Column("#wrong", 7),
     Column("path", 10),
 )
+_NO_OP = "none"  # As nccl-tests calls the op of a collective that reduces nothing.
 
 
 @dataclass(frozen=True)
 class Sweep:
     """What a sweep is to measure."""
 
-    cases: list[TrialCase]
+    cases: list[TrialCase]  # Those of one collective stand together.
     method: TrialMethod
     checks: int  # Verified calls of each case.
     symmetric: bool  # Whether the arrays come from `pipe.empty`.
     baseline: str | None
-    through_torch: bool
+    through_torch: bool  # Whether the calls are those of `torch.distributed`.
+    tensors: bool  # Whether the pipeline's own methods are given PyTorch tensors.
 
     def describe(self, context: BenchContext) -> str:
-        method = self.method
+        method, rows = self.method, {case.collective: case.row for case in self.cases}.values()
+        has_library = self.baseline in ("nccl", "mpi")
+        waited = "a future" if self.through_torch else "a handle"
         phrases = [
             self.through_torch and "torch.distributed.all_reduce",
             context.describe_path(),
             method.wire and f"wire {method.wire}",
-            method.many and f"allreduce_many of {method.many} arrays",
+            *(f"{row.name} of {method.many} arrays" for row in rows if row.is_list),
+            *(f"{row.name} with a wait for {waited}" for row in rows if row.is_async),
+            *(
+                f"{row.name} against {self.baseline}'s allreduce with our add and rms_norm"
+                for row in rows
+                if row.has_norm and has_library
+            ),
             "graph replay" if method.graph_launches else "eager calls",
+            method.stream_per_rank and "a stream for each rank",
             "pipe.empty arrays" if self.symmetric else "ordinary arrays",
+            self.tensors and "as PyTorch tensors",
             f"median of {SAMPLES} on the slowest rank",
         ]
         return ", ".join(phrase for phrase in phrases if isinstance(phrase, str))
@@ -67,8 +82,9 @@ class Sweep:
 class SweepRow:
     """The result of one case."""
 
-    size: int  # In bytes, on each rank.
-    count: int
+    collective: str
+    size: int  # In bytes, of a rank's largest array.
+    count: int  # The elements of its smallest, as NCCL counts.
     dtype: str
     op: str
     path: str
@@ -77,13 +93,18 @@ class SweepRow:
     busbw: float
     wrong: int | None  # Over all ranks; None if results were not checked.
     baseline_time_us: float | None = field(metadata={"key": "peer_time_us"})
-    copy_engines: bool | None = None  # A file may leave it out.
+    # A file may leave these out.
+    copy_engines: bool | None = None
+    spread: float | None = None  # As in `Timing`.
+    baseline_spread: float | None = field(default=None, metadata={"key": "peer_spread"})
 
     def cells(self) -> Sequence[object]:
         case = self.size, self.count, self.dtype, self.op
         figures = self.time_us, self.algbw, self.busbw, "N/A" if self.wrong is None else self.wrong
         algorithm = name_of(Algorithm(self.path, bool(self.copy_engines)))
-        return *case, *figures, algorithm, *baseline_cells(self.baseline_time_us, self.time_us)
+        baseline = baseline_cells(self.baseline_time_us, self.time_us)
+        spreads = spread_cells(self.spread, self.baseline_spread)
+        return *case, *figures, algorithm, *baseline, *spreads
 
 
 def run_sweep(
@@ -103,17 +124,22 @@ def run_sweep(
         sweep.describe(context),
         baseline.description if baseline else None,
     )
-    table = TextTable(*_COLUMNS, *baseline_columns(sweep.baseline, "us"))
+    table = TextTable(
+        *_COLUMNS, *baseline_columns(sweep.baseline, "us"), *spread_columns("time", sweep.baseline)
+    )
     console = Console(quiet=not prints, force_terminal=on_terminal, soft_wrap=True)
     show = functools.partial(console.out, highlight=False)
-    show(table.heading(report.title(), report.method, note, report.ratio_note()))
+    show(table.heading(report.title(), report.method, note, report.ratio_note(), SPREAD_NOTE))
+    cases = list(dict.fromkeys(case.fitted(context.size) for case in sweep.cases))
     # No refresh thread: it would disturb the timing.
     bar = Progress(
         console=console, auto_refresh=False, transient=True, disable=not (prints and on_terminal)
     )
     with bar:
-        task = bar.add_task("measuring", total=len(sweep.cases))
-        for row in _measure_cases(context, sweep, baseline):
+        task = bar.add_task("measuring", total=len(cases))
+        for row in _measure_cases(context, sweep, cases, baseline):
+            if not report.rows or report.rows[-1].collective != row.collective:
+                show(f"# {row.collective}")
             report.rows.append(row)
             show(table.line(row.cells()))
             bar.update(task, advance=1, refresh=True)
@@ -132,12 +158,13 @@ def _open_baseline(context: BenchContext, sweep: Sweep) -> Baseline | None:
 
 
 def _measure_cases(
-    context: BenchContext, sweep: Sweep, baseline: Baseline | None
+    context: BenchContext, sweep: Sweep, cases: Sequence[TrialCase], baseline: Baseline | None
 ) -> Iterator[SweepRow]:
-    largest = max(case.size for case in sweep.cases)
+    many = sweep.method.many
+    room = max(room_for(case.layouts(context.size, many), case.dtype) for case in cases)
     with context.clock() as clock:
-        memory = context.allocate(room_for(largest, sweep.method.many or 1), sweep.symmetric)
-        for case in sweep.cases:
+        memory = context.allocate(room, sweep.symmetric)
+        for case in cases:
             yield _measure(
                 Trial(context, clock, sweep.method, memory, case), sweep.checks, baseline
             )
@@ -145,30 +172,34 @@ def _measure_cases(
 
 def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
     wrong = trial.count_wrong(checks)
-    timers = [trial.timer(trial.call(trial.method.wire))]
+    timers = [trial.timer(trial.loop(trial.method.wire))]
     if baseline:
         timers.append(baseline.timer(trial))
-    times = trial.race(timers, SAMPLES)
-    algbw, ranks, choice = trial.nbytes / times[0] / 1e3, trial.context.size, trial.explain()
+    ours, *theirs = trial.race(timers, SAMPLES)
+    algbw, exchange, choice = trial.nbytes / ours.median / 1e3, trial.row.exchange, trial.explain()
     return SweepRow(
+        collective=trial.row.name,
         size=trial.size,
-        count=trial.size // ITEMSIZES[trial.dtype],
+        count=trial.count,
         dtype=trial.dtype,
-        op=trial.op,
+        op=trial.op if exchange.reduces else _NO_OP,
         path=choice.path,
-        time_us=times[0],
+        time_us=ours.median,
         algbw=algbw,
-        busbw=algbw * 2 * (ranks - 1) / ranks,
+        busbw=algbw * exchange.bus_factor(trial.context.size),
         wrong=wrong if checks else None,
-        baseline_time_us=times[1] if baseline else None,
+        baseline_time_us=theirs[0].median if theirs else None,
         copy_engines=choice.copy_engines,
+        spread=ours.spread,
+        baseline_spread=theirs[0].spread if theirs else None,
     )
 
 
 def _summary(report: BenchReport[SweepRow]) -> str:
-    rows, lines = report.rows, []
-    if ratios := [row.baseline_time_us / row.time_us for row in rows if row.baseline_time_us]:
-        lines.append(describe_ratios("ratio", ratios))
-    if all(row.wrong is not None for row in rows):
+    lines = []
+    for collective, rows in itertools.groupby(report.rows, lambda row: row.collective):
+        if ratios := [row.baseline_time_us / row.time_us for row in rows if row.baseline_time_us]:
+            lines.append(describe_ratios(f"ratio of {collective}", ratios))
+    if all(row.wrong is not None for row in report.rows):
         lines.append(report.verdict("elements"))
     return "\n".join(lines) or "# results were not checked"

@@ -1,40 +1,33 @@
-"""The clocks that time a call on the CPU or a GPU, and the sampling that every benchmark uses."""
+"""The clocks that time a loop of calls on the CPU or a GPU."""
 
 import contextlib
+import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from allreduce.bench.samples import Timer
+
 if TYPE_CHECKING:
     import cupy
 
-BoundCall = Callable[[], object]  # A call with its arguments built in.
-Timer = Callable[[], float]  # Takes one sample. A clock's timers give microseconds a call.
+BoundCall = Callable[[], Any]  # A call with its arguments built in.
+# Does what is timed, so many times. It is one Python frame for them all: a frame for each would
+# be a tenth of the quickest calls.
+Loop = Callable[[int], None]
 
-SAMPLES = 7
-_MIN_TIME = 1e-3  # Ratios divide by times.
 
+def in_turn(calls: Sequence[BoundCall]) -> Loop:
+    """Return a loop that makes all these calls each time."""
 
-def race(
-    timers: Sequence[Timer],
-    samples: int,
-    prepare: Callable[[int], None] = lambda sample: None,
-    gather: Callable[[Any], list[Any]] = lambda times: [times],
-) -> list[float]:
-    """Return each timer's median over some samples.
+    def loop(repeats: int) -> None:
+        for call in itertools.islice(itertools.cycle(calls), repeats * len(calls)):
+            call()
 
-    `prepare` gets the sample's number before each timing. `gather` collects the times of a job's
-    processes, of which the slowest counts in each sample.
-    """
-    times = np.empty((samples, len(timers)))
-    # The contenders take turns, so that a drift of the machine touches all alike.
-    for sample, contender in np.ndindex(times.shape):
-        prepare(sample)
-        times[sample, contender] = timers[contender]()
-    slowest = np.max(gather(times.tolist()), axis=0)
-    return list(map(float, np.median(slowest, axis=0).clip(min=_MIN_TIME)))
+    return loop
 
 
 class CpuClock:
@@ -54,13 +47,12 @@ class CpuClock:
         """Do nothing: NumPy keeps no freed memory."""
 
     def timer(
-        self, call: BoundCall, iterations: int, graph_launches: int = 0, apart: bool = False
+        self, loop: Loop, iterations: int, graph_launches: int = 0, apart: bool = False
     ) -> Timer:
         def measure() -> float:
-            call()
+            loop(1)
             start = time.perf_counter()
-            for _ in range(iterations):
-                call()
+            loop(iterations)
             return (time.perf_counter() - start) * 1e6 / iterations
 
         return measure
@@ -107,7 +99,7 @@ class GpuClock:
         """Return a call that launches a graph of these calls."""
         self._main.begin_capture()
         try:
-            self._repeat(call, repeats, self._others(apart))
+            self._repeat(in_turn([call]), repeats, self._others(apart))
         finally:
             launch: BoundCall = self._main.end_capture().launch
         return launch
@@ -121,17 +113,18 @@ class GpuClock:
         self.array_module.get_default_memory_pool().free_all_blocks()
 
     def timer(
-        self, call: BoundCall, iterations: int, graph_launches: int = 0, apart: bool = False
+        self, loop: Loop, iterations: int, graph_launches: int = 0, apart: bool = False
     ) -> Timer:
         """Return a timer of eager calls, or of launches of a graph of `iterations` calls.
 
         An untimed run comes first in each sample, which lines the ranks up.
         """
         start, stop = self._cuda.Event(), self._cuda.Event()
-        timed, repeats, calls = call, iterations, iterations
+        timed, repeats, calls = loop, iterations, iterations
         others = self._others(apart)
         if graph_launches:
-            timed, repeats, others = self.captured(call, iterations, apart), graph_launches, ()
+            launch = self.captured(functools.partial(loop, iterations), 1, apart)
+            timed, repeats, others = in_turn([launch]), graph_launches, ()
             calls *= graph_launches
 
         def measure() -> float:
@@ -148,12 +141,11 @@ class GpuClock:
         """Return the indices of the streams that a call uses beside the first."""
         return range(1, len(self._streams)) if apart else self._current[1:]
 
-    def _repeat(self, call: BoundCall, repeats: int, others: Sequence[int]) -> None:
+    def _repeat(self, loop: Loop, repeats: int, others: Sequence[int]) -> None:
         for index in others:
             self._wait_for(index, 0)
         try:
-            for _ in range(repeats):
-                call()
+            loop(repeats)
         finally:  # Or a capture could not end, and its error would hide the call's.
             for index in others:
                 self._wait_for(0, index)

@@ -1,23 +1,48 @@
-"""Verifies and times an allreduce of one dtype, op and size."""
+"""Verifies and times a collective on arrays of one dtype and size."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from allreduce.arrays import Array
-from allreduce.backends.call import Choice
+from allreduce.backends.call import Choice, CollectiveCall
+from allreduce.bench.collectives import TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.context import BenchContext
-from allreduce.bench.patterns import PatternArrays
-from allreduce.bench.timers import BoundCall, Clock, GpuClock, Timer
+from allreduce.bench.patterns import ArrayLayout, PatternArrays
+from allreduce.bench.samples import Timer, Timing
+from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_turn
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
-from allreduce.dtypes import float_limits, numpy_dtype
+from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
+
+USUAL_LIST = 8
 
 
 class TrialCase(NamedTuple):
+    """One row of a sweep."""
+
     dtype: str
-    op: str
-    size: int  # Of an array, in bytes.
+    op: str  # A collective that reduces nothing ignores it.
+    size: int  # Of the largest array, in bytes.
+    collective: str = "allreduce"
+
+    @property
+    def row(self) -> TimedCollective:
+        return TIMED_COLLECTIVES[self.collective]
+
+    def layouts(self, ranks: int, many: int) -> list[ArrayLayout]:
+        """Return a rank's arrays. A list has `many`."""
+        layouts = self.row.layouts(self.size // ITEMSIZES[self.dtype], ranks)
+        return layouts * many if self.row.is_list else layouts
+
+    def counts(self, ranks: int) -> list[int]:
+        """Return the elements of the exchange's source and target."""
+        return [layout.count for layout in self.row.transfers(self.layouts(ranks, 1))[0]]
+
+    def fitted(self, ranks: int) -> "TrialCase":
+        """Return the case with its size rounded down to whole elements, parts or rows."""
+        return self._replace(size=max(self.counts(ranks)) * ITEMSIZES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -28,7 +53,8 @@ class TrialMethod:
     warmups: int = 5
     graph_launches: int = 0
     wire: str | None = None
-    many: int | None = None  # The arrays of an `allreduce_many`.
+    many: int = USUAL_LIST  # The arrays of an `allreduce_many`.
+    stream_per_rank: bool = False  # Or else our calls go on the current streams.
 
 
 class Trial:
@@ -42,61 +68,77 @@ class Trial:
         memory: Sequence[Array],
         case: TrialCase,
     ) -> None:
-        self.context, self.clock, self.method = context, clock, method
+        self.context, self.clock, self.method, self.row = context, clock, method, case.row
         self.dtype, self.op, self.size = case.dtype, case.op, case.size
-        self.arrays = PatternArrays(context, memory, self.size, self.dtype, method.many or 1)
-        self.nbytes = self.size * (method.many or 1)
+        layouts = case.layouts(context.size, method.many)
+        self.arrays = PatternArrays(context, memory, layouts, self.dtype)
+        self.count = min(case.counts(context.size))  # Of one rank's part, as NCCL counts.
+        exchanges = len(self.row.transfers(layouts))
+        self.nbytes = self.size * exchanges
         self.iterations = method.iterations or _suitable_iterations(self.nbytes)
         # A list's path is that of one array as large as its first launch.
-        launched = self.size * min(method.many or 1, MAX_LISTED_ARRAYS)
+        launched = self.count * ITEMSIZES[self.dtype] * min(exchanges, MAX_LISTED_ARRAYS)
         self._example = memory[0][:launched].view(numpy_dtype(self.dtype))
 
     def explain(self, path: str | None = None) -> Choice:
-        return self.context.pipe.explain(self._example, self.op, wire=self.method.wire, path=path)
+        call = CollectiveCall(self.row.exchange.name, self.op, path, self.method.wire)
+        return self.context.first.planner.explain(call, self._example)
 
-    def call(self, wire: str | None, path: str | None = None) -> BoundCall:
-        """Return our call: an allreduce, or an `allreduce_many` of the lists."""
-        if self.method.many:
-            return self.context.bind(
-                "allreduce_many", self.arrays.lists, self.op, wire=wire, path=path
-            )
-        return self.single_calls(wire, path)[0]
+    def loop(self, wire: str | None, path: str | None = None) -> Loop:
+        """Return a loop of our call."""
+        lists = self._given_lists()
+        operands = [lists] if self.row.is_list else list(zip(*lists, strict=True))
+        call = self._bind(self.row.name, operands, wire, path)
+        return self.context.awaiting(call) if self.row.is_async else in_turn([call])
 
-    def single_calls(self, wire: str | None, path: str | None = None) -> list[BoundCall]:
-        """Return an allreduce for each array of the lists."""
-        return [
-            self.context.bind("allreduce", arrays, self.op, wire=wire, path=path)
-            for arrays in zip(*self.arrays.lists, strict=True)
-        ]
+    def loop_of_single_calls(self) -> Loop:
+        """Return a loop of an allreduce for each array of the lists."""
+        each = zip(*self._given_lists(), strict=True)
+        return in_turn([self._bind("allreduce", [x], self.method.wire, None) for x in each])
 
     def count_wrong(self, checks: int, path: str | None = None) -> int:
         """Make some verified calls, and return the wrong elements of all ranks."""
-        wire, wrong = self.method.wire, 0
-        call, taken = self.call(wire, path), self.explain(path).path
+        wire, wrong, taken = self.method.wire, 0, self.explain(path).path
+        call: BoundCall = functools.partial(self.loop(wire, path), 1)
         if checks and self.method.graph_launches and isinstance(self.clock, GpuClock):
+            self.clock.synchronize()
             call()  # Whatever a first call sets up is then no part of the capture.
-            call = self.clock.replayed(call)
+            self.clock.synchronize()
+            call = self.clock.captured(call, 1, self.method.stream_per_rank)
         for seed in range(checks):
             self._fill(seed)
             call()
             self.clock.synchronize()
-            wrong += self.arrays.count_wrong(seed, self.op, wire, taken)
+            wrong += self.arrays.count_wrong(seed, self.row.expected, self.op, wire, taken)
         return sum(self.context.gather(wrong))
 
-    def timer(self, call: BoundCall, apart: bool = False) -> Timer:
-        """Warm a call up, and return its timer. A call that is `apart` uses `rank_streams`."""
+    def timer(self, loop: Loop, apart: bool = False) -> Timer:
+        """Warm a loop up, and return its timer. A loop that is `apart` uses `rank_streams`."""
         self.clock.synchronize()
-        for _ in range(self.method.warmups):
-            call()
+        loop(self.method.warmups)
         self.clock.synchronize()
-        return self.clock.timer(call, self.iterations, self.method.graph_launches, apart)
+        apart = apart or self.method.stream_per_rank
+        return self.clock.timer(loop, self.iterations, self.method.graph_launches, apart)
 
-    def race(self, timers: Sequence[Timer], samples: int) -> list[float]:
-        """Return each timer's median on the slowest rank, with fresh values in each timing."""
+    def race(self, timers: Sequence[Timer], samples: int) -> list[Timing]:
+        """Return each timer's timing on the slowest rank, with fresh values in each sample."""
         on_zeros = self._would_time_inf()
-        return self.context.race(
+        return self.context.timings(
             timers, samples, lambda seed: self._fill(None if on_zeros else seed)
         )
+
+    def _given_lists(self) -> list[list[Array]]:
+        return [list(map(self.context.as_given, arrays)) for arrays in self.arrays.lists]
+
+    def _bind(
+        self, name: str, operands: Sequence[Sequence[Array]], wire: str | None, path: str | None
+    ) -> BoundCall:
+        streams = None
+        if self.method.stream_per_rank:
+            assert isinstance(self.clock, GpuClock)
+            streams = list(self.clock.rank_streams)
+        arguments = () if self.row.has_norm else self.row.exchange.arguments(self.op)
+        return self.context.bind(name, operands, *arguments, wire=wire, path=path, stream=streams)
 
     def _would_time_inf(self) -> bool:
         """Whether repeated sums would reach inf, which q8_0 alone encodes more slowly."""

@@ -1,10 +1,11 @@
-"""Time and verify allreduce over a range of sizes.
+"""Time and verify the collectives over a range of sizes.
 
 It takes the flags of nccl-tests, except that -n counts ranks and --iters counts calls. It starts
 the ranks itself, runs as one of them under your mpirun, or with --local holds them all.
 
 examples:
   allreduce bench -n 4 -b 1K -e 256M -d float,bf16 -G 1 --vs nccl
+  allreduce bench -n 2 --collective all -b 16K -e 16K --iters 2000 --vs nccl
   allreduce bench -g 8 -b 8 -e 128M -f 2
   mpirun -n 16 allreduce bench --json sixteen.json
 
@@ -19,6 +20,8 @@ import argparse
 import functools
 
 from allreduce.bench.baselines import BASELINES
+from allreduce.bench.collectives import TIMED_COLLECTIVES
+from allreduce.bench.trial import USUAL_LIST
 from allreduce.bootstrap.world import launcher_and_size
 from allreduce.cli import mode_flags
 from allreduce.cli.flags import Noted, UsageError, at_least
@@ -33,10 +36,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count = functools.partial(add, metavar="N")
     add_rank_flags(parser)
     count("-g", "--ngpus", type=at_least(1), help="ranks in a process; above 1, as --local -n N")
-    add_sweep_flags(parser)
+    add_sweep_flags(parser, TIMED_COLLECTIVES)
     count("-G", "--cudagraph", type=at_least(0), default=0, help="time N launches of a CUDA graph")
     add("--wire", type=str.lower, choices=LOSSY_WIRES, help="send a lossy format")
-    count("--many", type=at_least(1), help="call allreduce_many on N arrays of the size")
+    count(
+        "--many",
+        type=at_least(1),
+        help=f"call allreduce_many on N arrays of the size ({USUAL_LIST})",
+    )
+    switch = functools.partial(add, nargs=0, default=False)
+    switch("--tensors", help="pass PyTorch tensors")
+    switch("--stream-per-rank", help="with --local, pass a stream for each rank")
     add(
         "--vs",
         type=str.lower,

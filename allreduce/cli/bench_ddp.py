@@ -10,6 +10,7 @@ examples:
 import argparse
 import functools
 
+from allreduce.bench.cores import hold_to_one_core
 from allreduce.bench.torch.shapes import MODELS
 from allreduce.cli.bench_torch import BASELINES
 from allreduce.cli.flags import AddFlag, add_json_flag, at_least, save_json, some_of, table_printer
@@ -39,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_path_flags(parser)
     add("--wire", type=str.lower, choices=LOSSY_WIRES, help="send our gradients in a lossy format")
     add("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
+    add("--one-core", action="store_true", help="hold each rank's threads to one core")
     add_json_flag(parser)
 
 
@@ -56,12 +58,16 @@ def execute(flags: argparse.Namespace, command: str = "bench ddp") -> int:
     settle_device(flags, options, {**path_needs(flags, options), "--vs nccl": flags.vs == "nccl"})
 
     def work() -> int:
+        if flags.one_core:
+            hold_to_one_core()
         with ranks.open_context(flags.device, through_torch=True, **given) as context:
             # Only now, since a run on the CPU hides the GPUs before PyTorch loads.
             from allreduce.bench.torch.ddp import Training, run_training
 
             steps = flags.iters or _USUAL_STEPS
-            training = Training(flags.ddp, steps, flags.warmup_iters, flags.wire, flags.vs)
+            training = Training(
+                flags.ddp, steps, flags.warmup_iters, flags.wire, flags.vs, flags.one_core
+            )
             report = run_training(context, training, table_printer(flags, context.leads))
         save_json(flags, report.to_json(), context.leads)
         return int(report.wrong > 0)

@@ -5,6 +5,7 @@ Each op is timed against a plain copy, and against PyTorch if that is installed.
 examples:
   allreduce bench ops --json ops.json
   allreduce bench ops matvec,attention -d half
+  allreduce bench ops elementwise -e 16K -d float --eager --tensors
 """
 
 import argparse
@@ -16,6 +17,7 @@ from allreduce.cli.flags import (
     add_json_flag,
     at_least,
     dtypes,
+    refuse_given,
     save_json,
     size,
     some_of,
@@ -55,6 +57,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-e", "--maxbytes", type=size, metavar="SIZE", help="of an array (256M; 1M on the CPU)")
     add("-d", "--datatype", type=dtypes, metavar="TYPES", help="of float, half, bf16 (all)")
     add("--iters", type=at_least(1), metavar="N", help="calls in a timing (up to 128, by size)")
+    add("--eager", action="store_true", help="on a GPU, time calls from Python and not a graph")
+    add("--tensors", action="store_true", help="pass our ops PyTorch tensors")
     add_json_flag(parser)
     parser.set_defaults(ranks=None, local=False, transport=None)
 
@@ -70,10 +74,13 @@ def execute(flags: argparse.Namespace, command: str = "bench ops") -> int:
     on_gpu = _uses_gpu(flags)
     nbytes = flags.maxbytes or (FULL_SIZE if on_gpu else _CPU_SIZE)
     cases, comparisons = _read_cases(flags, nbytes, command)
+    if not cases:
+        given = {"--eager": flags.eager, "--tensors": flags.tensors}
+        refuse_given(given, f"is for single ops, and does not apply to {' or '.join(comparisons)}")
 
     from allreduce.bench.ops.run import OpsBench, run_ops  # It loads the op library.
 
-    bench = OpsBench(cases, comparisons, on_gpu, nbytes, flags.iters)
+    bench = OpsBench(cases, comparisons, on_gpu, nbytes, flags.iters, flags.eager, flags.tensors)
     try:
         report = run_ops(bench, table_printer(flags))
     except MemoryError as error:

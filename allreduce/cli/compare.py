@@ -1,6 +1,7 @@
 """Print the speed-ups between two saved benchmarks.
 
-With one file, it compares that run with the baseline that it was timed against.
+With one file, it compares that run with the baseline that it was timed against. It says which
+differences are within the noise.
 
 examples:
   allreduce compare before.json after.json --plot speedup.png
@@ -37,7 +38,9 @@ def execute(flags: argparse.Namespace) -> int:
         last = _load(flags.second)
         pairs = compare.between_runs(first, last)
         if not pairs:
-            raise UsageError(f"{flags.first} and {flags.second} share no size, type and op")
+            raise UsageError(
+                f"{flags.first} and {flags.second} share no size, type and op of a collective"
+            )
         names = (as_text(str(flags.first)), as_text(str(flags.second)))
     else:
         pairs = compare.over_baseline(first)

@@ -54,12 +54,15 @@ class Parser(argparse.ArgumentParser):
 
 
 class Noted(argparse.Action):
-    """Stores a flag's value, and notes that it was given, even with the default's value."""
+    """Stores a flag's value, and notes that it was given, even with the default's value.
+
+    With `nargs=0` it is a switch.
+    """
 
     def __call__(
         self, parser: object, flags: argparse.Namespace, value: Any, spelling: str | None = None
     ) -> None:
-        setattr(flags, self.dest, value)
+        setattr(flags, self.dest, True if self.nargs == 0 else value)
         flags.noted = [*noted(flags), spelling]
 
 

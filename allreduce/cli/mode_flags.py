@@ -8,6 +8,7 @@ import argparse
 import functools
 from collections.abc import Callable
 
+from allreduce.bench.collectives import ASYNC_OP
 from allreduce.cli import bench_ddp, bench_model, bench_ops, bench_torch, soak
 from allreduce.cli.flags import UsageError, noted, refuse_given, unlisted
 
@@ -22,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--ops", type=bench_ops.read_families, nargs="?", const=bench_ops.ALL_FAMILIES)
     soak.add_own_flags(add, "--soak")
     bench_model.add_own_flags(add, "--model")
+    parser.set_defaults(eager=False, one_core=False)  # Only their commands have these flags.
 
 
 def find_command(flags: argparse.Namespace) -> Callable[[argparse.Namespace], int] | None:
@@ -99,10 +101,14 @@ def _unfit_for_pytorch(flags: argparse.Namespace) -> dict[str, object]:
         "--seed": flags.seed is not None,
         "--many": flags.many,
         "-G": flags.cudagraph,
+        "--tensors": flags.tensors,
+        "--stream-per-rank": flags.stream_per_rank,
     }
     if flags.torch:
-        return given | {"--wire": flags.wire}
+        others = {f"--collective {name}": name not in ASYNC_OP for name in flags.collective or ()}
+        return given | others | {"--wire": flags.wire}
     return given | {
+        "--collective": flags.collective,
         "-b": flags.minbytes is not None,
         "-e": flags.maxbytes is not None,
         "-f": {"-f", "--stepfactor"} & set(noted(flags)),

@@ -3,15 +3,17 @@
 import argparse
 import functools
 import importlib.util
+from collections.abc import Collection
 
 import numpy as np
 
 from allreduce.arrays import NUMPY, describe
 from allreduce.backends.call import CollectiveCall
-from allreduce.bench.baselines import GPU_BASELINES
+from allreduce.bench.baselines import GPU_BASELINES, MPI_TYPES
+from allreduce.bench.collectives import ALLREDUCE, TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
 from allreduce.bench.sweep import Sweep, run_sweep
-from allreduce.bench.trial import TrialCase, TrialMethod
+from allreduce.bench.trial import USUAL_LIST, TrialCase, TrialMethod
 from allreduce.bootstrap.world import NO_MPI
 from allreduce.cli.flags import (
     STDOUT,
@@ -25,6 +27,7 @@ from allreduce.cli.flags import (
     pair_up,
     read_sizes,
     save_json,
+    some_of,
 )
 from allreduce.cli.ranks import (
     add_path_flags,
@@ -36,10 +39,17 @@ from allreduce.cli.ranks import (
     settle_device,
 )
 from allreduce.comm.operands import require_valid
-from allreduce.dtypes import ITEMSIZES, numpy_dtype
+from allreduce.dtypes import numpy_dtype
 
 
-def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+def add_sweep_flags(parser: argparse.ArgumentParser, collectives: Collection[str]) -> None:
+    parser.add_argument(
+        "--collective",
+        action=Noted,
+        type=some_of(collectives, "collective"),
+        metavar="NAMES",
+        help=f"a list, of {', '.join(collectives)}; or all (allreduce)",
+    )
     add_size_flags(parser, "8", "64M", 2)
     add_reduction_flags(parser, "float", "sum")
     count = functools.partial(parser.add_argument, action=Noted, metavar="N")
@@ -53,9 +63,12 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
 
 def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -> int:
     """Run a sweep; through PyTorch if there is a `torch_command`, which errors then name."""
-    sweep = _read_sweep(flags, through_torch=torch_command is not None)
+    rows = _read_collectives(flags)
+    sweep = _read_sweep(flags, rows, through_torch=torch_command is not None)
     given, options = read_options(path=flags.path, transport=flags.transport)
-    _check_baseline(flags)
+    _check_baseline(flags, rows)
+    if flags.tensors:
+        require_torch("--tensors")
     if flags.cudagraph and "mpi" in (flags.vs, options.path):
         raise UsageError("-G cannot be used with mpi: a CUDA graph cannot capture it")
     ranks = find_ranks(flags)
@@ -63,7 +76,12 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
         raise UsageError(f"--vs mpi cannot run: {NO_MPI}")
     if torch_command:
         require_processes(ranks, torch_command)
+    if flags.stream_per_rank and ranks.role != "local":
+        raise UsageError(
+            "--stream-per-rank needs --local: a process of one rank has its own stream"
+        )
     needs = {
+        "--stream-per-rank": flags.stream_per_rank,
         "-G": flags.cudagraph,
         **path_needs(flags, options),
         f"--vs {flags.vs}": flags.vs in GPU_BASELINES,
@@ -72,7 +90,9 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
     on_terminal, note = is_on_terminal(flags), NO_MPI_NOTE if ranks.lacks_mpi else None
 
     def work() -> int:
-        with ranks.open_context(flags.device, sweep.through_torch, **given) as context:
+        with ranks.open_context(
+            flags.device, sweep.through_torch, sweep.tensors, **given
+        ) as context:
             prints = context.leads and flags.json != STDOUT
             report = run_sweep(context, sweep, prints, on_terminal, note)
         save_json(flags, report.to_json(), context.leads)
@@ -92,29 +112,62 @@ def require_processes(ranks: Ranks, command: str) -> None:
         raise UsageError(f"{command} needs torchrun or MPI, and {NO_MPI}")
 
 
-def _read_sweep(flags: argparse.Namespace, through_torch: bool) -> Sweep:
+def _read_collectives(flags: argparse.Namespace) -> list[TimedCollective]:
+    names = flags.collective or ["allreduce_many" if flags.many else "allreduce"]
+    rows = [TIMED_COLLECTIVES[name] for name in names]
+    if flags.many and not any(row.is_list for row in rows):
+        raise UsageError("--many is for allreduce_many, which --collective does not name")
+    for row in rows:
+        if flags.wire and not row.takes_wire:
+            raise UsageError(f"--wire cannot be used with {row.name}, which has no lossy wire")
+    return rows
+
+
+def _read_sweep(
+    flags: argparse.Namespace, rows: list[TimedCollective], through_torch: bool
+) -> Sweep:
     sizes = list(read_sizes(flags))
-    reductions = pair_up(flags.datatype or ["float32"], flags.op or ["sum"])
+    cases = [
+        TrialCase(dtype, op, size, row.name)
+        for row in rows
+        for dtype, op in _read_reductions(flags, row)
+        for size in sizes
+    ]
+    method = TrialMethod(
+        flags.iters,
+        flags.warmup_iters,
+        flags.cudagraph,
+        flags.wire,
+        flags.many or USUAL_LIST,
+        flags.stream_per_rank,
+    )
+    return Sweep(cases, method, flags.check, flags.empty, flags.vs, through_torch, flags.tensors)
+
+
+def _read_reductions(flags: argparse.Namespace, row: TimedCollective) -> list[tuple[str, str]]:
+    """Return the pairs of -d and -o that a collective can take."""
+    ops = flags.op if flags.op and row.exchange.reduces else ["sum"]
+    asked = pair_up(flags.datatype or ["float32"], ops)
+    reductions = [(dtype, op) for dtype, op in asked if dtype in row.dtypes and op in row.ops]
+    if not reductions:
+        raise UsageError(f"{row.name} takes only -o {','.join(row.ops)} -d {','.join(row.dtypes)}")
     with as_usage_error(TypeError, ValueError):  # The pipeline knows what each wire can carry.
         for dtype, op in reductions:
             array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
             require_valid(CollectiveCall("allreduce", op, wire=flags.wire), [array])
-    cases = dict.fromkeys(
-        TrialCase(dtype, op, size - size % ITEMSIZES[dtype])
-        for dtype, op in reductions
-        for size in sizes
-    )
-    method = TrialMethod(flags.iters, flags.warmup_iters, flags.cudagraph, flags.wire, flags.many)
-    return Sweep(list(cases), method, flags.check, flags.empty, flags.vs, through_torch)
+    return reductions
 
 
-def _check_baseline(flags: argparse.Namespace) -> None:
-    if flags.vs == "mpi" and {"float16", "bfloat16"} & set(flags.datatype or ()):
-        raise UsageError("--vs mpi cannot take float16 or bfloat16: MPI has no such types")
+def _check_baseline(flags: argparse.Namespace, rows: list[TimedCollective]) -> None:
+    if flags.vs == "mpi" and (unfit := [x for x in flags.datatype or () if x not in MPI_TYPES]):
+        raise UsageError(f"--vs mpi cannot take {' or '.join(unfit)}: MPI has no such types")
     if flags.vs == "mpi" and flags.local:
         local = f"-g {flags.ngpus}" if (flags.ngpus or 0) > 1 else "--local"
         raise UsageError(f"--vs mpi cannot be used with {local}: MPI needs a process for each rank")
     if flags.vs == "exact" and not flags.wire:
         raise UsageError("--vs exact needs --wire")
-    if flags.vs == "calls" and not flags.many:
-        raise UsageError("--vs calls needs --many")
+    if flags.vs == "calls" and not all(row.is_list for row in rows):
+        raise UsageError("--vs calls needs --many, and no collective but allreduce_many")
+    for row in rows:
+        if flags.vs == "pcie" and row.exchange is not ALLREDUCE:
+            raise UsageError(f"--vs pcie is the floor of an allreduce, and not of {row.name}")

@@ -1,6 +1,7 @@
 """Time every path and size on this machine, and save the crossovers for `auto`.
 
-The table serves jobs with the same hardware and number of ranks, started the same way.
+The table serves jobs with the same hardware and number of ranks, started the same way. Where the
+built-in choice is within the noise of the quickest, the built-in rule stays.
 
 examples:
   allreduce tune -n 4

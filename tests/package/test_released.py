@@ -383,6 +383,21 @@ WRITERS = {
 }
 
 
+# Keys that came after the release. Its readers ignore them, so the versions are the same.
+SPREADS = [".rows[].spread: float", ".rows[].peer_spread: float"]
+ADDED = {
+    "bench": [*SPREADS, ".rows[].collective: str"],
+    "ddp": [*SPREADS, ".rows[].alone_spread: float"],
+    "ops": [
+        *SPREADS,
+        ".rows[].peer_spread: NoneType",
+        ".copy_spread: float",
+        ".comparisons[].spread: float",
+        ".comparisons[].baseline_spread: float",
+    ],
+}
+
+
 def sample(name):
     return json.loads((RELEASED / f"{name}-v1.json").read_bytes())
 
@@ -402,7 +417,9 @@ def assert_same_format(written, name):
     now, released = types_in(written), types_in(sample(name))
     # A soak counts only the collectives and paths that it happened to draw.
     drawn = {line for line in released if line.startswith((".by_collective.", ".by_path."))}
-    assert released - drawn <= now <= released
+    # A ranking is empty where the times were within the noise.
+    ranked = {line for line in released if ".ranking[]" in line}
+    assert released - drawn - ranked <= now <= released.union(ADDED.get(name, ()))
 
 
 @pytest.mark.parametrize("name", slow_except(WRITERS, "bench", "model", "ops", "soak"))

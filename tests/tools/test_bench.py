@@ -1,4 +1,4 @@
-"""`allreduce bench` and `allreduce compare`, and how the benchmarks' commands fit together."""
+"""`allreduce bench`, and how the benchmarks' commands fit together."""
 
 import json
 import os
@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, write_script
-from support.job import TESTS
 from support.marks import slow_except
 from support.paths import NO_NCCL
 
@@ -21,13 +20,12 @@ from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.bench import ranks
 from allreduce.bench.baselines import pcie_floor_seconds
 from allreduce.bench.context import BenchContext
-from allreduce.bench.timers import race
+from allreduce.bench.samples import Timing, race
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.cli import flags, main
 from allreduce.launcher.mpirun import find_launcher
 
 SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]
-STORED = TESTS / "data" / "bench-v1.json"
 
 
 def test_table_and_json(tmp_path, device):
@@ -41,11 +39,13 @@ def test_table_and_json(tmp_path, device):
     assert (stored["version"], stored["ranks"]) == (1, 3)
     assert [row["size"] for row in stored["rows"]] == [1024, 8192, 65536] * 2
     for printed, row in zip(figures(outcome.stdout), stored["rows"], strict=True):
-        size, count, dtype, op, time, _, _, wrong, path, _, ratio = printed
+        size, count, dtype, op, time, _, _, wrong, path, _, ratio, *spreads = printed
         assert (int(size), int(count), dtype) == (row["size"], row["size"] // 4, row["dtype"])
         assert (op, wrong, path) == ("sum", "0", row["path"])
         assert float(time) == pytest.approx(row["time_us"], abs=0.01)
         assert float(ratio) == pytest.approx(row["peer_time_us"] / row["time_us"], abs=0.01)
+        percents = [100 * row["spread"], 100 * row["peer_spread"]]
+        assert list(map(float, spreads)) == pytest.approx(percents, abs=0.06)
         assert row["busbw"] == pytest.approx(row["size"] / row["time_us"] / 1e3 * 4 / 3)
 
 
@@ -176,7 +176,7 @@ def test_baselines_in_one_process(tmp_path, baseline, launches):
     if "--vs nccl cannot run" in outcome.stderr:
         pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
     assert outcome.returncode == 0, outcome.stderr
-    assert [len(row) for row in figures(outcome.stdout)] == [11] * 3
+    assert [len(row) for row in figures(outcome.stdout)] == [13] * 3
 
 
 def test_progress_shows_on_a_terminal(tmp_path):
@@ -242,8 +242,28 @@ def test_contenders_take_turns_and_the_slowest_rank_counts():
     order, own = [], iter([1, 10, 2, 20, 9, 30])
     timers = [lambda name=name: order.append(name) or next(own) for name in "ab"]
     other_rank = [[5, 0], [0, 25], [0, 0]]
-    assert race(timers, 3, order.append, lambda times: [times, other_rank]) == [5, 25]
+    timings = race(timers, 3, order.append, lambda times: [times, other_rank])
+    assert [timing.median for timing in timings] == [5, 25]
     assert order == [0, "a", 0, "b", 1, "a", 1, "b", 2, "a", 2, "b"]
+
+
+def test_the_spread_leaves_out_the_two_extremes():
+    samples = iter([11, 500, 10, 1, 9, 9.5, 12])
+    assert race([samples.__next__], 7) == [pytest.approx(Timing(10, 0.3))]
+
+
+@pytest.mark.parametrize(
+    ("other", "is_noise"),
+    [
+        (Timing(10.9, 0), True),
+        (Timing(11.1, 0), False),
+        (Timing(12, 0.2), True),
+        (Timing(8, 0.2), False),
+    ],
+)
+def test_a_difference_is_noise_if_the_ranges_overlap(other, is_noise):
+    timing = Timing(10, 0.2)
+    assert timing.is_within_noise_of(other) == other.is_within_noise_of(timing) == is_noise
 
 
 def test_only_nccls_own_failure_means_that_it_cannot_run():
@@ -283,13 +303,13 @@ def test_g_under_a_launcher_must_be_1(tmp_path, capsys, monkeypatch):
 
 
 RANKS = "-n --no-mps --device --path --transport --json"
-SWEEP = f"{RANKS} -b -e -f -d -o -w --iters -c --empty --vs"
+SWEEP = f"{RANKS} -b -e -f -d -o -w --iters -c --empty --vs --collective"
 OF_A_MODEL = "--quant --prefill --decode --depth --switches --write-gguf"
 LISTED = {
-    "bench": f"{SWEEP} --local -g -G --wire --many",
+    "bench": f"{SWEEP} --local -g -G --wire --many --tensors --stream-per-rank",
     "bench torch": SWEEP,
-    "bench ddp": f"{RANKS} -w --iters --wire --vs",
-    "bench ops": "--device -e -d --iters --json",
+    "bench ddp": f"{RANKS} -w --iters --wire --vs --one-core",
+    "bench ops": "--device -e -d --iters --json --eager --tensors",
     "bench model": f"{RANKS} {OF_A_MODEL} -d --iters --vs",
     "soak": f"{RANKS} --local --seed -b -e -d -o",
 }
@@ -368,51 +388,3 @@ def test_a_mode_flag_does_what_its_command_does(tmp_path, command, mode, argumen
 )
 def test_bad_uses_of_the_commands(capsys, arguments, cause):
     assert_refused(capsys, arguments.split(), cause)
-
-
-def changed_copy(folder, change, encoding="utf-8"):
-    document = json.loads(STORED.read_text())
-    change(document)
-    (folder / "b.json").write_text(json.dumps(document), encoding=encoding)
-    return folder / "b.json"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_compare_two_runs(tmp_path, capsys, encoding):
-    def halve_and_shorten(document):
-        document["rows"] = [{**row, "time_us": row["time_us"] / 2} for row in document["rows"][1:]]
-
-    faster = changed_copy(tmp_path, halve_and_shorten, encoding)
-    assert main(["compare", str(STORED), str(faster)]) == 0
-    rows = figures(capsys.readouterr().out)
-    assert [(row[0], row[-1]) for row in rows] == [("8192", "2.00"), ("65536", "2.00")]
-
-
-def test_compare_with_the_baseline_and_plot(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
-    assert main(["compare", str(STORED), "--plot", str(tmp_path / "plot.png")]) == 0
-    assert "# A: MPI_Allreduce" in capsys.readouterr().out
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert_refused(capsys, ["compare", STORED, "--plot", tmp_path / "plot.doc"], "cannot draw")
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda document: document.update(version=2), "format version 2"),
-        (lambda document: document.pop("format"), "was not written by"),
-        (lambda document: document.update(rows=[]), "share no size"),
-        (lambda document: document.update(rows=[3]), "not an object"),
-        (lambda document: document["rows"][0].pop("size"), "'size' is missing"),
-        (lambda document: document["rows"][0].update(time_us="fast"), "'time_us' is 'fast'"),
-        (lambda document: document["rows"][0].update(time_us=0), "not a positive number"),
-    ],
-)
-def test_damaged_files(tmp_path, capsys, change, cause):
-    assert_refused(capsys, ["compare", STORED, changed_copy(tmp_path, change)], cause)
-
-
-def test_files_that_are_not_results(tmp_path, capsys):
-    assert_refused(capsys, ["compare", STORED, tmp_path / "none.json"], "No such file")
-    (tmp_path / "cut.json").write_bytes(STORED.read_bytes()[:100])
-    assert_refused(capsys, ["compare", STORED, tmp_path / "cut.json"], "is not JSON")

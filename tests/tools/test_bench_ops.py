@@ -35,7 +35,8 @@ def test_every_family_without_pytorch(tmp_path, capsys, monkeypatch, without_tor
     assert (stored["format"], stored["version"], stored["peer"]) == ("allreduce-ops", 1, None)
     assert {row["op"] for row in stored["rows"]} == set(WORKLOADS)
     for printed, row in zip(figures(output), stored["rows"], strict=True):
-        op, dtype, _, _, time, _, _, check = printed
+        op, dtype, _, _, time, _, _, check, spread = printed
+        assert float(spread) == pytest.approx(100 * row["spread"], abs=0.06)
         assert (op, dtype, check) == (row["op"], row["dtype"], "ok")
         assert float(time) == pytest.approx(row["time_us"], abs=0.01)
         assert row["gbps"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
@@ -59,6 +60,8 @@ def test_comparisons(tmp_path, capsys, without_torch):
         assert (printed[0], printed[4], printed[8]) == (row["case"], row["way"], "ok")
         ratio = row["baseline_time_us"] / row["time_us"]
         assert float(printed[7]) == pytest.approx(ratio, abs=0.01)
+        spreads = [100 * row["spread"], 100 * row["baseline_spread"]]
+        assert list(map(float, printed[9:11])) == pytest.approx(spreads, abs=0.06)
 
 
 def test_a_wrong_compiled_function_fails_the_run(capsys, monkeypatch, without_torch):
@@ -77,8 +80,30 @@ def test_against_pytorch(capsys, with_torch):
     assert calls == {"top_k": "topk", "quantize": None, "dequantize": None}
 
 
+def test_eager_calls_on_tensors(capsys, monkeypatch, with_torch, device):
+    right, kinds = ops.add, []
+
+    def noting(a, b, out):
+        kinds.append(type(out).__name__)
+        right(a, b, out=out)
+
+    monkeypatch.setattr(ops, "add", noting)
+    arguments = ["elementwise", "-d", "float", *TINY, "--device", device, "--eager", "--tensors"]
+    assert main(["bench", "ops", *arguments, "--json"]) == 0
+    stored = json.loads(capsys.readouterr().out)
+    assert stored["method"].startswith("eager calls on PyTorch tensors")
+    assert (kinds[0], stored["rows"][0]["peer_call"]) == ("Tensor", "add")
+
+
+def test_flags_that_cannot_be_met(capsys, without_torch):
+    assert_refused(capsys, ["bench", "ops", "compile", "--eager", *TINY], "is for single ops")
+    assert main(["bench", "ops", "fwht", "--tensors", *TINY]) == 1
+    assert "--tensors cannot run: PyTorch is not installed" in capsys.readouterr().err
+
+
 def test_pytorch_computes_what_we_do(with_torch):
     from allreduce.bench.ops.baseline import TorchBaseline
+    from allreduce.bench.torch.tensors import tensor_over
 
     baseline, maker = TorchBaseline(None, contextlib.ExitStack()), OperandMaker(np)
     cases = [case for case in every_case(4096) if case.dtype == "float32"]
@@ -86,8 +111,9 @@ def test_pytorch_computes_what_we_do(with_torch):
     for case in filter(baseline.variants, cases):
         workload = WORKLOADS[case.op](case)
         arrays = maker.arrays(workload)
-        tensors = baseline.tensors(arrays)
-        tensors[-1].copy_(next(iter(baseline.variants(case).values()))(*tensors))
+        tensors = list(map(tensor_over, arrays))
+        result = next(iter(baseline.variants(case).values()))(*tensors)()
+        tensors[-1].copy_(result.indices if isinstance(result, tuple) else result)
         assert is_right(workload, arrays), case
 
 
@@ -104,7 +130,7 @@ def test_an_unwritten_element_fails_the_run(capsys, monkeypatch, without_torch, 
     monkeypatch.setattr(ops, "fwht", wrong)
     assert main(["bench", "ops", "fwht", "-d", "float", *TINY, "-e", "4K"]) == 1
     output = capsys.readouterr().out
-    assert [row[-1] for row in figures(output)] == ["WRONG", "ok"]
+    assert [row[7] for row in figures(output)] == ["WRONG", "ok"]
     assert "wrong cases: 1 FAILED" in output
 
 

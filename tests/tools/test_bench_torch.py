@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 
 import pytest
@@ -32,10 +33,13 @@ def against_the_baseline(folder, device, *arguments):
 @needs_torch
 def test_the_sweep(tmp_path, device):
     arguments = ("torch", "-e", "64K", "-f", 8192, "-d", "f32,half", "--iters", 1, "-w", 0)
-    printed, stored = against_the_baseline(tmp_path, device, *arguments)
+    printed, stored = against_the_baseline(tmp_path, device, *arguments, "--collective", "all")
     assert (stored["format"], stored["version"]) == ("allreduce-bench", 1)
     assert "torch.distributed.all_reduce" in stored["method"]
-    assert [(len(row), row[7]) for row in printed] == [(11, "0")] * 4
+    assert [(len(row), row[7]) for row in printed] == [(13, "0")] * 8
+    assert [row["collective"] for row in stored["rows"]] == ["allreduce"] * 4 + [
+        "allreduce_async"
+    ] * 4
 
 
 @needs_torch
@@ -46,7 +50,32 @@ def test_training_steps(tmp_path, device):
     ours, alone, baseline = row["time_ms"], row["alone_time_ms"], row["peer_time_ms"]
     assert printed[0] == row["model"] == "tiny"
     expected = [row["parameters"], ours, alone, 0, baseline, baseline / ours]
-    assert list(map(float, printed[1:])) == pytest.approx(expected, abs=0.01)
+    assert list(map(float, printed[1:7])) == pytest.approx(expected, abs=0.01)
+    spreads = [100 * row[key] for key in ("spread", "alone_spread", "peer_spread")]
+    assert list(map(float, printed[7:])) == pytest.approx(spreads, abs=0.06)
+
+
+@pytest.mark.slow
+@needs_torch
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_each_ranks_threads_are_held_to_its_own_core(tmp_path):
+    script = """
+        import os, sys
+        from mpi4py import MPI
+        from allreduce.cli import main
+
+        cores = sorted(os.sched_getaffinity(0))
+        command = ["bench", "ddp", *sys.argv[1:], "--one-core", "--device", "cpu"]
+        assert main(command) == 0
+        for thread in os.listdir("/proc/self/task"):
+            assert os.sched_getaffinity(int(thread)) == {cores[MPI.COMM_WORLD.rank]}
+        os.sched_setaffinity(0, cores[:1])
+        assert main(command) == 1
+    """
+    outcome = run_script(tmp_path, 2, script, *STEPS)
+    assert outcome.returncode == 0, outcome.stderr
+    assert "one core a rank" in outcome.stdout
+    assert outcome.stderr.count("--one-core needs a core for each rank, but ranks 0") == 1
 
 
 @pytest.mark.slow

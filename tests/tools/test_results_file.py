@@ -32,6 +32,9 @@ def refusal(capsys, file):
         ("time_us", 5e-324),
         ("peer_time_us", -math.inf),
         ("busbw", math.inf),
+        ("spread", -0.1),
+        ("peer_spread", math.nan),
+        ("collective", None),
         ("dtype", "\ud800"),
     ],
 )

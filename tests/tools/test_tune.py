@@ -10,10 +10,12 @@ from support.job import TESTS
 
 from allreduce import LocalPipeline, Pipeline
 from allreduce.backends.select import Algorithm, Band
+from allreduce.bench.samples import Timing
+from allreduce.bench.trial import Trial
 from allreduce.cli import main
 from allreduce.comm import tuning
 from allreduce.comm.tuning import ALGORITHMS, read_entries
-from allreduce.diagnostics.tune import find_bands, is_hopeless
+from allreduce.diagnostics.rankings import Race, find_bands, is_hopeless, judge
 
 STORED = TESTS / "data" / "tuning-v1.json"
 SHORT = ["-b", "1K", "-e", "8K", "-f", "8"]
@@ -41,6 +43,11 @@ def choices(*sizes, ranks=2, **options):
 
 def tune(*arguments):
     return main(["tune", "--local", "--device", "cpu", *SHORT, *arguments])
+
+
+def measures(monkeypatch, *medians):
+    """Have oneshot, twoshot, ring and mpi take these times, with a spread of 10%."""
+    monkeypatch.setattr(Trial, "race", lambda *_: [Timing(median, 0.1) for median in medians])
 
 
 def test_the_stored_sample_opens():
@@ -128,7 +135,8 @@ def test_all_ranks_use_the_table_of_rank_0(job, tmp_path):
     assert job(2).run(sum_with_own_file, files[::-1]) == [("oneshot", [2, 2])] * 2
 
 
-def test_tuning_again_keeps_the_other_entries(file):
+def test_tuning_again_keeps_the_other_entries(file, monkeypatch):
+    measures(monkeypatch, 20, 30, 10, 40)
     file.write_text(sample())
     assert tune("-n", "2") == tune("-n", "3") == 0
     entries = read_entries(file)
@@ -137,6 +145,19 @@ def test_tuning_again_keeps_the_other_entries(file):
     for ranks in (2, 3):
         tuned = [each.reason == TUNED for each in choices(8, 8192, 8196, ranks=ranks)]
         assert tuned == [True, True, False]
+
+
+def test_a_ranking_within_the_noise_is_not_saved(file, monkeypatch, capsys):
+    untuned = choices(8, 1024, 8192)
+    measures(monkeypatch, 10.5, 10.4, 10, 40)
+    assert tune("-n", "2") == 0
+    output = capsys.readouterr().out
+    assert "10.50±10.0%" in output
+    tie = "oneshot, twoshot, ring are within the noise, so the built-in rule stays"
+    assert f"# float32 at 1024, 8192 B: {tie}" in output
+    (table,) = read_entries(file).values()
+    assert table == {"float32": [Band(0, ())], "bfloat16": [Band(0, ())]}
+    assert choices(8, 1024, 8192) == untuned
 
 
 def test_a_damaged_file_is_kept_and_a_newer_one_refused(file, capsys):
@@ -178,27 +199,50 @@ def test_tuning_a_job(file, tmp_path, device):
 
 
 @pytest.mark.gpu
-def test_both_algorithms_of_the_pinned_transport_are_tuned(file, tmp_path):
+def test_both_algorithms_of_the_pinned_transport_are_tuned(file, monkeypatch):
     import cupy
 
-    arguments = ["--local", "-n", 2, "--device", "gpu", "--transport", "pinned", *SHORT]
-    outcome = run([*ALLREDUCE, "tune", *arguments], tmp_path)
-    assert outcome.returncode == 0, outcome.stderr
+    measures(monkeypatch, 60, 50, 40, 30, 20, 10)
+    assert tune("-n", "2", "--device", "gpu", "--transport", "pinned") == 0
     (table,) = read_entries(file).values()
-    assert {*table["bfloat16"][0].ranking, Algorithm("nccl")} == set(ALGORITHMS["pinned"])
+    assert [Algorithm("nccl"), *table["bfloat16"][0].ranking] == ALGORITHMS["pinned"][::-1]
     gpus = cupy.cuda.runtime.getDeviceCount()
     with LocalPipeline([0, 1 % gpus], transport="pinned") as pipe:
         assert pipe.explain(cupy.empty(256, "float32")).reason == TUNED
 
 
-def bands_of(first, *rows):
-    times = {
-        first << i: dict(zip((ONE, TWO, RING), row, strict=False)) for i, row in enumerate(rows)
-    }
-    return find_bands(times)
+def times_of(*medians, spread=0):
+    timings = (Timing(median, spread) for median in medians)
+    return dict(zip((ONE, TWO, RING), timings, strict=False))
 
 
-def test_noise_makes_no_band():
+def bands_of(first, *rows, spread=0):
+    races = {first << i: Race(times_of(*row, spread=spread), ONE) for i, row in enumerate(rows)}
+    return find_bands({size: verdict.ranking for size, verdict in judge(races).items()})
+
+
+@pytest.mark.parametrize(
+    ("medians", "built_in", "ranking", "tied"),
+    [
+        ((20, 10, 30), ONE, (TWO, ONE, RING), ()),
+        ((10, 11, 30), ONE, (), (ONE, TWO)),
+        ((11, 10, 30), ONE, (), (ONE, TWO)),
+        # Both beat the built-in choice, and which of them was the quicker makes no difference.
+        ((10, 11, 30), RING, (ONE, TWO, RING), (ONE, TWO)),
+        ((11, 10, 30), RING, (ONE, TWO, RING), (ONE, TWO)),
+        ((10, 31, 30), ONE, (ONE, TWO, RING), ()),
+    ],
+)
+def test_noise_decides_no_order(medians, built_in, ranking, tied):
+    assert judge({1024: Race(times_of(*medians, spread=0.2), built_in)}) == {1024: (ranking, tied)}
+
+
+def test_the_built_in_rule_stays_only_at_the_noisy_sizes():
+    bands = bands_of(1024, (10, 20), (20, 21), (80, 40), spread=0.2)
+    assert bands == [Band(0, (ONE, TWO)), Band(1448, ()), Band(2896, (TWO, ONE)), Band(4097, ())]
+
+
+def test_a_small_lead_makes_no_band():
     bands = bands_of(1024, (10, 10.2), (10.3, 10), (11, 10), (10, 10.1), (10.2, 10))
     assert bands == [Band(0, (ONE, TWO)), Band(16385, ())]
 
@@ -216,4 +260,5 @@ def test_a_crossover_lies_between_two_sizes():
     ("size", "earlier", "is_dropped"), [(8 << 20, 3, True), (8 << 20, 6, False), (1024, 3, False)]
 )
 def test_only_a_hopeless_algorithm_is_dropped(size, earlier, is_dropped):
-    assert is_hopeless(ONE, size, {ONE: 8, TWO: 2}, {ONE: earlier, TWO: 1}) == is_dropped
+    assert is_hopeless(ONE, size, times_of(8, 2), times_of(earlier, 1)) == is_dropped
+    assert not is_hopeless(ONE, size, times_of(8, 2, spread=1.5), times_of(earlier, 1))

@@ -2,21 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from allreduce.arrays import CUPY, PYTORCH, Array, Buffer, library_of
 from allreduce.bench.ops.cases import OpCase
-from allreduce.bench.ops.workloads import EPS, FACTOR, TOP_K
+from allreduce.bench.ops.workloads import EPS, FACTOR, TOP_K, into_last
 from allreduce.bench.timers import BoundCall
-from allreduce.dtypes import dtype_name
+from allreduce.bench.torch.tensors import current_cupy_stream
 
-# Takes a workload's arrays as tensors and returns the result, in the last of them or not.
-TorchVariant = Callable[..., torch.Tensor]
+# Binds a workload's arrays, as tensors. The call returns the result, in the last of them or not;
+# a sort returns the values too.
+TorchVariant = Callable[..., BoundCall]
 
 
 class TorchBaseline:
@@ -27,21 +26,12 @@ class TorchBaseline:
         self.description = f"PyTorch {torch.__version__}"
         self._gpu = gpu
         if gpu is not None:
-            self._stream = torch.cuda.ExternalStream(CUPY.current_stream(gpu), gpu)
+            self._stream = current_cupy_stream(gpu)
             stack.enter_context(torch.cuda.stream(self._stream))
 
     def variants(self, case: OpCase) -> dict[str, TorchVariant]:
         """Return each way that PyTorch has to do the case, by name."""
         return {} if case.format else _VARIANTS.get(case.op, {})
-
-    def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
-        """Return tensors over the arrays' memory."""
-        tensors = []
-        for array in arrays:
-            address, _ = library_of(array).inspect(array)
-            buffer = Buffer(address, array.nbytes, self._gpu, array)
-            tensors.append(PYTORCH.wrap(buffer, array.shape, dtype_name(array.dtype)))
-        return tensors
 
     def replayed(self, call: BoundCall) -> BoundCall:
         """Return a call that launches a graph of this one, where there are graphs."""
@@ -59,26 +49,22 @@ class TorchBaseline:
             torch.cuda.empty_cache()
 
 
-def can_use_gpu() -> bool:
-    return bool(torch.cuda.is_available())
+def _copy(x: torch.Tensor, out: torch.Tensor) -> BoundCall:
+    return functools.partial(out.copy_, x)
 
 
-def _into(function: Callable[..., torch.Tensor], *arguments: Any) -> TorchVariant:
-    return lambda *tensors: function(*tensors[:-1], *arguments, out=tensors[-1])
+def _swiglu(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> BoundCall:
+    return lambda: torch.mul(functional.silu(gate), up, out=out)
 
 
-def _swiglu(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return torch.mul(functional.silu(gate), up, out=out)
-
-
-def _rms_norm(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return functional.rms_norm(x, weight.shape, weight, EPS)
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> BoundCall:
+    return functools.partial(functional.rms_norm, x, weight.shape, weight, EPS)
 
 
 def _layer_norm(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, out: torch.Tensor
-) -> torch.Tensor:
-    return functional.layer_norm(x, weight.shape, weight, bias, EPS)
+) -> BoundCall:
+    return functools.partial(functional.layer_norm, x, weight.shape, weight, bias, EPS)
 
 
 def _attention(
@@ -87,41 +73,47 @@ def _attention(
     values: torch.Tensor,
     length: torch.Tensor,
     out: torch.Tensor,
-) -> torch.Tensor:
+) -> BoundCall:
     # One token sees every key, and with no mask each backend can run.
     options = {"is_causal": queries.shape[2] > 1}
     if keys.shape[1] != queries.shape[1]:
         options["enable_gqa"] = True
-    return functional.scaled_dot_product_attention(queries, keys, values, **options)
+    attend = functional.scaled_dot_product_attention
+    return functools.partial(attend, queries, keys, values, **options)
 
 
-def _attention_by(backend: SDPBackend, *tensors: torch.Tensor) -> torch.Tensor:
-    with sdpa_kernel(backend):
-        return _attention(*tensors)
+def _attention_by(backend: SDPBackend, *tensors: torch.Tensor) -> BoundCall:
+    attend = _attention(*tensors)
+
+    def call() -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return attend()
+
+    return call
 
 
 _VARIANTS: dict[str, dict[str, TorchVariant]] = {
-    "copy": {"copy_": lambda x, out: out.copy_(x)},
-    "add": {"add": _into(torch.add)},
-    "add_row": {"add": _into(torch.add)},
-    "mul": {"mul": _into(torch.mul)},
-    "scale": {"mul": _into(torch.mul, FACTOR)},
-    "exp": {"exp": _into(torch.exp)},
-    "gelu": {"gelu": _into(torch.ops.aten.gelu.out)},
-    "silu": {"silu": _into(torch.ops.aten.silu.out)},
-    "tanh": {"tanh": _into(torch.tanh)},
+    "copy": {"copy_": _copy},
+    "add": {"add": into_last(torch.add)},
+    "add_row": {"add": into_last(torch.add)},
+    "mul": {"mul": into_last(torch.mul)},
+    "scale": {"mul": into_last(torch.mul, FACTOR)},
+    "exp": {"exp": into_last(torch.exp)},
+    "gelu": {"gelu": into_last(torch.ops.aten.gelu.out)},
+    "silu": {"silu": into_last(torch.ops.aten.silu.out)},
+    "tanh": {"tanh": into_last(torch.tanh)},
     "swiglu": {"silu+mul": _swiglu},
-    "cast": {"copy_": lambda x, out: out.copy_(x)},
+    "cast": {"copy_": _copy},
     "rms_norm": {"rms_norm": _rms_norm},
     "layer_norm": {"layer_norm": _layer_norm},
-    "softmax": {"softmax": _into(torch.softmax, -1)},
-    "sum": {"sum": _into(torch.sum, -1)},
-    "linear": {"linear": lambda x, weights, out: functional.linear(x, weights)},
+    "softmax": {"softmax": into_last(torch.softmax, -1)},
+    "sum": {"sum": into_last(torch.sum, -1)},
+    "linear": {"linear": lambda x, weights, out: functools.partial(functional.linear, x, weights)},
     "argsort": {
-        "sort": lambda x, out: torch.sort(x).indices,
-        "sort:stable": lambda x, out: torch.sort(x, stable=True).indices,
+        "sort": lambda x, out: functools.partial(torch.sort, x),
+        "sort:stable": lambda x, out: functools.partial(torch.sort, x, stable=True),
     },
-    "top_k": {"topk": lambda x, out: torch.topk(x, TOP_K).indices},
+    "top_k": {"topk": lambda x, out: functools.partial(torch.topk, x, TOP_K)},
     "attention": {
         "sdpa": _attention,
         "sdpa:flash": functools.partial(_attention_by, SDPBackend.FLASH_ATTENTION),

@@ -9,11 +9,13 @@ import numpy as np
 from allreduce import ops
 from allreduce.arrays import Array
 from allreduce.backends.nccl_link import nccl_dtype, nccl_op, nccl_version
+from allreduce.bench.baselines import bind_add_and_norm
 from allreduce.bench.context import BenchContext
 from allreduce.bench.ops.cases import COMPARISONS, shrunk
 from allreduce.bench.ops.workloads import EPS, OperandMaker, OperandSpec, is_close, on_host
-from allreduce.bench.report import Column, TextTable, check_cell
-from allreduce.bench.timers import SAMPLES, Clock, GpuClock, race
+from allreduce.bench.report import Column, TextTable, check_cell, spread_cells, spread_columns
+from allreduce.bench.samples import SAMPLES, Timing, race
+from allreduce.bench.timers import BoundCall, Clock, GpuClock, in_turn
 from allreduce.dtypes import numpy_dtype
 from allreduce.pipeline import Pipeline
 from allreduce.quant import FORMATS
@@ -28,6 +30,7 @@ COMPARISON_TABLE = TextTable(
     Column("baseline", 9, "us"),
     Column("ratio", 6),
     Column("check", 5),
+    *spread_columns("time", "baseline"),
     Column("against", 0),
 )
 
@@ -45,11 +48,27 @@ class ComparisonRow:
     baseline: str
     baseline_time_us: float
     wrong: bool
+    spread: float  # As in `Timing`.
+    baseline_spread: float
 
     def cells(self) -> Sequence[object]:
         case = self.case, self.dtype, "x".join(map(str, self.shape)), self.ranks, self.way
         figures = self.time_us, self.baseline_time_us, self.baseline_time_us / self.time_us
-        return *case, *figures, check_cell(self.wrong), self.baseline
+        spreads = spread_cells(self.spread, self.baseline_spread)
+        return *case, *figures, check_cell(self.wrong), *spreads, self.baseline
+
+
+def _row(
+    case: tuple[str, str, tuple[int, ...], int],
+    ways: tuple[str, str],
+    timings: tuple[Timing, Timing],
+    wrong: bool,
+) -> ComparisonRow:
+    """Return a row of its first fields, and of the way and its baseline."""
+    (way, baseline), (ours, theirs) = ways, timings
+    return ComparisonRow(
+        *case, way, ours.median, baseline, theirs.median, wrong, ours.spread, theirs.spread
+    )
 
 
 # Compiled functions
@@ -132,15 +151,15 @@ def _compare_ways(
         for pair in pairs
         for way in pair
     }
-    timers = [clock.timer(functools.partial(each, x), calls) for each in ways.values()]
+    timers = [clock.timer(in_turn([functools.partial(each, x)]), calls) for each in ways.values()]
     times = dict(zip(ways, race(timers, SAMPLES), strict=True))
     expected = on_host(function(x))
     # NaN equals nothing, so two spoilt results do not pass.
     is_right = {way: np.array_equal(on_host(each(x)), expected) for way, each in ways.items()}
     for way, baseline in pairs:
         wrong = not (is_right[way] and is_right[baseline])
-        yield ComparisonRow(
-            case, "float32", x.shape, 1, way, times[way], baseline, times[baseline], wrong
+        yield _row(
+            (case, "float32", x.shape, 1), (way, baseline), (times[way], times[baseline]), wrong
         )
 
 
@@ -150,7 +169,7 @@ _NORM_DTYPE = COMPARISONS["allreduce_rmsnorm"]
 _NORM_ROWS, _NORM_COLUMNS = (1, 2, 4, 8, 16), 4096
 _NORM_CALLS = 200
 
-_Reduce = Callable[[Array], object]
+_Reduce = Callable[[Array], BoundCall]  # Binds an allreduce to an array.
 
 
 def compare_rmsnorm(context: BenchContext, iterations: int | None) -> Iterator[ComparisonRow]:
@@ -161,7 +180,9 @@ def compare_rmsnorm(context: BenchContext, iterations: int | None) -> Iterator[C
     pipe = context.pipe
     assert isinstance(pipe, Pipeline)
     with context.clock() as clock:
-        reductions: dict[str, _Reduce] = {"allreduce": pipe.allreduce}
+        reductions: dict[str, _Reduce] = {
+            "allreduce": lambda x: functools.partial(pipe.allreduce, x)
+        }
         if isinstance(clock, GpuClock) and context.first.nccl_link.is_connected:
             reductions[f"NCCL {nccl_version()}"] = functools.partial(_by_nccl, context, clock)
         for rows in _NORM_ROWS:
@@ -170,10 +191,12 @@ def compare_rmsnorm(context: BenchContext, iterations: int | None) -> Iterator[C
             )
 
 
-def _by_nccl(context: BenchContext, clock: GpuClock, x: Array) -> None:
-    """Call NCCL's allreduce bare, without our checks."""
+def _by_nccl(context: BenchContext, clock: GpuClock, x: Array) -> BoundCall:
+    """Return NCCL's allreduce, bare, without our checks."""
     how = nccl_dtype(_NORM_DTYPE), nccl_op("sum"), clock.rank_streams[0].ptr
-    context.first.nccl_link.comm.allReduce(x.data.ptr, x.data.ptr, x.size, *how)
+    return functools.partial(
+        context.first.nccl_link.comm.allReduce, x.data.ptr, x.data.ptr, x.size, *how
+    )
 
 
 def _compare_norms(
@@ -184,30 +207,29 @@ def _compare_norms(
     rows: int,
     calls: int,
 ) -> Iterator[ComparisonRow]:
-    def fused(x: Array, residual: Array, weight: Array) -> None:
-        pipe.allreduce_rmsnorm(x, residual, weight, EPS)
+    def fused(x: Array, residual: Array, weight: Array) -> list[BoundCall]:
+        return [functools.partial(pipe.allreduce_rmsnorm, x, residual, weight, EPS)]
 
-    def in_steps(reduce: _Reduce, x: Array, residual: Array, weight: Array) -> None:
-        reduce(x)
-        ops.add(residual, x, out=residual)
-        ops.rms_norm(residual, weight, EPS, out=x)
+    def in_steps(reduce: _Reduce, x: Array, residual: Array, weight: Array) -> list[BoundCall]:
+        return [reduce(x), *bind_add_and_norm(x, residual, weight, EPS)]
 
-    ways: list[Callable[..., None]] = [fused]
+    ways: list[Callable[..., list[BoundCall]]] = [fused]
     ways += [functools.partial(in_steps, each) for each in reductions.values()]
     timers, results = [], []
     for way in ways:
         arrays = _draw_norm_operands(context, rows)
-        way(*arrays)
+        loop = in_turn(way(*arrays))
+        loop(1)
         clock.synchronize()
         results.append([on_host(each).copy() for each in arrays[:2]])
-        timers.append(clock.timer(functools.partial(way, *arrays), calls, int(context.on_gpu)))
-    time, *baselines = context.race(timers, SAMPLES)
+        timers.append(clock.timer(loop, calls, int(context.on_gpu)))
+    timing, *baselines = context.timings(timers, SAMPLES)
     (x, residual), (_, exact_residual), *_ = results
     for name, baseline, (their_x, _) in zip(reductions, baselines, results[1:], strict=True):
         is_right = np.array_equal(residual, exact_residual) and is_close(x, their_x)
         wrong = not all(context.gather(bool(is_right)))
         case = "allreduce_rmsnorm", _NORM_DTYPE, x.shape, context.size
-        yield ComparisonRow(*case, "fused", time, f"{name}, add, rms_norm", baseline, wrong)
+        yield _row(case, ("fused", f"{name}, add, rms_norm"), (timing, baseline), wrong)
 
 
 def _draw_norm_operands(context: BenchContext, rows: int) -> list[Array]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import itertools
 import json
 import tempfile
 import warnings
@@ -32,8 +31,19 @@ from allreduce.bench.ops.workloads import (
     is_right,
     poison,
 )
-from allreduce.bench.report import BenchReport, Column, Show, TextTable, baseline_cells, check_cell
-from allreduce.bench.timers import SAMPLES, BoundCall, Clock, GpuClock, Timer, open_clock, race
+from allreduce.bench.report import (
+    SPREAD_NOTE,
+    BenchReport,
+    Column,
+    Show,
+    TextTable,
+    baseline_cells,
+    check_cell,
+    spread_cells,
+    spread_columns,
+)
+from allreduce.bench.samples import SAMPLES, Timer, race
+from allreduce.bench.timers import BoundCall, Clock, GpuClock, in_turn, open_clock
 from allreduce.bootstrap.world import launcher_and_size
 from allreduce.comm.tuning import processor_name
 from allreduce.errors import SetupError
@@ -60,8 +70,14 @@ _COLUMNS = (
     Column("speed", 7, "GB/s", decimals=1),
     Column("copy", 6, "%", decimals=1),
     Column("check", 5),
+    *spread_columns("time"),
 )
-_BASELINE_COLUMNS = (Column("torch", 9, "us"), Column("ratio", 6), Column("call", 0))
+_BASELINE_COLUMNS = (
+    Column("torch", 9, "us"),
+    Column("ratio", 6),
+    *spread_columns("torch"),
+    Column("call", 0),
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,8 @@ class OpsBench:
     on_gpu: bool
     size: int  # Of an array, in bytes; on the CPU also of the rotation and the plain copy.
     iterations: int | None
+    eager: bool  # Whether a GPU's calls come from Python, and not from a graph.
+    tensors: bool  # Whether ours are given PyTorch tensors too.
 
 
 @dataclass(frozen=True)
@@ -90,13 +108,17 @@ class OpRow:
     wrong: bool
     baseline_time_us: float | None = field(metadata={"key": "peer_time_us"})
     baseline_call: str | None = field(metadata={"key": "peer_call"})  # PyTorch's quickest.
+    spread: float  # As in `Timing`.
+    baseline_spread: float | None = field(metadata={"key": "peer_spread"})
 
     def cells(self) -> Sequence[object]:
         case = self.op, self.dtype, self.format or "-", "x".join(map(str, self.shape))
-        ours = *case, self.time_us, self.gbps, self.percent_of_copy, check_cell(self.wrong)
+        figures = self.time_us, self.gbps, self.percent_of_copy
+        ours = *case, *figures, check_cell(self.wrong), *spread_cells(self.spread)
         if self.baseline_time_us is None:
             return ours
-        return *ours, *baseline_cells(self.baseline_time_us, self.time_us), self.baseline_call
+        baseline = baseline_cells(self.baseline_time_us, self.time_us)
+        return *ours, *baseline, *spread_cells(self.baseline_spread), self.baseline_call
 
 
 def run_ops(bench: OpsBench, show: Show) -> BenchReport[OpRow]:
@@ -111,7 +133,7 @@ def run_ops(bench: OpsBench, show: Show) -> BenchReport[OpRow]:
     with _open_op_timer(bench) as timer:
         report = _time_cases(timer, bench, show)
         if bench.comparisons:
-            show(COMPARISON_TABLE.heading())
+            show(COMPARISON_TABLE.heading(None if bench.cases else SPREAD_NOTE))
         if "compile" in bench.comparisons:
             add_comparisons(compare_compiled(timer.clock, bench.size, bench.iterations))
             timer.clock.free_cached_memory()
@@ -124,21 +146,25 @@ def run_ops(bench: OpsBench, show: Show) -> BenchReport[OpRow]:
 
 
 def _time_cases(timer: "OpTimer", bench: OpsBench, show: Show) -> BenchReport[OpRow]:
-    calls = "graph replay" if bench.on_gpu else "eager calls"
+    calls = "graph replay" if bench.on_gpu and not bench.eager else "eager calls"
+    if bench.tensors:
+        calls += " on PyTorch tensors"
     report = BenchReport[OpRow](
         "ops",
         1,
         _describe_device(timer.clock),
         f"{calls}, inputs in rotation, median of {SAMPLES}",
         timer.baseline.description if timer.baseline else None,
-        details={"copy_gbps": timer.copy_gbps},
+        details={"copy_gbps": timer.copy_gbps, "copy_spread": timer.copy_spread},
     )
     table = TextTable(*_COLUMNS, *(_BASELINE_COLUMNS if timer.baseline else ()))
     show(f"# allreduce bench --ops on {report.hardware}")
     if bench.cases:
-        ceiling = f"copy ceiling: {timer.copy_gbps:.1f} GB/s, read and written"
+        ceiling = (
+            f"copy ceiling: {timer.copy_gbps:.1f} GB/s ±{timer.copy_spread:.1%}, read and written"
+        )
         baseline = report.ratio_note() or f"no baseline: {_why_no_baseline(bench.on_gpu)}"
-        show(table.heading(report.method, ceiling, baseline))
+        show(table.heading(report.method, ceiling, baseline, SPREAD_NOTE))
     for row in map(timer.measure, bench.cases):
         report.rows.append(row)
         show(table.line(row.cells()))
@@ -153,6 +179,9 @@ def _describe_device(clock: Clock) -> str:
 
 @contextlib.contextmanager
 def _open_op_timer(bench: OpsBench) -> Iterator["OpTimer"]:
+    no_baseline = _why_no_baseline(bench.on_gpu)
+    if bench.tensors and no_baseline:
+        raise SetupError(f"--tensors cannot run: {no_baseline}")
     gpus = []
     if bench.on_gpu:
         import cupy
@@ -160,18 +189,17 @@ def _open_op_timer(bench: OpsBench) -> Iterator["OpTimer"]:
         gpus.append(cupy.cuda.Device().id)
     with open_clock(gpus) as clock, contextlib.ExitStack() as stack:
         baseline = None
-        if not _why_no_baseline(bench.on_gpu):
+        if not no_baseline:
             from allreduce.bench.ops.baseline import TorchBaseline
 
             baseline = TorchBaseline(clock.gpu, stack)
-        rotation_bytes = _GPU_ROTATION_BYTES if bench.on_gpu else bench.size
-        yield OpTimer(clock, baseline, rotation_bytes, bench.iterations)
+        yield OpTimer(clock, baseline, bench)
 
 
 def _why_no_baseline(on_gpu: bool) -> str | None:
     if importlib.util.find_spec("torch") is None:
         return "PyTorch is not installed"
-    from allreduce.bench.ops.baseline import can_use_gpu
+    from allreduce.bench.torch.tensors import can_use_gpu
 
     return "PyTorch finds no GPU" if on_gpu and not can_use_gpu() else None
 
@@ -179,17 +207,11 @@ def _why_no_baseline(on_gpu: bool) -> str | None:
 class OpTimer:
     """Times single ops, each on enough copies of its inputs that none stays in a cache."""
 
-    def __init__(
-        self,
-        clock: Clock,
-        baseline: "TorchBaseline | None",
-        rotation_bytes: int,
-        iterations: int | None,
-    ) -> None:
-        self.clock, self.baseline = clock, baseline
-        self._rotation_bytes, self._iterations = rotation_bytes, iterations
+    def __init__(self, clock: Clock, baseline: "TorchBaseline | None", bench: OpsBench) -> None:
+        self.clock, self.baseline, self._bench = clock, baseline, bench
+        self._rotation_bytes = _GPU_ROTATION_BYTES if bench.on_gpu else bench.size
         self._maker = OperandMaker(clock.array_module)
-        self.copy_gbps = self._measure_copy()
+        self.copy_gbps, self.copy_spread = self._measure_copy()
 
     def measure(self, case: OpCase) -> OpRow:
         row = self._measure(case, WORKLOADS[case.op](case))
@@ -199,82 +221,93 @@ class OpTimer:
         return row
 
     def _measure(self, case: OpCase, workload: Workload) -> OpRow:
-        rotation, calls = self._rotation(workload)
-        ours = self._timer(workload.call, rotation, calls, self.clock.replayed)
-        baselines = self._baseline_timers(case, rotation, calls)
-        time, *their_times = race([ours, *baselines.values()], SAMPLES)
-        their_time, their_call = min(zip(their_times, baselines, strict=True), default=(None, None))
+        rotation, turns = self._rotation(workload)
+        given = _as_tensors(rotation) if self._bench.tensors else rotation
+        replay = None if self._bench.eager else self.clock.replayed
+        ours = self._timer(workload.bind, given, turns, replay)
+        baselines = self._baseline_timers(case, rotation, turns, self._bench.eager)
+        timing, *others = race([ours, *baselines.values()], SAMPLES)
+        theirs, their_call = min(zip(others, baselines, strict=True), default=(None, None))
         # What is checked is what was timed, and the baseline has written to the same result.
         poison(rotation[-1][-1])
         ours()
-        gbps = workload.nbytes / time / 1e3
+        gbps = workload.nbytes / timing.median / 1e3
         return OpRow(
             op=case.op,
             dtype=case.dtype,
             format=case.format,
             shape=case.shape,
             bytes=workload.nbytes,
-            time_us=time,
+            time_us=timing.median,
             gbps=gbps,
             percent_of_copy=100 * gbps / self.copy_gbps,
             wrong=not is_right(workload, rotation[-1]),
-            baseline_time_us=their_time,
+            baseline_time_us=theirs.median if theirs else None,
             baseline_call=their_call,
+            spread=timing.spread,
+            baseline_spread=theirs.spread if theirs else None,
         )
 
-    def _measure_copy(self) -> float:
-        """Return the GB/s of the quickest plain copy: the ceiling of the ops."""
+    def _measure_copy(self) -> tuple[float, float]:
+        """Return the GB/s of the quickest plain copy, the ceiling of the ops, and its spread."""
         x = OperandSpec("float32", (max(1, self._rotation_bytes // 4),))
-        workload = Workload(self._copy, (x,), x)
-        rotation, calls = self._rotation(workload)
+        workload, case = Workload(self._bind_copy, (x,), x), OpCase("copy", x.dtype, x.shape)
+        rotation, turns = self._rotation(workload)
         timers = [
-            self._timer(workload.call, rotation, calls, self.clock.replayed),
+            self._timer(workload.bind, rotation, turns, self.clock.replayed),
             # The driver may carry out a graph's copy in another way than a stream's.
-            self._timer(workload.call, rotation, calls, lambda call: call),
-            *self._baseline_timers(OpCase("copy", x.dtype, x.shape), rotation, calls).values(),
+            self._timer(workload.bind, rotation, turns, None),
+            *self._baseline_timers(case, rotation, turns, eager=False).values(),
         ]
-        return workload.nbytes / min(race(timers, SAMPLES)) / 1e3
+        quickest = min(race(timers, SAMPLES))
+        return workload.nbytes / quickest.median / 1e3, quickest.spread
 
-    def _copy(self, source: Array, target: Array) -> None:
+    def _bind_copy(self, source: Array, target: Array) -> BoundCall:
         if isinstance(self.clock, GpuClock):
-            stream = self.clock.rank_streams[0]
-            target.data.copy_from_device_async(source.data, source.nbytes, stream)
-        else:
-            np.copyto(target, source)
+            copy, stream = target.data.copy_from_device_async, self.clock.rank_streams[0]
+            return functools.partial(copy, source.data, source.nbytes, stream)
+        return functools.partial(np.copyto, target, source)
 
     def _rotation(self, workload: Workload) -> tuple[Rotation, int]:
-        """Return the arrays, and the calls of a timing: whole turns, or some would stay cached."""
+        """Return the arrays, and the turns of a timing: whole ones, or some would stay cached."""
         nbytes = self._rotation_bytes
         copies = min(_MAX_CALLS, ceil_div(nbytes, workload.input_bytes))
         usual = min(_MAX_CALLS, ceil_div(_ROTATIONS_OF_TRAFFIC * nbytes, workload.nbytes))
-        turns = ceil_div(self._iterations or usual, copies)
-        return [self._maker.arrays(workload) for _ in range(copies)], turns * copies
+        turns = ceil_div(self._bench.iterations or usual, copies)
+        return [self._maker.arrays(workload) for _ in range(copies)], turns
 
-    def _baseline_timers(self, case: OpCase, rotation: Rotation, calls: int) -> dict[str, Timer]:
+    def _baseline_timers(
+        self, case: OpCase, rotation: Rotation, turns: int, eager: bool
+    ) -> dict[str, Timer]:
         if self.baseline is None or not (variants := self.baseline.variants(case)):
             return {}
-        tensors = [self.baseline.tensors(arrays) for arrays in rotation]
+        tensors, replay = _as_tensors(rotation), None if eager else self.baseline.replayed
         return {
-            name: self._timer(variant, tensors, calls, self.baseline.replayed)
+            name: self._timer(variant, tensors, turns, replay)
             for name, variant in variants.items()
-            if _can_run(functools.partial(variant, *tensors[0]))
+            if _can_run(variant(*tensors[0]))
         }
 
     def _timer(
         self,
-        function: Callable[..., object],
+        bind: Callable[..., BoundCall],
         rotation: Rotation,
-        calls: int,
-        replay: Callable[[BoundCall], BoundCall],
+        turns: int,
+        replay: Callable[[BoundCall], BoundCall] | None,
     ) -> Timer:
-        def call_in_turn() -> None:
-            for arrays in itertools.islice(itertools.cycle(rotation), calls):
-                function(*arrays)
-
-        function(*rotation[0])  # Whatever a first call sets up is then no part of the capture.
+        """Return a timer of one call: in what `replay` makes of all the turns, or else eager."""
+        calls = [bind(*arrays) for arrays in rotation]
+        calls[0]()  # Whatever a first call sets up is then no part of the capture.
         self.clock.synchronize()
-        timer = self.clock.timer(replay(call_in_turn), 1)
-        return lambda: timer() / calls
+        all_turns = functools.partial(in_turn(calls), turns)
+        timer = self.clock.timer(in_turn([replay(all_turns) if replay else all_turns]), 1)
+        return lambda: timer() / (turns * len(calls))
+
+
+def _as_tensors(rotation: Rotation) -> Rotation:
+    from allreduce.bench.torch.tensors import tensor_over
+
+    return [list(map(tensor_over, arrays)) for arrays in rotation]
 
 
 def _can_run(call: BoundCall) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from allreduce import ops
 from allreduce.arrays import NUMPY, Array, HostArray, ceil_div, library_of
 from allreduce.bench.ops.cases import OpCase
+from allreduce.bench.timers import BoundCall
 from allreduce.dtypes import ITEMSIZES, numpy_dtype
 from allreduce.quant import FORMATS
 
@@ -49,7 +50,7 @@ def _some_rows(arrays: Sequence[Array], end: slice) -> Sequence[Array]:
 class Workload:
     """A call of an op, with its operands. Its *arrays* are the inputs, and then the result."""
 
-    call: Callable[..., object]  # Takes the arrays.
+    bind: Callable[..., BoundCall]  # Takes the arrays.
     inputs: tuple[OperandSpec, ...]
     result: OperandSpec
     # Cuts out the arrays of a small call, whose result is the first or last `end` of the whole.
@@ -64,9 +65,17 @@ class Workload:
         return self.input_bytes + self.result.nbytes
 
 
-def _calling(op: str, **keywords: Any) -> Callable[..., object]:
-    function = getattr(ops, op)
-    return lambda *arrays: function(*arrays[:-1], **keywords, out=arrays[-1])
+def into_last(
+    function: Callable[..., object], *arguments: Any, **keywords: Any
+) -> Callable[..., BoundCall]:
+    """Return what binds a function to a workload's arrays, with the last as its `out`."""
+    return lambda *arrays: functools.partial(
+        function, *arrays[:-1], *arguments, **keywords, out=arrays[-1]
+    )
+
+
+def _calling(op: str, **keywords: Any) -> Callable[..., BoundCall]:
+    return into_last(getattr(ops, op), **keywords)
 
 
 def _unary(case: OpCase) -> Workload:
@@ -86,7 +95,7 @@ def _add_row(case: OpCase) -> Workload:
 
 def _scale(case: OpCase) -> Workload:
     x = OperandSpec(case.dtype, case.shape)
-    return Workload(lambda x, out: ops.scale(x, FACTOR, out=out), (x,), x)
+    return Workload(into_last(ops.scale, FACTOR), (x,), x)
 
 
 def _cast(case: OpCase) -> Workload:
@@ -122,9 +131,9 @@ def _fwht(case: OpCase) -> Workload:
 def _linear(case: OpCase) -> Workload:
     rows, outputs, inputs = case.shape
 
-    def call(x: Array, weights: Array, out: Array) -> object:
+    def bind(x: Array, weights: Array, out: Array) -> BoundCall:
         matrix = ops.Quantized(weights, case.format) if case.format else weights
-        return ops.linear(x, matrix, out=out)
+        return functools.partial(ops.linear, x, matrix, out=out)
 
     def part(arrays: Sequence[Array], end: slice) -> Sequence[Array]:
         x, weights, out = arrays
@@ -133,7 +142,7 @@ def _linear(case: OpCase) -> Workload:
     shape = (outputs, inputs)
     weights = _blocks(case.format, shape) if case.format else OperandSpec(case.dtype, shape)
     x, result = OperandSpec(case.dtype, (rows, inputs)), OperandSpec(case.dtype, (rows, outputs))
-    return Workload(call, (x, weights), result, part)
+    return Workload(bind, (x, weights), result, part)
 
 
 def _argsort(case: OpCase) -> Workload:
@@ -150,10 +159,12 @@ def _attention(case: OpCase) -> Workload:
     """Return attention on arrays that lie as PyTorch likes them, heads before tokens."""
     tokens, context, heads, kv_heads, dim = case.shape
 
-    def call(*arrays: Array) -> object:
+    def bind(*arrays: Array) -> BoundCall:
         *operands, length, out = arrays
         queries, keys, values = (operand.swapaxes(1, 2) for operand in operands)
-        return ops.attention(queries, keys, values, length, out=out.swapaxes(1, 2))
+        return functools.partial(
+            ops.attention, queries, keys, values, length, out=out.swapaxes(1, 2)
+        )
 
     def part(arrays: Sequence[Array], end: slice) -> Sequence[Array]:
         queries, keys, values, _, out = arrays
@@ -165,25 +176,25 @@ def _attention(case: OpCase) -> Workload:
     queries = OperandSpec(case.dtype, (1, heads, tokens, dim))
     cache = OperandSpec(case.dtype, (1, kv_heads, context, dim))
     length = OperandSpec("int32", (1,), values=[context])
-    return Workload(call, (queries, cache, cache, length), queries, part)
+    return Workload(bind, (queries, cache, cache, length), queries, part)
 
 
 def _quantize(case: OpCase) -> Workload:
     name = str(case.format)
 
-    def call(x: Array, out: Array) -> object:
-        return ops.quantize(x, name, out=ops.Quantized(out, name))
+    def bind(x: Array, out: Array) -> BoundCall:
+        return functools.partial(ops.quantize, x, name, out=ops.Quantized(out, name))
 
-    return Workload(call, (OperandSpec(case.dtype, case.shape),), _blocks(name, case.shape))
+    return Workload(bind, (OperandSpec(case.dtype, case.shape),), _blocks(name, case.shape))
 
 
 def _dequantize(case: OpCase) -> Workload:
     name = str(case.format)
 
-    def call(blocks: Array, out: Array) -> object:
-        return ops.dequantize(ops.Quantized(blocks, name), case.dtype, out=out)
+    def bind(blocks: Array, out: Array) -> BoundCall:
+        return functools.partial(ops.dequantize, ops.Quantized(blocks, name), case.dtype, out=out)
 
-    return Workload(call, (_blocks(name, case.shape),), OperandSpec(case.dtype, case.shape))
+    return Workload(bind, (_blocks(name, case.shape),), OperandSpec(case.dtype, case.shape))
 
 
 def _blocks(name: str, shape: tuple[int, ...]) -> OperandSpec:
@@ -247,7 +258,7 @@ def is_right(workload: Workload, arrays: Sequence[Array]) -> bool:
     for end in _ENDS:
         *inputs, result = map(on_host, workload.part(arrays, end))
         expected = np.empty_like(result)
-        workload.call(*inputs, expected)
+        workload.bind(*inputs, expected)()
         if not is_close(result, expected):
             return False
     return True

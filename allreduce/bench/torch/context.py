@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from allreduce.arrays import PYTORCH, Array, Buffer, library_of
+from allreduce.arrays import Array
 from allreduce.backends.nccl_link import nccl_version
 from allreduce.bench.baselines import Baseline
+from allreduce.bench.collectives import ASYNC_OP
 from allreduce.bench.context import BenchContext
-from allreduce.bench.timers import BoundCall, Clock, GpuClock, Timer
+from allreduce.bench.samples import Timer
+from allreduce.bench.timers import BoundCall, Loop, in_turn
+from allreduce.bench.torch.tensors import TensorContext, tensor_over
 from allreduce.bench.trial import Trial
 from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
@@ -21,7 +25,7 @@ from allreduce.torch import pipeline
 from allreduce.torch.process_group import NAME
 
 
-class TorchContext(BenchContext):
+class TorchContext(TensorContext):
     """A context whose pipeline is that of the default process group, and is called through it."""
 
     def __init__(self, pipe: Pipeline) -> None:
@@ -29,36 +33,33 @@ class TorchContext(BenchContext):
         self.rank = pipe.rank
         self.device = torch.device("cuda", pipe.device) if self.on_gpu else torch.device("cpu")
 
-    def bind(self, method: str, arguments: Sequence[Array], op: str, **keywords: Any) -> BoundCall:
-        assert method == "allreduce"
-        assert not any(keywords.values()), "PyTorch's call has no wire or path"
-        return self.bind_group(dist.group.WORLD, arguments[0], op)
+    def bind(
+        self, method: str, operands: Sequence[Sequence[Array]], *arguments: Any, **keywords: Any
+    ) -> BoundCall:
+        assert not any(keywords.values()), "PyTorch's call has no wire, path or stream"
+        ((tensor,),), (op,) = operands, arguments
+        return _bind_all_reduce(dist.group.WORLD, method, tensor, op)
 
-    def bind_group(self, group: dist.ProcessGroup, array: Array, op: str) -> BoundCall:
-        """Return the plain, blocking `all_reduce` of a tensor that has the array's memory."""
-        reduce_op = getattr(dist.ReduceOp, op.upper())
-        return functools.partial(dist.all_reduce, self._tensor_over(array), reduce_op, group)
+    def awaiting(self, start: BoundCall) -> Loop:
+        """Return a loop that waits for each call through its future, as DDP does."""
 
-    @contextlib.contextmanager
-    def clock(self) -> Iterator[Clock]:
-        """Open a clock on PyTorch's current stream, on which every backend orders its calls."""
-        with super().clock() as clock, contextlib.ExitStack() as stack:
-            if isinstance(clock, GpuClock):
-                stream = torch.cuda.ExternalStream(clock.rank_streams[0].ptr, self.device)
-                stack.enter_context(torch.cuda.stream(stream))
-            yield clock
+        def loop(repeats: int) -> None:
+            for call in itertools.repeat(start, repeats):
+                call().get_future().wait()
+
+        return loop
 
     def synchronize(self) -> None:
         """Wait for every stream of the device."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
 
-    def _tensor_over(self, array: Array) -> torch.Tensor:
-        if not array.size:  # It may have no address.
-            return torch.empty(0, dtype=getattr(torch, array.dtype.name), device=self.device)
-        address, _ = library_of(array).inspect(array)
-        buffer = Buffer(address, array.nbytes, self.device.index, array)
-        return PYTORCH.wrap(buffer, array.shape, array.dtype.name)
+
+def _bind_all_reduce(
+    group: dist.ProcessGroup, collective: str, tensor: torch.Tensor, op: str
+) -> BoundCall:
+    reduce_op, async_op = getattr(dist.ReduceOp, op.upper()), ASYNC_OP[collective]
+    return functools.partial(dist.all_reduce, tensor, reduce_op, group, async_op)
 
 
 @contextlib.contextmanager
@@ -108,7 +109,9 @@ def open_sweep_baseline(name: str, context: BenchContext) -> Baseline:
     baseline = open_baseline_group(name, context, beside_compute=False)
 
     def timer(trial: Trial) -> Timer:
-        return trial.timer(context.bind_group(baseline.group, trial.arrays.lists[0][0], trial.op))
+        tensor = tensor_over(trial.arrays.lists[0][0])
+        call = _bind_all_reduce(baseline.group, trial.row.name, tensor, trial.op)
+        return trial.timer(context.awaiting(call) if trial.row.is_async else in_turn([call]))
 
     return Baseline(baseline.description, timer)
 

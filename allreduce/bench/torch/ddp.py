@@ -13,16 +13,20 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from allreduce.bench.context import BenchContext, describe_hardware
+from allreduce.bench.cores import require_own_cores
 from allreduce.bench.patterns import wire_error
 from allreduce.bench.report import (
+    SPREAD_NOTE,
     BenchReport,
     Column,
     Show,
     TextTable,
     baseline_cells,
     baseline_columns,
+    spread_cells,
+    spread_columns,
 )
-from allreduce.bench.timers import SAMPLES
+from allreduce.bench.samples import SAMPLES
 from allreduce.bench.torch.context import BaselineGroup, TorchContext, open_baseline_group
 from allreduce.bench.torch.models import DdpBatch, DdpModel, batch_of, build_model
 from allreduce.bench.torch.shapes import MODELS
@@ -51,12 +55,14 @@ class Training:
     warmups: int
     wire: str | None
     baseline: str | None  # A backend of PyTorch.
+    one_core: bool  # Whether each rank has been held to one.
 
     def describe(self, context: TorchContext) -> str:
         phrases = [
             f"DDP steps in PyTorch {torch.__version__}",
             context.describe_path(),
             self.wire and f"our wire {self.wire}",
+            self.one_core and "one core a rank",
             not context.on_gpu and f"threads a rank: {torch.get_num_threads()}",
             f"median of {SAMPLES} timings of {self.steps} on the slowest rank",
         ]
@@ -73,15 +79,21 @@ class DdpRow:
     alone_time_ms: float  # With no communication.
     wrong: int  # Tensors, over all ranks.
     baseline_time_ms: float | None = field(metadata={"key": "peer_time_ms"})
+    spread: float  # As in `Timing`.
+    alone_spread: float
+    baseline_spread: float | None = field(metadata={"key": "peer_spread"})
 
     def cells(self) -> Sequence[object]:
         ours = self.model, self.parameters, self.time_ms, self.alone_time_ms, self.wrong
-        return *ours, *baseline_cells(self.baseline_time_ms, self.time_ms)
+        spreads = spread_cells(self.spread, self.alone_spread, self.baseline_spread)
+        return *ours, *baseline_cells(self.baseline_time_ms, self.time_ms), *spreads
 
 
 def run_training(context: BenchContext, training: Training, show: Show) -> BenchReport[DdpRow]:
     """Verify and time each model's steps, and show the table. Collective."""
     assert isinstance(context, TorchContext)
+    if training.one_core:
+        require_own_cores(context)
     baseline = None
     if training.baseline:
         baseline = open_baseline_group(training.baseline, context, beside_compute=True)
@@ -92,8 +104,14 @@ def run_training(context: BenchContext, training: Training, show: Show) -> Bench
         training.describe(context),
         baseline.description if baseline else None,
     )
-    table = TextTable(*_COLUMNS, *baseline_columns(training.baseline, "ms"))
-    show(table.heading(report.title(), report.method, _ALONE_NOTE, report.ratio_note()))
+    table = TextTable(
+        *_COLUMNS,
+        *baseline_columns(training.baseline, "ms"),
+        *spread_columns("step", "alone", training.baseline),
+    )
+    show(
+        table.heading(report.title(), report.method, _ALONE_NOTE, report.ratio_note(), SPREAD_NOTE)
+    )
     for name in training.models:
         row = _measure(context, training, name, baseline)
         report.rows.append(row)
@@ -117,14 +135,17 @@ def _measure(
     for trainer in trainers:
         trainer.train(_SETTLING_STEPS + training.warmups)
     timers = [functools.partial(trainer.train, training.steps) for trainer in trainers]
-    times = context.race(timers, SAMPLES)
+    times = context.timings(timers, SAMPLES)
     return DdpRow(
         model=name,
         parameters=sum(weights.numel() for weights in ours.model.parameters()),
-        time_ms=times[0],
-        alone_time_ms=times[1],
+        time_ms=times[0].median,
+        alone_time_ms=times[1].median,
         wrong=wrong + _count_diverged_weights(context, ours),
-        baseline_time_ms=times[2] if theirs else None,
+        baseline_time_ms=times[2].median if theirs else None,
+        spread=times[0].spread,
+        alone_spread=times[1].spread,
+        baseline_spread=times[2].spread if theirs else None,
     )
 
 
