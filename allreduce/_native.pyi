@@ -2,11 +2,12 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
-from allreduce.backends.plan import Plan
-from allreduce.comm.executor import RankCall
-from allreduce.fault.monitor import Monitor
+# Records of the layers above, whose attributes native code reads.
+_Monitor: TypeAlias = object
+_Plan: TypeAlias = object
+_RankCall: TypeAlias = object
 
 # layout.cpp. `devices/layout.py` names its members.
 
@@ -166,7 +167,7 @@ class Connection:
 class PreparedCall:
     def __init__(
         self,
-        plans: Iterable[Plan],
+        plans: Iterable[_Plan],
         label: str,
         on_gpu: bool,
         is_written: Sequence[bool],
@@ -179,7 +180,7 @@ class PreparedCall:
 class NcclLink(Connection):
     _handle: int
     _loan: int
-    def __init__(self, monitor: Monitor, /) -> None: ...
+    def __init__(self, monitor: _Monitor, /) -> None: ...
     def _wait_until_unused(self, seconds: float, /) -> None: ...
 
 @final
@@ -227,6 +228,7 @@ class WorkQueue:
 class Handle:
     """A call that runs beside the caller's work. Both methods raise a fault that is known."""
 
+    def __init__(self, monitor: _Monitor, result: object = None) -> None: ...
     def done(self) -> bool:
         """Whether the call has ended. This never blocks."""
     def wait(self) -> Any:
@@ -235,21 +237,22 @@ class Handle:
         Returns the array.
         """
     def _add_worker(self, queue: WorkQueue, /) -> None: ...
-    def _add_side_stream(self, streams: SideStreams, side: int, like: Any, gpu: int, /) -> None: ...
+    def _add_side_stream(
+        self, streams: SideStreams, side: int, kind: type, gpu: int, /
+    ) -> None: ...
 
 class Executor:
     host_counters: Any
     order: StreamOrder
     side_streams: SideStreams
-    def __init__(self, monitor: Monitor, argument_errors: list[int], /) -> None: ...
-    def new_handle(self, result: object) -> Handle: ...
+    def __init__(self, monitor: _Monitor, argument_errors: list[int], /) -> None: ...
     def _use_gpu(self, gpu: int, context: int, /) -> None: ...
     def _use_worker(self, queue: WorkQueue, /) -> None: ...
     def _use_nvtx(self, push: Callable[[str], object], pop: Callable[[], object], /) -> None: ...
 
-def run(calls: Sequence[RankCall], /) -> None: ...
-def start(calls: Sequence[RankCall], result: object, streams: SideStreams | None) -> Handle: ...
-def capture(call: RankCall, /) -> None: ...
+def run(calls: Sequence[_RankCall], /) -> None: ...
+def start(calls: Sequence[_RankCall], result: object, streams: SideStreams | None) -> Handle: ...
+def capture(call: _RankCall, /) -> None: ...
 
 @final
 class WarmCalls:
@@ -265,6 +268,6 @@ class WarmCalls:
         /,
     ) -> Handle | None: ...
     def remember(
-        self, call: tuple[Any, ...], arrays: object, made: Sequence[RankCall], /
+        self, call: tuple[Any, ...], arrays: object, made: Sequence[_RankCall], /
     ) -> None: ...
     def close(self) -> None: ...

@@ -26,7 +26,7 @@ class Choice:
     copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
 
 
-# The first fields of a `CollectiveCall`, as the caller gave them. Warm calls read only plain tuples.
+# The first fields of a `CollectiveCall`, as given. Warm calls take only a plain tuple.
 CallKey = tuple[Any, ...]
 
 

@@ -280,7 +280,7 @@ class Executor(_native.Executor):
             except Exception as error:
                 self._monitor.fail_with(error)  # The handle, or the next call, raises the fault.
 
-        handle = self.new_handle(result)
+        handle = Handle(self._monitor, result)
         if needs_bootstrap and not self._monitor.bootstrap.allows_threads():
             self._wait_for_turn()
             work()

@@ -98,7 +98,7 @@ class LocalRanks(Lifecycle):
         if calls[0].prepared.blocks_host:
             self._run_on_threads(calls)
             self.on_all(Communicator.synchronize)
-            return calls[0].executor.new_handle(operands[0])
+            return Handle(self._monitor, operands[0])
         self._wait_for_turn(calls, calls)
         handle = self.communicators[0].call(_native.start, calls, operands[0], None)
         self.warm.remember(key, operands, calls)

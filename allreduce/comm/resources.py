@@ -58,6 +58,9 @@ class Dependent(Protocol):
 class RankResources(Lifecycle):
     """The base of `Communicator`: its bootstrap, fault detection, devices, planner and executor."""
 
+    gpu: "Gpu | None"
+    executor: Executor
+
     def __init__(self, bootstrap: Bootstrap, options: Options) -> None:
         """Collective. Raises SetupError on every rank, or on none."""
         super().__init__(bootstrap.uninterrupted)

@@ -41,6 +41,10 @@ def device_of(stream: Stream) -> int:
         return int(checked(cu.cuCtxGetDevice()))
 
 
+def primary_context(gpu: int) -> "Context":
+    return Context(checked(cu.cuDeviceGet(gpu)))
+
+
 class Context(Scope):
     """A GPU's primary context, which CuPy and PyTorch use too.
 

@@ -124,13 +124,6 @@ class Runner:
     def _side(self) -> SideStream:
         return SideStream(int(self._comm.device))
 
-    @functools.cached_property
-    def _side_streams(self) -> SideStreams:
-        """That stream, as the executor forks and joins it."""
-        self._comm.require_open()
-        assert self._comm.gpu is not None
-        return SideStreams(self._comm.gpu.context.handle, adopted=self._side.handle)
-
     def _start(
         self, call: CallKey, tensors: Tensors, streams: SideStreams | None, then: Unpack
     ) -> Handle:
@@ -140,14 +133,13 @@ class Runner:
     def _start_on_gpu(
         self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack
     ) -> GpuWork:
-        side, streams = self._side, self._side_streams
+        side = self._side
         used: list[torch.Tensor] = []
         for call, tensors in calls:
-            last = self._start(call, tensors, streams, None)
+            last = self._start(call, tensors, side.streams, None)
             used += tensors
         if unpack:
-            side.run(unpack)
-            last._add_side_stream(streams, side.handle, used[0], side.device.index)
+            side.extend(last, unpack)
             used += outputs
         return GpuWork(outputs, self._monitor, last, side, used)
 

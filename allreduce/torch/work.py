@@ -12,8 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
-from allreduce._native import Handle
-from allreduce.arrays import PYTORCH, Stream
+from allreduce._native import Handle, SideStreams
+from allreduce.arrays import PYTORCH, Stream, library_of_type
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
@@ -81,19 +81,24 @@ class BaseWork(dist.Work):  # type: ignore[misc]
 class SideStream:
     """The CUDA stream on which asynchronous calls run beside the caller's work.
 
-    It is PyTorch's, and never destroyed, since its allocator may use it after the group's end.
+    It is PyTorch's, and never destroyed, since its allocator may use it after the group's end. As
+    `streams`, it is forked and joined as a pipeline's own side stream is.
 
     It is used only while its GPU is selected. Otherwise PyTorch would end by selecting the one
     before, and so create a context there: on GPU 0, in a rank that never selected its own.
     """
 
     def __init__(self, gpu: int) -> None:
+        from allreduce.devices.driver import primary_context
+
+        library_of_type(torch.Tensor)  # By that, handles can find the current stream.
         self._gpu = gpu
         self.device = torch.device("cuda", gpu)
         self.current_stream = functools.partial(PYTORCH.current_stream, gpu)
         with torch.accelerator.device_index(gpu):
             self.stream = torch.Stream(self.device, priority=-1)
-        self.handle: Stream = self.run(self.current_stream)
+        self._handle: Stream = self.run(self.current_stream)
+        self.streams = SideStreams(primary_context(gpu).handle, adopted=self._handle)
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function while this stream, and its GPU, are the current ones."""
@@ -115,6 +120,19 @@ class SideStream:
             return
         for tensor in tensors:
             tensor.record_stream(self.stream)
+
+    def extend(self, handle: Handle, queue: Callable[[], object]) -> None:
+        """Call `queue` on this stream, and have a handle wait for that work too."""
+        self.run(queue)
+        handle._add_side_stream(self.streams, self._handle, torch.Tensor, self._gpu)
+
+    def start(
+        self, monitor: Monitor, outputs: Outputs, used: Tensors, queue: Callable[[], object]
+    ) -> "GpuWork":
+        """Fork this stream, call `queue` on it, and return the work that joins it again."""
+        self.streams.fork(self.current_stream(), self.streams)
+        self.extend(handle := Handle(monitor), queue)
+        return GpuWork(outputs, monitor, handle, self, used)
 
 
 @untraced

@@ -33,7 +33,7 @@ namespace {
 constexpr int kDlpackCpu = 1, kDlpackCuda = 2;
 
 // Never freed, and it keeps the classes alive.
-auto& array_types = *new std::unordered_map<PyTypeObject*, ArrayType>();
+auto& array_types = *new std::unordered_map<PyObject*, ArrayType>();
 
 const DlpackExchange* exchange_of(nb::handle type) {
   const char* const name = "dlpack_exchange_api";
@@ -47,8 +47,7 @@ const DlpackExchange* exchange_of(nb::handle type) {
 
 void register_array_type(nb::type_object type, Library library, nb::callable current_stream) {
   const DlpackExchange* const exchange = library == Library::numpy ? nullptr : exchange_of(type);
-  array_types[reinterpret_cast<PyTypeObject*>(type.release().ptr())] = {
-      library, current_stream.release(), exchange};
+  array_types[type.release().ptr()] = {library, current_stream.release(), exchange};
 }
 
 // Builds a view and its key, axis by axis.
@@ -155,13 +154,13 @@ std::optional<ArrayView> read_tensor(const ArrayType& type, nb::handle tensor, K
 
 }  // namespace
 
-const ArrayType* array_type_of(nb::handle array) {
-  const auto found = array_types.find(Py_TYPE(array.ptr()));
+const ArrayType* find_array_type(nb::handle kind) {
+  const auto found = array_types.find(kind.ptr());
   return found == array_types.end() ? nullptr : &found->second;
 }
 
 std::optional<ArrayView> read_array(nb::handle array, Key& key) {
-  const ArrayType* const type = array_type_of(array);
+  const ArrayType* const type = find_array_type(array.type());
   if (!type) return std::nullopt;
   if (type->library == Library::numpy) return read_numpy(*type, array, key);
   try {

@@ -14,7 +14,7 @@ namespace allreduce::host {
 // A class of arrays that allreduce/arrays.py has registered.
 struct ArrayType;
 
-const ArrayType* array_type_of(nb::handle array);
+const ArrayType* find_array_type(nb::handle kind);
 
 Stream current_stream(const ArrayType& type, int gpu);
 

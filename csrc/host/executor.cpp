@@ -262,7 +262,8 @@ CurrentStream waiter_for(const RankCalls& calls, const RankCall& call) {
   const auto has_arrays = [](const RankCall& each) { return !each.arrays.empty(); };
   const RankCall& owner =
       has_arrays(call) ? call : *std::find_if(calls.begin(), calls.end(), has_arrays);
-  return {array_type_of(owner.arrays[0].object), owner.executor->gpu, owner.executor->context()};
+  return {find_array_type(owner.arrays[0].object.type()), owner.executor->gpu,
+          owner.executor->context()};
 }
 
 // For Python.
@@ -283,13 +284,9 @@ void capture(nb::handle given) {
   has_captured = had_captured;
 }
 
-Handle handle_of(const Executor& self, nb::object result) {
-  return Handle(self.health, std::move(result));
-}
-
-void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle array, int gpu) {
+void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle kind, int gpu) {
   const Shared<SideStreams> shared(std::move(streams));
-  const ArrayType* const type = array_type_of(array);
+  const ArrayType* const type = find_array_type(kind);
   if (!type) throw nb::type_error("the array's class has not been registered");
   handle.add(shared, side, {type, gpu, shared->context});
 }
@@ -352,6 +349,12 @@ RankCalls read_calls(nb::handle given) {
 
 void bind_executor(nb::module_& module) {
   nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](Handle* self, nb::handle monitor, nb::object result) {
+            new (self) Handle(Health(monitor), std::move(result));
+          },
+          "monitor"_a, "result"_a = nb::none())
       .def("done", &Handle::done, "Whether the call has ended. This never blocks.")
       .def("wait", &Handle::wait,
            "Order the current stream after the call, or on the CPU block until it has ended.\n\n"
@@ -364,7 +367,6 @@ void bind_executor(nb::module_& module) {
       .def_ro("host_counters", &Executor::host_counters)
       .def_prop_ro("order", [](const Executor& self) { return self.order.get(); })
       .def_prop_ro("side_streams", [](const Executor& self) { return self.side_streams.object(); })
-      .def("new_handle", handle_of, "result"_a.none())
       .def("_use_gpu", use_gpu)
       .def("_use_worker",
            [](Executor& self, nb::object queue) { self.worker = Shared<WorkQueue>(queue); })
