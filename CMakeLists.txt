@@ -5,7 +5,18 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+option(ALLREDUCE_CPU_KERNELS "Build the CPU's kernels, which take most of the time" ON)
+
 find_package(Threads REQUIRED)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(Python_Interpreter_FOUND AND NOT EXISTS "${Python_INCLUDE_DIRS}/Python.h")
+  set(version ${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+  message(FATAL_ERROR
+    "Building allreduce needs Python's headers, and ${Python_EXECUTABLE} has no Python.h.\n"
+    "  Debian, Ubuntu: apt install python${version}-dev\n"
+    "  Fedora, RHEL:   dnf install python${version}-devel\n"
+    "The Pythons of conda-forge, uv and pyenv come with their headers.")
+endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
@@ -15,7 +26,7 @@ nanobind_add_module(_native NOMINSIZE ${host_sources})
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_options(_native PRIVATE -O2 -Wall -Wextra -Wno-psabi)
+target_compile_options(_native PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wall -Wextra -Wno-psabi)
 install(TARGETS _native LIBRARY DESTINATION allreduce)
 
 # The CPU's kernels, once for each instruction set. The executor loads one of them.
@@ -31,9 +42,11 @@ function(add_kernels name)
   install(TARGETS ${name} LIBRARY DESTINATION allreduce/lib)
 endfunction()
 
-add_kernels(kernels_baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(kernels_avx2 -mavx2 -mf16c -mtune=haswell)
+if(ALLREDUCE_CPU_KERNELS)
+  add_kernels(kernels_baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_kernels(kernels_avx2 -mavx2 -mf16c -mtune=haswell)
+  endif()
 endif()
 
 # NVRTC compiles the GPU kernels from these on the user's machine.
