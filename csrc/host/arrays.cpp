@@ -146,8 +146,11 @@ std::optional<ArrayView> read_by_methods(const ArrayType& type, nb::handle tenso
 
 std::optional<ArrayView> read_tensor(const ArrayType& type, nb::handle tensor, Key& key) {
   static const nb::handle kIsNeg = interned("is_neg");  // DLPack cannot tell of a lazy negation.
+  static const nb::handle kDtype = interned("dtype");
   if (!tensor.attr(kIsNeg)().is(Py_False)) return std::nullopt;
   const auto view = (type.exchange ? read_by_dlpack : read_by_methods)(type, tensor, key);
+  // DLPack gives PyTorch's narrower integers, such as uint4, as uint8.
+  if (view && view->itemsize == 1) key.add(reinterpret_cast<u64>(tensor.attr(kDtype).ptr()));
   const bool has_no_memory = view && view->bytes && !view->address;  // As a DTensor has none.
   return has_no_memory ? std::nullopt : view;
 }
