@@ -291,6 +291,15 @@ void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle
   handle.add(shared, side, {type, gpu, shared->context});
 }
 
+// Shows the garbage collector a handle's result, since a caller may keep the handle on its tensor.
+int traverse_handle(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Handle>(self)->result().ptr());
+  return 0;
+}
+
+const PyType_Slot kHandleSlots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_handle)}, {}};
+
 }  // namespace
 
 void run(RankCalls& calls) {
@@ -348,7 +357,7 @@ RankCalls read_calls(nb::handle given) {
 }
 
 void bind_executor(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable())
+  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable(), nb::type_slots(kHandleSlots))
       .def(
           "__init__",
           [](Handle* self, nb::handle monitor, nb::object result) {

@@ -52,6 +52,8 @@ class Handle {
     on_gpus_.back().ended->record(side);
   }
 
+  nb::handle result() const { return result_; }
+
   bool done() {
     health_.require_own_process();
     bool is_done = true;
