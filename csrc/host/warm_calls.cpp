@@ -110,7 +110,13 @@ void WarmCalls::close() {
 // Fills in `calls_`, and returns whether they can be made at once.
 bool WarmCalls::bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background) {
   const Entry* const entry = read(call, arrays) ? cache_.find(key_) : nullptr;
-  return entry && take_plans(*entry, in_background) && are_apart(*entry) && choose_streams(stream);
+  if (!entry || !take_plans(*entry, in_background) || !are_apart(*entry)) return false;
+  try {
+    return choose_streams(stream);
+  } catch (const nb::python_error& error) {  // Python meets it again, and lets the peers know.
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  return false;
 }
 
 // Reads a call's key, and its arrays.

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -13,9 +14,10 @@ from allreduce.cli import main
 from support.job import DEADLINE, ENVIRONMENT
 
 ALLREDUCE = [sys.executable, "-m", "allreduce"]
+CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 
-def run(command, folder, **variables):
+def run(command, folder, *, deadline=DEADLINE, **variables):
     return subprocess.run(
         list(map(str, command)),
         cwd=folder,
@@ -23,7 +25,7 @@ def run(command, folder, **variables):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=DEADLINE,
+        timeout=deadline,
     )
 
 

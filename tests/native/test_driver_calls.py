@@ -1,0 +1,301 @@
+"""The order of the executor's calls of CUDA and NCCL, which a fake driver writes down.
+
+Stream 101 is of context 1, and 201 of context 2. Our side streams are those from 150 and 250 on.
+Kernels from 90 on are the caller's.
+"""
+
+import contextlib
+import ctypes
+import weakref
+
+import pytest
+from support import fake_cuda
+from support.fake_cuda import (
+    Ranks,
+    StatusError,
+    Timeline,
+    current_context,
+    driver,
+    kernel,
+    queue_own_work,
+)
+from support.job import DEADLINE, Job
+
+from allreduce import _native
+from allreduce.backends.plan import Repeat
+from allreduce.testing.pool import JobPool
+
+KEY = ("allreduce", "sum")
+SIDE = "side"
+
+
+@pytest.fixture(scope="module")
+def in_child(tmp_path_factory):
+    """Calls a function in a process that finds the fake driver, even if there is a real one."""
+    fake_cuda.build(folder := tmp_path_factory.mktemp("driver"))
+    settings = {"deadline": DEADLINE, "environment": {"LD_LIBRARY_PATH": str(folder)}, "mps": False}
+    with contextlib.closing(JobPool(Job)) as pool:
+        yield lambda *call: pool.get(1, **settings).run(*call)
+
+
+def make_call(ranks, streams, is_warm, **keywords):
+    calls = ranks.calls(streams, **keywords)
+    if is_warm:
+        warm, operands = ranks.warm_calls(KEY, calls)
+        assert warm.run(KEY, operands, streams)
+    else:
+        _native.run(calls)
+
+
+def resolved(contexts, streams):
+    """The driver writes a default stream down as the first of its context."""
+    return [s if s > 1 else 100 * c for c, s in zip(contexts, streams, strict=True)]
+
+
+def launched_on(timeline, kernels):
+    return [SIDE if timeline.streams[k] % 100 >= 50 else timeline.streams[k] for k in kernels]
+
+
+def fork_and_join(contexts, streams, expected, is_warm):
+    ranks, given = Ranks(*contexts), resolved(contexts, streams)
+    for stream in set(given):
+        queue_own_work(1000 + stream, stream)
+    make_call(ranks, streams, is_warm)
+    timeline, kernels = Timeline(), range(1, len(streams) + 1)
+    assert launched_on(timeline, kernels) == expected
+    for number, stream in zip(kernels, given, strict=True):
+        assert timeline.before[number] == {1000 + stream}, "ranks wait for each other: a deadlock"
+        assert number in timeline.awaited[stream]
+    # Streams share hardware queues, so nothing may stand between the launches.
+    first = timeline.names.index("launch", len(set(given)))
+    assert timeline.names[first : first + len(streams)] == ["launch"] * len(streams)
+    assert driver().fake_context_depth() == driver().fake_capture_mode() == 0
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
+@pytest.mark.parametrize(
+    ("contexts", "streams", "expected"),
+    [
+        ([1], [101], [101]),
+        ([1, 1, 1], [101, 102, 103], [101, 102, 103]),
+        ([1, 1, 1], [101, 101, 101], [101, SIDE, SIDE]),
+        ([1, 1, 1, 1], [101, 102, 101, 103], [101, 102, SIDE, 103]),
+        ([1, 1], [0, 0], [100, SIDE]),
+        ([1, 1], [0, 101], [100, SIDE]),
+        ([1, 1, 1], [101, 1, 102], [101, SIDE, 102]),
+        ([1, 2], [0, 0], [100, 200]),
+        ([1, 2], [101, 201], [101, 201]),
+        ([1, 2], [101, 101], [101, SIDE]),
+        ([1, 2], [201, 201], [SIDE, 201]),
+        ([1, 2, 1, 2], [0, 0, 0, 0], [100, 200, SIDE, SIDE]),
+    ],
+    ids=str,
+)
+def test_only_ranks_that_share_a_queue_are_forked(in_child, contexts, streams, expected, is_warm):
+    in_child(fork_and_join, contexts, streams, expected, is_warm)
+
+
+def call_again_on_the_same_streams():
+    ranks = Ranks(1, 1)
+    make_call(ranks, [101, 102], True)
+    Timeline()
+    make_call(ranks, [101, 102], True)
+    assert Timeline().names == ["launch", "launch", "record", "record"]
+
+
+def test_a_stream_a_rank_costs_a_launch_and_an_event(in_child):
+    in_child(call_again_on_the_same_streams)
+
+
+def call_from_a_third_context(fails):
+    ranks = Ranks(1, 2)
+    driver().cuCtxPushCurrent_v2(ctypes.c_uint64(3))
+    driver().fake_fail_kernel(2 if fails else 0)
+    for issue in (_native.run, lambda calls: _native.start(calls, None, None).wait()):
+        try:
+            issue(ranks.calls([101, 101]))
+        except StatusError:
+            assert fails
+        assert set(Timeline().streams) == ({1} if fails else {1, 2})
+        assert (current_context(), driver().fake_context_depth()) == (3, 1)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_callers_context_is_restored(in_child, fails):
+    in_child(call_from_a_third_context, fails)
+
+
+def change_streams(is_captured):
+    ranks = Ranks(1)
+    if is_captured:
+        driver().fake_begin_capture(101)
+        driver().fake_begin_capture(102)
+    for number, stream in enumerate([101, 102, 101], 1):
+        make_call(ranks, [stream], True, first_kernel=number)
+    assert Timeline().before == {1: set(), 2: {1}, 3: {1, 2}}
+    assert ranks.executors[0].order.has_captured == is_captured
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_change_of_stream_waits_for_the_last_call(in_child, is_captured):
+    in_child(change_streams, is_captured)
+
+
+def capture_between_eager_calls():
+    ranks = Ranks(1, 1)
+    make_call(ranks, [101, 101], True)
+    driver().fake_begin_capture(102)
+    make_call(ranks, [102, 102], True, first_kernel=3)
+    make_call(ranks, [103, 103], True, first_kernel=5)
+    timeline = Timeline()
+    assert timeline.before[3] == timeline.before[4] == set()
+    assert timeline.awaited[102] == {3, 4}
+    assert timeline.before[5] == {1}
+    assert timeline.before[6] == {2}
+    # A side stream that has joined a capture stays in it.
+    assert timeline.streams[2] == timeline.streams[6] != timeline.streams[4]
+
+
+def test_a_capture_and_eager_calls_share_no_event_and_no_stream(in_child):
+    in_child(capture_between_eager_calls)
+
+
+def fail_the_last_launch(in_background):
+    ranks = Ranks(1, 1, 1)
+    calls = ranks.calls([101] * 3)
+    warm, operands = ranks.warm_calls(KEY, calls)
+    driver().fake_fail_kernel(3)
+    with pytest.raises(StatusError, match="719"):
+        warm.start(KEY, operands, 101, None, None) if in_background else warm.run(
+            KEY, operands, 101
+        )
+    assert Timeline().awaited[101] == {1, 2}
+    assert ranks.monitor.failures == [StatusError]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_failed_launch_still_joins_and_fails_the_pipeline(in_child, in_background):
+    in_child(fail_the_last_launch, in_background)
+
+
+def give_bad_streams():
+    ranks = Ranks(1, 1)
+    calls = ranks.calls([101, 102])
+    warm, operands = ranks.warm_calls(KEY, calls)
+    driver().fake_begin_capture(103)
+    unknown, of_another_gpu, half_captured = 7, 201, [101, 103]
+    for stream in (-1, True, 1.0, "101", 1 << 64, [101], unknown, of_another_gpu, half_captured):
+        assert not warm.run(KEY, operands, stream), stream
+    assert (Timeline().calls, ranks.monitor.failures) == ([], [])
+    assert warm.run(KEY, operands, [101, 102])
+
+
+def test_a_bad_stream_is_left_to_python_with_nothing_queued(in_child):
+    in_child(give_bad_streams)
+
+
+def start_and_wait():
+    ranks = Ranks(1, 2)
+    queue_own_work(90, 101)
+    handle = _native.start(ranks.calls([101, 201]), "result", None)
+    _native.run(ranks.calls([102, 202], first_kernel=3))
+    driver().fake_set_busy(True)
+    assert not handle.done()
+    assert handle.wait() == "result"
+    driver().fake_set_busy(False)
+    assert handle.done()
+    timeline = Timeline()
+    assert launched_on(timeline, [1, 2]) == [SIDE, SIDE]
+    assert timeline.before == {90: set(), 1: {90}, 2: set(), 3: {90, 1}, 4: {2}}
+    assert (timeline.awaited[101], timeline.awaited[201]) == ({90}, set())
+    assert (timeline.awaited[100], timeline.awaited[200]) == ({90, 1}, {2})
+
+
+def test_a_background_call_holds_up_only_later_calls_and_the_stream_that_waits(in_child):
+    in_child(start_and_wait)
+
+
+def drop_arrays(count):
+    ranks, arrays = Ranks(1), []
+    driver().fake_set_busy(True)
+    for _ in range(count):
+        (call,) = ranks.calls([101])
+        _native.run([call])
+        arrays.append(weakref.ref(call.arrays[0]))
+    del call
+    assert not ranks.executors[0].order.is_idle()
+    assert all(array() is not None for array in arrays)
+    driver().fake_set_busy(False)
+    assert ranks.executors[0].order.is_idle()
+    assert all(array() is None for array in arrays)
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_arrays_on_another_stream_live_until_their_call_has_ended(in_child, count):
+    in_child(drop_arrays, count)
+
+
+def count_events():
+    before = driver().fake_live_events()
+    ranks = Ranks(1, 1)
+    calls, counts = ranks.calls([0, 0]), set()
+    for _ in range(100):
+        _native.start(calls, None, None).wait()
+        counts.add(driver().fake_live_events())
+    assert len(counts) == 1
+    del ranks, calls
+    assert driver().fake_live_events() == before
+
+
+def test_events_are_reused_and_destroyed(in_child):
+    in_child(count_events)
+
+
+def call_nccl(fails):
+    ranks, steps = Ranks(1, 2), []
+    for rank in range(2):
+        link = _native.NcclLink(ranks.monitor)
+        link._handle = 50 + rank
+        chunk = _native.Address(operand=0, unit_bytes=8)
+        call = _native.NcclCall(_native.NcclMethod.allreduce, chunk, chunk, 1, 0)
+        chunks = Repeat([_native.NcclCalls(link, [call])], times=2, stride=2)
+        steps.append([kernel(1 + rank), chunks, kernel(3 + rank)])
+    calls, group = ranks.calls([101, 201], steps), ["group_start", *["allreduce"] * 2, "group_end"]
+    if fails:
+        driver().fake_fail_kernel(51)
+        with pytest.raises(StatusError):
+            _native.run(calls)
+    else:
+        _native.run(calls)
+    timeline = Timeline()
+    names = [name for name in timeline.names if name not in ("wait", "record")]
+    assert names == ["launch"] * 2 + (group if fails else group * 2 + ["launch"] * 2)
+    sent = [(call.stream, call.argument) for call in timeline.calls if call.name == "allreduce"]
+    offsets = [0] if fails else [0, 16]
+    assert sent == [(each.stream, each.addresses[0] + at) for at in offsets for each in calls]
+    assert link._loan == 0
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_ranks_call_nccl_in_one_group_which_always_ends(in_child, fails):
+    in_child(call_nccl, fails)
+
+
+def copy_on_forked_streams():
+    ranks, steps = Ranks(1, 2), []
+    for rank, context in enumerate(ranks.contexts):
+        sides, event = _native.SideStreams(context, 2), _native.Event(context)
+        barrier = _native.TransferBarrier(kernel(9, stream=1), event)
+        work = [kernel(1 + rank, stream=1), _native.Copy(0, 0, 64, 2), barrier]
+        steps.append(
+            [_native.Fork(sides, event), *work, kernel(3 + rank, stream=1), _native.Join(sides)]
+        )
+    _native.run(ranks.calls([101, 201], steps))
+    timeline = Timeline()
+    assert timeline.before == {1: set(), 2: set(), 3: {1, 2}, 4: {1, 2}}
+    assert [call.stream for call in timeline.calls if call.name == "copy"] == [151, 251]
+    assert (timeline.awaited[101], timeline.awaited[201]) == ({1, 2, 3}, {1, 2, 4})
+
+
+def test_events_stand_in_for_a_barrier_between_the_copies_of_one_process(in_child):
+    in_child(copy_on_forked_streams)
