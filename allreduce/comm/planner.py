@@ -58,7 +58,8 @@ class Planner:
             found = map(inspect, given)
         else:
             found = map(inspect, given, row.written[self._rank == call.root])
-        addresses, metas = zip(*found, strict=True)
+        # Python 3.11 leaks a call's keywords if its `*` meets an error, so the list comes first.
+        addresses, metas = zip(*list(found), strict=True)
         assert len(metas) == len(given), "the collective takes fewer arrays"
         if len(metas) == 1:
             return self.prepare(call, metas), addresses, library
