@@ -9,6 +9,9 @@ import pytest
 from support.commands import run
 from support.job import TESTS
 
+from allreduce import _native
+from allreduce.devices.files import installed
+
 ROOT = TESTS.parent
 
 
@@ -21,6 +24,50 @@ def test_importing_loads_no_heavy_library(tmp_path):
 def test_the_pytest_plugin_loads_nothing_until_it_is_used(tmp_path):
     code = "import sys, _allreduce_pytest; print({'allreduce', 'numpy'} & set(sys.modules))"
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
+
+
+def test_a_checkout_borrows_what_the_build_adds_from_the_installed_copy():
+    code = """if True:
+        import numpy as np, allreduce
+        with allreduce.LocalPipeline(["cpu"] * 2) as pipe:
+            print(allreduce.__file__, pipe.allreduce([np.ones(1), np.ones(1)])[0])
+    """
+    outcome = run([sys.executable, "-c", code], ROOT, PYTHONDONTWRITEBYTECODE="1")
+    assert outcome.stdout == f"{ROOT / 'allreduce/__init__.py'} [2.]\n", outcome.stderr
+
+
+def test_what_is_built_links_only_the_compilers_own_libraries():
+    allowed = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+(abi)?)\.so\.\d+|ld-linux.*"
+    for library in (_native.__file__, *installed("lib").glob("*.so")):
+        dynamic = run(["readelf", "--dynamic", library], None, LC_ALL="C").stdout
+        needed = re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic)
+        assert needed
+        assert [name for name in needed if not re.fullmatch(allowed, name)] == []
+
+
+def declared_in(body):
+    """Return the names that a stub's statements declare, each with its statement."""
+    kinds = ast.ClassDef, ast.FunctionDef
+    names = {node.name: node for node in body if isinstance(node, kinds)}
+    for node in body:
+        match node:
+            case ast.AnnAssign(ast.Name(name), value=None) | ast.Assign([ast.Name(name)]):
+                names[name] = node
+    return {name: node for name, node in names.items() if not name.startswith("__")}
+
+
+def defined_in(scope):
+    names = getattr(scope, "__members__", vars(scope))  # An enum has more that is not its own.
+    return {name for name in names if not name.startswith("__")}
+
+
+def test_the_stub_declares_the_names_of_the_extension_module():
+    declared = declared_in(ast.parse((ROOT / "allreduce/_native.pyi").read_text()).body)
+    # Python gets a CpuLaunch only as a Launch.
+    assert set(declared) == defined_in(_native) - {"CpuLaunch"}
+    for name, node in declared.items():
+        if isinstance(node, ast.ClassDef):
+            assert set(declared_in(node.body)) == defined_in(getattr(_native, name)), name
 
 
 def nodes_of_the_package():
@@ -86,6 +133,7 @@ def test_the_sdist_holds_all_that_a_build_needs(tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
         shipped = {name.partition("/")[2] for name in archive.getnames()}
     needed = [*(ROOT / "csrc").rglob("*.*"), *(ROOT / "allreduce").rglob("*.py")]
+    needed.append(ROOT / "allreduce/_native.pyi")
     assert {str(file.relative_to(ROOT)) for file in needed} | {"CMakeLists.txt"} <= shipped
 
 
