@@ -2,13 +2,12 @@
 
 import functools
 import os
-import shlex
 import shutil
 import subprocess
 
-from support.commands import run
+from support.commands import CXX, run
 
-_COMPILER = [*shlex.split(os.environ.get("CXX", "c++")), "-fsanitize=thread", "-pthread"]
+_COMPILER = [*CXX, "-fsanitize=thread", "-pthread"]
 _FLAGS = ["-std=c++17", "-O1", "-g1", "-Wall", "-Wextra", "-Wno-psabi"]
 
 
@@ -30,12 +29,12 @@ def build(output, *arguments):
 
 
 def run_until_race(program, *arguments):
-    command = [*_without_random_addresses(), program, *arguments]
+    command = [*without_random_addresses(), program, *arguments]
     return run(command, program.parent, TSAN_OPTIONS="halt_on_error=1")
 
 
 @functools.cache
-def _without_random_addresses():
+def without_random_addresses():
     """Where they are very random, older sanitizers stop at an "unexpected memory mapping"."""
     prefix = ["setarch", os.uname().machine, "--addr-no-randomize"]
     if shutil.which("setarch") is None:
