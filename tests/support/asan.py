@@ -64,7 +64,7 @@ class SanitizedPackage:
             # Python frees little at exit, so test_leaks.py looks for leaks instead.
             ASAN_OPTIONS=f"{log}:detect_leaks=0:malloc_context_size=0:allocator_may_return_null=1",
             UBSAN_OPTIONS=f"{log}:halt_on_error=1:print_stacktrace=1:suppressions={known}",
-            # The sanitizer's check of `process_vm_readv` takes the addresses of an MPI peer for its own.
+            # The sanitizer takes a peer's addresses in MPI's `process_vm_readv` for our own.
             UCX_TLS="^cma",
             **keywords,
         )
