@@ -13,11 +13,19 @@ from support.faults import NOTICE_SECONDS, signal_self_later
 from support.job import Job
 from support.marks import slow_except
 from support.paths import OURS
-from support.ranks import Case, catch, channel_states, open_pipe, workspace_of, world
+from support.ranks import (
+    Case,
+    catch,
+    channel_states,
+    offset_in_state,
+    open_pipe,
+    workspace_of,
+    world,
+)
 
 from allreduce import MismatchError, PeerLostError
 from allreduce.comm.communicator import Communicator
-from allreduce.devices import layout
+from allreduce.devices.base import Grid
 from allreduce.transport.geometry import cpu_threads
 
 MIB = 1 << 18  # In elements.
@@ -48,7 +56,7 @@ def threaded_pipe():
 
 
 def counters_of(pipe):
-    offset = layout.ChannelState.counter.offset
+    offset = offset_in_state("counter")
     return channel_states(pipe)[:, offset : offset + 8].view(np.uint64).ravel()
 
 
@@ -118,9 +126,11 @@ def interrupt_the_last_thread():
         signal_self_later(signal.SIGINT, 0.3)
         assert catch(KeyboardInterrupt, pipe.allreduce, array)[1] < 3
     else:
-        kernels = Communicator.of(pipe).cpu._kernels
-        run = kernels.run_kernel
-        with mock.patch.object(kernels, "run_kernel", lambda kernel, call, _: run(kernel, call, 1)):
+        cpu = Communicator.of(pipe).cpu
+        prepare = cpu.prepare
+        with mock.patch.object(
+            cpu, "prepare", lambda spec, _, *rest: prepare(spec, Grid(1, 1), *rest)
+        ):
             pipe.allreduce(array)
     world().Barrier()
     error, _ = catch(PeerLostError, pipe.barrier)

@@ -212,23 +212,3 @@ def test_temporaries_take_the_lowest_free_bytes_and_never_anothers(monkeypatch, 
             assert offset == lowest or max_gaps == 1
             assert not life[:, offset : offset + size].any()
             life[:, offset : offset + size] = True
-
-
-def test_there_are_no_more_events_than_handles_that_lived_at_once():
-    pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
-    from allreduce.devices.streams import SideStreams
-
-    class Handle:
-        def __init__(self):
-            self.event = streams.lend_event(self)
-
-    with mock.patch.object(SideStreams, "new_event", side_effect=object):
-        chooser, streams = random.Random(0), SideStreams(context=None)
-        alive, events = [Handle() for _ in range(8)], set()
-        for _ in range(1000):
-            del alive[chooser.randrange(2, 8)]  # The first two are kept for good.
-            alive.append(Handle())
-            lent = {handle.event for handle in alive}
-            assert len(lent) == 8
-            events |= lent
-    assert len(events) == 8

@@ -19,7 +19,6 @@ from support.ranks import Case, catch, download, kept_pipe, open_pipe, upload, w
 
 from allreduce import AllreduceError, SetupError
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import Frame
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import links
 
@@ -93,7 +92,7 @@ def call_amid_the_copies(device):
         )
         (plan,), context = prepared.plans, workspace_of(pipe).device.context
         with context:
-            plan.steps[0].run(Frame(addresses, [0], context))  # As a replay that has only begun.
+            plan.steps[0].run(addresses, 0)  # As a replay that has only begun.
         error, _ = catch(AllreduceError, case.reduce)
     case.assert_untouched()
     return str(error)

@@ -18,12 +18,12 @@ from support.ranks import (
     kept_pipe,
     new_stream,
     next_seed,
+    offset_in_state,
     open_pipe,
     upload,
 )
 
 from allreduce import LocalPipeline, MismatchError
-from allreduce.devices import layout
 
 EPS = 0.01
 
@@ -129,7 +129,7 @@ def replay_back_to_back(first_stamp):
     """Calls of changing sizes follow each other unawaited, between plain ones."""
     with open_pipe("gpu") as pipe, new_stream() as stream:
         pipe.allreduce(spare := upload(pipe, np.zeros(3000, np.float32)))
-        offset = layout.ChannelState.tickets.offset
+        offset = offset_in_state("tickets")
         channel_states(pipe)[0, offset : offset + 8].view(np.uint64).fill(first_stamp * 256)
         norms = [Norm(pipe.size, (rows, 4096)) for rows in (1, 16, 2, 5, 1, 8) * 4]
         calls = [norm.arrays(pipe.rank, library_on("gpu")) for norm in norms]

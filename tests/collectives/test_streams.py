@@ -1,6 +1,7 @@
 """Stream order and CUDA graphs."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from support.ranks import (
 )
 
 from allreduce import AllreduceError, MismatchError, PeerTimeoutError
+from allreduce.backends.nccl_link import NcclLink
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 
@@ -321,7 +323,7 @@ def stay_inside_nccl():
     pipe, array = warm_pipe("gpu", "nccl", 1000)
     set_timeout(pipe)
     if pipe.rank == 0:
-        with Communicator.of(pipe).nccl_link.use():
+        with mock.patch.object(NcclLink, "_loan", 7):  # As during a call that does not return.
             becomes_true(Communicator.of(pipe).monitor.fault, 10)
     sleeping_barrier()
     error, _ = catch(PeerTimeoutError, pipe.allreduce, array)

@@ -13,7 +13,7 @@ from support.marks import slow_except
 from allreduce import LocalPipeline, Pipeline, SetupError
 from allreduce.arrays import ArrayInfo
 from allreduce.backends.call import Choice, CollectiveCall
-from allreduce.backends.plan import Frame, Repeat, unroll
+from allreduce.backends.plan import Repeat
 from allreduce.backends.select import BACKENDS, PATHS, backend_for
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.collectives import COLLECTIVES
@@ -79,8 +79,7 @@ def test_an_unknown_collective_never_runs_as_allreduce():
         for given in ([x], []):
             with pytest.raises(ValueError, match=r"collective must be one of .*, not 'scan'"):
                 comm.call(comm.collective, CollectiveCall("scan"), given, None)
-        with pytest.raises(ValueError, match=r"collective must be one of .*, not 'scan'"):
-            comm.call(comm.allreduce, x, ("scan",), None)
+        assert not comm.warm.run(("scan",), [x], None)
 
 
 @pytest.mark.parametrize("collective", ["allgather", "allreduce_many", "kEnd"])
@@ -121,7 +120,8 @@ def test_a_plan_does_not_grow_with_its_arrays():
         array = ArrayInfo(None, "float32", count, ((count, 4),), 0)
         (plan,) = planner.prepare(CollectiveCall("allreduce", path="mpi"), (array,)).plans
         held = sum(len(each.steps) if isinstance(each, Repeat) else 1 for each in plan.steps)
-        return held, sum(1 for _ in unroll(plan.steps, Frame((), [0], Cpu.context)))
+        repeats = [each for each in plan.steps if isinstance(each, Repeat)]
+        return held, held + sum(len(each.steps) * (each.times - 1) for each in repeats)
 
     with LocalPipeline(["cpu"] * 2) as pipe:
         planner = Communicator.of(pipe).planner

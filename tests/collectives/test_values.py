@@ -10,7 +10,7 @@ from support.collective_checks import reduce_constants, reduce_special_values
 from support.paths import on_devices, our_paths, run_on_path
 from support.ranks import Case, channel_memory, download, kept_pipe, open_pipe, reduce_now, upload
 
-from allreduce.devices import layout, native
+from allreduce.devices import cpu, layout
 
 exact_paths = on_devices("auto", "oneshot", "twoshot", "ring", "mpi")
 
@@ -51,7 +51,7 @@ def test_every_16_bit_value(job, device, path, dtype):
 
 
 def reduce_without_avx2():
-    with mock.patch.object(native, "best_instruction_set", return_value="baseline"):
+    with mock.patch.object(cpu, "best_instruction_set", return_value="baseline"):
         pipe = open_pipe("cpu")
     with pipe:
         for path, dtype in itertools.product(("oneshot", "twoshot", "ring"), reference.DTYPES):

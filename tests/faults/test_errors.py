@@ -19,7 +19,6 @@ from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
 from allreduce.backends.nccl_link import Marks
-from allreduce.backends.plan import Frame
 from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
 from allreduce.errors import list_by_rank
@@ -225,13 +224,13 @@ class Voter:
         cpu = Cpu()
         self.control = cpu.allocate(1 << 16)
         self.abort = np.ctypeslib.as_ctypes_type("u4").from_address(self.control.address)
-        self.status = layout.Status.from_address(self.control.address + STATUSES_OFFSET)
+        self.status = layout.Status.at(self.control.address + STATUSES_OFFSET)
         self.marks = Marks(cpu, self.control.address, local_rank=0, ranks=2)
         self._steps = self.marks.steps(collective_header("allreduce", count=count), 4 * count)
         self.ballot = np.ctypeslib.as_ctypes_type("u8").from_address(self.marks.ballot)
 
     def mark(self, name):
-        self._steps[name].run(Frame((), [0], Cpu.context, sequence=5))
+        self._steps[name].run((), 0, sequence=5)
 
 
 def trusts(voter, peer, peer_votes=True):

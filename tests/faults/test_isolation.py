@@ -23,6 +23,7 @@ from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import host_memory, layout
 from allreduce.fault import signatures
+from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.transport.region import Region
 
 NOBODY = 65534
@@ -242,10 +243,10 @@ def overwrite_the_control_block():
     control = Communicator.of(pipe).monitor.control
     world().Barrier()
     if pipe.rank == 0:
-        status = control.statuses[1]
-        ctypes.memset(status.notes, 0xFF, ctypes.sizeof(status.notes))
-        ctypes.memset(status.reports, 0xFF, ctypes.sizeof(status.reports))
-        control.abort_word.value = 1
+        # Rank 1's reports and notes, which follow the first 32 bytes of its status.
+        start = control.address + STATUSES_OFFSET + layout.Status.SIZE + 32
+        ctypes.memset(start, 0xFF, layout.Status.SIZE - 32)
+        ctypes.memset(control.address, 1, 1)  # The abort word.
     world().Barrier()
     error, _ = catch(AllreduceError, pipe.barrier)
     pipe.close()

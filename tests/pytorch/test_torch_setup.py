@@ -154,14 +154,14 @@ class Runtime:
 
 
 def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
-    runtime, seen, events = Runtime(), [], mock.Mock()
-    events.SideStreams.adopting.return_value.fork.return_value = ["the side stream"]
+    runtime, seen = Runtime(), []
     with (
         mock.patch("allreduce.torch.work.compat", runtime),
         mock.patch.object(torch.accelerator, "device_index", runtime.device_index),
         mock.patch.object(torch, "Stream", runtime.new_stream),
         # Our own events restore the thread's context without creating any.
-        mock.patch.dict(sys.modules, {"allreduce.devices.streams": events}),
+        mock.patch.dict(sys.modules, {"allreduce.devices.driver": mock.Mock()}),
+        mock.patch.multiple("allreduce.torch.work", SideStreams=mock.Mock(), Handle=mock.Mock()),
         mock.patch.object(PYTORCH, "current_stream", runtime.current_stream),
     ):
         side, origin = SideStream(3), runtime.current_stream(3)

@@ -9,9 +9,17 @@ import math
 import ml_dtypes
 import numpy as np
 
-from allreduce.devices import layout
 from support import reference, wires
-from support.ranks import Case, channel_states, download, next_seed, open_pipe, reduce_now, upload
+from support.ranks import (
+    Case,
+    channel_states,
+    download,
+    next_seed,
+    offset_in_state,
+    open_pipe,
+    reduce_now,
+    upload,
+)
 
 # Values and layouts.
 
@@ -164,7 +172,7 @@ EPOCH = 1 << 30
 
 
 def _steps_of(pipe):
-    offset = layout.ChannelState.counter.offset
+    offset = offset_in_state("counter")
     return channel_states(pipe)[:, offset : offset + 8].view(np.uint64)
 
 

@@ -4,35 +4,48 @@ Without a GPU the same protocol runs on the CPU, with `memmove` for the copy eng
 runs in the order in which it was queued, which is the order most likely to deadlock.
 """
 
-import contextlib
 import ctypes
 import dataclasses
 from unittest import mock
 
+from allreduce._native import HostStep, LaunchKernel
+from allreduce.backends import copy_engine, staged
 from allreduce.backends.copy_engine import STREAMS, CopyEngineBackend, CopyEngines
 from allreduce.comm.communicator import Communicator
+from allreduce.devices import layout
 from allreduce.transport.geometry import cpu_geometry
 from allreduce.transport.workspace import Workspace
 
 KINDS = ("cpu-mapped", "cpu-engines", "gpu-mapped", "gpu-engines")
 
 
-class SerialStreams:
-    """Stands in for the copy engines' streams and events on the CPU."""
+class SerialEngines(CopyEngineBackend):
+    """Plans for the CPU: the copy engines' steps are replaced by ones that run at once."""
 
-    context = contextlib.nullcontext()
+    def __init__(self, resources, workspace):
+        super().__init__(resources)
+        with mock.patch.multiple(copy_engine, SideStreams=mock.DEFAULT, Event=mock.DEFAULT):
+            self.engines = CopyEngines(workspace, context=0)
 
-    def fork(self, stream):
-        return range(STREAMS)
+    def plan(self, call):
+        def copy(target, source, nbytes, stream):
+            return HostStep(lambda *_: ctypes.memmove(target, source, nbytes))
 
-    def join(self, stream, sides):
-        pass
+        def on_own_stream(launch, stream=0, **fields):
+            return LaunchKernel(launch, **fields)
 
-    def new_event(self):
-        return mock.NonCallableMock(record=id, wait=id)
+        def nothing(*_):
+            return HostStep(lambda *_: None)
 
-    def copy(self, target, source, nbytes, stream):
-        ctypes.memmove(target, source, nbytes)
+        def barrier(kernel, _):
+            return LaunchKernel(kernel.launch, is_collective=True, phase=layout.Phase.transfer)
+
+        steps = {"Fork": nothing, "Join": nothing, "Copy": copy, "TransferBarrier": barrier}
+        with (
+            mock.patch.multiple(copy_engine, **steps),
+            mock.patch.object(staged, "LaunchKernel", on_own_stream),
+        ):
+            return super().plan(call)
 
 
 def force(pipe, kind):
@@ -45,7 +58,7 @@ def force(pipe, kind):
         control = comm.monitor.control.address
         workspace = Workspace(comm.bootstrap, comm.cpu, comm.cpu, geometry, control)
         comm.transports.workspaces["shared"] = workspace
-        comm.planner.backends[CopyEngineBackend].engines = CopyEngines(workspace, SerialStreams())
+        comm.planner.backends[CopyEngineBackend] = SerialEngines(comm, workspace)
     force_copy_engines(comm.planner, kind.endswith("engines"))
 
 

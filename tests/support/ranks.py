@@ -75,6 +75,11 @@ def _rows_of_bytes(pipe, address, row_bytes):
     return (arrays.NUMPY if pipe.device == "cpu" else arrays.CUPY).wrap(buffer, shape, "uint8")
 
 
+def offset_in_state(field):
+    """Return where a 64-bit field of a `ChannelState` lies."""
+    return bytes(layout.ChannelState(**{field: 1})).index(1)
+
+
 def channel_memory(pipe):
     """This rank's workspace as an array of bytes, a row for each channel."""
     workspace = workspace_of(pipe)
