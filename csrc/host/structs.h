@@ -9,7 +9,7 @@
 
 namespace allreduce::host {
 
-// A field as Python sees it: a number for a pointer or an enum, a list for an array, and for a
+// A field as Python sees it: a number for a pointer or an enum, a tuple for an array, and for a
 // struct a view that keeps `owner` alive.
 template <class Field>
 nb::object get_field(Field& field, nb::handle owner) {
@@ -17,7 +17,7 @@ nb::object get_field(Field& field, nb::handle owner) {
     nb::list items;
     for (auto& item : field)
       items.append(get_field(item, owner));
-    return std::move(items);
+    return nb::tuple(items);
   } else if constexpr (std::is_pointer_v<Field> || std::is_enum_v<Field>) {
     return nb::int_(u64(field));
   } else {

@@ -268,7 +268,7 @@ def test_an_interrupt_between_two_ranks_fails_the_pipeline():
             mock.patch.object(Worker, "submit", interrupt_the_second),
             pytest.raises(KeyboardInterrupt),
         ):
-            pipe.allreduce(arrays)
+            pipe.allreduce(arrays, path="mpi")  # Native code starts the ranks of the other paths.
         with pytest.raises(PeerLostError, match="KeyboardInterrupt"):
             pipe.allreduce(arrays)
 

@@ -41,7 +41,7 @@ def dropping_writes(*transports):
         call = new_call(workspace)
         transport = "pinned" if workspace.geometry.is_pinned else "peer"
         if world().rank == 1 and workspace.device.gpu is not None and transport in transports:
-            call.workspaces[0] = call.workspaces[1]
+            call.workspaces = [call.workspaces[1], *call.workspaces[1:]]
         return call
 
     return mock.patch.object(Workspace, "new_call", misdirect)
