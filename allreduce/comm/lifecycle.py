@@ -2,12 +2,12 @@
 
 import functools
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 
+from allreduce._native import Lock
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.errors import describe_exception
 from allreduce.interrupts import state, undo_scopes
@@ -31,7 +31,7 @@ class Lifecycle(ABC):
     def __init__(self, shield: _Shield) -> None:
         self.is_open = True
         self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
-        self._lock: Any = threading.RLock()  # Never taken twice, but it knows its owner.
+        self._lock = Lock()
         self._uninterrupted = shield
 
     def require_open(self) -> None:
@@ -74,24 +74,22 @@ class Lifecycle(ABC):
         depth = len(state.undos)
         self._require_no_call()
         try:
-            with self._lock:
-                return method(*arguments)
-        except BaseException:
-            self._recover(depth)
-            raise
-
-    def _recover(self, depth: int) -> None:
-        """Unlock after an exception, which may have come just as a `with` block was ending."""
-        undo_scopes(depth)
-        if self._lock._is_owned():
+            self._lock.acquire()
+            result = method(*arguments)
             self._lock.release()
+        except BaseException:
+            undo_scopes(depth)
+            if self._lock.is_owned():
+                self._lock.release()
+            raise
+        return result
 
     def _require_no_call(self) -> None:
-        if self._lock._is_owned():
+        if self._lock.is_owned():
             raise RuntimeError("the pipeline was called from within one of its own calls")
 
     def _seize_and_leave(self, reason: str, hurry: bool) -> None:
-        if not self._lock.acquire(timeout=HURRY_SECONDS):
+        if not self._lock.acquire(HURRY_SECONDS):
             self.break_off(reason)
             self._lock.acquire()
         try:

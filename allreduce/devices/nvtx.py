@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ class Nvtx(NamedTuple):
 
 def find_nvtx(has_gpu: bool) -> Nvtx | None:
     """Return CuPy's NVTX on a GPU, or else that of the `nvtx` package if it is installed."""
+    if has_gpu and "NVTX_INJECTION64_PATH" not in os.environ:
+        return None  # By that a profiler attaches. Without one, ranges would only slow small calls.
     if has_gpu and (nvtx := importlib.import_module("cupy.cuda").nvtx).available:
         return Nvtx(nvtx.RangePush, nvtx.RangePop)
     if (spec := importlib.util.find_spec("nvtx")) and spec.origin:  # Not a mere folder.

@@ -133,6 +133,7 @@ class NcclCalls : public Step {
 
   void run(Frame& frame) const override {
     const Loan loan(link_);
+    if (calls_.size() == 1) return require_nccl_success(make_calls(frame));
     as_one_group([&] { return make_calls(frame); });
   }
 

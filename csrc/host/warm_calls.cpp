@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "host/module.h"
 
@@ -39,22 +40,19 @@ bool is_capturing(const RankCall& call) {
 }  // namespace
 
 WarmCalls::Turn::Turn(WarmCalls& owner) : owner_(owner) {
-  if (owner.process_.has_forked() || is_tracing() || owner.is_owned_().is(Py_True)) return;
-  is_locked_ = owner.acquire_(/*blocking=*/false).is(Py_True);
+  if (owner.process_.has_forked() || is_tracing()) return;
+  is_locked_ = owner.lock_->try_acquire();
   is_taken_ = is_locked_ && !owner.calls_.empty();
 }
 
 WarmCalls::Turn::~Turn() {
   if (!is_locked_) return;
   owner_.drop_arguments();
-  owner_.release_();
+  owner_.lock_->release();
 }
 
 WarmCalls::WarmCalls(nb::handle lock, nb::iterable executors, bool is_local)
-    : is_owned_(lock.attr("_is_owned")),
-      acquire_(lock.attr("acquire")),
-      release_(lock.attr("release")),
-      is_local_(is_local) {
+    : lock_(nb::borrow(lock)), is_local_(is_local) {
   for (const nb::handle executor : executors) {
     calls_.emplace_back().executor = Shared<Executor>(nb::borrow(executor));
   }
@@ -256,6 +254,11 @@ void WarmCalls::drop_arguments() {
 }
 
 void bind_warm_calls(nb::module_& module) {
+  nb::class_<Lock>(module, "Lock")
+      .def(nb::init<>())
+      .def("is_owned", &Lock::is_owned)
+      .def("acquire", &Lock::acquire, "seconds"_a = HUGE_VAL)
+      .def("release", &Lock::release);
   nb::class_<WarmCalls>(module, "WarmCalls")
       .def(nb::init<nb::handle, nb::iterable, bool>(), "lock"_a, "executors"_a, nb::kw_only(),
            "is_local"_a)

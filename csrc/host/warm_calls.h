@@ -5,12 +5,13 @@
 #pragma once
 
 #include "host/executor.h"
+#include "host/lock.h"
 
 namespace allreduce::host {
 
 class WarmCalls {
  public:
-  // `lock` is the RLock of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
+  // `lock` is that of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
   // list, which holds for each rank an array, a list of them, or None.
   WarmCalls(nb::handle lock, nb::iterable executors, bool is_local);
 
@@ -65,7 +66,7 @@ class WarmCalls {
   template <class Work>
   auto failing_on_error(Work work);
 
-  const nb::object is_owned_, acquire_, release_;  // Methods of the lock.
+  const Shared<Lock> lock_;
   const bool is_local_;
   const OwnProcess process_;
   WarmCache<Entry> cache_;

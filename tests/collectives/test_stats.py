@@ -1,5 +1,6 @@
 """`stats`, and the ranges that a profiler sees."""
 
+import os
 import sys
 import threading
 import time
@@ -170,7 +171,8 @@ def trace(device):
             pop_range=lambda: events.append("end"),
         )
         present = mock.patch.dict(sys.modules, nvtx=nvtx)
-    with present, open_pipe(device) as pipe:
+    profiler = mock.patch.dict(os.environ, NVTX_INJECTION64_PATH="a stand-in")
+    with present, profiler, open_pipe(device) as pipe:
         reduce_now(pipe, upload(pipe, np.ones(8, np.float32)))
         return events.copy()
 
