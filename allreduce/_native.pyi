@@ -2,16 +2,20 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, final, overload
 
 # Records of the layers above, whose attributes native code reads.
 _Monitor: TypeAlias = object
 _Plan: TypeAlias = object
 _RankCall: TypeAlias = object
+_Op: TypeAlias = object
+_WarmOp: TypeAlias = object
+_WarmTrace: TypeAlias = object
 
-# layout.cpp. `devices/layout.py` names its members.
+# layout.cpp and op_layout.cpp. `devices/layout.py` names their members.
 
 layout: Any
+op_layout: Any
 
 # control.cpp. Ranks are local ranks.
 
@@ -104,7 +108,6 @@ class GpuLaunch(Launch):
         self, call: Any, function: int, blocks: int, lanes: int, groups: int, uses_pdl: bool, /
     ) -> None: ...
     def follow(self, entry_barrier: GpuLaunch, /) -> None: ...
-    def arguments(self) -> int: ...
 
 @final
 class CpuKernels:
@@ -267,7 +270,83 @@ class WarmCalls:
         streams: SideStreams | None,
         /,
     ) -> Handle | None: ...
+    def run_prepared(
+        self, prepared: PreparedCall, addresses: Sequence[int], stream: int, /
+    ) -> bool: ...
     def remember(
         self, call: tuple[Any, ...], arrays: object, made: Sequence[_RankCall], /
     ) -> None: ...
     def close(self) -> None: ...
+
+# op_steps.h and op_steps.cpp. A location is a slot of a table, and an offset from its address.
+
+_Locations: TypeAlias = Sequence[tuple[int, int]]
+
+class KernelArguments: ...
+
+@final
+class OpArguments(KernelArguments):
+    def __init__(self, operands: _Locations, iterator: bytes, settings: bytes, /) -> None: ...
+
+@final
+class CollectiveArguments(KernelArguments):
+    def __init__(self, arrays: _Locations, parameter: Parameter, launch: GpuLaunch, /) -> None: ...
+
+@final
+class LaunchOp(Step):
+    def __init__(
+        self,
+        arguments: OpArguments,
+        function: int,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        uses_pdl: bool,
+        /,
+    ) -> None: ...
+
+class LaunchGraph(Step):
+    launches: int
+    _executable: int
+    def _track(self, node: int, arguments: KernelArguments, table: Sequence[int], /) -> None: ...
+
+# warm_ops.cpp
+
+def register_quantized(kind: type, /) -> None: ...
+
+@final
+class WarmOps:
+    def __init__(self, apply_cold: Callable[..., Any], /) -> None: ...
+    def apply(self, op: _Op, operands: Sequence[Any], out: Any, /, *settings: Any) -> Any: ...
+    def result(
+        self, op: _Op, operands: tuple[Any, ...], out: Any, settings: tuple[Any, ...], /
+    ) -> Any: ...
+    def remember(
+        self,
+        op: _Op,
+        operands: tuple[Any, ...],
+        out: Any,
+        settings: tuple[Any, ...],
+        warm: _WarmOp,
+        /,
+    ) -> None: ...
+
+# pytrees.h and warm_traces.cpp
+
+def fill_result(
+    tree: Any, placeholder: type, arguments: Sequence[Any], made: Sequence[Any], /
+) -> Any: ...
+
+@final
+class Replay:
+    @overload
+    def __init__(self, graph: LaunchGraph, /) -> None: ...
+    @overload
+    def __init__(self, warm: WarmCalls, prepared: PreparedCall, /) -> None: ...
+
+@final
+class WarmTraces:
+    def __init__(self, placeholder: type, seconds: float, /) -> None: ...
+    def call(self, args: object, kwargs: object, state: object, /) -> tuple[Any] | None: ...
+    def remember(self, args: object, kwargs: object, warm: _WarmTrace, /) -> None: ...
+    def clear(self) -> None: ...

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from allreduce import _native
-from allreduce._native import Handle, HostStep, SideStreams
+from allreduce._native import Handle, SideStreams, Step
 from allreduce.arrays import Array, ArrayInfo, Stream
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.plan import Connection, Plan
@@ -188,7 +188,7 @@ class Executor(_native.Executor):
     # not know whether or when this rank captured.
 
     def capture(self, call: RankCall) -> None:
-        """Add a call to a graph that will only be launched through `replay`."""
+        """Add a call to a graph that will only be launched through `replay_of`."""
         self._wait_for_turn()
         _native.capture(call)
 
@@ -196,13 +196,6 @@ class Executor(_native.Executor):
         """Collective. Find out whether all ranks hold the graph that they captured together."""
         hint = layout.Hint(capture_number=capture_number)
         return self.barrier(make_header("replay", layout.Detail(digest=digest), hint))
-
-    def replay(self, calls: "CapturedCalls", launch: Callable[[], None], stream: Stream) -> None:
-        """Log a graph's calls, and `launch` it on the stream."""
-        self._wait_for_turn()
-        plan = Plan([HostStep(lambda *_: launch())], header=calls.headers, compares_headers=True)
-        prepared = _native.PreparedCall([plan], "replay", True, (), calls.host_counted)
-        _native.run([RankCall(self, prepared, (), stream)])  # type: ignore[arg-type]
 
     # Waiting, and the end.
 
@@ -295,11 +288,12 @@ class Executor(_native.Executor):
         return self._worker
 
 
-class CapturedCalls:
-    """What each replay of a graph must log and count for the calls in it."""
-
-    def __init__(self, calls: Sequence[PreparedCall]) -> None:
-        # `compare_graphs` stands for the calls of NCCL.
-        plans = (plan for call in calls for plan in call.plans if not plan.connection)
-        self.headers = b"".join(plan.header or b"" for plan in plans)
-        self.host_counted = [nbytes for call in calls for nbytes in call.host_counted]
+def replay_of(calls: Sequence[PreparedCall], launch: Step) -> PreparedCall:
+    """Return a call that logs and counts the calls in a graph, and takes a step to launch that."""
+    # `compare_graphs` stands for the calls of NCCL.
+    logged = (plan for call in calls for plan in call.plans if not plan.connection)
+    headers = b"".join(plan.header or b"" for plan in logged)
+    sizes = (nbytes for call in calls for nbytes in call.host_counted)
+    counts = [Plan((), operands=(), host_counted_bytes=nbytes) for nbytes in sizes]
+    plans = [Plan([launch], header=headers, compares_headers=True), *counts]
+    return PreparedCall(plans, calls[0].arrays, (), "replay")

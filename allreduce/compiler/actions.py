@@ -1,10 +1,9 @@
 """A compiled function's loaded work. It finds its arrays in a *table* of the buffers' addresses."""
 
-import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from allreduce._native import GpuLaunch, LaunchKernel
+from allreduce._native import CollectiveArguments, GpuLaunch, KernelArguments
 from allreduce.arrays import Stream
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.executor import Executor, PreparedCall, RankCall
@@ -26,12 +25,12 @@ class PipelineCall(NamedTuple):
 
 
 class Action(NamedTuple):
-    """A kernel, or a pipeline's call, that is ready to run."""
+    """A kernel, or a pipeline's call, that is ready to run while its GPU's context is current."""
 
     run: Run
     buffers: Collection[int] = ()
     # If it is one kernel, or ends with the only one that has addresses: that one's arguments.
-    arguments: Callable[[Table], int] | None = None
+    arguments: KernelArguments | None = None
     collective: PipelineCall | None = None
 
     @property
@@ -52,23 +51,35 @@ def load_collective(node: CollectiveNode, graph: Graph, uses_pdl: bool) -> list[
     return [_action_of(comm, part, arrays) for part in prepared.each_plan()]
 
 
+def runner_of(comm: Communicator, executor: Executor, prepared: PreparedCall) -> Run:
+    """Return a function that makes a pipeline's call, given its addresses and its stream."""
+    is_provisional = prepared.is_provisional
+
+    def run(addresses: Sequence[int], stream: Stream) -> None:
+        if is_provisional or not comm.warm.run_prepared(prepared, addresses, stream):
+            comm.call(executor.run, RankCall(executor, prepared, addresses, stream))
+
+    return run
+
+
 def _action_of(comm: Communicator, prepared: PreparedCall, arrays: Sequence[TensorView]) -> Action:
     executor, plan = comm.executor, prepared.plans[0]
+    run_call = runner_of(comm, executor, prepared)
 
     def addresses(table: Table) -> list[int]:
         return [table[view.slot] + view.offset for view in arrays]
 
     def run(table: Table, stream: Stream) -> None:
-        comm.call(executor.run, RankCall(executor, prepared, addresses(table), stream))
+        run_call(addresses(table), stream)
 
     def capture(table: Table, stream: Stream) -> None:
         comm.call(executor.capture, RankCall(executor, prepared, addresses(table), stream))
 
-    def arguments(kernel: LaunchKernel, table: Table) -> int:
+    taken = [arrays[index] for index in plan.select(range(len(arrays)))] if plan.steps else []
+    kernel, arguments = plan.only_kernel, None
+    if kernel and isinstance(kernel.launch, GpuLaunch):
         assert plan.parameter is not None
-        plan.parameter.set_pointers(plan.select(addresses(table)))
-        return cast(GpuLaunch, kernel.launch).arguments()
-
-    buffers = set(plan.select([view.slot for view in arrays])) if plan.steps else set()
-    patch = functools.partial(arguments, plan.only_kernel) if plan.only_kernel else None
-    return Action(run, buffers, patch, PipelineCall(comm, executor, prepared, capture))
+        locations = [(view.slot, view.offset) for view in taken]
+        arguments = CollectiveArguments(locations, plan.parameter, kernel.launch)
+    buffers = {view.slot for view in taken}
+    return Action(run, buffers, arguments, PipelineCall(comm, executor, prepared, capture))

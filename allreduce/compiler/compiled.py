@@ -10,12 +10,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from allreduce._native import WarmTraces
 from allreduce.arrays import Array, Stream
 from allreduce.comm.communicator import Communicator
+from allreduce.compiler.actions import Table
 from allreduce.compiler.executable import Executable, TemporaryArena
 from allreduce.compiler.program import CompileOptions, Program
 from allreduce.compiler.pytree import PyTree, signature
-from allreduce.compiler.trace import Sharing, Trace
+from allreduce.compiler.trace import Returned, Sharing, Trace
+from allreduce.compiler.warm import WarmTrace, tell_peers
 from allreduce.ops.dispatch import Operand
 from allreduce.ops.settings import flag
 from allreduce.pipeline import Pipeline
@@ -27,6 +30,8 @@ _new = tuple.__new__  # Three times as quick as a named tuple's own constructor.
 
 MAX_PROGRAMS = 32
 IDLE_SECONDS = 60.0
+# The caches see no warm call. So this often one is declined, which tells them what is in use.
+_WARM_SECONDS = IDLE_SECONDS / 4
 _MAX_REMEMBERED_ADDRESSES = 16
 _MAX_KEPT_TRACES = 256  # A method has one for each layer of a model, and they share a program.
 
@@ -68,6 +73,7 @@ class _ExecutableCache:
         self._options = options
         self._arenas: dict[object, TemporaryArena] = {}
         self.executables = _LruCache[Executable](MAX_PROGRAMS)
+        self.warm = WarmTraces(Returned, _WARM_SECONDS)
 
     def find(self, trace: Trace, sharing: Sharing, stream: Stream) -> Executable:
         """Return the executable of a trace, which is made now if there is none."""
@@ -88,6 +94,7 @@ class _ExecutableCache:
         return executable
 
     def _fit_arenas(self) -> None:
+        self.warm.clear()  # Its tables point into them.
         for key, arena in list(self._arenas.items()):
             if needs := [each.arena_bytes for each in self.executables if each.arena is arena]:
                 arena.fit(max(needs))
@@ -102,6 +109,7 @@ class _BoundTrace(NamedTuple):
     given: list[Operand]
     addresses: list[int]
     sharing: Sharing
+    kept: "_KeptTrace | None"
 
 
 class _KeptTrace:
@@ -109,6 +117,7 @@ class _KeptTrace:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._warm: WarmTrace | None = None  # Native code holds it only weakly.
         trace.given[: trace.arguments] = [None] * trace.arguments
         # A tensor's `data` can be replaced, as `Module.to` does. Its old memory is held, so that
         # the new lies elsewhere.
@@ -127,7 +136,13 @@ class _KeptTrace:
             return None
         others = slice(trace.arguments, None)
         fields = trace, arrays + trace.given[others], addresses + trace.addresses[others], sharing
-        return _new(_BoundTrace, fields)
+        return _new(_BoundTrace, (*fields, self))
+
+    def warmed(self, executable: Executable, table: Table, stream: Stream) -> WarmTrace:
+        """Return what stands for the call that has just run, for as long as this trace is kept."""
+        tensors = [(now, then.data_ptr()) for now, then in self._tensors]
+        self._warm = WarmTrace.of(self._trace, tensors, executable, table, stream)
+        return self._warm
 
 
 class _ThreadCaches(threading.local):
@@ -153,21 +168,26 @@ class Compiled:
         if thread.tracer:  # It is a part of another compiled function.
             return self._function(*args, **kwargs)
         state = self._state
+        if not self._options.retrace and (answer := state.cache.warm.call(args, kwargs, state)):
+            return answer[0]
         try:
-            trace, given, addresses, sharing = self._bind(state, args, kwargs)
+            trace, given, addresses, sharing, kept = self._bind(state, args, kwargs)
             state.pipes = trace.pipes
             if (first := trace.symbolic.first) is None:
                 return trace.result(given, ())
             stream = 0 if first.gpu is None else first.library.current_stream(first.gpu)
             executable = state.cache.find(trace, sharing, stream)
         except Exception as error:
-            _tell_peers(map(Communicator.of, state.pipes), error)
+            tell_peers(map(Communicator.of, state.pipes), error)
             raise
         try:
-            return trace.result(given, executable.run(addresses, stream))
+            made, table = executable.run(addresses, stream)
         except Exception as error:
-            _tell_peers(executable.unreached(), error)
+            tell_peers(executable.unreached(), error)
             raise
+        if kept and table and not sharing:
+            state.cache.warm.remember(args, kwargs, kept.warmed(executable, table, stream))
+        return trace.result(given, made)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -208,9 +228,9 @@ class Compiled:
         if bound := kept and kept.bind(arrays, addresses):
             return bound
         bound = self._trace(state, args, kwargs, is_first=kept is None)
-        bound = bound._replace(given=list(bound.given))
-        state.kept.put(key, _KeptTrace(bound.trace))
-        return bound
+        given, kept = list(bound.given), _KeptTrace(bound.trace)
+        state.kept.put(key, kept)
+        return bound._replace(given=given, kept=kept)
 
     def _trace(
         self, state: _ThreadCaches, args: PyTree, kwargs: PyTree, is_first: bool
@@ -223,14 +243,7 @@ class Compiled:
             raise
         state.has_traced = True
         sharing = trace.sharing(trace.addresses)
-        return _new(_BoundTrace, (trace, trace.given, trace.addresses, sharing))
-
-
-def _tell_peers(communicators: Iterable[Communicator], error: Exception) -> None:
-    """Report a failed call to the other ranks, or they would sum this step with our next."""
-    for comm in communicators:
-        if comm.is_open and not comm.monitor.fault():
-            comm.call(comm.note_argument_error, error)
+        return _new(_BoundTrace, (trace, trace.given, trace.addresses, sharing, None))
 
 
 def compile(  # noqa: A001

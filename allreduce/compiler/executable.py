@@ -4,6 +4,8 @@ Each step becomes *actions*, which find their arrays in a *table* of the buffers
 needs cuda-bindings is imported only for a GPU.
 """
 
+import contextlib
+import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +20,7 @@ from allreduce.compiler.nodes import CollectiveNode, FusionGroup, Graph, Node
 from allreduce.compiler.program import CompileOptions, Program
 from allreduce.compiler.trace import SymbolicTrace
 from allreduce.dtypes import numpy_dtype
+from allreduce.ops.memory import Allocator, allocator
 from allreduce.ops.op import LocalOp
 from allreduce.ops.plan import OpLaunch
 from allreduce.ops.quantized import HostOperand, Quantized
@@ -34,21 +37,21 @@ class TemporaryArena:
     def __init__(self, library: Library, device: DeviceLike) -> None:
         self.nbytes = 0
         self._library, self._device = library, device
-        self._array: Array = None
+        self.array: Array = None
         self._address = 0
 
     def fit(self, nbytes: int) -> None:
         """Grow or shrink. The old memory can go at once: the library reuses it in stream order."""
         if self.nbytes > 2 * nbytes:
-            self.nbytes, self._array = nbytes, None
+            self.nbytes, self.array = nbytes, None
         elif self.nbytes < nbytes:  # In strides, or a pool would keep a block for each new shape.
-            self.nbytes, self._array = max(nbytes, self.nbytes * 3 // 2), None
+            self.nbytes, self.array = max(nbytes, self.nbytes * 3 // 2), None
 
     def address(self) -> int:
         """Return the address, and allocate if need be. The arena's stream must be current."""
-        if self._array is None:
-            self._array = self._library.empty((self.nbytes,), "uint8", self._device)
-            self._address = self._library.inspect(self._array)[0]
+        if self.array is None:
+            self.array = self._library.empty((self.nbytes,), "uint8", self._device)
+            self._address = self._library.inspect(self.array)[0]
         return self._address
 
 
@@ -74,7 +77,8 @@ class Executable:
         self.replayer: Replayer | None = None
         graph = program.graph
         self._graph, self._memory = graph, program.memory
-        self._gpu: OpGpu | None = None
+        self.gpu: OpGpu | None = None
+        self.result_slots = program.memory.results  # With the index of each one's result.
         self._reuses_results = options.reuse_results
         self._results: list[tuple[Array, int]] = []  # With their addresses.
         self._result_views = [stored(graph.made[buffer]) for buffer in graph.returned]
@@ -90,22 +94,44 @@ class Executable:
         # Until one of its pipelines closes. If NCCL has yet to connect, it serves for one run.
         self.is_reusable = not any(action.is_provisional for action in self._actions)
 
-    def run(self, addresses: list[int], stream: Stream) -> list[Array]:
-        """Take the addresses of what is given, and return the arrays of `symbolic.returned`."""
+    def run(self, addresses: list[int], stream: Stream) -> tuple[list[Array], Table | None]:
+        """Take the addresses of what is given, and return the arrays of `symbolic.returned`.
+
+        With them comes the table, unless that was only good for the caller's capture.
+        """
         self._begun = 0
         results = self._make_results(addresses)
-        gpu = self._gpu
+        made, gpu = [array for array, _ in results], self.gpu
         if gpu and gpu.is_capturing(stream):  # The caller's own graph takes the launches.
-            with gpu.graph_memory(self.arena_bytes, stream) as arena:
+            with gpu.context, gpu.graph_memory(self.arena_bytes, stream) as arena:
                 self._run_each(self._table(addresses, results, self._table_end(arena)), stream)
-            return [array for array, _ in results]
+            return made, None
         if (arena := self.arena.address()) != self._in_arena.address:
             self._in_arena = _InArena(arena, self._table_end(arena))
             if self.replayer:
                 self.replayer.drop()
         table = self._table(addresses, results, self._in_arena.table_end)
-        (self.replayer.run if self.replayer else self._run_each)(table, stream)
-        return [array for array, _ in results]
+        self.run_table(table, stream)
+        return made, table
+
+    def run_table(self, table: Table, stream: Stream) -> None:
+        """Run on a table whose temporaries lie where those of the last `run` did."""
+        self._begun = 0
+        with self.gpu.context if self.gpu else contextlib.nullcontext():
+            (self.replayer.run if self.replayer else self._run_each)(table, stream)
+
+    def allocators(self) -> list[Allocator]:
+        """Return what gives a warm call each of its results."""
+        if self._results:
+            return [itertools.repeat(array).__next__ for array, _ in self._results]
+        library, device = self._graph.library, self._graph.device
+        return [allocator(view, library, device) for view in self._result_views]
+
+    def reused_slots(self) -> list[tuple[int, int]]:
+        """Return a slot and the bytes of each result that the next call will overwrite."""
+        slots = {index: slot for slot, index in self.result_slots.items()} if self._results else {}
+        sizes = [view.count * view.itemsize for view in self._result_views]
+        return [(slot, sizes[index]) for index, slot in slots.items()]
 
     def unreached(self) -> set[Communicator]:
         """Return the communicators with a call that the last run failed before."""
@@ -128,13 +154,13 @@ class Executable:
         from allreduce.compiler.replay import Replayer
         from allreduce.ops.gpu import gpu_at
 
-        self._gpu = gpu_at(index)
-        loader = _GpuLoader(self._gpu, program.graph, options.dependent_launch)
+        self.gpu = gpu_at(index)
+        loader = _GpuLoader(self.gpu, program.graph, options.dependent_launch)
         self._load(program, loader.load, options.dependent_launch)
         self.arena_bytes += loader.scratch_bytes
         if options.graphs:
-            movable = [*range(program.graph.given), *program.memory.results]
-            self.replayer = Replayer(self._gpu, self._actions, movable)
+            movable = [*range(program.graph.given), *self.result_slots]
+            self.replayer = Replayer(self.gpu, self._actions, movable)
 
     def _run_each(self, table: Sequence[int], stream: Stream) -> None:
         for action in self._actions:
@@ -168,7 +194,7 @@ class Executable:
         self, addresses: list[int], results: Sequence[tuple[Array, int]], end: list[int]
     ) -> list[int]:
         table = addresses + end
-        for buffer, index in self._memory.results.items():
+        for buffer, index in self.result_slots.items():
             _, table[buffer] = results[index]
         return table
 
@@ -236,4 +262,5 @@ class _GpuLoader:
             raise ValueError(f"{error}\nat {group.nodes[-1].line.quoted()}") from None
         self.scratch_bytes = max(self.scratch_bytes, plan.scratch_bytes)
         self._has_launched |= any(isinstance(each, OpLaunch) for each in plan.steps)
-        return [Action(*load_step(self._gpu, each, self._uses_pdl)) for each in plan.steps]
+        loaded = (load_step(self._gpu, each, self._uses_pdl) for each in plan.steps)
+        return [Action(step.run, slots, arguments) for step, slots, arguments in loaded]

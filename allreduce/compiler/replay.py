@@ -4,15 +4,15 @@ One graph holds them all, unless some cannot be in it: it is then cut where they
 whose arrays have moved gets new arguments, and the graph is kept.
 """
 
-import functools
 import itertools
 import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from allreduce.comm.executor import CapturedCalls
-from allreduce.compiler.actions import Action, Run, Table
+from allreduce._native import HostStep, Replay, Step
+from allreduce.comm.executor import replay_of
+from allreduce.compiler.actions import Action, Run, Table, runner_of
 from allreduce.devices.graphs import CudaGraph
 from allreduce.ops.gpu import OpGpu
 
@@ -23,6 +23,7 @@ class Replayer:
     def __init__(self, gpu: OpGpu, actions: Sequence[Action], movable: Collection[int]) -> None:
         """`movable` are the buffers whose addresses may change from call to call."""
         self.captures = 0
+        self.whole: Replay | None = None  # If a run is nothing but the launch of one graph.
         self._gpu, self._actions, self._movable = gpu, actions, set(movable)
         self._ranks = {(call.comm, call.executor) for each in actions if (call := each.collective)}
         self._inside = list(map(self._can_capture, actions))
@@ -47,6 +48,7 @@ class Replayer:
         self._captured: Table = ()
 
     def run(self, table: Table, stream: int) -> None:
+        """The GPU's context must be current."""
         if self._runs and self._rigid:
             self._leave_out_what_moved(table)
         if self._nccl_digest is not None:
@@ -57,7 +59,11 @@ class Replayer:
             run(table, stream)
 
     def drop(self) -> None:
-        self._runs = []
+        self._runs, self.whole = [], None
+
+    def fixed_buffers(self) -> list[int]:
+        """Return the movable buffers that the graphs cannot follow."""
+        return [buffer for buffers in self._rigid.values() for buffer in buffers]
 
     def _can_capture(self, action: Action) -> bool:
         if action.is_provisional:
@@ -88,54 +94,40 @@ class Replayer:
 
     def _capture(self, table: Table) -> None:
         runs: list[Run] = []
+        replay = None
         for is_inside, group in itertools.groupby(
             zip(self._inside, self._actions, strict=True), operator.itemgetter(0)
         ):
             actions = [action for _, action in group]
             if is_inside:
-                runs.append(_Segment(self._gpu, actions, table, self._movable).run)
+                run, replay = _capture_segment(self._gpu, actions, table, self._movable)
+                runs.append(run)
             else:
                 runs += [action.run for action in actions]
         self._runs, self._captured = runs, table
+        self.whole = replay if len(runs) == 1 and self._nccl_digest is None else None
         self.captures += 1
 
 
-class _Segment:
-    """A run of actions that one CUDA graph holds."""
-
-    def __init__(
-        self, gpu: OpGpu, actions: Sequence[Action], table: Table, movable: set[int]
-    ) -> None:
-        self._table = table
-        self._users = defaultdict(list)  # The kernels that take each buffer that may move.
-        self._graph = graph = CudaGraph(gpu.context)
-        with graph.capture() as stream:
-            for action in actions:
-                (action.collective.capture if action.collective else action.run)(table, stream)
-                if action.arguments and (buffers := movable.intersection(action.buffers)):
-                    user = graph.last_kernel(stream), action.arguments
-                    for buffer in buffers:
-                        self._users[buffer].append(user)
-        calls = defaultdict(list)
-        for collective in filter(None, (action.collective for action in actions)):
-            calls[collective.comm, collective.executor].append(collective.prepared)
-        self._calls = {rank: CapturedCalls(each) for rank, each in calls.items()}
-
-    def run(self, table: Table, stream: int) -> None:
-        launch = functools.partial(self._launch, table, stream)
-        for (comm, executor), calls in self._calls.items():
-            launch = functools.partial(comm.call, executor.replay, calls, launch, stream)
-        launch()
-
-    def _launch(self, table: Table, stream: int) -> None:
-        if table != self._table:
-            old, self._table = self._table, ()  # If this is cut short, all are set the next time.
-            moved = (
-                users
-                for buffer, users in self._users.items()
-                if not old or table[buffer] != old[buffer]
-            )
-            for kernel, arguments in dict(itertools.chain.from_iterable(moved)).items():
-                self._graph.set_arguments(kernel, arguments(table))
-            self._table = table
-        self._graph.launch(stream)
+def _capture_segment(
+    gpu: OpGpu, actions: Sequence[Action], table: Table, movable: set[int]
+) -> tuple[Run, Replay | None]:
+    """Capture actions in one graph. Return what launches it: for Python, and for native code."""
+    graph = CudaGraph(gpu.context)
+    calls = defaultdict(list)
+    with graph.capture() as stream:
+        for action in actions:
+            if call := action.collective:
+                calls[call.comm, call.executor].append(call.prepared)
+            (call.capture if call else action.run)(table, stream)
+            if action.arguments and not movable.isdisjoint(action.buffers):
+                graph.track_last_kernel(stream, action.arguments, table)
+    run: Run = graph.run
+    replay = Replay(graph)
+    # The launch is a call of each pipeline, so with several, one's call is the step of the next's.
+    launch: Step = graph
+    for (comm, executor), own in calls.items():
+        prepared = replay_of(own, launch)
+        run, replay = runner_of(comm, executor, prepared), Replay(comm.warm, prepared)
+        launch = HostStep(run)
+    return run, replay if len(calls) <= 1 else None

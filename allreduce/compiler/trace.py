@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from allreduce._native import fill_result
 from allreduce.arrays import NUMPY, PYTORCH, Array, ArrayInfo, Library, describe
 from allreduce.comm.overlap import overlaps
 from allreduce.compiler.pytree import PyTree, are_same, holds, is_array, items_of, map_leaves
@@ -77,15 +78,15 @@ class Trace:
         self.lines: list[Line] = []  # Of each call.
         self.pipes: dict[Pipeline, None] = {}
         self.arguments = 0  # How many of `given` are arguments.
+        self.written: set[int] = set()  # The buffers that were some op's `out`.
+        self.template: PyTree = None  # The function's result, with a `Returned` for each array.
         self.symbolic: SymbolicTrace
         self._calls: list[TracedCall] = []
         self._metas: list[SlotMeta] = []
         self._known: dict[tuple[int, SlotMeta], tuple[BufferRef, SlotMeta]] = {}
-        self._written: set[int] = set()
         self._made = 0
         self._refusal: TraceError | None = None
         self._guard = _MutationGuard(waits_for_gpu)
-        self._result: PyTree = None
 
     def run(self, function: Callable[..., Any], args: PyTree, kwargs: PyTree) -> None:
         """Call the function with traced arrays in place of those among its arguments."""
@@ -113,7 +114,7 @@ class Trace:
         self._guard.check()
         returned: dict[int, int] = {}  # Each buffer's index among the results.
         take = functools.partial(self._take_result, function, returned)
-        self._result = map_leaves(take, result)
+        self.template = map_leaves(take, result)
         self.symbolic = SymbolicTrace(self._calls, len(self.given), tuple(returned))
 
     def record(
@@ -152,7 +153,7 @@ class Trace:
         self._calls.append((checked, tuple(refs), pipe))
         if out is not None:
             buffer, _ = ref
-            self._written.add(buffer)
+            self.written.add(buffer)
             return out
         result = checked.result_meta
         if result.block_format is None:
@@ -166,25 +167,22 @@ class Trace:
 
     def sharing(self, addresses: Sequence[int]) -> Sharing:
         """Return which given arrays share written memory, if they lie at these addresses."""
-        if not any(buffer >= 0 for buffer in self._written):
+        if not any(buffer >= 0 for buffer in self.written):
             return frozenset()
-        arrays = [
-            footprint(meta) if type(meta) is OperandMeta else _NO_BYTES for meta in self._metas
+        return frozenset(overlaps(self._footprints(), addresses, self.written))
+
+    def spans(self) -> list[tuple[int, tuple[int, int]]]:
+        """Return the index and the `ArrayInfo.span` of each given array that has elements."""
+        return [
+            (index, array.span) for index, array in enumerate(self._footprints()) if array.count
         ]
-        return frozenset(overlaps(arrays, addresses, self._written))
 
     def result(self, given: Sequence[Array], made: Sequence[Array]) -> PyTree:
         """Return the function's result in real arrays. `made` are those of `symbolic.returned`."""
+        return fill_result(self.template, Returned, given[: self.arguments], made)
 
-        def real(leaf: Any) -> Any:
-            if type(leaf) is not _Returned:
-                return leaf
-            array = (made if leaf.is_made else given)[leaf.index]
-            for step in leaf.route:
-                array = step(array)
-            return array
-
-        return map_leaves(real, self._result)
+    def _footprints(self) -> list[ArrayInfo]:
+        return [footprint(meta) if type(meta) is OperandMeta else _NO_BYTES for meta in self._metas]
 
     def _give(self, value: Operand, address: int, meta: SlotMeta) -> BufferRef:
         self.given.append(value)
@@ -211,8 +209,8 @@ class Trace:
             raise _error_in(function, OUTLIVED, _PASS_ON)
         buffer, _ = leaf.buffer_ref
         if buffer >= 0:
-            return _Returned(leaf, False, buffer)
-        return _Returned(leaf, True, returned.setdefault(buffer, len(returned)))
+            return Returned(leaf, False, buffer)
+        return Returned(leaf, True, returned.setdefault(buffer, len(returned)))
 
     def _find(self, operand: Operand, writes: bool = False) -> tuple[BufferRef | None, SlotMeta]:
         """Return where an operand lies, and its metadata. One that is not traced becomes given."""
@@ -256,7 +254,7 @@ class Trace:
         return type(error)(f"{error}\nat {line.quoted()}")
 
 
-class _Returned(Symbol):
+class Returned(Symbol):
     """A result, without the trace: so no cycle keeps the caller's arrays alive."""
 
     __slots__ = ("dtype", "index", "is_made", "route", "shape")

@@ -1,10 +1,11 @@
 """A CUDA graph whose kernels can be given new arguments. Importing this needs cuda-bindings."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cuda.bindings import driver as cu
 
+from allreduce._native import KernelArguments, LaunchGraph
 from allreduce.arrays import Stream
 from allreduce.devices.driver import Context, checked
 
@@ -12,16 +13,15 @@ from allreduce.devices.driver import Context, checked
 _MODE = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-class CudaGraph:
-    """A CUDA graph that is captured once, and launched many times.
+class CudaGraph(LaunchGraph):
+    """A CUDA graph that is captured once. As a step of a plan, it launches itself.
 
     It is destroyed with its last reference. A launch that is under way ends all the same.
     """
 
     def __init__(self, context: Context) -> None:
+        super().__init__()
         self._context = context
-        self._kernels: list[tuple[cu.CUgraphNode, cu.CUDA_KERNEL_NODE_PARAMS]] = []
-        self._executable: cu.CUgraphExec | None = None
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[Stream]:
@@ -39,28 +39,15 @@ class CudaGraph:
                         context.release_with(self, cu.cuGraphDestroy, ended[1])
             finally:
                 cu.cuStreamDestroy(stream)
-            self._executable = checked(cu.cuGraphInstantiate(checked(ended), 0))
-        context.release_with(self, cu.cuGraphExecDestroy, self._executable)
+            executable = checked(cu.cuGraphInstantiate(checked(ended), 0))
+        context.release_with(self, cu.cuGraphExecDestroy, executable)
+        self._executable = int(executable)
 
-    def last_kernel(self, stream: Stream) -> int:
-        """Return a number for the kernel that was just queued, during the capture."""
+    def track_last_kernel(
+        self, stream: Stream, arguments: KernelArguments, table: Sequence[int]
+    ) -> None:
+        """Have the kernel that was just captured with this table follow its arrays as they move."""
         information = cu.cuStreamGetCaptureInfo(stream)
         checked(information)
         (last,) = information[4]
-        node = cu.CUgraphNode(int(last))
-        self._kernels.append((node, checked(cu.cuGraphKernelNodeGetParams(node))))
-        return len(self._kernels) - 1
-
-    def set_arguments(self, kernel: int, arguments: int) -> None:
-        """Give a kernel new arguments for later launches. Earlier launches keep theirs.
-
-        `arguments` is the address of an array of pointers.
-        """
-        node, parameters = self._kernels[kernel]
-        parameters.kernelParams = arguments
-        with self._context:
-            checked(cu.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
-
-    def launch(self, stream: Stream) -> None:
-        with self._context:
-            checked(cu.cuGraphLaunch(self._executable, stream))
+        self._track(int(last), arguments, table)

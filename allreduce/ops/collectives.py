@@ -7,7 +7,7 @@ from allreduce.arrays import Array
 from allreduce.comm.communicator import Communicator
 from allreduce.dtypes import OPS as REDUCTIONS
 from allreduce.ops.copies import copy
-from allreduce.ops.dispatch import bind, named
+from allreduce.ops.dispatch import checked_result, named
 from allreduce.ops.op import DENSE, OP_FLOATS, Op, ResultSpec, require
 from allreduce.ops.settings import integer, one_of
 from allreduce.ops.view import TensorView
@@ -29,7 +29,7 @@ def _apply(op: PipelineOp, x: Array, pipe: Pipeline, out: Array | None, *setting
     if tracer := thread.tracer:
         return tracer.record(op, (x,), out, (pipe.size, *settings), pipe)
     try:
-        out = bind(op, (x,), out, (pipe.size, *settings)).out
+        out = checked_result(op, (x,), out, (pipe.size, *settings))
     except Exception as error:
         # The other ranks must learn of it, or they would sum this step with our next.
         comm = Communicator.of(pipe)

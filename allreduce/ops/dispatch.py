@@ -1,6 +1,7 @@
 """The eager call of an op: it checks the operands, makes the result, and runs on their device.
 
 The check and the GPU's plan depend only on the operands' metadata, so they are made once for each.
+A call like an earlier one runs none of this, but `csrc/host/warm_ops.cpp`.
 """
 
 import functools
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from allreduce._native import Step, WarmOps
 from allreduce.arrays import (
     NUMPY,
     PYTORCH,
@@ -24,6 +26,7 @@ from allreduce.arrays import (
 )
 from allreduce.comm.overlap import overlaps
 from allreduce.dtypes import DTypeLike
+from allreduce.ops.memory import Allocator, allocator
 from allreduce.ops.op import LocalOp, Op
 from allreduce.ops.quantized import HostOperand, Quantized
 from allreduce.ops.settings import is_number, read_each
@@ -69,6 +72,18 @@ class OperandMeta(NamedTuple):
 SlotMeta: TypeAlias = OperandMeta | str | None
 
 
+class WarmOp(NamedTuple):
+    """What native code needs to make a checked call again."""
+
+    allocate_result: Allocator
+    result_format: str | None  # If it is quantised.
+    compute: Callable[[Operand, Sequence[Operand]], Operand]  # On the CPU.
+    gpu: int | None = None
+    context: int = 0
+    steps: Sequence[Step] = ()
+    allocate_scratch: Allocator | None = None
+
+
 class CheckedCall:
     """A call that its op accepts, with all that follows from its metadata. `check` caches these.
 
@@ -108,6 +123,23 @@ class CheckedCall:
         return LoadedPlan(gpu, plan)
 
     @functools.cached_property
+    def warm(self) -> WarmOp:
+        result = contiguous(*self.result, RESULT)
+        block_format = result.dtype if result.is_quantized else None
+        stored = result.as_bytes() if block_format else result
+        warm = WarmOp(allocator(stored, self.library, self.device), block_format, self.compute)
+        if self.gpu is None:
+            return warm
+        from allreduce.ops.gpu import gpu_at
+
+        warm = warm._replace(gpu=self.gpu, context=gpu_at(self.gpu).context.handle)
+        if not isinstance(self.op, LocalOp):
+            return warm
+        scratch = TensorView("uint8", (self.loaded.scratch_bytes,))
+        allocate = allocator(scratch, self.library, self.device) if scratch.count else None
+        return warm._replace(steps=self.loaded.steps, allocate_scratch=allocate)
+
+    @functools.cached_property
     def result_meta(self) -> OperandMeta:
         """The metadata of the array that `new_result` makes."""
         meta: OperandMeta = meta_of(contiguous(*self.result, RESULT), self.library, self.device)
@@ -126,6 +158,19 @@ class CheckedCall:
             return self.library.empty(shape, dtype, self.device)
         stored = contiguous(dtype, shape, RESULT).as_bytes().shape
         return Quantized(self.library.empty(stored, "uint8", self.device), dtype)
+
+    def compute(self, out: Operand, operands: Sequence[Operand]) -> Operand:
+        """Fill the result on the CPU, and return it."""
+        assert isinstance(self.op, LocalOp)
+        if not all(self.result.shape):
+            return out
+        try:
+            with np.errstate(all="ignore"):  # As on a GPU, inf and NaN are results like any other.
+                arrays = (_as_numpy(each, self.library) for each in (out, *operands))
+                self.op.on_cpu(*arrays, **self.settings)
+        except IndexError as error:
+            raise named(error, self.op, operands) from None
+        return out
 
     def require_apart(self, addresses: Sequence[int]) -> None:
         """Raise if the result overlaps an operand, unless it is one that may be in place."""
@@ -177,26 +222,40 @@ def bind(op: Op, operands: Sequence[Operand], out: Operand, settings: Sequence[A
     return _new(BoundCall, (checked, out, addresses))
 
 
-def apply(op: LocalOp, operands: Sequence[Operand], out: Operand = None, *settings: Any) -> Operand:
-    """Run an op, and return its result. Settings come in the order of `op.settings`."""
+def _apply_cold(
+    op: LocalOp, operands: tuple[Operand, ...], out: Operand, *settings: Any
+) -> Operand:
+    """Make a call that the warm path has declined: a first one, a traced one, or a wrong one."""
     if tracer := thread.tracer:
         return tracer.record(op, operands, out, settings)
-    checked, out, addresses = bind(op, operands, out, settings)
-    library = checked.library
-    if checked.gpu is not None:
-        try:
-            loaded = checked.loaded
-        except ValueError as error:
-            raise named(error, op, operands) from None
-        loaded.run(addresses, library, checked.device)
-    elif all(checked.result.shape):
-        try:
-            with np.errstate(all="ignore"):  # As on a GPU, inf and NaN are results like any other.
-                arrays = (_as_numpy(each, library) for each in (out, *operands))
-                op.on_cpu(*arrays, **checked.settings)
-        except IndexError as error:
-            raise named(error, op, operands) from None
-    return out
+    checked, result, addresses = bind(op, operands, out, settings)
+    try:
+        warm = checked.warm  # It plans the op for a GPU.
+    except ValueError as error:
+        raise named(error, op, operands) from None
+    _warm_ops.remember(op, operands, out, settings, warm)
+    if checked.gpu is None:
+        return checked.compute(result, operands)
+    checked.loaded.run(addresses, checked.library, checked.device)
+    return result
+
+
+_warm_ops = WarmOps(_apply_cold)
+
+# `apply(op, operands, out, *settings)` runs an op, and returns its result. Settings come in the
+# order of `op.settings`.
+apply = _warm_ops.apply
+
+
+def checked_result(
+    op: Op, operands: tuple[Operand, ...], out: Operand, settings: tuple[Any, ...]
+) -> Operand:
+    """Check a call of an op that the caller runs itself, and return `out` or a new result."""
+    result = _warm_ops.result(op, operands, out, settings)
+    if result is None:
+        checked, result, _ = bind(op, operands, out, settings)
+        _warm_ops.remember(op, operands, out, settings, checked.warm)
+    return result
 
 
 def named(error: Exception, op: Op, operands: Sequence[Operand], out: Operand = None) -> Exception:

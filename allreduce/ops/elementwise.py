@@ -143,7 +143,8 @@ def clamp(
 ) -> Array:
     """Return `x` held between two numbers. NaN stays NaN."""
     operands = x, -math.inf if low is None else low, math.inf if high is None else high
-    if all(map(is_number, operands[1:])) and not operands[1] <= operands[2]:
+    are_plain = {type(operands[1]), type(operands[2])} <= {float, int}  # This calls no Python.
+    if (are_plain or all(map(is_number, operands[1:]))) and not operands[1] <= operands[2]:
         raise named(ValueError("low must not be above high, and neither be NaN"), CLAMP, operands)
     return apply(CLAMP, operands, out)
 
@@ -180,7 +181,9 @@ def silu(x: Array, *, out: Array | None = None) -> Array:
 
 def gelu(x: Array, approximate: bool = False, *, out: Array | None = None) -> Array:
     """Return `x` times its normal distribution function; if `approximate`, the tanh form."""
-    return _apply_gelu(GELU, GELU_TANH, (x,), approximate, out)
+    if type(approximate) is not bool:
+        approximate = _read_approximate(approximate, GELU, (x,))
+    return apply(GELU_TANH if approximate else GELU, (x,), out)
 
 
 def reglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
@@ -195,18 +198,13 @@ def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
 
 def geglu(gate: Array, up: Array, approximate: bool = False, *, out: Array | None = None) -> Array:
     """Return `gelu(gate, approximate) * up`."""
-    return _apply_gelu(GEGLU, GEGLU_TANH, (gate, up), approximate, out)
+    if type(approximate) is not bool:
+        approximate = _read_approximate(approximate, GEGLU, (gate, up))
+    return apply(GEGLU_TANH if approximate else GEGLU, (gate, up), out)
 
 
-def _apply_gelu(
-    exact: LocalOp,
-    with_tanh: LocalOp,
-    operands: tuple[Array, ...],
-    approximate: bool,
-    out: Array | None,
-) -> Array:
+def _read_approximate(value: object, op: LocalOp, operands: tuple[Array, ...]) -> bool:
     try:
-        op = with_tanh if flag(approximate) else exact
+        return flag(value)
     except TypeError as error:  # PyTorch's "none" would pass for true.
-        raise named(TypeError(f"approximate {error}"), exact, operands) from None
-    return apply(op, operands, out)
+        raise named(TypeError(f"approximate {error}"), op, operands) from None

@@ -1,20 +1,19 @@
 """Loads plans on a GPU, and runs them. Importing this needs cuda-bindings."""
 
 import contextlib
-import ctypes
 import functools
-import struct
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
+from allreduce._native import HostStep, KernelArguments, LaunchOp, OpArguments, Step
 from allreduce.arrays import DeviceLike, Library, Stream
-from allreduce.devices import compiler, layout, native
+from allreduce.devices import compiler
 from allreduce.devices.base import OpKernel
 from allreduce.devices.cublas import Cublas, Matrix
 from allreduce.devices.cuda import Gpu
-from allreduce.devices.driver import checked, require_success
+from allreduce.devices.driver import checked
 from allreduce.ops.plan import CublasGemm, OpLaunch, OpPlan
 from allreduce.ops.view import TensorView
 
@@ -70,10 +69,9 @@ gpu_at = functools.cache(OpGpu)
 class LoadedStep(NamedTuple):
     """A step of a plan that is ready to be queued."""
 
-    run: Callable[[Sequence[int], Stream], None]  # Takes a call's addresses and its stream.
+    step: Step
     slots: Collection[int]  # Whose addresses it uses.
-    # For a kernel of ours: its arguments for some addresses, as a graph's node takes them.
-    arguments: Callable[[Sequence[int]], int] | None = None
+    arguments: KernelArguments | None = None  # If it is a kernel of ours.
 
 
 class LoadedPlan:
@@ -81,13 +79,13 @@ class LoadedPlan:
 
     def __init__(self, gpu: OpGpu, plan: OpPlan) -> None:
         self._gpu = gpu
-        self._scratch_bytes = plan.scratch_bytes
-        self._steps = [load_step(gpu, step).run for step in plan.steps]
+        self.scratch_bytes = plan.scratch_bytes
+        self.steps = [load_step(gpu, step).step for step in plan.steps]
 
     def run(self, addresses: Sequence[int], library: Library, device: DeviceLike) -> None:
         """Queue the steps on the library's current stream."""
         stream = library.current_stream(self._gpu.index)
-        nbytes = self._scratch_bytes
+        nbytes = self.scratch_bytes
         if not nbytes:
             self._queue((*addresses, 0, 0), stream)
         elif self._gpu.is_capturing(stream):
@@ -99,8 +97,9 @@ class LoadedPlan:
             self._queue((*addresses, library.inspect(scratch)[0], 0), stream)
 
     def _queue(self, addresses: Sequence[int], stream: Stream) -> None:
-        for step in self._steps:
-            step(addresses, stream)
+        with self._gpu.context:
+            for step in self.steps:
+                step.run(addresses, stream)
 
 
 def load_step(gpu: OpGpu, step: OpLaunch | CublasGemm, uses_pdl: bool = True) -> LoadedStep:
@@ -110,38 +109,14 @@ def load_step(gpu: OpGpu, step: OpLaunch | CublasGemm, uses_pdl: bool = True) ->
 
 
 def _load_launch(gpu: OpGpu, launch: OpLaunch, uses_pdl: bool) -> LoadedStep:
-    pdl_attribute = gpu.pdl_attribute if uses_pdl else None
-    function, shared_bytes = gpu.load_op(
-        launch.kernel, launch.claimed_bytes if pdl_attribute else 0
-    )
-    iterator, settings = map(ctypes.addressof, (launch.iterator, launch.settings))
-    prepared = ctypes.pointer(
-        layout.OpLaunch(
-            context=gpu.context.handle,
-            function=function,
-            iterator=iterator,
-            settings=settings,
-            attribute=pdl_attribute.getPtr() if pdl_attribute else 0,
-            blocks=launch.blocks,
-            threads=launch.kernel.threads,
-            shared_bytes=shared_bytes,
-        )
-    )
+    uses_pdl = uses_pdl and gpu.has_pdl
+    function, shared_bytes = gpu.load_op(launch.kernel, launch.claimed_bytes if uses_pdl else 0)
     locations = [(view.slot, view.offset) for view in launch.operands]
-    pack, launch_op = struct.Struct(f"{len(locations)}q").pack, native.queue().launch_op
-    operands = (ctypes.c_int64 * len(locations))()
-    pointers = (ctypes.c_void_p * 3)(ctypes.addressof(operands), iterator, settings)
-
-    # The default argument keeps alive the structs that `prepared` points into.
-    def run(addresses: Sequence[int], stream: Stream, pointed_into: OpLaunch = launch) -> None:
-        packed = pack(*[addresses[slot] + offset for slot, offset in locations])
-        require_success(launch_op(prepared, packed, stream))
-
-    def arguments(addresses: Sequence[int]) -> int:
-        operands[:] = [addresses[slot] + offset for slot, offset in locations]
-        return ctypes.addressof(pointers)
-
-    return LoadedStep(run, {slot for slot, _ in locations}, arguments)
+    arguments = OpArguments(locations, launch.iterator, launch.settings)
+    step = LaunchOp(
+        arguments, function, launch.blocks, launch.kernel.threads, shared_bytes, uses_pdl
+    )
+    return LoadedStep(step, {view.slot for view in launch.operands}, arguments)
 
 
 def _load_gemm(gpu: OpGpu, gemm: CublasGemm) -> LoadedStep:
@@ -156,4 +131,4 @@ def _load_gemm(gpu: OpGpu, gemm: CublasGemm) -> LoadedStep:
         memory = addresses[workspace.slot] + workspace.offset, workspace.count
         cublas.multiply(matrix(gemm.out), matrix(gemm.x), matrix(gemm.w), memory, stream)
 
-    return LoadedStep(run, {view.slot for view in gemm})
+    return LoadedStep(HostStep(run), {view.slot for view in gemm})

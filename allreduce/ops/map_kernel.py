@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from allreduce.devices import layout
 from allreduce.ops.plan import THREADS, OpPlan, template
 from allreduce.ops.view import NUMBER, PACK_BYTES, TensorView, merged, pack_width
 
@@ -25,8 +26,12 @@ class Lookup(NamedTuple):
     stride: int = 0
 
     @property
+    def axis(self) -> layout.Struct:
+        return layout.ops.LookupAxis(extent=self.extent, stride=self.stride)
+
+    @property
     def fields(self) -> dict[str, Any]:
-        return {"lookup": (self.extent, self.stride)}
+        return {"lookup": self.axis}
 
 
 DIRECT = Lookup()

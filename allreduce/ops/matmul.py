@@ -40,14 +40,14 @@ from allreduce.ops.view import (
 from allreduce.quant import FORMATS
 
 MAX_MATVEC_ROWS = 8
-MAX_MATRICES: int = layout.op_layout(1, 1)["kMaxMatrices"]
+MAX_MATRICES: int = layout.ops.MAX_MATRICES
 
 _SLAB = WARP * PIECE
-_MAX_SHARE: int = layout.op_layout(1, 1)["kMaxShare"]
+_MAX_SHARE: int = layout.ops.MAX_SHARE
 _MAX_HELD_ROWS = 4  # Of x, in the registers of the kernel for blocks.
 _MAX_WARPS = 16  # Of a block, that multiply.
 
-_TILE_FETCHERS: int = layout.op_layout(1, 1)["kTileFetchers"]
+_TILE_FETCHERS: int = layout.ops.TILE_FETCHERS
 _TILE_LINES = 16
 _TILE_COLUMNS_A_WARP = 4 * PIECE
 _MAX_TILED_LINES = 256  # Of a block.

@@ -1,6 +1,5 @@
 """What an op does on a GPU, as data: its launches and its scratch memory. Planning needs no GPU."""
 
-import ctypes
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,8 +21,8 @@ class OpLaunch(NamedTuple):
     kernel: OpKernel
     blocks: int
     operands: Sequence[TensorView]
-    iterator: ctypes.Structure
-    settings: ctypes.Structure
+    iterator: bytes
+    settings: bytes
     # Shared memory that a block takes with PDL, so that no two of them share a multiprocessor.
     claimed_bytes: int = 0
 
@@ -92,14 +91,8 @@ class OpPlan:
         struct_name, fields = settings
         inner_iterators = [value for value in fields.values() if isinstance(value, list)]
         axes = max(each[0].ndim for each in (views, *inner_iterators))
-        structs = layout.op_layout(len(views), axes)
-        struct = structs[struct_name]()
-        for name, value in fields.items():
-            _fill(struct, name, value)
-        iterator = structs["TensorIterator"]()
-        _fill_iterator(iterator, views)
         formats = sorted({f"quant/{view.dtype}.h" for view in views if view.is_quantized})
-        blocks = ceil_div(iterator.count, items_per_block) * blocks_per_item
+        blocks = ceil_div(views[0].count, items_per_block) * blocks_per_item
         if blocks > _MAX_BLOCKS:
             raise ValueError(f"the call needs {blocks:,} blocks, which is more than a GPU launches")
         if blocks:
@@ -108,7 +101,9 @@ class OpPlan:
             # With PDL, blocks go where there is room first, so two might share a multiprocessor.
             claims = spreads and blocks <= self.multiprocessors and not self.is_shared
             claimed_bytes = claims * (self.shared_bytes // 2 + 1024)
-            self.steps.append(OpLaunch(compiled, blocks, views, iterator, struct, claimed_bytes))
+            structs = _iterator(views, axes), _settings(struct_name, fields, axes)
+            iterator, packed = (layout.ops.narrowed(each, len(views), axes) for each in structs)
+            self.steps.append(OpLaunch(compiled, blocks, views, iterator, packed, claimed_bytes))
 
 
 def template(name: str, *arguments: object) -> str:
@@ -117,28 +112,30 @@ def template(name: str, *arguments: object) -> str:
     return f"{name}<{','.join(spelt)}>"
 
 
-def _fill(struct: ctypes.Structure, name: str, value: Any) -> None:
-    member = getattr(struct, name)
-    if isinstance(value, list):
-        _fill_iterator(member, value)
-    elif type(member).__name__ == "Divisor":
-        _fill_divisor(member, value)
-    else:
+def _settings(struct_name: str, fields: dict[str, Any], axes: int) -> layout.Struct:
+    struct = getattr(layout.ops, struct_name)()
+    for name, value in fields.items():
+        if isinstance(value, list):
+            value = _iterator(value, axes)
+        elif isinstance(getattr(struct, name), layout.ops.Divisor):
+            value = _divisor(value)
         setattr(struct, name, value)
+    return struct
 
 
-def _fill_iterator(iterator: ctypes.Structure, views: Sequence[TensorView]) -> None:
-    iterator.count = views[0].count
-    for divisor, strides, axis in zip(
-        iterator.extents, iterator.strides, range(-1, -1 - len(iterator.extents), -1), strict=True
-    ):
-        is_padding = -axis > views[0].ndim
-        _fill_divisor(divisor, 1 if is_padding else max(1, views[0].shape[axis]))
-        strides[: len(views)] = [0 if is_padding else view.strides[axis] for view in views]
+def _iterator(views: Sequence[TensorView], axes: int) -> layout.Struct:
+    """Return the `TensorIterator` of views of one shape, padded to so many axes."""
+    fastest_first = range(-1, -1 - views[0].ndim, -1)
+    extents = [max(1, views[0].shape[axis]) for axis in fastest_first]
+    return layout.ops.TensorIterator(
+        count=views[0].count,
+        extents=[_divisor(extent) for extent in extents + [1] * (axes - len(extents))],
+        strides=[[view.strides[axis] for view in views] for axis in fastest_first],
+    )
 
 
-def _fill_divisor(divisor: ctypes.Structure, value: int) -> None:
-    """Fill in Granlund and Montgomery's constants, for `divide` of `ops/tensor_iterator.h`."""
-    divisor.value = value
-    divisor.shift = (value - 1).bit_length()
-    divisor.multiplier = (((1 << divisor.shift) - value) << 64) // value + 1
+def _divisor(value: int) -> layout.Struct:
+    """Return Granlund and Montgomery's constants, for `divide` of `ops/tensor_iterator.h`."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 64) // value + 1
+    return layout.ops.Divisor(value=value, multiplier=multiplier, shift=shift)

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from allreduce import _native
 from allreduce.arrays import Array, HostArray, library_of
 from allreduce.quant import FORMATS
 from allreduce.tracing_state import Symbol
@@ -59,6 +60,9 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"<Quantized {self.format}{list(self.shape)}>"
+
+
+_native.register_quantized(Quantized)
 
 
 def values_of(array: HostOperand, index: Any = ...) -> HostArray:

@@ -24,7 +24,7 @@ from allreduce.ops.quantized import values_of
 from allreduce.ops.settings import at_least, finite, one_of, or_none
 from allreduce.ops.view import TensorView, counter
 
-MAX_ROPE_PARTS: int = layout.op_layout(1, 1)["kMaxRopeParts"]
+MAX_ROPE_PARTS: int = layout.ops.MAX_ROPE_PARTS
 
 _WIDTH = 4
 _SOME_ELEMENTS = 1 << 14  # With fewer, it is quickest to give each pair a thread.
@@ -135,7 +135,7 @@ def plan_rope(
         "head_steps": tuple(view.strides[-2] for view in arrays),
         "partner_steps": tuple(distance * view.strides[-1] for view in arrays),
         "heads": tuple(heads),
-        "lookups": tuple((each.extent, each.stride) for each in lookups),
+        "lookups": tuple(each.axis for each in lookups),
     }
     kinds = (
         template("RopePart", part.turns, each.name)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allreduce.arrays import Array, HostArray, ceil_div
+from allreduce.devices import layout
 from allreduce.ops.dispatch import apply
 from allreduce.ops.norms import softmax_in_numpy
 from allreduce.ops.op import (
@@ -135,6 +136,11 @@ def _choose_kernel(
     return _AttentionKernel("attention_rows", name, THREADS, block_rows)
 
 
+def _head_steps(view: TensorView) -> layout.Struct:
+    token, head, element = view.strides[-3:]
+    return layout.ops.HeadSteps(token=token, head=head, element=element)
+
+
 def _on_gpu(
     plan: OpPlan,
     out: TensorView,
@@ -159,10 +165,10 @@ def _on_gpu(
     target = partials or out.select([*range(out.ndim - 1), None, -1])
     leading = range(q.ndim - 3)
     fields = {
-        "result": (target.strides[-4], target.strides[-3], target.strides[-1]),
-        "queries": q.strides[-3:],
-        "keys": k.strides[-3:],
-        "values": v.strides[-3:],
+        "result": _head_steps(target.select([-4, -3, -1])),
+        "queries": _head_steps(q),
+        "keys": _head_steps(k),
+        "values": _head_steps(v),
         "group": group,
         "parts": parts,
         "part_step": target.strides[-2],
@@ -196,7 +202,7 @@ def _on_gpu(
                 partials.without_last(2, then=1),
                 counter(range(0, dim, WARP)),
             ],
-            ("AttentionSettings", {**fields, "result": out.strides[-3:]}),
+            ("AttentionSettings", {**fields, "result": _head_steps(out)}),
             threads=_JOINING_THREADS,
         )
 

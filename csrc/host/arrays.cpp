@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
@@ -170,6 +172,18 @@ std::optional<ArrayView> read_array(nb::handle array, Key& key) {
     if (!error.matches(PyExc_Exception)) throw;
   }
   return std::nullopt;
+}
+
+bool may_overlap(std::vector<Span>& spans) {
+  const auto is_lower = [](const Span& one, const Span& other) { return one.start < other.start; };
+  std::sort(spans.begin(), spans.end(), is_lower);
+  u64 end_of_any = 0, end_of_written = 0;
+  for (const auto& [start, end, is_written] : spans) {
+    if (start < (is_written ? end_of_any : end_of_written)) return true;
+    end_of_any = std::max(end_of_any, end);
+    if (is_written) end_of_written = std::max(end_of_written, end);
+  }
+  return false;
 }
 
 std::optional<Stream> read_stream(nb::handle stream) {

@@ -38,4 +38,13 @@ struct ArrayView {
 // can be written. Its alignment is left to the caller.
 std::optional<ArrayView> read_array(nb::handle array, Key& key);
 
+// The bytes from an array's lowest to its highest.
+struct Span {
+  u64 start, end;
+  bool is_written;
+};
+
+// Whether one that is written meets another. This sorts them.
+bool may_overlap(std::vector<Span>& spans);
+
 }  // namespace allreduce::host

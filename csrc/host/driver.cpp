@@ -37,6 +37,9 @@ Driver load_driver() {
   find_function(library, "cuEventQuery", found.query_event);
   find_function(library, "cuMemcpyAsync", found.copy);
   find_function(library, "cuLaunchKernelEx", found.launch);
+  find_function(library, "cuGraphKernelNodeGetParams_v2", found.get_kernel_node);
+  find_function(library, "cuGraphExecKernelNodeSetParams_v2", found.set_kernel_node);
+  find_function(library, "cuGraphLaunch", found.launch_graph);
   return found;
 }
 

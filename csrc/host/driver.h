@@ -29,6 +29,18 @@ struct LaunchConfig {
   u32 attribute_count;
 };
 
+// A CUDA_KERNEL_NODE_PARAMS_v2.
+struct KernelNodeParameters {
+  u64 function;
+  u32 grid[3];
+  u32 block[3];
+  u32 shared_bytes;
+  void** arguments;
+  void** extra;
+  u64 kernel;
+  Context context;
+};
+
 // Each function returns a CUresult.
 struct Driver {
   int (*current_context)(Context*);
@@ -49,6 +61,9 @@ struct Driver {
   int (*query_event)(u64);
   int (*copy)(u64 target, u64 source, size_t bytes, Stream);
   int (*launch)(const LaunchConfig*, u64 function, void** parameters, void**);
+  int (*get_kernel_node)(u64 node, KernelNodeParameters*);
+  int (*set_kernel_node)(u64 executable, u64 node, const KernelNodeParameters*);
+  int (*launch_graph)(u64 executable, Stream);
 };
 
 const Driver& driver();

@@ -124,9 +124,9 @@ void GpuLaunch::run(Stream stream) const {
   require_success(driver().launch(&config, function_, &argument_, nullptr));
 }
 
-void** GpuLaunch::arguments_for_graph() const {
+void* GpuLaunch::argument_for_graph() const {
   call.number = 0;
-  return &argument_;
+  return argument_;
 }
 
 void bind_launches(nb::module_& module) {
@@ -146,9 +146,7 @@ void bind_launches(nb::module_& module) {
       .def("__call__", &Launch::run, nb::call_guard<WithoutGil>());
   nb::class_<GpuLaunch, Launch>(module, "GpuLaunch")
       .def(nb::init<Call&, u64, u32, u32, u32, bool>(), nb::keep_alive<1, 2>())
-      .def("follow", &GpuLaunch::follow, nb::keep_alive<1, 2>())
-      .def("arguments",
-           [](const GpuLaunch& self) { return reinterpret_cast<u64>(self.arguments_for_graph()); });
+      .def("follow", &GpuLaunch::follow, nb::keep_alive<1, 2>());
   nb::class_<CpuLaunch, Launch>(module, "CpuLaunch");
   nb::class_<CpuKernels>(module, "CpuKernels")
       .def(nb::init<const nb::bytes&>())

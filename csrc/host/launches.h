@@ -61,8 +61,8 @@ class GpuLaunch : public Launch {
   // From now on, another kernel is launched just before this one.
   void follow(const GpuLaunch& entry_barrier) { entry_barrier_ = &entry_barrier; }
 
-  // The kernel's array of arguments, as a graph's node takes it.
-  void** arguments_for_graph() const;
+  // The kernel's one argument, as a graph's node takes it.
+  void* argument_for_graph() const;
 
  private:
   const u64 function_;

@@ -33,4 +33,11 @@ NB_MODULE(_native, module) {
   bind_work_queue(module);
   bind_executor(module);
   bind_warm_calls(module);
+
+  nb::module_ op_layout = module.def_submodule("op_layout");
+  bind_op_layout(op_layout);
+  bind_op_steps(module);
+  bind_warm_ops(module);
+  bind_pytrees(module);
+  bind_warm_traces(module);
 }

@@ -16,5 +16,10 @@ void bind_nccl(nb::module_& module);
 void bind_work_queue(nb::module_& module);
 void bind_executor(nb::module_& module);
 void bind_warm_calls(nb::module_& module);
+void bind_op_layout(nb::module_& module);
+void bind_op_steps(nb::module_& module);
+void bind_warm_ops(nb::module_& module);
+void bind_pytrees(nb::module_& module);
+void bind_warm_traces(nb::module_& module);
 
 }  // namespace allreduce::host

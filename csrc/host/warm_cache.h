@@ -11,6 +11,8 @@ namespace allreduce::host {
 
 class Key {
  public:
+  Key() { words_.reserve(kUsualWords); }
+
   void clear() { words_.clear(); }
   void add(u64 word) { words_.push_back(word); }
   size_t bytes() const { return words_.size() * sizeof(u64); }
@@ -25,6 +27,8 @@ class Key {
   bool add_value(nb::handle value, int depth = 0);
 
  private:
+  static constexpr size_t kUsualWords = 64;
+
   std::vector<u64> words_;
 };
 

@@ -1,8 +1,7 @@
 #include "host/warm_calls.h"
 
 #include <nanobind/stl/optional.h>
-
-#include <algorithm>
+#include <nanobind/stl/vector.h>
 
 #include "host/module.h"
 
@@ -85,6 +84,22 @@ std::optional<Handle> WarmCalls::start(nb::handle call, nb::handle arrays, nb::h
   Shared<SideStreams> streams;
   if (!own_streams.is_none()) streams = Shared<SideStreams>(nb::borrow(own_streams));
   return failing_on_error([&] { return host::start(calls_, std::move(result), streams); });
+}
+
+bool WarmCalls::run_prepared(nb::handle prepared, const std::vector<u64>& addresses,
+                             Stream stream) {
+  const Turn turn(*this);
+  if (!turn) return false;
+  RankCall& call = calls_[0];
+  call.prepared = Shared<PreparedCall>(nb::borrow(prepared));
+  call.addresses = addresses;
+  call.stream = stream;
+  call.home = &*call.executor;
+  call.is_foreign = false;
+  if (!call.executor->is_ready(/*goes_to_worker=*/false)) return false;
+  if (call.prepared->on_gpu && call.prepared->blocks_host && is_capturing(call)) return false;
+  failing_on_error([&] { host::run(calls_); });
+  return true;
 }
 
 void WarmCalls::remember(nb::handle call, nb::handle arrays, nb::handle made) {
@@ -181,17 +196,7 @@ bool WarmCalls::are_apart(const Entry& entry) {
       if (view.bytes) spans_.push_back({view.start, view.end, is_written});
     }
   }
-  const auto is_lower = [](const Span& one, const Span& other) { return one.start < other.start; };
-  std::sort(spans_.begin(), spans_.end(), is_lower);
-  u64 end_of_any = 0, end_of_written = 0;
-  for (const auto& [start, end, is_written] : spans_) {
-    if (start < (is_written ? end_of_any : end_of_written)) {
-      return offsets() == entry.checked_offsets;
-    }
-    end_of_any = std::max(end_of_any, end);
-    if (is_written) end_of_written = std::max(end_of_written, end);
-  }
-  return true;
+  return !may_overlap(spans_) || offsets() == entry.checked_offsets;
 }
 
 std::vector<u64> WarmCalls::offsets() const {
@@ -262,6 +267,7 @@ void bind_warm_calls(nb::module_& module) {
       .def("run", &WarmCalls::run, nb::arg(), nb::arg().none(), nb::arg().none())
       .def("start", &WarmCalls::start, nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg().none())
+      .def("run_prepared", &WarmCalls::run_prepared)
       .def("remember", &WarmCalls::remember)
       .def("close", &WarmCalls::close);
 }

@@ -19,6 +19,9 @@ class WarmCalls {
   std::optional<Handle> start(nb::handle call, nb::handle arrays, nb::handle stream,
                               nb::object result, nb::handle own_streams);
 
+  // Makes a call of a lone rank that is planned already, on its arrays' current stream.
+  bool run_prepared(nb::handle prepared, const std::vector<u64>& addresses, Stream stream);
+
   // These two need the lock to be held. `made` are the `RankCall`s of a call that has just run.
   void remember(nb::handle call, nb::handle arrays, nb::handle made);
   void close();
@@ -44,11 +47,6 @@ class WarmCalls {
     };
     std::vector<Rank> ranks;
     std::vector<u64> checked_offsets;  // Of each array from the first, when Python last checked.
-  };
-
-  struct Span {
-    u64 start, end;
-    bool is_written;
   };
 
   bool bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background);

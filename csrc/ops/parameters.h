@@ -1,5 +1,5 @@
-// The parameters of the ops' kernels. allreduce/devices/layout.py reads this file too, so keep to
-// integer constants, and structs with one field a line. Strides and steps count bytes.
+// The parameters of the ops' kernels, which host/op_layout.cpp shows to Python. Strides and steps
+// count bytes.
 #pragma once
 
 #include "layout.h"

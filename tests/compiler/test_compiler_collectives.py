@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from support.graphs import (
     build,
     check_compiled,
     executables_of,
+    graph_launches,
     on_host,
     steps_of,
 )
@@ -157,28 +157,19 @@ def test_ranks_may_fuse_differently(job, device):
 
 
 def count_launches():
-    from allreduce.devices.native import queue
-
-    from allreduce.devices.graphs import CudaGraph
-
     pipe = kept_pipe("gpu")
     compiled = ops.compile(layers(pipe))
     check_layers(pipe, compiled, 0)
     (replayer,) = (each.replayer for each in executables_of(compiled))
-    with (
-        mock.patch.object(
-            CudaGraph, "launch", autospec=True, side_effect=CudaGraph.launch
-        ) as graph,
-        mock.patch.object(queue(), "launch_op") as kernel,
-    ):
-        check_layers(pipe, compiled, 1)
-    return graph.call_count, kernel.call_count, len(replayer._runs), replayer.captures
+    before = graph_launches()
+    check_layers(pipe, compiled, 1)
+    return graph_launches() - before, replayer.whole is not None, replayer.captures
 
 
 @pytest.mark.gpu
 @pytest.mark.smoke
 def test_a_call_with_collectives_is_one_launch(job):
-    assert job(2).run(count_launches) == [(1, 0, 1, 1)] * 2
+    assert job(2).run(count_launches) == [(1, True, 1)] * 2
 
 
 def run_behind_a_late_rank(width):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from support.graphs import graph_launches
 from support.model_references import relative_error, with_greedy_tokens
 from support.model_zoo import (
     copy_of,
@@ -169,6 +170,7 @@ def count_work(device, folder):
     decoder.candidates([1], 1)
     for sequence in (random_tokens(24), random_tokens(512 + 24)):
         decoder.candidates(sequence, 1)
+        launches = graph_launches()
         with contextlib.ExitStack() as stack:
             spies = {"traces": spying(Trace, "run")} | (gpu_spies() if device == "gpu" else {})
             spies = {name: stack.enter_context(spy) for name, spy in spies.items()}
@@ -176,23 +178,19 @@ def count_work(device, folder):
                 sequence.append(token)
                 decoder.candidates(sequence, 1)
         counts.update({name: spy.call_count for name, spy in spies.items()})
+        if device == "gpu":
+            counts["graph launches"] += graph_launches() - launches
     return dict(counts)
 
 
 def gpu_spies():
-    from allreduce.devices.native import queue
-
     from allreduce.devices.graphs import CudaGraph
 
-    return {
-        "graph launches": spying(CudaGraph, "launch"),
-        "captures": spying(CudaGraph, "capture"),
-        "other launches": mock.patch.object(queue(), "launch_op"),
-    }
+    return {"captures": spying(CudaGraph, "capture")}
 
 
 def test_a_token_is_one_launch_however_long_the_context(job, device):
-    on_gpu = {"graph launches": 20, "captures": 0, "other launches": 0} if device == "gpu" else {}
+    on_gpu = {"graph launches": 20, "captures": 0} if device == "gpu" else {}
     assert job(2).run(count_work, device, folder_of("llama")) == [{"traces": 0} | on_gpu] * 2
 
 

@@ -1,10 +1,12 @@
 """Runs a function of ops compiled and not, on guarded copies of the same arrays."""
 
+import gc
 import re
 
 import numpy as np
 
 from allreduce import ops
+from allreduce._native import LaunchGraph
 from allreduce.compiler.program import Program
 from allreduce.compiler.trace import Trace
 from allreduce.ops.plan import OpPlan
@@ -76,6 +78,12 @@ def steps_of(compiled, *arguments):
 
 def executables_of(compiled):
     return list(compiled._state.cache.executables)
+
+
+def graph_launches():
+    """Return how often the graphs of this process's compiled functions have been launched."""
+    gc.collect()
+    return sum(each.launches for each in gc.get_objects() if issubclass(type(each), LaunchGraph))
 
 
 def gpu_plans(function, arguments, architecture):

@@ -9,6 +9,7 @@ from allreduce.ops import dispatch
 from allreduce.ops.plan import OpLaunch, OpPlan
 from allreduce.ops.view import PACK_BYTES
 from allreduce.quant import FORMATS
+from allreduce.tracing_state import thread
 from support.op_cases import CASES
 
 MULTIPROCESSORS = 132
@@ -16,6 +17,13 @@ MULTIPROCESSORS = 132
 
 class _Intercepted(Exception):  # noqa: N818
     """Ends a call once it has been checked."""
+
+
+class _Interceptor:
+    """A tracer that checks the first op as an eager call would, and stops there."""
+
+    def record(self, *arguments):
+        raise _Intercepted(dispatch.bind(*arguments).checked)
 
 
 def aligned_as_on_a_gpu():
@@ -26,18 +34,13 @@ def aligned_as_on_a_gpu():
 @functools.cache
 def checked_call(case):
     """NumPy arrays give the same views as GPU arrays that are laid out alike."""
-    bind = dispatch.bind
-
-    def bind_and_stop(*arguments):
-        raise _Intercepted(bind(*arguments).checked)
-
     args, kwargs = case.arguments()
-    with mock.patch.object(dispatch, "bind", bind_and_stop), aligned_as_on_a_gpu():
+    with mock.patch.object(thread, "tracer", _Interceptor()), aligned_as_on_a_gpu():
         try:
             getattr(ops, case.op)(*args, **kwargs)
         except _Intercepted as stopped:
             return stopped.args[0]
-    raise AssertionError(f"{case.op} did not go through dispatch.bind")
+    raise AssertionError(f"{case.op} called no op")
 
 
 @functools.cache
