@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from allreduce import _native
+from allreduce._native import register_quantized
 from allreduce.arrays import Array, HostArray, library_of
 from allreduce.quant import FORMATS
 from allreduce.tracing_state import Symbol
@@ -62,7 +62,7 @@ class Quantized:
         return f"<Quantized {self.format}{list(self.shape)}>"
 
 
-_native.register_quantized(Quantized)
+register_quantized(Quantized)
 
 
 def values_of(array: HostOperand, index: Any = ...) -> HostArray:
