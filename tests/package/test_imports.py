@@ -16,6 +16,7 @@ LAYERS = [
     "errors",
     "interrupts",
     "tracing_state",
+    "_native",
     "dtypes",
     "wires",
     "collectives",
@@ -46,7 +47,8 @@ FACADES = {"allreduce": "__init__", "allreduce.ops": "ops/__init__"}
 
 
 def read_sources(folder):
-    return {str(file.relative_to(ROOT)): file.read_text() for file in folder.rglob("*.py")}
+    files = [*folder.rglob("*.py"), *folder.rglob("*.pyi")]
+    return {str(file.relative_to(ROOT)): file.read_text() for file in files}
 
 
 def module_name(path):

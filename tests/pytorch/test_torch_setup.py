@@ -161,7 +161,12 @@ def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
         mock.patch.object(torch, "Stream", runtime.new_stream),
         # Our own events restore the thread's context without creating any.
         mock.patch.dict(sys.modules, {"allreduce.devices.driver": mock.Mock()}),
-        mock.patch.multiple("allreduce.torch.work", SideStreams=mock.Mock(), Handle=mock.Mock()),
+        mock.patch.multiple(
+            "allreduce.torch.work",
+            SideStreams=mock.Mock(),
+            Handle=mock.Mock(),
+            add_side_stream=mock.Mock(),
+        ),
         mock.patch.object(PYTORCH, "current_stream", runtime.current_stream),
     ):
         side, origin = SideStream(3), runtime.current_stream(3)
