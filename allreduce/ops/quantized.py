@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from allreduce._native import register_quantized
 from allreduce.arrays import Array, HostArray, library_of
 from allreduce.quant import FORMATS
 from allreduce.tracing_state import Symbol
@@ -59,6 +60,9 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"<Quantized {self.format}{list(self.shape)}>"
+
+
+register_quantized(Quantized)
 
 
 def values_of(array: HostOperand, index: Any = ...) -> HostArray:

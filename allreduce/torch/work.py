@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
-from allreduce._native import Handle, SideStreams
+from allreduce._native import Handle, SideStreams, add_side_stream
 from allreduce.arrays import PYTORCH, Stream, library_of_type
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
 from allreduce.errors import PeerTimeoutError, name_ranks
@@ -124,7 +124,7 @@ class SideStream:
     def extend(self, handle: Handle, queue: Callable[[], object]) -> None:
         """Call `queue` on this stream, and have a handle wait for that work too."""
         self.run(queue)
-        handle._add_side_stream(self.streams, self._handle, torch.Tensor, self._gpu)
+        add_side_stream(handle, self.streams, self._handle, torch.Tensor, self._gpu)
 
     def start(
         self, monitor: Monitor, outputs: Outputs, used: Tensors, queue: Callable[[], object]

@@ -284,21 +284,34 @@ void capture(nb::handle given) {
   has_captured = had_captured;
 }
 
+// Users call these, so they are plain methods, whose signatures `inspect` can read.
+template <auto kMethod>
+PyObject* call_on_handle(PyObject* self, PyObject*) {
+  try {
+    return nb::cast((nb::cast<Handle&>(nb::handle(self)).*kMethod)()).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef handle_methods[] = {
+    {"done", call_on_handle<&Handle::done>, METH_NOARGS,
+     "done($self, /)\n--\n\nWhether the call has ended. This never blocks."},
+    {"wait", call_on_handle<&Handle::wait>, METH_NOARGS,
+     "wait($self, /)\n--\n\nOrder the current stream after the call, or on the CPU block until it "
+     "has ended. Returns the array."},
+    {}};
+const PyType_Slot handle_slots[] = {{Py_tp_methods, handle_methods}, {}};
+
 void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle kind, int gpu) {
   const Shared<SideStreams> shared(std::move(streams));
   const ArrayType* const type = find_array_type(kind);
   if (!type) throw nb::type_error("the array's class has not been registered");
   handle.add(shared, side, {type, gpu, shared->context});
 }
-
-// Shows the garbage collector a handle's result, since a caller may keep the handle on its tensor.
-int traverse_handle(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(Py_TYPE(self));
-  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Handle>(self)->result().ptr());
-  return 0;
-}
-
-const PyType_Slot kHandleSlots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_handle)}, {}};
 
 }  // namespace
 
@@ -357,20 +370,17 @@ RankCalls read_calls(nb::handle given) {
 }
 
 void bind_executor(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable(), nb::type_slots(kHandleSlots))
+  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable(), nb::type_slots(handle_slots))
       .def(
           "__init__",
           [](Handle* self, nb::handle monitor, nb::object result) {
             new (self) Handle(Health(monitor), std::move(result));
           },
-          "monitor"_a, "result"_a = nb::none())
-      .def("done", &Handle::done, "Whether the call has ended. This never blocks.")
-      .def("wait", &Handle::wait,
-           "Order the current stream after the call, or on the CPU block until it has ended.\n\n"
-           "Returns the array.")
-      .def("_add_worker",
-           [](Handle& self, nb::object queue) { self.add(Shared<WorkQueue>(std::move(queue))); })
-      .def("_add_side_stream", add_side_stream);
+          "monitor"_a, "result"_a = nb::none());
+  module.def("add_worker", [](Handle& handle, nb::object queue) {
+    handle.add(Shared<WorkQueue>(std::move(queue)));
+  });
+  module.def("add_side_stream", add_side_stream);
   nb::class_<Executor>(module, "Executor")
       .def(nb::init<nb::handle, nb::list>())
       .def_ro("host_counters", &Executor::host_counters)

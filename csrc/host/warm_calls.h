@@ -5,12 +5,13 @@
 #pragma once
 
 #include "host/executor.h"
+#include "host/lock.h"
 
 namespace allreduce::host {
 
 class WarmCalls {
  public:
-  // `lock` is the RLock of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
+  // `lock` is that of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
   // list, which holds for each rank an array, a list of them, or None.
   WarmCalls(nb::handle lock, nb::iterable executors, bool is_local);
 
@@ -18,6 +19,9 @@ class WarmCalls {
   bool run(nb::handle call, nb::handle arrays, nb::handle stream);
   std::optional<Handle> start(nb::handle call, nb::handle arrays, nb::handle stream,
                               nb::object result, nb::handle own_streams);
+
+  // Makes a call of a lone rank that is planned already, on its arrays' current stream.
+  bool run_prepared(nb::handle prepared, const std::vector<u64>& addresses, Stream stream);
 
   // These two need the lock to be held. `made` are the `RankCall`s of a call that has just run.
   void remember(nb::handle call, nb::handle arrays, nb::handle made);
@@ -46,11 +50,6 @@ class WarmCalls {
     std::vector<u64> checked_offsets;  // Of each array from the first, when Python last checked.
   };
 
-  struct Span {
-    u64 start, end;
-    bool is_written;
-  };
-
   bool bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background);
   bool read(nb::handle call, nb::handle arrays);
   bool read_operand(size_t rank, nb::handle operand);
@@ -65,7 +64,7 @@ class WarmCalls {
   template <class Work>
   auto failing_on_error(Work work);
 
-  const nb::object is_owned_, acquire_, release_;  // Methods of the lock.
+  const Shared<Lock> lock_;
   const bool is_local_;
   const OwnProcess process_;
   WarmCache<Entry> cache_;

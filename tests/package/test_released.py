@@ -416,10 +416,10 @@ def assert_same_format(written, name):
     assert (written["format"], written["version"]) == (f"allreduce-{name}", 1)
     now, released = types_in(written), types_in(sample(name))
     # A soak counts only the collectives and paths that it happened to draw.
-    drawn = {line for line in released if line.startswith((".by_collective.", ".by_path."))}
+    drawn = {line for line in released | now if line.startswith((".by_collective.", ".by_path."))}
     # A ranking is empty where the times were within the noise.
     ranked = {line for line in released if ".ranking[]" in line}
-    assert released - drawn - ranked <= now <= released.union(ADDED.get(name, ()))
+    assert released - drawn - ranked <= now <= released.union(drawn, ADDED.get(name, ()))
 
 
 @pytest.mark.parametrize("name", slow_except(WRITERS, "bench", "model", "ops", "soak"))

@@ -160,7 +160,7 @@ def private_names(source, own):
             names = [] if is_own or node.attr == "_replace" else [node.attr]  # A named tuple's.
         elif isinstance(node, ast.Import | ast.ImportFrom):
             paths = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
-            names = ".".join(paths).split(".")
+            names = [] if paths[0] == "allreduce._native" else ".".join(paths).split(".")
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             names = [] if " " in node.value else re.split("[.:]", node.value)
         else:

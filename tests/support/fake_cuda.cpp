@@ -212,6 +212,9 @@ int ncclAllReduce(u64 source, u64, size_t, int, int, u64 comm, u64 stream) {
 }
 
 // The executor looks these up too.
+void cuGraphKernelNodeGetParams_v2() {}
+void cuGraphExecKernelNodeSetParams_v2() {}
+void cuGraphLaunch() {}
 void ncclReduceScatter() {}
 void ncclBroadcast() {}
 void ncclAllGather() {}
