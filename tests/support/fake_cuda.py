@@ -7,7 +7,6 @@ import collections
 import ctypes
 import functools
 import sys
-import threading
 import types
 from pathlib import Path
 from typing import NamedTuple
@@ -130,7 +129,7 @@ class Ranks:
 
     def warm_calls(self, key, calls):
         """Return a warm path that knows a call, and the operands that it knows it by."""
-        warm = _native.WarmCalls(threading.RLock(), self.executors, is_local=True)
+        warm = _native.WarmCalls(_native.Lock(), self.executors, is_local=True)
         operands = ([call.arrays[0] for call in calls],)
         warm.remember(key, operands, calls)
         return warm, operands
