@@ -10,7 +10,7 @@ from allreduce.backends.plan import Plan
 from allreduce.backends.tiling import choose_tiling, needs_entry_barrier
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.devices.base import Grid, KernelSpec
+from allreduce.devices.base import LL_KERNELS, Grid, KernelSpec
 
 
 class KernelBackend(Backend):
@@ -46,7 +46,8 @@ class KernelBackend(Backend):
             pinned=geometry.is_pinned,
         )
         spec = rmsnorm.with_norm(spec, call, parameter) if has_norm else spec
-        launch = device.prepare(spec, tiling.grid, parameter.call, call.uses_pdl)
+        uses_pdl = call.uses_pdl and tiling.kernel in LL_KERNELS
+        launch = device.prepare(spec, tiling.grid, parameter.call, uses_pdl)
 
         shares_gpu = self._resources.topology.ranks_per_gpu > 1
         has_entry_barriers = call.on_gpu and self._resources.has_entry_barriers

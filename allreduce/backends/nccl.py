@@ -21,6 +21,8 @@ from allreduce.dtypes import DTYPES
 from allreduce.errors import SetupError
 from allreduce.transport.workspace import Workspace
 
+_MAX_PDL_BYTES = 256 << 10
+
 
 class NcclBackend(Backend):
     """Runs a collective with NCCL's own arithmetic where that keeps the call's promises, and else
@@ -44,7 +46,8 @@ class NcclBackend(Backend):
             workspace.new_call() if workspace else layout.Call(rank=link.rank, ranks=link.ranks)
         )
         template.bytes = call.nbytes
-        kernels = StagingKernels(call, link.gpu, template)
+        uses_pdl = call.uses_pdl and call.nbytes <= _MAX_PDL_BYTES
+        kernels = StagingKernels(call, link.gpu, template, uses_pdl=uses_pdl)
         marks = link.marks.steps(header, call.nbytes)
         voting = [marks["vote"], _sum_votes(link), marks["count_votes"]] if link.spans_nodes else []
         leave = [*voting, marks["leave"]]
@@ -65,7 +68,7 @@ class NcclBackend(Backend):
                 staged = [*allreduce.steps(), *division, *leave]
         direct = _direct_call(call) if arithmetic == "native" and is_contiguous else None
         return Plan(
-            [_barrier(workspace, header) if workspace else marks["enter"], *staged],
+            [_barrier(workspace, header, uses_pdl) if workspace else marks["enter"], *staged],
             kernels.parameter,
             header=header,
             compares_headers=workspace is not None,
@@ -93,12 +96,12 @@ def nccl_arithmetic(call: CollectiveCall) -> str:
     return "widened" if call.row.is_allreduce else "ordered"
 
 
-def _barrier(workspace: Workspace, header: bytes) -> Step:
+def _barrier(workspace: Workspace, header: bytes, uses_pdl: bool) -> Step:
     """Return the step that compares the ranks' headers on the GPU, and marks the call's start."""
     geometry, parameter = workspace.geometry, Parameter(workspace.new_call())
     parameter.call.header = layout.Header.from_bytes(header)
     spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
-    launch = workspace.device.prepare(spec, Grid(1, 1), parameter.call)
+    launch = workspace.device.prepare(spec, Grid(1, 1), parameter.call, uses_pdl)
     return LaunchKernel(launch, is_collective=True, phase=layout.Phase.nccl)
 
 

@@ -36,6 +36,7 @@ class StagingKernels:
         device: Device,
         template: layout.Struct,
         max_blocks: int = _MAX_BLOCKS,
+        uses_pdl: bool = False,
     ) -> None:
         """`template` is a `Call` with the rank and the number of ranks."""
         self.coding = call.coding(device.pack_bytes)
@@ -43,6 +44,7 @@ class StagingKernels:
         self.parameter = call.parameter(template, self.coding)
         self.parameter.call.header.signature.op = layout.Op[call.op]
         self._call, self._device, self._max_blocks = call, device, max_blocks
+        self._uses_pdl = uses_pdl
         self._launches: dict[str, Launch] = {}
 
     def launch(
@@ -105,7 +107,9 @@ class StagingKernels:
             view = "strided" if kernel == "reduce_staged" else self.parameter.view
             spec, device = self._call.kernel_spec(kernel, view), self._device
             blocks = min(self._max_blocks, self.units // device.thread_group_size(spec) + 1)
-            self._launches[kernel] = device.prepare(spec, Grid(blocks, 1), self.parameter.call)
+            self._launches[kernel] = device.prepare(
+                spec, Grid(blocks, 1), self.parameter.call, self._uses_pdl
+            )
         return self._launches[kernel]
 
 

@@ -22,14 +22,6 @@ class KernelSpec(NamedTuple):
     pinned: bool = False
     norm: tuple[str, ...] = ()  # For the kernels of `rmsnorm.h`: the residual's and weight's types.
 
-    @property
-    def uses_pdl(self) -> bool:
-        """Whether it may start before the kernel ahead of it has ended.
-
-        Only small calls gain. Early blocks of a large one would crowd busy multiprocessors.
-        """
-        return self.kernel in LL_KERNELS or bool(self.norm)
-
 
 class OpKernel(NamedTuple):
     """One compiled kernel of the op library."""
@@ -98,10 +90,12 @@ class Device(Allocator, Protocol):
 
     def write(self, address: int, content: bytes) -> None: ...
 
-    def prepare(
-        self, spec: KernelSpec, grid: Grid, call: Struct, allows_pdl: bool = True
-    ) -> Launch:
-        """Load a kernel, and return its launch, which takes the `Call` as it is each time."""
+    def prepare(self, spec: KernelSpec, grid: Grid, call: Struct, uses_pdl: bool = False) -> Launch:
+        """Load a kernel, and return its launch, which takes the `Call` as it is each time.
+
+        With `uses_pdl` it may start before the kernel ahead of it has ended. Only small calls gain:
+        early blocks of a large one would crowd busy multiprocessors.
+        """
 
     def run(self, launch: Launch) -> None:
         """Launch on the device's own stream, and wait. Only for kernels that never wait."""

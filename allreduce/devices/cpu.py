@@ -47,7 +47,7 @@ class Cpu:
         ctypes.memmove(address, content, len(content))
 
     def prepare(
-        self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
+        self, spec: KernelSpec, grid: Grid, call: layout.Struct, uses_pdl: bool = False
     ) -> Launch:
         # The CPU is one block, and a thread group one thread.
         thread_groups = grid.thread_groups_per_block

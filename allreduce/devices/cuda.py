@@ -98,12 +98,11 @@ class Gpu:
         self.run(lambda stream: checked(cu.cuMemcpyHtoDAsync(address, source, nbytes, stream)))
 
     def prepare(
-        self, spec: KernelSpec, grid: Grid, call: layout.Struct, allows_pdl: bool = True
+        self, spec: KernelSpec, grid: Grid, call: layout.Struct, uses_pdl: bool = False
     ) -> GpuLaunch:
         lanes = grid.lanes or self.thread_group_size(spec)
         shape = grid.blocks, lanes, grid.thread_groups_per_block
-        uses_pdl = self.has_pdl and spec.uses_pdl and allows_pdl
-        return GpuLaunch(call, int(self.load(spec)), *shape, uses_pdl)
+        return GpuLaunch(call, int(self.load(spec)), *shape, uses_pdl and self.has_pdl)
 
     def run(self, launch: Callable[[Stream], object], stream: Stream | None = None) -> None:
         stream = self.stream if stream is None else stream

@@ -78,6 +78,13 @@ class ViewReader {
     return finish();
   }
 
+  ArrayView with_contiguous_axes(const nb::tuple& shape) {
+    key_.add(-1);  // No extent is. It tells that the axes come fastest first.
+    for (size_t axis = shape.size(); axis-- > 0;)
+      add_axis(nb::cast<i64>(shape[axis]), view_.bytes);
+    return finish();
+  }
+
   ArrayView finish() {
     if (view_.bytes == 0) view_.end = view_.start;
     return view_;
@@ -109,14 +116,18 @@ ArrayView read_numpy(const ArrayType& type, nb::handle object, Key& key) {
 std::optional<ArrayView> read_cupy(const ArrayType& type, nb::handle array, Key& key) {
   static const nb::handle kData = interned("data"), kPtr = interned("ptr"),
                           kDevice = interned("device_id"), kDtype = interned("dtype"),
-                          kShape = interned("shape"), kStrides = interned("strides");
+                          kShape = interned("shape"), kStrides = interned("strides"),
+                          kIsContiguous = interned("_c_contiguous");
   const nb::object memory = nb::getattr(array, kData), dtype = nb::getattr(array, kDtype);
-  const nb::tuple shape(nb::getattr(array, kShape)), strides(nb::getattr(array, kStrides));
+  const nb::tuple shape(nb::getattr(array, kShape));
   const PyArray_Descr& described = *reinterpret_cast<PyArray_Descr*>(dtype.ptr());
   ViewReader reader(type, nb::cast<int>(nb::getattr(memory, kDevice)),
                     nb::cast<u64>(nb::getattr(memory, kPtr)), described.elsize,
                     dtype_key(described), shape.size(), key);
-  return reader.with_axes(shape, strides, 1);
+  if (!nb::getattr(array, kIsContiguous, nb::none()).is(Py_True)) {
+    return reader.with_axes(shape, nb::tuple(nb::getattr(array, kStrides)), 1);
+  }
+  return reader.with_contiguous_axes(shape);  // That spares CuPy from building a tuple.
 }
 
 std::optional<ArrayView> read_by_dlpack(const ArrayType& type, nb::handle array, Key& key) {

@@ -1,7 +1,6 @@
 // How a warm call is recognised: by a key of all that Python's checks and plans depended on.
 #pragma once
 
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -19,7 +18,10 @@ class Key {
   bool operator==(const Key& other) const { return words_ == other.words_; }
 
   size_t hash() const {
-    return std::hash<std::string_view>()({reinterpret_cast<const char*>(words_.data()), bytes()});
+    u64 sum = 0, factor = 0x9E3779B97F4A7C15;  // No product waits for another, as in a hash chain.
+    for (const u64 word : words_)
+      sum += word * (factor += 0x2545F4914F6CDD1E);
+    return sum ^ sum >> 32;
   }
 
   // Adds None, a bool, int, float or str, or a tuple of them. False for all else, subclasses too:
@@ -78,9 +80,13 @@ inline bool Key::add_value(nb::handle value, int depth) {
   if (PyUnicode_CheckExact(object) && PyUnicode_IS_COMPACT_ASCII(object)) {
     const size_t length = PyUnicode_GET_LENGTH(object);
     add(length);
-    const size_t start = words_.size();
-    words_.resize(start + length / sizeof(u64) + 1);
-    memcpy(&words_[start], PyUnicode_DATA(object), length);
+    const u8* const text = PyUnicode_1BYTE_DATA(object);
+    u64 word = 0;
+    for (size_t index = 0; index < length; ++index) {
+      word = word << 8 | text[index];
+      if (index % sizeof(word) == sizeof(word) - 1) add(word);
+    }
+    add(word);
     return true;
   }
   if (PyLong_CheckExact(object) || PyBool_Check(object)) {

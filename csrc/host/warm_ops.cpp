@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <string_view>
 
 #include "host/module.h"
 #include "host/op_steps.h"
@@ -55,7 +56,7 @@ class OpCall {
     if (operand.is_none()) return add_slot(kNothing, 0);
     if (PyFloat_CheckExact(operand.ptr())) return add_number(PyFloat_AS_DOUBLE(operand.ptr()));
     if (PyLong_CheckExact(operand.ptr())) {
-      i64 number;
+      i64 number = 0;
       return nb::try_cast(operand, number) && add_number(double(number));
     }
     if (!Quantized::is(operand)) return read_array_slot(kDense, operand);

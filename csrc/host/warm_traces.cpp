@@ -71,8 +71,8 @@ struct WarmTrace {
         pipes(field_of<nb::handle>(warm, "pipes")) {}
 
   bool have_tensors_moved() const {
-    static const nb::handle kDataPtr = interned("data_ptr");
     return std::any_of(tensors.begin(), tensors.end(), [](const auto& tensor) {
+      static const nb::handle kDataPtr = interned("data_ptr");
       return nb::cast<u64>(tensor.first.attr(kDataPtr)()) != tensor.second;
     });
   }
