@@ -284,35 +284,6 @@ void capture(nb::handle given) {
   has_captured = had_captured;
 }
 
-// Users call these, so they are plain methods, whose signatures `inspect` can read.
-template <auto kMethod>
-PyObject* call_on_handle(PyObject* self, PyObject*) {
-  try {
-    return nb::cast((nb::cast<Handle&>(nb::handle(self)).*kMethod)()).release().ptr();
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
-PyMethodDef handle_methods[] = {
-    {"done", call_on_handle<&Handle::done>, METH_NOARGS,
-     "done($self, /)\n--\n\nWhether the call has ended. This never blocks."},
-    {"wait", call_on_handle<&Handle::wait>, METH_NOARGS,
-     "wait($self, /)\n--\n\nOrder the current stream after the call, or on the CPU block until it "
-     "has ended. Returns the array."},
-    {}};
-const PyType_Slot handle_slots[] = {{Py_tp_methods, handle_methods}, {}};
-
-void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle kind, int gpu) {
-  const Shared<SideStreams> shared(std::move(streams));
-  const ArrayType* const type = find_array_type(kind);
-  if (!type) throw nb::type_error("the array's class has not been registered");
-  handle.add(shared, side, {type, gpu, shared->context});
-}
-
 }  // namespace
 
 void run(RankCalls& calls) {
@@ -370,17 +341,6 @@ RankCalls read_calls(nb::handle given) {
 }
 
 void bind_executor(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable(), nb::type_slots(handle_slots))
-      .def(
-          "__init__",
-          [](Handle* self, nb::handle monitor, nb::object result) {
-            new (self) Handle(Health(monitor), std::move(result));
-          },
-          "monitor"_a, "result"_a = nb::none());
-  module.def("add_worker", [](Handle& handle, nb::object queue) {
-    handle.add(Shared<WorkQueue>(std::move(queue)));
-  });
-  module.def("add_side_stream", add_side_stream);
   nb::class_<Executor>(module, "Executor")
       .def(nb::init<nb::handle, nb::list>())
       .def_ro("host_counters", &Executor::host_counters)

@@ -76,6 +76,10 @@ class Handle {
     return result_;
   }
 
+  // For Python's collector, since a program may store a handle on its array.
+  nb::handle result() const { return result_; }
+  void drop_result() { std::exchange(result_, nb::none()); }
+
  private:
   static constexpr u64 kSignalCheckNs = 50'000'000;
 

@@ -31,6 +31,7 @@ NB_MODULE(_native, module) {
   bind_plans(module);
   bind_nccl(module);
   bind_work_queue(module);
+  bind_handle(module);
   bind_executor(module);
   bind_warm_calls(module);
 

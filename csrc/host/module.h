@@ -14,6 +14,7 @@ void bind_launches(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_nccl(nb::module_& module);
 void bind_work_queue(nb::module_& module);
+void bind_handle(nb::module_& module);
 void bind_executor(nb::module_& module);
 void bind_warm_calls(nb::module_& module);
 void bind_op_layout(nb::module_& module);
