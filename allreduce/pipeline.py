@@ -40,7 +40,7 @@ class Pipeline(PipelineBase):
             or 600.
         reproducible: Always add in rank order, at any size and node count. By default
             ALLREDUCE_REPRODUCIBLE, or False.
-        check: Compare the ranks' calls on the host before `nccl` and `mpi` calls.
+        check: Have the hosts compare the `nccl` and `mpi` calls that no kernel compares.
     """
 
     def __init__(

@@ -67,11 +67,14 @@ class NcclBackend(Backend):
             else:
                 staged = [*allreduce.steps(), *division, *leave]
         direct = _direct_call(call) if arithmetic == "native" and is_contiguous else None
+        # `auto` takes NCCL for large arrays because of its bandwidth, which chunks would halve.
+        is_large = max(array.nbytes for array in call.sent) > SCRATCH_BYTES
+        prefers_direct = direct is not None and is_large and call.path == "auto"
         return Plan(
             [_barrier(workspace, header, uses_pdl) if workspace else marks["enter"], *staged],
             kernels.parameter,
             header=header,
-            compares_headers=workspace is not None,
+            compares_headers=workspace is not None and not prefers_direct,
             steps_if_alike=(
                 [marks["enter"], NcclCalls(link, [direct]), *division, *leave] if direct else None
             ),

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from support.paths import skip_without_nccl
 from support.ranks import Case, catch, download, open_pipe, sleeping_barrier, upload
 
 from allreduce import MismatchError
+from allreduce.backends.select import Algorithm, Band
+from allreduce.comm.communicator import Communicator
 
 pytestmark = pytest.mark.gpu
 
@@ -106,3 +109,31 @@ def disagree(collective, rows, difference):
 def test_a_mismatch_of_warm_calls_changes_no_array(job, collective, rows, difference):
     skip_without_nccl(job(2), "nccl")
     job(2).run(disagree, collective, rows, difference)
+
+
+def sum_by_auto(rows, other_path):
+    """Return whether this rank's host compared a warm call. `auto` is tuned to choose NCCL."""
+    with open_pipe("gpu", timeout=20) as pipe:
+        comm = Communicator.of(pipe)
+        comm.planner.retune({("peer", "float32"): [Band(0, (Algorithm("nccl"),))]})
+        path = other_path if pipe.rank else None
+        for seed in range(3):
+            call = Call(pipe, "sum", rows, seed=seed)
+            assert pipe.explain(call.x.array, path=path).path == "nccl"
+            compare = comm.executor._compare_on_host
+            with mock.patch.object(comm.executor, "_compare_on_host", wraps=compare) as spy:
+                call.make(path=path)
+            pipe.synchronize()
+            call.check()
+        return spy.called
+
+
+@sizes
+@pytest.mark.parametrize("other_path", ["auto", "nccl"])
+def test_only_autos_large_calls_wait_for_the_hosts(job, rows, other_path):
+    skip_without_nccl(job(2), "nccl")
+    is_large = rows > 4
+    assert job(2).run(sum_by_auto, rows, other_path) == [
+        is_large,
+        is_large and other_path == "auto",
+    ]
