@@ -56,16 +56,16 @@ class NcclBackend(Backend):
         division = kernels.over_all_units("divide") if divides else []
 
         staged: Steps
-        if not call.row.is_allreduce or arithmetic == "ordered":
+        if not call.row.reduces or arithmetic == "ordered":
             collective = StagedCollective(call, kernels, "twoshot")
             slice_bytes = SCRATCH_BYTES // 2 // link.ranks
             staged = [*collective.steps([_NcclCarrier(link)], slice_bytes), *leave]
         else:
-            allreduce = _AllreduceInScratch(call, arithmetic, kernels, link)
-            if workspace and allreduce.is_one_plain_chunk and not divides:
-                staged = allreduce.steps(last_mark=layout.Mark.leave)  # That saves a launch.
+            reduction = _ReductionInScratch(call, arithmetic, kernels, link)
+            if workspace and reduction.is_one_plain_chunk and not divides:
+                staged = reduction.steps(last_mark=layout.Mark.leave)  # That saves a launch.
             else:
-                staged = [*allreduce.steps(), *division, *leave]
+                staged = [*reduction.steps(), *division, *leave]
         direct = _direct_call(call) if arithmetic == "native" and is_contiguous else None
         # `auto` takes NCCL for large arrays because of its bandwidth, which chunks would halve.
         is_large = max(array.nbytes for array in call.sent) > SCRATCH_BYTES
@@ -122,7 +122,7 @@ def _direct_call(call: CollectiveCall) -> NcclCall | None:
     return route and NcclCall(*route, call.part_count, dtype, op=_op_of(call), peer=call.root)
 
 
-class _AllreduceInScratch:
+class _ReductionInScratch:
     """NCCL adds each chunk into the scratch buffer: as it is, or widened to its accumulator."""
 
     def __init__(
@@ -132,7 +132,8 @@ class _AllreduceInScratch:
         dtype, is_wide = DTYPES[call.dtype], arithmetic == "widened"
         self._added_as = DTYPES[dtype.accumulator] if is_wide else dtype
         self._suffix = "_wide" if is_wide else ""
-        self._chunk_bytes = SCRATCH_BYTES * dtype.itemsize // self._added_as.itemsize
+        slices = 1 if call.row.is_allreduce else link.ranks
+        self._chunk_bytes = SCRATCH_BYTES * dtype.itemsize // self._added_as.itemsize // slices
         nbytes = kernels.units * kernels.coding.nbytes
         self.is_one_plain_chunk = not is_wide and 0 < nbytes <= self._chunk_bytes
         # NCCL adds whole units, so it can read only an array that consists of such.
@@ -149,17 +150,21 @@ class _AllreduceInScratch:
         )
 
     def _steps_for(self, chunk: Chunk, mark: int) -> Iterator[Step]:
-        kernels, scratch = self._kernels, self._link.scratch.address
-        source = target = Address(scratch)
-        if self._is_read_in_place:
-            unit_bytes = kernels.coding.nbytes
+        kernels, unit_bytes = self._kernels, self._kernels.coding.nbytes
+        result = scratch = self._link.scratch.address
+        method, source = NcclMethod.allreduce, Address(scratch)
+        if not self._call.row.is_allreduce:
+            method = NcclMethod.reduce_scatter
+            result += self._link.rank * chunk.units * unit_bytes
+            yield kernels.launch("stage", chunk, buffer=scratch, segmented_array=1)
+        elif self._is_read_in_place:
             source = Address(chunk.offset * unit_bytes, operand=0, unit_bytes=unit_bytes)
         else:
             yield kernels.launch(f"stage{self._suffix}", chunk, buffer=scratch)
         count, dtype = chunk.units * kernels.coding.elements, nccl_dtype(self._added_as.name)
-        call = NcclCall(NcclMethod.allreduce, source, target, count, dtype, op=_op_of(self._call))
+        call = NcclCall(method, source, Address(result), count, dtype, op=_op_of(self._call))
         yield NcclCalls(self._link, [call])
-        yield kernels.launch(f"unstage{self._suffix}", chunk, buffer=scratch, mark=mark)
+        yield kernels.launch(f"unstage{self._suffix}", chunk, buffer=result, mark=mark)
 
 
 def _sum_votes(link: NcclLink) -> Step:

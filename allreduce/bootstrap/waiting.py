@@ -139,7 +139,7 @@ class Worker:
         """Finish the calls, and end the thread."""
         self.queue.put(None)
         self._thread.join()
-        self.queue.is_idle()  # That frees the last native jobs.
+        self.queue.free_ended_jobs()
 
     def _run(self) -> None:
         while call := self.queue.get():

@@ -253,13 +253,12 @@ class Executor(_native.Executor):
             raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
         return issue([call._replace(prepared=prepared)])
 
-    def _compare_on_host(self, plan: Plan) -> LoggedCall:
+    def _compare_on_host(self, header: bytes, plan: Plan) -> LoggedCall:
         """Log a plan whose kernels will not compare the headers. Native code calls this."""
-        assert plan.header is not None
         if self._checks:
-            logged = self._recorder.barrier(plan.header)
+            logged = self._recorder.barrier(header)
         else:
-            logged = LoggedCall(self._recorder.pass_unchecked(plan.header))
+            logged = LoggedCall(self._recorder.pass_unchecked(header))
         if plan.connection:
             plan.connection.connect()
         return logged

@@ -166,6 +166,7 @@ class RankResources(Lifecycle):
         self._nccl = NcclLink(self.monitor, gpu, setting.control, sharers, setting.max_blocks)
         self.watchdog.health_checks.append(self._nccl)
         self.topology = self.transports.open_for_gpu(setting, self.options.transport)
+        control.gpu_compares_nccl = self.transports.gpu_workspace is not None
 
     def _setting(self, control: int, own_blocks: int) -> Setting:
         blocks = min(self.bootstrap.gather(own_blocks))

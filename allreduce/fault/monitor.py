@@ -91,9 +91,10 @@ class Monitor:
         if isinstance(error, AllreduceError):
             self.declare(error)
         elif isinstance(error, RuntimeError):
-            # A peer's death may first show as an error of MPI or NCCL, and explains it better.
+            # A peer's death, or a mismatch, may first show as an error of MPI or NCCL.
             self.look_for_deaths()
-            if (fault := self.fault()) and fault.ranks != [self.rank]:
+            fault = self.fault()
+            if fault and (isinstance(fault, MismatchError) or fault.ranks != [self.rank]):
                 self.check()
         self.fail_because(describe_exception(error))
         self.note_raised()

@@ -101,10 +101,10 @@ u64 common_calls(const ControlBlock& control) {
   return common;
 }
 
-// Such calls are left to compare their own headers on the GPU.
-bool is_gpu_kernel(const Signature& signature) {
+// Such calls are left to compare their own headers on the GPU, so that those before them can end.
+bool is_gpu_kernel(const ControlBlock& control, const Signature& signature) {
   return signature.kind == CallKind::collective && signature.target == Target::gpu &&
-         signature.path != Path::nccl && signature.path != Path::mpi;
+         (signature.path != Path::nccl || control.gpu_compares_nccl) && signature.path != Path::mpi;
 }
 
 u64 find_mismatch(const ControlBlock& control, u64 first, u64 last, bool with_gpu_kernels) {
@@ -115,7 +115,8 @@ u64 find_mismatch(const ControlBlock& control, u64 first, u64 last, bool with_gp
     for (u32 rank = 1; rank < control.ranks; ++rank) {
       if (!look_up(control.logs[rank], number, other)) continue;
       if (memcmp(&lowest.signature, &other.signature, sizeof(Signature)) == 0) continue;
-      if (with_gpu_kernels || !is_gpu_kernel(lowest.signature) || !is_gpu_kernel(other.signature)) {
+      if (with_gpu_kernels || !is_gpu_kernel(control, lowest.signature) ||
+          !is_gpu_kernel(control, other.signature)) {
         return number;
       }
     }
@@ -156,6 +157,7 @@ void bind_control(nb::module_& module) {
              *self = {reinterpret_cast<u32*>(abort_word), reinterpret_cast<Status*>(statuses),
                       reinterpret_cast<Log*>(logs), ranks, own};
            })
+      .def_rw("gpu_compares_nccl", &ControlBlock::gpu_compares_nccl)
       .def("is_aborted", &ControlBlock::is_aborted)
       .def("status", status_of, nb::rv_policy::reference_internal)
       .def("reports", reports)

@@ -14,6 +14,7 @@ struct ControlBlock {
   Log* logs;
   u32 ranks;  // Of this node.
   u32 local_rank;
+  bool gpu_compares_nccl = false;  // Whether a kernel of ours goes ahead of NCCL's.
 
   bool is_aborted() const { return load_acquire(abort_word); }
   Log& own_log() const { return logs[local_rank]; }

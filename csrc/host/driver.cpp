@@ -27,6 +27,7 @@ Driver load_driver() {
   find_function(library, "cuStreamCreateWithPriority", found.create_stream);
   find_function(library, "cuStreamDestroy_v2", found.destroy_stream);
   find_function(library, "cuStreamGetCtx", found.stream_context);
+  find_function(library, "cuStreamGetFlags", found.stream_flags);
   find_function(library, "cuStreamGetId", found.stream_id);
   find_function(library, "cuStreamGetCaptureInfo_v2", found.capture_info);
   find_function(library, "cuStreamQuery", found.query_stream);

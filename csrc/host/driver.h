@@ -51,6 +51,7 @@ struct Driver {
   int (*create_stream)(Stream*, u32 flags, int priority);
   int (*destroy_stream)(Stream);
   int (*stream_context)(Stream, Context*);
+  int (*stream_flags)(Stream, u32*);
   int (*stream_id)(Stream, u64*);
   int (*capture_info)(Stream, u32* status, u64* id, void*, void*, void*);
   int (*query_stream)(Stream);

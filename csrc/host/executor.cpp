@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "host/module.h"
+#include "host/structs.h"
 
 namespace allreduce::host {
 namespace {
@@ -13,10 +14,27 @@ namespace {
 // Plans.
 
 // Whether the hosts can leave the comparison of headers to the plan's kernels. They must meet
-// anyway for NCCL to connect or to be captured, and may then find that they can take a shortcut.
+// anyway for NCCL to connect or to be captured.
 bool compares_on_device(const Plan& plan, bool is_capturing) {
   if (plan.connection && (!plan.connection->is_connected || is_capturing)) return false;
   return plan.compares_headers;
+}
+
+// A rank that will take no shortcut gives no hint, and so keeps its peers from taking one.
+Header without_hint(const Header& header) {
+  return {header.signature, {}};
+}
+
+// Returns the call's sequence number, and whether all ranks take the plan's shortcut. An eager call
+// that only meets its peers to connect does not, or its bits could differ from the next call's.
+std::pair<u64, bool> compare_on_host(const RankCall& call, const Plan& plan, bool is_capturing) {
+  const bool wants_shortcut = is_capturing || !plan.compares_headers;
+  const Header header = wants_shortcut ? plan.headers[0] : without_hint(plan.headers[0]);
+  const auto [number, is_alike] = in_python([&] {
+    const nb::object compare = call.executor.object().attr("_compare_on_host");
+    return nb::cast<std::pair<u64, bool>>(compare(to_bytes(header), plan.source));
+  });
+  return {number, is_alike && wants_shortcut};
 }
 
 // Logs a plan, and readies its frame and its cursor. `is_alike` is given if all the ranks' headers
@@ -26,14 +44,10 @@ void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
   const bool is_capturing = call.prepared->on_gpu && executor.order->is_capturing();
   u64 number = 0;
   if (!is_alike && !plan.headers.empty() && !compares_on_device(plan, is_capturing)) {
-    std::tie(number, is_alike) = in_python([&] {
-      const nb::object logged = call.executor.object().attr("_compare_on_host")(plan.source);
-      return nb::cast<std::pair<u64, bool>>(logged);
-    });
+    std::tie(number, is_alike) = compare_on_host(call, plan, is_capturing);
   } else if (!is_capturing) {
-    // With no hint, so that a peer whose host does compare takes no shortcut that we do not.
     for (const Header& header : plan.headers) {
-      number = append(executor.health.control().own_log(), {header.signature, {}});
+      number = append(executor.health.control().own_log(), without_hint(header));
     }
   }
 
@@ -119,19 +133,20 @@ void count(const RankCall& call) {
 
 // Streams.
 
-// Whether the work of one stream would wait for that of the other. The legacy default stream,
-// whose handle is 0 or 1, and a blocking stream do so by themselves.
-bool are_in_one_queue(const RankCall& one, const RankCall& other) {
-  if (one.home->context() != other.home->context()) return false;
-  return one.stream == other.stream || one.stream <= 1 || other.stream <= 1;
-}
-
-// A rank's kernel waits for the other ranks', so it must not stand behind one of them.
+// A rank's kernel waits for the other ranks', so it must not stand behind one of them. It would on
+// the same stream, and could on another blocking one: any thread's work on the legacy default
+// stream joins all of those.
 bool needs_side_stream(const RankCalls& calls, const RankCall& call) {
-  if (call.home->context() != call.executor->context()) return true;
-  return std::any_of(calls.data(), &call, [&](const RankCall& earlier) {
-    return !earlier.side && are_in_one_queue(earlier, call);
-  });
+  const Context context = call.executor->context();
+  if (call.home->context() != context) return true;
+  std::optional<bool> blocks;
+  for (const RankCall* earlier = calls.data(); earlier != &call; ++earlier) {
+    if (earlier->side || earlier->executor->context() != context) continue;
+    if (earlier->stream == call.stream) return true;
+    if (!blocks) blocks = is_blocking(call.stream, context);
+    if (*blocks && is_blocking(earlier->stream, context)) return true;
+  }
+  return false;
 }
 
 void fork(RankCall& call, SideStreams& streams) {
@@ -218,28 +233,41 @@ void submit(const RankCall& call) {
   call.executor->worker->submit(std::make_unique<CpuJob>(call));
 }
 
-// The first rank runs on this thread. The others cannot outlast it for long, since they are all
-// running, and must not: they write the caller's arrays.
-void run_on_cpu(RankCalls& calls) {
-  const auto wait_for_others = [&] {
-    for (size_t rank = 1; rank < calls.size(); ++rank) {
-      WorkQueue& worker = *calls[rank].executor->worker;
-      while (!worker.wait(worker.submitted(), 1'000'000'000)) {
+// Waits, however the scope is left, for the ranks that run on workers: they write the caller's
+// arrays. They cannot outlast the first for long, since they are all running.
+class OtherRanks {
+ public:
+  explicit OtherRanks(const RankCalls& calls) : calls_(calls) {
+    std::for_each(calls.begin() + 1, calls.end(), submit);
+  }
+
+  ~OtherRanks() {
+    for (size_t rank = 1; rank < calls_.size(); ++rank) {
+      WorkQueue& worker = *calls_[rank].executor->worker;
+      while (!worker.wait(worker.submitted(), /*timeout_ns=*/1'000'000'000)) {
       }
     }
-  };
-  std::for_each(calls.begin() + 1, calls.end(), submit);
-  try {
-    const WithoutGil released;
-    run_plans(calls[0]);
-  } catch (const nb::python_error& error) {
-    if (calls.size() > 1) calls[0].executor->health.fail_with(error);  // That ends their waits.
-    wait_for_others();
-    throw;
+  }
+
+ private:
+  const RankCalls& calls_;
+};
+
+// The first rank runs on this thread.
+void run_on_cpu(RankCalls& calls) {
+  const Health& health = calls[0].executor->health;
+  {
+    const OtherRanks others(calls);
+    try {
+      const WithoutGil released;
+      run_plans(calls[0]);
+    } catch (const nb::python_error& error) {
+      if (calls.size() > 1) health.fail_with(error);  // That ends their waits.
+      throw;
+    }
   }
   count(calls[0]);
-  wait_for_others();
-  calls[0].executor->health.check();
+  health.check();
 }
 
 // Names some work on a profiler's timeline.

@@ -3,11 +3,9 @@
 //
 // 1. A rank's calls run in the order in which its host made them. So a call first lets those in the
 //    background end, and on a GPU it waits for the last call's stream.
-// 2. After a call with an argument error, nothing is sent until all ranks are known to have had
-// one.
+// 2. After an argument error, nothing is sent until all ranks are known to have had one.
 // 3. A plan with a header is logged in the flight recorder before its first step. Unless its
-// kernels
-//    compare the ranks' headers, the hosts do so then.
+//    kernels compare the ranks' headers, the hosts do so then.
 // 4. A captured call has no sequence number. It is logged at each replay, if the graph is our own.
 #pragma once
 

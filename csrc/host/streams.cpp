@@ -47,6 +47,14 @@ Context context_of(Stream stream, Context own) {
   return context;
 }
 
+bool is_blocking(Stream stream, Context context) {
+  const InContext scope(context);
+  if (capture_of(stream)) return false;
+  u32 flags = 0;
+  require_success(driver().stream_flags(stream, &flags));
+  return !(flags & kNonBlocking);
+}
+
 Event::Event(Context context) : context_(context) {
   const Aside aside(context);
   require_success(driver().create_event(&handle_, kDisableTiming));

@@ -17,6 +17,10 @@ std::optional<u64> capture_of(Stream stream);
 // The context of a stream. A default stream is that of `own`.
 Context context_of(Stream stream, Context own);
 
+// Whether a stream's work is ordered with that of the legacy default stream. A captured one's is
+// not.
+bool is_blocking(Stream stream, Context context);
+
 // A CUDA event of one GPU. Its methods leave the caller's context as it was.
 class Event {
  public:

@@ -178,6 +178,8 @@ bool WarmCalls::read_operand(size_t rank, nb::handle operand) {
 bool WarmCalls::take_plans(const Entry& entry, bool in_background) {
   for (size_t rank = 0; rank < calls_.size(); ++rank) {
     RankCall& call = calls_[rank];
+    // A job that has ended must not keep alive a plan that the planner has dropped.
+    if (call.executor->worker) call.executor->worker->free_ended_jobs();
     nb::object prepared = entry.ranks[rank].prepared();
     if (prepared.is_none()) return false;
     call.prepared = Shared<PreparedCall>(std::move(prepared));

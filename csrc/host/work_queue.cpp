@@ -50,16 +50,20 @@ nb::object WorkQueue::get() {
   return std::move(entry->item);
 }
 
-bool WorkQueue::is_done(u64 number) {
-  const u64 done = done_.value();
-  while (freed_ < done) {
+void WorkQueue::free_ended_jobs() {
+  while (freed_ < done_.value()) {
     Entry freed_last;  // Outside the lock, since a finalizer may call back.
     const std::lock_guard lock(mutex_);
     freed_last = std::move(entries_.front());
     entries_.pop_front();
     ++freed_;
   }
-  return done >= number;
+}
+
+bool WorkQueue::is_done(u64 number) {
+  const bool is_done = done_.value() >= number;
+  free_ended_jobs();
+  return is_done;
 }
 
 bool WorkQueue::wait(u64 number, u64 timeout_ns) {
@@ -76,7 +80,7 @@ void WorkQueue::add(Entry entry) {
     entries_.push_back(std::move(entry));
   }
   submitted_.advance();
-  is_done(0);
+  free_ended_jobs();
 }
 
 WorkQueue::Entry& WorkQueue::next_entry() {
@@ -91,6 +95,7 @@ void bind_work_queue(nb::module_& module) {
       .def(nb::init<>())
       .def("put", &WorkQueue::put, "item"_a.none())
       .def("get", &WorkQueue::get)
+      .def("free_ended_jobs", &WorkQueue::free_ended_jobs)
       .def("is_idle", [](WorkQueue& self) { return self.is_done(self.submitted()); })
       .def("wait", [](WorkQueue& self, double seconds) {
         return self.wait(self.submitted(), u64(seconds * kSecondNs));

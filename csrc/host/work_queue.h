@@ -47,7 +47,9 @@ class WorkQueue {
   // as done at the next call.
   nb::object get();
 
-  // These two also free the jobs that are done.
+  void free_ended_jobs();
+
+  // These two do that too.
   bool is_done(u64 number);
   bool wait(u64 number, u64 timeout_ns);
 

@@ -137,3 +137,21 @@ def test_only_autos_large_calls_wait_for_the_hosts(job, rows, other_path):
         is_large,
         is_large and other_path == "auto",
     ]
+
+
+def repeat_a_rounded_sum(collective):
+    with open_pipe("gpu", path="nccl", timeout=20) as pipe:
+        own = reference.random_inputs(pipe.rank, 1, (3 * 5001,), "float16")[0]
+        results = set()
+        for _ in range(3):
+            x, out = upload(pipe, own), upload(pipe, own[:5001])
+            result = pipe.allreduce(x) if collective == "allreduce" else pipe.reduce_scatter(x, out)
+            pipe.synchronize()
+            results.add(download(result).tobytes())
+        return len(results)
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "reduce_scatter"])
+def test_the_call_that_connects_has_the_bits_of_the_next(job, collective):
+    skip_without_nccl(job(3), "nccl")
+    assert job(3).run(repeat_a_rounded_sum, collective) == [1, 1, 1]

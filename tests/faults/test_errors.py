@@ -17,8 +17,9 @@ from support.job import DIED, Job
 from support.marks import slow_except
 from support.ranks import Case, catch, open_pipe, reduce_now, upload, world
 
-from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
+from allreduce import AllreduceError, LocalPipeline, MismatchError, PeerLostError, PeerTimeoutError
 from allreduce.backends.nccl_link import Marks
+from allreduce.comm.communicator import Communicator
 from allreduce.devices import layout
 from allreduce.devices.cpu import Cpu
 from allreduce.errors import list_by_rank
@@ -253,3 +254,16 @@ def test_an_nccl_result_between_nodes_is_trusted_only_if_every_rank_vouches_for_
     aborted = Voter()
     aborted.abort.value = 1
     assert not trusts(Voter(), aborted)
+
+
+@pytest.mark.parametrize("odd_rank", [0, 1])
+def test_a_librarys_error_after_a_mismatch_is_raised_as_the_mismatch(odd_rank):
+    with LocalPipeline(["cpu"] * 3) as pipe:
+        comm = Communicator.of(pipe)
+
+        def call_of_nccl():
+            comm.monitor.declare(MismatchError("ranks disagree", [odd_rank]))
+            raise RuntimeError("NCCL was aborted")
+
+        with pytest.raises(MismatchError, match="ranks disagree"):
+            comm.call(call_of_nccl)

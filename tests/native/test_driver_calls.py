@@ -1,7 +1,7 @@
 """The order of the executor's calls of CUDA and NCCL, which a fake driver writes down.
 
 Stream 101 is of context 1, and 201 of context 2. Our side streams are those from 150 and 250 on.
-Kernels from 90 on are the caller's.
+Those from 140 to 149 are blocking. Kernels from 90 on are the caller's.
 """
 
 import contextlib
@@ -81,8 +81,10 @@ def fork_and_join(contexts, streams, expected, is_warm):
         ([1, 1, 1], [101, 101, 101], [101, SIDE, SIDE]),
         ([1, 1, 1, 1], [101, 102, 101, 103], [101, 102, SIDE, 103]),
         ([1, 1], [0, 0], [100, SIDE]),
-        ([1, 1], [0, 101], [100, SIDE]),
-        ([1, 1, 1], [101, 1, 102], [101, SIDE, 102]),
+        ([1, 1], [0, 101], [100, 101]),
+        ([1, 1], [0, 141], [100, SIDE]),
+        ([1, 1, 1], [141, 101, 142], [141, 101, SIDE]),
+        ([1, 1, 1], [141, 1, 102], [141, SIDE, 102]),
         ([1, 2], [0, 0], [100, 200]),
         ([1, 2], [101, 201], [101, 201]),
         ([1, 2], [101, 101], [101, SIDE]),

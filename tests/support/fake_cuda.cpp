@@ -142,6 +142,11 @@ int cuStreamGetCtx(u64 stream, u64* context) {
   return *context ? 0 : kInvalidHandle;
 }
 
+int cuStreamGetFlags(u64 stream, unsigned* is_non_blocking) {
+  *is_non_blocking = stream > 1 && stream % 100 / 10 != 4;
+  return 0;
+}
+
 int cuStreamGetId(u64 stream, u64* id) {
   *id = resolve(stream);
   return 0;
