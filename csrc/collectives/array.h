@@ -142,12 +142,20 @@ class StridedView {
       : StridedView(array_of(call), array_of(call).base, first) {}
 
   INLINE StridedView(const Array& array, u8* base, u64 first, u32 segment = 0)
-      : array_(array), base_(base), first_(first), skipped_(segment * array.count) {
+      : StridedView(array, base, first, segment, array.count, is_contiguous(array)) {}
+
+  // For a caller that has read the array's `count` and stride already.
+  INLINE StridedView(const Array& array, u8* base, u64 first, u32 segment, u64 count,
+                     bool contiguous)
+      : array_(array), base_(base), first_(first), skipped_(segment * count) {
     u8* start = base + skipped_ * sizeof(Bits);
-    const bool contiguous = array.axis_count == 1 && axes_of(array)->stride == sizeof(Bits);
     const bool aligned = reinterpret_cast<u64>(start) % kPackAlignment == 0;
     chunks_ = start + first * sizeof(Chunk);
-    whole_chunks_ = contiguous && aligned ? units_from(first, array.count / kElements) : 0;
+    whole_chunks_ = contiguous && aligned ? units_from(first, count / kElements) : 0;
+  }
+
+  static INLINE bool is_contiguous(const Array& array) {
+    return array.axis_count == 1 && axes_of(array)->stride == sizeof(Bits);
   }
 
   INLINE bool is_whole(u32 index) const { return index < whole_chunks_; }
@@ -303,5 +311,27 @@ template <class Format>
 INLINE StridedView<Format> segment_view(const Call& call, int segment, u64 first) {
   return segment_view<Format>(array_of(call, call.array_count - 1), segment, first);
 }
+
+// All the segments of that whole. It reads the kernel's parameter once, which a small call would
+// feel for each rank.
+template <class Format>
+class Segments {
+ public:
+  INLINE explicit Segments(const Call& call)
+      : whole_(array_of(call, call.array_count - 1)),
+        base_(whole_.base),
+        count_(whole_.count),
+        contiguous_(StridedView<Format>::is_contiguous(whole_)) {}
+
+  INLINE StridedView<Format> view(int segment, u64 first) const {
+    return {whole_, base_, first, u32(segment), count_, contiguous_};
+  }
+
+ private:
+  const Array& whole_;
+  u8* const base_;
+  const u64 count_;
+  const bool contiguous_;
+};
 
 }  // namespace allreduce

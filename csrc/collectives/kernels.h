@@ -72,6 +72,10 @@ template <Collective kCollective, class Reduction, class View, class Mailbox>
 INLINE void oneshot(Channel& channel) {
   if constexpr (kCollective == Collective::broadcast) {
     oneshot_broadcast<View, Mailbox>(channel);
+  } else if constexpr (kCollective == Collective::allgather && Mailbox::kIsLL) {
+    ll_allgather<Reduction, View>(channel);
+  } else if constexpr (kCollective == Collective::reduce_scatter && Mailbox::kIsLL) {
+    ll_reduce_scatter<Reduction, View>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
     oneshot_allgather<Reduction, View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {

@@ -87,13 +87,76 @@ INLINE void oneshot_allgather(Channel& channel) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
     publish_slice(mailbox, part);
-    if (!mailbox.deliver() || !channel.agree()) return;
+    if (!mailbox.deliver()) return;
     copy_slice(call.slice_units, part, segment_view<Format>(call, channel.rank, first));
     NO_UNROLL
     for (int distance = 1; distance < channel.ranks; ++distance) {
       const int peer = channel.ahead(distance);
       receive_slice(mailbox, peer, segment_view<Format>(call, peer, first));
     }
+  }
+}
+
+// With LL, waits cannot overlap, and a small call is all latency. So in these two, each thread
+// deals with all the peers at once.
+
+template <class Reduction, class View>
+INLINE void ll_reduce_scatter(Channel& channel) {
+  const Call& call = channel.call;
+  const LLMailbox<Pack> mailbox{channel};
+  const Segments<Reduction> whole(call);
+  if (!channel.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    transfer<PeerUnits<Pack>, 1>(
+        call.slice_units,
+        [&](u32 index, PeerUnits<Pack>& packs) {
+          for_peers(channel,
+                    [&](int nth, int peer) { packs[nth] = whole.view(peer, first).load(index); });
+        },
+        [&](u32 index, const PeerUnits<Pack>& packs) {
+          for_peers(channel, [&](int nth, int peer) { mailbox.send(peer, index, packs[nth]); });
+        });
+    const View part(call, first);
+    if (!mailbox.deliver()) return;
+    reduce_delivered<Reduction>(
+        mailbox, Mail::sent, [&](u32 index) { return whole.view(channel.rank, first).load(index); },
+        [&](u32 index, const Pack& result) { part.store(index, result); });
+  }
+}
+
+template <class Format, class View>
+INLINE void ll_allgather(Channel& channel) {
+  struct Parts {
+    Pack own;
+    PeerUnits<Pack> received;
+  };
+  const Call& call = channel.call;
+  const LLMailbox<Pack> mailbox{channel};
+  const Segments<Format> whole(call);
+  if (!channel.open()) return;
+
+  NO_UNROLL
+  for (u32 round = 0; round < call.rounds; ++round) {
+    const u64 first = channel.tile(round, 1);
+    const View part(call, first);
+    publish_slice(mailbox, part);
+    if (!mailbox.deliver()) return;
+    transfer<Parts, 1>(
+        mailbox.receive_count(),
+        [&](u32 index, Parts& parts) {
+          parts.own = part.load(index);
+          mailbox.receive(Mail::published, index, parts.received);
+        },
+        [&](u32 index, const Parts& parts) {
+          if (!mailbox.intact(index)) return;
+          whole.view(channel.rank, first).store(index, parts.own);
+          for_peers(channel, [&](int nth, int peer) {
+            whole.view(peer, first).store(index, parts.received[nth]);
+          });
+        });
   }
 }
 

@@ -83,6 +83,7 @@ def test_each_ranks_threads_are_held_to_its_own_core(tmp_path):
 def test_each_check_can_fail(tmp_path):
     script = """
         import sys
+        from allreduce.backends.call import CollectiveCall
         from allreduce.cli import main
         from allreduce.torch.runner import Runner
 
@@ -93,7 +94,8 @@ def test_each_check_can_fail(tmp_path):
             reductions = []
 
             def wrong(runner, calls, *rest, **keywords):
-                order, (tensor, *_) = calls[0]
+                key, (tensor, *_) = calls[0]
+                order = CollectiveCall(*key)
                 if order.collective == "allreduce":
                     reductions.append(order.wire)
                 work = right(runner, calls, *rest, **keywords)
@@ -103,7 +105,7 @@ def test_each_check_can_fail(tmp_path):
                 return work
 
             Runner.run = wrong
-            Runner.allreduce = lambda runner, x, order: wrong(runner, [(order, [x])], [x], False)
+            Runner.run_if_warm = lambda *_: False
             return main(["bench", *arguments, "--device", "cpu"]), set(reductions)
 
         steps = sys.argv[1:]

@@ -120,7 +120,7 @@ def test_a_failed_proof_of_the_peer_transport(capsys, monkeypatch, warm_kernels)
 def test_a_wrong_sum_and_a_crash_are_reported(capsys, monkeypatch):
     right = LocalPipeline.allreduce
 
-    def wrong(pipe, arrays, op, *, wire, path):
+    def wrong(pipe, arrays, op="sum", *, wire=None, path=None):
         if path == "ring":
             raise OSError("gone")
         return path == "twoshot" or right(pipe, arrays, op, path=path)

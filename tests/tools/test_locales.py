@@ -59,7 +59,7 @@ def test_generate_reads_and_writes_what_it_does_in_utf_8(job, tmp_path):
 
 
 def test_mpi_is_found_beside_a_library_with_accents(tmp_path):
-    shutil.copy(installed("lib") / "libcontrol.so", named(tmp_path, "café.so"))
+    shutil.copy(installed("lib") / "libkernels_baseline.so", named(tmp_path, "café.so"))
     command = [sys.executable, "-P", which_mpi.__file__]
     output, _ = run_in_ascii(command, tmp_path, LD_PRELOAD="./café.so")
     assert tuple(json.loads(output)) == find_library()

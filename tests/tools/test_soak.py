@@ -94,7 +94,7 @@ def locally(capsys, *arguments, code=0):
 @pytest.mark.parametrize("ranks", ["1", "3"])
 def test_in_one_process(capsys, device, ranks):
     report = locally(capsys, "-n", ranks, "--device", device)
-    assert set(report["by_collective"]) == set(COLLECTIVES) - {"allreduce_async"}
+    assert set(report["by_collective"]) == set(COLLECTIVES)
 
 
 def test_threads_that_load_kernels_at_once_share_one_set_of_buffers():

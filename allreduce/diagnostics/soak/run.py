@@ -170,10 +170,9 @@ def run_soak(context: BenchContext, soak: Soak, show: Callable[[str], None]) -> 
     """Run a soak, and give `show` its heading and its lines of progress. Collective."""
     seed = context.gather(secrets.randbits(32) if soak.seed is None else soak.seed)[0]
     generator = random.Random(seed)
-    collectives = list(COLLECTIVES)
     paths, nccl_problem = (["auto"], None) if soak.only_auto else find_paths(context)
     kinds = draw_kinds(
-        generator, collectives, paths, soak.reductions, _GPU_KINDS if context.on_gpu else _CPU_KINDS
+        generator, COLLECTIVES, paths, soak.reductions, _GPU_KINDS if context.on_gpu else _CPU_KINDS
     )
     report = SoakReport(
         seed, context.size, describe_hardware(context), _describe(context, soak, kinds)
