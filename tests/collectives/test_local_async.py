@@ -130,7 +130,8 @@ def test_starting_waits_for_nothing_and_close_finishes_the_calls(job):
 def fail_meanwhile(pipe, finder):
     arrays = uploaded(pipe, np.ones(100))
     pipe.allreduce_async(arrays).wait()
-    gate = hold_back(pipe)
+    # A GPU call would wait for the worker, as for any earlier call.
+    gate = hold_back(pipe) if pipe.devices[0] == "cpu" else threading.Event()
     handle = pipe.allreduce_async(arrays)
     Communicator.all_of(pipe)[1].monitor.fail_because("broke")
     gate.set()

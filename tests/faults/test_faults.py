@@ -346,7 +346,7 @@ def die_in_nccl_set_up(step):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("step", ["_open", "use"], ids=["init", "first call"])
+@pytest.mark.parametrize("step", ["_open", "_warm_up"], ids=["init", "first call"])
 def test_a_rank_killed_while_nccl_connects(step):
     with Job(3) as job:
         skip_without_nccl(job, "nccl")
