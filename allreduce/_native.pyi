@@ -2,7 +2,9 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, final, overload
+from typing import Any, TypeAlias, TypeVar, final, overload
+
+_Result = TypeVar("_Result")
 
 # Records of the layers above, whose attributes native code reads.
 _Monitor: TypeAlias = object
@@ -262,8 +264,9 @@ def capture(call: _RankCall, /) -> None: ...
 
 @final
 class Lock:
+    def run(self, function: Callable[..., _Result], /, *arguments: object) -> _Result: ...
     def is_owned(self) -> bool: ...
-    def acquire(self, seconds: float = ...) -> bool: ...
+    def acquire(self, seconds: float) -> bool: ...
     def release(self) -> None: ...
 
 @final

@@ -2,6 +2,9 @@
 // instruction set.
 #include <fenv.h>
 #include <pthread.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 #include <type_traits>
 
@@ -92,6 +95,29 @@ CpuKernel with_constant(Enum value, Visit visit) {
   }
 }
 
+// Another library may have set this thread to flush subnormals, or to round another way. For a
+// scope it does neither, and nor do the threads that it starts.
+class DefaultArithmetic {
+#ifdef __x86_64__  // <fenv.h> would also save the x87 unit, which takes a tenth of a small call.
+ public:
+  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultArithmetic() { _mm_setcsr(callers_); }
+
+ private:
+  const unsigned callers_ = _mm_getcsr();
+#else
+ public:
+  DefaultArithmetic() {
+    fegetenv(&callers_);
+    fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { fesetenv(&callers_); }
+
+ private:
+  fenv_t callers_;
+#endif
+};
+
 // Ctrl-C must also end a wait in which only another thread group is left.
 void join(const ThreadGroup& thread_group) {
   for (u64 spins = 1; pthread_tryjoin_np(thread_group.thread, nullptr); ++spins) {
@@ -152,13 +178,8 @@ extern "C" CpuKernel find_kernel(Kernel kernel, const Signature* signature) {
 extern "C" void run_kernel(CpuKernel kernel, const Call* call, u32 thread_groups,
                            bool (*is_interrupted)()) {
   caller_is_interrupted = is_interrupted;
-  // Another library may have set this thread to flush subnormals, or to round another way.
-  // New threads inherit the setting.
-  fenv_t callers;
-  fegetenv(&callers);
-  fesetenv(FE_DFL_ENV);
+  const DefaultArithmetic scope;
   run_thread_groups(kernel, call, thread_groups);
-  fesetenv(&callers);
 }
 
 }  // namespace allreduce

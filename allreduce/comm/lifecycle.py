@@ -1,6 +1,7 @@
 """How ranks take one call at a time, and are closed or left. Both kinds of pipeline share this."""
 
 import functools
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -74,15 +75,10 @@ class Lifecycle(ABC):
         depth = len(state.undos)
         self._require_no_call()
         try:
-            self._lock.acquire()
-            result = method(*arguments)
-            self._lock.release()
+            return self._lock.run(method, *arguments)
         except BaseException:
             undo_scopes(depth)
-            if self._lock.is_owned():
-                self._lock.release()
             raise
-        return result
 
     def _require_no_call(self) -> None:
         if self._lock.is_owned():
@@ -91,7 +87,7 @@ class Lifecycle(ABC):
     def _seize_and_leave(self, reason: str, hurry: bool) -> None:
         if not self._lock.acquire(HURRY_SECONDS):
             self.break_off(reason)
-            self._lock.acquire()
+            self._lock.acquire(math.inf)
         try:
             if self.is_open:
                 self._leave(reason, hurry)

@@ -1,6 +1,8 @@
 // Lets one call at a time use a pipeline's ranks: the lock of `Lifecycle` in comm/lifecycle.py.
 #pragma once
 
+#include <cmath>
+
 #include "host/python.h"
 
 namespace allreduce::host {
@@ -36,6 +38,19 @@ class Lock {
     if (!is_owned()) throw std::logic_error("this thread does not hold the lock");
     owner_ = 0;
     PyThread_release_lock(lock_);
+  }
+
+  // Calls a function with the lock held. No interrupt can keep it from being released.
+  nb::object run(nb::handle function, const nb::args& arguments) {
+    acquire(HUGE_VAL);
+    try {
+      nb::object result = unless_python_has_ended([&] { return function(*arguments); });
+      release();
+      return result;
+    } catch (const nb::python_error&) {
+      release();
+      throw;
+    }
   }
 
  private:

@@ -3,8 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include <cmath>
-
 #include "host/module.h"
 
 namespace allreduce::host {
@@ -270,8 +268,9 @@ void WarmCalls::drop_arguments() {
 void bind_warm_calls(nb::module_& module) {
   nb::class_<Lock>(module, "Lock")
       .def(nb::init<>())
+      .def("run", &Lock::run)
       .def("is_owned", &Lock::is_owned)
-      .def("acquire", &Lock::acquire, "seconds"_a = HUGE_VAL)
+      .def("acquire", &Lock::acquire, "seconds"_a)
       .def("release", &Lock::release);
   nb::class_<WarmCalls>(module, "WarmCalls")
       .def(nb::init<nb::handle, nb::iterable, bool>(), "lock"_a, "executors"_a, nb::kw_only(),

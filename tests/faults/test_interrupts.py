@@ -217,7 +217,7 @@ def check_every_line(job, kind, device, call, **options):
 
 ON_CPU = [
     *(("processes", call) for call in ("set-up", *CALLS) if call != "nccl"),
-    *(("local", call) for call in ("set-up", *CALLS) if call not in ("nccl", "async")),
+    *(("local", call) for call in ("set-up", *CALLS) if call != "nccl"),
     *(("two nodes", call) for call in ("set-up", "allreduce", "close")),
 ]
 
@@ -233,7 +233,7 @@ def test_an_exception_at_every_line(job, kind, call, repeats):
     ("kind", "call"),
     [
         *(("processes", call) for call in ("set-up", "allreduce", "async", "mpi", "empty")),
-        *(("local", call) for call in ("set-up", "allreduce", "close")),
+        *(("local", call) for call in ("set-up", "allreduce", "async", "close")),
     ],
 )
 def test_an_exception_at_every_line_on_the_gpu(job, kind, call):
@@ -252,8 +252,6 @@ def take_signals(kind, device, signals):
     """Each rank gets one in each life of a pipeline, at a moment of its own."""
     ranks, moments, calls = Ranks(kind, device), random.Random(world().rank), dict(CALLS)
     del calls["nccl"], calls["close"]
-    if ranks.is_local:
-        del calls["async"]
 
     def live():
         with ranks.open() as pipe:
