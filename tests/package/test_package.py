@@ -63,8 +63,8 @@ def defined_in(scope):
 
 def test_the_stub_declares_the_names_of_the_extension_module():
     declared = declared_in(ast.parse((ROOT / "allreduce/_native.pyi").read_text()).body)
-    # Python gets a CpuLaunch only as a Launch.
-    assert set(declared) == defined_in(_native) - {"CpuLaunch"}
+    # Python gets a CpuLaunch only as a Launch, and a type variable is the stub's alone.
+    assert set(declared) - {"_Result"} == defined_in(_native) - {"CpuLaunch"}
     for name, node in declared.items():
         if isinstance(node, ast.ClassDef):
             assert set(declared_in(node.body)) == defined_in(getattr(_native, name)), name
