@@ -1,7 +1,7 @@
 """Keeps our state whole when a signal's handler raises, as Ctrl-C's does.
 
 Python runs handlers on the main thread only, but between any two bytecodes. So code that acquires
-or frees something runs `uninterrupted`, on another thread. Warm calls cannot afford a thread, and
+or frees something runs `uninterrupted`, on another thread. Collectives cannot afford a thread, and
 use the other tools here.
 """
 

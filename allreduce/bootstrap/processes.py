@@ -10,7 +10,7 @@ from typing import NamedTuple
 _STATE, _START_TIME = 0, 19  # Fields of /proc/PID/stat, counted from after the name.
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
-# Warm calls ask for it, and in a sandbox a system call can take as long as a launch.
+# Each poll of a wait asks for it, and in a sandbox a system call can take as long as a launch.
 own_pid = functools.cache(os.getpid)
 os.register_at_fork(after_in_child=own_pid.cache_clear)
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 from allreduce._native import Lock
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.errors import describe_exception
-from allreduce.interrupts import state, undo_scopes
+from allreduce.interrupts import guarded
 from allreduce.tracing_state import refuse_while_tracing
 
 Result = TypeVar("Result")
@@ -72,13 +72,8 @@ class Lifecycle(ABC):
 
     def _run_locked(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Make a call. Wherever it is interrupted, the lock and its scopes are left."""
-        depth = len(state.undos)
         self._require_no_call()
-        try:
-            return self._lock.run(method, *arguments)
-        except BaseException:
-            undo_scopes(depth)
-            raise
+        return guarded(self._lock.run, method, *arguments)
 
     def _require_no_call(self) -> None:
         if self._lock.is_owned():

@@ -60,7 +60,7 @@ void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
     frame.addresses = call.addresses;
   }
   if (plan.parameter) plan.parameter->set_pointers(frame.addresses);
-  frame.streams.assign(1, call.side ? call.side : call.stream);
+  frame.streams.assign(1, call.running_stream());
   frame.context = call.prepared->on_gpu ? executor.context() : 0;
   frame.sequence = is_capturing ? 0 : number;
   call.cursor = Cursor(is_alike == true && plan.steps_if_alike ? *plan.steps_if_alike : plan.steps);
@@ -156,7 +156,7 @@ void fork(RankCall& call, SideStreams& streams) {
 // Ranks may share the caller's stream, and wait for each other. So all leave before any joins.
 void leave_and_join(const RankCall* first, const RankCall* end, bool joins) {
   for (const RankCall* call = first; call != end; ++call) {
-    call->executor->order->leave(call->side ? call->side : call->stream);
+    call->executor->order->leave(call->running_stream());
   }
   for (const RankCall* call = first; joins && call != end; ++call) {
     if (call->side) call->executor->order->last_call().hold_up(call->stream, call->home->context());
@@ -169,7 +169,7 @@ void queue(RankCalls& calls, bool joins) {
   RankCall* entered = first;
   try {
     for (; entered != first + calls.size(); ++entered) {
-      entered->executor->order->enter(entered->side ? entered->side : entered->stream);
+      entered->executor->order->enter(entered->running_stream());
     }
     calls.size() == 1 ? run_plans(*first) : run_plans_in_lockstep(calls);
   } catch (const nb::python_error&) {
@@ -185,7 +185,7 @@ void queue(RankCalls& calls, bool joins) {
 
 void keep_arrays(const RankCall& call) {
   if (call.prepared->is_empty) return;
-  call.executor->order->keep_until_done(call.arrays, call.side ? call.side : call.stream);
+  call.executor->order->keep_until_done(call.arrays, call.running_stream());
 }
 
 void run_on_gpus(RankCalls& calls) {

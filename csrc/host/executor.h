@@ -55,6 +55,8 @@ struct RankCall {
   Frame frame;
   Cursor cursor;
   Stream side = 0;  // What it runs on, if it was forked from the caller's stream.
+
+  Stream running_stream() const { return side ? side : stream; }
 };
 
 // A pipeline's ranks in this process: one, or all those of a `LocalPipeline`.

@@ -138,7 +138,6 @@ void bind_launches(nb::module_& module) {
   nb::class_<Parameter>(module, "Parameter")
       .def(nb::init<const nb::bytes&>())
       .def_prop_ro("call", &Parameter::call)
-      .def("set_pointers", &Parameter::set_pointers)
       .def("look_in", &Parameter::look_in, nb::keep_alive<1, 2>());
   nb::class_<Launch>(module, "Launch")
       .def_prop_ro(
