@@ -76,10 +76,11 @@ def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
         ranks,
         1,
         threads,
-        4 * _KIB,
-        slice_bytes,
-        slice_bytes,
-        2 * _KIB,
+        ll_slice_bytes=4 * _KIB,
+        twoshot_slice_bytes=slice_bytes,
+        ring_slice_bytes=slice_bytes,
+        # A fence costs a core little, and stamps cost it twice the cache lines.
+        ll_limit_bytes=ranks * 2 * layout.CPU_PACK_BYTES,
         min_thread_group_bytes=_CPU_THREAD_BYTES,
     )
 

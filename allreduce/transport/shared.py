@@ -14,7 +14,7 @@ class SharedTransport(Transport):
     on_gpu = False
 
     def oneshot_bytes(self, topology: Topology) -> int:
-        return 512
+        return 2048
 
     def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:
         bootstrap, cpu = setting.bootstrap, setting.cpu

@@ -112,7 +112,12 @@ INLINE void store_streaming(void* address, const Pack& pack) {
     write(static_cast<u8*>(address) + i * kSimdBytes, pack.parts[i]);
 }
 
+// A slot's lines come from another core's cache, and the processor itself asks for too few at once.
 INLINE Pack load_slot(const Pack* address) {
+  constexpr int kAheadBytes = 2048, kCacheLineBytes = 64;
+  for (int offset = 0; offset < kCpuPackBytes; offset += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const u8*>(address) + kAheadBytes + offset, 0, 2);
+  }
   return load_streaming(address);
 }
 

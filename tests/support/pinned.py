@@ -53,7 +53,10 @@ def force(pipe, kind):
     comm = Communicator.of(pipe)
     if kind.startswith("cpu"):
         geometry = dataclasses.replace(
-            cpu_geometry(pipe.size), is_pinned=True, staging_bytes=2 * STREAMS * (64 << 10)
+            cpu_geometry(pipe.size),
+            ll_limit_bytes=2048,
+            is_pinned=True,
+            staging_bytes=2 * STREAMS * (64 << 10),
         )
         control = comm.monitor.control.address
         workspace = Workspace(comm.bootstrap, comm.cpu, comm.cpu, geometry, control)
