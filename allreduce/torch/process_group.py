@@ -67,12 +67,14 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             opts = full_options(dist.AllreduceOptions, opts, "op", short)
         # The commonest call needs none of the checks below, once one like it has passed them.
         call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
-        if not opts.asyncOp and self.runner.run_if_warm(call, tensors):
-            return COMPLETED
+        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
+        if (work := self.runner.run_if_warm(call, tensors, is_async)) is COMPLETED:
+            return work
         tensor = self._check.only(tensors)
-        if not has_op(tensor, call[1]):
-            return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
-        work = self._run([(call, (tensor,))], [tensor], opts)
+        if work is None:
+            if not has_op(tensor, call[1]):
+                return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
+            work = self.runner.run([(call, (tensor,))], [tensor], is_async)
         if work is not COMPLETED and tensor.numel() == 1 and compat.is_counting_joiners():
             # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
             self._joiners_count = work

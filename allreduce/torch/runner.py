@@ -1,6 +1,5 @@
 """Makes a pipeline's calls as PyTorch means them: on the caller's stream, or beside it."""
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -43,6 +42,7 @@ class Runner:
         self._warm, self._monitor = self._comm.warm, self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = CpuFutures()
+        self._side: SideStream | None = None  # Until the first asynchronous call on the GPU.
         _monitors.add(self._monitor)
 
     def run(
@@ -68,9 +68,18 @@ class Runner:
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def run_if_warm(self, call: CallKey, tensors: Tensors) -> bool:
-        """Make a blocking call, if the warm path takes these tensors as they are."""
-        return not self._futures.callbacks and self._warm.run(call, tensors, None)
+    def run_if_warm(self, call: CallKey, tensors: Tensors, is_async: bool) -> dist.Work | None:
+        """Make a call in place, if the warm path takes these tensors as they are."""
+        if self._futures.callbacks:
+            return None
+        if not is_async:
+            return COMPLETED if self._warm.run(call, tensors, None) else None
+        side = self._side
+        if not (side and (handle := self._warm.start(call, tensors, None, None, side.streams))):
+            return None
+        if tensors[0].is_cuda:
+            return GpuWork(list(tensors), self._monitor, handle, side, tuple(tensors))
+        return CpuWork(list(tensors), self._monitor, handle, self._futures)
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
@@ -120,10 +129,6 @@ class Runner:
         self._comm.leave("aborted its process group", True)
         self._monitor.note_raised()
 
-    @functools.cached_property
-    def _side(self) -> SideStream:
-        return SideStream(int(self._comm.device))
-
     def _start(
         self, call: CallKey, tensors: Tensors, streams: SideStreams | None, then: Unpack
     ) -> Handle:
@@ -133,7 +138,7 @@ class Runner:
     def _start_on_gpu(
         self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack
     ) -> GpuWork:
-        side = self._side
+        side = self._side = self._side or SideStream(int(self._comm.device))
         used: list[torch.Tensor] = []
         for call, tensors in calls:
             last = self._start(call, tensors, side.streams, None)

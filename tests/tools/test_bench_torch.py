@@ -105,7 +105,7 @@ def test_each_check_can_fail(tmp_path):
                 return work
 
             Runner.run = wrong
-            Runner.run_if_warm = lambda *_: False
+            Runner.run_if_warm = lambda *_: None
             return main(["bench", *arguments, "--device", "cpu"]), set(reductions)
 
         steps = sys.argv[1:]
