@@ -23,10 +23,12 @@ find_package(nanobind CONFIG REQUIRED)
 # The executor. It links neither CUDA, NCCL nor PyTorch, and finds what it needs at run time.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${host_sources})
+# As one unit it builds sooner, and a warm call, which passes through most files, is inlined.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_options(_native PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wall -Wextra -Wno-psabi)
+target_compile_options(_native PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -fno-plt -Wall -Wextra -Wno-psabi)
 install(TARGETS _native LIBRARY DESTINATION allreduce)
 
 # The CPU's kernels, once for each instruction set. The executor loads one of them.

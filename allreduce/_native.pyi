@@ -11,8 +11,15 @@ _Monitor: TypeAlias = object
 _Plan: TypeAlias = object
 _RankCall: TypeAlias = object
 _Op: TypeAlias = object
+_Tracer: TypeAlias = Any
 _WarmOp: TypeAlias = object
 _WarmTrace: TypeAlias = object
+
+# module.cpp
+
+@final
+class TracingState:
+    tracer: _Tracer | None  # Each thread sees its own.
 
 # layout.cpp and op_layout.cpp. `devices/layout.py` names their members.
 
@@ -67,6 +74,8 @@ def register_array_type(
 
 # streams.h. Contexts and streams are raw handles.
 
+def is_capturing(stream: int, context: int, /) -> bool: ...
+
 @final
 class Event:
     def __init__(self, context: int, /) -> None: ...
@@ -75,7 +84,6 @@ class Event:
 class SideStreams:
     context: int
     def __init__(self, context: int, count: int = 1, adopted: int = 0) -> None: ...
-    def is_capturing(self, stream: int, /) -> bool: ...
     def context_of(self, stream: int, /) -> int: ...
     def fork(self, origin: int, home: SideStreams, /) -> list[int]: ...
     def join(self, origin: int, side: int, home: SideStreams, /) -> None: ...
@@ -288,6 +296,10 @@ class WarmCalls:
         self, call: tuple[Any, ...], arrays: object, made: Sequence[_RankCall], /
     ) -> None: ...
     def close(self) -> None: ...
+
+# warm_method.cpp
+
+def make_warm_method(function: Callable[..., Any], layout: object, /) -> Callable[..., Any]: ...
 
 # op_steps.h and op_steps.cpp. A location is a slot of a table, and an offset from its address.
 

@@ -13,6 +13,7 @@ from allreduce.comm.local_ranks import LocalRanks
 from allreduce.comm.operands import listed
 from allreduce.comm.options import DEFAULT, make_options
 from allreduce.comm.stats import Stats
+from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike
 
 
@@ -59,6 +60,7 @@ class LocalPipeline(PipelineBase):
     def devices(self) -> tuple[int | str, ...]:
         return tuple(comm.device for comm in self._ranks.communicators)
 
+    @warm_method("arrays")
     def allreduce(
         self,
         arrays: Iterable[Array],
@@ -72,11 +74,9 @@ class LocalPipeline(PipelineBase):
 
         None contributes the op's identity, and counts in "avg".
         """
-        call = "allreduce", op, path, wire
-        if self._warm.run(call, (arrays,), stream):
-            return arrays  # type: ignore[return-value]
-        return self._collective(call, stream, arrays=arrays)
+        return self._collective(("allreduce", op, path, wire), stream, arrays=arrays)
 
+    @warm_method("arrays")
     def allreduce_async(
         self,
         arrays: Iterable[Array],
@@ -117,6 +117,7 @@ class LocalPipeline(PipelineBase):
         ]
         return self._collective(call, stream, lists=given)
 
+    @warm_method("arrays", "residuals", "weights")
     def allreduce_rmsnorm(
         self,
         arrays: Iterable[Array],
@@ -130,10 +131,9 @@ class LocalPipeline(PipelineBase):
         """Add the arrays' sum to each residual, replace each array with the `rms_norm` of its
         residual, and return them."""
         call = "allreduce_rmsnorm", "sum", path, None, 0, eps
-        if self._warm.run(call, (arrays, residuals, weights), stream):
-            return arrays  # type: ignore[return-value]
         return self._collective(call, stream, arrays=arrays, residuals=residuals, weights=weights)
 
+    @warm_method("arrays")
     def broadcast(
         self,
         arrays: Iterable[Array],
@@ -143,11 +143,9 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Replace each array with that of rank `root`, and return them."""
-        call = "broadcast", "sum", path, None, root
-        if self._warm.run(call, (arrays,), stream):
-            return arrays  # type: ignore[return-value]
-        return self._collective(call, stream, arrays=arrays)
+        return self._collective(("broadcast", "sum", path, None, root), stream, arrays=arrays)
 
+    @warm_method("arrays", "outs", returns="outs")
     def allgather(
         self,
         arrays: Iterable[Array],
@@ -157,13 +155,11 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with all the arrays, in rank order, and return them."""
-        call = "allgather", "sum", path
-        if self._warm.run(call, (arrays, outs), stream):
-            return outs  # type: ignore[return-value]
         outs = self._one_a_rank(outs, "outs")
-        self._collective(call, stream, arrays=arrays, outs=outs)
+        self._collective(("allgather", "sum", path), stream, arrays=arrays, outs=outs)
         return outs
 
+    @warm_method("outs", "arrays")
     def reduce_scatter(
         self,
         arrays: Iterable[Array],
@@ -174,10 +170,7 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with its rank's part of the arrays' reduction, and return them."""
-        call = "reduce_scatter", op, path
-        if self._warm.run(call, (outs, arrays), stream):
-            return outs  # type: ignore[return-value]
-        return self._collective(call, stream, outs=outs, arrays=arrays)
+        return self._collective(("reduce_scatter", op, path), stream, outs=outs, arrays=arrays)
 
     def empty(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None
@@ -228,9 +221,11 @@ class LocalPipeline(PipelineBase):
         return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"
 
     def _collective(self, call: CallKey, stream: StreamLike, **operands: Any) -> Sequence[Array]:
-        """Make a call that the warm path has declined, and return its first operand as a list."""
+        """Make a call, natively if it can be, and return its first operand as a list."""
         lists = [self._one_a_rank(each, name) for name, each in operands.items()]
-        self._ranks.call(self._ranks.collective, call, lists, self._each_or_all(stream, "stream"))
+        if not self._warm.run(call, lists, stream):
+            streams = self._each_or_all(stream, "stream")
+            self._ranks.call(self._ranks.collective, call, lists, streams)
         return lists[0]
 
     def _one_a_rank(self, values: Any, name: str) -> Sequence[Any]:

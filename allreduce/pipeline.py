@@ -15,6 +15,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
 from allreduce.comm.stats import Stats
+from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class Pipeline(PipelineBase):
         """This rank's GPU index, or "cpu"."""
         return self._comm.device
 
+    @warm_method("x")
     def allreduce(
         self,
         x: Given,
@@ -86,9 +88,7 @@ class Pipeline(PipelineBase):
 
         A `wire` of "bf16" or "q8_0" sends fewer bytes, and loses precision.
         """
-        call = "allreduce", op, path, wire
-        if not self._warm.run(call, (x,), stream):
-            self._collective(call, (x,), stream)
+        self._collective(("allreduce", op, path, wire), (x,), stream)
         return x
 
     def allreduce_many(
@@ -101,11 +101,9 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        call = "allreduce_many", op, path, wire
-        if self._warm.run(call, arrays, stream):
-            return arrays  # type: ignore[return-value]  # It takes only a list or a tuple.
-        return self._collective(call, arrays, stream)
+        return self._collective(("allreduce_many", op, path, wire), arrays, stream)
 
+    @warm_method("x")
     def allreduce_async(
         self,
         x: Array,
@@ -123,6 +121,7 @@ class Pipeline(PipelineBase):
         handle = self._warm.start(call, (x,), stream, x, None)
         return handle or self._comm.call(self._comm.start, call, (x,), stream)
 
+    @warm_method("x", "residual", "weight")
     def allreduce_rmsnorm(
         self,
         x: Given,
@@ -136,28 +135,26 @@ class Pipeline(PipelineBase):
         """Add every rank's `x` to `residual`, replace `x` with `rms_norm(residual, weight, eps)`,
         and return it. Small calls on a GPU are one kernel."""
         call = "allreduce_rmsnorm", "sum", path, None, 0, eps
-        if not self._warm.run(call, (x, residual, weight), stream):
-            self._collective(call, (x, residual, weight), stream)
+        self._collective(call, (x, residual, weight), stream)
         return x
 
+    @warm_method("x")
     def broadcast(
         self, x: Given, root: int = 0, *, path: str | None = None, stream: StreamLike = None
     ) -> Given:
         """Replace `x` with that of rank `root`, and return it."""
-        call = "broadcast", "sum", path, None, root
-        if not self._warm.run(call, (x,), stream):
-            self._collective(call, (x,), stream)
+        self._collective(("broadcast", "sum", path, None, root), (x,), stream)
         return x
 
+    @warm_method("x", "out", returns="out")
     def allgather(
         self, x: Array, out: Given, *, path: str | None = None, stream: StreamLike = None
     ) -> Given:
         """Fill `out` with every rank's `x`, in rank order, and return it."""
-        call = "allgather", "sum", path
-        if not self._warm.run(call, (x, out), stream):
-            self._collective(call, (x, out), stream)
+        self._collective(("allgather", "sum", path), (x, out), stream)
         return out
 
+    @warm_method("out", "x")
     def reduce_scatter(
         self,
         x: Array,
@@ -168,9 +165,7 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Given:
         """Fill `out` with this rank's part of the reduction of `x`, and return it."""
-        call = "reduce_scatter", op, path
-        if not self._warm.run(call, (out, x), stream):
-            self._collective(call, (out, x), stream)
+        self._collective(("reduce_scatter", op, path), (out, x), stream)
         return out
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None) -> Array:
@@ -215,7 +210,9 @@ class Pipeline(PipelineBase):
         self._warm = self._comm.warm
 
     def _collective(self, call: CallKey, arrays: Any, stream: StreamLike) -> Sequence[Array]:
-        """Make a call that the warm path has declined: a first one, or one with a problem."""
+        """Make a call: natively, unless it is a first one or has a problem."""
+        if self._warm.run(call, arrays, stream):
+            return arrays  # type: ignore[no-any-return]  # It takes only a list or a tuple.
         return self._comm.call(self._comm.collective, call, arrays, stream)
 
 

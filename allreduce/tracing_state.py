@@ -3,10 +3,11 @@
 import functools
 import linecache
 import sys
-import threading
 import traceback
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
+
+from allreduce._native import TracingState
 
 _LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "torch")
 _OWN_USERS = "allreduce.bench."
@@ -62,13 +63,8 @@ class Tracer(Protocol):
         """Return the error for the caller's line. The trace fails even if that is caught."""
 
 
-class _TracingState(threading.local):
-    """A thread's tracer, while it traces."""
-
-    tracer: Tracer | None = None
-
-
-thread = _TracingState()
+# Each thread has its own `tracer`, while it traces. It is native, since every warm call reads it.
+thread = TracingState()
 
 OUTLIVED = (
     "a traced array was used outside the call, or the thread, that made it; "

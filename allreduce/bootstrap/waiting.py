@@ -81,6 +81,15 @@ def is_on_own_thread() -> bool:
     return isinstance(threading.current_thread(), OwnThread)
 
 
+def _nap_until(is_done: Callable[[], bool], nap: Callable[[float], object], seconds: float) -> bool:
+    """Wait for another thread, whose end cuts a nap short. Ctrl-C can come between the naps."""
+    start = time.monotonic()
+    while not is_done() and (elapsed := time.monotonic() - start) < seconds:
+        deliver_interrupt(elapsed)
+        nap(_FUTURE_NAP_SECONDS)
+    return is_done()
+
+
 class Future:
     """The result or the error of a call that another thread makes. Ctrl-C can end a wait for it."""
 
@@ -93,13 +102,7 @@ class Future:
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Wait for at most `seconds`, and return whether the call has ended."""
-        # Each waiter passes the lock on. If Ctrl-C keeps one from that, the rest wake from a nap.
-        start = time.monotonic()
-        while not self.is_done and (elapsed := time.monotonic() - start) < seconds:
-            deliver_interrupt(elapsed)
-            if self._pending.acquire(timeout=_FUTURE_NAP_SECONDS):
-                self._pending.release()
-        return self.is_done
+        return _nap_until(lambda: self.is_done, self._nap, seconds)
 
     def fulfil(self, function: Callable[[], Any]) -> None:
         """Make the call on this thread, keep its outcome, and wake the waiters."""
@@ -109,6 +112,11 @@ class Future:
             self.error = error
         self.is_done = True
         self._pending.release()
+
+    def _nap(self, seconds: float) -> None:
+        # Each waiter passes the lock on. If Ctrl-C keeps one from that, the rest wake by the clock.
+        if self._pending.acquire(timeout=seconds):
+            self._pending.release()
 
 
 class Worker:
@@ -129,11 +137,7 @@ class Worker:
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Wait for at most `seconds`, and return whether all calls have ended."""
-        start = time.monotonic()
-        while not self.queue.is_idle() and (elapsed := time.monotonic() - start) < seconds:
-            deliver_interrupt(elapsed)
-            self.queue.wait(_FUTURE_NAP_SECONDS)
-        return self.queue.is_idle()
+        return _nap_until(self.queue.is_idle, self.queue.wait, seconds)
 
     def stop(self) -> None:
         """Finish the calls, and end the thread."""

@@ -86,6 +86,14 @@ class RankCall(NamedTuple):
     is_foreign: bool = False  # Whether the stream is not the arrays' current one.
     home: "Executor | None" = None  # That of a rank on whose GPU the stream is, if not this one's.
 
+    @property
+    def home_streams(self) -> SideStreams:
+        """The side streams of the GPU that its stream is on."""
+        return (self.home or self.executor).side_streams
+
+    def is_capturing(self) -> bool:
+        return _native.is_capturing(self.stream, self.home_streams.context)
+
 
 class Executor(_native.Executor):
     """Runs one rank's plans. Its communicator lets one call at a time into it."""
@@ -248,8 +256,7 @@ class Executor(_native.Executor):
                 return issue([call])
             except NcclSetupError as error:
                 prepared = prepared.replan_without_nccl(error)
-        on_gpu = prepared.gpu is not None
-        if prepared.blocks_host and on_gpu and self.side_streams.is_capturing(call.stream):
+        if prepared.blocks_host and prepared.gpu is not None and call.is_capturing():
             raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
         return issue([call._replace(prepared=prepared)])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from allreduce import _native, arrays
-from allreduce._native import Handle, SideStreams, WarmCalls
+from allreduce._native import Handle, WarmCalls
 from allreduce.arrays import Array, ArrayInfo, StreamLike
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.backends.nccl_link import NcclSetupError
@@ -200,13 +200,15 @@ class LocalRanks(Lifecycle):
         if calls[0].prepared.gpu is None:
             self.on_all(lambda comm: comm.executor.run(calls[comm.rank]))
             return
-        sides = [call.executor.side_streams.fork(call.stream, _home(call))[0] for call in calls]
+        sides = [
+            call.executor.side_streams.fork(call.stream, call.home_streams)[0] for call in calls
+        ]
         moved = [call._replace(stream=s, home=None) for call, s in zip(calls, sides, strict=True)]
         try:
             self.on_all(lambda comm: comm.executor.run(moved[comm.rank]))
         finally:
             for call, side in zip(calls, sides, strict=True):
-                call.executor.side_streams.join(call.stream, side, _home(call))
+                call.executor.side_streams.join(call.stream, side, call.home_streams)
 
     def _close(self) -> None:
         if not self.is_open:
@@ -246,11 +248,6 @@ class LocalRanks(Lifecycle):
             worker.stop()
 
 
-def _home(call: RankCall) -> SideStreams:
-    """Return the side streams of the GPU that a call's stream is on."""
-    return (call.home or call.executor).side_streams
-
-
 def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Sequence[Array]]:
     """Return the arrays of the ranks that have any. Only an allreduce can do without a rank's."""
     if call.collective == "allreduce":
@@ -271,7 +268,7 @@ def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Seque
 
 
 def _require_one_capture(calls: Sequence[RankCall]) -> None:
-    capturing = {_home(call).is_capturing(call.stream) for call in calls}
+    capturing = {call.is_capturing() for call in calls}
     if len(capturing) > 1:
         raise ValueError(
             "only some ranks' streams are being captured; pass that of the capture as `stream`"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
-from allreduce._native import HostStep, KernelArguments, LaunchOp, OpArguments, Step
+from allreduce._native import HostStep, KernelArguments, LaunchOp, OpArguments, Step, is_capturing
 from allreduce.arrays import DeviceLike, Library, Stream
 from allreduce.devices import compiler
 from allreduce.devices.base import OpKernel
@@ -33,8 +33,7 @@ class OpGpu(Gpu):
         return OpPlan(self.architecture, self.multiprocessors, self.under_mps)
 
     def is_capturing(self, stream: Stream) -> bool:
-        with self.context:
-            return bool(checked(cu.cuStreamIsCapturing(stream)))
+        return is_capturing(stream, self.context.handle)
 
     @contextlib.contextmanager
     def graph_memory(self, nbytes: int, stream: Stream) -> Iterator[int]:

@@ -52,6 +52,13 @@ void register_array_type(nb::type_object type, Library library, nb::callable cur
   array_types[type.release().ptr()] = {library, current_stream.release(), exchange};
 }
 
+// For a number that a library gives. `nb::cast` takes twice as long.
+i64 number(nb::handle integer) {
+  const i64 value = PyLong_AsSsize_t(integer.ptr());
+  if (value == -1 && PyErr_Occurred()) throw nb::python_error();
+  return value;
+}
+
 // Builds a view and its key, axis by axis.
 class ViewReader {
  public:
@@ -73,7 +80,7 @@ class ViewReader {
   std::optional<ArrayView> with_axes(const nb::tuple& shape, const nb::tuple& strides, i64 unit) {
     if (shape.size() != strides.size()) return std::nullopt;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
-      add_axis(nb::cast<i64>(shape[axis]), nb::cast<i64>(strides[axis]) * unit);
+      add_axis(number(shape[axis]), number(strides[axis]) * unit);
     }
     return finish();
   }
@@ -81,7 +88,7 @@ class ViewReader {
   ArrayView with_contiguous_axes(const nb::tuple& shape) {
     key_.add(-1);  // No extent is. It tells that the axes come fastest first.
     for (size_t axis = shape.size(); axis-- > 0;)
-      add_axis(nb::cast<i64>(shape[axis]), view_.bytes);
+      add_axis(number(shape[axis]), view_.bytes);
     return finish();
   }
 
@@ -114,20 +121,21 @@ ArrayView read_numpy(const ArrayType& type, nb::handle object, Key& key) {
 
 // CuPy has no exchange interface yet, and `__dlpack__` costs more than these attributes.
 std::optional<ArrayView> read_cupy(const ArrayType& type, nb::handle array, Key& key) {
-  static const nb::handle kData = interned("data"), kPtr = interned("ptr"),
-                          kDevice = interned("device_id"), kDtype = interned("dtype"),
-                          kShape = interned("shape"), kStrides = interned("strides"),
-                          kIsContiguous = interned("_c_contiguous");
-  const nb::object memory = nb::getattr(array, kData), dtype = nb::getattr(array, kDtype);
-  const nb::tuple shape(nb::getattr(array, kShape));
-  const PyArray_Descr& described = *reinterpret_cast<PyArray_Descr*>(dtype.ptr());
-  ViewReader reader(type, nb::cast<int>(nb::getattr(memory, kDevice)),
-                    nb::cast<u64>(nb::getattr(memory, kPtr)), described.elsize,
-                    dtype_key(described), shape.size(), key);
-  if (!nb::getattr(array, kIsContiguous, nb::none()).is(Py_True)) {
-    return reader.with_axes(shape, nb::tuple(nb::getattr(array, kStrides)), 1);
+  static Attribute data("data"), ptr("ptr"), device_id("device_id"), dtype("dtype"), ndim("ndim"),
+      size("size"), shape("shape"), strides("strides"), is_contiguous("_c_contiguous");
+  const nb::object memory = data.of(array), element = dtype.of(array);
+  const PyArray_Descr& described = *reinterpret_cast<PyArray_Descr*>(element.ptr());
+  const u32 axes = number(ndim.of(array));
+  ViewReader reader(type, number(device_id.of(memory)), number(ptr.of(memory)), described.elsize,
+                    dtype_key(described), axes, key);
+  // CuPy builds a list and a tuple for each of `shape` and `strides`, so they are read only at
+  // need.
+  if (!is_contiguous.of(array).is(Py_True)) {
+    return reader.with_axes(nb::tuple(shape.of(array)), nb::tuple(strides.of(array)), 1);
   }
-  return reader.with_contiguous_axes(shape);  // That spares CuPy from building a tuple.
+  if (axes != 1) return reader.with_contiguous_axes(nb::tuple(shape.of(array)));
+  reader.add_axis(number(size.of(array)), described.elsize);
+  return reader.finish();
 }
 
 std::optional<ArrayView> read_by_dlpack(const ArrayType& type, nb::handle array, Key& key) {
@@ -148,11 +156,11 @@ std::optional<ArrayView> read_by_dlpack(const ArrayType& type, nb::handle array,
 
 // For a PyTorch that is older than the exchange interface. Its dtypes are never freed.
 std::optional<ArrayView> read_by_methods(const ArrayType& type, nb::handle tensor, Key& key) {
-  const int gpu = nb::cast<int>(tensor.attr("get_device")());
+  const int gpu = number(tensor.attr("get_device")());
   if (!nb::cast<bool>(tensor.attr(gpu == kOnCpu ? "is_cpu" : "is_cuda"))) return std::nullopt;
   const nb::tuple shape(nb::getattr(tensor, "shape")), strides(tensor.attr("stride")());
-  const u32 itemsize = nb::cast<u32>(tensor.attr("element_size")());
-  ViewReader reader(type, gpu, nb::cast<u64>(tensor.attr("data_ptr")()), itemsize,
+  const u32 itemsize = number(tensor.attr("element_size")());
+  ViewReader reader(type, gpu, number(tensor.attr("data_ptr")()), itemsize,
                     reinterpret_cast<u64>(tensor.attr("dtype").ptr()), shape.size(), key);
   return reader.with_axes(shape, strides, itemsize);
 }
@@ -212,7 +220,12 @@ std::optional<Stream> read_stream(nb::handle stream) {
 }
 
 Stream current_stream(const ArrayType& type, int gpu) {
-  if (!type.exchange) return read_stream(type.current_stream(gpu)).value();
+  if (!type.exchange) {
+    static Attribute ptr("ptr");
+    const nb::object index = nb::steal(PyLong_FromLong(gpu));
+    const nb::object current = checked(PyObject_CallOneArg(type.current_stream.ptr(), index.ptr()));
+    return number(type.library == Library::cupy ? ptr.of(current) : current);
+  }
   Stream stream = 0;
   if (type.exchange->current_stream(kDlpackCuda, gpu, &stream)) throw nb::python_error();
   return stream;

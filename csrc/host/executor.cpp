@@ -389,8 +389,7 @@ void bind_executor(nb::module_& module) {
       "start",
       [](nb::handle given, nb::object result, nb::object streams) {
         RankCalls calls = read_calls(given);
-        return start(calls, std::move(result),
-                     streams.is_none() ? Shared<SideStreams>() : Shared<SideStreams>(streams));
+        return start(calls, std::move(result), Shared<SideStreams>::unless_none(streams));
       },
       "calls"_a, "result"_a.none(), "streams"_a.none());
   module.def("capture", capture);

@@ -9,14 +9,7 @@ namespace {
 // Users call these, so they are plain methods, whose signatures `inspect` can read.
 template <auto kMethod>
 PyObject* call_on_handle(PyObject* self, PyObject*) {
-  try {
-    return nb::cast((nb::cast<Handle&>(nb::handle(self)).*kMethod)()).release().ptr();
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
+  return for_python([=] { return nb::cast((nb::cast<Handle&>(nb::handle(self)).*kMethod)()); });
 }
 
 PyMethodDef handle_methods[] = {

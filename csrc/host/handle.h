@@ -14,6 +14,11 @@ class Shared {
  public:
   Shared() = default;
   explicit Shared(nb::object owner) : owner_(std::move(owner)), value_(nb::cast<Value*>(owner_)) {}
+  Shared(nb::object owner, Value* value) : owner_(std::move(owner)), value_(value) {}
+
+  static Shared unless_none(nb::object owner) {
+    return owner.is_none() ? Shared() : Shared(std::move(owner));
+  }
 
   explicit operator bool() const { return value_; }
   Value* operator->() const { return value_; }
@@ -23,6 +28,23 @@ class Shared {
  private:
   nb::object owner_;
   Value* value_ = nullptr;
+};
+
+// The same, but it does not keep the object alive.
+template <class Value>
+class Weak {
+ public:
+  explicit Weak(const Shared<Value>& shared) : owner_(shared.object()), value_(&*shared) {}
+
+  // Empty if the object has gone.
+  Shared<Value> lock() const {
+    nb::object owner = checked(PyObject_CallNoArgs(owner_.ptr()));
+    return owner.is_none() ? Shared<Value>() : Shared<Value>(std::move(owner), value_);
+  }
+
+ private:
+  nb::weakref owner_;
+  Value* value_;
 };
 
 // The stream that a library has current on a GPU, whenever it is asked for.

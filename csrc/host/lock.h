@@ -1,7 +1,9 @@
 // Lets one call at a time use a pipeline's ranks: the lock of `Lifecycle` in comm/lifecycle.py.
 #pragma once
 
+#include <chrono>
 #include <cmath>
+#include <mutex>
 
 #include "host/python.h"
 
@@ -10,26 +12,20 @@ namespace allreduce::host {
 // It knows its owner, and is never taken twice. All its methods are called with the GIL.
 class Lock {
  public:
-  Lock() : lock_(PyThread_allocate_lock()) {
-    if (!lock_) throw std::bad_alloc();
-  }
-  Lock(const Lock&) = delete;
-  ~Lock() { PyThread_free_lock(lock_); }
-
   bool is_owned() const { return owner_ == PyThread_get_thread_ident(); }
-  bool try_acquire() { return note_owner(PyThread_acquire_lock(lock_, NOWAIT_LOCK)); }
+  bool try_acquire() { return !owner_ && note_owner(mutex_.try_lock()); }
 
   // Waits for at most about this long, and raises what a signal's handler does meanwhile.
   bool acquire(double seconds) {
-    constexpr int kNapMicroseconds = 50'000;
+    constexpr std::chrono::duration<double> kNap(0.02);
     if (try_acquire()) return true;
-    for (; seconds > 0; seconds -= kNapMicroseconds / 1e6) {
+    for (; seconds > 0; seconds -= kNap.count()) {
       check_signals();
       const auto wait = [&] {
         const WithoutGil released;
-        return PyThread_acquire_lock_timed(lock_, kNapMicroseconds, /*intr_flag=*/1);
+        return mutex_.try_lock_for(kNap);
       };
-      if (note_owner(wait() == PY_LOCK_ACQUIRED)) return true;
+      if (note_owner(wait())) return true;
     }
     return false;
   }
@@ -37,7 +33,7 @@ class Lock {
   void release() {
     if (!is_owned()) throw std::logic_error("this thread does not hold the lock");
     owner_ = 0;
-    PyThread_release_lock(lock_);
+    mutex_.unlock();
   }
 
   // Calls a function with the lock held. No interrupt can keep it from being released.
@@ -59,7 +55,7 @@ class Lock {
     return is_acquired;
   }
 
-  const PyThread_type_lock lock_;
+  std::timed_mutex mutex_;  // Python's own lock reads the clock each time.
   unsigned long owner_ = 0;
 };
 

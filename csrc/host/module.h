@@ -6,6 +6,12 @@
 
 namespace allreduce::host {
 
+// Wraps a callable that is to be a class's method. `torch.compile`, which also traces our callers,
+// would otherwise take it for a plain attribute, and call it without its object.
+inline nb::object as_instance_method(nb::handle callable) {
+  return checked(PyInstanceMethod_New(callable.ptr()));
+}
+
 void bind_layout(nb::module_& module);
 void bind_control(nb::module_& module);
 void bind_arrays(nb::module_& module);
@@ -17,6 +23,7 @@ void bind_work_queue(nb::module_& module);
 void bind_handle(nb::module_& module);
 void bind_executor(nb::module_& module);
 void bind_warm_calls(nb::module_& module);
+void bind_warm_method(nb::module_& module);
 void bind_op_layout(nb::module_& module);
 void bind_op_steps(nb::module_& module);
 void bind_warm_ops(nb::module_& module);

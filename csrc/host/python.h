@@ -87,12 +87,61 @@ class OwnProcess {
   u64 forks_then_ = forks;
 };
 
-// Whether this thread is tracing a compiled function: see allreduce/tracing_state.py.
-bool is_tracing();
+// What this thread is tracing a compiled function with, if it is: see allreduce/tracing_state.py.
+inline thread_local PyObject* tracer = nullptr;
+
+// Does work that returns an object for a function of Python's C API: an error is set, not thrown.
+template <class Work>
+PyObject* for_python(Work work) {
+  try {
+    return work().release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+// Takes over what a function of that API has returned, or throws its error.
+inline nb::object checked(PyObject* returned) {
+  if (!returned) throw nb::python_error();
+  return nb::steal(returned);
+}
 
 // An interned string that is never freed, for a static that names an attribute.
 inline nb::handle interned(const char* text) {
   return PyUnicode_InternFromString(text);
 }
+
+// An attribute that every call reads, for a static. If the last class had a getter in C for it,
+// that is called with no search.
+class Attribute {
+ public:
+  explicit Attribute(const char* name) : name_(interned(name)) {}
+
+  nb::object of(nb::handle object) {
+    if (!object.type().is(type_)) learn(object.type());
+    if (!getter_) return nb::getattr(object, name_);
+    return checked(getter_->get(object.ptr(), getter_->closure));
+  }
+
+ private:
+  void learn(nb::handle type) {
+    const nb::object found = nb::getattr(type, name_, nb::none());
+    auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+    const bool has_getter = Py_IS_TYPE(found.ptr(), &PyGetSetDescr_Type) &&
+                            PyType_IsSubtype(kind, PyDescr_TYPE(found.ptr())) &&
+                            kind->tp_getattro == PyObject_GenericGetAttr;
+    getter_ = has_getter ? reinterpret_cast<PyGetSetDescrObject*>(found.ptr())->d_getset : nullptr;
+    std::exchange(type_, type.inc_ref()).dec_ref();
+  }
+
+  const nb::handle name_;
+  nb::handle type_;
+  const PyGetSetDef* getter_ = nullptr;
+};
 
 }  // namespace allreduce::host

@@ -40,6 +40,11 @@ std::optional<u64> capture_of(Stream stream) {
   return status ? std::optional(id) : std::nullopt;
 }
 
+bool is_capturing(Stream stream, Context context) {
+  const InContext scope(context);
+  return capture_of(stream).has_value();
+}
+
 Context context_of(Stream stream, Context own) {
   const InContext scope(own);
   Context context = 0;
@@ -94,14 +99,10 @@ SideStreams::~SideStreams() {
     destroy(driver().destroy_stream, stream, process_);
 }
 
-bool SideStreams::is_capturing(Stream stream) const {
-  const InContext scope(context);
-  return capture_of(stream).has_value();
-}
-
 const std::vector<Stream>& SideStreams::fork(Stream origin, const SideStreams& home) {
   const WithoutGil released;
-  const std::vector<Stream>& sides = streams_for(!is_adopted_ && home.is_capturing(origin));
+  const std::vector<Stream>& sides =
+      streams_for(!is_adopted_ && is_capturing(origin, home.context));
   home.link_.record(origin);
   for (const Stream side : sides)
     home.link_.hold_up(side, context);
@@ -196,11 +197,11 @@ void StreamOrder::let_go_of_ended_batches() {
 }
 
 void bind_streams(nb::module_& module) {
+  module.def("is_capturing", is_capturing);
   nb::class_<Event>(module, "Event").def(nb::init<Context>());
   nb::class_<SideStreams>(module, "SideStreams")
       .def(nb::init<Context, u32, Stream>(), "context"_a, "count"_a = 1, "adopted"_a = 0)
       .def_ro("context", &SideStreams::context)
-      .def("is_capturing", &SideStreams::is_capturing)
       .def("context_of",
            [](const SideStreams& self, Stream stream) { return context_of(stream, self.context); })
       .def("fork", &SideStreams::fork)

@@ -14,6 +14,8 @@ namespace allreduce::host {
 // The id of the capture that a stream is in, if it is in one. Its context must be current.
 std::optional<u64> capture_of(Stream stream);
 
+bool is_capturing(Stream stream, Context context);
+
 // The context of a stream. A default stream is that of `own`.
 Context context_of(Stream stream, Context own);
 
@@ -47,8 +49,6 @@ class SideStreams {
   // With `adopted`, they consist of that one stream of another library's.
   SideStreams(Context context, u32 count, Stream adopted = 0);
   ~SideStreams();
-
-  bool is_capturing(Stream stream) const;
 
   // Returns the side streams, ordered after all that `origin` holds. `home` is the side streams of
   // the origin's GPU.

@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "host/module.h"
 
 namespace allreduce::host {
@@ -21,6 +23,16 @@ nb::object item_of(nb::handle sequence, size_t index) {
   return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
 }
 
+// Whether its address stands for its value, as long as it lives.
+bool is_unique(nb::handle value) {
+  return value.is_none() ||
+         (PyUnicode_CheckExact(value.ptr()) && PyUnicode_CHECK_INTERNED(value.ptr()));
+}
+
+Items items_of(const nb::tuple& tuple) {
+  return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
+}
+
 // All that a plan may depend on in an address: see `Planner.bind`. The more arrays a call has, the
 // less that is, so that their mixes stay few.
 u64 alignment_of(const ArrayView& view, size_t arrays) {
@@ -32,13 +44,13 @@ u64 alignment_of(const ArrayView& view, size_t arrays) {
 }
 
 bool is_capturing(const RankCall& call) {
-  return call.home->side_streams->is_capturing(call.stream);
+  return host::is_capturing(call.stream, call.home->context());
 }
 
 }  // namespace
 
 WarmCalls::Turn::Turn(WarmCalls& owner) : owner_(owner) {
-  if (owner.process_.has_forked() || is_tracing()) return;
+  if (owner.process_.has_forked() || tracer) return;
   is_locked_ = owner.lock_->try_acquire();
   is_taken_ = is_locked_ && !owner.calls_.empty();
 }
@@ -67,20 +79,18 @@ auto WarmCalls::failing_on_error(Work work) {
   }
 }
 
-bool WarmCalls::run(nb::handle call, nb::handle arrays, nb::handle stream) {
+bool WarmCalls::run(const Arguments& arguments) {
   const Turn turn(*this);
-  if (!turn || !bind(call, arrays, stream, /*in_background=*/false)) return false;
+  if (!turn || !bind(arguments, /*in_background=*/false)) return false;
   failing_on_error([&] { host::run(calls_); });
   return true;
 }
 
-std::optional<Handle> WarmCalls::start(nb::handle call, nb::handle arrays, nb::handle stream,
-                                       nb::object result, nb::handle own_streams) {
+std::optional<Handle> WarmCalls::start(const Arguments& arguments, nb::object result,
+                                       const Shared<SideStreams>& own_streams) {
   const Turn turn(*this);
-  if (!turn || !bind(call, arrays, stream, /*in_background=*/true)) return std::nullopt;
-  Shared<SideStreams> streams;
-  if (!own_streams.is_none()) streams = Shared<SideStreams>(nb::borrow(own_streams));
-  return failing_on_error([&] { return host::start(calls_, std::move(result), streams); });
+  if (!turn || !bind(arguments, /*in_background=*/true)) return std::nullopt;
+  return failing_on_error([&] { return host::start(calls_, std::move(result), own_streams); });
 }
 
 bool WarmCalls::run_prepared(nb::handle prepared, const std::vector<u64>& addresses,
@@ -99,15 +109,17 @@ bool WarmCalls::run_prepared(nb::handle prepared, const std::vector<u64>& addres
   return true;
 }
 
-void WarmCalls::remember(nb::handle call, nb::handle arrays, nb::handle made) {
-  if (read(call, arrays)) {
-    Entry entry{{}, offsets()};
+void WarmCalls::remember(const Arguments& arguments, nb::handle made) {
+  if (read(arguments)) {
+    Entry entry{{}, offsets(), {}};
+    for (const nb::handle field : arguments.call)
+      entry.fields.push_back(nb::borrow(field));
     bool is_as_read = true;  // Another thread may have changed a list meanwhile.
     for (const RankCall& rank : read_calls(made)) {
       const std::vector<u64>& addresses = calls_.at(entry.ranks.size()).addresses;
       is_as_read &= rank.arrays.empty() ? addresses.empty() : addresses == rank.addresses;
-      entry.ranks.push_back({nb::weakref(rank.prepared.object()),
-                             rank.arrays.empty() ? rank.addresses : std::vector<u64>()});
+      entry.ranks.push_back(
+          {Weak(rank.prepared), rank.arrays.empty() ? rank.addresses : std::vector<u64>()});
     }
     if (is_as_read) cache_.put(key_, std::move(entry));
   }
@@ -120,11 +132,11 @@ void WarmCalls::close() {
 }
 
 // Fills in `calls_`, and returns whether they can be made at once.
-bool WarmCalls::bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background) {
-  const Entry* const entry = read(call, arrays) ? cache_.find(key_) : nullptr;
+bool WarmCalls::bind(const Arguments& arguments, bool in_background) {
+  const Entry* const entry = read(arguments) ? cache_.find(key_) : nullptr;
   if (!entry || !take_plans(*entry, in_background) || !are_apart(*entry)) return false;
   try {
-    return choose_streams(stream);
+    return choose_streams(arguments.stream);
   } catch (const nb::python_error& error) {  // Python meets it again, and lets the peers know.
     if (!error.matches(PyExc_Exception)) throw;
   }
@@ -132,20 +144,21 @@ bool WarmCalls::bind(nb::handle call, nb::handle arrays, nb::handle stream, bool
 }
 
 // Reads a call's key, and its arrays.
-bool WarmCalls::read(nb::handle call, nb::handle arrays) {
+bool WarmCalls::read(const Arguments& arguments) {
   key_.clear();
-  if (!key_.add_value(call) || !is_sequence(arrays)) return false;
-  if (!is_local_ && !read_each(0, arrays)) return false;
-  for (size_t index = 0; is_local_ && index < length_of(arrays); ++index) {
-    const nb::object by_rank = item_of(arrays, index);
-    for (size_t rank = 0; rank < calls_.size(); ++rank) {
-      if (!is_sequence(by_rank) || length_of(by_rank) != calls_.size()) return false;
-      const nb::object operand = item_of(by_rank, rank);
-      key_.add(is_sequence(operand));
-      if (!(is_sequence(operand) ? read_each(rank, operand) : read_operand(rank, operand))) {
-        return false;
-      }
+  key_.add(arguments.call.count);
+  for (const nb::handle field : arguments.call) {
+    if (is_unique(field)) {
+      key_.add(reinterpret_cast<u64>(field.ptr()));
+    } else if (!key_.add_value(field)) {
+      return false;
     }
+  }
+  const Items arrays = arguments.arrays;
+  const auto read_by_rank = [&](nb::handle list) { return read_one_a_rank(list); };
+  if (!(is_local_ ? std::all_of(arrays.begin(), arrays.end(), read_by_rank)
+                  : read_each(0, arrays))) {
+    return false;
   }
   for (const std::vector<ArrayView>& views : views_) {
     for (const ArrayView& view : views)
@@ -154,10 +167,23 @@ bool WarmCalls::read(nb::handle call, nb::handle arrays) {
   return true;
 }
 
-bool WarmCalls::read_each(size_t rank, nb::handle arrays) {
-  key_.add(length_of(arrays));
-  for (size_t index = 0; index < length_of(arrays); ++index) {
-    if (!read_operand(rank, item_of(arrays, index))) return false;
+bool WarmCalls::read_one_a_rank(nb::handle list) {
+  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+    if (!is_sequence(list) || length_of(list) != calls_.size()) return false;
+    const nb::object operand = item_of(list, rank);
+    const bool is_list = is_sequence(operand);
+    key_.add(is_list);
+    if (!(is_list ? read_each(rank, items_of(nb::tuple(operand))) : read_operand(rank, operand))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool WarmCalls::read_each(size_t rank, Items arrays) {
+  key_.add(arrays.count);
+  for (const nb::handle array : arrays) {
+    if (!read_operand(rank, array)) return false;
   }
   return true;
 }
@@ -178,9 +204,8 @@ bool WarmCalls::take_plans(const Entry& entry, bool in_background) {
     RankCall& call = calls_[rank];
     // A job that has ended must not keep alive a plan that the planner has dropped.
     if (call.executor->worker) call.executor->worker->free_ended_jobs();
-    nb::object prepared = entry.ranks[rank].prepared();
-    if (prepared.is_none()) return false;
-    call.prepared = Shared<PreparedCall>(std::move(prepared));
+    call.prepared = entry.ranks[rank].prepared.lock();
+    if (!call.prepared) return false;
     if (call.arrays.empty()) call.addresses = entry.ranks[rank].stand_in_addresses;
     // Only Python knows which threads may call MPI.
     if (call.prepared->blocks_host && (in_background || is_local_)) return false;
@@ -265,6 +290,33 @@ void WarmCalls::drop_arguments() {
     views.clear();
 }
 
+namespace {
+
+// For Python, which gives a call's key as a plain tuple, and its arrays as anything.
+template <class Method>
+auto with_arguments(nb::handle call, nb::handle arrays, nb::handle stream, Method method) {
+  using Result = decltype(method(Arguments()));
+  if (!PyTuple_CheckExact(call.ptr()) || !is_sequence(arrays)) return Result();
+  return method({items_of(nb::tuple(call)), items_of(nb::tuple(arrays)), stream});
+}
+
+bool run_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle stream) {
+  return with_arguments(call, arrays, stream, [&](const Arguments& all) { return self.run(all); });
+}
+
+std::optional<Handle> start_given(WarmCalls& self, nb::handle call, nb::handle arrays,
+                                  nb::handle stream, nb::object result, nb::object streams) {
+  return with_arguments(call, arrays, stream, [&](const Arguments& all) {
+    return self.start(all, result, Shared<SideStreams>::unless_none(streams));
+  });
+}
+
+void remember_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle made) {
+  with_arguments(call, arrays, {}, [&](const Arguments& all) { self.remember(all, made); });
+}
+
+}  // namespace
+
 void bind_warm_calls(nb::module_& module) {
   nb::class_<Lock>(module, "Lock")
       .def(nb::init<>())
@@ -275,11 +327,11 @@ void bind_warm_calls(nb::module_& module) {
   nb::class_<WarmCalls>(module, "WarmCalls")
       .def(nb::init<nb::handle, nb::iterable, bool>(), "lock"_a, "executors"_a, nb::kw_only(),
            "is_local"_a)
-      .def("run", &WarmCalls::run, nb::arg(), nb::arg().none(), nb::arg().none())
-      .def("start", &WarmCalls::start, nb::arg(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none(), nb::arg().none())
+      .def("run", run_given, nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("start", start_given, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none())
       .def("run_prepared", &WarmCalls::run_prepared)
-      .def("remember", &WarmCalls::remember)
+      .def("remember", remember_given)
       .def("close", &WarmCalls::close);
 }
 

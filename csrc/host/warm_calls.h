@@ -9,22 +9,37 @@
 
 namespace allreduce::host {
 
+// Some objects that a tuple, or a caller's frame, keeps alive.
+struct Items {
+  PyObject* const* first;
+  size_t count;
+
+  PyObject* const* begin() const { return first; }
+  PyObject* const* end() const { return first + count; }
+};
+
+// A call as it was given.
+struct Arguments {
+  Items call;  // The first fields of a `CollectiveCall`.
+  Items arrays;
+  nb::handle stream;
+};
+
 class WarmCalls {
  public:
   // `lock` is that of the ranks' `Lifecycle`. With `is_local`, each of a call's `arrays` is a
   // list, which holds for each rank an array, a list of them, or None.
   WarmCalls(nb::handle lock, nb::iterable executors, bool is_local);
 
-  // `call` is a plain tuple of the first fields of a `CollectiveCall`.
-  bool run(nb::handle call, nb::handle arrays, nb::handle stream);
-  std::optional<Handle> start(nb::handle call, nb::handle arrays, nb::handle stream,
-                              nb::object result, nb::handle own_streams);
+  bool run(const Arguments& arguments);
+  std::optional<Handle> start(const Arguments& arguments, nb::object result,
+                              const Shared<SideStreams>& own_streams = {});
 
   // Makes a call of a lone rank that is planned already, on its arrays' current stream.
   bool run_prepared(nb::handle prepared, const std::vector<u64>& addresses, Stream stream);
 
   // These two need the lock to be held. `made` are the `RankCall`s of a call that has just run.
-  void remember(nb::handle call, nb::handle arrays, nb::handle made);
+  void remember(const Arguments& arguments, nb::handle made);
   void close();
 
   // Holds the ranks for one call, unless they are busy or closed, or this thread may not use them.
@@ -43,17 +58,19 @@ class WarmCalls {
  private:
   struct Entry {
     struct Rank {
-      nb::weakref prepared;  // The planner's cache decides how long it is good for.
+      Weak<PreparedCall> prepared;  // The planner's cache decides how long it is good for.
       std::vector<u64> stand_in_addresses;
     };
     std::vector<Rank> ranks;
     std::vector<u64> checked_offsets;  // Of each array from the first, when Python last checked.
+    std::vector<nb::object> fields;    // Of the call. The key has some by their addresses.
   };
 
-  bool bind(nb::handle call, nb::handle arrays, nb::handle stream, bool in_background);
-  bool read(nb::handle call, nb::handle arrays);
+  bool bind(const Arguments& arguments, bool in_background);
+  bool read(const Arguments& arguments);
   bool read_operand(size_t rank, nb::handle operand);
-  bool read_each(size_t rank, nb::handle arrays);
+  bool read_one_a_rank(nb::handle list);
+  bool read_each(size_t rank, Items arrays);
   bool take_plans(const Entry& entry, bool in_background);
   bool are_apart(const Entry& entry);
   bool choose_streams(nb::handle stream);

@@ -189,7 +189,7 @@ class WarmOps {
  private:
   std::shared_ptr<const WarmOp> find(OpCall& call, nb::handle op, const nb::tuple& operands,
                                      nb::handle out, const nb::tuple& settings) {
-    if (is_tracing() || !call.read(op, operands, out, settings)) return nullptr;
+    if (tracer || !call.read(op, operands, out, settings)) return nullptr;
     const auto* const found = cache_.find(call.key);
     return found ? *found : nullptr;
   }

@@ -38,27 +38,30 @@ def library(request, device):
     return request.param
 
 
+PIPELINES = "Pipeline.", "LocalPipeline."
+
+
 def assert_runs_no_python(pipe, library, keywords):
     gc.collect()  # Else another object's finalizer could run within a call.
-    owner = type(pipe).__name__
     for name, call in every_call(pipe, library, **keywords).items():
         assert not is_warm(call)
         warm_up(call)
         if name != "allreduce_rmsnorm" or is_on_gpu(pipe):  # The CPU's norm is NumPy's.
-            assert frames_of(call) == [f"{owner}.{name}"]
+            own_frames = [each for each in frames_of(call) if not each.startswith(PIPELINES)]
+            assert (own_frames if name == "allreduce_many" else frames_of(call)) == []
 
     x = uploaded(pipe, np.zeros(COUNT, np.float32), library)
     pipe.allreduce_async(x, **keywords).wait()
     handles = []
     start = functools.partial(pipe.allreduce_async, x, **keywords)
-    assert frames_of(lambda: handles.append(start()))[1:] == [f"{owner}.allreduce_async"]
+    assert frames_of(lambda: handles.append(start()))[1:] == []
     assert frames_of(handles[0].done) == frames_of(handles[0].wait) == []
     pipe.synchronize()
 
 
 @pytest.mark.smoke
 @both_kinds
-def test_only_the_public_method_is_python(job, kind, device, library):
+def test_a_warm_call_runs_no_python(job, kind, device, library):
     run_on_kind(job, assert_runs_no_python, kind, device, library, {})
 
 

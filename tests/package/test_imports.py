@@ -15,8 +15,8 @@ ROOT = TESTS.parent
 LAYERS = [
     "errors",
     "interrupts",
-    "tracing_state",
     "_native",
+    "tracing_state",
     "dtypes",
     "wires",
     "collectives",

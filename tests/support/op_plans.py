@@ -35,11 +35,14 @@ def aligned_as_on_a_gpu():
 def checked_call(case):
     """NumPy arrays give the same views as GPU arrays that are laid out alike."""
     args, kwargs = case.arguments()
-    with mock.patch.object(thread, "tracer", _Interceptor()), aligned_as_on_a_gpu():
+    with aligned_as_on_a_gpu():
         try:
+            thread.tracer = _Interceptor()
             getattr(ops, case.op)(*args, **kwargs)
         except _Intercepted as stopped:
             return stopped.args[0]
+        finally:
+            thread.tracer = None
     raise AssertionError(f"{case.op} called no op")
 
 
