@@ -50,7 +50,7 @@ class LocalPipeline(PipelineBase):
             self, lambda: LocalRanks(devices, options)
         )
         self._communicators = self._ranks.communicators
-        self._warm = self._ranks.warm
+        self._warm_calls = self._ranks.warm
 
     @property
     def size(self) -> int:
@@ -92,8 +92,6 @@ class LocalPipeline(PipelineBase):
         current stream of each of their GPUs after the call.
         """
         call = "allreduce", op, path, wire
-        if handle := self._warm.start(call, (arrays,), stream, arrays, None):
-            return handle
         operands = (self._one_a_rank(arrays, "arrays"),)
         return self._ranks.call(
             self._ranks.start, call, operands, self._each_or_all(stream, "stream")
@@ -110,7 +108,7 @@ class LocalPipeline(PipelineBase):
     ) -> Sequence[Array]:
         """Allreduce a list of arrays on each rank, and return the lists."""
         call = "allreduce_many", op, path, wire
-        if self._warm.run(call, (lists,), stream):
+        if self._warm_calls.run(call, (lists,), stream):
             return list(lists)
         given = [
             each if each is None else listed(each) for each in self._one_a_rank(lists, "lists")
@@ -221,9 +219,9 @@ class LocalPipeline(PipelineBase):
         return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"
 
     def _collective(self, call: CallKey, stream: StreamLike, **operands: Any) -> Sequence[Array]:
-        """Make a call, natively if it can be, and return its first operand as a list."""
+        """Make a call, and return its first operand as a list. Iterators may make a warm one."""
         lists = [self._one_a_rank(each, name) for name, each in operands.items()]
-        if not self._warm.run(call, lists, stream):
+        if not self._warm_calls.run(call, lists, stream):
             streams = self._each_or_all(stream, "stream")
             self._ranks.call(self._ranks.collective, call, lists, streams)
         return lists[0]

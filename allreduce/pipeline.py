@@ -117,9 +117,7 @@ class Pipeline(PipelineBase):
 
         Leave `x` alone until the handle's `wait()`.
         """
-        call = "allreduce", op, path, wire
-        handle = self._warm.start(call, (x,), stream, x, None)
-        return handle or self._comm.call(self._comm.start, call, (x,), stream)
+        return self._comm.call(self._comm.start, ("allreduce", op, path, wire), (x,), stream)
 
     @warm_method("x", "residual", "weight")
     def allreduce_rmsnorm(
@@ -207,11 +205,11 @@ class Pipeline(PipelineBase):
     ) -> None:
         self._lifecycle = self._comm = exit_policy.set_up(self, create, shield)
         self._communicators = (self._comm,)
-        self._warm = self._comm.warm
+        self._warm_calls = self._comm.warm
 
     def _collective(self, call: CallKey, arrays: Any, stream: StreamLike) -> Sequence[Array]:
-        """Make a call: natively, unless it is a first one or has a problem."""
-        if self._warm.run(call, arrays, stream):
+        """Make a call. That of `allreduce_many`, which has no native method, may be warm."""
+        if self._warm_calls.run(call, arrays, stream):
             return arrays  # type: ignore[no-any-return]  # It takes only a list or a tuple.
         return self._comm.call(self._comm.collective, call, arrays, stream)
 

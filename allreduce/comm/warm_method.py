@@ -29,7 +29,7 @@ class MethodLayout(NamedTuple):
 
 
 def warm_method(*operands: str, returns: str | None = None) -> Callable[[Method], Method]:
-    """Have a method's body run only for the calls that its object's `_warm` declines.
+    """Have a method's body run only for the calls that its object's `_warm_calls` declines.
 
     The method is named after its collective, with "_async" if it returns a handle. Its body must
     make the call whose key has the `CollectiveCall`'s fields up to the last that is a setting.

@@ -75,9 +75,12 @@ class Runner:
         if not is_async:
             return COMPLETED if self._warm.run(call, tensors, None) else None
         side = self._side
-        if not (side and (handle := self._warm.start(call, tensors, None, None, side.streams))):
+        if self._has_gpus and not side:
             return None
-        if tensors[0].is_cuda:
+        handle = self._warm.start(call, tensors, None, None, side.streams if side else None)
+        if not handle:
+            return None
+        if side and tensors[0].is_cuda:
             return GpuWork(list(tensors), self._monitor, handle, side, tuple(tensors))
         return CpuWork(list(tensors), self._monitor, handle, self._futures)
 

@@ -20,13 +20,20 @@ PyMethodDef handle_methods[] = {
      "has ended. Returns the array."},
     {}};
 
+// The attributes that a program has given a handle, if any.
+PyObject*& attributes_of(PyObject* self) {
+  return *reinterpret_cast<PyObject**>(reinterpret_cast<u8*>(self) + Py_TYPE(self)->tp_dictoffset);
+}
+
 int visit_references(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
+  Py_VISIT(attributes_of(self));
   if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Handle>(self)->result().ptr());
   return 0;
 }
 
 int drop_references(PyObject* self) {
+  Py_CLEAR(attributes_of(self));
   if (nb::inst_ready(self)) nb::inst_ptr<Handle>(self)->drop_result();
   return 0;
 }
@@ -46,7 +53,8 @@ void add_side_stream(Handle& handle, nb::object streams, Stream side, nb::handle
 }  // namespace
 
 void bind_handle(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", nb::is_weak_referenceable(), nb::type_slots(handle_slots))
+  nb::class_<Handle>(module, "Handle", nb::dynamic_attr(), nb::is_weak_referenceable(),
+                     nb::type_slots(handle_slots))
       .def(
           "__init__",
           [](Handle* self, nb::handle monitor, nb::object result) {

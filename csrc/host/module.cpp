@@ -20,7 +20,8 @@ void bind_tracing_state(nb::module_& module) {
       .def_prop_rw("tracer", get, set, nb::for_setter(nb::arg().none()));
 }
 
-// Applies `as_instance_method` to the named methods of all a module's classes.
+// Makes instance methods of the named methods of a module's classes. `torch.compile`, which traces
+// our Python too, takes nanobind's own for plain attributes, and calls them without their object.
 void wrap_methods(nb::handle module) {
   for (const nb::handle kind : module.attr("__dict__").attr("values")()) {
     if (!kind.is_type()) continue;
@@ -28,7 +29,7 @@ void wrap_methods(nb::handle module) {
     for (const auto [name, member] : members) {
       const std::string_view class_name = Py_TYPE(member.ptr())->tp_name;
       if (class_name != "nanobind.nb_method" || name.attr("startswith")("__").is(Py_True)) continue;
-      nb::setattr(kind, name, as_instance_method(member));
+      nb::setattr(kind, name, checked(PyInstanceMethod_New(member.ptr())));
     }
   }
 }

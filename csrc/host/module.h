@@ -6,12 +6,6 @@
 
 namespace allreduce::host {
 
-// Wraps a callable that is to be a class's method. `torch.compile`, which also traces our callers,
-// would otherwise take it for a plain attribute, and call it without its object.
-inline nb::object as_instance_method(nb::handle callable) {
-  return checked(PyInstanceMethod_New(callable.ptr()));
-}
-
 void bind_layout(nb::module_& module);
 void bind_control(nb::module_& module);
 void bind_arrays(nb::module_& module);

@@ -70,7 +70,7 @@ Items pick(const Values& values, const std::vector<u8>& indices, Values& room) {
 
 // Returns the method's result, or no object if the call is declined.
 nb::object call_if_warm(const MethodLayout& layout, const Values& values) {
-  static const nb::handle kWarm = interned("_warm"), kWarmCalls = nb::type<WarmCalls>();
+  static const nb::handle kWarm = interned("_warm_calls"), kWarmCalls = nb::type<WarmCalls>();
   const nb::object owner = nb::getattr(values[0], kWarm, nb::none());
   if (!owner.type().is(kWarmCalls) || !nb::inst_ready(owner)) return {};
   WarmCalls& warm = *nb::inst_ptr<WarmCalls>(owner);
@@ -83,11 +83,12 @@ nb::object call_if_warm(const MethodLayout& layout, const Values& values) {
   return handle ? nb::cast(std::move(*handle)) : nb::object();
 }
 
-// Classes hold these for good, so they are never freed.
+// It is never freed.
 struct WarmMethod {
   PyObject base;
   vectorcallfunc entry;
   PyObject* attributes;
+  PyObject* weak_references;
   PyObject* function;
   const MethodLayout* layout;
 };
@@ -116,10 +117,28 @@ PyMethodDef methods[] = {{"__reduce__", qualified_name, METH_NOARGS, nullptr}, {
 
 PyMemberDef members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(WarmMethod, entry), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(WarmMethod, weak_references), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(WarmMethod, attributes), READONLY, nullptr},
     {}};
 
-PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+// With these it passes for its function with `inspect`, `unittest.mock` and `torch.compile`.
+PyObject* of_function(PyObject* self, void* name) {
+  return PyObject_GetAttrString(reinterpret_cast<WarmMethod*>(self)->function,
+                                static_cast<char*>(name));
+}
+
+constexpr PyGetSetDef forwarded(const char* name) {
+  return {name, of_function, nullptr, nullptr, const_cast<char*>(name)};
+}
+
+PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
+                            forwarded("__class__"),
+                            forwarded("__code__"),
+                            forwarded("__defaults__"),
+                            forwarded("__kwdefaults__"),
+                            forwarded("__globals__"),
+                            forwarded("__closure__"),
+                            {}};
 
 PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                        {Py_tp_descr_get, reinterpret_cast<void*>(bind_method)},
@@ -128,8 +147,10 @@ PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                        {Py_tp_getset, properties},
                        {}};
 
-PyType_Spec spec = {"allreduce._native.WarmMethod", sizeof(WarmMethod), 0,
-                    Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+PyType_Spec spec = {
+    "allreduce._native.WarmMethod", sizeof(WarmMethod), 0,
+    Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    slots};
 
 nb::object make_warm_method(nb::callable function, nb::handle layout) {
   static const nb::handle type = checked(PyType_FromSpec(&spec)).release();
@@ -139,7 +160,8 @@ nb::object make_warm_method(nb::callable function, nb::handle layout) {
   method.function = function.inc_ref().ptr();
   method.layout = new MethodLayout(layout);
   nb::module_::import_("functools").attr("update_wrapper")(made, function);
-  return as_instance_method(made);
+  made.inc_ref();
+  return made;
 }
 
 }  // namespace

@@ -1,15 +1,17 @@
 """The pipelines' native methods take their arguments, and look, as their Python functions do."""
 
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
-from support.warm import frames_of, is_warm
+from support.warm import frames_of
 
-from allreduce import LocalPipeline, Pipeline
+from allreduce import LocalPipeline, Pipeline, _native
 
 
 @pytest.fixture
@@ -76,19 +78,35 @@ def test_a_call_through_the_class_or_a_subclass_is_warm():
 
     with Doubling(["cpu", "cpu"]) as pipe:
         arrays = pipe.allreduce(pair(1, 2))
-        assert is_warm(lambda: pipe.allreduce(arrays))
-        assert is_warm(lambda: LocalPipeline.allreduce(pipe, arrays))
+        assert frames_of(functools.partial(pipe.allreduce, arrays)) == [pipe.allreduce.__qualname__]
+        assert frames_of(functools.partial(LocalPipeline.allreduce, pipe, arrays)) == []
         assert arrays[0][0] == 48
 
 
 def test_a_method_can_be_inspected_pickled_and_patched(pipe):
-    assert inspect.isroutine(Pipeline.broadcast)
+    assert inspect.isfunction(Pipeline.broadcast)
     assert pickle.loads(pickle.dumps(Pipeline.broadcast)) is Pipeline.broadcast
     assert " ".join(inspect.signature(pipe.broadcast).parameters) == "arrays root path stream"
     assert (pipe.broadcast.__name__, pipe.broadcast.__self__) == ("broadcast", pipe)
     assert inspect.getdoc(pipe.broadcast).startswith("Replace each array")
+    assert inspect.getfullargspec(Pipeline.broadcast).kwonlyargs == ["path", "stream"]
 
-    arrays = pipe.broadcast(pair(1, 2))
-    with mock.patch.object(LocalPipeline, "broadcast", return_value="patched"):
-        assert pipe.broadcast(arrays) == "patched"
+    arrays = weakref.WeakMethod(pipe.broadcast)()(pair(1, 2))
+    with mock.patch.object(LocalPipeline, "broadcast", autospec=True) as patched:
+        pipe.broadcast(arrays, 1)
+    patched.assert_called_once_with(pipe, arrays, root=1)
     assert frames_of(functools.partial(pipe.broadcast, arrays)) == []
+
+
+def test_a_handle_takes_a_programs_attributes_and_is_still_collected(pipe):
+    handle = pipe.allreduce_async(pair(1, 2))
+    handle.bucket = [handle]
+    assert handle.bucket[0].wait()[0][0] == 3
+    watched = weakref.ref(handle)
+    del handle
+    gc.collect()
+    assert watched() is None
+
+
+def test_other_native_methods_are_of_a_kind_that_torch_compile_knows():
+    assert type(vars(_native.WarmCalls)["run"]).__name__ == "instancemethod"

@@ -59,7 +59,7 @@ def parts_of(value):
 
 
 def watched_objects(pipe, calls):
-    found = [None, True, False, "sum", *calls, pipe._warm]
+    found = [None, True, False, "sum", *calls, pipe._warm_calls]
     for call in calls.values():
         found += parts_of(getattr(call, "args", ()))
     for comm in Communicator.all_of(pipe):
@@ -73,7 +73,7 @@ def make_warm_calls(pipe, library, total):
     calls = every_call(pipe, library)
     del calls["allreduce_rmsnorm"]  # On the CPU it is slow, and so is with the cold calls.
     x, unseen = calls["allreduce"].args[0], uploaded(pipe, np.zeros(3), library)
-    key, warm = ("allreduce", "max", None, None), pipe._warm
+    key, warm = ("allreduce", "max", None, None), pipe._warm_calls
 
     def start_and_wait(x):
         handle = pipe.allreduce_async(x, "max")

@@ -15,6 +15,7 @@ from support.torch_groups import (
     of_all,
     of_rank,
 )
+from support.warm import frames_of
 
 import allreduce
 import allreduce.torch
@@ -149,3 +150,17 @@ def replays(device):
 @pytest.mark.smoke
 def test_calls_can_be_captured(job):
     job(2).run(in_group, replays, "gpu")
+
+
+def repeat_a_call(device):
+    tensor, works = torch.ones(5, device=device), []
+    for is_warm in (False, True, True):
+        frames = frames_of(lambda: works.append(dist.all_reduce(tensor, async_op=True)))
+        assert ("Runner.run" not in frames) == is_warm
+        (result,) = works.pop().get_future().wait()
+        assert result is tensor
+    assert tensor.tolist() == [8] * 5
+
+
+def test_a_repeated_call_skips_the_checks(job, device):
+    job(2).run(in_group, repeat_a_call, device)
