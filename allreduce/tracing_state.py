@@ -1,13 +1,18 @@
-"""Tells the layers below the compiler whether this thread is tracing a compiled function."""
+"""Tells the layers below the compiler whether this thread is tracing a compiled function, and keeps
+them from being traced by PyTorch's compiler."""
 
 import functools
 import linecache
+import operator
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from allreduce._native import TracingState
+
+Result = TypeVar("Result")
 
 _LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "torch")
 _OWN_USERS = "allreduce.bench."
@@ -65,6 +70,7 @@ class Tracer(Protocol):
 
 # Each thread has its own `tracer`, while it traces. It is native, since every warm call reads it.
 thread = TracingState()
+_disabled_call: Callable[..., Any] | None = None
 
 OUTLIVED = (
     "a traced array was used outside the call, or the thread, that made it; "
@@ -79,6 +85,16 @@ def refuse_while_tracing() -> None:
             "a pipeline's methods cannot be traced",
             "Use ops.allreduce, ops.allgather or ops.reduce_scatter, or call it outside.",
         )
+
+
+def untraced_call(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function so that `torch.compile` leaves it alone. It fails on much of our Python."""
+    global _disabled_call
+    if "torch._dynamo" not in sys.modules:
+        return function(*arguments)
+    _disabled_call = _disabled_call or sys.modules["torch"].compiler.disable(operator.call)
+    result: Result = _disabled_call(function, *arguments)
+    return result
 
 
 @functools.cache

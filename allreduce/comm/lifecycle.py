@@ -12,7 +12,7 @@ from allreduce._native import Lock
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.errors import describe_exception
 from allreduce.interrupts import guarded
-from allreduce.tracing_state import refuse_while_tracing
+from allreduce.tracing_state import refuse_while_tracing, untraced_call
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -73,7 +73,8 @@ class Lifecycle(ABC):
     def _run_locked(self, method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Make a call. Wherever it is interrupted, the lock and its scopes are left."""
         self._require_no_call()
-        return guarded(self._lock.run, method, *arguments)
+        result: Result = guarded(self._lock.run, untraced_call, method, *arguments)
+        return result
 
     def _require_no_call(self) -> None:
         if self._lock.is_owned():

@@ -22,7 +22,7 @@ from allreduce.compiler.warm import WarmTrace, tell_peers
 from allreduce.ops.dispatch import Operand
 from allreduce.ops.settings import flag
 from allreduce.pipeline import Pipeline
-from allreduce.tracing_state import refuse_while_tracing, thread
+from allreduce.tracing_state import refuse_while_tracing, thread, untraced_call
 
 Value = TypeVar("Value")
 
@@ -170,6 +170,11 @@ class Compiled:
         state = self._state
         if not self._options.retrace and (answer := state.cache.warm.call(args, kwargs, state)):
             return answer[0]
+        return untraced_call(self._call_cold, state, args, kwargs)
+
+    def _call_cold(
+        self, state: _ThreadCaches, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         try:
             trace, given, addresses, sharing, kept = self._bind(state, args, kwargs)
             state.pipes = trace.pipes

@@ -32,7 +32,7 @@ from allreduce.ops.quantized import HostOperand, Quantized
 from allreduce.ops.settings import is_number, read_each
 from allreduce.ops.view import NUMBER, PACK_BYTES, RESULT, Shape, TensorView, contiguous, float_bits
 from allreduce.quant import FORMATS
-from allreduce.tracing_state import thread
+from allreduce.tracing_state import thread, untraced_call
 
 if TYPE_CHECKING:
     from allreduce.ops.gpu import LoadedPlan
@@ -240,7 +240,7 @@ def _apply_cold(
     return result
 
 
-_warm_ops = WarmOps(_apply_cold)
+_warm_ops = WarmOps(functools.partial(untraced_call, _apply_cold))
 
 # `apply(op, operands, out, *settings)` runs an op, and returns its result. Settings come in the
 # order of `op.settings`.
@@ -252,9 +252,14 @@ def checked_result(
 ) -> Operand:
     """Check a call of an op that the caller runs itself, and return `out` or a new result."""
     result = _warm_ops.result(op, operands, out, settings)
-    if result is None:
-        checked, result, _ = bind(op, operands, out, settings)
-        _warm_ops.remember(op, operands, out, settings, checked.warm)
+    return untraced_call(_cold_result, op, operands, out, settings) if result is None else result
+
+
+def _cold_result(
+    op: Op, operands: tuple[Operand, ...], out: Operand, settings: tuple[Any, ...]
+) -> Operand:
+    checked, result, _ = bind(op, operands, out, settings)
+    _warm_ops.remember(op, operands, out, settings, checked.warm)
     return result
 
 
