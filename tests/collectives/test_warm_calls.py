@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 from support import reference
+from support.frames import frames_of
 from support.paths import on_devices, require_torch, skip_without_nccl
 from support.ranks import download, new_stream, next_seed
 from support.warm import (
@@ -16,7 +17,6 @@ from support.warm import (
     both_kinds,
     cases_of,
     every_call,
-    frames_of,
     is_local,
     is_on_gpu,
     is_warm,

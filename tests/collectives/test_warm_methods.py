@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.warm import frames_of
+from support.frames import frames_of
 
 from allreduce import LocalPipeline, Pipeline, _native
 

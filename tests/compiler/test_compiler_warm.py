@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.frames import frames_of
 from support.graphs import Copies, assert_all_same, build, executables_of, on_host
 from support.op_arrays import Array
-from support.op_frames import frames_of
 from support.op_harness import PyTorch, library_on
 from support.ranks import kept_pipe, open_pipe
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.frames import frames_of
 from support.graphs import Copies, assert_all_same, build, on_host
 from support.op_arrays import F16, I32, Array
-from support.op_frames import frames_of
 from support.op_harness import PyTorch, library_on
 
 from allreduce import Pipeline, ops

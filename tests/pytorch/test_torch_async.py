@@ -8,6 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
+from support.frames import frames_of
 from support.ranks import catch, world
 from support.torch_groups import (
     assert_same,
@@ -15,7 +16,6 @@ from support.torch_groups import (
     of_all,
     of_rank,
 )
-from support.warm import frames_of
 
 import allreduce
 import allreduce.torch

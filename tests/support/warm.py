@@ -1,7 +1,6 @@
 """Makes the same calls on a `Pipeline` and a `LocalPipeline`, and tells whether one was warm."""
 
 import functools
-import sys
 import types
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 from allreduce import LocalPipeline, testing
 from support import reference
+from support.frames import frames_of
 from support.ranks import Case, next_seed, open_pipe, upload
 
 RANKS = 2
@@ -89,22 +89,6 @@ def every_call(pipe, library="default", count=COUNT, **keywords):
         name: functools.partial(getattr(pipe, name), *each, **keywords)
         for name, each in arguments.items()
     }
-
-
-def frames_of(call):
-    """Make a call, and return the names of the Python functions that ran on this thread."""
-    names = []
-
-    def note(frame, event, argument):
-        if event == "call":
-            names.append(frame.f_code.co_qualname)
-
-    sys.setprofile(note)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return names
 
 
 def is_warm(call):
