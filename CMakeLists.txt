@@ -23,7 +23,7 @@ find_package(nanobind CONFIG REQUIRED)
 # The executor. It links neither CUDA, NCCL nor PyTorch, and finds what it needs at run time.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${host_sources})
-# As one unit it builds sooner, and a warm call, which passes through most files, is inlined.
+# A warm call passes through most files. In one unit, the compiler can inline across them.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})

@@ -52,7 +52,7 @@ void register_array_type(nb::type_object type, Library library, nb::callable cur
   array_types[type.release().ptr()] = {library, current_stream.release(), exchange};
 }
 
-// For a number that a library gives. `nb::cast` takes twice as long.
+// For a number that a library gives, which needs none of `nb::cast`'s conversions.
 i64 number(nb::handle integer) {
   const i64 value = PyLong_AsSsize_t(integer.ptr());
   if (value == -1 && PyErr_Occurred()) throw nb::python_error();
