@@ -2,9 +2,9 @@
 
 The harness: `ranks` says where the ranks run, `context` is those of one process, `timers` has the
 clocks, `samples` makes a figure and its spread of their times, and `trial` verifies a row of
-`collectives` on arrays from `patterns`.
+`collectives` on arrays from `patterns`. `writes` has the kernel that may come before each call.
 `report` makes every benchmark's table and JSON.
 
-The benchmarks: `sweep` (collectives by size, against `baselines`), `ops`, `model` and `torch`.
-`compare` reads saved sweeps.
+The benchmarks: `sweep` (collectives by size, against `baselines` and `rivals`), `ops`, `model`
+and `torch`. `compare` reads saved sweeps.
 """

@@ -1,8 +1,11 @@
 """What a sweep is compared with. Each baseline is called bare, its arguments built beforehand."""
 
+import contextlib
 import functools
+import importlib.util
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,9 +14,12 @@ from allreduce.arrays import Array, HostArray
 from allreduce.backends.nccl_link import nccl_dtype, nccl_module, nccl_op, nccl_version
 from allreduce.bench.collectives import NORM_EPS, ROOT
 from allreduce.bench.context import BenchContext
+from allreduce.bench.rivals import limits
+from allreduce.bench.rivals.base import Rival, verified_timers
+from allreduce.bench.rivals.nccl import NcclSymmetric
 from allreduce.bench.samples import Timer
 from allreduce.bench.timers import BoundCall, GpuClock, in_turn
-from allreduce.bench.trial import Trial
+from allreduce.bench.trial import Trial, TrialCase
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import links
@@ -39,22 +45,121 @@ _TRIES = 6
 
 
 class Baseline(NamedTuple):
-    """A rival of our calls, which `timer` sets up on a trial's arrays."""
+    """What our calls are raced against. The quickest of its contenders counts."""
 
     description: str
-    timer: Callable[[Trial], Timer]
+    # Sets up the timers of a trial, by name. If it cannot, it raises SetupError on every rank.
+    contenders: Callable[[Trial], dict[str, Timer]]
+    names_contenders: bool = True
+    notes: Sequence[str] = ()  # What it has left out so far, and why.
+    close: Callable[[], None] = lambda: None
+
+    @classmethod
+    def single(cls, description: str, timer: Callable[[Trial], Timer]) -> "Baseline":
+        """Return a baseline of one contender, which needs no name."""
+        return cls(description, lambda trial: {"": timer(trial)}, names_contenders=False)
 
 
-def open_baseline(name: str, context: BenchContext) -> Baseline:
-    """Set up the baseline of this name, or raise SetupError if it cannot run. Collective."""
-    if name in GPU_BASELINES and context.topology.ranks_without_gpu:
-        raise SetupError(f"--vs {name} cannot run: there is no GPU")
-    return BASELINES[name](context)
+def open_baseline(name: str, context: BenchContext, room: int) -> Baseline:
+    """Set up the baseline of this name, or raise SetupError if it cannot run. Collective.
+
+    `room` is the bytes that the arrays of any case fit in.
+    """
+    with _blaming(f"--vs {name} cannot run"):
+        if name in GPU_BASELINES and context.topology.ranks_without_gpu:
+            raise SetupError("there is no GPU")
+        baseline = BASELINES[name](context, room)
+
+    def contenders(trial: Trial) -> dict[str, Timer]:
+        with _blaming(f"--vs {name} cannot take {trial.size} bytes of {trial.dtype}"):
+            return baseline.contenders(trial)
+
+    return baseline._replace(contenders=contenders)
 
 
-def _nccl(context: BenchContext) -> Baseline:
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{what}: {error}", error.ranks) from error
+
+
+def _best(context: BenchContext, room: int) -> Baseline:
+    members: dict[str, Baseline] = {}
+    notes: list[str] = []
+
+    @contextlib.contextmanager
+    def or_left_out(name: str, of_what: str) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            context.first.monitor.check()
+            note = f"{name} is left out{of_what}: {' '.join(str(error).split())}"
+            if note not in notes:
+                notes.append(note)
+
+    def contenders(trial: Trial) -> dict[str, Timer]:
+        timers: dict[str, Timer] = {}
+        for name, member in members.items():
+            with or_left_out(name, " of some cases"):
+                timers |= {way or name: timer for way, timer in member.contenders(trial).items()}
+        if not timers:
+            raise SetupError("; ".join(notes))
+        return timers
+
+    def close() -> None:
+        for member in members.values():
+            member.close()
+
+    for name in BEST_OF:
+        with or_left_out(name, ""):
+            members[name] = BASELINES[name](context, room)
+    if not members:
+        raise SetupError("; ".join(notes))
+    description = f"the quickest of {', '.join(each.description for each in members.values())}"
+    return Baseline(description, contenders, notes=notes, close=close)
+
+
+def _nccl_symmetric(context: BenchContext, room: int) -> Baseline:
+    _require_placement(context)
+    _connect_nccl(context)
+    return _of_rival(NcclSymmetric(context, room), limits.nccl_case_problem)
+
+
+def _torch_symmetric(context: BenchContext, room: int) -> Baseline:
+    _require_placement(context)
+    if not all(context.gather(importlib.util.find_spec("torch") is not None)):
+        raise SetupError("it needs PyTorch: pip install 'allreduce[torch]'")
+    from allreduce.bench.rivals.pytorch import TorchSymmetric
+
+    return _of_rival(TorchSymmetric(context, room), limits.torch_case_problem)
+
+
+def _require_placement(context: BenchContext) -> None:
+    placement = context.size, context.is_local, context.topology.node_count
+    if problem := limits.placement_problem(*placement):
+        raise SetupError(problem)
+
+
+def _of_rival(rival: Rival, case_problem: Callable[[TrialCase, int], str | None]) -> Baseline:
+    def contenders(trial: Trial) -> dict[str, Timer]:
+        if problem := case_problem(trial.case, trial.context.size):
+            raise SetupError(problem)
+        return verified_timers(rival, trial)
+
+    return Baseline(rival.description, contenders, close=rival.close)
+
+
+def _connect_nccl(context: BenchContext) -> None:
+    # It spares NCCL's graphs their events. A sweep never makes an eager call during a replay.
+    os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     if problem := context.connect_nccl():
-        raise SetupError(f"--vs nccl cannot run: {problem}")
+        raise SetupError(problem)
+
+
+def _nccl(context: BenchContext, room: int) -> Baseline:
+    _connect_nccl(context)
     nccl = nccl_module()
 
     def timer(trial: Trial) -> Timer:
@@ -74,10 +179,10 @@ def _nccl(context: BenchContext) -> Baseline:
         grouped = [nccl.groupStart, *calls, nccl.groupEnd] if len(calls) > 1 else calls
         return trial.timer(in_turn([*grouped, *_norm_calls(trial)]), apart=True)
 
-    return Baseline(f"NCCL {nccl_version()}", timer)
+    return Baseline.single(f"NCCL {nccl_version()}", timer)
 
 
-def _mpi(context: BenchContext) -> Baseline:
+def _mpi(context: BenchContext, room: int) -> Baseline:
     from mpi4py import MPI
 
     def on_cpu(trial: Trial, source: Array, target: Array) -> list[BoundCall]:
@@ -108,7 +213,7 @@ def _mpi(context: BenchContext) -> Baseline:
 
     vendor, version = MPI.get_vendor()
     through = ", through pinned memory" if context.on_gpu else ""
-    return Baseline(f"{vendor} {'.'.join(map(str, version))} under mpi4py{through}", timer)
+    return Baseline.single(f"{vendor} {'.'.join(map(str, version))} under mpi4py{through}", timer)
 
 
 def _pinned_like(array: Array) -> HostArray:
@@ -141,7 +246,7 @@ def bind_add_and_norm(x: Array, residual: Array, weight: Array, eps: float) -> l
     ]
 
 
-def _copy(context: BenchContext) -> Baseline:
+def _copy(context: BenchContext, room: int) -> Baseline:
     def written(trial: Trial, arrays: Sequence[Array]) -> list[Array]:
         return [target for _, target in trial.row.transfers(arrays)]
 
@@ -165,29 +270,33 @@ def _copy(context: BenchContext) -> Baseline:
             timers[rank] = trial.timer(in_turn(calls))
         return lambda: max(context.on_each(lambda rank: timers[rank]()))
 
-    return Baseline(
+    return Baseline.single(
         "a copy of each rank's array (the memory floor)", on_gpu if context.on_gpu else on_cpu
     )
 
 
-def _pcie(context: BenchContext) -> Baseline:
+def _pcie(context: BenchContext, room: int) -> Baseline:
     rate = _measure_pcie_rate(context)
 
     def timer(trial: Trial) -> Timer:
         return lambda: pcie_floor_seconds(trial.nbytes, context.topology, rate) * 1e6
 
-    return Baseline(f"the PCIe floor at a measured {rate / 1e9:.1f} GB/s each way at once", timer)
+    return Baseline.single(
+        f"the PCIe floor at a measured {rate / 1e9:.1f} GB/s each way at once", timer
+    )
 
 
-def _exact(context: BenchContext) -> Baseline:
-    return Baseline("the same call with no lossy wire", lambda trial: trial.timer(trial.loop(None)))
+def _exact(context: BenchContext, room: int) -> Baseline:
+    return Baseline.single(
+        "the same call with no lossy wire", lambda trial: trial.timer(trial.loop(None))
+    )
 
 
-def _calls(context: BenchContext) -> Baseline:
+def _calls(context: BenchContext, room: int) -> Baseline:
     def timer(trial: Trial) -> Timer:
         return trial.timer(trial.loop_of_single_calls())
 
-    return Baseline("an allreduce call for each array", timer)
+    return Baseline.single("an allreduce call for each array", timer)
 
 
 def _with_streams(trial: Trial) -> list[tuple[Sequence[Array], "cupy.cuda.Stream"]]:
@@ -254,10 +363,15 @@ def _pcie_rate_of(gpu: "Gpu") -> float:
 
 BASELINES = {
     "nccl": _nccl,
+    "nccl-symmetric": _nccl_symmetric,
+    "torch-symmetric": _torch_symmetric,
+    "best": _best,
     "mpi": _mpi,
     "copy": _copy,
     "pcie": _pcie,
     "exact": _exact,
     "calls": _calls,
 }
-GPU_BASELINES = ("nccl", "pcie")
+BEST_OF = ("nccl", "nccl-symmetric", "torch-symmetric")
+GPU_BASELINES = (*BEST_OF, "best", "pcie")
+TORCH_BASELINES = ("torch-symmetric", "best")

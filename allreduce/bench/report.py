@@ -120,7 +120,7 @@ def _aligned(cell: object, column: Column) -> str:
 
 def baseline_columns(name: str | None, unit: str) -> list[Column]:
     """Return the columns of a baseline's time and of its ratio to ours, if there is a baseline."""
-    return [Column(name, 10, unit), Column("ratio", 8)] if name else []
+    return [Column(name, max(10, len(name)), unit), Column("ratio", 8)] if name else []
 
 
 def baseline_cells(baseline_time: float | None, time: float) -> list[float]:

@@ -23,6 +23,11 @@ class Timing(NamedTuple):
         noise = (self.median * self.spread + other.median * other.spread) / 2
         return abs(self.median - other.median) <= noise
 
+    def less(self, time: float) -> "Timing":
+        """Return the timing with a time taken off each sample. The range keeps its width."""
+        median = max(_MIN_TIME, self.median - time)
+        return Timing(median, self.spread * self.median / median)
+
 
 def race(
     timers: Sequence[Timer],

@@ -1,5 +1,6 @@
 """The benchmark of the collectives over a range of sizes. Every process runs this."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,7 @@ _COLUMNS = (
     Column("#wrong", 7),
     Column("path", 10),
 )
+_QUICKEST = Column("quickest", 40)
 _NO_OP = "none"  # As nccl-tests calls the op of a collective that reduces nothing.
 
 
@@ -56,7 +58,8 @@ class Sweep:
 
     def describe(self, context: BenchContext) -> str:
         method, rows = self.method, {case.collective: case.row for case in self.cases}.values()
-        has_library = self.baseline in ("nccl", "mpi")
+        has_library = self.baseline in ("nccl", "mpi", "best")
+        library = "nccl" if self.baseline == "best" else self.baseline
         waited = "a future" if self.through_torch else "a handle"
         phrases = [
             self.through_torch and "torch.distributed.all_reduce",
@@ -65,11 +68,12 @@ class Sweep:
             *(f"{row.name} of {method.many} arrays" for row in rows if row.is_list),
             *(f"{row.name} with a wait for {waited}" for row in rows if row.is_async),
             *(
-                f"{row.name} against {self.baseline}'s allreduce with our add and rms_norm"
+                f"{row.name} against {library}'s allreduce with our add and rms_norm"
                 for row in rows
                 if row.has_norm and has_library
             ),
             "graph replay" if method.graph_launches else "eager calls",
+            method.after_write and "each after a write of its input, whose time is subtracted",
             method.stream_per_rank and "a stream for each rank",
             "pipe.empty arrays" if self.symmetric else "ordinary arrays",
             self.tensors and "as PyTorch tensors",
@@ -97,6 +101,8 @@ class SweepRow:
     copy_engines: bool | None = None
     spread: float | None = None  # As in `Timing`.
     baseline_spread: float | None = field(default=None, metadata={"key": "peer_spread"})
+    # The quickest contender of a baseline that has several.
+    baseline_call: str | None = field(default=None, metadata={"key": "peer_call"})
 
     def cells(self) -> Sequence[object]:
         case = self.size, self.count, self.dtype, self.op
@@ -104,7 +110,8 @@ class SweepRow:
         algorithm = name_of(Algorithm(self.path, bool(self.copy_engines)))
         baseline = baseline_cells(self.baseline_time_us, self.time_us)
         spreads = spread_cells(self.spread, self.baseline_spread)
-        return *case, *figures, algorithm, *baseline, *spreads
+        quickest = [self.baseline_call] if self.baseline_call else []
+        return *case, *figures, algorithm, *baseline, *spreads, *quickest
 
 
 def run_sweep(
@@ -116,52 +123,83 @@ def run_sweep(
     """
     if context.default_choice().path == "mpi" and sweep.method.graph_launches:
         raise SetupError("-G cannot run: only the mpi path works here, and no graph can capture it")
-    baseline = _open_baseline(context, sweep)
-    report = BenchReport[SweepRow](
-        "bench",
-        context.size,
-        describe_hardware(context),
-        sweep.describe(context),
-        baseline.description if baseline else None,
-    )
-    table = TextTable(
-        *_COLUMNS, *baseline_columns(sweep.baseline, "us"), *spread_columns("time", sweep.baseline)
+    cases = list(dict.fromkeys(case.fitted(context.size) for case in sweep.cases))
+    room = max(
+        room_for(case.layouts(context.size, sweep.method.many), case.dtype) for case in cases
     )
     console = Console(quiet=not prints, force_terminal=on_terminal, soft_wrap=True)
     show = functools.partial(console.out, highlight=False)
-    show(table.heading(report.title(), report.method, note, report.ratio_note(), SPREAD_NOTE))
-    cases = list(dict.fromkeys(case.fitted(context.size) for case in sweep.cases))
     # No refresh thread: it would disturb the timing.
     bar = Progress(
         console=console, auto_refresh=False, transient=True, disable=not (prints and on_terminal)
     )
-    with bar:
-        task = bar.add_task("measuring", total=len(cases))
-        for row in _measure_cases(context, sweep, cases, baseline):
-            if not report.rows or report.rows[-1].collective != row.collective:
-                show(f"# {row.collective}")
-            report.rows.append(row)
-            show(table.line(row.cells()))
-            bar.update(task, advance=1, refresh=True)
+    with _open_baseline(context, sweep, room) as baseline:
+        report = BenchReport[SweepRow](
+            "bench",
+            context.size,
+            describe_hardware(context),
+            sweep.describe(context),
+            baseline.description if baseline else None,
+        )
+        table = _table(sweep, baseline)
+        notes = baseline.notes if baseline else ()
+        comments = report.title(), report.method, note, report.ratio_note(), *notes, SPREAD_NOTE
+        show(table.heading(*comments))
+        told = len(notes)
+        with bar:
+            task = bar.add_task("measuring", total=len(cases))
+            for row in _measure_cases(context, sweep, cases, room, baseline):
+                if not report.rows or report.rows[-1].collective != row.collective:
+                    show(f"# {row.collective}")
+                for new_note in notes[told:]:
+                    show(f"# {new_note}")
+                told = len(notes)
+                report.rows.append(row)
+                show(table.line(row.cells()))
+                bar.update(task, advance=1, refresh=True)
+    if notes:
+        report.details["peer_notes"] = "\n".join(notes)
     show(_summary(report))
     return report
 
 
-def _open_baseline(context: BenchContext, sweep: Sweep) -> Baseline | None:
+@contextlib.contextmanager
+def _open_baseline(context: BenchContext, sweep: Sweep, room: int) -> Iterator[Baseline | None]:
     if sweep.baseline is None:
-        return None
+        yield None
+        return
     if sweep.through_torch:
         from allreduce.bench.torch.context import open_sweep_baseline
 
-        return open_sweep_baseline(sweep.baseline, context)
-    return open_baseline(sweep.baseline, context)
+        baseline = open_sweep_baseline(sweep.baseline, context)
+    else:
+        baseline = open_baseline(sweep.baseline, context, room)
+    # Not after other errors: its kernels may then still run, and NCCL may have been aborted.
+    try:
+        yield baseline
+    except SetupError:
+        if not context.first.monitor.fault():
+            baseline.close()
+        raise
+    baseline.close()
+
+
+def _table(sweep: Sweep, baseline: Baseline | None) -> TextTable:
+    return TextTable(
+        *_COLUMNS,
+        *baseline_columns(sweep.baseline, "us"),
+        *spread_columns("time", sweep.baseline),
+        *([_QUICKEST] if baseline and baseline.names_contenders else []),
+    )
 
 
 def _measure_cases(
-    context: BenchContext, sweep: Sweep, cases: Sequence[TrialCase], baseline: Baseline | None
+    context: BenchContext,
+    sweep: Sweep,
+    cases: Sequence[TrialCase],
+    room: int,
+    baseline: Baseline | None,
 ) -> Iterator[SweepRow]:
-    many = sweep.method.many
-    room = max(room_for(case.layouts(context.size, many), case.dtype) for case in cases)
     with context.clock() as clock:
         memory = context.allocate(room, sweep.symmetric)
         for case in cases:
@@ -172,10 +210,10 @@ def _measure_cases(
 
 def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
     wrong = trial.count_wrong(checks)
-    timers = [trial.timer(trial.loop(trial.method.wire))]
-    if baseline:
-        timers.append(baseline.timer(trial))
-    ours, *theirs = trial.race(timers, SAMPLES)
+    timer = trial.timer(trial.loop(trial.method.wire))
+    contenders = baseline.contenders(trial) if baseline else {}
+    ours, *others = trial.race([timer, *contenders.values()], SAMPLES)
+    theirs, their_call = min(zip(others, contenders, strict=True), default=(None, None))
     algbw, exchange, choice = trial.nbytes / ours.median / 1e3, trial.row.exchange, trial.explain()
     return SweepRow(
         collective=trial.row.name,
@@ -188,10 +226,11 @@ def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
         algbw=algbw,
         busbw=algbw * exchange.bus_factor(trial.context.size),
         wrong=wrong if checks else None,
-        baseline_time_us=theirs[0].median if theirs else None,
+        baseline_time_us=theirs.median if theirs else None,
         copy_engines=choice.copy_engines,
         spread=ours.spread,
-        baseline_spread=theirs[0].spread if theirs else None,
+        baseline_spread=theirs.spread if theirs else None,
+        baseline_call=their_call or None,
     )
 
 

@@ -1,9 +1,10 @@
 """Verifies and times a collective on arrays of one dtype and size."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from allreduce.arrays import Array
@@ -13,6 +14,7 @@ from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import ArrayLayout, PatternArrays
 from allreduce.bench.samples import Timer, Timing
 from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_turn
+from allreduce.bench.writes import bind_writes
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
 
@@ -55,6 +57,19 @@ class TrialMethod:
     wire: str | None = None
     many: int = USUAL_LIST  # The arrays of an `allreduce_many`.
     stream_per_rank: bool = False  # Or else our calls go on the current streams.
+    after_write: bool = False  # Whether each call follows a kernel that writes its input.
+
+
+@dataclass(frozen=True)
+class _TrialTimer:
+    """A timer of calls on a trial's arrays."""
+
+    measure: Timer
+    trial: "Trial"
+    apart: bool  # Whether several ranks each use their own stream.
+
+    def __call__(self) -> float:
+        return self.measure()
 
 
 class Trial:
@@ -69,6 +84,7 @@ class Trial:
         case: TrialCase,
     ) -> None:
         self.context, self.clock, self.method, self.row = context, clock, method, case.row
+        self.case = case
         self.dtype, self.op, self.size = case.dtype, case.op, case.size
         layouts = case.layouts(context.size, method.many)
         self.arrays = PatternArrays(context, memory, layouts, self.dtype)
@@ -79,6 +95,10 @@ class Trial:
         # A list's path is that of one array as large as its first launch.
         launched = self.count * ITEMSIZES[self.dtype] * min(exchanges, MAX_LISTED_ARRAYS)
         self._example = memory[0][:launched].view(numpy_dtype(self.dtype))
+
+    def exact_copy(self, memory: Sequence[Array]) -> "Trial":
+        """Return the same trial in other memory, and with no lossy wire."""
+        return Trial(self.context, self.clock, replace(self.method, wire=None), memory, self.case)
 
     def explain(self, path: str | None = None) -> Choice:
         call = CollectiveCall(self.row.exchange.name, self.op, path, self.method.wire)
@@ -98,8 +118,13 @@ class Trial:
 
     def count_wrong(self, checks: int, path: str | None = None) -> int:
         """Make some verified calls, and return the wrong elements of all ranks."""
-        wire, wrong, taken = self.method.wire, 0, self.explain(path).path
-        call: BoundCall = functools.partial(self.loop(wire, path), 1)
+        loop = self.loop(self.method.wire, path)
+        return self.count_wrong_after(loop, checks, self.explain(path).path)
+
+    def count_wrong_after(self, loop: Loop, checks: int, path: str = "auto") -> int:
+        """Do the same for any loop of the collective. A lossy wire's error depends on its path."""
+        wire, wrong = self.method.wire, 0
+        call: BoundCall = functools.partial(self._with_writes(loop, self.method.stream_per_rank), 1)
         if checks and self.method.graph_launches and isinstance(self.clock, GpuClock):
             self.clock.synchronize()
             call()  # Whatever a first call sets up is then no part of the capture.
@@ -109,23 +134,50 @@ class Trial:
             self._fill(seed)
             call()
             self.clock.synchronize()
-            wrong += self.arrays.count_wrong(seed, self.row.expected, self.op, wire, taken)
+            wrong += self.arrays.count_wrong(seed, self.row.expected, self.op, wire, path)
         return sum(self.context.gather(wrong))
 
     def timer(self, loop: Loop, apart: bool = False) -> Timer:
         """Warm a loop up, and return its timer. A loop that is `apart` uses `rank_streams`."""
+        apart = apart or self.method.stream_per_rank
         self.clock.synchronize()
+        loop = self._with_writes(loop, apart)
         loop(self.method.warmups)
         self.clock.synchronize()
-        apart = apart or self.method.stream_per_rank
-        return self.clock.timer(loop, self.iterations, self.method.graph_launches, apart)
+        measure = self.clock.timer(loop, self.iterations, self.method.graph_launches, apart)
+        return _TrialTimer(measure, self, apart and self.context.is_local)
 
     def race(self, timers: Sequence[Timer], samples: int) -> list[Timing]:
-        """Return each timer's timing on the slowest rank, with fresh values in each sample."""
+        """Return each timer's timing on the slowest rank, with fresh values in each sample.
+
+        With `after_write`, the writes alone are raced too, and taken off the times that have them.
+        """
+        if not self.method.after_write:
+            return self._race(timers, samples)
+        # Ranks that share a GPU write at once if they are apart, and else one after another.
+        kinds = [timer.apart if isinstance(timer, _TrialTimer) else None for timer in timers]
+        alone = {kind: self.timer(in_turn([]), kind) for kind in (False, True) if kind in kinds}
+        timings = self._race([*timers, *alone.values()], samples)
+        writes = dict(zip(alone, timings[len(timers) :], strict=True))
+        return [
+            timing if kind is None else timing.less(writes[kind].median)
+            for timing, kind in zip(timings, kinds, strict=False)
+        ]
+
+    def _race(self, timers: Sequence[Timer], samples: int) -> list[Timing]:
         on_zeros = self._would_time_inf()
-        return self.context.timings(
-            timers, samples, lambda seed: self._fill(None if on_zeros else seed)
+        turns = itertools.cycle(
+            [timer.trial if isinstance(timer, _TrialTimer) else self for timer in timers]
         )
+        return self.context.timings(
+            timers, samples, lambda seed: next(turns)._fill(None if on_zeros else seed)
+        )
+
+    def _with_writes(self, loop: Loop, apart: bool) -> Loop:
+        if not self.method.after_write:
+            return loop
+        inputs = [[x for x, _ in self.row.transfers(arrays)] for arrays in self.arrays.lists]
+        return in_turn([*bind_writes(self.clock, inputs, apart), functools.partial(loop, 1)])
 
     def _given_lists(self) -> list[list[Array]]:
         return [list(map(self.context.as_given, arrays)) for arrays in self.arrays.lists]

@@ -6,6 +6,7 @@ the ranks itself, runs as one of them under your mpirun, or with --local holds t
 examples:
   allreduce bench -n 4 -b 1K -e 256M -d float,bf16 -G 1 --vs nccl
   allreduce bench -n 2 --collective all -b 16K -e 16K --iters 2000 --vs nccl
+  allreduce bench -n 2 -b 8K -e 256M -d bf16 -G 1 --after-write --vs best
   allreduce bench -g 8 -b 8 -e 128M -f 2
   mpirun -n 16 allreduce bench --json sixteen.json
 
@@ -19,7 +20,7 @@ other benchmarks, each with its own --help:
 import argparse
 import functools
 
-from allreduce.bench.baselines import BASELINES
+from allreduce.bench.baselines import BASELINES, BEST_OF
 from allreduce.bench.collectives import TIMED_COLLECTIVES
 from allreduce.bench.trial import USUAL_LIST
 from allreduce.bootstrap.world import launcher_and_size
@@ -47,12 +48,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     switch = functools.partial(add, nargs=0, default=False)
     switch("--tensors", help="pass PyTorch tensors")
     switch("--stream-per-rank", help="with --local, pass a stream for each rank")
+    switch(
+        "--after-write",
+        help="put a kernel that writes the input before each call, and subtract its time",
+    )
     add(
         "--vs",
         type=str.lower,
         choices=dict.fromkeys([*BASELINES, *mode_flags.BASELINES]),
         metavar="BASELINE",
-        help=f"also time one of {', '.join(BASELINES)}",
+        help=f"also time one of {', '.join(BASELINES)}; "
+        f"best is the quickest of {', '.join(BEST_OF)} at each size",
     )
     mode_flags.add_flags(parser)
 

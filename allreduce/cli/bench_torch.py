@@ -23,7 +23,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_sweep_flags(parser, ASYNC_OP)
     parser.add_argument("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
     # PyTorch's call has no such choices.
-    parser.set_defaults(cudagraph=0, wire=None, many=None, tensors=False, stream_per_rank=False)
+    parser.set_defaults(
+        cudagraph=0, wire=None, many=None, tensors=False, stream_per_rank=False, after_write=False
+    )
 
 
 def execute(flags: argparse.Namespace, command: str = "bench torch") -> int:

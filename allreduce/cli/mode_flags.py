@@ -103,6 +103,7 @@ def _unfit_for_pytorch(flags: argparse.Namespace) -> dict[str, object]:
         "-G": flags.cudagraph,
         "--tensors": flags.tensors,
         "--stream-per-rank": flags.stream_per_rank,
+        "--after-write": flags.after_write,
     }
     if flags.torch:
         others = {f"--collective {name}": name not in ASYNC_OP for name in flags.collective or ()}

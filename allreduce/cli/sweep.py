@@ -9,9 +9,10 @@ import numpy as np
 
 from allreduce.arrays import NUMPY, describe
 from allreduce.backends.call import CollectiveCall
-from allreduce.bench.baselines import GPU_BASELINES, MPI_TYPES
+from allreduce.bench.baselines import GPU_BASELINES, MPI_TYPES, TORCH_BASELINES
 from allreduce.bench.collectives import ALLREDUCE, TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
+from allreduce.bench.rivals.limits import CASE_PROBLEMS, placement_problem
 from allreduce.bench.sweep import Sweep, run_sweep
 from allreduce.bench.trial import USUAL_LIST, TrialCase, TrialMethod
 from allreduce.bootstrap.world import NO_MPI
@@ -80,7 +81,10 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
         raise UsageError(
             "--stream-per-rank needs --local: a process of one rank has its own stream"
         )
+    if flags.vs in CASE_PROBLEMS:
+        _check_rival(flags.vs, sweep, ranks)
     needs = {
+        "--after-write": flags.after_write,
         "--stream-per-rank": flags.stream_per_rank,
         "-G": flags.cudagraph,
         **path_needs(flags, options),
@@ -90,6 +94,9 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
     on_terminal, note = is_on_terminal(flags), NO_MPI_NOTE if ranks.lacks_mpi else None
 
     def work() -> int:
+        if flags.vs in TORCH_BASELINES and ranks.role == "rank" and _has_torch():
+            # Before CuPy, so that PyTorch loads the CUDA libraries that it was built for.
+            importlib.import_module("torch")
         with ranks.open_context(
             flags.device, sweep.through_torch, sweep.tensors, **given
         ) as context:
@@ -102,7 +109,7 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
 
 
 def require_torch(command: str) -> None:
-    if importlib.util.find_spec("torch") is None:
+    if not _has_torch():
         raise UsageError(f"{command} needs PyTorch: pip install 'allreduce[torch]'")
 
 
@@ -110,6 +117,10 @@ def require_processes(ranks: Ranks, command: str) -> None:
     """Refuse ranks in one process, which `torch.distributed` cannot have."""
     if ranks.lacks_mpi:
         raise UsageError(f"{command} needs torchrun or MPI, and {NO_MPI}")
+
+
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def _read_collectives(flags: argparse.Namespace) -> list[TimedCollective]:
@@ -140,6 +151,7 @@ def _read_sweep(
         flags.wire,
         flags.many or USUAL_LIST,
         flags.stream_per_rank,
+        flags.after_write,
     )
     return Sweep(cases, method, flags.check, flags.empty, flags.vs, through_torch, flags.tensors)
 
@@ -171,3 +183,15 @@ def _check_baseline(flags: argparse.Namespace, rows: list[TimedCollective]) -> N
     for row in rows:
         if flags.vs == "pcie" and row.exchange is not ALLREDUCE:
             raise UsageError(f"--vs pcie is the floor of an allreduce, and not of {row.name}")
+
+
+def _check_rival(name: str, sweep: Sweep, ranks: Ranks) -> None:
+    if problem := placement_problem(ranks.count, in_one_process=ranks.role == "local"):
+        raise UsageError(f"--vs {name} cannot run: {problem}")
+    for case in sweep.cases:
+        if problem := CASE_PROBLEMS[name](case.fitted(ranks.count), ranks.count):
+            raise UsageError(
+                f"--vs {name} cannot take {case.size} bytes of {case.dtype}: {problem}"
+            )
+    if name in TORCH_BASELINES:
+        require_torch(f"--vs {name}")

@@ -386,7 +386,7 @@ WRITERS = {
 # Keys that came after the release. Its readers ignore them, so the versions are the same.
 SPREADS = [".rows[].spread: float", ".rows[].peer_spread: float"]
 ADDED = {
-    "bench": [*SPREADS, ".rows[].collective: str"],
+    "bench": [*SPREADS, ".rows[].collective: str", ".rows[].peer_call: NoneType"],
     "ddp": [*SPREADS, ".rows[].alone_spread: float"],
     "ops": [
         *SPREADS,

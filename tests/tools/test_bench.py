@@ -306,7 +306,7 @@ RANKS = "-n --no-mps --device --path --transport --json"
 SWEEP = f"{RANKS} -b -e -f -d -o -w --iters -c --empty --vs --collective"
 OF_A_MODEL = "--quant --prefill --decode --depth --switches --write-gguf"
 LISTED = {
-    "bench": f"{SWEEP} --local -g -G --wire --many --tensors --stream-per-rank",
+    "bench": f"{SWEEP} --local -g -G --wire --many --tensors --stream-per-rank --after-write",
     "bench torch": SWEEP,
     "bench ddp": f"{RANKS} -w --iters --wire --vs --one-core",
     "bench ops": "--device -e -d --iters --json --eager --tensors",

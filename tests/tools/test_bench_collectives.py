@@ -198,6 +198,9 @@ def test_every_collective_is_replayed(capsys, streams):
 def test_nccl_gets_one_bare_call(monkeypatch, name, method, arguments):
     for stub in ("nccl_dtype", "nccl_op", "nccl_module", "nccl_version"):
         monkeypatch.setattr(baselines, stub, str)
+    monkeypatch.setenv(
+        "NCCL_GRAPH_MIXING_SUPPORT", "1"
+    )  # Or the baseline's would outlive the test.
     rank, arrays = mock.Mock(), [mock.Mock(**{"data.ptr": address}) for address in (100, 200)]
     trial = SimpleNamespace(
         row=TIMED_COLLECTIVES[name],
@@ -209,7 +212,7 @@ def test_nccl_gets_one_bare_call(monkeypatch, name, method, arguments):
         timer=lambda loop, apart: loop(1),
     )
     context = SimpleNamespace(ranks=[rank], connect_nccl=lambda: None)
-    baselines.BASELINES["nccl"](context).timer(trial)
+    baselines.BASELINES["nccl"](context, 0).contenders(trial)
     assert rank.nccl_link.comm.mock_calls == [(method, arguments, {})]
 
 

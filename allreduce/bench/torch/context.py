@@ -113,7 +113,7 @@ def open_sweep_baseline(name: str, context: BenchContext) -> Baseline:
         call = _bind_all_reduce(baseline.group, trial.row.name, tensor, trial.op)
         return trial.timer(context.awaiting(call) if trial.row.is_async else in_turn([call]))
 
-    return Baseline(baseline.description, timer)
+    return Baseline.single(baseline.description, timer)
 
 
 def _nccl_problem(context: TorchContext) -> str | None:
