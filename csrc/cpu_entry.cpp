@@ -77,6 +77,8 @@ constexpr CpuKernel entry_if_any() {
     return probe;
   } else if constexpr (kKernel == Kernel::mark) {
     return mark;
+  } else if constexpr (kKernel == Kernel::ping) {
+    return ping;
   } else if constexpr (has_kernel(kCollective, kKernel) && kTakesFormat && !kIsForNccl) {
     return entry<kKernel, kCollective, kDType, kWire>;
   } else {
@@ -120,7 +122,7 @@ class DefaultArithmetic {
 
 // Ctrl-C must also end a wait in which only another thread group is left.
 void join(const ThreadGroup& thread_group) {
-  for (u64 spins = 1; pthread_tryjoin_np(thread_group.thread, nullptr); ++spins) {
+  for (u32 spins = 1; pthread_tryjoin_np(thread_group.thread, nullptr); ++spins) {
     if (spins % kSpinsPerCheck == 0 && interrupted()) {
       set_if_zero(workspace_failure(*thread_group.call), u32(Fault::interrupted));
     }

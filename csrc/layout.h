@@ -15,7 +15,7 @@ constexpr int kCpuPackBytes = 128;
 constexpr int kGpuPackBytes = 16;
 constexpr int kMaxCpuThreadGroups = 4;
 constexpr int kWarpSize = 32;
-constexpr int kThreadGroupWarps = 8;  // In the LL kernels.
+constexpr int kChannelStretches = 8;  // For `Trade` in rmsnorm.h.
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
@@ -78,6 +78,7 @@ enum class Kernel : u8 {
   copy,
   probe,
   mark,
+  ping,
   kEnd
 };
 
@@ -101,14 +102,13 @@ struct Signature {
   Arithmetic arithmetic;
   Target target;
   u8 by_copy_engines;
-  u8 padding;
+  u8 pulls;
   u16 channels;
   Detail detail;
 };
 
 // What ranks may differ in. They take a shortcut only if all give the same hint, and that is not 0.
 union Hint {
-  u64 heap_location;   // Two-shot: where the array lies in the symmetric heap.
   u64 is_contiguous;   // NCCL: whether it could take the arrays as they are.
   u64 capture_number;  // A replay: the sequence number at which its graph was captured.
 };
@@ -137,7 +137,8 @@ struct Array {
 // itself, so that polling one flag does not slow the writer of another.
 struct Flag {
   u64 step;
-  u64 padding[7];
+  u64 has_withdrawn;  // For direct.h: the rank has failed, and will touch no array again.
+  u64 padding[6];
 };
 
 // For `Pipeline.stats`. The device keeps them, so that graph replays count too.
@@ -153,7 +154,7 @@ struct ChannelState {
   u64 missing;  // The ranks that a failed wait did not hear from, a bit each.
   u64 failure;  // Channel 0 only: the workspace's first Fault, and the channel that found it.
   Counters counters;               // Channel 0's are complete: it takes part in every call.
-  u64 squares[kThreadGroupWarps];  // This and the next are for `Trade` in rmsnorm.h.
+  u64 squares[kChannelStretches];  // This and the next are for `Trade` in rmsnorm.h.
   u64 tickets;
   u64 padding[2];
 };
@@ -224,11 +225,11 @@ struct Call {
   u8 segmented_array;    // For the staging kernels: the index of the array that has `segments`.
   ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
   u8* workspaces[kMaxRanks];
-  u8* peer_arrays[kMaxRanks];  // Where each rank's array lies, if it shares our location.
+  u64 offers[kMaxRanks];  // The address at which each rank can use our array, or 0: see direct.h.
   u32* abort;
   Status* statuses;
   u64 timeout_ns;
-  u64 probe_token;  // What `probe` writes.
+  u64 probe_token;  // What `probe` or `ping` writes.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
   // `reduce_staged` finds this rank's slice at `own`, and it and `accumulate` put the result there.

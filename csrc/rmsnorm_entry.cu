@@ -15,9 +15,10 @@ struct Parameter {
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
     allreduce_kernel(const __grid_constant__ Parameter parameter) {
 #if ALLREDUCE_RANKS
-  static_assert(kThreadGroupSize == kThreadGroupWarps * kWarpSize);
+  static_assert(kIsOnePass);
   Channel channel(parameter.call);
   oneshot_rmsnorm<Reduction<DType::ALLREDUCE_DTYPE, Wire::exact>, Part>(channel);
+  channel.is_healthy_throughout();  // The norm has waits of its own.
   channel.close();
 #else
   rmsnorm<Part>(parameter.call);

@@ -24,6 +24,7 @@ class Choice:
     transport: str | None
     reason: str
     copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
+    pulls: bool = False  # Whether a large call may read its peers' memory, in place of writing it.
 
 
 # The first fields of a `CollectiveCall`, as given. Warm calls take only a plain tuple.
@@ -55,6 +56,7 @@ class CollectiveCall(NamedTuple):
     transport: str = "auto"  # As asked for.
     reproducible: bool = False
     wants_copy_engines: bool = False
+    wants_pull: bool | None = None  # None leaves it to the tuning table and the topology.
     choice: Choice = Choice("auto", None, "it has yet to be chosen")
 
     @property
@@ -113,7 +115,9 @@ class CollectiveCall(NamedTuple):
         """Return how many units a part has, or the list, in which each array begins a new one."""
         return sum(self._units_of_each(coding))
 
-    def header(self, *, arithmetic: str = "native", channels: int = 0, **hint: int) -> bytes:
+    def header(
+        self, *, arithmetic: str = "native", pulls: bool = False, channels: int = 0, **hint: int
+    ) -> bytes:
         """Return what this rank tells its peers of the call. `hint` is a member of `Hint`."""
         collective, detail = self.collective, layout.Detail(root=self.root)
         if self.row.is_list:
@@ -132,6 +136,7 @@ class CollectiveCall(NamedTuple):
             arithmetic=arithmetic,
             on_gpu=self.on_gpu,
             by_copy_engines=self.choice.copy_engines,
+            pulls=pulls,
             channels=channels,
             detail=detail,
             hint=layout.Hint(**hint),

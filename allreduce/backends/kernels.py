@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from allreduce._native import GpuLaunch, LaunchKernel
+from allreduce._native import GpuLaunch, LaunchKernel, Reach
 from allreduce.backends import rmsnorm
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
@@ -11,6 +11,8 @@ from allreduce.backends.tiling import choose_tiling, needs_entry_barrier
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import LL_KERNELS, Grid, KernelSpec
+from allreduce.devices.parameter import Parameter
+from allreduce.transport.symmetric import SymmetricHeap
 
 
 class KernelBackend(Backend):
@@ -26,27 +28,30 @@ class KernelBackend(Backend):
         workspace = transports.workspaces[transport]
         device, geometry = workspace.device, workspace.geometry
         tiling = choose_tiling(call, device, geometry)
-        header = call.header(channels=tiling.grid.thread_groups)
+        pulls = call.choice.pulls and tiling.kernel.endswith("_simple")
+        header = call.header(pulls=pulls, channels=tiling.grid.thread_groups)
         template = workspace.new_call()
         template.header = layout.Header.from_bytes(header)
         template.bytes = call.nbytes
         template.rounds, template.slice_units = tiling.rounds, tiling.slice_units
 
         has_norm = rmsnorm.can_be_fused(call, tiling)
-        dense_view, heap = _dense_view(call, device.pack_bytes), transports.heaps.get(transport)
+        dense_view, heap = _dense_view(call), transports.heaps.get(transport)
         if has_norm:
             parameter = rmsnorm.parameter_of(call, template)
         else:
             parameter = call.parameter(template, call.coding(device.pack_bytes))
-        if heap and dense_view and tiling.kernel == "twoshot_simple":
-            parameter.look_in(heap.index)
+        if heap and dense_view and tiling.kernel in call.row.direct_kernels:
+            self._offer(call, parameter, heap)
         spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
             collective="allreduce" if call.row.is_allreduce else call.collective,
             ranks=geometry.ranks,
             pinned=geometry.is_pinned,
+            pulls=pulls,
+            one_pass_lanes=tiling.one_pass_lanes,
         )
         spec = rmsnorm.with_norm(spec, call, parameter) if has_norm else spec
-        uses_pdl = call.uses_pdl and tiling.kernel in LL_KERNELS
+        uses_pdl = call.uses_pdl and (tiling.kernel in LL_KERNELS or tiling.rounds == 1)
         launch = device.prepare(spec, tiling.grid, parameter.call, uses_pdl)
 
         shares_gpu = self._resources.topology.ranks_per_gpu > 1
@@ -58,12 +63,33 @@ class KernelBackend(Backend):
         step = LaunchKernel(launch, is_collective=True)
         return Plan([step], parameter, header=header, compares_headers=True, has_epilogue=has_norm)
 
+    def _offer(self, call: CollectiveCall, parameter: Parameter, heap: SymmetricHeap) -> None:
+        """Have the call skip staging wherever the peers can address its array.
 
-def _dense_view(call: CollectiveCall, pack_bytes: int) -> str | None:
-    """Return the view of a lone, contiguous and aligned array, which has quicker kernels."""
-    array, *others = call.sent
-    if others or call.row.is_list or not call.is_exact:
+        A direct reduction reads their memory. Unless the call pulls, only a two-shot allreduce of
+        `pipe.empty` arrays does that.
+        """
+        topology = self._resources.topology
+        adds_reads = call.row.reduces and not call.choice.pulls
+        if adds_reads and call.row.algorithms[call.choice.path] != "twoshot":
+            return
+        reach = Reach.heap
+        if self._resources.bootstrap.in_one_process and not adds_reads:
+            reach = Reach.cuda_malloc if call.on_gpu and not topology.is_one_gpu else Reach.any
+        parameter.offer_if_reachable(call.sent[-1].nbytes, heap.index, reach)
+
+
+def _dense_view(call: CollectiveCall) -> str | None:
+    """Return the view of contiguous and aligned arrays, which have quicker kernels.
+
+    The CPU has one kernel for all views, which needs no alignment.
+    """
+    if call.row.is_list or not call.is_exact or not all(x.contiguous for x in call.sent):
         return None
-    if not array.contiguous or array.misalignment % pack_bytes:
+    if not call.on_gpu:
+        return "dense"
+    if any(x.misalignment % layout.GPU_PACK_BYTES for x in call.sent):
         return None
-    return "ragged" if array.nbytes % pack_bytes else "dense"
+    if call.sent[0].nbytes % layout.GPU_PACK_BYTES == 0:
+        return "dense"
+    return "ragged" if len(call.sent) == 1 else None  # A whole's segments would be misaligned.

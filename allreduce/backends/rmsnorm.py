@@ -13,12 +13,14 @@ from allreduce.arrays import ArrayInfo, HostArray, Stream, ceil_div
 from allreduce.backends.base import Resources
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan
-from allreduce.backends.tiling import Tiling
+from allreduce.backends.tiling import Tiling, one_pass_lanes
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
+from allreduce.devices.compiler import THREAD_GROUPS_PER_BLOCK
 from allreduce.devices.parameter import Parameter
 
-_THREAD_GROUP_PACKS = layout.THREAD_GROUP_WARPS * layout.WARP_SIZE
+# A block of a fused kernel trades squares through the states of all its channels.
+_MAX_FUSED_PACKS = THREAD_GROUPS_PER_BLOCK * layout.CHANNEL_STRETCHES * layout.WARP_SIZE
 _MAX_ROWS = (1 << 31) - 1  # A GPU's blocks.
 
 
@@ -36,9 +38,9 @@ def can_be_fused(call: CollectiveCall, tiling: Tiling) -> bool:
         call.norm_columns and call.part_count and call.on_gpu and tiling.kernel == "oneshot_ll"
     ):
         return False
-    has_one_turn = tiling.rounds == 1 and tiling.slice_units <= _THREAD_GROUP_PACKS
+    fits = bool(tiling.one_pass_lanes) and tiling.slice_units <= _MAX_FUSED_PACKS
     fills_warps = call.norm_columns % (layout.WARP_SIZE * _pack_columns(call)) == 0
-    return has_one_turn and fills_warps and _is_dense(call)
+    return fits and fills_warps and _is_dense(call)
 
 
 def parameter_of(call: CollectiveCall, template: layout.Struct) -> Parameter:
@@ -51,7 +53,8 @@ def with_norm(spec: KernelSpec, call: CollectiveCall, parameter: Parameter) -> K
     """Return the kernel that does the call's norm after what `spec` does."""
     _, residual, weight, *_ = (*(array.dtype for array in call.arrays), "NoWeight")
     view = "dense rows" if _is_dense(call) else parameter.view
-    return spec._replace(view=view, norm=(residual, weight))
+    lanes = min(spec.one_pass_lanes, one_pass_lanes(_MAX_FUSED_PACKS, spec.ranks))
+    return spec._replace(view=view, one_pass_lanes=lanes, norm=(residual, weight))
 
 
 def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:

@@ -38,6 +38,7 @@ class Algorithm(NamedTuple):
 
     path: str
     copy_engines: bool = False
+    pulls: bool = False
 
 
 class Band(NamedTuple):
@@ -68,13 +69,15 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
     if transport is None:
         return _fall_back(call, topology, ", and ".join(obstacles))
     require_order(call.path, call.keeps_rank_order)
-    tuned = _quickest_tuned(call, topology, transport, tuning or {})
+    ranking = _tuned_ranking(call, transport, tuning or {})
+    tuned = next((each for each in ranking if _is_allowed(each.path, call, topology)), None)
+    pulls = _pulls(call, topology, transport, ranking)
     if call.path in OUR_PATHS:
         path, reason = call.path, "it was asked for"
     elif tuned and call.row.is_allreduce:
         path, reason = tuned.path, "the tuning table found it quickest"
     else:
-        path, reason = _choose_by_size(call, topology, transport)
+        path, reason = _choose_by_size(call, topology, transport, pulls)
     if obstacles:
         reason += f"; through {transport.name} memory, since {obstacles[0]}"
     if path not in OUR_PATHS:
@@ -84,7 +87,7 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
         path, transport.name, reason, is_wanted or bool(tuned and tuned.copy_engines)
     )
     has_engines = CopyEngineBackend.supports(call._replace(choice=by_engines), topology)
-    return by_engines if has_engines else Choice(path, transport.name, reason)
+    return by_engines if has_engines else Choice(path, transport.name, reason, pulls=pulls)
 
 
 def choose_for_small_call(on_gpu: bool, path: str, transport: str, topology: Topology) -> Choice:
@@ -143,14 +146,27 @@ def _fall_back(call: CollectiveCall, topology: Topology, obstacle: str) -> Choic
     return Choice("nccl", None, obstacle)
 
 
-def _quickest_tuned(
-    call: CollectiveCall, topology: Topology, transport: Transport, tuning: Tuning
-) -> Algorithm | None:
-    """Return the quickest algorithm for the call's size that it is allowed to take, if tuned."""
+def _tuned_ranking(
+    call: CollectiveCall, transport: Transport, tuning: Tuning
+) -> Sequence[Algorithm]:
+    """Return the algorithms for the call's size, the quickest first. None, if it is not tuned."""
     dtype = "bfloat16" if DTYPES[call.dtype].is_widened else "float32"
     bands = reversed(tuning.get((transport.name, dtype), ()))
-    ranking = next((band.ranking for band in bands if band.from_bytes <= call.wire_bytes), ())
-    return next((each for each in ranking if _is_allowed(each.path, call, topology)), None)
+    return next((band.ranking for band in bands if band.from_bytes <= call.wire_bytes), ())
+
+
+def _pulls(
+    call: CollectiveCall, topology: Topology, transport: Transport, ranking: Sequence[Algorithm]
+) -> bool:
+    """Links between GPUs carry writes better than reads, unless they were measured not to."""
+    if transport.name == "pinned":  # It has no choice.
+        return False
+    if call.wants_pull is not None:
+        return call.wants_pull
+    if not call.on_gpu:
+        return True
+    measured = (each.pulls for each in ranking if each.path == "twoshot")
+    return next(measured, topology.is_one_gpu)
 
 
 def _is_allowed(path: str, call: CollectiveCall, topology: Topology) -> bool:
@@ -177,7 +193,7 @@ def _may_take_nccl(call: CollectiveCall, topology: Topology) -> bool:
 
 
 def _choose_by_size(
-    call: CollectiveCall, topology: Topology, transport: Transport
+    call: CollectiveCall, topology: Topology, transport: Transport, pulls: bool
 ) -> tuple[str, str]:
     is_peer = transport.name == "peer"
     if (
@@ -191,7 +207,8 @@ def _choose_by_size(
     if is_peer and (around := _choose_on_pcie_mesh(call, topology)):
         return around
     is_small = call.wire_bytes * (topology.size - 1) <= transport.oneshot_bytes(topology)
-    if call.collective == "broadcast" and is_peer and not is_small:
+    is_sent_once = topology.size == 2 or (pulls and topology.is_one_gpu)
+    if call.collective == "broadcast" and is_peer and not is_small and not is_sent_once:
         return "ring", "a large broadcast, which the root then sends only once"
     if not call.row.is_allreduce:
         return "oneshot", "one step moves no more bytes than several"

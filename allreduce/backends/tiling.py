@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 from allreduce.arrays import ceil_div, round_up
 from allreduce.backends.call import CollectiveCall
+from allreduce.devices import layout
 from allreduce.devices.base import LL_KERNELS, Device, Grid
 from allreduce.transport.geometry import Geometry
 
 _MIN_UNITS_A_THREAD_GROUP = 128
 _MAX_BLOCKS_WITHOUT_BARRIER = 8
+_MAX_BLOCK_THREADS = 1024
+_MAX_PULLED_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Tiling:
     grid: Grid
     rounds: int
     slice_units: int
+    one_pass_lanes: int = 0  # As in `KernelSpec`.
 
 
 def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> Tiling:
@@ -34,24 +38,46 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     elif nbytes * geometry.ranks <= geometry.ll_limit_bytes:
         kernel, slot_units = f"{algorithm}_ll", 2 * geometry.ll_slice_bytes // coding.ll_bytes
     else:
-        kernel, slot_units = f"{algorithm}_simple", geometry.twoshot_slice_bytes // coding.nbytes
+        kernel, slot_units = f"{algorithm}_simple", _simple_bytes(call, geometry) // coding.nbytes
+    granule = math.lcm(device.lockstep_lanes, coding.granule)
+    slot_units -= slot_units % granule
 
     slices_per_tile = geometry.ranks if call.row.is_allreduce and algorithm != "oneshot" else 1
     # An empty array still takes a round, in which the headers are compared.
     units = max(1, ceil_div(call.units(coding), slices_per_tile))
+    fits_one_round = call.on_gpu and units <= geometry.blocks * slot_units
+    if fits_one_round and kernel in LL_KERNELS:
+        blocks = min(geometry.blocks, ceil_div(units, _MIN_UNITS_A_THREAD_GROUP))
+        slice_units = round_up(ceil_div(units, blocks), granule)
+        lanes, most = (one_pass_lanes(each, geometry.ranks) for each in (slice_units, slot_units))
+        return Tiling(kernel, Grid(blocks, 1, lanes), 1, slice_units, most)
+
     threads = device.thread_group_size(call.kernel_spec(kernel, "strided"))
     worthwhile = max(1, nbytes // geometry.min_thread_group_bytes)
     groups = min(geometry.channels, ceil_div(units, threads), worthwhile)
     if kernel in LL_KERNELS:
-        # With no fence to pay for in each, spreading a small call over more blocks is quicker.
-        groups = max(groups, min(geometry.blocks, ceil_div(units, _MIN_UNITS_A_THREAD_GROUP)))
+        groups = max(groups, geometry.blocks)
+    elif fits_one_round and kernel != "ring" and not geometry.is_pinned:
+        groups = min(groups, geometry.blocks)  # Each pays for fences, which hold each other up.
     blocks = min(geometry.blocks, groups)
     grid = Grid(blocks, ceil_div(groups, blocks))
 
-    granule = math.lcm(device.lockstep_lanes, coding.granule)
     units_per_group = ceil_div(units, grid.thread_groups)
-    rounds = ceil_div(units_per_group, slot_units // granule * granule)
+    rounds = ceil_div(units_per_group, slot_units)
     return Tiling(kernel, grid, rounds, round_up(ceil_div(units_per_group, rounds), granule))
+
+
+def one_pass_lanes(units: int, ranks: int) -> int:
+    """Return a thread for each unit, and if there is room, warps that post and poll the headers."""
+    header_lanes = round_up(ranks * layout.HEADER_WORDS, layout.WARP_SIZE)
+    return min(_MAX_BLOCK_THREADS, units + 2 * header_lanes)
+
+
+def _simple_bytes(call: CollectiveCall, geometry: Geometry) -> int:
+    """Only the root of a broadcast fills a slot. If that is pulled, it can be a whole bank."""
+    if call.collective == "broadcast" and call.on_gpu and call.choice.pulls:
+        return min(_MAX_PULLED_BYTES, geometry.ranks * geometry.simple_slot_bytes)
+    return geometry.twoshot_slice_bytes
 
 
 def needs_entry_barrier(tiling: Tiling, shares_gpu: bool) -> bool:

@@ -14,6 +14,7 @@ from allreduce.arrays import Array, HostArray
 from allreduce.backends.nccl_link import nccl_dtype, nccl_module, nccl_op, nccl_version
 from allreduce.bench.collectives import NORM_EPS, ROOT
 from allreduce.bench.context import BenchContext
+from allreduce.bench.floor import Floor
 from allreduce.bench.rivals import limits
 from allreduce.bench.rivals.base import Rival, verified_timers
 from allreduce.bench.rivals.nccl import NcclSymmetric
@@ -286,6 +287,11 @@ def _pcie(context: BenchContext, room: int) -> Baseline:
     )
 
 
+def _floor(context: BenchContext, room: int) -> Baseline:
+    description = "the floor (a launch, one store to each peer, and the polls that see theirs)"
+    return Baseline.single(description, Floor(context).timer)
+
+
 def _exact(context: BenchContext, room: int) -> Baseline:
     return Baseline.single(
         "the same call with no lossy wire", lambda trial: trial.timer(trial.loop(None))
@@ -368,10 +374,11 @@ BASELINES = {
     "best": _best,
     "mpi": _mpi,
     "copy": _copy,
+    "floor": _floor,
     "pcie": _pcie,
     "exact": _exact,
     "calls": _calls,
 }
 BEST_OF = ("nccl", "nccl-symmetric", "torch-symmetric")
-GPU_BASELINES = (*BEST_OF, "best", "pcie")
+GPU_BASELINES = (*BEST_OF, "best", "floor", "pcie")
 TORCH_BASELINES = ("torch-symmetric", "best")

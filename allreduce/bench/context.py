@@ -49,7 +49,8 @@ class BenchContext:
     def describe_path(self) -> str:
         options, choice = self.first.options, self.default_choice()
         path = options.path if self.on_gpu else options.cpu_path
-        return f"path {path}, transport {choice.transport or f'of {choice.path}'}"
+        pulled = ", large calls pull" if self.on_gpu and choice.pulls else ""
+        return f"path {path}, transport {choice.transport or f'of {choice.path}'}{pulled}"
 
     def gather(self, value: Any) -> list[Any]:
         """Return each process's value, whichever arrays the pipeline takes. Collective."""

@@ -137,14 +137,15 @@ class Trial:
             wrong += self.arrays.count_wrong(seed, self.row.expected, self.op, wire, path)
         return sum(self.context.gather(wrong))
 
-    def timer(self, loop: Loop, apart: bool = False) -> Timer:
+    def timer(self, loop: Loop, apart: bool = False, iterations: int | None = None) -> Timer:
         """Warm a loop up, and return its timer. A loop that is `apart` uses `rank_streams`."""
         apart = apart or self.method.stream_per_rank
         self.clock.synchronize()
         loop = self._with_writes(loop, apart)
         loop(self.method.warmups)
         self.clock.synchronize()
-        measure = self.clock.timer(loop, self.iterations, self.method.graph_launches, apart)
+        iterations = iterations or self.iterations
+        measure = self.clock.timer(loop, iterations, self.method.graph_launches, apart)
         return _TrialTimer(measure, self, apart and self.context.is_local)
 
     def race(self, timers: Sequence[Timer], samples: int) -> list[Timing]:

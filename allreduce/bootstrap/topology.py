@@ -53,6 +53,11 @@ class Topology:
         return max(Counter(member.gpu for member in self.members if member.gpu).values(), default=0)
 
     @property
+    def is_one_gpu(self) -> bool:
+        """Whether all ranks share one GPU, so that no link lies between them."""
+        return self.ranks_per_gpu == self.size
+
+    @property
     def neighbours_per_gpu(self) -> int:
         """The same, counting only ranks of one node."""
         places = Counter((member.node, member.gpu) for member in self.members if member.gpu)

@@ -27,8 +27,9 @@ def choice(name: str, choices: Sequence[str]) -> str | None:
     return word or None
 
 
-def switch(name: str) -> bool:
-    return choice(name, _ON + _OFF) in _ON
+def switch(name: str) -> bool | None:
+    word = choice(name, _ON + _OFF)
+    return word in _ON if word else None
 
 
 def seconds(name: str) -> float | None:

@@ -37,6 +37,7 @@ class Options:
     check: bool
     max_blocks: int | None
     copy_engines: bool
+    pull: bool | None
     # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
     cpu_transport: str
@@ -95,9 +96,10 @@ def make_options(
     if timeout is DEFAULT:
         timeout = environment.seconds("ALLREDUCE_TIMEOUT") or DEFAULT_TIMEOUT
     if reproducible is DEFAULT:
-        reproducible = environment.switch("ALLREDUCE_REPRODUCIBLE")
+        reproducible = bool(environment.switch("ALLREDUCE_REPRODUCIBLE"))
     max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MAX_BLOCKS)
-    copy_engines = environment.switch("ALLREDUCE_COPY_ENGINES")
+    copy_engines = bool(environment.switch("ALLREDUCE_COPY_ENGINES"))
+    pull = environment.switch("ALLREDUCE_PULL")
     environment.set_up_log()
     return Options(
         device,
@@ -108,6 +110,7 @@ def make_options(
         check,
         max_blocks,
         copy_engines,
+        pull,
         cpu_path,
         cpu_transport,
     )

@@ -44,7 +44,7 @@ class Planner:
         # Warm calls refer to these weakly, so a plan that leaves here is not run again.
         self.cache: dict[tuple[CollectiveCall, Metas], PreparedCall] = {}
         self.backends = {backend: backend(resources) for backend in BACKENDS}
-        self._resources, self._options = resources, options
+        self._resources, self.options = resources, options
         self._rank = resources.bootstrap.rank
 
     def bind(
@@ -63,10 +63,8 @@ class Planner:
         assert len(metas) == len(given), "the collective takes fewer arrays"
         if len(metas) == 1:
             return self.prepare(call, metas), addresses, library
-        # Kernels on several arrays look at the addresses as they run, so one plan serves any mix.
-        key = (
-            _with_norms_alignment(metas) if row.has_norm else tuple(map(_all_but_alignment, metas))
-        )
+        # A list's kernels look at the addresses as they run, so one plan serves any mix.
+        key = tuple(map(_all_but_alignment, metas)) if row.is_list else _with_pack_alignment(metas)
         prepared = self.prepare(call, key)
         if addresses != prepared.checked_addresses:
             if prepared.gpu is not None:
@@ -164,7 +162,7 @@ class Planner:
 
     def _with_choice(self, call: CollectiveCall, batch: tuple[ArrayInfo, ...]) -> CollectiveCall:
         """Fill in a call for one launch: its arrays, the pipeline's options, and its path."""
-        options, topology = self._options, self._resources.topology
+        options, topology = self.options, self._resources.topology
         call = call._replace(arrays=batch)
         path = call.path or (options.path if call.on_gpu else options.cpu_path)
         transport = options.transport if call.on_gpu else options.cpu_transport
@@ -176,6 +174,7 @@ class Planner:
             transport=transport,
             reproducible=options.reproducible,
             wants_copy_engines=options.copy_engines,
+            wants_pull=options.pull,
         )
         self.require_device(batch[0].gpu)
         return call._replace(choice=choose_path(call, topology, self.tuning))
@@ -241,16 +240,10 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
     return zlib.crc32(repr((sizes, algorithms)).encode())
 
 
-def _with_norms_alignment(metas: Sequence[PlainMeta]) -> Metas:
-    """Keep of each array's alignment only whether it has that of a norm's quicker kernel."""
+def _with_pack_alignment(metas: Sequence[PlainMeta]) -> Metas:
+    """Keep of the arrays' alignments only whether all have that of the quicker kernels."""
+    is_off = any(meta[-1] % GPU_PACK_BYTES for meta in metas)
     return tuple(
-        (
-            library,
-            device,
-            dtype,
-            shape,
-            strides,
-            dtype.itemsize if misalignment % GPU_PACK_BYTES else 0,
-        )
-        for library, device, dtype, shape, strides, misalignment in metas
+        (library, device, dtype, shape, strides, dtype.itemsize if is_off else 0)
+        for library, device, dtype, shape, strides, _ in metas
     )

@@ -30,7 +30,7 @@ _MAX_MEBIBYTES = 4  # An entry takes a few KiB.
 _KERNELS = [Algorithm(path) for path in OUR_PATHS]
 # What `auto` can take in place of a transport's kernels. The mpi path cannot be captured.
 ALGORITHMS = {
-    "peer": [*_KERNELS, Algorithm("nccl")],
+    "peer": [*_KERNELS, Algorithm("twoshot", pulls=True), Algorithm("nccl")],
     "pinned": [
         *_KERNELS,
         *(Algorithm(path, copy_engines=True) for path in OUR_PATHS),
@@ -72,7 +72,7 @@ def tuning_path() -> Path:
 
 
 def name_of(algorithm: Algorithm) -> str:
-    return f"{algorithm.path}+ce" if algorithm.copy_engines else algorithm.path
+    return algorithm.path + "+ce" * algorithm.copy_engines + "+pull" * algorithm.pulls
 
 
 def processor_name() -> str:

@@ -20,6 +20,8 @@ class KernelSpec(NamedTuple):
     collective: str = "allreduce"
     wire: str = "exact"
     pinned: bool = False
+    pulls: bool = False
+    one_pass_lanes: int = 0  # For a kernel of one pass, the most threads that a block may have.
     norm: tuple[str, ...] = ()  # For the kernels of `rmsnorm.h`: the residual's and weight's types.
 
 

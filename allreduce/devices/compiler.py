@@ -20,8 +20,10 @@ _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
 def thread_group_size(spec: KernelSpec) -> int:
-    if spec.kernel == "barrier":
+    if spec.kernel in ("barrier", "ping"):
         return WARP_SIZE
+    if spec.one_pass_lanes:
+        return spec.one_pass_lanes
     # Two lines from every peer, or a block of values, take a thread twice the registers.
     return 256 if spec.kernel in LL_KERNELS or WIRES[spec.wire].block else 512
 
@@ -68,8 +70,9 @@ def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *mo
 
 
 def _macros(spec: KernelSpec) -> dict[str, Any]:
-    block_size = thread_group_size(spec) * THREAD_GROUPS_PER_BLOCK
-    packs_a_unit = WIRES[spec.wire].packs_a_unit
+    is_one_pass = bool(spec.one_pass_lanes)
+    block_size = thread_group_size(spec) * (1 if is_one_pass else THREAD_GROUPS_PER_BLOCK)
+    in_flight = _PACKS_IN_FLIGHT_A_BLOCK // block_size // WIRES[spec.wire].packs_a_unit
     return {
         "KERNEL": spec.kernel,
         "COLLECTIVE": spec.collective,
@@ -78,11 +81,13 @@ def _macros(spec: KernelSpec) -> dict[str, Any]:
         "WIRE": spec.wire,
         "RANKS": spec.ranks,
         "PINNED": int(spec.pinned),
+        "PULLS": int(spec.pulls),
+        "ONE_PASS": int(is_one_pass),
         "VIEW": VIEWS[spec.view].name,
         "ARRAY_BYTES": VIEWS[spec.view].array_bytes,
         "THREAD_GROUP_SIZE": thread_group_size(spec),
         "BLOCK_SIZE": block_size,
-        "PACKS_IN_FLIGHT": _PACKS_IN_FLIGHT_A_BLOCK // block_size // packs_a_unit,
+        "PACKS_IN_FLIGHT": 1 if is_one_pass else in_flight,
     }
 
 

@@ -25,7 +25,7 @@ class KernelView(NamedTuple):
 
 # A launch takes 4 KiB of parameters, and since CUDA 12.1 just under 32 KiB.
 VIEWS = {
-    "dense": KernelView("DenseView", _ARRAY_BYTES + _AXIS_BYTES),
+    "dense": KernelView("DenseView", 2 * _ARRAY_BYTES),
     "ragged": KernelView("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
     "dense rows": KernelView("DenseView", 3 * _ARRAY_BYTES),
     "strided": KernelView("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),

@@ -141,7 +141,9 @@ class Tuner:
             self.algorithms.remove(Algorithm("nccl"))
         # A named transport rules out nccl and mpi, but the table also serves those who name none.
         for rank in context.ranks:
-            rank.options = dataclasses.replace(rank.options, transport="auto", cpu_transport="auto")
+            rank.planner.options = dataclasses.replace(
+                rank.options, transport="auto", cpu_transport="auto", pull=None
+            )
 
     def measure(self, sizes: Sequence[int]) -> Iterator[tuple[TrialCase, Race]]:
         """Yield the times for each dtype and size. Raises SetupError for a wrong result."""
@@ -197,4 +199,5 @@ class Tuner:
         for rank in self._context.ranks:
             rank.planner.retune(table)
         choice = trial.explain()
-        return Algorithm(choice.path, choice.copy_engines)
+        taken = Algorithm(choice.path, choice.copy_engines, choice.pulls)
+        return taken if taken in ALGORITHMS[self.transport] else taken._replace(pulls=False)

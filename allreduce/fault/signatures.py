@@ -52,6 +52,7 @@ def collective_header(
     arithmetic: str = "native",
     on_gpu: bool = False,
     by_copy_engines: bool = False,
+    pulls: bool = False,
     channels: int = 0,
     detail: layout.Struct = _NO_DETAIL,
     hint: layout.Struct = _NO_HINT,
@@ -67,6 +68,7 @@ def collective_header(
         arithmetic=layout.Arithmetic[arithmetic],
         target=_target(on_gpu),
         by_copy_engines=by_copy_engines,
+        pulls=pulls,
         channels=channels,
         detail=detail,
     )
@@ -131,6 +133,8 @@ def _describe(signature: layout.Struct) -> str:
         route += f" ({layout.Arithmetic(signature.arithmetic).name})"
     if signature.by_copy_engines:
         route += " (copy engines)"
+    if signature.pulls:
+        route += " (pulled)"
     if signature.wire:
         route += f", as {WIRES[layout.Wire(signature.wire).name].name}"
     arguments = row.description.format(op=op.name, array=array, detail=detail)

@@ -13,29 +13,28 @@ from allreduce.transport.region import Region
 @dataclass(frozen=True)
 class _Allocation:
     region: Region
-    location: int  # The same on every rank, never 0, and never reused.
     buffer: weakref.ref[Buffer]
 
 
 class SymmetricHeap:
-    """Allocations that every rank has a twin of, and can find by their location."""
+    """Allocations that the ranks make together, and of which each maps all the others'."""
 
     def __init__(self, bootstrap: Bootstrap, allocator: Allocator, gpu: int | None) -> None:
         self._bootstrap = bootstrap
         self._allocator = allocator
         self._gpu = gpu
-        self._allocations: list[_Allocation] = []
-        self.index = HeapIndex()  # By which a launch finds the twins of an array.
-        self._next_location = 1
+        self._allocations: list[_Allocation] = []  # In the same order on every rank.
+        self.index = HeapIndex()  # By which a launch tells the peers where they find an array.
 
     def allocate(self, nbytes: int) -> Buffer:
         """Collective, and only once every rank's calls have ended."""
         self._reclaim()
-        region = Region(self._bootstrap, self._allocator, nbytes)
+        bootstrap = self._bootstrap
+        region = Region(bootstrap, self._allocator, nbytes)
+        mapped_at = [addresses[bootstrap.rank] for addresses in bootstrap.gather(region.addresses)]
         buffer = Buffer(region.own.address, nbytes, self._gpu, region.own)
-        self._allocations.append(_Allocation(region, self._next_location, weakref.ref(buffer)))
-        self.index.add(buffer.address, nbytes, self._next_location, region.addresses)
-        self._next_location += nbytes
+        self._allocations.append(_Allocation(region, weakref.ref(buffer)))
+        self.index.add(buffer.address, nbytes, mapped_at)
         return buffer
 
     def detach(self) -> None:
@@ -44,8 +43,7 @@ class SymmetricHeap:
 
     def _reclaim(self) -> None:
         """Free what every rank has dropped. Until then a call may still need the mappings."""
-        dropped = [each.location for each in self._allocations if each.buffer() is None]
+        dropped = [i for i, each in enumerate(self._allocations) if each.buffer() is None]
         unused = set.intersection(*map(set, self._bootstrap.gather(dropped)))
-        for location in unused:
-            self.index.remove(location)
-        self._allocations = [each for each in self._allocations if each.location not in unused]
+        for position in sorted(unused, reverse=True):
+            self.index.remove(self._allocations.pop(position).region.own.address)

@@ -27,6 +27,7 @@ OUTLINE i64 offset_in(const Array& array, u64 element) {
 
 // How many of an array's `units` lie at or after `first`, as far as a 32-bit index reaches.
 INLINE u32 units_from(u64 first, u64 units) {
+  if (kIsOnePass) return u32(first) < u32(units) ? u32(units - first) : 0;
   const u64 left = first < units ? units - first : 0;
   return left >> 32 ? ~u32{0} : u32(left);
 }
@@ -35,30 +36,45 @@ INLINE u32 units_from(u64 first, u64 units) {
 // nothing. Which view a rank uses is its own affair: the protocol is the same. `Single` is the view
 // of its kind for one array at any address.
 
+// Whole packs, for a caller that knows how many there are.
+struct UncheckedView {
+  Pack* packs;
+
+  INLINE Pack load(u32 index) const { return load_streaming(packs + index); }
+  INLINE void store(u32 index, const Pack& pack) const { store_streaming(packs + index, pack); }
+};
+
 // An aligned, contiguous array on the GPU, in an exact format. It needs no function call, so it
 // spills no register.
 template <class Format, bool kHasTail>
 class AlignedView {
  public:
   using Single = AlignedView;
+  using Unit = Pack;
+  static constexpr bool kIsAligned = true;
+  static constexpr bool kMayHaveTail = kHasTail;
 
   INLINE AlignedView(const Call& call, u64 first)
       : AlignedView(array_of(call), array_of(call).base, first) {}
 
-  INLINE AlignedView(const Array& array, u8* base, u64 first)
-      : packs_(reinterpret_cast<Pack*>(base) + first),
+  // Only an array of whole packs may have segments.
+  INLINE AlignedView(const Array& array, u8* base, u64 first, u32 segment = 0)
+      : packs_(reinterpret_cast<Pack*>(base) + segment * (array.count / kElements) + first),
         whole_packs_(units_from(first, array.count / kElements)),
         tail_(first <= array.count / kElements ? array.count % kElements : 0) {}
 
+  INLINE bool is_whole(u32 index) const { return index < whole_packs_; }
+  INLINE UncheckedView unchecked() const { return {packs_}; }
+
   INLINE Pack load(u32 index) const {
-    if (index < whole_packs_) return load_streaming(packs_ + index);
+    if (is_whole(index)) return load_streaming(packs_ + index);
     Elements elements{};
     for_tail(index, [&](int i, const Bits* address) { elements[i] = read<Bits>(address); });
     return bit_cast<Pack>(elements);
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
-    if (index < whole_packs_) return store_streaming(packs_ + index, pack);
+    if (is_whole(index)) return store_streaming(packs_ + index, pack);
     const Elements elements = bit_cast<Elements>(pack);
     for_tail(index, [&](int i, Bits* address) { write(address, elements[i]); });
   }
@@ -137,6 +153,8 @@ class StridedView {
  public:
   using Single = StridedView;
   using Unit = typename Format::Unit;
+  static constexpr bool kIsAligned = false;
+  static constexpr bool kMayHaveTail = true;
 
   INLINE StridedView(const Call& call, u64 first)
       : StridedView(array_of(call), array_of(call).base, first) {}
@@ -240,6 +258,8 @@ class ListView : StridedView<Format> {
  public:
   using Single = StridedView<Format>;
   using Unit = typename Format::Unit;
+  static constexpr bool kIsAligned = false;
+  static constexpr bool kMayHaveTail = true;
 
   INLINE ListView(const Call& call, u64 first) : ListView(call, first, member_at(call, first)) {}
 
@@ -286,6 +306,21 @@ class ListView : StridedView<Format> {
   u64 first_;
 };
 
+// A view that is read twice. A kernel of one pass keeps its thread's unit in registers.
+template <class View>
+class Rereadable {
+ public:
+  INLINE explicit Rereadable(const View& view) : view_(view) {
+    if (kIsOnePass) unit_ = view.load(lane());
+  }
+
+  INLINE auto load(u32 index) const { return kIsOnePass ? unit_ : view_.load(index); }
+
+ private:
+  const View& view_;
+  typename View::Unit unit_;
+};
+
 // A view from a later unit on. Making this costs a ring's hop much less than making a new view.
 template <class View>
 struct SliceOf {
@@ -300,38 +335,32 @@ struct SliceOf {
   }
 };
 
-// One rank's segment of an array that has a segment for each.
-template <class Format>
-INLINE StridedView<Format> segment_view(const Array& whole, int segment, u64 first) {
-  return {whole, whole.base, first, u32(segment)};
-}
-
 // allgather and reduce_scatter have two arrays: this rank's part, and the whole that it is part of.
-template <class Format>
-INLINE StridedView<Format> segment_view(const Call& call, int segment, u64 first) {
-  return segment_view<Format>(array_of(call, call.array_count - 1), segment, first);
-}
-
-// All the segments of that whole. It reads the kernel's parameter once, which a small call would
+// These are that whole's segments. It reads the kernel's parameter once, which a small call would
 // feel for each rank.
-template <class Format>
+template <class View>
 class Segments {
  public:
-  INLINE explicit Segments(const Call& call)
-      : whole_(array_of(call, call.array_count - 1)),
-        base_(whole_.base),
-        count_(whole_.count),
-        contiguous_(StridedView<Format>::is_contiguous(whole_)) {}
+  using Segment = typename View::Single;
 
-  INLINE StridedView<Format> view(int segment, u64 first) const {
-    return {whole_, base_, first, u32(segment), count_, contiguous_};
+  INLINE explicit Segments(const Call& call)
+      : whole_(array_of(call, 1)), base_(whole_.base), count_(whole_.count) {
+    if constexpr (!View::kIsAligned) contiguous_ = Segment::is_contiguous(whole_);
+  }
+
+  INLINE Segment view(u32 segment, u64 first) const {
+    if constexpr (View::kIsAligned) {
+      return {whole_, base_, first, segment};
+    } else {
+      return {whole_, base_, first, segment, count_, contiguous_};
+    }
   }
 
  private:
   const Array& whole_;
   u8* const base_;
   const u64 count_;
-  const bool contiguous_;
+  bool contiguous_ = true;
 };
 
 }  // namespace allreduce

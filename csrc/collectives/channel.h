@@ -20,6 +20,12 @@ INLINE int owner_rank(const Call& call, int sender, int reader) {
   return is_pinned(call) ? sender : reader;
 }
 
+// Threads see to headers and counters from the last one down. In a kernel of one pass the last
+// warps have no data, and so do that beside the others.
+INLINE u32 control_lane() {
+  return thread_group_size() - 1 - lane();
+}
+
 constexpr int kSignatureWords = sizeof(Signature) / sizeof(u32);
 constexpr int kLinesPerPack = 2 * sizeof(Pack) / sizeof(Line);
 
@@ -60,21 +66,25 @@ class Channel {
  public:
   const Call& call;
   const int rank;
-  const int ranks;
 
-  INLINE explicit Channel(const Call& call)
-      : call(call), rank(call.rank), ranks(rank_count(call)) {}
+  INLINE explicit Channel(const Call& call) : call(call), rank(call.rank) {}
 
+  INLINE int ranks() const { return rank_count(call); }
   INLINE u64 step() const { return step_; }
   INLINE void advance() { ++step_; }
 
   // False once a wait of this thread has failed.
   INLINE bool healthy() const { return healthy_; }
 
+  // The same for the whole thread group, which this synchronises.
+  INLINE bool is_healthy_throughout() { return healthy_ = thread_group_all(healthy_); }
+
   template <class Poll>
   INLINE void wait(Poll poll) {
     healthy_ = healthy_ && wait_for(call, poll);
   }
+
+  INLINE u32 rounds() const { return kIsOnePass ? 1 : call.rounds; }
 
   // The first unit of this channel's tile of `slices` slices in a round.
   INLINE u64 tile(u32 round, int slices) const {
@@ -85,67 +95,65 @@ class Channel {
   INLINE int peer(int nth) const { return nth + (nth >= rank); }
 
   // Ranks that visit their peers in this order do not all crowd on the same one.
-  INLINE int ahead(int distance) const { return (rank + distance) % ranks; }
+  INLINE int ahead(int distance) const { return (rank + distance) % ranks(); }
+
+  INLINE ChannelHead* head(int owner) const {
+    return channel_head(call, owner, thread_group_index());
+  }
 
   // Each rank has two banks of slots for each protocol, with a slot for every rank in a bank.
   INLINE Line* ll_slot(int owner, u32 bank, u32 slot, u32 line = 0) const {
-    const u32 lines = (bank * ranks + slot) * kLinesPerPack * call.ll_slot_packs + line;
-    return slots_of(owner, 0).at<Line>(lines);
+    const u32 slot_bytes = call.ll_slot_packs * kLinesPerPack * sizeof(Line);
+    return slots_of(owner, bank * ranks() * slot_bytes).at<Line>(line, slot * slot_bytes);
   }
 
   INLINE Slot simple_slot(int owner, u32 bank, u32 slot) const {
-    const u32 ll_packs = 2 * ranks * 2 * call.ll_slot_packs;
+    const u32 ll_packs = 2 * ranks() * 2 * call.ll_slot_packs;
     // Multiplying by `bank` would spill registers with 8 ranks.
-    const u32 bank_packs = bank ? ranks * call.simple_slot_packs : 0;
+    const u32 bank_packs = bank ? ranks() * call.simple_slot_packs : 0;
     const u32 packs = ll_packs + bank_packs + slot * call.simple_slot_packs;
     return slots_of(owner, packs * sizeof(Pack));
   }
 
-  // Claims the channel and posts our header. False if the workspace has failed.
+  // Posts our header. False if the workspace has failed. With `kMayOffer`,
+  // each reader finds its entry of `call.offers` in place of the hint.
+  template <bool kMayOffer = false>
   INLINE bool open() {
-    if (!begin(lane() == 0 ? claim() : 0)) return false;
-    for_header_words([&](int, int peer, int word) {
+    if (!begin()) return false;
+    const auto post = [&](int peer, int word) {
       if (peer != owner_rank(call, rank, peer)) return;
-      u64* address = &head(peer)->headers[parity_][rank][word];
-      const u64 value = ll_word(header_word(word), header_stamp_);
-      // Peers may go on to read a symmetric array, so its header also publishes its contents.
-      call.header.hint.heap_location ? store_release(address, value) : store_word(address, value);
-    });
+      const u64 offer = kMayOffer ? call.offers[peer] : 0;
+      const u32 value = word < kSignatureWords ? header_word(word) : offer >> word % 2 * 32;
+      store_word(&head(peer)->headers[parity()][rank][word], ll_word(value, header_stamp()));
+    };
+    for_header_words(post, kPostingLane);
     return true;
   }
 
   // Goes on with a call that an earlier kernel opened, and left by `suspend`.
   INLINE bool resume() {
     has_compared_ = true;
-    return begin(load_word(workspace_failure(call)) ? kBusy : load_word(&state()->counter) ^ kBusy);
+    return begin</*kIsClaimed=*/true>();
   }
 
-  // A wait that, the first time, also waits for every header and compares it: polling both at once
-  // saves a trip to memory. The whole thread group must take part that first time, and no array may
-  // be written unless the channel is healthy afterwards.
+  // A wait that, the first time, also waits for every header and compares it, and claims the
+  // channel. With `headers_first`, no thread polls before that is done. The whole thread group must
+  // take part that first time, and no array may be written unless the channel is healthy
+  // afterwards.
+  //
+  // In a kernel of one pass all take part each time, and so `close` need not hear from them again.
   template <bool kAcquires = false, class Poll>
-  INLINE void wait_and_agree(Poll poll) {
-    bool same = true;
-    HeaderWords own;
+  INLINE void wait_and_agree(Poll poll, bool headers_first = false) {
     if (!has_compared_) {
-      for_header_words([&](int turn, int, int word) { own[turn] = fetched(header_word(word)); });
-    }
-    Stopwatch stopwatch;
-    wait([&] {
-      HeaderWords words;
-      if (!has_compared_) load_headers<kAcquires>(words);
-      u32 missing = poll();
-      if (!has_compared_) {
-        const u32 late = compare_headers(words, own, same);
-        if (late && keeps_time()) stopwatch.charge(call, late);
-        missing |= late;
+      if (!headers_match_soon<kAcquires>()) healthy_ = await_headers<kAcquires>(*this);
+      if (control_lane() == kPostingLane && fetch_or(&state()->counter, kBusy) != counter_) {
+        healthy_ = declare_overlap();
       }
-      return same ? missing : 0;  // A rank that disagrees may never send what `poll` awaits.
-    });
-    if (has_compared_) return;
+      if (headers_first) is_healthy_throughout();
+    }
+    wait(poll);
+    if (!has_compared_ || kIsOnePass) is_healthy_throughout();
     has_compared_ = true;
-    if (!same) declare_mismatch();
-    healthy_ = thread_group_all(healthy_);
   }
 
   // With `kAcquires`, all that peers did in their earlier calls comes before what follows.
@@ -155,13 +163,12 @@ class Channel {
     return healthy_;
   }
 
-  // After `agree`: whether every rank passed the same location in the symmetric heap.
-  INLINE bool same_location() const {
-    bool same = true;
-    for_header_words([&](int, int peer, int word) {
-      same &= u32(load_acquire(header_from(peer) + word)) == header_word(word);
-    });
-    return thread_group_all(same);
+  // The address that a rank has offered to us in this call's header. 0 if none has come.
+  INLINE u64 offer_from(int peer) const {
+    const u64* const words = header_from(peer) + kSignatureWords;
+    const u64 low = load_word(words), high = load_word(words + 1);
+    const bool has_come = has_stamp(low, header_stamp()) && has_stamp(high, header_stamp());
+    return has_come ? high << 32 | u32(low) : 0;
   }
 
   // Ends a step, and publishes all that the thread group wrote to `count` ranks, from `first` on.
@@ -186,12 +193,12 @@ class Channel {
       const u64* flag = &head(owner_rank(call, peer, rank))->flags[peer].step;
       wait([&] { return load_acquire(flag) >= step_ ? 0 : 1u << peer; });
     }
-    return healthy_ = thread_group_all(healthy_);
+    return is_healthy_throughout();
   }
 
   INLINE bool barrier() {
-    signal(0, ranks);
-    return await(0, ranks);
+    signal(0, ranks());
+    return await(0, ranks());
   }
 
   // Every thread of the thread group must get here, failed or not.
@@ -199,52 +206,70 @@ class Channel {
   INLINE void close() {
     if (!end()) return;
     if (kCountsCall) count_call(call, state()->counters);
-    store_word(&state()->counter, step_ * kStep + (parity_ ? 0 : kOdd));
+    store_word(&state()->counter, counter_of(step_, !parity()));
   }
 
   // Like `close`, but the call goes on, and the channel stays claimed.
   INLINE void suspend() {
-    if (end()) store_word(&state()->counter, step_ * kStep + (parity_ ? kOdd : 0) + kBusy);
+    if (end()) store_word(&state()->counter, counter_of(step_, parity()) + kBusy);
   }
 
  private:
   static constexpr u64 kBusy = 1;
   static constexpr u64 kOdd = 2;
   static constexpr u64 kStep = 4;
-  using HeaderWords = Several<u64, (kRankCapacity * kHeaderWords - 1) / kThreadGroupSize + 1>;
+  static constexpr u64 kRestampSteps = 2;
+  // The first of the threads that post our header. If there are enough, others poll the peers'.
+  static constexpr u32 kPostingLane =
+      (kRankCapacity * kHeaderWords + kWarpSize - 1) / kWarpSize * kWarpSize % kThreadGroupSize;
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
+
+  static INLINE u64 counter_of(u64 step, u32 parity) { return step * kStep + parity * kOdd; }
+
+  // Two sets of headers suffice: no rank starts call n+2 before every peer has ended call n.
+  INLINE u32 parity() const { return u32(counter_) / kOdd % 2; }
+
+  // That of this kernel's first step.
+  INLINE u32 header_stamp() const { return counter_ / kStep + 1; }
 
   INLINE Slot slots_of(int owner, u32 offset) const {
     const u32 first = thread_group_index() * call.channel_bytes + sizeof(ChannelHead);
     return {call.workspaces[owner], first + offset};
   }
 
-  INLINE ChannelHead* head(int owner) const {
-    return channel_head(call, owner, thread_group_index());
-  }
-
   INLINE ChannelState* state() const { return channel_state(call); }
 
   INLINE const u64* header_from(int peer) const {
-    return head(owner_rank(call, peer, rank))->headers[parity_][peer];
+    return head(owner_rank(call, peer, rank))->headers[parity()][peer];
   }
 
-  // Takes lane 0's step counter, in which kBusy forbids this kernel to run.
-  INLINE bool begin(u64 counter) {
-    counter = thread_group_broadcast(counter);
-    if (counter & kBusy) return healthy_ = false;
-    parity_ = (counter & kOdd) != 0;
-    step_ = counter / kStep;
-    header_stamp_ = step_ + 1;
-    return true;
+  // Reads the step counter, which must not say that another kernel is running. Claiming it takes
+  // longer, and so is left until the first data is on its way.
+  template <bool kIsClaimed = false>
+  INLINE bool begin() {
+    u64& shared = thread_group_shared<u64>();
+    if (control_lane() == 0) {
+      const u64 failure = load_word(workspace_failure(call));
+      const u64 found = load_word(&state()->counter) ^ (kIsClaimed ? kBusy : 0);
+      shared = failure ? kBusy : found;
+    }
+    thread_group_sync();
+    counter_ = shared;
+    step_ = counter_ / kStep;
+    if (counter_ & kBusy) healthy_ = declare_overlap();
+    return healthy_;
   }
 
   // True on the one thread that is to store the step counter, unless the channel has failed.
   INLINE bool end() {
-    healthy_ = thread_group_all(healthy_);
-    if (healthy_ && (u32(step_) ^ (header_stamp_ - 1)) >> kEpochBits) restamp();
-    if (lane() != 0) return false;
-    if (!healthy_) report_fault(call, parity_);
+    const bool ends_epoch = (u32(step_) ^ (header_stamp() - 1)) >> kEpochBits;
+    if (!kIsOnePass) is_healthy_throughout();
+    if (healthy_ && ends_epoch) {
+      healthy_ = restamp(*this);
+      step_ += kRestampSteps;
+    }
+    if (control_lane() != 0) return false;
+    if (!healthy_) report_fault(call, parity());
     return healthy_;
   }
 
@@ -252,78 +277,93 @@ class Channel {
     return read<u32>(reinterpret_cast<const u8*>(&call.header) + word * sizeof(u32));
   }
 
-  // Calls `visit(turn, peer, word)` for this thread's share of the words of all headers.
+  // Calls `visit(peer, word)` for this thread's share of the words of all headers.
   template <class Visit>
-  INLINE void for_header_words(Visit visit) const {
+  INLINE void for_header_words(Visit visit, u32 first_lane = 0) const {
     UNROLL
-    for (int turn = 0; turn * kThreadGroupSize < ranks * kHeaderWords; ++turn) {
-      const u32 index = turn * kThreadGroupSize + lane();
-      const int peer = index / kHeaderWords, word = index % kHeaderWords;
-      if (peer < ranks && word * sizeof(u32) < sizeof(Header)) visit(turn, peer, word);
+    for (int first = 0; first < ranks() * kHeaderWords; first += kThreadGroupSize) {
+      const u32 index = first + control_lane() - first_lane;
+      if (index < u32(ranks() * kHeaderWords)) visit(index / kHeaderWords, index % kHeaderWords);
     }
   }
 
-  // One thread for each peer: that which polls the first word of its header.
-  INLINE bool keeps_time() const { return thread_group_index() == 0 && lane() % kHeaderWords == 0; }
-
   template <bool kAcquires>
-  INLINE void load_headers(HeaderWords& words) const {
-    for_header_words([&](int turn, int peer, int word) {
-      const u64* address = header_from(peer) + word;
-      words[turn] = kAcquires ? load_acquire(address) : load_word(address);
-    });
+  INLINE u64 load_header_word(int peer, int word) const {
+    return kAcquires ? load_acquire(header_from(peer) + word) : load_word(header_from(peer) + word);
   }
 
-  // Returns the ranks whose words have not come, and clears `same` if one that has differs.
-  INLINE u32 compare_headers(const HeaderWords& words, const HeaderWords& own, bool& same) const {
-    u32 missing = 0;
-    for_header_words([&](int turn, int peer, int word) {
-      const bool has_come = has_stamp(words[turn], header_stamp_);
-      missing |= u32(!has_come) << peer;
-      same &= !has_come || word >= kSignatureWords || u32(words[turn]) == u32(own[turn]);
+  template <bool kAcquires>
+  INLINE bool headers_match_soon() const {
+    bool match = true;
+    for_header_words([&](int peer, int word) {
+      const u64 own = ll_word(header_word(word), header_stamp());
+      const u64 compared = word < kSignatureWords ? ~u64{0} : ll_word(0, ~u32{0});
+      const auto matches = [&] {
+        return !((load_header_word<kAcquires>(peer, word) ^ own) & compared);
+      };
+      match = match && comes_soon(matches);
     });
-    return missing;
+    return match;
+  }
+
+  // For headers that are late, or differ. Like `restamp`, it returns whether the channel is
+  // healthy, and takes a copy, so that the caller's can stay in registers.
+  template <bool kAcquires>
+  static COLD bool await_headers(Channel channel) {
+    // One thread for each peer: that which polls the first word of its header.
+    const bool keeps_time = thread_group_index() == 0 && control_lane() % kHeaderWords == 0;
+    Stopwatch stopwatch;
+    bool same = true;
+    channel.wait([&] {
+      u32 late = 0;
+      channel.for_header_words([&](int peer, int word) {
+        const u64 seen = channel.load_header_word<kAcquires>(peer, word);
+        const bool has_come = has_stamp(seen, channel.header_stamp());
+        late |= u32(!has_come) << peer;
+        same &= !has_come || word >= kSignatureWords || u32(seen) == channel.header_word(word);
+      });
+      if (late && keeps_time) stopwatch.charge(channel.call, late);
+      return same ? late : 0;
+    });
+    if (!same) channel.declare_mismatch();
+    return channel.healthy_;
   }
 
   // Waits until the report can show every rank's call. The fault then ends the waits of the thread
   // group's other threads.
   INLINE void declare_mismatch() {
     NO_UNROLL
-    for (int i = 0; i < ranks * kSignatureWords; ++i) {
+    for (int i = 0; i < ranks() * kSignatureWords; ++i) {
       const int peer = i / kSignatureWords;
       const u64* word = header_from(peer) + i % kSignatureWords;
-      wait([&] { return u32(!has_stamp(load_word(word), header_stamp_)) << peer; });
+      wait([&] { return u32(!has_stamp(load_word(word), header_stamp())) << peer; });
     }
     if (healthy_) record_fault(call, Fault::mismatch, 0);
     healthy_ = false;
   }
 
-  // The step counter, with kBusy set if this kernel must not run.
-  INLINE u64 claim() const {
-    const u64 failure = load_word(workspace_failure(call));
-    const u64 counter = fetch_or(&state()->counter, kBusy);
-    if (failure) return kBusy;
-    if (counter & kBusy) record_fault(call, Fault::overlap, 0);
-    return counter;
+  // Returns false. If the workspace has failed before, that fault stays.
+  INLINE bool declare_overlap() const {
+    record_fault(call, Fault::overlap, 0);
+    return false;
   }
 
   // Stamps repeat every 2^32 steps. Renewing them all once an epoch keeps a word that no call has
   // touched since from passing for a fresh one. The barriers keep peers from writing meanwhile.
-  INLINE void restamp() {
-    if (!barrier()) return;
-    const u64 word = ll_word(0, step_);
-    const Line* end = ll_slot(rank, 2, 0);
+  static COLD bool restamp(Channel channel) {
+    if (!channel.barrier()) return false;
+    const u64 word = ll_word(0, channel.step_);
+    Line* const first = channel.ll_slot(channel.rank, 0, 0);
+    const u32 count = channel.ll_slot(channel.rank, 2, 0) - first;
     NO_UNROLL
-    for (Line* line = ll_slot(rank, 0, 0) + lane(); line < end; line += kThreadGroupSize) {
-      store_line(line, {{word, word}});
+    for (u32 i = lane(); i < count; i += thread_group_size()) {
+      store_line(first + i, {{word, word}});
     }
-    barrier();
+    return channel.barrier();
   }
 
   u64 step_ = 0;
-  u32 header_stamp_ = 0;  // That of this kernel's first step.
-  // Two sets of headers suffice: no rank starts call n+2 before every peer has ended call n.
-  u32 parity_ = 0;
+  u64 counter_ = 0;  // As this kernel found it.
   bool has_compared_ = false;
   bool healthy_ = true;
 };

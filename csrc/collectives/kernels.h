@@ -1,6 +1,7 @@
 // Every kernel by name: the one entry that both targets compile.
 #pragma once
 
+#include "collectives/direct.h"
 #include "collectives/mark.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
@@ -18,6 +19,26 @@ INLINE void probe(const Call& call) {
     store_release(cell, call.probe_token);
     store_release(&channel_head(call, call.rank, 0)->echoes[peer], load_acquire(cell));
   }
+}
+
+// The floor of a small call, for `allreduce bench`: a launch, one store to each peer, and the polls
+// that see theirs. Launches take the tokens 1, 2 and 3 in turn, since a peer may be one ahead.
+INLINE void ping(const Call& call) {
+  const u64 token = call.probe_token;
+  NO_UNROLL
+  for (int peer = lane(); peer < rank_count(call); peer += kThreadGroupSize) {
+    store_word(&channel_head(call, peer, 0)->probes[call.rank], token);
+  }
+  NO_UNROLL
+  for (int peer = lane(); peer < rank_count(call); peer += kThreadGroupSize) {
+    const u64* const cell = &channel_head(call, call.rank, 0)->probes[peer];
+    const bool has_come = wait_for(call, [&] {
+      const u64 seen = load_word(cell);
+      return u32(seen != token && seen != token % 3 + 1) << peer;
+    });
+    if (!has_come) report_fault(call, 0);
+  }
+  pdl_launch_dependents();
 }
 
 // One warp waits for late ranks before a large kernel starts, so that the multiprocessors are left
@@ -73,11 +94,11 @@ INLINE void oneshot(Channel& channel) {
   if constexpr (kCollective == Collective::broadcast) {
     oneshot_broadcast<View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::allgather && Mailbox::kIsLL) {
-    ll_allgather<Reduction, View>(channel);
+    ll_allgather<View>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter && Mailbox::kIsLL) {
     ll_reduce_scatter<Reduction, View>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
-    oneshot_allgather<Reduction, View, Mailbox>(channel);
+    oneshot_allgather<View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     oneshot_reduce_scatter<Reduction, View, Mailbox>(channel);
   } else {
@@ -91,7 +112,7 @@ INLINE void ring(Channel& channel) {
   if constexpr (kCollective == Collective::broadcast) {
     ring_broadcast<View>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
-    ring_allgather<Reduction, View>(channel);
+    ring_allgather<View>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     ring_reduce_scatter<Reduction, View>(channel);
   } else {
@@ -101,23 +122,68 @@ INLINE void ring(Channel& channel) {
 }
 
 template <Kernel kKernel, Collective kCollective, class Reduction, class View>
-INLINE void run_collective(const Call& call) {
-  static_assert(has_kernel(kCollective, kKernel), "this collective lacks this kernel");
+INLINE void staged(Channel& channel) {
   using Unit = typename Reduction::Unit;
-  Channel channel(call);
   if constexpr (kKernel == Kernel::oneshot_ll) {
     oneshot<kCollective, Reduction, View, LLMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::oneshot_simple) {
     oneshot<kCollective, Reduction, View, SimpleMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_ll) {
-    twoshot_ll<Reduction, View>(channel);
+    twoshot<Reduction, View, LLMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_simple) {
-    twoshot_simple<Reduction, View>(channel);
+    twoshot<Reduction, View, SimpleMailbox<Unit>>(channel);
   } else {
     static_assert(kKernel == Kernel::ring);
     ring<kCollective, Reduction, View>(channel);
   }
-  channel.close();
+}
+
+// As `direct_kernels` in allreduce/collectives.py. Small messages are always staged: LL's stamps
+// cost less than a closing barrier.
+INLINE constexpr bool can_be_direct(Collective collective, Kernel kernel) {
+  if (kernel == Kernel::ring) return collective == Collective::broadcast;
+  return kernel == Kernel::oneshot_simple || kernel == Kernel::twoshot_simple;
+}
+
+template <Kernel kKernel, Collective kCollective, class Arrays>
+INLINE void direct(const Arrays& arrays) {
+  if constexpr (kKernel == Kernel::ring) {
+    direct_ring_broadcast(arrays);
+  } else if constexpr (kCollective == Collective::broadcast) {
+    direct_broadcast(arrays);
+  } else if constexpr (kCollective == Collective::allgather) {
+    direct_allgather(arrays);
+  } else if constexpr (kCollective == Collective::reduce_scatter) {
+    direct_reduce_scatter(arrays);
+  } else {
+    static_assert(kCollective == Collective::allreduce, "this collective has no direct kernel");
+    direct_allreduce(arrays);
+  }
+}
+
+template <Kernel kKernel, Collective kCollective, class Reduction, class View>
+INLINE void run_collective(const Call& call) {
+  static_assert(has_kernel(kCollective, kKernel), "this collective lacks this kernel");
+  // A GPU has a kernel for each view, and only an aligned array is ever offered there.
+  constexpr bool kMayOffer = can_be_direct(kCollective, kKernel) && Reduction::kIsExact &&
+                             (View::kIsAligned || kPackAlignment == 1);
+  Channel channel(call);
+  if constexpr (kMayOffer) {
+    if (!channel.open<true>()) return channel.close();
+    u64 last_step = kNever;
+    if (const Offers* const offers = accept_offers(channel)) {
+      direct<kKernel, kCollective>(OfferedArrays<Reduction, View>{channel, *offers});
+      last_step = give_back_offers(channel);
+    } else if (channel.healthy()) {
+      staged<kKernel, kCollective, Reduction, View>(channel);
+    }
+    channel.close();
+    if (!channel.healthy()) withdraw_offer(channel, last_step);
+  } else {
+    // A kernel of one pass opens its channel in `hand_out`.
+    if (kIsOnePass || channel.open()) staged<kKernel, kCollective, Reduction, View>(channel);
+    channel.close();
+  }
 }
 
 template <Kernel kKernel, Collective kCollective, class Reduction, class View>
@@ -139,11 +205,13 @@ INLINE void run(const Call& call) {
   } else if constexpr (kKernel == Kernel::divide) {
     divide<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::copy) {
-    copy<Reduction, View>(call);
+    copy<View>(call);
   } else if constexpr (kKernel == Kernel::probe) {
     probe(call);
   } else if constexpr (kKernel == Kernel::mark) {
     mark(call);
+  } else if constexpr (kKernel == Kernel::ping) {
+    ping(call);
   } else {
     run_collective<kKernel, kCollective, Reduction, View>(call);
   }

@@ -29,30 +29,36 @@ enum class Mail { sent, published };
 template <class Visit>
 INLINE void for_peers(const Channel& channel, Visit visit) {
   UNROLL
-  for (int nth = 0; nth < channel.ranks - 1; ++nth) {
+  for (int nth = 0; nth < channel.ranks() - 1; ++nth) {
     visit(nth, channel.peer(nth));
   }
 }
 
-// Calls `visit(owner)` for each workspace that is to hold what this rank publishes.
-template <class Visit>
-INLINE void for_owners(const Channel& channel, Visit visit) {
-  if (is_pinned(channel.call)) return visit(channel.rank);
-  for_peers(channel, [&](int, int peer) { visit(peer); });
+// What a rank publishes is either *pushed* into the workspace of each reader, or written once into
+// its own, from where the readers *pull* it.
+template <class Mailbox>
+INLINE void publish(const Mailbox& mailbox, u32 index, const typename Mailbox::Unit& unit) {
+  if (mailbox.is_pulled()) return mailbox.send(mailbox.channel.rank, index, unit);
+  for_peers(mailbox.channel, [&](int, int peer) { mailbox.send(peer, index, unit); });
 }
 
-INLINE int owner_of(const Channel& channel, Mail mail, int sender) {
-  return mail == Mail::published ? owner_rank(channel.call, sender, channel.rank) : channel.rank;
+template <class Mailbox>
+INLINE int owner_of(const Mailbox& mailbox, Mail mail, int sender) {
+  return mail == Mail::published && mailbox.is_pulled() ? sender : mailbox.channel.rank;
 }
 
 // LL: every word carries its own stamp. Twice the bytes, but no fence. For small messages.
-template <class Unit>
+template <class Content>
 struct LLMailbox {
+  using Unit = Content;
   static constexpr bool kIsLL = true;
   Channel& channel;
 
   // A receive is a wait, and waits cannot overlap.
   static constexpr int unroll(int) { return 1; }
+
+  // Pulling would poll over the link.
+  INLINE bool is_pulled() const { return is_pinned(channel.call); }
 
   INLINE void send(int peer, u32 index, const Unit& unit) const {
     const u64 step = channel.step() + 1;
@@ -65,45 +71,36 @@ struct LLMailbox {
     }
   }
 
-  INLINE void publish(u32 index, const Unit& unit) const {
-    for_owners(channel, [&](int owner) { send(owner, index, unit); });
-  }
-
   INLINE bool deliver() const {
     channel.advance();
     return compares_on_receive() ? channel.healthy() : channel.agree();
   }
 
-  // With more peers, polling all their data in vain costs more than the trip that it saves.
-  INLINE bool compares_on_receive() const { return channel.ranks == 2; }
+  // That saves a trip to memory.
+  INLINE bool compares_on_receive() const { return kIsOnePass || channel.ranks() == 2; }
 
   // Comparing the headers takes every thread, even one with no unit to receive.
   INLINE u32 receive_count() const {
     const u32 units = channel.call.slice_units;
-    return compares_on_receive() && units < kThreadGroupSize ? kThreadGroupSize : units;
+    const bool takes_all = kIsOnePass || (compares_on_receive() && units < kThreadGroupSize);
+    return takes_all ? thread_group_size() : units;
   }
 
   INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
-    const auto poll = [&] {
+    await(index, [&] {
       u32 missing = 0;
-      if (compares_on_receive() && index >= channel.call.slice_units) return missing;
       for_peers(channel,
                 [&](int nth, int peer) { missing |= look(mail, peer, index, units[nth]); });
       return missing;
-    };
-    compares_on_receive() ? channel.wait_and_agree(poll) : channel.wait(poll);
-    // Only now may PDL start the next kernel: until our peers' blocks are running, its blocks
-    // could keep them off a GPU that we share.
-    pdl_launch_dependents();
+    });
   }
 
-  // What one rank has published. The headers must have been compared.
+  // What one rank has published.
   INLINE void receive_from(int sender, u32 index, Unit& unit) const {
-    channel.wait([&] { return look(Mail::published, sender, index, unit); });
-    pdl_launch_dependents();
+    await(index, [&] { return look(Mail::published, sender, index, unit); });
   }
 
-  INLINE void reply(u32 index, const Unit& unit) const { publish(index, unit); }
+  INLINE void reply(u32 index, const Unit& unit) const { publish(*this, index, unit); }
 
   INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
     receive(Mail::published, index, units);
@@ -119,6 +116,23 @@ struct LLMailbox {
   static constexpr int kLines = (kWords + 1) / 2;
   using Words = Several<u32, kWords>;
 
+  // Polling more units than this in vain costs more than waiting for the headers first.
+  static constexpr u32 kMaxEarlyUnits = 384;
+
+  template <class Poll>
+  INLINE void await(u32 index, Poll poll) const {
+    const u32 units = channel.call.slice_units;
+    if (compares_on_receive()) {
+      const bool headers_first = channel.ranks() > 2 && kPeerCapacity * units > kMaxEarlyUnits;
+      channel.wait_and_agree([&] { return index < units ? poll() : 0; }, headers_first);
+    } else {
+      channel.wait(poll);
+    }
+    // Only now may PDL start the next kernel: until our peers' blocks are running, its blocks
+    // could keep them off a GPU that we share.
+    pdl_launch_dependents();
+  }
+
   // An odd last word fills its line twice.
   static INLINE constexpr int second_word(int line) { return 2 * line + (2 * line + 1 < kWords); }
 
@@ -131,7 +145,7 @@ struct LLMailbox {
   // Reads a unit, and returns its sender's bit if it has not come whole.
   INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
     const u64 step = channel.step();
-    const int owner = owner_of(channel, mail, sender);
+    const int owner = owner_of(*this, mail, sender);
     const Line* lines = channel.ll_slot(owner, step % 2, sender, first_line(index));
     Words words;
     bool fresh = true;
@@ -143,44 +157,45 @@ struct LLMailbox {
       fresh &= has_stamp(line.words[0], step) & has_stamp(line.words[1], step);
     }
     unit = bit_cast<Unit>(words);
-    return u32(!fresh) << sender;
+    return fresh ? 0 : 1u << sender;
   }
 };
 
 // Simple: plain data, then one released flag for the whole slice. For large messages.
-template <class Unit>
+template <class Content>
 struct SimpleMailbox {
+  using Unit = Content;
   static constexpr bool kIsLL = false;
   Channel& channel;
 
   static constexpr int unroll(int units) { return unroll_for(units); }
 
+  INLINE bool is_pulled() const {
+    return is_pinned(channel.call) || (pulls(channel.call) && !kReplyInPlace);
+  }
+
   INLINE void send(int peer, u32 index, const Unit& unit) const {
     store_unit(slot(peer, channel.step() + 1, channel.rank), index, unit);
   }
 
-  INLINE void publish(u32 index, const Unit& unit) const {
-    for_owners(channel, [&](int owner) { send(owner, index, unit); });
-  }
-
   INLINE bool deliver() const {
-    channel.signal(0, channel.ranks);
-    return channel.agree() && channel.await(0, channel.ranks);
+    channel.signal(0, channel.ranks());
+    return channel.agree() && channel.await(0, channel.ranks());
   }
 
   INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
     for_peers(channel, [&](int nth, int peer) {
-      load_unit(slot(owner_of(channel, mail, peer), channel.step(), peer), index, units[nth]);
+      load_unit(slot(owner_of(*this, mail, peer), channel.step(), peer), index, units[nth]);
     });
   }
 
   INLINE void receive_from(int sender, u32 index, Unit& unit) const {
-    const int owner = owner_of(channel, Mail::published, sender);
+    const int owner = owner_of(*this, Mail::published, sender);
     load_unit(slot(owner, channel.step(), sender), index, unit);
   }
 
   INLINE void reply(u32 index, const Unit& unit) const {
-    if (!replies_in_place()) return publish(index, unit);
+    if (!replies_in_place()) return publish(*this, index, unit);
     for_peers(channel, [&](int, int peer) {
       store_unit(slot(channel.rank, channel.step(), peer), index, unit);
     });
@@ -200,10 +215,49 @@ struct SimpleMailbox {
   // A reply then overwrites its question, whose sender is the next to write that slot.
   INLINE bool replies_in_place() const { return kReplyInPlace && !is_pinned(channel.call); }
 
+  // A slice that is pulled has its bank to itself, and so may be as large as all its slots.
   INLINE Slot slot(int owner, u32 step, int sender) const {
-    return channel.simple_slot(owner, step % 2, sender);
+    return channel.simple_slot(owner, step % 2, is_pulled() && owner == sender ? 0 : sender);
   }
 };
+
+// The first step of a round: a `transfer` of this rank's units to its peers, which are then
+// delivered. A kernel of one pass opens its channel only here, so that two trips to memory overlap.
+template <class Loaded, class Mailbox, class Load, class Send>
+INLINE bool hand_out(const Mailbox& mailbox, u32 count, Load load, Send send) {
+  if (kIsOnePass) {
+    Loaded loaded;
+    load(lane(), loaded);
+    if (!mailbox.channel.open()) return false;
+    if (lane() < count) send(lane(), loaded);
+  } else {
+    transfer<Loaded>(count, load, send);
+  }
+  return mailbox.deliver();
+}
+
+template <class Mailbox, class View>
+INLINE bool publish_slice(const Mailbox& mailbox, u32 count, const View& source) {
+  using Unit = typename Mailbox::Unit;
+  return hand_out<Unit>(
+      mailbox, count, [&](u32 index, Unit& unit) { unit = source.load(index); },
+      [&](u32 index, const Unit& unit) { publish(mailbox, index, unit); });
+}
+
+// Sends each peer the slice that `view_for(peer)` shows.
+template <class Mailbox, class ViewFor>
+INLINE bool send_slices(const Mailbox& mailbox, ViewFor view_for) {
+  using Units = PeerUnits<typename Mailbox::Unit>;
+  const Channel& channel = mailbox.channel;
+  return hand_out<Units>(
+      mailbox, channel.call.slice_units,
+      [&](u32 index, Units& units) {
+        for_peers(channel, [&](int nth, int peer) { units[nth] = view_for(peer).load(index); });
+      },
+      [&](u32 index, const Units& units) {
+        for_peers(channel, [&](int nth, int peer) { mailbox.send(peer, index, units[nth]); });
+      });
+}
 
 // Reduces the slices that peers have delivered with this rank's, of which `own(index)` gives a
 // unit, and passes each unit of the result to `finish(index, unit)`.

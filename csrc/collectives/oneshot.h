@@ -12,23 +12,13 @@ INLINE void oneshot_allreduce(Channel& channel) {
   using Unit = typename Reduction::Unit;
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
-  // Loaded while the channel opens, so that the two trips to memory overlap.
-  constexpr bool kLoadsEarly = Mailbox::kIsLL && Reduction::kIsExact;
-  const Unit early = kLoadsEarly ? View(call, channel.tile(0, 1)).load(lane()) : Unit{};
-  if (!channel.open()) return;
-
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     const View tile(call, channel.tile(round, 1));
-    transfer<Unit, Mailbox::unroll(1)>(
-        call.slice_units,
-        [&](u32 index, Unit& unit) {
-          unit = kLoadsEarly && round == 0 && index == lane() ? early : tile.load(index);
-        },
-        [&](u32 index, const Unit& unit) { mailbox.publish(index, unit); });
-    if (!mailbox.deliver()) return;
+    const Rereadable<View> own(tile);
+    if (!publish_slice(mailbox, call.slice_units, own)) return;
     reduce_delivered<Reduction>(
-        mailbox, Mail::published, [&](u32 index) { return tile.load(index); },
+        mailbox, Mail::published, [&](u32 index) { return own.load(index); },
         [&](u32 index, const Unit& result) { tile.store(index, result); });
   }
 }
@@ -37,21 +27,21 @@ template <class Reduction, class View, class Mailbox>
 INLINE void oneshot_reduce_scatter(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
-  if (!channel.open()) return;
+  const Segments<View> whole(call);
 
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
     NO_UNROLL
-    for (int distance = 1; distance < channel.ranks; ++distance) {
+    for (int distance = 1; distance < channel.ranks(); ++distance) {
       const int peer = channel.ahead(distance);
-      const auto segment = segment_view<Reduction>(call, peer, first);
+      const auto segment = whole.view(peer, first);
       transfer<Pack>(
           call.slice_units, [&](u32 index, Pack& pack) { pack = segment.load(index); },
           [&](u32 index, const Pack& pack) { mailbox.send(peer, index, pack); });
     }
     if (!mailbox.deliver()) return;
-    const auto own = segment_view<Reduction>(call, channel.rank, first);
+    const auto own = whole.view(channel.rank, first);
     const View part(call, first);
     reduce_delivered<Reduction>(
         mailbox, Mail::sent, [&](u32 index) { return own.load(index); },
@@ -60,39 +50,31 @@ INLINE void oneshot_reduce_scatter(Channel& channel) {
 }
 
 template <class Mailbox, class View>
-INLINE void publish_slice(const Mailbox& mailbox, const View& source) {
-  transfer<Pack>(
-      mailbox.channel.call.slice_units, [&](u32 index, Pack& pack) { pack = source.load(index); },
-      [&](u32 index, const Pack& pack) { mailbox.publish(index, pack); });
-}
-
-template <class Mailbox, class View>
 INLINE void receive_slice(const Mailbox& mailbox, int sender, const View& target) {
   transfer<Pack, Mailbox::unroll(1)>(
-      mailbox.channel.call.slice_units,
+      mailbox.receive_count(),
       [&](u32 index, Pack& pack) { mailbox.receive_from(sender, index, pack); },
       [&](u32 index, const Pack& pack) {
         if (mailbox.intact(index)) target.store(index, pack);
       });
 }
 
-template <class Format, class View, class Mailbox>
+template <class View, class Mailbox>
 INLINE void oneshot_allgather(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
-  if (!channel.open()) return;
+  const Segments<View> whole(call);
 
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
-    publish_slice(mailbox, part);
-    if (!mailbox.deliver()) return;
-    copy_slice(call.slice_units, part, segment_view<Format>(call, channel.rank, first));
+    if (!publish_slice(mailbox, call.slice_units, part)) return;
+    copy_slice(call.slice_units, part, whole.view(channel.rank, first));
     NO_UNROLL
-    for (int distance = 1; distance < channel.ranks; ++distance) {
+    for (int distance = 1; distance < channel.ranks(); ++distance) {
       const int peer = channel.ahead(distance);
-      receive_slice(mailbox, peer, segment_view<Format>(call, peer, first));
+      receive_slice(mailbox, peer, whole.view(peer, first));
     }
   }
 }
@@ -104,30 +86,20 @@ template <class Reduction, class View>
 INLINE void ll_reduce_scatter(Channel& channel) {
   const Call& call = channel.call;
   const LLMailbox<Pack> mailbox{channel};
-  const Segments<Reduction> whole(call);
-  if (!channel.open()) return;
+  const Segments<View> whole(call);
 
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
-    transfer<PeerUnits<Pack>, 1>(
-        call.slice_units,
-        [&](u32 index, PeerUnits<Pack>& packs) {
-          for_peers(channel,
-                    [&](int nth, int peer) { packs[nth] = whole.view(peer, first).load(index); });
-        },
-        [&](u32 index, const PeerUnits<Pack>& packs) {
-          for_peers(channel, [&](int nth, int peer) { mailbox.send(peer, index, packs[nth]); });
-        });
+    if (!send_slices(mailbox, [&](int peer) { return whole.view(peer, first); })) return;
     const View part(call, first);
-    if (!mailbox.deliver()) return;
     reduce_delivered<Reduction>(
         mailbox, Mail::sent, [&](u32 index) { return whole.view(channel.rank, first).load(index); },
         [&](u32 index, const Pack& result) { part.store(index, result); });
   }
 }
 
-template <class Format, class View>
+template <class View>
 INLINE void ll_allgather(Channel& channel) {
   struct Parts {
     Pack own;
@@ -135,15 +107,13 @@ INLINE void ll_allgather(Channel& channel) {
   };
   const Call& call = channel.call;
   const LLMailbox<Pack> mailbox{channel};
-  const Segments<Format> whole(call);
-  if (!channel.open()) return;
+  const Segments<View> whole(call);
 
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
-    publish_slice(mailbox, part);
-    if (!mailbox.deliver()) return;
+    if (!publish_slice(mailbox, call.slice_units, part)) return;
     transfer<Parts, 1>(
         mailbox.receive_count(),
         [&](u32 index, Parts& parts) {
@@ -165,16 +135,15 @@ INLINE void oneshot_broadcast(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
   const int root = call.header.signature.detail.root;
-  if (!channel.open()) return;
 
   NO_UNROLL
-  for (u32 round = 0; round < call.rounds; ++round) {
+  for (u32 round = 0; round < channel.rounds(); ++round) {
     // With LL the root hears nothing back, so only this tells it that a slot has been read.
     if (Mailbox::kIsLL && round > 0 && !channel.barrier()) return;
     const View tile(call, channel.tile(round, 1));
-    if (channel.rank == root) publish_slice(mailbox, tile);
-    if (!mailbox.deliver() || !channel.agree()) return;
+    if (!publish_slice(mailbox, channel.rank == root ? call.slice_units : 0, tile)) return;
     if (channel.rank != root) receive_slice(mailbox, root, tile);
+    if (channel.rank == root && !channel.agree()) return;
   }
 }
 

@@ -23,7 +23,7 @@ class RingLink {
       : channel(channel), own_position(position_of(channel.rank)) {}
 
   // The headers also show that every peer has ended its last call, so all slots are free.
-  INLINE bool open() const { return channel.open() && channel.agree<true>(); }
+  INLINE bool open() const { return channel.agree<true>(); }
 
   // The next call may write these slots before it has seen our header.
   INLINE void close() const { channel.barrier(); }
@@ -58,8 +58,10 @@ class RingLink {
     return position;
   }
 
-  INLINE int after(int position) const { return position + 1 == channel.ranks ? 0 : position + 1; }
-  INLINE int before(int position) const { return (position == 0 ? channel.ranks : position) - 1; }
+  INLINE int after(int position) const {
+    return position + 1 == channel.ranks() ? 0 : position + 1;
+  }
+  INLINE int before(int position) const { return (position == 0 ? channel.ranks() : position) - 1; }
 
  private:
   int slot_ = 0;
@@ -82,7 +84,7 @@ INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish 
       [&](u32 index, const Unit& own) { link.send(index, Reduction::first_partial(own)); });
 
   NO_UNROLL
-  for (int hops_left = link.channel.ranks - 2; hops_left >= 0; --hops_left) {
+  for (int hops_left = link.channel.ranks() - 2; hops_left >= 0; --hops_left) {
     if (!link.hop()) return false;
     slice = link.before(slice);
     const auto view = view_of(slice);
@@ -106,7 +108,7 @@ INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish 
 template <class Unit, class ViewOf>
 INLINE bool gather_round_ring(RingLink& link, int slice, ViewOf view_of) {
   NO_UNROLL
-  for (int hops_left = link.channel.ranks - 2; hops_left >= 0; --hops_left) {
+  for (int hops_left = link.channel.ranks() - 2; hops_left >= 0; --hops_left) {
     if (!link.hop()) return false;
     slice = link.before(slice);
     const auto view = view_of(slice);
@@ -129,7 +131,7 @@ INLINE void ring_allreduce(Channel& channel) {
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    const View tile(call, channel.tile(round, channel.ranks));
+    const View tile(call, channel.tile(round, channel.ranks()));
     const auto view_of = [&](int slice) { return SliceOf<View>{tile, slice * call.slice_units}; };
     const auto finish = [&](const auto& view, u32 index, const Unit& result) {
       link.send(index, result);
@@ -152,7 +154,7 @@ INLINE void ring_reduce_scatter(Channel& channel) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
     const auto view_of = [&](int slice) {
-      return segment_view<Reduction>(call, link.rank_at(slice), first);
+      return Segments<View>(call).view(link.rank_at(slice), first);
     };
     const auto finish = [&](const auto&, u32 index, const Pack& sum) { part.store(index, sum); };
     const int slice = link.before(link.own_position);
@@ -161,7 +163,7 @@ INLINE void ring_reduce_scatter(Channel& channel) {
   link.close();
 }
 
-template <class Format, class View>
+template <class View>
 INLINE void ring_allgather(Channel& channel) {
   const Call& call = channel.call;
   RingLink link(channel);
@@ -171,7 +173,7 @@ INLINE void ring_allgather(Channel& channel) {
   for (u32 round = 0; round < call.rounds; ++round) {
     const u64 first = channel.tile(round, 1);
     const auto view_of = [&](int slice) {
-      return segment_view<Format>(call, link.rank_at(slice), first);
+      return Segments<View>(call).view(link.rank_at(slice), first);
     };
     const View part(call, first);
     const auto own = view_of(link.own_position);
@@ -186,34 +188,39 @@ INLINE void ring_allgather(Channel& channel) {
   link.close();
 }
 
-// Tiles follow each other down the chain from the root. Every rank takes part in every hop, even
-// with nothing to pass on, since that is what frees the slots.
+// Tiles follow each other down the chain from the root. Each rank calls `pass_on(round, distance)`
+// once a tile has reached it. All take part in every hop, even with nothing to pass on, since that
+// is what frees the slots.
+template <class PassOn>
+INLINE bool down_the_chain(RingLink& link, PassOn pass_on) {
+  const Channel& channel = link.channel;
+  const int root = link.position_of(channel.call.header.signature.detail.root);
+  const int distance = (link.own_position + channel.ranks() - root) % channel.ranks();
+  NO_UNROLL
+  for (u32 step = 0; step < channel.call.rounds + channel.ranks() - 1; ++step) {
+    if (step > 0 && !link.hop()) return false;
+    if (step - distance < channel.call.rounds) pass_on(step - distance, distance);
+  }
+  return true;
+}
+
 template <class View>
 INLINE void ring_broadcast(Channel& channel) {
-  const Call& call = channel.call;
   RingLink link(channel);
-  const int root = link.position_of(call.header.signature.detail.root);
-  const int distance = (link.own_position + channel.ranks - root) % channel.ranks;
-  if (!link.open()) return;
-
-  NO_UNROLL
-  for (u32 step = 0; step < call.rounds + channel.ranks - 1; ++step) {
-    if (step > 0 && !link.hop()) return;
-    const u32 round = step - distance;
-    if (round >= call.rounds) continue;
-    const View tile(call, channel.tile(round, 1));
+  const auto pass_on = [&](u32 round, int distance) {
+    const View tile(channel.call, channel.tile(round, 1));
     transfer<Pack>(
-        call.slice_units,
+        channel.call.slice_units,
         [&](u32 index, Pack& pack) {
           if (distance > 0) return link.receive(index, pack);
           pack = tile.load(index);
         },
         [&](u32 index, const Pack& pack) {
-          if (distance < channel.ranks - 1) link.send(index, pack);
+          if (distance < channel.ranks() - 1) link.send(index, pack);
           if (distance > 0) tile.store(index, pack);
         });
-  }
-  link.close();
+  };
+  if (link.open() && down_the_chain(link, pass_on)) link.close();
 }
 
 }  // namespace allreduce

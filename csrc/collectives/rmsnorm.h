@@ -159,7 +159,7 @@ class Trade {
   // A call's thread groups draw kTickets between them, so each ticket tells the call's stamp. The
   // thread group must synchronise before it goes on.
   INLINE explicit Trade(Channel& channel) : channel_(channel), call_(channel.call) {
-    if (lane() != kWarpSize) return;  // Lane 0 is busy claiming the channel.
+    if (control_lane() != kWarpSize) return;  // Its warp has neither data nor the counter to load.
     const u64 drawn = thread_group_index() ? 1 : kTickets - (thread_group_count() - 1);
     own_stamp() = atomicAdd(&call_.states->tickets, drawn) / kTickets + 1;
   }
@@ -186,29 +186,25 @@ class Trade {
 
   // Stamps repeat every 2^32 calls. So each call renews one cell in turn, unless it posts there.
   INLINE void renew_one(u32 stretches) const {
-    if (thread_group_index() || lane() != kThreadGroupSize - 1) return;
-    const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kThreadGroupWarps);
+    if (thread_group_index() || control_lane() != 0) return;
+    const u32 stamp = own_stamp(), stretch = stamp % (call_.channels * kChannelStretches);
     if (stretch >= stretches) store_own_word(cell(stretch), ll_word(0, stamp));
   }
 
  private:
   static constexpr u64 kTickets = 256;
 
-  static INLINE u32& own_stamp() {
-    __shared__ u32 stamps[kBlockSize / kThreadGroupSize];
-    return stamps[threadIdx.y];
-  }
+  static INLINE u32& own_stamp() { return thread_group_shared<u32>(); }
 
   INLINE u64* cell(u32 stretch) const {
-    return &channel_state(call_, stretch / kThreadGroupWarps)->squares[stretch % kThreadGroupWarps];
+    return &channel_state(call_, stretch / kChannelStretches)->squares[stretch % kChannelStretches];
   }
 
   Channel& channel_;
   const Call& call_;
 };
 
-// To its peers this is a plain one-shot of one round. A thread has at most one pack, and rows are
-// whole stretches.
+// To its peers this is a plain one-shot of one pass. Rows are whole stretches.
 template <class Reduction, class Part>
 INLINE void oneshot_rmsnorm(Channel& channel) {
   const Call& call = channel.call;
@@ -225,7 +221,7 @@ INLINE void oneshot_rmsnorm(Channel& channel) {
   const Trade trade(channel);
   if (!channel.open()) return;
 
-  if (lane() < call.slice_units) mailbox.publish(lane(), own);
+  if (lane() < call.slice_units) publish(mailbox, lane(), own);
   trade.renew_one(packs / kWarpSize);
   if (!mailbox.deliver()) return;
   Pack sum{};

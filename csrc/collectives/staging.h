@@ -31,7 +31,8 @@ INLINE void for_segments(const Call& call, Visit visit) {
     const Array& whole = array_of(call, call.segmented_array);
     NO_UNROLL
     for (u32 segment = 0; segment < call.segments; ++segment) {
-      visit(segment_view<Format>(whole, segment, call.offset), staged_slice<Pack>(call, segment));
+      const StridedView<Format> view(whole, whole.base, call.offset, segment);
+      visit(view, staged_slice<Pack>(call, segment));
     }
   }
 }
@@ -124,10 +125,10 @@ INLINE void divide(const Call& call) {
 }
 
 // The whole of allgather and reduce_scatter for a world of one.
-template <class Format, class View>
+template <class View>
 INLINE void copy(const Call& call) {
   const View source(call, call.offset);
-  const auto target = segment_view<Format>(call, 0, call.offset);
+  const auto target = Segments<View>(call).view(0, call.offset);
   for_staged_units(call, [&](u32 index) { target.store(index, source.load(index)); });
 }
 

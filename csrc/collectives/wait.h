@@ -11,7 +11,9 @@ INLINE ChannelHead* channel_head(const Call& call, int rank, u32 channel) {
 
 INLINE ChannelState* channel_state(const Call& call, u32 channel = thread_group_index()) {
   if (is_pinned(call)) return call.states + channel;
-  return &channel_head(call, call.rank, channel)->state;
+  // A rank's own workspace begins with its states, which spares looking it up.
+  u8* const workspace = reinterpret_cast<u8*>(call.states);
+  return reinterpret_cast<ChannelState*>(workspace + channel * call.channel_bytes);
 }
 
 INLINE u64* workspace_failure(const Call& call) {
@@ -45,28 +47,48 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
   return waited_ns > call.timeout_ns ? Fault::timeout : Fault::none;
 }
 
+// What a long wait has found so far.
+struct WaitState {
+  u64 since_ns = 0;
+  u32 blamed = 0;  // The ranks that were missing when there was last a reason to stop.
+  bool has_failed = false;
+};
+
+COLD WaitState check_wait(const Call& call, u32 missing, WaitState last) {
+  const u64 since_ns = last.since_ns ? last.since_ns : awake_ns(call.statuses[call.rank]);
+  const Fault fault = reason_to_stop(call, missing, since_ns);
+  if (fault == Fault::none) return {since_ns};
+  // It takes one more poll in vain, since a peer may deliver and then leave.
+  const bool has_failed = fault == Fault::interrupted || missing == last.blamed;
+  if (has_failed) record_fault(call, fault, missing);
+  return {since_ns, missing, has_failed};
+}
+
 // Polls until `poll()`, which returns a bit for each rank still missing, gives 0. On a fault it
 // returns false; it never traps, which would ruin the caller's CUDA context.
 template <class Poll>
 INLINE bool wait_for(const Call& call, Poll poll) {
-  u32 blamed = 0;
-  u64 since_ns = 0;
+  WaitState state;
   NO_UNROLL
-  for (u64 spins = 1;; ++spins) {
+  for (u32 spins = 1;; ++spins) {
     const u32 missing = poll();
     if (missing == 0) return true;
-    if (blamed || spins % kSpinsPerCheck == 0) {
-      if (since_ns == 0) since_ns = awake_ns(call.statuses[call.rank]);
-      const Fault fault = reason_to_stop(call, missing, since_ns);
-      // It takes one more poll in vain, since a peer may deliver and then leave.
-      if (fault == Fault::interrupted || (fault != Fault::none && missing == blamed)) {
-        record_fault(call, fault, missing);
-        return false;
-      }
-      blamed = fault == Fault::none ? 0 : missing;
+    if (state.blamed || spins % kSpinsPerCheck == 0) {
+      state = check_wait(call, missing, state);
+      if (state.has_failed) return false;
     }
     pause(spins);
   }
+}
+
+// Polls only for as long as a peer that is on time takes, in a loop with nothing else in it.
+template <class HasCome>
+INLINE bool comes_soon(HasCome has_come) {
+  NO_UNROLL
+  for (u32 polls = kQuickPolls; polls > 0; --polls) {
+    if (has_come()) return true;
+  }
+  return false;
 }
 
 }  // namespace allreduce

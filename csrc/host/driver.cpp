@@ -36,6 +36,7 @@ Driver load_driver() {
   find_function(library, "cuEventDestroy_v2", found.destroy_event);
   find_function(library, "cuEventRecord", found.record_event);
   find_function(library, "cuEventQuery", found.query_event);
+  find_function(library, "cuPointerGetAttributes", found.pointer_attributes);
   find_function(library, "cuMemcpyAsync", found.copy);
   find_function(library, "cuLaunchKernelEx", found.launch);
   find_function(library, "cuGraphKernelNodeGetParams_v2", found.get_kernel_node);

@@ -60,6 +60,7 @@ struct Driver {
   int (*destroy_event)(u64);
   int (*record_event)(u64, Stream);
   int (*query_event)(u64);
+  int (*pointer_attributes)(u32 count, const int* attributes, void* const* answers, u64 address);
   int (*copy)(u64 target, u64 source, size_t bytes, Stream);
   int (*launch)(const LaunchConfig*, u64 function, void** parameters, void**);
   int (*get_kernel_node)(u64 node, KernelNodeParameters*);

@@ -64,17 +64,28 @@ bool has_avx2() {
 #endif
 }
 
-void add_allocation(HeapIndex& heap, u64 address, u64 bytes, u64 location, std::vector<u64> twins) {
+void add_allocation(HeapIndex& heap, u64 address, u64 bytes, std::vector<u64> mapped_at) {
   auto& all = heap.allocations;
   const auto is_below = [=](const auto& other) { return other.address < address; };
   all.insert(std::partition_point(all.begin(), all.end(), is_below),
-             {address, bytes, location, std::move(twins)});
+             {address, bytes, std::move(mapped_at)});
 }
 
-void remove_allocation(HeapIndex& heap, u64 location) {
+void remove_allocation(HeapIndex& heap, u64 address) {
   auto& all = heap.allocations;
-  const auto is_it = [=](const auto& each) { return each.location == location; };
+  const auto is_it = [=](const auto& each) { return each.address == address; };
   all.erase(std::remove_if(all.begin(), all.end(), is_it), all.end());
+}
+
+// Enabling peer access maps just this kind of memory: not that of a stream-ordered pool, nor what
+// was mapped by hand, as PyTorch's expandable segments are. An address that CUDA does not know
+// gives 0.
+bool is_from_cuda_malloc(u64 address) {
+  constexpr int kIsLegacyIpcCapable = 10;
+  u64 answer = 0;
+  void* const answers[] = {&answer};
+  require_success(driver().pointer_attributes(1, &kIsLegacyIpcCapable, answers, address));
+  return answer;
 }
 
 }  // namespace
@@ -99,13 +110,26 @@ void Parameter::set_pointers(const std::vector<u64>& addresses) {
   for (size_t index = 0; index < addresses.size(); ++index) {
     arrays[index].base = reinterpret_cast<u8*>(addresses[index]);
   }
-  if (!heap_) return;
-  const HeapIndex::Allocation* const found = heap_->find(addresses[0], call.bytes);
-  const u64 offset = found ? addresses[0] - found->address : 0;
-  call.header.hint.heap_location = found ? found->location + offset : 0;
-  for (u32 rank = 0; found && rank < call.ranks; ++rank) {
-    call.peer_arrays[rank] = reinterpret_cast<u8*>(found->twins[rank] + offset);
+  if (heap_) offer(addresses.back());
+}
+
+void Parameter::offer_if_reachable(u64 bytes, const HeapIndex& heap, Reach reach) {
+  offered_bytes_ = bytes;
+  heap_ = &heap;
+  reach_ = reach;
+}
+
+void Parameter::offer(u64 address) {
+  Call& call = this->call();
+  if (const HeapIndex::Allocation* const found = heap_->find(address, offered_bytes_)) {
+    for (u32 rank = 0; rank < call.ranks; ++rank) {
+      call.offers[rank] = found->mapped_at[rank] + (address - found->address);
+    }
+    return;
   }
+  const bool is_reachable =
+      reach_ == Reach::any || (reach_ == Reach::cuda_malloc && is_from_cuda_malloc(address));
+  std::fill_n(call.offers, call.ranks, is_reachable ? address : 0);
 }
 
 GpuLaunch::GpuLaunch(Call& call, u64 function, u32 blocks, u32 lanes, u32 thread_groups,
@@ -135,10 +159,14 @@ void bind_launches(nb::module_& module) {
       .def(nb::init<>())
       .def("add", add_allocation)
       .def("remove", remove_allocation);
+  nb::enum_<Reach>(module, "Reach")
+      .value("heap", Reach::heap)
+      .value("cuda_malloc", Reach::cuda_malloc)
+      .value("any", Reach::any);
   nb::class_<Parameter>(module, "Parameter")
       .def(nb::init<const nb::bytes&>())
       .def_prop_ro("call", &Parameter::call)
-      .def("look_in", &Parameter::look_in, nb::keep_alive<1, 2>());
+      .def("offer_if_reachable", &Parameter::offer_if_reachable, nb::keep_alive<1, 3>());
   nb::class_<Launch>(module, "Launch")
       .def_prop_ro(
           "call", [](const Launch& self) { return &self.call; }, nb::rv_policy::reference)

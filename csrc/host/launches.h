@@ -7,13 +7,13 @@
 
 namespace allreduce::host {
 
-// Where each allocation of a symmetric heap lies on every rank: see transport/symmetric.py.
+// Where the peers find each of a rank's allocations in a symmetric heap: see
+// transport/symmetric.py.
 struct HeapIndex {
   struct Allocation {
     u64 address;
     u64 bytes;
-    u64 location;
-    std::vector<u64> twins;
+    std::vector<u64> mapped_at;  // By rank.
   };
 
   // The one that holds all these bytes, or null.
@@ -21,6 +21,10 @@ struct HeapIndex {
 
   std::vector<Allocation> allocations;  // By address.
 };
+
+// Which of a rank's arrays its peers can address, beside those of its heap. Ranks of one process
+// reach any on their own device, and on another GPU what cudaMalloc gave.
+enum class Reach : u8 { heap, cuda_malloc, any };
 
 // The bytes that a kernel is launched with, as allreduce/devices/parameter.py lays them out.
 class Parameter {
@@ -32,12 +36,16 @@ class Parameter {
   // Points the next launch at these arrays.
   void set_pointers(const std::vector<u64>& addresses);
 
-  // From now on it also tells where the peers' arrays are, if ours is in this heap.
-  void look_in(const HeapIndex& heap) { heap_ = &heap; }
+  // From now on it offers its last array, of so many bytes, whenever the peers can address that.
+  void offer_if_reachable(u64 bytes, const HeapIndex& heap, Reach reach);
 
  private:
+  void offer(u64 address);
+
   std::vector<u64> words_;
+  u64 offered_bytes_ = 0;
   const HeapIndex* heap_ = nullptr;
+  Reach reach_ = Reach::heap;
 };
 
 class Launch {

@@ -11,7 +11,8 @@ void bind_constants(nb::module_& module) {
   module.attr("GPU_PACK_BYTES") = kGpuPackBytes;
   module.attr("MAX_CPU_THREAD_GROUPS") = kMaxCpuThreadGroups;
   module.attr("WARP_SIZE") = kWarpSize;
-  module.attr("THREAD_GROUP_WARPS") = kThreadGroupWarps;
+  module.attr("HEADER_WORDS") = kHeaderWords;
+  module.attr("CHANNEL_STRETCHES") = kChannelStretches;
   module.attr("Q8_ELEMENTS") = kQ8Elements;
   module.attr("Q8_BYTES") = kQ8Bytes;
   module.attr("NOTE_BYTES") = kNoteBytes;
@@ -50,6 +51,7 @@ void bind_header(nb::module_& module) {
       .field("arithmetic", &Signature::arithmetic)
       .field("target", &Signature::target)
       .field("by_copy_engines", &Signature::by_copy_engines)
+      .field("pulls", &Signature::pulls)
       .field("channels", &Signature::channels)
       .field("detail", &Signature::detail);
   StructClass<Hint>(module, "Hint")

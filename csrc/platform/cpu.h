@@ -26,7 +26,6 @@ constexpr int kThreadGroupSize = 1;
 constexpr int kLockstepLanes = 1;
 constexpr int kRankCapacity = kMaxRanks;
 constexpr int kPacksInFlight = 1;  // The processor overlaps loads by itself.
-constexpr bool kLoadsBackwards = false;
 
 INLINE int rank_count(const Call& call) {
   return call.ranks;
@@ -39,6 +38,16 @@ INLINE Op op_of(const Call& call) {
 // Only tests say so, to run the pinned transport's protocol without a GPU.
 INLINE bool is_pinned(const Call& call) {
   return call.is_pinned;
+}
+
+INLINE bool pulls(const Call& call) {
+  return call.header.signature.pulls;
+}
+
+constexpr bool kIsOnePass = false;
+
+INLINE u32 thread_group_size() {
+  return 1;
 }
 
 INLINE u32 lane() {
@@ -55,7 +64,9 @@ INLINE bool thread_group_all(bool vote) {
   return vote;
 }
 
-INLINE u64 thread_group_broadcast(u64 value) {
+template <class Value>
+INLINE Value& thread_group_shared() {
+  static thread_local Value value;
   return value;
 }
 
@@ -81,6 +92,7 @@ struct Vector {
 using Pack = Vector<u32>;
 
 constexpr int kPackAlignment = 1;
+constexpr u32 kMaxDirectPacks = ~u32{0};
 // A reply that overwrites its question moves half as many cache lines between cores.
 constexpr bool kReplyInPlace = true;
 
@@ -170,6 +182,7 @@ INLINE void set_if_zero(u64* address, u64 value) {
 
 // Waiting.
 
+constexpr u32 kQuickPolls = 0;
 constexpr u32 kSpinsPerCheck = 256;
 
 OUTLINE u64 clock_ns() {
@@ -189,7 +202,7 @@ OUTLINE u64 awake_ns(const Status&) {
 }
 
 // Spins briefly, then yields, since ranks may outnumber cores, and at last sleeps.
-OUTLINE void pause(u64 spins) {
+OUTLINE void pause(u32 spins) {
   if (spins < 128) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -12,9 +12,6 @@ constexpr int kBlockSize = ALLREDUCE_BLOCK_SIZE;
 constexpr int kLockstepLanes = kWarpSize;
 constexpr int kRankCapacity = ALLREDUCE_RANKS ? ALLREDUCE_RANKS : kMaxRanks;
 constexpr int kPacksInFlight = ALLREDUCE_PACKS_IN_FLIGHT;
-// A thread's first pack is the only one that it always has. Loaded first, it may also be used, and
-// so waited for, before the others are loaded. PCIe prefers rising addresses all the same.
-constexpr bool kLoadsBackwards = !ALLREDUCE_PINNED;
 
 // These are constants, so that loops over the ranks unroll and their loads overlap. A local kernel
 // is compiled for 0 ranks, which stands for any number.
@@ -30,13 +27,29 @@ INLINE bool is_pinned(const Call&) {
   return ALLREDUCE_PINNED;
 }
 
+INLINE bool pulls(const Call&) {
+  return ALLREDUCE_PULLS;
+}
+
+// A small call is bound by the instructions that one warp runs. So it has a kernel with no loops,
+// for one round and at most one unit a thread. A block is then one thread group, of any size.
+constexpr bool kIsOnePass = ALLREDUCE_ONE_PASS;
+
+INLINE u32 thread_group_size() {
+  return kIsOnePass ? blockDim.x : kThreadGroupSize;
+}
+
+INLINE u32 index_in_block() {
+  return kIsOnePass ? 0 : threadIdx.y;
+}
+
 INLINE u32 lane() {
   return threadIdx.x;
 }
 
 // Consecutive ones lie in different blocks, which spreads a small call over multiprocessors.
 INLINE u32 thread_group_index() {
-  return threadIdx.y * gridDim.x + blockIdx.x;
+  return index_in_block() * gridDim.x + blockIdx.x;
 }
 
 INLINE u32 thread_group_count() {
@@ -46,11 +59,13 @@ INLINE u32 thread_group_count() {
 // Polling splits a warp, and only an aligned barrier rejoins it. Its pieces would else run the next
 // loop one after another, at a cost of up to a quarter of the bandwidth.
 INLINE void thread_group_sync() {
+  if (kIsOnePass) return __syncthreads();
   __syncwarp();
   asm volatile("barrier.sync.aligned %0, %1;" ::"r"(threadIdx.y), "n"(kThreadGroupSize) : "memory");
 }
 
 INLINE bool thread_group_all(bool vote) {
+  if (kIsOnePass) return __syncthreads_and(vote);
   __syncwarp();
   u32 all;
   asm volatile(
@@ -64,12 +79,11 @@ INLINE bool thread_group_all(bool vote) {
   return all;
 }
 
-// Lane 0's value. A kernel may call this only once: nothing guards the cell against reuse.
-INLINE u64 thread_group_broadcast(u64 value) {
-  __shared__ u64 cells[kBlockSize / kThreadGroupSize];
-  if (lane() == 0) cells[threadIdx.y] = value;
-  thread_group_sync();
-  return cells[threadIdx.y];
+// The one value of this type that a thread group's threads share.
+template <class Value>
+INLINE Value& thread_group_shared() {
+  __shared__ Value values[kBlockSize / kThreadGroupSize];
+  return values[index_in_block()];
 }
 
 // Plain memory.
@@ -80,6 +94,8 @@ struct alignas(kGpuPackBytes) Vector : Several<Number, kGpuPackBytes / sizeof(Nu
 using Pack = Vector<u32>;
 
 constexpr int kPackAlignment = sizeof(Pack);
+// Thread groups that take smaller pieces of an array in turn make better use of DRAM's pages.
+constexpr u32 kMaxDirectPacks = 1024;
 // Links between GPUs carry writes better than reads, so a reply is written to its reader's memory.
 constexpr bool kReplyInPlace = false;
 
@@ -103,17 +119,26 @@ INLINE void store_streaming(void* address, const Pack& pack) {
                "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
 }
 
+// A slot stays in L2 from its write until its read, and may then make room.
+#if __CUDA_ARCH__ >= 800
+#define WITH_L2_POLICY(policy, instruction, operands)                                  \
+  "{ .reg .b64 policy; createpolicy.fractional.L2::" policy ".b64 policy;" instruction \
+  ".L2::cache_hint.v4.u32 " operands ", policy; }"
+#else
+#define WITH_L2_POLICY(policy, instruction, operands) instruction ".v4.u32 " operands ";"
+#endif
+
 INLINE Pack load_slot(const Pack* address) {
   Pack pack;
-  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile(WITH_L2_POLICY("evict_first", "ld.global.cg", "{%0, %1, %2, %3}, [%4]")
                : "=r"(pack[0]), "=r"(pack[1]), "=r"(pack[2]), "=r"(pack[3])
                : "l"(address));
   return pack;
 }
 
 INLINE void store_slot(Pack* address, const Pack& pack) {
-  asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack[0]),
-               "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
+  asm volatile(WITH_L2_POLICY("evict_last", "st.global.cg", "[%0], {%1, %2, %3, %4}")::"l"(address),
+               "r"(pack[0]), "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
 }
 
 // Atomic memory, at system scope.
@@ -189,6 +214,7 @@ INLINE void set_if_zero(u64* address, u64 value) {
 
 // Waiting.
 
+constexpr u32 kQuickPolls = 16;
 constexpr u32 kSpinsPerCheck = 1024;
 
 INLINE u64 clock_ns() {
@@ -202,7 +228,7 @@ INLINE u64 awake_ns(const Status& own) {
   return load_word(&own.awake_ns);
 }
 
-INLINE void pause(u64) {}
+INLINE void pause(u32) {}
 
 INLINE bool interrupted() {
   return false;

@@ -3,7 +3,13 @@
 
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
-#define COLD INLINE  // Even a call that is never made costs registers.
+// Even a call that is never made costs registers. A kernel of one pass has enough, and would wait
+// for its instructions if cold ones lay between them.
+#if ALLREDUCE_ONE_PASS
+#define COLD OUTLINE
+#else
+#define COLD INLINE
+#endif
 #define UNROLL _Pragma("unroll")
 #define ALWAYS_UNROLL UNROLL
 #define NO_UNROLL _Pragma("unroll 1")

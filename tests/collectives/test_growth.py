@@ -59,8 +59,11 @@ def call_at_new_addresses(device):
     return plans
 
 
-def test_a_call_on_several_arrays_has_one_plan_wherever_they_lie(job, device):
-    assert job(2).run(call_at_new_addresses, device) == [[1] * 4] * 2
+def test_a_call_on_several_arrays_has_few_plans_wherever_they_lie(job, device):
+    """allgather and reduce_scatter have a second, for when both their arrays are aligned."""
+    for listed, gathered, reduced, normed in job(2).run(call_at_new_addresses, device):
+        assert (listed, normed) == (1, 1)
+        assert {gathered, reduced} <= {1, 2}
 
 
 def test_a_local_pipeline_has_one_plan_a_rank(device, monkeypatch):

@@ -20,6 +20,7 @@ HARNESS = TESTS / "native/races"
 SEED = int(os.environ.get("TEST_SEED", "1"))
 TIMEOUT_SECONDS = 30
 MUTANT_TIMEOUT_SECONDS = 2
+SCENARIOS = ["healthy", "mismatch", "timeout", "departed", "aborted", "late", "straggler"]
 RACE = "ThreadSanitizer: data race"
 
 
@@ -30,6 +31,7 @@ class Mutant(NamedTuple):
     kernels: tuple[str, ...]  # No others are built.
     ordering: str = "gpu"
     symptom: str = RACE
+    scenario: str = "healthy"
 
 
 MUTANTS = {
@@ -50,8 +52,8 @@ MUTANTS = {
         Mutation("collectives/channel.h", "load_acquire(flag)", "load_word(flag)"),
         ("twoshot_simple",),
     ),
-    "symmetric header loaded as a word": Mutant(
-        Mutation("collectives/channel.h", "load_acquire(header_from", "load_word(header_from"),
+    "offers that are not acquired": Mutant(
+        Mutation("collectives/offers.h", "agree<true>()", "agree()"),
         ("twoshot_simple",),
     ),
     "ring that does not acquire its headers": Mutant(
@@ -63,7 +65,7 @@ MUTANTS = {
     ),
     # LL words are atomic, so it is no data race. Their reader waits for a stamp that is gone.
     "one bank of LL slots": Mutant(
-        Mutation("collectives/channel.h", "(bank * ranks + slot)", "slot"),
+        Mutation("collectives/channel.h", "bank * ranks() * slot_bytes", "0"),
         ("oneshot_ll",),
         symptom="a wait gave up",
     ),
@@ -71,9 +73,19 @@ MUTANTS = {
         Mutation("collectives/ring.h", "close() const { channel.barrier(); }", "close() const {}"),
         ("ring", "twoshot_simple"),
     ),
-    "symmetric arrays without their closing barrier": Mutant(
-        Mutation("collectives/twoshot.h", "channel.barrier();", "channel.advance();"),
+    "direct call without its closing barrier": Mutant(
+        Mutation("collectives/offers.h", "channel.barrier();", "channel.advance();"),
         ("twoshot_simple",),
+    ),
+    "late rank that is not turned away": Mutant(
+        Mutation("collectives/offers.h", "if (!is_there)", "if (false)"),
+        ("twoshot_simple",),
+        scenario="late",
+    ),
+    "failed rank that does not wait for a straggler": Mutant(
+        Mutation("collectives/offers.h", "waited_ns > kLongestNs", "true"),
+        ("twoshot_simple",),
+        scenario="straggler",
     ),
 }
 QUICK_MUTANT = "relaxed release"  # The others are built and run only with --slow.
@@ -113,10 +125,7 @@ def builds(pytestconfig, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ordering", slow_except(["cpu", "gpu"], "gpu"))
-@pytest.mark.parametrize(
-    "scenario",
-    slow_except(["healthy", "mismatch", "timeout", "departed", "aborted"], "healthy", "mismatch"),
-)
+@pytest.mark.parametrize("scenario", slow_except(SCENARIOS, "healthy", "mismatch", "late"))
 def test_the_protocol_has_no_race(builds, scenario, ordering):
     program = builds["real"].result()
     outcome = tsan.run_until_race(program, scenario, ordering, SEED, TIMEOUT_SECONDS)
@@ -126,5 +135,7 @@ def test_the_protocol_has_no_race(builds, scenario, ordering):
 @pytest.mark.parametrize("name", slow_except(MUTANTS, QUICK_MUTANT))
 def test_a_mutant_is_caught(builds, name):
     program, mutant = builds[name].result(), MUTANTS[name]
-    outcome = tsan.run_until_race(program, "healthy", mutant.ordering, SEED, MUTANT_TIMEOUT_SECONDS)
+    outcome = tsan.run_until_race(
+        program, mutant.scenario, mutant.ordering, SEED, MUTANT_TIMEOUT_SECONDS
+    )
     assert mutant.symptom in outcome.stderr

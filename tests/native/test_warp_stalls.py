@@ -44,7 +44,7 @@ LOST_BARRIERS = {
         "collectives/channel.h", "advance();\n    thread_group_sync();", "advance();"
     ),
     "in await": Mutation(
-        "collectives/channel.h", "return healthy_ = thread_group_all(healthy_);", "return healthy_;"
+        "collectives/channel.h", "    return is_healthy_throughout();", "    return healthy_;"
     ),
 }
 

@@ -190,6 +190,12 @@ int cuEventQuery(u64 event) {
   return is_busy ? kNotReady : 0;
 }
 
+// Only the addresses below 2^32 are cudaMalloc's.
+int cuPointerGetAttributes(unsigned, const int*, void* const* answers, u64 address) {
+  *static_cast<unsigned*>(answers[0]) = address >> 32 == 0;
+  return 0;
+}
+
 int cuMemcpyAsync(u64, u64, size_t bytes, u64 stream) {
   return queue("copy", stream, bytes);
 }

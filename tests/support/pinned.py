@@ -61,6 +61,7 @@ def force(pipe, kind):
         control = comm.monitor.control.address
         workspace = Workspace(comm.bootstrap, comm.cpu, comm.cpu, geometry, control)
         comm.transports.workspaces["shared"] = workspace
+        del comm.transports.heaps["shared"]  # The pinned transport has none.
         comm.planner.backends[CopyEngineBackend] = SerialEngines(comm, workspace)
     force_copy_engines(comm.planner, kind.endswith("engines"))
 

@@ -172,8 +172,11 @@ class Arena:
         """Allocate the buffers, with `pipe.empty` if `symmetric`. Collective."""
         self.symmetric = symmetric
         self._context = context
+        # Each rank's arrays lie at other offsets.
+        buffers = context.allocate(capacity + context.size * ALIGNMENT, symmetric)
         self._memory = [
-            _aligned(each, capacity) for each in context.allocate(capacity + ALIGNMENT, symmetric)
+            _aligned(buffer[rank.bootstrap.rank * ALIGNMENT :], capacity)
+            for rank, buffer in zip(context.ranks, buffers, strict=True)
         ]
         self._views: dict[str, list[Array]] = {}
         self._expected = [

@@ -42,14 +42,14 @@ def _plan(rank: Communicator, sizes: tuple[int, int], kind: CallKind) -> None:
     """Plan a call in each octave, aligned and not. That loads its kernels, and sends nothing."""
     call = CollectiveCall(kind.collective.removesuffix("_async"), kind.op or "sum", kind.path)
     gpu = rank.gpu.index if rank.gpu else None
-    itemsize, (low, high) = ITEMSIZES[kind.dtype], sizes
+    itemsize, (low, high), ranks = ITEMSIZES[kind.dtype], sizes, rank.bootstrap.size
     octaves = range((high // _SMALL_BYTES).bit_length())
     for nbytes in {low, *(max(low, high >> octave) for octave in octaves)}:
         # An aligned array has other kernels if its last pack is short.
-        whole = nbytes // GPU_PACK_BYTES * GPU_PACK_BYTES // itemsize
+        whole = (nbytes - nbytes % (ranks * GPU_PACK_BYTES)) // itemsize
         for total, offset in ((whole, 0), (whole + 1, 0), (whole, itemsize)):
             # A plan takes the part before the whole.
-            counts = sorted(counts_for(kind.collective, total, rank.bootstrap.size))
+            counts = sorted(counts_for(kind.collective, total, ranks))
             arrays = (
                 ArrayInfo(gpu, kind.dtype, count, ((count, itemsize),), offset) for count in counts
             )

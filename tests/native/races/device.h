@@ -32,9 +32,8 @@ class Device {
   }
 
   // Returns once every thread group has ended.
-  void run(const Variant& variant, const Call& call, u32 thread_groups) {
-    variant_ = &variant;
-    thread_groups_ = thread_groups;
+  void run(const Task& task, const Call& call) {
+    task_ = &task;
     call_ = &call;
     barrier();
     barrier();
@@ -50,7 +49,9 @@ class Device {
                              has_gpu_ordering ? &ordering.emplace() : nullptr};
     this_thread_group = &thread_group;
     for (barrier(); call_; barrier()) {
-      thread_group.count = thread_groups_;
+      thread_group.count = task_->thread_groups;
+      thread_group.is_one_pass = task_->is_one_pass;
+      thread_group.straggle_us = task_->straggle_us;
       if (index < thread_group.count) run_kernel(thread_group);
       barrier();
     }
@@ -59,15 +60,14 @@ class Device {
   void run_kernel(ThreadGroup& thread_group) const {
     thread_group.maybe_stall();
     if (thread_group.gpu_ordering) thread_group.gpu_ordering->begin_kernel();
-    variant_->run(*call_);
+    task_->variant.run(*call_);
     if (thread_group.gpu_ordering) thread_group.gpu_ordering->end_kernel();
   }
 
   pthread_barrier_t barrier_;
   std::vector<std::thread> threads_;
-  const Variant* variant_ = nullptr;
+  const Task* task_ = nullptr;
   const Call* call_ = nullptr;
-  u32 thread_groups_ = 0;
 };
 
 }  // namespace allreduce::races

@@ -1,7 +1,7 @@
 // Runs the real kernels with ranks and thread groups as threads, for ThreadSanitizer to watch.
 //
 // Usage: races SCENARIO ORDERING SEED TIMEOUT_SECONDS
-//   SCENARIO  healthy, mismatch, timeout, departed or aborted
+//   SCENARIO  healthy, mismatch, timeout, departed, aborted, late or straggler
 //   ORDERING  cpu or gpu: whose words, and whose way to reply
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +18,7 @@ namespace {
 constexpr u32 kHealthyCalls = 150;
 constexpr u32 kCallsBeforeFault = 3;
 constexpr u64 kShortTimeoutNs = 10'000'000;
+constexpr u32 kStraggleUs = 300'000;
 
 // Stamps are renewed at each of these. At the second they change sign, and at the third they wrap.
 constexpr u64 kEpochEnds[] = {u64{1} << kEpochBits, u64{1} << 31, u64{1} << 32};
@@ -37,10 +38,14 @@ void require(bool condition, const char* message, const std::string& details = "
   if (!expect(condition, message, details)) _exit(EXIT_FAILURE);
 }
 
-std::vector<Task> random_tasks(Random& random, u32 ranks, u32 count) {
+Task random_task(Random& random, const Setting& setting) {
+  return random_task(random, setting.ranks, setting.is_pinned);
+}
+
+std::vector<Task> random_tasks(Random& random, const Setting& setting, u32 count) {
   std::vector<Task> tasks(count);
   for (Task& task : tasks) {
-    task = random_task(random, ranks);
+    task = random_task(random, setting);
   }
   return tasks;
 }
@@ -90,7 +95,7 @@ void require_fault(Node& node, Fault expected, u32 ranks_to_blame) {
 }
 
 void run_healthy(Node& node, Random& random) {
-  const auto tasks = random_tasks(random, node.setting.ranks, kHealthyCalls);
+  const auto tasks = random_tasks(random, node.setting, kHealthyCalls);
   run_ranks(node, random, [&](Rank& rank) { require(make_all(rank, tasks), "a wait gave up"); });
   const u64 steps = node.steps(0, 0) - node.setting.first_step;
   require(steps > kMaxStepsToEpochEnd, "the step counter did not pass the epoch's end");
@@ -98,9 +103,9 @@ void run_healthy(Node& node, Random& random) {
 
 void run_mismatch(Node& node, Random& random) {
   const u32 ranks = node.setting.ranks, culprit = random.below(ranks);
-  const auto tasks = random_tasks(random, ranks, kCallsBeforeFault);
-  const Task usual = random_task(random, ranks), later = random_task(random, ranks);
-  Task odd = random.one_in(2) ? usual : random_task(random, ranks);
+  const auto tasks = random_tasks(random, node.setting, kCallsBeforeFault);
+  const Task usual = random_task(random, node.setting), later = random_task(random, node.setting);
+  Task odd = random.one_in(2) ? usual : random_task(random, node.setting);
   if (odd.count == usual.count) ++odd.count;
   run_ranks(node, random, [&](Rank& rank) {
     require(make_all(rank, tasks), "a call failed before the ranks disagreed");
@@ -113,8 +118,8 @@ void run_mismatch(Node& node, Random& random) {
 // One rank stops making calls: in silence, or saying so, or with an abort.
 void run_absence(Node& node, Random& random, Fault fault) {
   const u32 ranks = node.setting.ranks, absent = random.below(ranks);
-  const auto tasks = random_tasks(random, ranks, kCallsBeforeFault);
-  const Task missed = random_task(random, ranks), later = random_task(random, ranks);
+  const auto tasks = random_tasks(random, node.setting, kCallsBeforeFault);
+  const Task missed = random_task(random, node.setting), later = random_task(random, node.setting);
   run_ranks(node, random, [&](Rank& rank) {
     if (!make_all(rank, tasks)) return;  // The abort may catch a slow rank in an earlier call.
     if (rank.index != absent) {
@@ -129,7 +134,46 @@ void run_absence(Node& node, Random& random, Fault fault) {
   require_fault(node, fault, 1u << absent);
 }
 
-void run_scenario(Fault fault, Setting setting, Random random) {
+// The others give up on a direct call, and use their arrays again, while one rank has yet to come,
+// or has `begun` and is slow.
+void run_laggard(Node& node, Random& random, bool has_begun) {
+  if (node.setting.is_pinned) return;
+  const u32 laggard = random.below(node.setting.ranks);
+  Task task{};
+  while (!task.variant.can_be_direct || task.count == 0)
+    task = random_task(random, node.setting);
+  task.offering_ranks = ~0u;
+  task.has_entry_barrier = false;
+  Task slow = task, other = task;
+  slow.straggle_us = kStraggleUs;
+  ++other.data_seed;
+  run_ranks(node, random, [&](Rank& rank) {
+    if (rank.index != laggard) {
+      rank.make(task, kShortTimeoutNs);
+      if (rank.fault() != Fault::none) make_in_vain(rank, other, node.setting.timeout_ns);
+    } else if (has_begun) {
+      rank.make(slow);
+    } else {
+      while (!__atomic_load_n(node.abort_word(), __ATOMIC_RELAXED))
+        nap(100);
+      nap(kStraggleUs);
+      make_in_vain(rank, task, node.setting.timeout_ns);
+    }
+  });
+}
+
+using Scenario = void (*)(Node&, Random&);
+
+const std::map<std::string, Scenario> kScenarios{
+    {"healthy", run_healthy},
+    {"mismatch", run_mismatch},
+    {"timeout", [](Node& node, Random& random) { run_absence(node, random, Fault::timeout); }},
+    {"departed", [](Node& node, Random& random) { run_absence(node, random, Fault::departed); }},
+    {"aborted", [](Node& node, Random& random) { run_absence(node, random, Fault::aborted); }},
+    {"late", [](Node& node, Random& random) { run_laggard(node, random, false); }},
+    {"straggler", [](Node& node, Random& random) { run_laggard(node, random, true); }}};
+
+void run_scenario(Scenario scenario, Setting setting, Random random) {
   u32 turn = random.below(std::size(kEpochEnds));
   for (setting.ranks = 2; setting.ranks <= 5; ++setting.ranks) {
     for (const bool is_pinned : {false, true}) {
@@ -140,13 +184,7 @@ void run_scenario(Fault fault, Setting setting, Random random) {
       fprintf(stderr, "%u ranks, pinned %d, from step %#llx\n", setting.ranks, is_pinned,
               setting.first_step);
       Node node(setting);
-      if (fault == Fault::none) {
-        run_healthy(node, random);
-      } else if (fault == Fault::mismatch) {
-        run_mismatch(node, random);
-      } else {
-        run_absence(node, random, fault);
-      }
+      scenario(node, random);
     }
   }
 }
@@ -157,17 +195,12 @@ void run_scenario(Fault fault, Setting setting, Random random) {
 int main(int count, char** arguments) {
   using namespace allreduce;
   using namespace allreduce::races;
-  const std::map<std::string, Fault> scenarios{{"healthy", Fault::none},
-                                               {"mismatch", Fault::mismatch},
-                                               {"timeout", Fault::timeout},
-                                               {"departed", Fault::departed},
-                                               {"aborted", Fault::aborted}};
-  require(count == 5 && scenarios.count(arguments[1]), "see main.cpp for the usage");
+  require(count == 5 && kScenarios.count(arguments[1]), "see main.cpp for the usage");
   Setting setting{};
   setting.has_gpu_ordering = std::string(arguments[2]) == "gpu";
   setting.timeout_ns = atof(arguments[4]) * 1e9;
   replies_in_place = !setting.has_gpu_ordering;
-  run_scenario(scenarios.at(arguments[1]), setting, Random(atoll(arguments[3])));
+  run_scenario(kScenarios.at(arguments[1]), setting, Random(atoll(arguments[3])));
   if (has_failed) return EXIT_FAILURE;
   puts("passed");
 }

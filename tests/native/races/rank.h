@@ -26,7 +26,7 @@ class Rank {
     parameter.call.timeout_ns = timeout_ns;
     if (task.variant.kernel == Kernel::barrier) return gather_by_copies(task, parameter.call);
     if (task.has_entry_barrier) run_entry_barrier(parameter.call);
-    device_.run(task.variant, parameter.call, task.thread_groups);
+    device_.run(task, parameter.call);
   }
 
   bool holds_result(const Task& task) const { return holds(Contents(task, index).after()); }
@@ -46,13 +46,10 @@ class Rank {
   void describe(const Task& task, Parameter& parameter) const {
     const Contents contents(task, index);
     Call& call = parameter.call = node_.new_call(index);
-    call.header = task.header(index);
+    call.header = task.header();
     call.rounds = task.rounds();
     call.slice_units = task.slice_units;
     call.array_count = contents.has_whole() ? 2 : 1;
-    for (u32 peer = 0; call.header.hint.heap_location && peer < task.ranks; ++peer) {
-      call.peer_arrays[peer] = node_.arrays(peer) + contents.part_offset();
-    }
     parameter.axis.stride = task.itemsize();
     parameter.arrays[0].base = node_.arrays(index) + contents.part_offset();
     parameter.arrays[1].base = node_.arrays(index) + contents.whole_offset();
@@ -61,20 +58,25 @@ class Rank {
       array.axis_count = 1;
       array.axes_offset = reinterpret_cast<u8*>(&parameter.axis) - reinterpret_cast<u8*>(&array);
     }
+    if (task.offering_ranks >> index & 1) {
+      const u8* const offered = parameter.arrays[call.array_count - 1].base;
+      std::fill_n(call.offers, task.ranks, reinterpret_cast<u64>(offered));
+    }
   }
 
   void run_entry_barrier(Call& call) {
     const auto is_barrier = [](const Variant& each) { return each.kernel == Kernel::barrier; };
-    const Variant& barrier = *std::find_if(kVariants, kVariants + kVariantCount, is_barrier);
+    Task barrier{*std::find_if(kVariants, kVariants + kVariantCount, is_barrier)};
+    barrier.thread_groups = 1;
     call.phase = Phase::entry;
-    if (barrier.run) device_.run(barrier, call, 1);
+    if (barrier.variant.run) device_.run(barrier, call);
   }
 
   // An allgather as the copy engines make it, with the host to do the copying.
   void gather_by_copies(const Task& task, Call& call) {
     const auto barrier = [&](Phase phase) {
       call.phase = phase;
-      device_.run(task.variant, call, task.thread_groups);
+      device_.run(task, call);
       return fault() == Fault::none;
     };
     const Contents contents(task, index);

@@ -20,7 +20,10 @@ struct Task {
   u32 slice_units;
   u32 count;  // For allgather and reduce_scatter, of one rank's part.
   u32 root;
-  u32 symmetric_ranks;  // Those whose array lies in the symmetric heap, a bit each.
+  u32 offering_ranks;  // A bit each.
+  bool pulls;
+  bool is_one_pass;
+  u32 straggle_us;
   bool has_entry_barrier;
   u64 data_seed;
 
@@ -41,7 +44,7 @@ struct Task {
     return is_twoshot ? Path::twoshot : Path::oneshot;
   }
 
-  Header header(u32 rank) const {
+  Header header() const {
     Header header{};
     header.signature.count = count;
     header.signature.collective = variant.collective;
@@ -49,8 +52,12 @@ struct Task {
     header.signature.path = path();
     header.signature.channels = thread_groups;
     header.signature.detail.root = root;
-    header.hint.heap_location = symmetric_ranks >> rank & 1;
+    header.signature.pulls = pulls;
     return header;
+  }
+
+  bool is_ll() const {
+    return variant.kernel == Kernel::oneshot_ll || variant.kernel == Kernel::twoshot_ll;
   }
 
   std::string describe() const {
@@ -61,20 +68,27 @@ struct Task {
   }
 };
 
-inline Task random_task(Random& random, u32 ranks) {
+inline Task random_task(Random& random, u32 ranks, bool is_pinned) {
   Task task{};
   while (!task.variant.run)
     task.variant = kVariants[random.below(kVariantCount)];
   task.ranks = ranks;
   task.thread_groups =
       task.variant.kernel == Kernel::barrier ? 1 : random.between(1, kMaxThreadGroups);
-  task.slice_units = random.between(1, kSlotPacks);
-  task.count = random.one_in(10) ? 0 : random.between(1, kMaxRounds * task.elements_a_round());
+  task.is_one_pass = task.is_ll() && random.one_in(2);
+  task.pulls = !task.is_ll() && !is_pinned && random.one_in(2);
+  // A broadcast's slice that is pulled may take a whole bank.
+  const bool takes_bank = task.pulls && !replies_in_place && task.path() == Path::oneshot &&
+                          task.variant.collective == Collective::broadcast;
+  task.slice_units =
+      task.is_one_pass ? 1 : random.between(1, (takes_bank ? ranks : 1) * kSlotPacks);
+  const u32 most = (task.is_one_pass ? 1 : kMaxRounds) * task.elements_a_round();
+  task.count = random.one_in(10) ? 0 : random.between(1, most);
   task.root = task.variant.collective == Collective::broadcast ? random.below(ranks) : 0;
-  if (task.variant.kernel == Kernel::twoshot_simple) {
-    // Unless all ranks' arrays are symmetric, all must stage.
+  if (task.variant.can_be_direct && !is_pinned) {
+    // Unless all ranks offer their arrays, all must stage.
     const u32 choices[] = {0, ~0u, ~0u, u32(random.next())};
-    task.symmetric_ranks = choices[random.below(4)];
+    task.offering_ranks = choices[random.below(4)];
   }
   task.has_entry_barrier = random.one_in(4);
   task.data_seed = random.next();

@@ -3,6 +3,8 @@
 
 #include <time.h>
 
+#include <utility>
+
 #include "gpu_ordering.h"
 #include "random.h"
 
@@ -18,10 +20,17 @@ struct ThreadGroup {
   u32 count;
   Random random;
   GpuOrdering* gpu_ordering;  // Null for the CPU's own ordering.
+  bool is_one_pass = false;
+  u32 straggle_us = 0;
 
   // Long enough for the other ranks to run as far ahead as the protocol lets them.
   void maybe_stall() {
     if (random.one_in(64)) nap(random.one_in(16) ? 2000 : random.below(200));
+  }
+
+  // Once, when it first touches an array: so after it has accepted its peers' offers.
+  void maybe_straggle() {
+    if (straggle_us) nap(std::exchange(straggle_us, 0));
   }
 };
 

@@ -25,11 +25,11 @@ constexpr bool is_wanted([[maybe_unused]] Kernel kernel) {
 template <Kernel kKernel, Collective kCollective, DType kDType = DType::float32>
 constexpr Variant variant() {
   using Chosen = Reduction<kDType, Wire::exact>;
+  Variant variant{kKernel, kCollective, kDType, can_be_direct(kCollective, kKernel), nullptr};
   if constexpr (is_wanted(kKernel)) {
-    return {kKernel, kCollective, kDType, run<kKernel, kCollective, Chosen, StridedView<Chosen>>};
-  } else {
-    return {kKernel, kCollective, kDType, nullptr};
+    variant.run = run<kKernel, kCollective, Chosen, StridedView<Chosen>>;
   }
+  return variant;
 }
 
 }  // namespace

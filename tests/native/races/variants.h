@@ -9,6 +9,7 @@ struct Variant {
   Kernel kernel;
   Collective collective;
   DType dtype;
+  bool can_be_direct;
   void (*run)(const Call&);  // Null if this build leaves the kernel out.
 };
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #define kReplyInPlace kCpuRepliesInPlace
+#define kIsOnePass kCpuIsOnePass
+#define kQuickPolls kCpuQuickPolls
 #define thread_group_index cpu_thread_group_index
 #define thread_group_count cpu_thread_group_count
 #define load_streaming cpu_load_streaming
@@ -18,6 +20,8 @@
 #define pause cpu_pause
 #include "platform/cpu.h"
 #undef kReplyInPlace
+#undef kIsOnePass
+#undef kQuickPolls
 #undef thread_group_index
 #undef thread_group_count
 #undef load_streaming
@@ -44,6 +48,9 @@ namespace allreduce {
 // Not a constant here, so that one build runs both the CPU's way and the GPU's.
 inline const bool& kReplyInPlace = races::replies_in_place;
 
+#define kIsOnePass races::this_thread_group->is_one_pass
+constexpr u32 kQuickPolls = 2;
+
 INLINE u32 thread_group_index() {
   return races::this_thread_group->index;
 }
@@ -53,6 +60,7 @@ INLINE u32 thread_group_count() {
 }
 
 INLINE Pack load_streaming(const void* address) {
+  races::this_thread_group->maybe_straggle();
   races::this_thread_group->maybe_stall();
   return cpu_load_streaming(address);
 }
@@ -108,7 +116,7 @@ INLINE void store_line(Line* address, const Line& line) {
 }
 
 // Threads far outnumber cores, and a poll is slow under the sanitizer.
-INLINE void pause(u64) {
+INLINE void pause(u32) {
   races::nap(50);
 }
 
