@@ -47,7 +47,7 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     units = max(1, ceil_div(call.units(coding), slices_per_tile))
     fits_one_round = call.on_gpu and units <= geometry.blocks * slot_units
     if fits_one_round and kernel in LL_KERNELS:
-        blocks = min(geometry.blocks, ceil_div(units, _MIN_UNITS_A_THREAD_GROUP))
+        blocks = min(geometry.blocks, ceil_div(units, min(slot_units, _MIN_UNITS_A_THREAD_GROUP)))
         slice_units = round_up(ceil_div(units, blocks), granule)
         lanes, most = (one_pass_lanes(each, geometry.ranks) for each in (slice_units, slot_units))
         return Tiling(kernel, Grid(blocks, 1, lanes), 1, slice_units, most)

@@ -1,17 +1,15 @@
-"""`Pipeline.empty`, and two-shot with no staging."""
+"""`Pipeline.empty`. test_direct.py has the calls that need no staging on its arrays."""
 
 import gc
 
 import numpy as np
 import pytest
 from support import reference
-from support.marks import slow_except
 from support.paths import every_path, require_torch, run_on_path
 from support.ranks import (
     Case,
     assign,
     catch,
-    channel_memory,
     download,
     kept_pipe,
     next_seed,
@@ -22,53 +20,21 @@ from support.ranks import (
 
 import allreduce
 from allreduce.comm.communicator import Communicator
-from allreduce.devices import layout
 
 COUNT = 1_200_000
 
 
 def reduce_part(pipe, whole, start, count, op="sum", path="twoshot"):
-    """Reduce part of an array, check all of it, and return whether any slot was written."""
+    """Reduce part of an array, and check all of it."""
     inputs = reference.random_inputs(next_seed(), pipe.size, count, whole.dtype.name)
     before = np.full(whole.size, 77, whole.dtype)
     before[start : start + count] = inputs[pipe.rank]
     assign(whole, before)
-    pipe.barrier()
-    slots = channel_memory(pipe)[:, layout.ChannelHead.SIZE :]
-    slots_before = slots.copy()
-    download(slots_before[0, :1])  # Waits for the GPU.
-    pipe.barrier()
     reduce_now(pipe, whole[start : start + count], op, path=path)
     after = download(whole)
     reference.assert_reduced(after[start : start + count], inputs, op, path)
     after[start : start + count] = inputs[pipe.rank]
     assert after.tobytes() == before.tobytes()
-    return bool((slots != slots_before).any())
-
-
-def staging_by_case(device, dtype):
-    pipe, count = kept_pipe(device), 64_000 if device == "cpu" else COUNT
-    whole, other = pipe.empty(count + 999, dtype), pipe.empty(count + 999, dtype)
-    ordinary = whole.copy()
-    return {
-        "whole packs": reduce_part(pipe, whole, 0, count),
-        "a short last pack": reduce_part(pipe, whole, 256, count + 1),
-        "unaligned": reduce_part(pipe, whole, 1, count),
-        "different offsets": reduce_part(pipe, whole, 64 * pipe.rank, count),
-        "different arrays": reduce_part(pipe, other if pipe.rank else whole, 0, count),
-        "on one rank only": reduce_part(pipe, ordinary if pipe.rank else whole, 0, count),
-        "on all ranks but one": reduce_part(pipe, whole if pipe.rank else ordinary, 0, count),
-    }
-
-
-@pytest.mark.parametrize(
-    ("ranks", "dtype"), slow_except([(2, "float32"), (3, "bfloat16"), (8, "float16")], 2, 3)
-)
-def test_staging_is_skipped_only_if_all_ranks_pass_the_same_offset_of_one_array(
-    job, device, ranks, dtype
-):
-    for staged in job(ranks).run(staging_by_case, device, dtype):
-        assert [case for case in staged if not staged[case]] == ["whole packs", "a short last pack"]
 
 
 def reduce_on_any_path(pipe, path):

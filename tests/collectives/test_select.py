@@ -16,7 +16,7 @@ from allreduce.backends.nccl_link import SCRATCH_BYTES
 from allreduce.backends.select import Algorithm, Band, choose_path
 from allreduce.backends.tiling import Tiling, choose_tiling, needs_entry_barrier
 from allreduce.bootstrap.topology import Member, Topology
-from allreduce.devices import compiler
+from allreduce.devices import compiler, layout
 from allreduce.devices.base import Grid
 from allreduce.dtypes import ITEMSIZES
 from allreduce.transport.geometry import MAX_BLOCKS, gpu_geometry, pinned_geometry, resident_blocks
@@ -57,6 +57,7 @@ PCIE = on_pcie("0a", "0a", "0b", "0b")
 TWO_SOCKETS = on_pcie("0a", "0a", "1b", "1b")
 DISTINCT = linked("0123", ["0123"])
 ONE_PROCESS = linked("0123", ["0123"], in_one_process=True)
+PAIR = linked("01", ["01"], in_one_process=True)
 NVSWITCH = linked("01234567", ["01234567"])
 NVLINK_PAIRS = linked("0123", ["01", "23"])
 CONSUMER = linked("01", peer_access=False)
@@ -74,6 +75,7 @@ NOTHING = machine(
 )
 CROWDED = machine([None] * 17)
 LARGE = 1 << 24
+LARGE_BROADCAST = call_of(LARGE, "uint8", True, collective="broadcast")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,12 @@ LARGE = 1 << 24
         (NVSWITCH, call_of(16384, "float32", True), "oneshot", "peer", "small"),
         (NVSWITCH, call_of(LARGE, "float32", True, wire="q8_0"), "twoshot", "peer", "large"),
         (NVSWITCH, call_of(LARGE, "uint8", True, collective="allgather"), "nccl", None, "large"),
-        (SHARED, call_of(LARGE, "uint8", True, collective="broadcast"), "ring", "peer", "once"),
+        (ONE_PROCESS, LARGE_BROADCAST, "ring", "peer", "once"),
+        (SHARED, LARGE_BROADCAST._replace(wants_pull=False), "ring", "peer", "once"),
+        (SHARED, LARGE_BROADCAST, "oneshot", "peer", "one step"),
+        (PAIR, LARGE_BROADCAST, "oneshot", "peer", "one step"),
+        (PAIR, call_of(1 << 19, "float32", True), "oneshot", "peer", "small"),
+        (PAIR, call_of((1 << 19) + 1, "float32", True), "twoshot", "peer", "large"),
         (NVLINK_PAIRS, call_of(1024, "float32", True), "oneshot", "peer", "small"),
         (NVLINK_PAIRS, call_of(16384, "float32", True), "twoshot", "peer", "large"),
         (CONSUMER, call_of(LARGE, "float32", True), "twoshot", "pinned", "0-1 have no peer access"),
@@ -209,6 +216,23 @@ def test_the_copy_engines_take_large_pinned_messages_if_wanted_or_tuned():
     assert not choose_path(large._replace(path="ring"), CONSUMER, tuning).copy_engines
 
 
+def test_ranks_pull_across_links_only_if_that_is_asked_for_or_measured_to_be_quicker():
+    large = call_of(LARGE, "bfloat16", True)
+    push, pull = Algorithm("twoshot"), Algorithm("twoshot", pulls=True)
+
+    def pulls(topology, *ranking, **fields):
+        tuning = {("peer", "bfloat16"): [Band(0, ranking)]}
+        return choose_path(large._replace(**fields), topology, tuning).pulls
+
+    assert [pulls(each) for each in (SHARED, DISTINCT, PAIR, machine("0011"))] == [1, 0, 0, 0]
+    assert pulls(DISTINCT, wants_pull=True)
+    assert pulls(DISTINCT, Algorithm("ring"), pull, push)
+    assert pulls(DISTINCT, pull, push, collective="reduce_scatter")
+    assert not pulls(SHARED, push, pull)
+    assert not pulls(SHARED, pull, push, wants_pull=False)
+    assert not pulls(CONSUMER, wants_pull=True)
+
+
 TUNING = {
     ("peer", "float32"): [
         Band(0, (Algorithm("twoshot"), Algorithm("oneshot"))),
@@ -256,7 +280,7 @@ def test_pinned_memory_is_bounded():
 @settings(max_examples=400)
 @given(
     path=st.sampled_from(["oneshot", "twoshot", "ring"]),
-    count=st.integers(0, 1 << 36) | st.integers(0, 1 << 21),
+    count=st.integers(0, 1 << 36) | st.integers(0, 1 << 21) | st.integers(0, 1 << 13),
     wire=st.sampled_from([None, "bf16", "q8_0"]),
     is_pinned=st.booleans(),
     ranks=st.integers(2, 16),
@@ -276,6 +300,10 @@ def test_a_tiling_covers_the_array_and_fits_the_gpu(
         assert tiling.slice_units * coding.ll_bytes <= 2 * geometry.ll_slice_bytes
     else:
         assert tiling.slice_units * coding.nbytes <= geometry.simple_slot_bytes
+    if tiling.one_pass_lanes:
+        assert tiling.rounds == tiling.grid.thread_groups_per_block == 1
+        assert tiling.slice_units <= tiling.grid.lanes <= tiling.one_pass_lanes <= 1024
+        assert tiling.grid.lanes >= 2 * ranks * layout.HEADER_WORDS
     assert tiling.grid.thread_groups <= geometry.channels
     assert tiling.grid.blocks * ranks <= multiprocessors
     assert tiling.rounds < 1 << 32

@@ -68,7 +68,7 @@ def test_every_collective_kernel_path_and_transport(job):
     skip_without_nccl(job(RANKS), "nccl")
     for transports, used in job(RANKS).run(make_every_call):
         assert transports == {"peer", "pinned"}
-        assert used == {*kernels.NAMES, "rmsnorm"} - {"kEnd"}
+        assert used == {*kernels.NAMES, "rmsnorm"} - {"ping"}  # Only the benchmarks run that one.
 
 
 def test_the_same_calls_in_one_process():

@@ -24,6 +24,7 @@ def local_specs(reductions):
     specs = [
         PROBE,
         KernelSpec("mark"),
+        KernelSpec("ping", ranks=3),
         KernelSpec("barrier", ranks=3, pinned=True),
         KernelSpec("copy"),
     ]
@@ -60,6 +61,7 @@ def assert_compile(specs, architecture):
 
 def test_each_collective_kernel_compiles():
     specs = kernels.collective_specs([("bfloat16", "sum")], [2], ["dense"])
+    specs += [KernelSpec("twoshot_ll", ranks=4, one_pass_lanes=576), KernelSpec("ping", ranks=2)]
     assert {code[:4] for code in kernels.compile_all(specs, 90)} == {b"\x7fELF"}
 
 
@@ -78,6 +80,11 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
     for collective in ("broadcast", "allgather", "reduce_scatter"):
         for kernel in ("oneshot_ll", "oneshot_simple", "ring"):
             specs.append(KernelSpec(kernel, ranks=3, collective=collective))
+        dense = KernelSpec("oneshot_ll", ranks=3, view="dense", collective=collective)
+        specs += [
+            dense._replace(one_pass_lanes=576),
+            dense._replace(kernel="oneshot_simple", pulls=True),
+        ]
     assert_compile(specs, 90)
 
 
@@ -92,7 +99,14 @@ def test_a_covering_subset_compiles_for_other_gpus(architecture):
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_the_norms_after_a_sum_compile(architecture):
     specs = [
-        KernelSpec("oneshot_ll", "bfloat16", ranks=4, view="dense rows", norm=("float32",) * 2),
+        KernelSpec(
+            "oneshot_ll",
+            "bfloat16",
+            ranks=4,
+            view="dense rows",
+            one_pass_lanes=576,
+            norm=("float32",) * 2,
+        ),
         KernelSpec("rmsnorm", "float16", view="strided", norm=("float16", "NoWeight")),
     ]
     assert {code[:4] for code in kernels.compile_all(specs, architecture)} == {b"\x7fELF"}

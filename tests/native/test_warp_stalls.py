@@ -3,29 +3,32 @@
 ThreadSanitizer cannot: on the CPU a thread group is one thread.
 """
 
+import contextlib
 import shutil
+from unittest import mock
 
 import pytest
-from support.exercises import Exercise, comes_out_right, compile_ahead
+from support.exercises import LARGE_AND_WHOLE, Exercise, comes_out_right, compile_ahead
 from support.job import TESTS
 from support.mutations import Mutation, copy_sources
 from support.paths import OURS
+from support.ranks import force_direction
 
 from allreduce import LocalPipeline, testing
+from allreduce.backends.kernels import KernelBackend
 from allreduce.devices import compiler
 from allreduce.devices.base import KernelSpec
 
 TIMEOUT_SECONDS = 10
 REPEATS = 2
 BLOCKS = 4  # So few that arrays of modest size take several rounds.
-# LL on both transports; LL on peer, in several rounds; and Simple, in several rounds.
+# LL in one pass; LL on peer, in several rounds; and Simple, in several rounds.
 SMALL, MEDIUM, LARGE = 1_301, 100_003, 600_001
 
 SIMPLE_SUMS = [Exercise("allreduce", path, LARGE) for path in OURS]
 EXERCISES = [
     *SIMPLE_SUMS,
     *(Exercise("allreduce", path, count) for path in OURS for count in (SMALL, MEDIUM)),
-    Exercise("allreduce", "twoshot", LARGE, memory="symmetric"),
     Exercise("allreduce", "ring", LARGE, "bfloat16"),
     *(
         Exercise(collective, path, count)
@@ -34,6 +37,7 @@ EXERCISES = [
             ("oneshot", SMALL),
             ("oneshot", MEDIUM),
             ("oneshot", LARGE),
+            ("oneshot", LARGE_AND_WHOLE),
             ("ring", LARGE),
         ]
     ),
@@ -64,26 +68,30 @@ def stall_warps(tmp_path_factory, monkeypatch):
     compiler._toolchain_digest.cache_clear()
 
 
-def that_go_wrong(exercises, ranks, transport):
-    devices = testing.devices(ranks)
-    with LocalPipeline(devices, transport=transport, timeout=TIMEOUT_SECONDS) as pipe:
+def that_go_wrong(exercises, ranks, way):
+    devices, transport = testing.devices(ranks), "pinned" if way == "pinned" else "auto"
+    with (
+        mock.patch.object(KernelBackend, "_offer") if "staged" in way else contextlib.nullcontext(),
+        LocalPipeline(devices, transport=transport, timeout=TIMEOUT_SECONDS) as pipe,
+    ):
+        force_direction(pipe, way)
         compile_ahead(pipe, exercises)
         return {each for each in exercises * REPEATS if not comes_out_right(pipe, each)}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("transport", ["auto", "pinned"])
+@pytest.mark.parametrize("way", ["staged-push", "staged-pull", "direct-pull", "pinned"])
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_stalled_warps_change_no_result(stall_warps, ranks, transport):
+def test_stalled_warps_change_no_result(stall_warps, ranks, way):
     stall_warps()
-    assert that_go_wrong(EXERCISES, ranks, transport) == set()
+    assert that_go_wrong(EXERCISES, ranks, way) == set()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("barrier", LOST_BARRIERS)
 def test_the_stalls_show_a_lost_barrier_on_every_path(stall_warps, barrier):
     stall_warps(LOST_BARRIERS[barrier])
-    assert that_go_wrong(SIMPLE_SUMS, 2, "auto") == set(SIMPLE_SUMS)
+    assert that_go_wrong(SIMPLE_SUMS, 2, "staged-push") == set(SIMPLE_SUMS)
 
 
 def test_the_stalls_and_each_lost_barrier_change_the_machine_code(stall_warps):

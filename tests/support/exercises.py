@@ -13,7 +13,7 @@ from allreduce import LocalPipeline, testing
 from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
 from support import kernels, pinned, reference, wires
-from support.ranks import assign, download, next_seed, upload
+from support.ranks import assign, download, force_direction, next_seed, upload
 
 ROOT = 1
 # How far into its allocation an array begins, and its stride, in elements.
@@ -85,16 +85,16 @@ def comes_out_right(pipe, exercise):
     is_local = isinstance(pipe, LocalPipeline)
     devices = dict(enumerate(pipe.devices)) if is_local else {pipe.rank: pipe.device}
     inputs = exercise.inputs(pipe.size)
-    symmetric = {}
-    if exercise.memory == "symmetric":
-        made = pipe.empty(exercise.count, exercise.dtype)
-        symmetric = dict(zip(devices, made if is_local else [made], strict=True))
-    operands = {
-        rank: [
-            _Operand(device, each, exercise.memory, symmetric.get(rank)) for each in inputs[rank]
-        ]
-        for rank, device in devices.items()
-    }
+    operands = {rank: [] for rank in devices}
+    for index, values in enumerate(inputs[0]):
+        allocations = [None] * len(devices)
+        if exercise.memory == "symmetric":
+            made = pipe.empty(values.size, exercise.dtype)
+            allocations = made if is_local else [made]
+        for (rank, device), allocation in zip(devices.items(), allocations, strict=True):
+            operands[rank].append(
+                _Operand(device, inputs[rank][index], exercise.memory, allocation)
+            )
     by_rank = [_arguments(exercise, each) for each in operands.values()]
     arguments = zip(*by_rank, strict=True) if is_local else by_rank[0]
     getattr(pipe, exercise.collective)(*arguments, **_keywords(exercise))
@@ -143,6 +143,7 @@ def _keywords(exercise):
 
 # Sizes for the LL and the Simple protocol, on both transports. Each ends in a short pack.
 SMALL, LARGE = 1_001, 600_001
+LARGE_AND_WHOLE = 600_004  # It ends in a whole one.
 
 ON_BOTH_TRANSPORTS = [
     Exercise("allreduce", "oneshot", SMALL),
@@ -154,11 +155,21 @@ ON_BOTH_TRANSPORTS = [
     Exercise("allgather", "oneshot", LARGE),
     Exercise("reduce_scatter", "oneshot", SMALL, memory="strided"),
 ]
+PUSHED_OR_PULLED = [
+    Exercise("allreduce", "twoshot", LARGE),
+    Exercise("allreduce", "twoshot", LARGE, memory="symmetric"),
+    *(
+        Exercise(collective, "oneshot", LARGE_AND_WHOLE, memory=memory)
+        for collective in ("broadcast", "allgather", "reduce_scatter")
+        for memory in ("dense", "symmetric")
+    ),
+]
 EXERCISES = {
     "gpu": [
         *ON_BOTH_TRANSPORTS,
         Exercise("allreduce", "oneshot", 0),
-        Exercise("allreduce", "twoshot", LARGE, memory="symmetric"),
+        Exercise("allgather", "oneshot", SMALL - 1),
+        Exercise("broadcast", "ring", LARGE, memory="symmetric"),
         Exercise("allreduce", "ring", SMALL, memory="misaligned"),
         Exercise("allreduce", "oneshot", SMALL, wire="bf16"),
         Exercise("allreduce", "twoshot", SMALL, wire="q8_0"),
@@ -172,6 +183,8 @@ EXERCISES = {
         Exercise("allgather", "mpi", SMALL),
         Exercise("reduce_scatter", "mpi", SMALL),
     ],
+    "gpu-push": PUSHED_OR_PULLED,
+    "gpu-pull": PUSHED_OR_PULLED,
     "gpu-mapped": ON_BOTH_TRANSPORTS,
     "gpu-engines": [Exercise("allreduce", path, LARGE) for path in ("twoshot", "ring")],
 }
@@ -182,4 +195,5 @@ def fill_the_kernel_cache(ranks):
         transport = "pinned" if kind in pinned.KINDS else "auto"
         with LocalPipeline(testing.devices(ranks), transport=transport) as pipe:
             pinned.force_copy_engines(Communicator.all_of(pipe)[0].planner, kind == "gpu-engines")
+            force_direction(pipe, kind)
             compile_ahead(pipe, exercises)

@@ -30,8 +30,11 @@ def on_pinned(*paths):
     return pytest.mark.parametrize(("device", "path"), _pinned(*paths))
 
 
+# Ranks that share a GPU pull, and these do as those with their own would.
+_PUSHING = [pytest.param("gpu-push", path, marks=pytest.mark.gpu) for path in OURS[:2]]
 every_path_and_transport = pytest.mark.parametrize(
-    ("device", "path"), [*on_devices("auto", *OURS, "nccl", "mpi").args[1], *_pinned(*OURS)]
+    ("device", "path"),
+    [*on_devices("auto", *OURS, "nccl", "mpi").args[1], *_pinned(*OURS), *_PUSHING],
 )
 every_path_most_of_them_slow = pytest.mark.parametrize(
     ("device", "path"), slow_except(every_path_and_transport.args[1], "auto", "mpi")

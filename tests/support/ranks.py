@@ -1,5 +1,6 @@
 """What a test's function uses on a rank: pipelines, guarded arrays, and CuPy's streams."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -37,7 +38,10 @@ def sleeping_barrier():
 
 
 def open_pipe(device, comm=None, **options):
-    """A new pipeline on "cpu" or "gpu", or one of `pinned.KINDS`. Ranks go round the GPUs."""
+    """A new pipeline on "cpu" or "gpu", or one of `pinned.KINDS`. Ranks go round the GPUs.
+
+    "gpu-push", "gpu-pull" and the like do that, whatever the machine's default.
+    """
     options.setdefault("timeout", 60)
     on_cpu = device.startswith("cpu")
     if device in pinned.KINDS and not on_cpu:
@@ -46,11 +50,18 @@ def open_pipe(device, comm=None, **options):
     assert (pipe.device == "cpu") == on_cpu
     if device in pinned.KINDS:
         pinned.force(pipe, device)
+    force_direction(pipe, device)
     if not on_cpu:
         import cupy
 
         cupy.cuda.Device(pipe.device).use()
     return pipe
+
+
+def force_direction(pipe, kind):
+    if kind.endswith(("-push", "-pull")):
+        for comm in Communicator.all_of(pipe):
+            comm.planner.options = dataclasses.replace(comm.options, pull=kind.endswith("-pull"))
 
 
 @functools.cache
@@ -64,7 +75,9 @@ def can_run(pipe, path):
 
 
 def workspace_of(pipe):
-    workspaces = Communicator.of(pipe).transports.workspaces
+    """Of a pipeline, or of one of its communicators."""
+    comm = pipe if isinstance(pipe, Communicator) else Communicator.of(pipe)
+    workspaces = comm.transports.workspaces
     return workspaces["shared"] if pipe.device == "cpu" else [*workspaces.values()][-1]
 
 

@@ -8,19 +8,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, run_script
+from support.faults import set_timeout
 from support.paths import NO_NCCL
+from support.ranks import catch, open_pipe, sleeping_barrier, workspace_of
 
-from allreduce import LocalPipeline, SetupError
+from allreduce import AllreduceError, LocalPipeline, SetupError
 from allreduce.bench import baselines
 from allreduce.bench import trial as trial_module
 from allreduce.bench.baselines import Baseline
 from allreduce.bench.context import BenchContext
+from allreduce.bench.floor import Ping
 from allreduce.bench.rivals.base import RivalCall, verified_timers
 from allreduce.bench.samples import Timing
 from allreduce.bench.timers import CpuClock, in_turn
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.cli import main
 from allreduce.cli import sweep as sweep_command
+from allreduce.comm.communicator import Communicator
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,7 @@ from allreduce.cli import sweep as sweep_command
         ("--vs nccl-symmetric --collective allgather -d u8 -b 1K --device cpu", "needs a GPU"),
         ("--vs best -d int --local --device cpu", "--vs best needs a GPU"),
         ("--vs best --torch", "--vs best cannot be used with --torch"),
+        ("--vs floor --device cpu", "--vs floor needs a GPU"),
         ("--after-write --device cpu", "--after-write needs a GPU"),
         *(
             (f"--after-write {mode}", f"--after-write cannot be used with {mode.split()[0]}")
@@ -288,3 +293,38 @@ def test_every_collective_is_right_after_a_write(capsys, mode):
     output = capsys.readouterr().out
     assert "whose time is subtracted" in output
     assert [row[7] for row in figures(output)] == ["0"] * 7
+
+
+def ping_in_turn(device, pings):
+    """Rank 1 stops one short, and rank 0 must then wait in vain."""
+    pipe = open_pipe(device)
+    set_timeout(pipe)
+    ping = Ping(workspace_of(pipe))
+    for _ in range(pings - 1):
+        ping(0)
+    wait_for_kernels(pipe)
+    pipe.barrier()
+    if pipe.rank == 0:
+        ping(0)
+        wait_for_kernels(pipe)
+    sleeping_barrier()
+    return catch(AllreduceError, pipe.synchronize)[0].ranks
+
+
+def wait_for_kernels(pipe):
+    if gpu := Communicator.of(pipe).gpu:
+        gpu.synchronize()
+
+
+@pytest.mark.parametrize("pings", [1, 9])
+def test_a_ping_of_the_floor_waits_for_its_peer(job, device, pings):
+    assert job(2).run(ping_in_turn, device, pings)[0] == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["", "-G 2 --after-write"])
+def test_the_floor_is_timed_for_any_number_of_calls(capsys, mode):
+    assert main(f"bench --local -n 2 -b 1K -e 4K --iters 4 --vs floor {mode}".split()) == 0
+    output = capsys.readouterr().out
+    assert "the time of the floor (a launch, " in output
+    assert len(figures(output)) == 3

@@ -57,6 +57,15 @@ def test_100_000_mixed_calls_with_random_delays(job, device):
     assert {trend.verdict for trend in report.resources.values()} <= {"flat", "rose once"}
 
 
+@pytest.mark.parametrize("direction", ["push", "pull"])
+def test_large_calls_in_either_direction(job, device, direction):
+    """Only they push or pull, or skip staging; a soak of all sizes seldom draws one."""
+    low = 1 << 20 if device == "gpu" else 1 << 10
+    soak = Soak([("float32", "sum")], (low, 8 * low), calls=1000, seed=5)
+    for report in job(3).run(soak_on_ranks, f"{device}-{direction}", soak):
+        assert report.first_wrong is None
+
+
 def soak_on_two_nodes():
     with mock.patch("allreduce.bootstrap.placement.node_name", return_value=f"node {world().rank}"):
         return soak_on_ranks("cpu", Soak(SUMS, (0, 1 << 20), calls=500))

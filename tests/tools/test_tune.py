@@ -199,6 +199,19 @@ def test_tuning_a_job(file, tmp_path, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("push", "pull"), [(10, 20), (20, 10)])
+def test_the_tuner_decides_whether_ranks_pull(file, monkeypatch, push, pull):
+    import cupy
+
+    monkeypatch.setenv("ALLREDUCE_PULL", "0")  # Which must not keep it from timing both.
+    measures(monkeypatch, 60, push, 40, pull)
+    assert tune("-n", "2", "--device", "gpu") == 0
+    monkeypatch.delenv("ALLREDUCE_PULL")
+    with LocalPipeline([0, 1 % cupy.cuda.runtime.getDeviceCount()]) as pipe:
+        assert pipe.explain(cupy.empty(256, "float32")).pulls == (pull < push)
+
+
+@pytest.mark.gpu
 def test_both_algorithms_of_the_pinned_transport_are_tuned(file, monkeypatch):
     import cupy
 
