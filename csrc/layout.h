@@ -107,7 +107,7 @@ struct Signature {
   Detail detail;
 };
 
-// What ranks may differ in. They take a shortcut only if all give the same hint, and that is not 0.
+// What ranks may differ in. Their hosts take a shortcut only if all give the same hint, and not 0.
 union Hint {
   u64 is_contiguous;   // NCCL: whether it could take the arrays as they are.
   u64 capture_number;  // A replay: the sequence number at which its graph was captured.

@@ -106,13 +106,10 @@ def with_torch(request):
 
 @pytest.fixture(scope="session")
 def warm_kernels():
-    """Compile on all cores now what the ranks would compile one kernel at a time."""
-    from allreduce.devices.cuda import Gpu
-
     sums = [(dtype, "sum") for dtype in reference.DTYPES]
     others = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)[1:]]
     specs = kernels.collective_specs(sums, (2, 3, 4, 8)) + kernels.collective_specs(others, [3])
-    kernels.compile_all(specs, Gpu(0).architecture)
+    kernels.compile_ahead(specs)
 
 
 @pytest.fixture(scope="session")

@@ -95,8 +95,8 @@ class Device(Allocator, Protocol):
     def prepare(self, spec: KernelSpec, grid: Grid, call: Struct, uses_pdl: bool = False) -> Launch:
         """Load a kernel, and return its launch, which takes the `Call` as it is each time.
 
-        With `uses_pdl` it may start before the kernel ahead of it has ended. Only small calls gain:
-        early blocks of a large one would crowd busy multiprocessors.
+        With `uses_pdl` it may start before the kernel ahead of it has ended. Only short calls gain:
+        early blocks of a long one would crowd busy multiprocessors.
         """
 
     def run(self, launch: Launch) -> None:

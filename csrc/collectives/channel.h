@@ -115,8 +115,8 @@ class Channel {
     return slots_of(owner, packs * sizeof(Pack));
   }
 
-  // Posts our header. False if the workspace has failed. With `kMayOffer`,
-  // each reader finds its entry of `call.offers` in place of the hint.
+  // Posts our header. False if the workspace has failed. Only hosts compare hints, so in its place
+  // a reader finds 0, or with `kMayOffer` its entry of `call.offers`.
   template <bool kMayOffer = false>
   INLINE bool open() {
     if (!begin()) return false;
@@ -138,8 +138,7 @@ class Channel {
 
   // A wait that, the first time, also waits for every header and compares it, and claims the
   // channel. With `headers_first`, no thread polls before that is done. The whole thread group must
-  // take part that first time, and no array may be written unless the channel is healthy
-  // afterwards.
+  // take part that first time, and may write an array only if the channel is healthy afterwards.
   //
   // In a kernel of one pass all take part each time, and so `close` need not hear from them again.
   template <bool kAcquires = false, class Poll>

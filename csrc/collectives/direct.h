@@ -16,8 +16,8 @@ struct OfferedArrays {
   Channel& channel;
   const Offers& offers;
 
-  // Calls `visit(count, view_of)` for up to `count` packs from `first` on, where `view_of(rank,
-  // segment)` shows them in a rank's array. A short last pack has a visit of its own.
+  // Calls `visit(first, count, view_of)` for those of these packs that the arrays have, where
+  // `view_of(rank, segment)` shows them in a rank's. A short last pack has a visit of its own.
   template <class Visit>
   INLINE void visit_packs(u64 first, u32 count, Visit visit) const {
     const Array& array = array_of(channel.call);
@@ -74,7 +74,7 @@ INLINE void reduce_views(const Channel& channel, u32 count, ViewOf view_of, Fini
       });
 }
 
-// A slice's owner reads it from every array, and writes the result to them all.
+// A piece's owner reads it from every array, and writes the result to them all.
 template <class Reduction, class View>
 INLINE void direct_allreduce(const OfferedArrays<Reduction, View>& arrays) {
   const Channel& channel = arrays.channel;

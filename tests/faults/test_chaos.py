@@ -208,13 +208,12 @@ def judge(trial, paths, accounts, struck):
 @pytest.fixture(scope="session")
 def chaos_kernels():
     """Compile on all cores. The order is random, so that several shards share the work."""
-    from allreduce.devices.cuda import Gpu
 
     views = {
         "allreduce": ("dense", "ragged", "strided", "list"),
         "broadcast": ("dense", "ragged", "strided"),
-        "allgather": ("strided",),
-        "reduce_scatter": ("strided",),
+        "allgather": ("dense", "strided"),
+        "reduce_scatter": ("dense", "strided"),
     }
     specs = [
         spec
@@ -225,7 +224,7 @@ def chaos_kernels():
         )
         if name == "allreduce" or not spec.kernel.startswith("twoshot")
     ]
-    kernels.compile_all(random.sample(specs, len(specs)), Gpu(0).architecture)
+    kernels.compile_ahead(random.sample(specs, len(specs)))
 
 
 def pytest_generate_tests(metafunc):
