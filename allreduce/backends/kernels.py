@@ -7,7 +7,7 @@ from allreduce.backends import rmsnorm
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan
-from allreduce.backends.tiling import choose_tiling, needs_entry_barrier
+from allreduce.backends.tiling import Tiling, choose_tiling, needs_entry_barrier
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import LL_KERNELS, Grid, KernelSpec
@@ -42,7 +42,7 @@ class KernelBackend(Backend):
         else:
             parameter = call.parameter(template, call.coding(device.pack_bytes))
         if heap and dense_view and tiling.kernel in call.row.direct_kernels:
-            self._offer(call, parameter, heap)
+            self._offer(call, tiling, parameter, heap)
         spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
             collective="allreduce" if call.row.is_allreduce else call.collective,
             ranks=geometry.ranks,
@@ -63,18 +63,20 @@ class KernelBackend(Backend):
         step = LaunchKernel(launch, is_collective=True)
         return Plan([step], parameter, header=header, compares_headers=True, has_epilogue=has_norm)
 
-    def _offer(self, call: CollectiveCall, parameter: Parameter, heap: SymmetricHeap) -> None:
+    def _offer(
+        self, call: CollectiveCall, tiling: Tiling, parameter: Parameter, heap: SymmetricHeap
+    ) -> None:
         """Have the call skip staging wherever the peers can address its array.
 
-        A direct reduction reads their memory. Unless the call pulls, only a two-shot allreduce of
-        `pipe.empty` arrays does that.
+        That costs a link more if it reads where staging writes, or takes two steps for one. Unless
+        the call pulls, only a two-shot allreduce of `pipe.empty` arrays pays for it.
         """
-        topology = self._resources.topology
-        adds_reads = call.row.reduces and not call.choice.pulls
-        if adds_reads and call.row.algorithms[call.choice.path] != "twoshot":
+        is_one_step = tiling.kernel == "oneshot_simple" and tiling.rounds == 1
+        costs_more = (call.row.reduces or is_one_step) and not call.choice.pulls
+        if costs_more and tiling.kernel != "twoshot_simple":
             return
-        reach = Reach.heap
-        if self._resources.bootstrap.in_one_process and not adds_reads:
+        reach, topology = Reach.heap, self._resources.topology
+        if self._resources.bootstrap.in_one_process and not costs_more:
             reach = Reach.cuda_malloc if call.on_gpu and not topology.is_one_gpu else Reach.any
         parameter.offer_if_reachable(call.sent[-1].nbytes, heap.index, reach)
 

@@ -38,8 +38,8 @@ GUARD, MARGIN = 77, 1024
 
 
 def count_for(device):
-    """The elements of a part that is too large for LL."""
-    return 64_000 if device.startswith("cpu") else 800_000
+    """The elements of a part that is too large for LL, and for one round."""
+    return 160_000 if device.startswith("cpu") else 1_200_000
 
 
 def slots_of(pipe):
@@ -117,8 +117,9 @@ def test_arrays_from_empty_are_not_staged_wherever_they_lie(job, device, ranks, 
 
 
 @contextlib.contextmanager
-def local_pipe(device, direction):
-    with LocalPipeline(["cpu"] * 3 if device == "cpu" else testing.devices(3), timeout=20) as pipe:
+def local_pipe(device, direction, ranks=3):
+    devices = ["cpu"] * ranks if device == "cpu" else testing.devices(ranks)
+    with LocalPipeline(devices, timeout=20) as pipe:
         force_direction(pipe, f"{device}-{direction}")
         yield pipe
 
@@ -134,6 +135,16 @@ def direct_calls(pipe, device, allocate):
 def test_ranks_of_one_process_stage_no_ordinary_array(device, direction, expected):
     with local_pipe(device, direction) as pipe:
         assert direct_calls(pipe, device, upload) == expected
+
+
+def test_ranks_that_push_stage_what_takes_one_step(device):
+    """A direct call takes two."""
+    exercise = Exercise("allgather", "oneshot", 4_000 if device == "cpu" else 262_148)
+    for direction in ("push", "pull"):
+        with local_pipe(device, direction, ranks=2) as pipe:
+            values = np.zeros(2 * exercise.count, np.float32)
+            memories = {comm.rank: upload(comm, values) for comm in Communicator.all_of(pipe)}
+            assert is_staged(pipe, exercise, memories) == (direction == "push")
 
 
 @pytest.mark.gpu
