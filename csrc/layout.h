@@ -137,7 +137,7 @@ struct Array {
 // itself, so that polling one flag does not slow the writer of another.
 struct Flag {
   u64 step;
-  u64 has_withdrawn;  // For direct.h: the rank has failed, and will touch no array again.
+  u64 has_withdrawn;  // For offers.h: the rank has failed, and will touch no array again.
   u64 padding[6];
 };
 
@@ -225,7 +225,7 @@ struct Call {
   u8 segmented_array;    // For the staging kernels: the index of the array that has `segments`.
   ChannelState* states;  // Channel 0's; if `is_pinned`, the others follow it.
   u8* workspaces[kMaxRanks];
-  u64 offers[kMaxRanks];  // The address at which each rank can use our array, or 0: see direct.h.
+  u64 offers[kMaxRanks];  // The address at which each rank can use our array, or 0: see offers.h.
   u32* abort;
   Status* statuses;
   u64 timeout_ns;

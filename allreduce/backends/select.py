@@ -31,6 +31,8 @@ PATHS = ("auto", *OUR_PATHS, "nccl", "mpi")
 NCCL_FLOAT32_BYTES = 4 << 20
 # Above this, writes between all pairs of GPUs overload PCIe's host bridges. A ring's do not.
 PCIE_MESH_BYTES = 512 << 10
+# Two ranks send as much for an allreduce in one shot as in two.
+PAIR_ONESHOT_BYTES = 2 << 20
 
 
 class Algorithm(NamedTuple):
@@ -149,7 +151,7 @@ def _fall_back(call: CollectiveCall, topology: Topology, obstacle: str) -> Choic
 def _tuned_ranking(
     call: CollectiveCall, transport: Transport, tuning: Tuning
 ) -> Sequence[Algorithm]:
-    """Return the algorithms for the call's size, the quickest first. None, if it is not tuned."""
+    """Return the algorithms for the call's size, the quickest first. It is empty unless tuned."""
     dtype = "bfloat16" if DTYPES[call.dtype].is_widened else "float32"
     bands = reversed(tuning.get((transport.name, dtype), ()))
     return next((band.ranking for band in bands if band.from_bytes <= call.wire_bytes), ())
@@ -165,8 +167,8 @@ def _pulls(
         return call.wants_pull
     if not call.on_gpu:
         return True
-    measured = (each.pulls for each in ranking if each.path == "twoshot")
-    return next(measured, topology.is_one_gpu)
+    directions = [each.pulls for each in ranking if each.path == "twoshot"]
+    return directions[0] if any(directions) else topology.is_one_gpu
 
 
 def _is_allowed(path: str, call: CollectiveCall, topology: Topology) -> bool:
@@ -207,12 +209,12 @@ def _choose_by_size(
     if is_peer and (around := _choose_on_pcie_mesh(call, topology)):
         return around
     is_small = call.wire_bytes * (topology.size - 1) <= transport.oneshot_bytes(topology)
-    is_sent_once = topology.size == 2 or (pulls and topology.is_one_gpu)
+    is_sent_once = pulls and topology.is_one_gpu
     if call.collective == "broadcast" and is_peer and not is_small and not is_sent_once:
         return "ring", "a large broadcast, which the root then sends only once"
     if not call.row.is_allreduce:
         return "oneshot", "one step moves no more bytes than several"
-    if is_small:
+    if is_small or (is_peer and topology.size == 2 and call.wire_bytes <= PAIR_ONESHOT_BYTES):
         return "oneshot", "a small message, for which one step is quickest"
     return "twoshot", "a large message, for which fewer bytes are quickest"
 

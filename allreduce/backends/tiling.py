@@ -69,6 +69,7 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
 
 def one_pass_lanes(units: int, ranks: int) -> int:
     """Return a thread for each unit, and if there is room, warps that post and poll the headers."""
+    assert units <= _MAX_BLOCK_THREADS, "an LL slot holds more units than a block has threads"
     header_lanes = round_up(ranks * layout.HEADER_WORDS, layout.WARP_SIZE)
     return min(_MAX_BLOCK_THREADS, units + 2 * header_lanes)
 

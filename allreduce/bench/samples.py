@@ -8,7 +8,7 @@ import numpy as np
 Timer = Callable[[], float]  # Takes one sample. A clock's timers give microseconds a call.
 
 SAMPLES = 7
-_MIN_TIME = 1e-3  # Ratios divide by times.
+MIN_TIME = 1e-3  # Ratios divide by times.
 _QUANTILES = (1 / 6, 1 / 2, 5 / 6)  # Of 7 samples, the second, the fourth and the sixth.
 
 
@@ -25,7 +25,7 @@ class Timing(NamedTuple):
 
     def less(self, time: float) -> "Timing":
         """Return the timing with a time taken off each sample. The range keeps its width."""
-        median = max(_MIN_TIME, self.median - time)
+        median = max(MIN_TIME, self.median - time)
         return Timing(median, self.spread * self.median / median)
 
 
@@ -45,6 +45,6 @@ def race(
     for sample, contender in np.ndindex(times.shape):
         prepare(sample)
         times[sample, contender] = timers[contender]()
-    slowest = np.max(gather(times.tolist()), axis=0).clip(min=_MIN_TIME)
+    slowest = np.max(gather(times.tolist()), axis=0).clip(min=MIN_TIME)
     quantiles = np.quantile(slowest, _QUANTILES, axis=0).T.tolist()
     return [Timing(median, (high - low) / median) for low, median, high in quantiles]

@@ -24,7 +24,7 @@ from allreduce.bench.report import (
     spread_cells,
     spread_columns,
 )
-from allreduce.bench.samples import SAMPLES
+from allreduce.bench.samples import MIN_TIME, SAMPLES
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.comm.tuning import name_of
 from allreduce.errors import SetupError
@@ -237,7 +237,15 @@ def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
 def _summary(report: BenchReport[SweepRow]) -> str:
     lines = []
     for collective, rows in itertools.groupby(report.rows, lambda row: row.collective):
-        if ratios := [row.baseline_time_us / row.time_us for row in rows if row.baseline_time_us]:
+        ratios = []
+        for row in rows:
+            if MIN_TIME in (row.time_us, row.baseline_time_us):
+                lines.append(
+                    f"# {collective} of {row.size} B is lost in the noise; no mean counts it"
+                )
+            elif row.baseline_time_us:
+                ratios.append(row.baseline_time_us / row.time_us)
+        if ratios:
             lines.append(describe_ratios(f"ratio of {collective}", ratios))
     if all(row.wrong is not None for row in report.rows):
         lines.append(report.verdict("elements"))

@@ -233,6 +233,7 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
             call.wire_format.name,
             call.choice.path,
             call.choice.copy_engines,
+            call.choice.pulls,
             _is_nccl(call) and nccl_arithmetic(call),
         )
         for call in launches

@@ -27,10 +27,11 @@ TUNED_DTYPES = ("float32", "bfloat16")
 
 _MAX_MEBIBYTES = 4  # An entry takes a few KiB.
 
+_PUSHED, _PULLED = Algorithm("twoshot"), Algorithm("twoshot", pulls=True)
 _KERNELS = [Algorithm(path) for path in OUR_PATHS]
 # What `auto` can take in place of a transport's kernels. The mpi path cannot be captured.
 ALGORITHMS = {
-    "peer": [*_KERNELS, Algorithm("twoshot", pulls=True), Algorithm("nccl")],
+    "peer": [*_KERNELS, _PULLED, Algorithm("nccl")],
     "pinned": [
         *_KERNELS,
         *(Algorithm(path, copy_engines=True) for path in OUR_PATHS),
@@ -172,14 +173,16 @@ def _own_records(comm: Resources) -> list[dict[str, Any]]:
 
 
 def _record(key: Key, table: Table) -> dict[str, Any]:
-    bands = {
-        dtype: [
-            {"from_bytes": band.from_bytes, "ranking": list(map(name_of, band.ranking))}
-            for band in table[dtype]
-        ]
-        for dtype in TUNED_DTYPES
-    }
-    return key._asdict() | bands
+    return key._asdict() | {dtype: list(map(_band_record, table[dtype])) for dtype in TUNED_DTYPES}
+
+
+def _band_record(band: Band) -> dict[str, Any]:
+    """The direction has a field of its own, which releases that know of none can skip."""
+    names = dict.fromkeys(name_of(each._replace(pulls=False)) for each in band.ranking)
+    record: dict[str, Any] = {"from_bytes": band.from_bytes, "ranking": list(names)}
+    if _PULLED in band.ranking:
+        record["pulls"] = next(each.pulls for each in band.ranking if each.path == _PULLED.path)
+    return record
 
 
 def _parse_entry(record: Any) -> tuple[Key, Table]:
@@ -201,7 +204,10 @@ def _parse_bands(records: list[Any], transport: str) -> list[Band]:
         for name in names:
             if not isinstance(name, str) or name not in algorithms:
                 raise ValueError(f"the {transport} transport has no path {name!r}")
-        bands.append(Band(start, tuple(algorithms[name] for name in names)))
+        ranking = [algorithms[name] for name in names]
+        if "pulls" in record and _PUSHED in ranking:
+            ranking.insert(ranking.index(_PUSHED) + (not _field(record, "pulls", bool)), _PULLED)
+        bands.append(Band(start, tuple(ranking)))
     return bands
 
 

@@ -191,7 +191,8 @@ class Tuner:
 
         By name, nccl would not widen 16-bit floats as it does under `auto`.
         """
-        taken = self._retune(trial, {(self.transport, trial.dtype): [Band(0, (algorithm,))]})
+        band = Band(0, (algorithm, *self.algorithms))
+        taken = self._retune(trial, {(self.transport, trial.dtype): [band]})
         assert taken == algorithm, taken
 
     def _retune(self, trial: Trial, table: Tuning) -> Algorithm:

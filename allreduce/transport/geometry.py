@@ -100,7 +100,7 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    ll_limit = min(ranks, 4) * _MIB
+    ll_limit = (2 if ranks == 2 else 4) * _MIB
     return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, ll_limit)
 
 

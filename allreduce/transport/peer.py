@@ -10,7 +10,6 @@ from allreduce.transport.symmetric import SymmetricHeap
 from allreduce.transport.workspace import ProofError, Workspace
 
 NVLINK_ONESHOT_BYTES = 512 << 10
-PAIR_ONESHOT_BYTES = 2 << 20  # Two ranks send as much in two shots as in one.
 
 
 class PeerTransport(Transport):
@@ -25,8 +24,6 @@ class PeerTransport(Transport):
         return None
 
     def oneshot_bytes(self, topology: Topology) -> int:
-        if topology.size == 2:
-            return PAIR_ONESHOT_BYTES
         return PCIE_ONESHOT_BYTES if topology.pairs_joined_by("pcie") else NVLINK_ONESHOT_BYTES
 
     def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:

@@ -13,9 +13,8 @@
 
 namespace allreduce {
 
-// Whose workspace holds what `sender` has to say to everyone, `reader` among them. A peer's GPU is
-// written better than read, so each reader gets a copy. Host memory is equally far from all, so the
-// sender writes once.
+// Whose workspace holds the header and the flag of `sender`, for `reader`. Polling a peer's GPU is
+// slow, so each reader gets a copy. Host memory is equally far from all, so the sender writes once.
 INLINE int owner_rank(const Call& call, int sender, int reader) {
   return is_pinned(call) ? sender : reader;
 }
@@ -144,10 +143,10 @@ class Channel {
   template <bool kAcquires = false, class Poll>
   INLINE void wait_and_agree(Poll poll, bool headers_first = false) {
     if (!has_compared_) {
-      if (!headers_match_soon<kAcquires>()) healthy_ = await_headers<kAcquires>(*this);
       if (control_lane() == kPostingLane && fetch_or(&state()->counter, kBusy) != counter_) {
         healthy_ = declare_overlap();
       }
+      if (!headers_match_soon<kAcquires>()) healthy_ = await_headers<kAcquires>(*this);
       if (headers_first) is_healthy_throughout();
     }
     wait(poll);
@@ -219,6 +218,7 @@ class Channel {
   static constexpr u64 kStep = 4;
   static constexpr u64 kRestampSteps = 2;
   // The first of the threads that post our header. If there are enough, others poll the peers'.
+  // `one_pass_lanes` in allreduce/backends/tiling.py leaves room for both.
   static constexpr u32 kPostingLane =
       (kRankCapacity * kHeaderWords + kWarpSize - 1) / kWarpSize * kWarpSize % kThreadGroupSize;
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
@@ -243,7 +243,7 @@ class Channel {
   }
 
   // Reads the step counter, which must not say that another kernel is running. Claiming it takes
-  // longer, and so is left until the first data is on its way.
+  // longer, and so is left until the header and any first data are on their way.
   template <bool kIsClaimed = false>
   INLINE bool begin() {
     u64& shared = thread_group_shared<u64>();

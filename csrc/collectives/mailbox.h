@@ -76,7 +76,7 @@ struct LLMailbox {
     return compares_on_receive() ? channel.healthy() : channel.agree();
   }
 
-  // That saves a trip to memory.
+  // Polling for the headers and the data at once saves a trip to memory.
   INLINE bool compares_on_receive() const { return kIsOnePass || channel.ranks() == 2; }
 
   // Comparing the headers takes every thread, even one with no unit to receive.

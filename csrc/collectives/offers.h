@@ -45,7 +45,8 @@ INLINE u64 give_back_offers(Channel& channel) {
   return channel.step();
 }
 
-// Whether a peer may have accepted our offer, and has not stopped yet.
+// Whether a peer may have accepted our offer, and has neither failed nor come to the closing
+// barrier, whose step is `last_step`.
 INLINE bool may_use_our_array(const Channel& channel, int peer, u64 last_step) {
   const Flag& flag = channel.head(channel.rank)->flags[peer];
   return !load_acquire(&flag.has_withdrawn) && load_acquire(&flag.step) < last_step &&

@@ -75,6 +75,7 @@ void remove_allocation(HeapIndex& heap, u64 address) {
   auto& all = heap.allocations;
   const auto is_it = [=](const auto& each) { return each.address == address; };
   all.erase(std::remove_if(all.begin(), all.end(), is_it), all.end());
+  ++HeapIndex::removals;
 }
 
 // Enabling peer access maps just this kind of memory: not that of a stream-ordered pool, nor what

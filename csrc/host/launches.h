@@ -1,6 +1,7 @@
 // A kernel that is ready to launch, on either device, and the parameter that it is launched with.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "host/driver.h"
@@ -20,6 +21,8 @@ struct HeapIndex {
   const Allocation* find(u64 address, u64 bytes) const;
 
   std::vector<Allocation> allocations;  // By address.
+  // From any heap. After one, an address that was offered may be other memory.
+  static inline std::atomic<u64> removals = 0;
 };
 
 // Which of a rank's arrays its peers can address, beside those of its heap. Ranks of one process

@@ -81,6 +81,7 @@ void bind_parameter(nb::module_& module) {
       .field("is_pinned", &Call::is_pinned)
       .field("states", &Call::states)
       .field("workspaces", &Call::workspaces)
+      .field("offers", &Call::offers)
       .field("abort", &Call::abort)
       .field("statuses", &Call::statuses)
       .field("timeout_ns", &Call::timeout_ns)

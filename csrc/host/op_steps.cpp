@@ -83,6 +83,12 @@ void LaunchGraph::track(u64 node, const KernelArguments& arguments, const Table&
 }
 
 void LaunchGraph::run(Frame& frame) const {
+  if (const u64 removals = HeapIndex::removals; removals != heap_removals_) {
+    table_.clear();
+    for (TrackedKernel& kernel : kernels_)
+      kernel.addresses.clear();
+    heap_removals_ = removals;
+  }
   if (frame.addresses != table_) patch(frame.addresses);
   require_success(driver().launch_graph(executable, frame.streams[0]));
   ++launches;

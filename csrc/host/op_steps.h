@@ -56,7 +56,8 @@ class LaunchGraph : public Step {
   void patch(const Table& table) const;
 
   mutable std::vector<TrackedKernel> kernels_;
-  mutable Table table_;  // One that all kernels are known to follow.
+  mutable Table table_;                              // One that all kernels are known to follow.
+  mutable u64 heap_removals_ = HeapIndex::removals;  // When they were given their offers.
 };
 
 }  // namespace allreduce::host

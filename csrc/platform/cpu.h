@@ -108,10 +108,6 @@ INLINE void write(void* address, const Value& value) {
   memcpy(address, &value, sizeof(Value));
 }
 
-INLINE u32 fetched(u32 value) {
-  return value;
-}
-
 INLINE Pack load_streaming(const void* address) {
   Pack pack;
   FOR_PARTS (i)

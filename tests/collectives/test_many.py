@@ -5,7 +5,7 @@ import pytest
 from support import reference
 from support.collective_checks import reduce_cases, reduce_lists
 from support.paths import every_path_and_transport, on_devices, run_on_path
-from support.ranks import Case, catch, kept_pipe, open_pipe
+from support.ranks import Case, catch, kept_pipe, open_pipe, world
 
 from allreduce import MismatchError
 from allreduce.backends.call import CollectiveCall
@@ -106,3 +106,12 @@ def test_lists_that_differ(job, device, lists):
 def test_algorithms_that_differ_only_in_a_later_launch(job, device, odd):
     arrays = [(4, reference.numpy_dtype("bfloat16")), (400_000, "f4")]
     job(2).run(disagree, device, [arrays] * 2, [{}, odd])
+
+
+def disagree_on_pulling(device):
+    arrays = [(4, "f8"), (600_000, "f4")]
+    disagree(f"{device}-{['push', 'pull'][world().rank]}", [arrays] * 2)
+
+
+def test_directions_that_differ_only_in_a_later_launch(job, device):
+    job(2).run(disagree_on_pulling, device)

@@ -116,7 +116,7 @@ LARGE_BROADCAST = call_of(LARGE, "uint8", True, collective="broadcast")
         (ONE_PROCESS, LARGE_BROADCAST, "ring", "peer", "once"),
         (SHARED, LARGE_BROADCAST._replace(wants_pull=False), "ring", "peer", "once"),
         (SHARED, LARGE_BROADCAST, "oneshot", "peer", "one step"),
-        (PAIR, LARGE_BROADCAST, "oneshot", "peer", "one step"),
+        (PAIR, LARGE_BROADCAST._replace(part_count=600_000), "ring", "peer", "once"),
         (PAIR, call_of(1 << 19, "float32", True), "oneshot", "peer", "small"),
         (PAIR, call_of((1 << 19) + 1, "float32", True), "twoshot", "peer", "large"),
         (NVLINK_PAIRS, call_of(1024, "float32", True), "oneshot", "peer", "small"),
@@ -228,6 +228,7 @@ def test_ranks_pull_across_links_only_if_that_is_asked_for_or_measured_to_be_qui
     assert pulls(DISTINCT, wants_pull=True)
     assert pulls(DISTINCT, Algorithm("ring"), pull, push)
     assert pulls(DISTINCT, pull, push, collective="reduce_scatter")
+    assert pulls(SHARED, push)  # A table that never timed both.
     assert not pulls(SHARED, push, pull)
     assert not pulls(SHARED, pull, push, wants_pull=False)
     assert not pulls(CONSUMER, wants_pull=True)

@@ -22,7 +22,10 @@ from support.fake_cuda import (
 from support.job import DEADLINE, Job
 
 from allreduce import _native
+from allreduce.arrays import ArrayInfo
 from allreduce.backends.plan import Repeat
+from allreduce.devices import layout
+from allreduce.devices.parameter import Parameter
 from allreduce.testing.pool import JobPool
 
 KEY = ("allreduce", "sum")
@@ -301,3 +304,52 @@ def copy_on_forked_streams():
 
 def test_events_stand_in_for_a_barrier_between_the_copies_of_one_process(in_child):
     in_child(copy_on_forked_streams)
+
+
+def collective_parameter():
+    array = ArrayInfo(0, "float32", 4, ((4, 4),), 0)
+    return Parameter(layout.Call(ranks=2), [array], part_count=4)
+
+
+def offers_by_reach():
+    driver()
+    heap, offers = _native.HeapIndex(), {}
+    heap.add(0x1000, 0x100, [0x1000, 0x7000])
+    for reach in _native.Reach:
+        parameter = collective_parameter()
+        parameter.offer_if_reachable(16, heap, reach)
+        launch = _native.GpuLaunch(parameter.call, 1, 1, 32, 1, False)
+        arguments = _native.CollectiveArguments([(0, 0)], parameter, launch)
+        graph = _native.LaunchGraph()
+        graph._track(1, arguments, [0])
+        for address in (0x10F0, 0x10F4, 1 << 40):
+            graph.run([address], 0)
+            offers.setdefault(reach.name, []).append(list(parameter.call.offers[:2]))
+    return offers
+
+
+def test_an_array_is_offered_where_each_peer_can_address_it(in_child):
+    """The second array ends outside the heap, and the third is not from cudaMalloc."""
+    inside, second, third, none = [0x10F0, 0x70F0], [0x10F4] * 2, [1 << 40] * 2, [0, 0]
+    (offers,) = in_child(offers_by_reach)
+    assert offers["heap"] == [inside, none, none]
+    assert offers["cuda_malloc"] == [inside, second, none]
+    assert offers["any"] == [inside, second, third]
+
+
+def replay_round_a_removal():
+    driver().fake_reset()
+    heap, parameter, graph = _native.HeapIndex(), collective_parameter(), _native.LaunchGraph()
+    heap.add(0x1000, 0x100, [0x1000, 0x7000])
+    launch = _native.GpuLaunch(parameter.call, 1, 1, 32, 1, False)
+    arguments = _native.CollectiveArguments([(0, 0)], parameter, launch)
+    graph._track(1, arguments, [0x1000])
+    graph.run([0x1000], 0)
+    heap.remove(0x1000)
+    for _ in range(2):
+        graph.run([0x1000], 0)
+    return Timeline().names
+
+
+def test_a_graph_renews_its_offers_once_the_heap_has_freed_memory(in_child):
+    assert in_child(replay_round_a_removal) == [["replay", "patch", "replay", "replay"]]

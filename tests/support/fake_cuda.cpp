@@ -204,6 +204,20 @@ int cuLaunchKernelEx(const LaunchConfig* config, u64 kernel, void**, void**) {
   return kernel == failing_kernel ? kLaunchFailed : queue("launch", config->stream, kernel);
 }
 
+int cuGraphKernelNodeGetParams_v2(u64, void*) {
+  return 0;
+}
+
+int cuGraphExecKernelNodeSetParams_v2(u64, u64 node, const void*) {
+  calls += "patch 0 " + std::to_string(node) + "\n";
+  return 0;
+}
+
+int cuGraphLaunch(u64 executable, u64 stream) {
+  calls += "replay " + std::to_string(stream) + " " + std::to_string(executable) + "\n";
+  return 0;
+}
+
 // NCCL. A communicator knows its own GPU, and fails as a kernel of its number would.
 
 int ncclGroupStart() {
@@ -223,9 +237,6 @@ int ncclAllReduce(u64 source, u64, size_t, int, int, u64 comm, u64 stream) {
 }
 
 // The executor looks these up too.
-void cuGraphKernelNodeGetParams_v2() {}
-void cuGraphExecKernelNodeSetParams_v2() {}
-void cuGraphLaunch() {}
 void ncclReduceScatter() {}
 void ncclBroadcast() {}
 void ncclAllGather() {}

@@ -224,6 +224,33 @@ def test_a_subtraction_keeps_the_range_and_a_positive_time():
     assert Timing(10, 0).less(11).median > 0
 
 
+def test_a_time_that_is_lost_in_the_noise_counts_in_no_mean(capsys, monkeypatch):
+    races = iter([[Timing(5, 0).less(6), Timing(9, 0)], [Timing(2, 0), Timing(6, 0)]])
+    monkeypatch.setattr(Trial, "race", lambda *_: next(races))
+    assert (
+        main(
+            [
+                "bench",
+                "--local",
+                "-n",
+                "2",
+                "--device",
+                "cpu",
+                "-b",
+                "8",
+                "-e",
+                "16",
+                "--vs",
+                "copy",
+            ]
+        )
+        == 0
+    )
+    output = capsys.readouterr().out
+    assert "allreduce of 8 B is lost in the noise" in output
+    assert "geometric mean 3.00, from 3.00 to 3.00" in output
+
+
 def test_pytorchs_group_starts_beside_a_pipeline(tmp_path):
     pytest.importorskip("torch")
     script = """

@@ -14,7 +14,7 @@ from allreduce.bench.samples import Timing
 from allreduce.bench.trial import Trial
 from allreduce.cli import main
 from allreduce.comm import tuning
-from allreduce.comm.tuning import ALGORITHMS, read_entries
+from allreduce.comm.tuning import ALGORITHMS, read_entries, save_entry
 from allreduce.diagnostics.rankings import Race, find_bands, is_hopeless, judge
 
 STORED = TESTS / "data" / "tuning-v1.json"
@@ -55,6 +55,17 @@ def test_the_stored_sample_opens():
     assert cpu["float32"][2] == Band(65537, ())
     assert key == (4, "pinned", "Sample GPU", "6 host", 1, "processes", 32)
     assert gpu["float32"][1].ranking[0] == Algorithm("twoshot", copy_engines=True)
+
+
+@pytest.mark.parametrize("directions", [(False, True), (True, False), (False,)])
+def test_a_direction_is_saved_beside_names_that_every_release_knows(file, directions):
+    key, _ = list(read_entries(STORED).items())[1]
+    ranking = (Algorithm("ring"), *(Algorithm("twoshot", pulls=each) for each in directions))
+    table = {dtype: [Band(0, ranking)] for dtype in ("float32", "bfloat16")}
+    save_entry(file, key._replace(transport="peer"), table)
+    assert list(read_entries(file).values()) == [table]
+    (entry,) = json.loads(file.read_text())["entries"]
+    assert entry["float32"][0]["ranking"] == ["ring", "twoshot"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
