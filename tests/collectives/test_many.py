@@ -104,7 +104,7 @@ def test_lists_that_differ(job, device, lists):
 
 @pytest.mark.parametrize("odd", [{"wire": "bf16"}, {"path": "oneshot"}], ids=str)
 def test_algorithms_that_differ_only_in_a_later_launch(job, device, odd):
-    arrays = [(4, reference.numpy_dtype("bfloat16")), (400_000, "f4")]
+    arrays = [(4, reference.numpy_dtype("bfloat16")), (600_000, "f4")]
     job(2).run(disagree, device, [arrays] * 2, [{}, odd])
 
 

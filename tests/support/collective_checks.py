@@ -187,7 +187,7 @@ def jump_to(pipe, step):
 
 def wrap_counters(device, path):
     with open_pipe(device) as pipe:
-        count = 2000 if pipe.device == "cpu" else 1 << 17  # Enough for every channel.
+        count = 2000 if pipe.device == "cpu" else 1 << 18  # Enough for every channel.
         for boundary in range(EPOCH, 5 * EPOCH, EPOCH):
             jump_to(pipe, boundary - 3)
             for _ in range(4):
