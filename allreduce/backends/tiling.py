@@ -58,7 +58,7 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     if kernel in LL_KERNELS:
         groups = max(groups, geometry.blocks)
     elif fits_one_round and kernel != "ring" and not geometry.is_pinned:
-        groups = min(groups, geometry.blocks)  # Each pays for fences, which hold each other up.
+        groups = min(groups, geometry.blocks)  # Each more would pay for its own fences.
     blocks = min(geometry.blocks, groups)
     grid = Grid(blocks, ceil_div(groups, blocks))
 

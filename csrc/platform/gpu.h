@@ -94,7 +94,7 @@ struct alignas(kGpuPackBytes) Vector : Several<Number, kGpuPackBytes / sizeof(Nu
 using Pack = Vector<u32>;
 
 constexpr int kPackAlignment = sizeof(Pack);
-// Thread groups that take smaller pieces of an array in turn make better use of DRAM's pages.
+// The piece of an array that a thread group takes in a direct call. It is from H100 sweeps.
 constexpr u32 kMaxDirectPacks = 1024;
 // Links between GPUs carry writes better than reads, so a reply is written to its reader's memory.
 constexpr bool kReplyInPlace = false;
