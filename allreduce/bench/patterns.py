@@ -22,7 +22,7 @@ PERIOD = 65_521  # After this a pattern repeats. A prime, so that no tile can st
 _PERIOD_ROWS = 13  # That of a matrix is whole rows, so that their norms repeat too.
 _LARGEST_EXACT_BFLOAT16 = 256
 _REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max": np.max}
-_ALIGNMENT = 512  # That of CuPy's allocator.
+ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
 _Q8_ERROR = 1.02 / 254
 
@@ -87,7 +87,7 @@ def _spans(layouts: Sequence[ArrayLayout], itemsize: int) -> list["slice[int, in
     """Return the bytes that each array takes, with gaps between them."""
     sizes = [layout.count * itemsize for layout in layouts]
     starts = itertools.accumulate(
-        (round_up(size, _ALIGNMENT) + _ALIGNMENT for size in sizes), initial=0
+        (round_up(size, ALIGNMENT) + ALIGNMENT for size in sizes), initial=0
     )
     return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 

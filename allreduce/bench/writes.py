@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from allreduce.arrays import Array
+from allreduce.arrays import Array, ceil_div
 from allreduce.bench.timers import BoundCall, Clock, GpuClock
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _bind_write(x: Array, stream: "cupy.cuda.Stream") -> BoundCall:
     device = x.device
     with device:
         kernel = _rewrite().kernel  # Now, since loading it would wait for kernels that spin.
-    blocks = max(1, -(-x.nbytes // (_THREADS * _BYTES_A_THREAD)))
+    blocks = max(1, ceil_div(x.nbytes, _THREADS * _BYTES_A_THREAD))
     arguments = np.uint64(x.data.ptr), np.uint64(x.nbytes), np.uint32(0)
 
     def write() -> None:

@@ -12,13 +12,12 @@ from torch.distributed import _symmetric_memory as symmetric_memory
 import allreduce.torch  # noqa: F401  # It lets `init_process_group` find the ranks under mpirun.
 from allreduce.arrays import CUPY, Array, Buffer, round_up
 from allreduce.bench.context import BenchContext
+from allreduce.bench.patterns import ALIGNMENT
 from allreduce.bench.rivals.base import RivalCall
 from allreduce.bench.rivals.limits import TORCH_UNROLLED_RANKS
 from allreduce.bench.torch.tensors import can_use_gpu, current_cupy_stream
 from allreduce.bench.trial import Trial
 from allreduce.errors import SetupError
-
-_ALIGNMENT = 512
 
 
 class TorchSymmetric:
@@ -35,7 +34,7 @@ class TorchSymmetric:
         self.description = f"the symmetric memory of PyTorch {torch.__version__}"
         self._gpu = gpu.index
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-        half = round_up(max(1, room), _ALIGNMENT)
+        half = round_up(max(1, room), ALIGNMENT)
         device = torch.device("cuda", gpu.index)
         self._tensor = bootstrap.all_or_none(
             lambda: symmetric_memory.empty(2 * half, dtype=torch.uint8, device=device)
