@@ -3,12 +3,13 @@
 It is the kernel `ping` of `csrc/collectives/kernels.h`, which moves no array and checks nothing.
 """
 
+import functools
 import itertools
 
 from allreduce.arrays import Stream, round_up
 from allreduce.bench.context import BenchContext
 from allreduce.bench.samples import Timer
-from allreduce.bench.timers import GpuClock
+from allreduce.bench.timers import GpuClock, in_turn
 from allreduce.bench.trial import Trial
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
@@ -43,12 +44,7 @@ class Floor:
 
     def timer(self, trial: Trial) -> Timer:
         assert isinstance(trial.clock, GpuClock)
-        streams = [stream.ptr for stream in trial.clock.rank_streams]
-
-        def loop(repeats: int) -> None:
-            for _ in range(repeats):
-                for ping, stream in zip(self._pings, streams, strict=True):
-                    ping(stream)
-
+        pairs = zip(self._pings, trial.clock.rank_streams, strict=True)
+        loop = in_turn([functools.partial(ping, stream.ptr) for ping, stream in pairs])
         # A graph must end on the token that comes before its first.
         return trial.timer(loop, apart=True, iterations=round_up(trial.iterations, len(_TOKENS)))
