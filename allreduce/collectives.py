@@ -24,8 +24,6 @@ class Collective:
     # For each of our paths that it can take, the algorithm whose kernels then run.
     algorithms: Mapping[str, str]
     description: str  # For a mismatch: a template of `op`, `array` and the header's `detail`.
-    # The kernels that need no staging if the peers can address its last sent array.
-    direct_kernels: tuple[str, ...] = ()
     reduces: bool = False
     is_allreduce: bool = False  # Whether it runs the kernels of allreduce.
     is_list: bool = False  # Whether it takes any number of its one operand.
@@ -70,7 +68,6 @@ class Collective:
 _ALL_ALGORITHMS = {"oneshot": "oneshot", "twoshot": "twoshot", "ring": "ring"}
 # These collectives are each one half of a two-shot allreduce, which is one shot.
 _HALVES = {"oneshot": "oneshot", "twoshot": "oneshot", "ring": "ring"}
-_SIMPLE = ("oneshot_simple", "twoshot_simple")
 
 COLLECTIVES = {
     row.name: row
@@ -80,7 +77,6 @@ COLLECTIVES = {
             (Operand("x", "write"),),
             _ALL_ALGORITHMS,
             "{op} {array}",
-            direct_kernels=_SIMPLE,
             reduces=True,
             is_allreduce=True,
         ),
@@ -102,7 +98,6 @@ COLLECTIVES = {
             ),
             _ALL_ALGORITHMS,
             "{array} in rows of {detail.norm_columns}",
-            direct_kernels=_SIMPLE,
             reduces=True,
             is_allreduce=True,
         ),
@@ -111,21 +106,18 @@ COLLECTIVES = {
             (Operand("x", "write unless root"),),
             _HALVES,
             "{array} from rank {detail.root}",
-            direct_kernels=("oneshot_simple", "ring"),
         ),
         Collective(
             "allgather",
             (Operand("x", "read"), Operand("out", "write", is_whole=True)),
             _HALVES,
             "{array} a rank",
-            direct_kernels=("oneshot_simple",),
         ),
         Collective(
             "reduce_scatter",
             (Operand("out", "write"), Operand("x", "read", is_whole=True)),
             _HALVES,
             "{op} {array} a rank",
-            direct_kernels=("oneshot_simple",),
             reduces=True,
         ),
     )

@@ -41,7 +41,7 @@ class KernelBackend(Backend):
             parameter = rmsnorm.parameter_of(call, template)
         else:
             parameter = call.parameter(template, call.coding(device.pack_bytes))
-        if heap and dense_view and tiling.kernel in call.row.direct_kernels:
+        if heap and dense_view and tiling.kernel not in LL_KERNELS:
             self._offer(call, tiling, parameter, heap)
         spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
             collective="allreduce" if call.row.is_allreduce else call.collective,

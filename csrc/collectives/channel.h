@@ -93,9 +93,6 @@ class Channel {
   // The rank of a peer. They count from 0 to R-2 in rank order, so a loop over them skips nothing.
   INLINE int peer(int nth) const { return nth + (nth >= rank); }
 
-  // Ranks that visit their peers in this order do not all crowd on the same one.
-  INLINE int ahead(int distance) const { return (rank + distance) % ranks(); }
-
   INLINE ChannelHead* head(int owner) const {
     return channel_head(call, owner, thread_group_index());
   }

@@ -93,10 +93,6 @@ template <Collective kCollective, class Reduction, class View, class Mailbox>
 INLINE void oneshot(Channel& channel) {
   if constexpr (kCollective == Collective::broadcast) {
     oneshot_broadcast<View, Mailbox>(channel);
-  } else if constexpr (kCollective == Collective::allgather && Mailbox::kIsLL) {
-    ll_allgather<View>(channel);
-  } else if constexpr (kCollective == Collective::reduce_scatter && Mailbox::kIsLL) {
-    ll_reduce_scatter<Reduction, View>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
     oneshot_allgather<View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {
@@ -138,8 +134,8 @@ INLINE void staged(Channel& channel) {
   }
 }
 
-// As `direct_kernels` in allreduce/collectives.py. Small messages are always staged: LL's stamps
-// cost less than a closing barrier.
+// Other kernels ignore an offer. Small messages are always staged: LL's stamps cost less than a
+// closing barrier.
 INLINE constexpr bool can_be_direct(Collective collective, Kernel kernel) {
   if (kernel == Kernel::ring) return collective == Collective::broadcast;
   return kernel == Kernel::oneshot_simple || kernel == Kernel::twoshot_simple;

@@ -2,8 +2,8 @@
 // latency), in which each word says by its stamp that it has come, and Simple, in which one flag
 // says so for the whole slice.
 //
-// Both have one interface. A step is: `send` a slice to each peer or `publish` one to all, then
-// `deliver`, then `receive`. The step that answers one is `reply`, `deliver`, `receive_replies`.
+// Both have one interface. A step is: `send` a slice to each peer, `publish` one to all, or `reply`
+// to all that have just sent one; then `deliver`; then `receive`.
 //
 // Two banks of slots suffice: a rank sends step n+2 only after it has received step n+1, which each
 // peer sent after it had read step n. So the first step may leave before the headers are checked,
@@ -22,8 +22,8 @@ constexpr int kPeerCapacity = kRankCapacity - 1;
 template <class Unit>
 using PeerUnits = Several<Unit, kPeerCapacity>;
 
-// Whether a slice was sent to one reader, or published to all.
-enum class Mail { sent, published };
+// How a slice was handed over.
+enum class Mail { sent, published, replied };
 
 // Calls `visit(nth, rank)` for each peer.
 template <class Visit>
@@ -44,7 +44,7 @@ INLINE void publish(const Mailbox& mailbox, u32 index, const typename Mailbox::U
 
 template <class Mailbox>
 INLINE int owner_of(const Mailbox& mailbox, Mail mail, int sender) {
-  return mail == Mail::published && mailbox.is_pulled() ? sender : mailbox.channel.rank;
+  return mail != Mail::sent && mailbox.is_pulled() ? sender : mailbox.channel.rank;
 }
 
 // LL: every word carries its own stamp. Twice the bytes, but no fence. For small messages.
@@ -95,16 +95,11 @@ struct LLMailbox {
     });
   }
 
-  // What one rank has published.
-  INLINE void receive_from(int sender, u32 index, Unit& unit) const {
-    await(index, [&] { return look(Mail::published, sender, index, unit); });
+  INLINE void receive_from(Mail mail, int sender, u32 index, Unit& unit) const {
+    await(index, [&] { return look(mail, sender, index, unit); });
   }
 
   INLINE void reply(u32 index, const Unit& unit) const { publish(*this, index, unit); }
-
-  INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
-    receive(Mail::published, index, units);
-  }
 
   // Whether what was received may be used.
   INLINE bool intact(u32 index) const {
@@ -184,27 +179,20 @@ struct SimpleMailbox {
   }
 
   INLINE void receive(Mail mail, u32 index, PeerUnits<Unit>& units) const {
-    for_peers(channel, [&](int nth, int peer) {
-      load_unit(slot(owner_of(*this, mail, peer), channel.step(), peer), index, units[nth]);
-    });
+    for_peers(channel, [&](int nth, int peer) { receive_from(mail, peer, index, units[nth]); });
   }
 
-  INLINE void receive_from(int sender, u32 index, Unit& unit) const {
-    const int owner = owner_of(*this, Mail::published, sender);
-    load_unit(slot(owner, channel.step(), sender), index, unit);
+  INLINE void receive_from(Mail mail, int sender, u32 index, Unit& unit) const {
+    if (mail == Mail::replied && replies_in_place()) {
+      return load_unit(slot(sender, channel.step() - 1, channel.rank), index, unit);
+    }
+    load_unit(slot(owner_of(*this, mail, sender), channel.step(), sender), index, unit);
   }
 
   INLINE void reply(u32 index, const Unit& unit) const {
     if (!replies_in_place()) return publish(*this, index, unit);
     for_peers(channel, [&](int, int peer) {
       store_unit(slot(channel.rank, channel.step(), peer), index, unit);
-    });
-  }
-
-  INLINE void receive_replies(u32 index, PeerUnits<Unit>& units) const {
-    if (!replies_in_place()) return receive(Mail::published, index, units);
-    for_peers(channel, [&](int nth, int peer) {
-      load_unit(slot(peer, channel.step() - 1, channel.rank), index, units[nth]);
     });
   }
 
@@ -247,8 +235,18 @@ INLINE bool publish_slice(const Mailbox& mailbox, u32 count, const View& source)
 // Sends each peer the slice that `view_for(peer)` shows.
 template <class Mailbox, class ViewFor>
 INLINE bool send_slices(const Mailbox& mailbox, ViewFor view_for) {
-  using Units = PeerUnits<typename Mailbox::Unit>;
+  using Unit = typename Mailbox::Unit;
+  using Units = PeerUnits<Unit>;
   const Channel& channel = mailbox.channel;
+  if (!Mailbox::kIsLL && !kInterleavesSlices) {
+    for_peers(channel, [&](int, int peer) {
+      const auto view = view_for(peer);
+      transfer<Unit>(
+          channel.call.slice_units, [&](u32 index, Unit& unit) { unit = view.load(index); },
+          [&](u32 index, const Unit& unit) { mailbox.send(peer, index, unit); });
+    });
+    return mailbox.deliver();
+  }
   return hand_out<Units>(
       mailbox, channel.call.slice_units,
       [&](u32 index, Units& units) {
@@ -256,6 +254,35 @@ INLINE bool send_slices(const Mailbox& mailbox, ViewFor view_for) {
       },
       [&](u32 index, const Units& units) {
         for_peers(channel, [&](int nth, int peer) { mailbox.send(peer, index, units[nth]); });
+      });
+}
+
+template <class Mailbox, class View>
+INLINE void receive_slice(const Mailbox& mailbox, Mail mail, int sender, const View& target) {
+  using Unit = typename Mailbox::Unit;
+  transfer<Unit, Mailbox::unroll(1)>(
+      mailbox.receive_count(),
+      [&](u32 index, Unit& unit) { mailbox.receive_from(mail, sender, index, unit); },
+      [&](u32 index, const Unit& unit) {
+        if (mailbox.intact(index)) target.store(index, unit);
+      });
+}
+
+// Stores the slice that each peer has delivered in `view_for(peer)`.
+template <class Mailbox, class ViewFor>
+INLINE void receive_slices(const Mailbox& mailbox, Mail mail, ViewFor view_for) {
+  using Units = PeerUnits<typename Mailbox::Unit>;
+  const Channel& channel = mailbox.channel;
+  if (!Mailbox::kIsLL && !kInterleavesSlices) {
+    return for_peers(channel,
+                     [&](int, int peer) { receive_slice(mailbox, mail, peer, view_for(peer)); });
+  }
+  transfer<Units, Mailbox::unroll(kPeerCapacity)>(
+      mailbox.receive_count(),
+      [&](u32 index, Units& units) { mailbox.receive(mail, index, units); },
+      [&](u32 index, const Units& units) {
+        if (!mailbox.intact(index)) return;
+        for_peers(channel, [&](int nth, int peer) { view_for(peer).store(index, units[nth]); });
       });
 }
 

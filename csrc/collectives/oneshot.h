@@ -32,31 +32,13 @@ INLINE void oneshot_reduce_scatter(Channel& channel) {
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
-    NO_UNROLL
-    for (int distance = 1; distance < channel.ranks(); ++distance) {
-      const int peer = channel.ahead(distance);
-      const auto segment = whole.view(peer, first);
-      transfer<Pack>(
-          call.slice_units, [&](u32 index, Pack& pack) { pack = segment.load(index); },
-          [&](u32 index, const Pack& pack) { mailbox.send(peer, index, pack); });
-    }
-    if (!mailbox.deliver()) return;
+    if (!send_slices(mailbox, [&](int peer) { return whole.view(peer, first); })) return;
     const auto own = whole.view(channel.rank, first);
     const View part(call, first);
     reduce_delivered<Reduction>(
         mailbox, Mail::sent, [&](u32 index) { return own.load(index); },
         [&](u32 index, const Pack& result) { part.store(index, result); });
   }
-}
-
-template <class Mailbox, class View>
-INLINE void receive_slice(const Mailbox& mailbox, int sender, const View& target) {
-  transfer<Pack, Mailbox::unroll(1)>(
-      mailbox.receive_count(),
-      [&](u32 index, Pack& pack) { mailbox.receive_from(sender, index, pack); },
-      [&](u32 index, const Pack& pack) {
-        if (mailbox.intact(index)) target.store(index, pack);
-      });
 }
 
 template <class View, class Mailbox>
@@ -68,65 +50,20 @@ INLINE void oneshot_allgather(Channel& channel) {
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
-    const View part(call, first);
-    if (!publish_slice(mailbox, call.slice_units, part)) return;
-    copy_slice(call.slice_units, part, whole.view(channel.rank, first));
-    NO_UNROLL
-    for (int distance = 1; distance < channel.ranks(); ++distance) {
-      const int peer = channel.ahead(distance);
-      receive_slice(mailbox, peer, whole.view(peer, first));
-    }
-  }
-}
-
-// With LL, waits cannot overlap, and a small call is all latency. So in these two, each thread
-// deals with all the peers at once.
-
-template <class Reduction, class View>
-INLINE void ll_reduce_scatter(Channel& channel) {
-  const Call& call = channel.call;
-  const LLMailbox<Pack> mailbox{channel};
-  const Segments<View> whole(call);
-
-  NO_UNROLL
-  for (u32 round = 0; round < channel.rounds(); ++round) {
-    const u64 first = channel.tile(round, 1);
-    if (!send_slices(mailbox, [&](int peer) { return whole.view(peer, first); })) return;
-    const View part(call, first);
-    reduce_delivered<Reduction>(
-        mailbox, Mail::sent, [&](u32 index) { return whole.view(channel.rank, first).load(index); },
-        [&](u32 index, const Pack& result) { part.store(index, result); });
-  }
-}
-
-template <class View>
-INLINE void ll_allgather(Channel& channel) {
-  struct Parts {
-    Pack own;
-    PeerUnits<Pack> received;
-  };
-  const Call& call = channel.call;
-  const LLMailbox<Pack> mailbox{channel};
-  const Segments<View> whole(call);
-
-  NO_UNROLL
-  for (u32 round = 0; round < channel.rounds(); ++round) {
-    const u64 first = channel.tile(round, 1);
-    const View part(call, first);
-    if (!publish_slice(mailbox, call.slice_units, part)) return;
-    transfer<Parts, 1>(
-        mailbox.receive_count(),
-        [&](u32 index, Parts& parts) {
-          parts.own = part.load(index);
-          mailbox.receive(Mail::published, index, parts.received);
-        },
-        [&](u32 index, const Parts& parts) {
-          if (!mailbox.intact(index)) return;
-          whole.view(channel.rank, first).store(index, parts.own);
-          for_peers(channel, [&](int nth, int peer) {
-            whole.view(peer, first).store(index, parts.received[nth]);
-          });
-        });
+    const View tile(call, first);
+    const Rereadable<View> part(tile);
+    const auto segment_of = [&](int rank) { return whole.view(rank, first); };
+    // This saves reading the part again. But until the first round has ended, ranks may disagree.
+    const bool stores_on_sending = kInterleavesSlices && round > 0;
+    const auto load = [&](u32 index, Pack& pack) { pack = part.load(index); };
+    const auto send = [&](u32 index, const Pack& pack) {
+      publish(mailbox, index, pack);
+      if (stores_on_sending) segment_of(channel.rank).store(index, pack);
+    };
+    if (!hand_out<Pack>(mailbox, call.slice_units, load, send)) return;
+    receive_slices(mailbox, Mail::published, segment_of);
+    if (!channel.healthy()) return;
+    if (!stores_on_sending) copy_slice(call.slice_units, part, segment_of(channel.rank));
   }
 }
 
@@ -142,7 +79,7 @@ INLINE void oneshot_broadcast(Channel& channel) {
     if (Mailbox::kIsLL && round > 0 && !channel.barrier()) return;
     const View tile(call, channel.tile(round, 1));
     if (!publish_slice(mailbox, channel.rank == root ? call.slice_units : 0, tile)) return;
-    if (channel.rank != root) receive_slice(mailbox, root, tile);
+    if (channel.rank != root) receive_slice(mailbox, Mail::published, root, tile);
     if (channel.rank == root && !channel.agree()) return;
   }
 }

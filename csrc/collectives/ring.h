@@ -146,6 +146,7 @@ INLINE void ring_allreduce(Channel& channel) {
 template <class Reduction, class View>
 INLINE void ring_reduce_scatter(Channel& channel) {
   const Call& call = channel.call;
+  const Segments<View> whole(call);
   RingLink link(channel);
   if (!link.open()) return;
 
@@ -153,9 +154,7 @@ INLINE void ring_reduce_scatter(Channel& channel) {
   for (u32 round = 0; round < call.rounds; ++round) {
     const u64 first = channel.tile(round, 1);
     const View part(call, first);
-    const auto view_of = [&](int slice) {
-      return Segments<View>(call).view(link.rank_at(slice), first);
-    };
+    const auto view_of = [&](int slice) { return whole.view(link.rank_at(slice), first); };
     const auto finish = [&](const auto&, u32 index, const Pack& sum) { part.store(index, sum); };
     const int slice = link.before(link.own_position);
     if (!reduce_round_ring<Reduction>(link, slice, view_of, finish)) return;
@@ -166,15 +165,14 @@ INLINE void ring_reduce_scatter(Channel& channel) {
 template <class View>
 INLINE void ring_allgather(Channel& channel) {
   const Call& call = channel.call;
+  const Segments<View> whole(call);
   RingLink link(channel);
   if (!link.open()) return;
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
     const u64 first = channel.tile(round, 1);
-    const auto view_of = [&](int slice) {
-      return Segments<View>(call).view(link.rank_at(slice), first);
-    };
+    const auto view_of = [&](int slice) { return whole.view(link.rank_at(slice), first); };
     const View part(call, first);
     const auto own = view_of(link.own_position);
     transfer<Pack>(

@@ -10,7 +10,6 @@ namespace allreduce {
 template <class Reduction, class Mailbox, class View>
 INLINE bool twoshot_tile(const Mailbox& mailbox, const View& tile) {
   using Unit = typename Reduction::Unit;
-  using Units = PeerUnits<Unit>;
   const Channel& channel = mailbox.channel;
   const u32 slice_units = channel.call.slice_units;
   const auto slice_of = [&](int owner) { return SliceOf<View>{tile, owner * slice_units}; };
@@ -24,14 +23,7 @@ INLINE bool twoshot_tile(const Mailbox& mailbox, const View& tile) {
         own.store(index, result);
       });
   if (!mailbox.deliver()) return false;
-
-  transfer<Units, Mailbox::unroll(kPeerCapacity)>(
-      mailbox.receive_count(),
-      [&](u32 index, Units& units) { mailbox.receive_replies(index, units); },
-      [&](u32 index, const Units& units) {
-        if (!mailbox.intact(index)) return;
-        for_peers(channel, [&](int nth, int peer) { slice_of(peer).store(index, units[nth]); });
-      });
+  receive_slices(mailbox, Mail::replied, slice_of);
   return true;
 }
 

@@ -95,6 +95,8 @@ constexpr int kPackAlignment = 1;
 constexpr u32 kMaxDirectPacks = ~u32{0};
 // A reply that overwrites its question moves half as many cache lines between cores.
 constexpr bool kReplyInPlace = true;
+// A core is quicker on one slice after another than on several at once.
+constexpr bool kInterleavesSlices = false;
 
 template <class Value>
 INLINE Value read(const void* address) {

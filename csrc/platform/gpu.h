@@ -98,6 +98,8 @@ constexpr int kPackAlignment = sizeof(Pack);
 constexpr u32 kMaxDirectPacks = 1024;
 // Links between GPUs carry writes better than reads, so a reply is written to its reader's memory.
 constexpr bool kReplyInPlace = false;
+// A thread moves units of several slices at once, so that their trips to memory overlap.
+constexpr bool kInterleavesSlices = true;
 
 // Reads part of the kernel's parameter now. The compiler would else put that off to each use.
 INLINE u32 fetched(u32 value) {

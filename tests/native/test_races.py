@@ -22,6 +22,7 @@ TIMEOUT_SECONDS = 30
 MUTANT_TIMEOUT_SECONDS = 2
 SCENARIOS = ["healthy", "mismatch", "timeout", "departed", "aborted", "late", "straggler"]
 RACE = "ThreadSanitizer: data race"
+CHANGED = "a failed call changed an array"
 
 
 class Mutant(NamedTuple):
@@ -76,6 +77,18 @@ MUTANTS = {
     "direct call without its closing barrier": Mutant(
         Mutation("collectives/offers.h", "channel.barrier();", "channel.advance();"),
         ("twoshot_simple",),
+    ),
+    "allgather that stores its own part before the ranks agree": Mutant(
+        Mutation("collectives/oneshot.h", "kInterleavesSlices && round > 0", "true"),
+        ("oneshot_simple",),
+        symptom=CHANGED,
+        scenario="mismatch",
+    ),
+    "allgather that goes on after a mismatch": Mutant(
+        Mutation("collectives/oneshot.h", "if (!channel.healthy()) return;", ""),
+        ("oneshot_ll",),
+        symptom=CHANGED,
+        scenario="mismatch",
     ),
     "late rank that is not turned away": Mutant(
         Mutation("collectives/offers.h", "if (!is_there)", "if (false)"),

@@ -17,6 +17,7 @@ namespace {
 
 constexpr u32 kHealthyCalls = 150;
 constexpr u32 kCallsBeforeFault = 3;
+constexpr u32 kMismatches = 10;  // Each ends its node, and tries only a kernel or two.
 constexpr u64 kShortTimeoutNs = 10'000'000;
 constexpr u32 kStraggleUs = 300'000;
 
@@ -183,8 +184,10 @@ void run_scenario(Scenario scenario, Setting setting, Random random) {
           kEpochEnds[turn++ % std::size(kEpochEnds)] - random.between(1, kMaxStepsToEpochEnd);
       fprintf(stderr, "%u ranks, pinned %d, from step %#llx\n", setting.ranks, is_pinned,
               setting.first_step);
-      Node node(setting);
-      scenario(node, random);
+      for (u32 nodes = scenario == run_mismatch ? kMismatches : 1; nodes > 0; --nodes) {
+        Node node(setting);
+        scenario(node, random);
+      }
     }
   }
 }
@@ -200,6 +203,7 @@ int main(int count, char** arguments) {
   setting.has_gpu_ordering = std::string(arguments[2]) == "gpu";
   setting.timeout_ns = atof(arguments[4]) * 1e9;
   replies_in_place = !setting.has_gpu_ordering;
+  interleaves_slices = setting.has_gpu_ordering;
   run_scenario(kScenarios.at(arguments[1]), setting, Random(atoll(arguments[3])));
   if (has_failed) return EXIT_FAILURE;
   puts("passed");

@@ -17,5 +17,6 @@ extern const Variant kVariants[];
 extern const u32 kVariantCount;
 
 inline bool replies_in_place;
+inline bool interleaves_slices;
 
 }  // namespace allreduce::races

@@ -3,6 +3,7 @@
 #pragma once
 
 #define kReplyInPlace kCpuRepliesInPlace
+#define kInterleavesSlices kCpuInterleavesSlices
 #define kIsOnePass kCpuIsOnePass
 #define kQuickPolls kCpuQuickPolls
 #define thread_group_index cpu_thread_group_index
@@ -20,6 +21,7 @@
 #define pause cpu_pause
 #include "platform/cpu.h"
 #undef kReplyInPlace
+#undef kInterleavesSlices
 #undef kIsOnePass
 #undef kQuickPolls
 #undef thread_group_index
@@ -45,8 +47,9 @@
 
 namespace allreduce {
 
-// Not a constant here, so that one build runs both the CPU's way and the GPU's.
+// Not constants here, so that one build runs both the CPU's way and the GPU's.
 inline const bool& kReplyInPlace = races::replies_in_place;
+inline const bool& kInterleavesSlices = races::interleaves_slices;
 
 #define kIsOnePass races::this_thread_group->is_one_pass
 constexpr u32 kQuickPolls = 2;
