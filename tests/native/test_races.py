@@ -80,7 +80,7 @@ MUTANTS = {
     ),
     "allgather that stores its own part before the ranks agree": Mutant(
         Mutation("collectives/oneshot.h", "kInterleavesSlices && round > 0", "true"),
-        ("oneshot_simple",),
+        ("oneshot_ll",),
         symptom=CHANGED,
         scenario="mismatch",
     ),
