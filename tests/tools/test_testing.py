@@ -129,7 +129,10 @@ def test_calls_and_answers_touch_no_file_and_leak_no_descriptor(job):
     first = ranks.run(echo, text)
     descriptors = count_descriptors()
     assert [answer for answer, _ in first] == [text, text]
-    assert ranks.run(echo, text) == first
+    # There may be fewer: the job is shared, and a rank may collect an earlier test's garbage.
+    for (answer, now), (_, before) in zip(ranks.run(echo, text), first, strict=True):
+        assert answer == text
+        assert now <= before
     assert count_descriptors() <= descriptors
 
 
