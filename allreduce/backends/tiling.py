@@ -35,7 +35,7 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     nbytes = call.units(coding) * coding.nbytes
     if algorithm == "ring":
         kernel, slot_units = "ring", geometry.ring_slice_bytes // coding.nbytes
-    elif nbytes * geometry.ranks <= geometry.ll_limit_bytes:
+    elif nbytes <= geometry.max_ll_bytes(algorithm):
         kernel, slot_units = f"{algorithm}_ll", 2 * geometry.ll_slice_bytes // coding.ll_bytes
     else:
         kernel, slot_units = f"{algorithm}_simple", _simple_bytes(call, geometry) // coding.nbytes

@@ -1,5 +1,6 @@
 """How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
 
+import sys
 from dataclasses import dataclass
 
 from allreduce.devices import layout
@@ -39,9 +40,16 @@ class Geometry:
     ring_slice_bytes: int
     # The LL protocol is used while the ranks' arrays together are no larger than this.
     ll_limit_bytes: int
+    # One shot gives each peer a whole array or part, and so may leave LL sooner: above this.
+    oneshot_ll_bytes: int = sys.maxsize
     is_pinned: bool = False  # Whether the workspaces are host memory that a GPU uses.
     staging_bytes: int = 0  # What follows the channels, for a backend that copies through it.
     min_thread_group_bytes: int = 1  # A call takes no more thread groups than have this much to do.
+
+    def max_ll_bytes(self, algorithm: str) -> int:
+        """Return the largest array, or part, that an algorithm sends by the LL protocol."""
+        share = self.ll_limit_bytes // self.ranks
+        return min(share, self.oneshot_ll_bytes) if algorithm == "oneshot" else share
 
     @property
     def simple_slot_bytes(self) -> int:
@@ -100,8 +108,8 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    ll_limit = (2 if ranks == 2 else 4) * _MIB
-    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, ll_limit)
+    ll_limits = (4 * _MIB, 768 * _KIB // (ranks - 1)) if ranks > 2 else (2 * _MIB, _MIB)
+    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, *ll_limits)
 
 
 def pinned_geometry(ranks: int, blocks: int) -> Geometry:

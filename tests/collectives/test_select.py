@@ -311,6 +311,19 @@ def test_a_tiling_covers_the_array_and_fits_the_gpu(
 
 
 @pytest.mark.parametrize(
+    ("path", "ranks", "last_ll_kib"),
+    [("oneshot", 2, 1024), ("oneshot", 4, 256), ("oneshot", 8, 109), ("twoshot", 8, 512)],
+)
+def test_one_shot_leaves_ll_sooner_than_two(path, ranks, last_ll_kib):
+    def kernel_at(kib):
+        call = call_of(kib << 8, "float32", True, choice=Choice(path, "peer", "it is tested"))
+        return choose_tiling(call, GPU, gpu_geometry(ranks, 1, 32)).kernel
+
+    assert kernel_at(last_ll_kib) == f"{path}_ll"
+    assert kernel_at(last_ll_kib + 1) == f"{path}_simple"
+
+
+@pytest.mark.parametrize(
     ("kernel", "blocks", "with_barrier"),
     [
         ("oneshot_ll", 8, []),

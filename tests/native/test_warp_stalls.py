@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 10
 REPEATS = 2
 BLOCKS = 4  # So few that arrays of modest size take several rounds.
 # LL in one pass; LL on peer, in several rounds; and Simple, in several rounds.
-SMALL, MEDIUM, LARGE = 1_301, 100_003, 600_001
+SMALL, MEDIUM, LARGE = 1_301, 80_003, 600_001
 
 SIMPLE_SUMS = [Exercise("allreduce", path, LARGE) for path in OURS]
 EXERCISES = [
