@@ -310,8 +310,8 @@ class ListView : StridedView<Format> {
 template <class View>
 class Rereadable {
  public:
-  INLINE explicit Rereadable(const View& view) : view_(view) {
-    if (kIsOnePass) unit_ = view.load(lane());
+  INLINE Rereadable(const View& view, u32 units) : view_(view) {
+    if (kIsOnePass && lane() < units) unit_ = view.load(lane());
   }
 
   INLINE auto load(u32 index) const { return kIsOnePass ? unit_ : view_.load(index); }

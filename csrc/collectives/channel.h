@@ -60,6 +60,12 @@ COLD void report_fault(const Call& call, u32 parity) {
   store_release(call.abort, u32{1});
 }
 
+// Where a rank's header says that we find its array. offers.h has the protocol.
+struct Offer {
+  bool has_come;
+  u8* address;  // Null if it offers none.
+};
+
 // One thread group's end of its channel, for the length of a kernel.
 class Channel {
  public:
@@ -158,12 +164,11 @@ class Channel {
     return healthy_;
   }
 
-  // The address that a rank has offered to us in this call's header. 0 if none has come.
-  INLINE u64 offer_from(int peer) const {
+  INLINE Offer offer_from(int peer) const {
     const u64* const words = header_from(peer) + kSignatureWords;
     const u64 low = load_word(words), high = load_word(words + 1);
     const bool has_come = has_stamp(low, header_stamp()) && has_stamp(high, header_stamp());
-    return has_come ? high << 32 | u32(low) : 0;
+    return {has_come, reinterpret_cast<u8*>(high << 32 | u32(low))};
   }
 
   // Ends a step, and publishes all that the thread group wrote to `count` ranks, from `first` on.

@@ -215,7 +215,7 @@ template <class Loaded, class Mailbox, class Load, class Send>
 INLINE bool hand_out(const Mailbox& mailbox, u32 count, Load load, Send send) {
   if (kIsOnePass) {
     Loaded loaded;
-    load(lane(), loaded);
+    if (lane() < count) load(lane(), loaded);
     if (!mailbox.channel.open()) return false;
     if (lane() < count) send(lane(), loaded);
   } else {
@@ -299,7 +299,7 @@ INLINE void reduce_delivered(const Mailbox& mailbox, Mail mail, Own own, Finish 
   transfer<Operands, Mailbox::unroll(kRankCapacity)>(
       mailbox.receive_count(),
       [&](u32 index, Operands& operands) {
-        operands.own = own(index);
+        if (!kIsOnePass || index < channel.call.slice_units) operands.own = own(index);
         mailbox.receive(mail, index, operands.received);
       },
       [&](u32 index, const Operands& operands) {

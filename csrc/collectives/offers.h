@@ -19,21 +19,27 @@ INLINE bool has_offered(const Call& call) {
 // The offers, if the call is direct. Null if it is not, or has failed. A rank that made none need
 // not wait for the headers to know.
 INLINE const Offers* accept_offers(Channel& channel) {
-  if (!has_offered(channel.call) || !channel.agree<true>()) return nullptr;
+  if (!has_offered(channel.call)) return nullptr;
   Offers& offers = thread_group_shared<Offers>();
-  bool is_direct = true;
-  NO_UNROLL
-  for (int peer = lane(); peer < channel.ranks(); peer += kThreadGroupSize) {
-    const u64* const has_withdrawn = &channel.head(channel.rank)->flags[peer].has_withdrawn;
-    const bool is_there = !load_word(has_withdrawn);
-    const u64 address = channel.offer_from(peer);
-    offers[peer] = reinterpret_cast<u8*>(address);
-    is_direct &= address != 0;
-    // A peer that has withdrawn has also reported its fault, which ends this wait.
-    if (!is_there) channel.wait([&] { return 1u << peer; });
+  thread_group_sync();  // Our header is posted: see `withdraw_offer`.
+  // A peer that has withdrawn has also reported its fault, which ends this wait.
+  channel.wait_and_agree<true>([&] {
+    u32 missing = 0;
+    NO_UNROLL
+    for (int peer = lane(); peer < channel.ranks(); peer += kThreadGroupSize) {
+      const bool is_there = !load_word(&channel.head(channel.rank)->flags[peer].has_withdrawn);
+      const Offer offer = channel.offer_from(peer);
+      offers[peer] = offer.address;
+      missing |= u32(!(is_there & offer.has_come)) << peer;
+    }
+    return missing;
+  });
+  bool is_direct = channel.healthy();
+  UNROLL
+  for (int peer = 0; peer < channel.ranks(); ++peer) {
+    is_direct = is_direct && offers[peer];
   }
-  is_direct = thread_group_all(is_direct);
-  return channel.is_healthy_throughout() && is_direct ? &offers : nullptr;
+  return is_direct ? &offers : nullptr;
 }
 
 constexpr u64 kNever = ~u64{0};
@@ -49,8 +55,9 @@ INLINE u64 give_back_offers(Channel& channel) {
 // barrier, whose step is `last_step`.
 INLINE bool may_use_our_array(const Channel& channel, int peer, u64 last_step) {
   const Flag& flag = channel.head(channel.rank)->flags[peer];
-  return !load_acquire(&flag.has_withdrawn) && load_acquire(&flag.step) < last_step &&
-         channel.offer_from(peer) && !is_gone(channel.call.statuses[peer]);
+  const Offer offer = channel.offer_from(peer);
+  return offer.has_come && offer.address && !load_acquire(&flag.has_withdrawn) &&
+         load_acquire(&flag.step) < last_step && !is_gone(channel.call.statuses[peer]);
 }
 
 // For a channel that has failed and is closed. Once the kernel ends, the caller may free the array.

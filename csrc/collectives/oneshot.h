@@ -15,7 +15,7 @@ INLINE void oneshot_allreduce(Channel& channel) {
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
     const View tile(call, channel.tile(round, 1));
-    const Rereadable<View> own(tile);
+    const Rereadable<View> own(tile, call.slice_units);
     if (!publish_slice(mailbox, call.slice_units, own)) return;
     reduce_delivered<Reduction>(
         mailbox, Mail::published, [&](u32 index) { return own.load(index); },
@@ -51,7 +51,7 @@ INLINE void oneshot_allgather(Channel& channel) {
   for (u32 round = 0; round < channel.rounds(); ++round) {
     const u64 first = channel.tile(round, 1);
     const View tile(call, first);
-    const Rereadable<View> part(tile);
+    const Rereadable<View> part(tile, call.slice_units);
     const auto segment_of = [&](int rank) { return whole.view(rank, first); };
     // This saves reading the part again. But until the first round has ended, ranks may disagree.
     const bool stores_on_sending = kInterleavesSlices && round > 0;

@@ -207,16 +207,17 @@ INLINE void ring_broadcast(Channel& channel) {
   RingLink link(channel);
   const auto pass_on = [&](u32 round, int distance) {
     const View tile(channel.call, channel.tile(round, 1));
-    transfer<Pack>(
-        channel.call.slice_units,
-        [&](u32 index, Pack& pack) {
-          if (distance > 0) return link.receive(index, pack);
-          pack = tile.load(index);
-        },
-        [&](u32 index, const Pack& pack) {
-          if (distance < channel.ranks() - 1) link.send(index, pack);
-          if (distance > 0) tile.store(index, pack);
-        });
+    const u32 units = channel.call.slice_units;
+    const auto load = [&](u32 index, Pack& pack) { pack = tile.load(index); };
+    const auto store = [&](u32 index, const Pack& pack) { tile.store(index, pack); };
+    const auto receive = [&](u32 index, Pack& pack) { link.receive(index, pack); };
+    const auto send = [&](u32 index, const Pack& pack) { link.send(index, pack); };
+    if (distance == 0) return transfer<Pack>(units, load, send);
+    if (distance == channel.ranks() - 1) return transfer<Pack>(units, receive, store);
+    transfer<Pack>(units, receive, [&](u32 index, const Pack& pack) {
+      send(index, pack);
+      store(index, pack);
+    });
   };
   if (link.open() && down_the_chain(link, pass_on)) link.close();
 }

@@ -54,7 +54,7 @@ MUTANTS = {
         ("twoshot_simple",),
     ),
     "offers that are not acquired": Mutant(
-        Mutation("collectives/offers.h", "agree<true>()", "agree()"),
+        Mutation("collectives/offers.h", "wait_and_agree<true>", "wait_and_agree"),
         ("twoshot_simple",),
     ),
     "ring that does not acquire its headers": Mutant(
@@ -91,7 +91,7 @@ MUTANTS = {
         scenario="mismatch",
     ),
     "late rank that is not turned away": Mutant(
-        Mutation("collectives/offers.h", "if (!is_there)", "if (false)"),
+        Mutation("collectives/offers.h", "is_there & offer", "offer"),
         ("twoshot_simple",),
         scenario="late",
     ),
