@@ -82,6 +82,7 @@ def _macros(spec: KernelSpec) -> dict[str, Any]:
         "RANKS": spec.ranks,
         "PINNED": int(spec.pinned),
         "PULLS": int(spec.pulls),
+        "HAS_L2_POLICY": int(spec.kernel != "ring"),  # It only slows a ring.
         "ONE_PASS": int(is_one_pass),
         "VIEW": VIEWS[spec.view].name,
         "ARRAY_BYTES": VIEWS[spec.view].array_bytes,

@@ -122,7 +122,7 @@ INLINE void store_streaming(void* address, const Pack& pack) {
 }
 
 // A slot stays in L2 from its write until its read, and may then make room.
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 && ALLREDUCE_HAS_L2_POLICY
 #define WITH_L2_POLICY(policy, instruction, operands)                                  \
   "{ .reg .b64 policy; createpolicy.fractional.L2::" policy ".b64 policy;" instruction \
   ".L2::cache_hint.v4.u32 " operands ", policy; }"
