@@ -1,6 +1,7 @@
 """`allreduce.testing` as users meet it. Every other test file exercises its `Job` too."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -126,13 +127,11 @@ def test_calls_and_answers_touch_no_file_and_leak_no_descriptor(job):
         return text, count_descriptors()
 
     text, ranks = os.urandom(3 << 20), job(2)
+    ranks.run(gc.collect)  # The job is shared, and an earlier test's garbage may hold descriptors.
     first = ranks.run(echo, text)
     descriptors = count_descriptors()
     assert [answer for answer, _ in first] == [text, text]
-    # There may be fewer: the job is shared, and a rank may collect an earlier test's garbage.
-    for (answer, now), (_, before) in zip(ranks.run(echo, text), first, strict=True):
-        assert answer == text
-        assert now <= before
+    assert ranks.run(echo, text) == first
     assert count_descriptors() <= descriptors
 
 
