@@ -41,7 +41,7 @@ class KernelBackend(Backend):
             parameter = rmsnorm.parameter_of(call, template)
         else:
             parameter = call.parameter(template, call.coding(device.pack_bytes))
-        if heap and dense_view and tiling.kernel not in LL_KERNELS:
+        if heap and dense_view and _can_be_direct(call, tiling):
             self._offer(call, tiling, parameter, heap)
         spec = call.kernel_spec(tiling.kernel, dense_view or parameter.view)._replace(
             collective="allreduce" if call.row.is_allreduce else call.collective,
@@ -79,6 +79,13 @@ class KernelBackend(Backend):
         if self._resources.bootstrap.in_one_process and not costs_more:
             reach = Reach.cuda_malloc if call.on_gpu and not topology.is_one_gpu else Reach.any
         parameter.offer_if_reachable(call.sent[-1].nbytes, heap.index, reach)
+
+
+def _can_be_direct(call: CollectiveCall, tiling: Tiling) -> bool:
+    """Whether the kernel takes an offer: `can_be_direct` in `kernels.h` says the same."""
+    if tiling.kernel == "ring":
+        return call.collective == "broadcast"
+    return tiling.kernel not in LL_KERNELS
 
 
 def _dense_view(call: CollectiveCall) -> str | None:

@@ -1,6 +1,5 @@
 """How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
 
-import sys
 from dataclasses import dataclass
 
 from allreduce.devices import layout
@@ -38,18 +37,15 @@ class Geometry:
     ll_slice_bytes: int
     twoshot_slice_bytes: int
     ring_slice_bytes: int
-    # The LL protocol is used while the ranks' arrays together are no larger than this.
-    ll_limit_bytes: int
-    # One shot gives each peer a whole array or part, and so may leave LL sooner: above this.
-    oneshot_ll_bytes: int = sys.maxsize
+    # The largest array, or part, that each algorithm sends by the LL protocol.
+    oneshot_ll_bytes: int
+    twoshot_ll_bytes: int
     is_pinned: bool = False  # Whether the workspaces are host memory that a GPU uses.
     staging_bytes: int = 0  # What follows the channels, for a backend that copies through it.
     min_thread_group_bytes: int = 1  # A call takes no more thread groups than have this much to do.
 
     def max_ll_bytes(self, algorithm: str) -> int:
-        """Return the largest array, or part, that an algorithm sends by the LL protocol."""
-        share = self.ll_limit_bytes // self.ranks
-        return min(share, self.oneshot_ll_bytes) if algorithm == "oneshot" else share
+        return self.oneshot_ll_bytes if algorithm == "oneshot" else self.twoshot_ll_bytes
 
     @property
     def simple_slot_bytes(self) -> int:
@@ -88,7 +84,8 @@ def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
         twoshot_slice_bytes=slice_bytes,
         ring_slice_bytes=slice_bytes,
         # A fence costs a core little, and stamps cost it twice the cache lines.
-        ll_limit_bytes=ranks * 2 * layout.CPU_PACK_BYTES,
+        oneshot_ll_bytes=2 * layout.CPU_PACK_BYTES,
+        twoshot_ll_bytes=2 * layout.CPU_PACK_BYTES,
         min_thread_group_bytes=_CPU_THREAD_BYTES,
     )
 
@@ -108,7 +105,7 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
     ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    ll_limits = (4 * _MIB, 768 * _KIB // (ranks - 1)) if ranks > 2 else (2 * _MIB, _MIB)
+    ll_limits = (768 * _KIB // (ranks - 1), 4 * _MIB // ranks) if ranks > 2 else (_MIB, _MIB)
     return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, *ll_limits)
 
 
@@ -117,6 +114,8 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
     slices = min(8, max(1, _PINNED_SLICES // (ranks * channels)))
     room = (_PINNED_CHANNELS_BYTES // channels - _HEAD_BYTES) // (2 * ranks) - 4 * _KIB
     slice_bytes = min(slices * _PINNED_SLICE_BYTES, room - room % _GPU_SLOT_UNIT_BYTES)
+    # Polling for stamps reads the data over PCIe again and again.
+    ll_limit = 32 * _KIB if ranks == 2 else 16 * _KIB // ranks
     return Geometry(
         ranks,
         blocks,
@@ -124,8 +123,8 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
         ll_slice_bytes=2 * _KIB,
         twoshot_slice_bytes=slice_bytes,
         ring_slice_bytes=slice_bytes,
-        # Polling for stamps reads the data over PCIe again and again.
-        ll_limit_bytes=(64 if ranks == 2 else 16) * _KIB,
+        oneshot_ll_bytes=ll_limit,
+        twoshot_ll_bytes=ll_limit,
         is_pinned=True,
         staging_bytes=72 * _MIB,
     )

@@ -68,30 +68,36 @@ class AlignedView {
 
   INLINE Pack load(u32 index) const {
     if (is_whole(index)) return load_streaming(packs_ + index);
-    Elements elements{};
-    for_tail(index, [&](int i, const Bits* address) { elements[i] = read<Bits>(address); });
-    return bit_cast<Pack>(elements);
+    u64 low = 0, high = 0;
+    for_tail(index, [&](const Bits* address, u32 bit) {
+      const u64 element = u64{read<Bits>(address)} << bit % 64;
+      bit < 64 ? low |= element : high |= element;
+    });
+    return bit_cast<Pack>(Halves{{low, high}});
   }
 
   INLINE void store(u32 index, const Pack& pack) const {
     if (is_whole(index)) return store_streaming(packs_ + index, pack);
-    const Elements elements = bit_cast<Elements>(pack);
-    for_tail(index, [&](int i, Bits* address) { write(address, elements[i]); });
+    const Halves halves = bit_cast<Halves>(pack);
+    for_tail(index, [&](Bits* address, u32 bit) {
+      write(address, Bits((bit < 64 ? halves[0] : halves[1]) >> bit % 64));
+    });
   }
 
  private:
   using Bits = typename Format::Bits;
+  using Halves = Several<u64, 2>;
   static constexpr int kElements = sizeof(Pack) / sizeof(Bits);
-  using Elements = Several<Bits, kElements>;
   static_assert(Format::kIsExact);
 
-  // The short last pack goes element by element, since the allocation may end with it.
+  // The short last pack goes element by element, since the allocation may end with it. Unrolled,
+  // this would take a register for each element, and with 8 ranks spill in every round.
   template <class Visit>
   INLINE void for_tail(u32 index, Visit visit) const {
-    if (index != whole_packs_) return;
-    UNROLL
-    for (int i = 0; i < (kHasTail ? kElements - 1 : 0); ++i) {
-      if (u32(i) < tail_) visit(i, reinterpret_cast<Bits*>(packs_ + index) + i);
+    if (!kHasTail || index != whole_packs_) return;
+    NO_UNROLL
+    for (u32 i = 0; i < tail_; ++i) {
+      visit(reinterpret_cast<Bits*>(packs_ + index) + i, i * 8 * sizeof(Bits));
     }
   }
 
@@ -292,12 +298,13 @@ class ListView : StridedView<Format> {
     return array_of(call, low);
   }
 
-  static COLD Chunk load_elsewhere(const Call& call, u64 unit) {
+  // On the GPU a function would read the kernel's parameter through a pointer, which is slow.
+  static INLINE_ON_GPU Chunk load_elsewhere(const Call& call, u64 unit) {
     const ListView view(call, unit);
     return view.is_whole(0) ? view.load_whole(0) : view.load_scattered(0);
   }
 
-  static COLD void store_elsewhere(const Call& call, u64 unit, Chunk chunk) {
+  static INLINE_ON_GPU void store_elsewhere(const Call& call, u64 unit, Chunk chunk) {
     const ListView view(call, unit);
     view.is_whole(0) ? view.store_whole(0, chunk) : view.store_scattered(0, chunk);
   }

@@ -161,6 +161,7 @@ class Channel {
   template <bool kAcquires = false>
   INLINE bool agree() {
     if (!has_compared_) wait_and_agree<kAcquires>([] { return 0u; });
+    has_compared_ = true;  // Or the compiler would keep the comparison in every later step.
     return healthy_;
   }
 

@@ -37,14 +37,8 @@ INLINE void for_peers(const Channel& channel, Visit visit) {
 // What a rank publishes is either *pushed* into the workspace of each reader, or written once into
 // its own, from where the readers *pull* it.
 template <class Mailbox>
-INLINE void publish(const Mailbox& mailbox, u32 index, const typename Mailbox::Unit& unit) {
-  if (mailbox.is_pulled()) return mailbox.send(mailbox.channel.rank, index, unit);
+INLINE void push(const Mailbox& mailbox, u32 index, const typename Mailbox::Unit& unit) {
   for_peers(mailbox.channel, [&](int, int peer) { mailbox.send(peer, index, unit); });
-}
-
-template <class Mailbox>
-INLINE int owner_of(const Mailbox& mailbox, Mail mail, int sender) {
-  return mail != Mail::sent && mailbox.is_pulled() ? sender : mailbox.channel.rank;
 }
 
 // LL: every word carries its own stamp. Twice the bytes, but no fence. For small messages.
@@ -57,9 +51,6 @@ struct LLMailbox {
   // A receive is a wait, and waits cannot overlap.
   static constexpr int unroll(int) { return 1; }
 
-  // Pulling would poll over the link.
-  INLINE bool is_pulled() const { return is_pinned(channel.call); }
-
   INLINE void send(int peer, u32 index, const Unit& unit) const {
     const u64 step = channel.step() + 1;
     Line* lines = channel.ll_slot(peer, step % 2, channel.rank, first_line(index));
@@ -69,6 +60,10 @@ struct LLMailbox {
       const Line line{{ll_word(words[2 * i], step), ll_word(words[second_word(i)], step)}};
       store_line(lines + i * kLockstepLanes, line);
     }
+  }
+
+  INLINE void publish(u32 index, const Unit& unit) const {
+    is_pulled() ? send(channel.rank, index, unit) : push(*this, index, unit);
   }
 
   INLINE bool deliver() const {
@@ -99,7 +94,7 @@ struct LLMailbox {
     await(index, [&] { return look(mail, sender, index, unit); });
   }
 
-  INLINE void reply(u32 index, const Unit& unit) const { publish(*this, index, unit); }
+  INLINE void reply(u32 index, const Unit& unit) const { publish(index, unit); }
 
   // Whether what was received may be used.
   INLINE bool intact(u32 index) const {
@@ -113,6 +108,9 @@ struct LLMailbox {
 
   // Polling more units than this in vain costs more than waiting for the headers first.
   static constexpr u32 kMaxEarlyUnits = 384;
+
+  // Pulling would poll over the link.
+  INLINE bool is_pulled() const { return is_pinned(channel.call); }
 
   template <class Poll>
   INLINE void await(u32 index, Poll poll) const {
@@ -140,7 +138,7 @@ struct LLMailbox {
   // Reads a unit, and returns its sender's bit if it has not come whole.
   INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
     const u64 step = channel.step();
-    const int owner = owner_of(*this, mail, sender);
+    const int owner = mail != Mail::sent && is_pulled() ? sender : channel.rank;
     const Line* lines = channel.ll_slot(owner, step % 2, sender, first_line(index));
     Words words;
     bool fresh = true;
@@ -165,12 +163,13 @@ struct SimpleMailbox {
 
   static constexpr int unroll(int units) { return unroll_for(units); }
 
-  INLINE bool is_pulled() const {
-    return is_pinned(channel.call) || (pulls(channel.call) && !kReplyInPlace);
-  }
-
   INLINE void send(int peer, u32 index, const Unit& unit) const {
     store_unit(slot(peer, channel.step() + 1, channel.rank), index, unit);
+  }
+
+  INLINE void publish(u32 index, const Unit& unit) const {
+    if (!is_pulled()) return push(*this, index, unit);
+    store_unit(pulled_slot(channel.rank, channel.step() + 1), index, unit);
   }
 
   INLINE bool deliver() const {
@@ -186,11 +185,14 @@ struct SimpleMailbox {
     if (mail == Mail::replied && replies_in_place()) {
       return load_unit(slot(sender, channel.step() - 1, channel.rank), index, unit);
     }
-    load_unit(slot(owner_of(*this, mail, sender), channel.step(), sender), index, unit);
+    if (mail != Mail::sent && is_pulled()) {
+      return load_unit(pulled_slot(sender, channel.step()), index, unit);
+    }
+    load_unit(slot(channel.rank, channel.step(), sender), index, unit);
   }
 
   INLINE void reply(u32 index, const Unit& unit) const {
-    if (!replies_in_place()) return publish(*this, index, unit);
+    if (!replies_in_place()) return publish(index, unit);
     for_peers(channel, [&](int, int peer) {
       store_unit(slot(channel.rank, channel.step(), peer), index, unit);
     });
@@ -200,13 +202,19 @@ struct SimpleMailbox {
   INLINE bool intact(u32) const { return true; }
 
  private:
+  INLINE bool is_pulled() const {
+    return is_pinned(channel.call) || (pulls(channel.call) && !kReplyInPlace);
+  }
+
   // A reply then overwrites its question, whose sender is the next to write that slot.
   INLINE bool replies_in_place() const { return kReplyInPlace && !is_pinned(channel.call); }
 
-  // A slice that is pulled has its bank to itself, and so may be as large as all its slots.
   INLINE Slot slot(int owner, u32 step, int sender) const {
-    return channel.simple_slot(owner, step % 2, is_pulled() && owner == sender ? 0 : sender);
+    return channel.simple_slot(owner, step % 2, sender);
   }
+
+  // A slice that is pulled has its bank to itself, and so may be as large as all its slots.
+  INLINE Slot pulled_slot(int sender, u32 step) const { return slot(sender, step, 0); }
 };
 
 // The first step of a round: a `transfer` of this rank's units to its peers, which are then
@@ -229,7 +237,7 @@ INLINE bool publish_slice(const Mailbox& mailbox, u32 count, const View& source)
   using Unit = typename Mailbox::Unit;
   return hand_out<Unit>(
       mailbox, count, [&](u32 index, Unit& unit) { unit = source.load(index); },
-      [&](u32 index, const Unit& unit) { publish(mailbox, index, unit); });
+      [&](u32 index, const Unit& unit) { mailbox.publish(index, unit); });
 }
 
 // Sends each peer the slice that `view_for(peer)` shows.

@@ -53,11 +53,12 @@ INLINE void oneshot_allgather(Channel& channel) {
     const View tile(call, first);
     const Rereadable<View> part(tile, call.slice_units);
     const auto segment_of = [&](int rank) { return whole.view(rank, first); };
-    // This saves reading the part again. But until the first round has ended, ranks may disagree.
+    // Writing the slot and our own segment at once saves reading the part again. But until the
+    // first round has ended, ranks may disagree.
     const bool stores_on_sending = kInterleavesSlices && round > 0;
     const auto load = [&](u32 index, Pack& pack) { pack = part.load(index); };
     const auto send = [&](u32 index, const Pack& pack) {
-      publish(mailbox, index, pack);
+      mailbox.publish(index, pack);
       if (stores_on_sending) segment_of(channel.rank).store(index, pack);
     };
     if (!hand_out<Pack>(mailbox, call.slice_units, load, send)) return;

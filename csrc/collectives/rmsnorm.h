@@ -221,7 +221,7 @@ INLINE void oneshot_rmsnorm(Channel& channel) {
   const Trade trade(channel);
   if (!channel.open()) return;
 
-  if (lane() < call.slice_units) publish(mailbox, lane(), own);
+  if (lane() < call.slice_units) mailbox.publish(lane(), own);
   trade.renew_one(packs / kWarpSize);
   if (!mailbox.deliver()) return;
   Pack sum{};

@@ -11,6 +11,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE inline __attribute__((noinline))
 #define COLD OUTLINE
+#define INLINE_ON_GPU OUTLINE
 #define UNROLL
 #define NO_UNROLL
 #define ALWAYS_UNROLL _Pragma("GCC unroll 8")

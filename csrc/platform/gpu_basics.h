@@ -10,6 +10,7 @@
 #else
 #define COLD INLINE
 #endif
+#define INLINE_ON_GPU INLINE
 #define UNROLL _Pragma("unroll")
 #define ALWAYS_UNROLL UNROLL
 #define NO_UNROLL _Pragma("unroll 1")

@@ -54,7 +54,8 @@ def force(pipe, kind):
     if kind.startswith("cpu"):
         geometry = dataclasses.replace(
             cpu_geometry(pipe.size),
-            ll_limit_bytes=2048,
+            oneshot_ll_bytes=2048 // pipe.size,
+            twoshot_ll_bytes=2048 // pipe.size,
             is_pinned=True,
             staging_bytes=2 * STREAMS * (64 << 10),
         )
