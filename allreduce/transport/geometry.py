@@ -45,7 +45,7 @@ class Geometry:
     min_thread_group_bytes: int = 1  # A call takes no more thread groups than have this much to do.
 
     def max_ll_bytes(self, algorithm: str) -> int:
-        return self.oneshot_ll_bytes if algorithm == "oneshot" else self.twoshot_ll_bytes
+        return {"oneshot": self.oneshot_ll_bytes, "twoshot": self.twoshot_ll_bytes}[algorithm]
 
     @property
     def simple_slot_bytes(self) -> int:
@@ -104,9 +104,16 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     slot_pair = (_GPU_WORKSPACE_BYTES // channels - _HEAD_BYTES) // (2 * ranks)
     room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
-    ring = min(room, max(twoshot, _GPU_RING_SLICE_BYTES))
-    ll_limits = (768 * _KIB // (ranks - 1), 4 * _MIB // ranks) if ranks > 2 else (_MIB, _MIB)
-    return Geometry(ranks, blocks, THREAD_GROUPS_PER_BLOCK, ll_slice, twoshot, ring, *ll_limits)
+    return Geometry(
+        ranks,
+        blocks,
+        THREAD_GROUPS_PER_BLOCK,
+        ll_slice_bytes=ll_slice,
+        twoshot_slice_bytes=twoshot,
+        ring_slice_bytes=min(room, max(twoshot, _GPU_RING_SLICE_BYTES)),
+        oneshot_ll_bytes=768 * _KIB // (ranks - 1) if ranks > 2 else _MIB,
+        twoshot_ll_bytes=4 * _MIB // ranks if ranks > 2 else _MIB,
+    )
 
 
 def pinned_geometry(ranks: int, blocks: int) -> Geometry:

@@ -60,10 +60,10 @@ class AlignedView {
   // Only an array of whole packs may have segments.
   INLINE AlignedView(const Array& array, u8* base, u64 first, u32 segment = 0)
       : packs_(reinterpret_cast<Pack*>(base) + segment * (array.count / kElements) + first),
-        whole_packs_(units_from(first, array.count / kElements)),
-        tail_(first <= array.count / kElements ? array.count % kElements : 0) {}
+        pack_count_(units_from(first, array.count / kElements + kHasTail)),
+        tail_(array.count % kElements) {}
 
-  INLINE bool is_whole(u32 index) const { return index < whole_packs_; }
+  INLINE bool is_whole(u32 index) const { return index + kHasTail < pack_count_; }
   INLINE UncheckedView unchecked() const { return {packs_}; }
 
   INLINE Pack load(u32 index) const {
@@ -71,7 +71,8 @@ class AlignedView {
     u64 low = 0, high = 0;
     for_tail(index, [&](const Bits* address, u32 bit) {
       const u64 element = u64{read<Bits>(address)} << bit % 64;
-      bit < 64 ? low |= element : high |= element;
+      low |= bit < 64 ? element : 0;
+      high |= bit < 64 ? 0 : element;
     });
     return bit_cast<Pack>(Halves{{low, high}});
   }
@@ -94,7 +95,7 @@ class AlignedView {
   // this would take a register for each element, and with 8 ranks spill in every round.
   template <class Visit>
   INLINE void for_tail(u32 index, Visit visit) const {
-    if (!kHasTail || index != whole_packs_) return;
+    if (!kHasTail || index + 1 != pack_count_) return;
     NO_UNROLL
     for (u32 i = 0; i < tail_; ++i) {
       visit(reinterpret_cast<Bits*>(packs_ + index) + i, i * 8 * sizeof(Bits));
@@ -102,8 +103,8 @@ class AlignedView {
   }
 
   Pack* packs_;
-  u32 whole_packs_;
-  u32 tail_;
+  u32 pack_count_;  // The short one too.
+  u32 tail_;        // Its elements.
 };
 
 // For an array of whole packs, and for any other.

@@ -134,8 +134,8 @@ INLINE void staged(Channel& channel) {
   }
 }
 
-// Other kernels ignore an offer. Small messages are always staged: LL's stamps cost less than a
-// closing barrier.
+// allreduce/backends/kernels.py makes offers to these kernels alone. Small messages are always
+// staged: LL's stamps cost less than a closing barrier.
 INLINE constexpr bool can_be_direct(Collective collective, Kernel kernel) {
   if (kernel == Kernel::ring) return collective == Collective::broadcast;
   return kernel == Kernel::oneshot_simple || kernel == Kernel::twoshot_simple;

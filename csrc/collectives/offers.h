@@ -16,21 +16,31 @@ INLINE bool has_offered(const Call& call) {
   return call.offers[call.rank] != 0;
 }
 
+// A bit for each rank that has withdrawn.
+INLINE u32 withdrawn_ranks(const Channel& channel) {
+  u32 ranks = 0;
+  UNROLL
+  for (int rank = 0; rank < channel.ranks(); ++rank) {
+    ranks |= u32(load_word(&channel.head(channel.rank)->flags[rank].has_withdrawn)) << rank;
+  }
+  return ranks;
+}
+
 // The offers, if the call is direct. Null if it is not, or has failed. A rank that made none need
 // not wait for the headers to know.
 INLINE const Offers* accept_offers(Channel& channel) {
   if (!has_offered(channel.call)) return nullptr;
   Offers& offers = thread_group_shared<Offers>();
   thread_group_sync();  // Our header is posted: see `withdraw_offer`.
-  // A peer that has withdrawn has also reported its fault, which ends this wait.
   channel.wait_and_agree<true>([&] {
     u32 missing = 0;
     NO_UNROLL
     for (int peer = lane(); peer < channel.ranks(); peer += kThreadGroupSize) {
-      const bool is_there = !load_word(&channel.head(channel.rank)->flags[peer].has_withdrawn);
       const Offer offer = channel.offer_from(peer);
       offers[peer] = offer.address;
-      missing |= u32(!(is_there & offer.has_come)) << peer;
+      // Whichever thread waits longest must see a withdrawal that came meanwhile. A peer that has
+      // withdrawn has also reported its fault, which ends this wait.
+      missing |= u32(!offer.has_come) << peer | withdrawn_ranks(channel);
     }
     return missing;
   });

@@ -121,7 +121,7 @@ INLINE void store_streaming(void* address, const Pack& pack) {
                "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
 }
 
-// A slot stays in L2 from its write until its read, and may then make room.
+// A slot stays in L2 from its write until its read, and may then make room. A ring's has no policy.
 #if __CUDA_ARCH__ >= 800 && ALLREDUCE_HAS_L2_POLICY
 #define WITH_L2_POLICY(policy, instruction, operands)                                  \
   "{ .reg .b64 policy; createpolicy.fractional.L2::" policy ".b64 policy;" instruction \

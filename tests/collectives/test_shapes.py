@@ -21,7 +21,7 @@ def edges_in_bytes(pipe, path):
     geometry, pack = workspace.geometry, workspace.device.pack_bytes
     transport = TRANSPORTS["shared" if on_cpu else "peer"]
     oneshot = transport.oneshot_bytes(Communicator.of(pipe).topology)
-    ll_limit = geometry.max_ll_bytes(path)
+    ll_limit = geometry.max_ll_bytes("oneshot" if path == "oneshot" else "twoshot")
     if path == "auto":
         return {oneshot // (pipe.size - 1), ll_limit}
     slices = 1 if path == "oneshot" else pipe.size

@@ -91,7 +91,7 @@ MUTANTS = {
         scenario="mismatch",
     ),
     "late rank that is not turned away": Mutant(
-        Mutation("collectives/offers.h", "is_there & offer", "offer"),
+        Mutation("collectives/offers.h", " | withdrawn_ranks(channel)", ""),
         ("twoshot_simple",),
         scenario="late",
     ),
