@@ -261,6 +261,7 @@ def test_pytorchs_group_starts_beside_a_pipeline(tmp_path):
         with Pipeline(device="cpu") as pipe:
             assert start_group(30) == dist.group.WORLD.group_name
             assert (dist.get_rank(), dist.get_world_size()) == (pipe.rank, 2)
+            pipe.barrier()  # Gloo fails a rank that is still connecting when its peer closes.
             dist.destroy_process_group()
     """
     outcome = run_script(tmp_path, 2, script)
