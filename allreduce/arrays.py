@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from allreduce import _native
-from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name, numpy_dtype
+from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name, numpy_dtype, opaque_name
 from allreduce.tracing_state import OUTLIVED, Symbol
 
 # An array of NumPy, CuPy or PyTorch. They have no common type, and two of them are optional.
@@ -56,6 +56,7 @@ class ArrayInfo:
     count: int
     axes: tuple[tuple[int, int], ...]  # Extent and stride in bytes; merged, the fastest first.
     misalignment: int
+    opaque: str = ""  # Its true dtype, if only its bytes are described.
 
     @property
     def itemsize(self) -> int:
@@ -76,6 +77,12 @@ class ArrayInfo:
         return sum(min(0, each) for each in reaches), self.itemsize + sum(
             max(0, each) for each in reaches
         )
+
+    def in_words(self, word_bytes: int) -> "ArrayInfo":
+        """Return it as unsigned integers, of which each of its elements is one or more."""
+        name = f"uint{8 * word_bytes}"
+        count, axes = _split_elements(self.count, self.axes, self.itemsize, word_bytes)
+        return ArrayInfo(self.gpu, name, count, axes, self.misalignment)
 
     def in_numpy(self, address: int) -> Array:
         """Return the elements at an address, in their order but with the merged axes."""
@@ -199,6 +206,8 @@ class _PyTorch:
             raise TypeError("sparse and nested tensors are not supported; pass a dense tensor")
         if array.is_neg():
             raise ValueError("the tensor is a lazily negated view; call resolve_neg() first")
+        if array.is_conj():
+            raise ValueError("the tensor is a lazily conjugated view; call resolve_conj() first")
         address = array.data_ptr()
         if not address and array.numel():
             raise ValueError("the tensor has no memory of its own, as a meta tensor or DTensor")
@@ -310,12 +319,16 @@ def dtype_of(library: Library, name: str) -> DTypeLike:
     return getattr(sys.modules["torch"], name) if library is PYTORCH else numpy_dtype(name)
 
 
-def describe(meta: PlainMeta, writes: bool = True) -> ArrayInfo:
-    """Check that such an array can be read, and if need be written, and describe it."""
+def describe(meta: PlainMeta, writes: bool = True, only_moves: bool = False) -> ArrayInfo:
+    """Check that such an array can be read, and if need be written, and describe it.
+
+    If a call `only_moves` it, it may have any dtype.
+    """
     library, device, dtype, shape, strides, misalignment = meta
-    name, gpu = dtype_name(dtype), library.gpu_index(device)
-    itemsize, count = ITEMSIZES[name], math.prod(shape)
-    if gpu is not None and count and not library.strides_count_elements:
+    opaque = opaque_name(dtype) if only_moves else ""
+    name, gpu = "uint8" if opaque else dtype_name(dtype), library.gpu_index(device)
+    itemsize, count = dtype.itemsize if opaque else ITEMSIZES[name], math.prod(shape)
+    if gpu is not None and count and not library.strides_count_elements and not opaque:
         offsets = [stride for extent, stride in zip(shape, strides, strict=True) if extent > 1]
         if any(offset % itemsize for offset in (misalignment, *offsets)):
             raise _misaligned(itemsize)
@@ -327,7 +340,9 @@ def describe(meta: PlainMeta, writes: bool = True) -> ArrayInfo:
             f"the array's elements overlap in memory (shape {tuple(shape)}, strides {strides}), "
             "as after a broadcast or expand; pass a copy"
         )
-    return ArrayInfo(gpu, name, count, axes, misalignment)
+    if opaque:
+        count, axes = _split_elements(count, axes, itemsize, 1)
+    return ArrayInfo(gpu, name, count, axes, misalignment, opaque)
 
 
 def require_aligned(
@@ -380,6 +395,17 @@ def _merge_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple
         else:
             axes.append((extent, stride))
     return tuple(axes)
+
+
+def _split_elements(
+    count: int, axes: tuple[tuple[int, int], ...], itemsize: int, word_bytes: int
+) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """Return an array's count and axes, once each element is cut into words."""
+    words = itemsize // word_bytes
+    if count * words <= 1 or words == 1:
+        return count * words, axes if words == 1 else ((count * words, word_bytes),)
+    extents, strides = zip(*reversed(axes), (words, word_bytes), strict=True)
+    return count * words, _merge_axes(extents, strides)
 
 
 def _may_overlap(axes: tuple[tuple[int, int], ...], itemsize: int) -> bool:

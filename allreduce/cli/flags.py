@@ -12,7 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn
 
-from allreduce.dtypes import FLOATS, ITEMSIZES, OPS
+from allreduce.dtypes import DTYPES, ITEMSIZES, OPS
 from allreduce.quant import QUANTIZABLE
 
 # Comes before a whole command line in one argument. Launchers take a lone ":" for their own.
@@ -115,7 +115,7 @@ def size(text: str) -> int:
 
 
 def dtypes(text: str) -> list[str]:
-    names = {alias: name for name in ITEMSIZES for alias in (name, *_DTYPE_ALIASES[name])}
+    names = {alias: name for name in ITEMSIZES for alias in (name, *_DTYPE_ALIASES.get(name, ()))}
     return _read_list(text, names, "type")
 
 
@@ -186,9 +186,7 @@ def add_reduction_flags(parser: argparse.ArgumentParser, usual_dtype: str, usual
 
 def pair_up(dtype_names: Iterable[str], op_names: Iterable[str]) -> list[tuple[str, str]]:
     """Return each dtype with each op that it can take."""
-    pairs = [
-        (dtype, op) for dtype in dtype_names for op in op_names if op != "avg" or dtype in FLOATS
-    ]
+    pairs = [(dtype, op) for dtype in dtype_names for op in op_names if op in DTYPES[dtype].ops]
     if not pairs:
         raise UsageError("-o avg needs a floating-point type")
     return pairs

@@ -67,7 +67,7 @@ def without_absent(call: CollectiveCall, given: Sequence[Any]) -> Sequence[Array
 def require_known(call: CollectiveCall) -> None:
     """Check all that does not depend on the arrays."""
     require_choice("collective", call.collective, tuple(COLLECTIVES))
-    require_choice("op", call.op, OPS)
+    require_choice("op", call.op, tuple(OPS))
     if call.path is not None:
         require_choice("path", call.path, PATHS)
     if call.wire is not None:

@@ -24,7 +24,11 @@ _CARRIERS = {
     for size in {row.itemsize for row in _DTYPES.values()}
 }
 # By hash, which is an op's number: comparing two of them takes longer than a small call's launch.
-PIPELINE_OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, op.upper()))): op for op in OPS}
+PIPELINE_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, row.torch_name))): op
+    for op, row in OPS.items()
+    if row.torch_name
+}
 _REDUCTIONS = {(op, dtype) for dtype, row in _DTYPES.items() for op in row.ops}
 
 
