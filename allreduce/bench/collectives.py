@@ -56,7 +56,7 @@ class TimedCollective:
     layouts: Callable[[int, int], list[ArrayLayout]]
     expected: Callable[[Patterns, int, int], Expected]  # Of a rank's part, after one call.
     dtypes: Sequence[str] = tuple(DTYPES)
-    ops: Sequence[str] = OPS
+    ops: Sequence[str] = tuple(OPS)
     takes_wire: bool = False
     is_list: bool = False  # Whether it takes a list of its one array.
     is_async: bool = False  # Whether it returns a handle, which is waited for at once.

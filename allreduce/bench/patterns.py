@@ -1,8 +1,8 @@
 """Test patterns, and the arrays that are filled from them and checked after a collective.
 
-A pattern is random small integers, whose sums are exact in any order and any dtype. So one check,
-bit for bit, serves every path, and only the q8_0 wire and a norm need a tolerance. The test suite
-is what checks rounding.
+A pattern is random values, mostly small integers, whose reduction is exact in any order. So one
+check, bit for bit, serves every path, and only the q8_0 wire and a norm need a tolerance. The test
+suite is what checks rounding.
 """
 
 import contextlib
@@ -16,12 +16,33 @@ import numpy as np
 
 from allreduce.arrays import Array, HostArray, round_up
 from allreduce.bench.context import BenchContext
-from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
+from allreduce.dtypes import DTYPES, ITEMSIZES, float_limits, numpy_dtype
 
 PERIOD = 65_521  # After this a pattern repeats. A prime, so that no tile can stand in for another.
 _PERIOD_ROWS = 13  # That of a matrix is whole rows, so that their norms repeat too.
 _LARGEST_EXACT_BFLOAT16 = 256
-_REDUCERS: dict[str, Any] = {"sum": np.sum, "avg": np.sum, "min": np.min, "max": np.max}
+_LARGEST_EXACT_FLOAT8 = 8
+_WIDEST_WORD = 8
+_REDUCERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "avg": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "prod": np.multiply,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "land": np.logical_and,
+    "lor": np.logical_or,
+    "lxor": np.logical_xor,
+}
+_FACTORS: dict[str, Sequence[Any]] = {
+    "float": (-2, -1, 2),
+    "signed": (-3, -1, 2),
+    "unsigned": (2, 3, 5),
+    # No product of these has a part that is zero, whose sign would depend on the order.
+    "complex": (1 + 2j, -2 + 1j, -1 - 2j, 2 - 1j),
+}
 ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
 _Q8_ERROR = 1.02 / 254
@@ -32,24 +53,54 @@ def bound_for(ranks: int) -> int:
     return max(1, _LARGEST_EXACT_BFLOAT16 // ranks)
 
 
-def draw_pattern(seeds: Sequence[int], dtype: np.dtype[Any], ranks: int, count: int) -> HostArray:
-    """Return `count` random integers, small enough for an exact sum over `ranks`."""
+def draw_pattern(
+    seeds: Sequence[int], dtype: np.dtype[Any], ranks: int, count: int, op: str = "sum"
+) -> HostArray:
+    """Return `count` random values, whose reduction over `ranks` is the same in any order."""
+    random, row = np.random.default_rng(seeds), DTYPES[dtype.name]
+    member = row.kernel_op(op)
+
+    def seldom(rare: HostArray | int, usual: HostArray | int) -> HostArray:
+        """Give about one rank a rare value, or most results would be alike, or too large."""
+        return np.where(random.integers(0, ranks + 1, count) == 0, rare, usual)
+
+    if member.startswith("logical"):
+        true = random.integers(1, 128, count)
+        values = seldom(0, true) if member == "logical_and" else seldom(true, 0)
+        return values.astype(dtype)
+    if member.startswith("bit"):
+        return random.integers(0, 256, count * dtype.itemsize, np.uint8).view(dtype)
+    if op == "prod":
+        return seldom(random.choice(_FACTORS[row.kind], count), 1)
     bound = bound_for(ranks)
-    return np.random.default_rng(seeds).integers(0 if dtype.kind == "u" else -bound, bound, count)
+    if row.itemsize == 1 and row.kind != "unsigned":
+        # A sum of FP8 may be rounded, but only once. One of int8 must fit: MPI's need not wrap.
+        bound = _LARGEST_EXACT_FLOAT8 if row.is_float else max(1, bound // 2)
+    if row.kind == "complex":
+        return random.integers(-bound, bound, 2 * count).astype(np.float64).view(np.complex128)
+    return random.integers(0 if row.kind == "unsigned" else -bound, bound, count)
 
 
 def reduce_patterns(patterns: Sequence[HostArray], op: str, dtype: np.dtype[Any]) -> HostArray:
     """Return what an allreduce must make of a pattern for each rank."""
-    result = _REDUCERS[op](patterns, axis=0)
-    if op == "avg":
-        wide = np.float64 if dtype == np.float64 else np.float32
-        result = result.astype(wide) / wide(len(patterns))
-    return np.asarray(result)
+    result = np.asarray(_REDUCERS[op].reduce(patterns))
+    if op != "avg":
+        return result
+    row = DTYPES[dtype.name]
+    wide = numpy_dtype(row.accumulator)
+    real = numpy_dtype(DTYPES[row.computes_as].accumulator)
+    # NumPy would multiply a complex number by the reciprocal, which rounds twice.
+    return np.asarray(result.astype(wide).view(real) / real.type(len(patterns))).view(wide)
+
+
+def bits_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the unsigned integer of a dtype's size, or for 16 bytes NumPy's opaque type."""
+    return np.dtype(f"{'u' if dtype.itemsize <= _WIDEST_WORD else 'V'}{dtype.itemsize}")
 
 
 def bits_of(values: HostArray, dtype: np.dtype[Any]) -> HostArray:
-    """Return the bits that these values have in `dtype`, as unsigned integers."""
-    return values.astype(dtype).view(f"u{dtype.itemsize}")
+    """Return the bits that these values have in `dtype`, as its `bits_dtype`."""
+    return values.astype(dtype).view(bits_dtype(dtype))
 
 
 def wire_error(ranks: int, by_ring: bool) -> float:
@@ -103,7 +154,8 @@ class Patterns:
     op: str = "sum"
 
     def of(self, rank: int, part: int) -> HostArray:
-        return draw_pattern([self.seed, rank, part], self.dtype, self.ranks, self.periods[part])
+        seeds = self.seed, rank, part
+        return draw_pattern(seeds, self.dtype, self.ranks, self.periods[part], self.op)
 
     def reduced(self, part: int) -> HostArray:
         patterns = [self.of(rank, part) for rank in range(self.ranks)]
@@ -132,6 +184,7 @@ class PatternArrays:
         self._context, self._layouts = context, layouts
         self._module = _cupy() if context.on_gpu else np
         self._dtype = numpy_dtype(dtype)
+        self._word = f"u{min(self._dtype.itemsize, _WIDEST_WORD)}"  # CuPy's kernels know these.
         self._periods = [layout.period for layout in layouts for _ in range(layout.parts)]
         spans = _spans(layouts, self._dtype.itemsize)
         self._raw = [[whole[span] for span in spans] for whole in memory]
@@ -143,15 +196,15 @@ class PatternArrays:
             for arrays in self._raw
         ]
 
-    def fill(self, seed: int | None) -> None:
+    def fill(self, seed: int | None, op: str) -> None:
         """Fill each part with its own pattern, or for None with zeros."""
-        patterns = Patterns(seed or 0, self._dtype, self._context.size, self._periods)
+        patterns = Patterns(seed or 0, self._dtype, self._context.size, self._periods, op)
         for rank, part, bits in self._each_part():
             with self._device_of(bits):
                 if seed is None:
                     bits.fill(0)
                     continue
-                encoded = bits_of(patterns.of(rank, part), self._dtype)
+                encoded = self._words_of(patterns.of(rank, part))
                 for run, pattern in self._runs(bits, encoded):
                     run[...] = pattern
 
@@ -176,7 +229,7 @@ class PatternArrays:
                 if expected.relative_error or expected.absolute_error:
                     wrong += self._count_far(bits, expected)
                 else:
-                    runs = self._runs(bits, bits_of(expected.values, self._dtype))
+                    runs = self._runs(bits, self._words_of(expected.values))
                     wrong += sum(int((run != pattern).sum()) for run, pattern in runs)
         return wrong
 
@@ -190,7 +243,10 @@ class PatternArrays:
             )
             for number, raw in enumerate(parts):
                 if raw.size:
-                    yield rank.bootstrap.rank, number, raw.view(f"u{self._dtype.itemsize}")
+                    yield rank.bootstrap.rank, number, raw.view(self._word)
+
+    def _words_of(self, values: HostArray) -> HostArray:
+        return bits_of(values, self._dtype).view(self._word)
 
     def _device_of(self, array: Array) -> contextlib.AbstractContextManager[object]:
         return array.device if self._context.on_gpu else contextlib.nullcontext()

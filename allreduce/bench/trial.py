@@ -202,7 +202,7 @@ class Trial:
 
     def _fill(self, seed: int | None) -> None:
         self.clock.synchronize()
-        self.arrays.fill(seed)
+        self.arrays.fill(seed, self.op)
         self.clock.synchronize()  # A graph is launched on one GPU's stream, and follows no other.
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -30,6 +31,15 @@ _DTYPE_ALIASES = {
     "int32": ("int", "i32"),
     "int64": ("i64",),
     "uint8": ("u8",),
+    "int8": ("i8",),
+    "int16": ("i16",),
+    "uint16": ("u16",),
+    "uint32": ("u32",),
+    "uint64": ("u64",),
+    "complex64": ("c64",),
+    "complex128": ("c128",),
+    "float8_e4m3fn": ("f8e4m3", "e4m3"),
+    "float8_e5m2": ("f8e5m2", "e5m2"),
 }
 
 
@@ -181,14 +191,16 @@ def add_quant_flag(add: AddFlag) -> None:
 def add_reduction_flags(parser: argparse.ArgumentParser, usual_dtype: str, usual_op: str) -> None:
     add = parser.add_argument
     add("-d", "--datatype", type=dtypes, metavar="TYPES", help=f"a list, or all ({usual_dtype})")
-    add("-o", "--op", type=ops, metavar="OPS", help=f"of sum, avg, min, max; or all ({usual_op})")
+    add("-o", "--op", type=ops, metavar="OPS", help=f"of {', '.join(OPS)}; or all ({usual_op})")
 
 
 def pair_up(dtype_names: Iterable[str], op_names: Iterable[str]) -> list[tuple[str, str]]:
     """Return each dtype with each op that it can take."""
-    pairs = [(dtype, op) for dtype in dtype_names for op in op_names if op in DTYPES[dtype].ops]
+    asked = list(itertools.product(dtype_names, op_names))
+    pairs = [(dtype, op) for dtype, op in asked if op in DTYPES[dtype].ops]
     if not pairs:
-        raise UsageError("-o avg needs a floating-point type")
+        dtype, op = asked[0]
+        raise UsageError(f"-o {op} needs {OPS[op].needs} type, not {dtype}")
     return pairs
 
 
