@@ -1,5 +1,6 @@
 """`LocalPipeline`: every rank in one process."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
 from allreduce.comm.operands import listed
-from allreduce.comm.options import DEFAULT, make_options
+from allreduce.comm.options import DEFAULT, Options, make_options
+from allreduce.comm.split import checked_place, groups_of, inherited_options
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike
@@ -46,11 +48,7 @@ class LocalPipeline(PipelineBase):
             raise ValueError("devices must list at least one GPU index, or 'cpu'")
         if any(device is None for device in devices):
             raise TypeError("device must be a GPU index or 'cpu', not None")
-        self._lifecycle = self._ranks = exit_policy.set_up(
-            self, lambda: LocalRanks(devices, options)
-        )
-        self._communicators = self._ranks.communicators
-        self._warm_calls = self._ranks.warm
+        self._open(devices, options)
 
     @property
     def size(self) -> int:
@@ -187,6 +185,14 @@ class LocalPipeline(PipelineBase):
 
         return self._ranks.call(allocate)
 
+    def split(
+        self, colors: Iterable[int | None], keys: Iterable[int] | None = None
+    ) -> "list[LocalPipeline | None]":
+        """Return each rank's new pipeline, as `Pipeline.split` does. Ranks of a color share one."""
+        keys = [0] * self.size if keys is None else self._one_a_rank(keys, "keys")
+        places = list(map(checked_place, self._one_a_rank(colors, "colors"), keys))
+        return self._ranks.call(self._split, groups_of(places).values())
+
     def synchronize(self) -> None:
         """Block until the queued calls have ended, and raise their fault."""
         self._ranks.call(
@@ -217,6 +223,27 @@ class LocalPipeline(PipelineBase):
 
     def __repr__(self) -> str:
         return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"
+
+    def _open(self, devices: Sequence[int | str], options: Options) -> None:
+        self._lifecycle = self._ranks = exit_policy.set_up(
+            self, lambda: LocalRanks(devices, options)
+        )
+        self._communicators = self._ranks.communicators
+        self._warm_calls = self._ranks.warm
+
+    def _split(self, groups: Iterable[Sequence[int]]) -> "list[LocalPipeline | None]":
+        """Open a pipeline for every group of ranks, or for none."""
+        children: list[LocalPipeline | None] = [None] * self.size
+        with contextlib.ExitStack() as opened:
+            for members in groups:
+                child = LocalPipeline.__new__(LocalPipeline)
+                ranks = [self._ranks.communicators[rank] for rank in members]
+                child._open([comm.device for comm in ranks], inherited_options(ranks[0]))
+                opened.callback(child.close)
+                for rank in members:
+                    children[rank] = child
+            opened.pop_all()
+        return children
 
     def _collective(self, call: CallKey, stream: StreamLike, **operands: Any) -> Sequence[Array]:
         """Make a call, and return its first operand as a list. Iterators may make a warm one."""

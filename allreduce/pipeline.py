@@ -10,10 +10,12 @@ from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
+from allreduce.bootstrap.torchrun import join_torch_job
 from allreduce.bootstrap.world import find_communicator
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
+from allreduce.comm.split import split_communicator
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike
@@ -31,7 +33,8 @@ class Pipeline(PipelineBase):
     `stream`, by default its library's current one.
 
     Args:
-        comm: An mpi4py communicator; by default the world, or without a launcher a world of one.
+        comm: An mpi4py communicator. By default all ranks that mpirun or torchrun started, or
+            without a launcher a world of one.
         device: A GPU index or "cpu". By default GPU `local rank % GPUs`, else the CPU.
         path: "auto", "oneshot", "twoshot", "ring", "nccl" or "mpi". By default ALLREDUCE_PATH,
             or "auto".
@@ -57,6 +60,9 @@ class Pipeline(PipelineBase):
     ) -> None:
         exit_policy.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
+        if comm is None and (bootstrap := join_torch_job(options.timeout)):
+            self._open(lambda: Communicator(bootstrap, options), bootstrap.uninterrupted)
+            return
         comm = find_communicator(comm)
         shield = functools.partial(uninterrupted_with, comm)
         self._open(lambda: Communicator(MpiBootstrap(comm, options.timeout), options), shield)
@@ -173,6 +179,14 @@ class Pipeline(PipelineBase):
         NumPy's on the CPU. It outlives `close()`.
         """
         return self._comm.call(self._comm.empty, shape, dtype, like)
+
+    def split(self, color: int | None, key: int = 0) -> "Pipeline | None":
+        """Return a new pipeline of the ranks that give this `color`, or None for a color of None.
+
+        Collective. Its ranks are ordered by `key`, and then as they are here. It has this one's
+        device and options, and either may be closed first.
+        """
+        return self._comm.call(split_communicator, self._comm, color, key, pipeline_on)
 
     def synchronize(self) -> None:
         """Block until this rank's queued calls have ended, and raise their fault."""

@@ -124,6 +124,13 @@ class NetworkBootstrap(Bootstrap):
         They never pair with another rank's exchanges, even if the ranks make different calls.
         """
 
+    @abstractmethod
+    def split(self, members: Sequence[int]) -> "NetworkBootstrap | None":
+        """Return an independent bootstrap of `members`, in their order. Collective.
+
+        Each rank lists the group that it is in, or nobody, and then gets None.
+        """
+
     def is_running(self) -> bool:
         """Whether messages can still be sent: the program may have shut down their library."""
         return True

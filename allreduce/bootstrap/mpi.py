@@ -1,17 +1,18 @@
-"""The bootstrap over an MPI communicator. Every MPI call is non-blocking and polled."""
+"""The bootstrap over an MPI communicator. Every exchange is non-blocking and polled."""
 
 import ctypes
 import functools
 import json
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
+from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi_comms import (
     MpiBuffer,
     MpiCollective,
@@ -20,6 +21,7 @@ from allreduce.bootstrap.mpi_comms import (
     free_leftovers,
     mpi,
 )
+from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import SetupError, name_ranks
 from allreduce.interrupts import uninterrupted
 
@@ -48,13 +50,19 @@ def uninterrupted_with(comm: "MPI.Intracomm | None", function: Callable[[], Resu
 class MpiBootstrap(NetworkBootstrap):
     """A bootstrap over a private copy of a communicator, or with None, of this process alone."""
 
-    def __init__(self, comm: "MPI.Intracomm | None", timeout: float) -> None:
+    def __init__(self, comm: "MPI.Intracomm | None", timeout: float, name: str = "") -> None:
+        """Collective, unless `comm` is private already, and its ranks have agreed on a `name`."""
         rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
         super().__init__(rank, size, timeout)
         self._copies: list[PrivateComm] = []
         self._is_proven = False
         self.comm: MPI.Intracomm | None = None
         if comm is None or size == 1:
+            return
+        if name:
+            self._copies.append(copy := PrivateComm(comm))
+            self.comm, copy.name = comm, name
+            self.liveness_probe = self._set_up_probe = copy.liveness_probe
             return
         self._set_up_probe = MpiLivenessProbe(comm)
         try:
@@ -86,6 +94,16 @@ class MpiBootstrap(NetworkBootstrap):
             return copy.post(MpiCollective("allgather", rows.nbytes), rows)
 
         return start
+
+    def split(self, members: Sequence[int]) -> "MpiBootstrap | None":
+        if self.comm is not None:
+            free_leftovers(self.comm, self.gather)
+            names = self.gather(secrets.token_hex(8))
+            if len(members) > 1:
+                part = self._split_comm(members[0], members.index(self.rank))
+                return MpiBootstrap(part, self.timeout, names[members[0]])
+            self._split_comm(mpi().UNDEFINED, 0)
+        return MpiBootstrap(None, self.timeout) if members else None
 
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(MpiCollective("alltoall", outgoing.nbytes), None, outgoing, incoming)
@@ -127,6 +145,25 @@ class MpiBootstrap(NetworkBootstrap):
         comm.Set_attr(_begun_copy_key(), ())
         self._copies.append(PrivateComm(copy))
         return self._copies[-1]
+
+    def _split_comm(self, color: int, key: int) -> "MPI.Intracomm":
+        """Split the communicator. Collective.
+
+        MPI has only a blocking call for that, so a thread makes it if the program's MPI allows one.
+        """
+        split: Callable[[], Any] = functools.partial(self._copies[0].comm.Split, color, key)
+        if self.allows_threads():
+            task = DaemonTask(split)
+            try:
+                self.wait(task.is_done, "split()")
+            except BaseException:
+                # The thread may stay in MPI for ever: the copy cannot be freed, nor MPI finalised.
+                del self._copies[0]
+                exit_policy.abort_job_at_exit()
+                raise
+            split = task.result
+        part: MPI.Intracomm = self.all_or_none(split)
+        return part
 
     def _gather_rows(self, own: HostArray) -> HostArray:
         rows = np.empty((self.size, len(own)), own.dtype)

@@ -6,7 +6,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.1  # Between two looks for a liveness probe, since all ranks s
 
 
 def fresh_part_of(
-    store: dist.Store, rank: int, size: int, timeout: float, check: Callable[[], object]
+    store: dist.Store, rank: int, size: int, timeout: float, check: Callable[[], object] = bool
 ) -> dist.Store:
     """Return a part of the store that no earlier process group has written to. Collective.
 
@@ -61,7 +61,7 @@ def fresh_part_of(
         missing = (name and absent()) or [0]
         raise SetupError(
             f"{name_ranks(missing)} of {size} did not join the group within {timeout:g} s. "
-            "Every rank must create the same groups in the same order.",
+            "Every rank must create the same groups and pipelines in the same order.",
             missing,
         )
     return dist.PrefixStore(name, store)
@@ -99,6 +99,13 @@ class StoreBootstrap(NetworkBootstrap):
             return functools.partial(self._has_ended, work, gloo)
 
         return start
+
+    def split(self, members: Sequence[int]) -> "StoreBootstrap | None":
+        number = next(self._numbers)
+        if not members:
+            return None
+        store = dist.PrefixStore(f"{number}/split/{members[0]}", self._store)
+        return StoreBootstrap(store, members.index(self.rank), len(members), self.timeout)
 
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])

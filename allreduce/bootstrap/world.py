@@ -44,6 +44,8 @@ _IDENTITY = re.compile(
     r"PMI_(RANK|ID|PORT)|PMIX_(RANK|NAMESPACE)|(OMPI|MV2)_COMM_WORLD_RANK|PALS_RANKID"
     r"|SLURM_(STEP_ID|PROCID)|TORCHELASTIC_RUN_ID"
 )
+_STORE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_TORCH_IDENTITY = re.compile("|".join(_STORE_VARIABLES))
 # What launchers tell a rank about its job, as against the user's settings for MPI.
 _MPI_JOB = re.compile(
     r"PMI_.*|HYDI_.*|MPI_LOCAL.*|(OMPI|MV2)_COMM_WORLD_.*|PALS_.*|PRTE_LAUNCHED"
@@ -68,6 +70,22 @@ def started_by_mpi() -> bool:
     """Whether a launcher that MPI can join started this process, and others."""
     sizes = [size for name, size in _numbers_in(_LAUNCHERS) if name != "WORLD_SIZE"]
     return max(sizes, default=1) > 1 and not _is_child_of_rank()
+
+
+def started_by_torchrun() -> bool:
+    """Whether torchrun or its like started this process, and has told it where to find a store."""
+    if not all(map(os.getenv, _STORE_VARIABLES)):
+        return False
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # It may run under srun, or a rank of it start mpirun.
+        return not (started_by_mpi() and is_child_of_torch_rank())
+    # A script under MPI's launcher often sets these variables itself.
+    sizes = dict(_numbers_in(_LAUNCHERS))
+    return sizes.pop("WORLD_SIZE", 0) > max(sizes.values(), default=0)
+
+
+def is_child_of_torch_rank() -> bool:
+    """Whether an ancestor has this process's rank under torchrun, and has loaded PyTorch."""
+    return _has_ancestor_like_this(_TORCH_IDENTITY, [b"/libtorch"])
 
 
 def launcher_local_rank() -> int | None:
@@ -142,19 +160,29 @@ def _is_child_of_rank() -> bool:
     A wrapper, such as a shell script or a profiler, has the same variables but has not started MPI,
     even if it has loaded it.
     """
-    own = _identity(os.environ.items())
-    if "mpi4py.MPI" in sys.modules or not own:
+    if "mpi4py.MPI" in sys.modules:
         return False
     # A running MPI has writable shared memory.
-    signs = [b"/libtorch"] if "TORCHELASTIC_RUN_ID" in own else [b"/libmpi", b" rw-s "]
-    own_socket, ancestor = _launcher_socket(), Path("/proc/self")
+    signs = [b"/libtorch"] if "TORCHELASTIC_RUN_ID" in os.environ else [b"/libmpi", b" rw-s "]
+    return _has_ancestor_like_this(_IDENTITY, signs, _launcher_socket())
+
+
+def _has_ancestor_like_this(
+    names: re.Pattern[str], signs: Iterable[bytes], own_socket: int | None = None
+) -> bool:
+    """Whether an ancestor has our values of some variables, and all `signs` in its memory map."""
+
+    def identity(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+        return {name: value for name, value in variables if names.fullmatch(name)}
+
+    own, ancestor = identity(os.environ.items()), Path("/proc/self")
     # The search also ends at a process that has gone, or is outside our container.
     with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-        while True:
+        while own:
             parent = (ancestor / "stat").read_bytes().rpartition(b")")[2].split()[1]
             ancestor = Path("/proc", parent.decode())
             entries = os.fsdecode((ancestor / "environ").read_bytes()).split("\0")
-            if _identity(entry.partition("=")[::2] for entry in entries) != own:
+            if identity(entry.partition("=")[::2] for entry in entries) != own:
                 break
             # The ranks of a job within a job may have the same numbers, but not the same socket.
             if own_socket and own_socket != (ancestor / "fd" / os.environ["PMI_FD"]).stat().st_ino:
@@ -162,10 +190,6 @@ def _is_child_of_rank() -> bool:
             if all(map((ancestor / "maps").read_bytes().__contains__, signs)):
                 return True
     return False
-
-
-def _identity(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {name: value for name, value in variables if _IDENTITY.fullmatch(name)}
 
 
 def _launcher_socket() -> int | None:
