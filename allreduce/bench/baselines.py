@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from allreduce.arrays import Array, HostArray
-from allreduce.backends.nccl_link import nccl_dtype, nccl_module, nccl_op, nccl_version
-from allreduce.bench.collectives import NORM_EPS, ROOT
+from allreduce.backends.nccl_link import nccl_version
+from allreduce.bench.collectives import NORM_EPS, SCALAR, TimedCollective
 from allreduce.bench.context import BenchContext
 from allreduce.bench.floor import Floor
+from allreduce.bench.mpi_calls import bind_mpi
+from allreduce.bench.nccl_calls import nccl_ways
+from allreduce.bench.patterns import PatternArrays, RankBytes
 from allreduce.bench.rivals import limits
 from allreduce.bench.rivals.base import Rival, verified_timers
 from allreduce.bench.rivals.nccl import NcclSymmetric
 from allreduce.bench.samples import Timer
-from allreduce.bench.timers import BoundCall, GpuClock, in_turn
+from allreduce.bench.timers import BoundCall, GpuClock, in_cycle, in_turn
 from allreduce.bench.trial import Trial, TrialCase
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
@@ -27,17 +30,7 @@ from allreduce.devices import links
 from allreduce.errors import SetupError
 
 if TYPE_CHECKING:
-    import cupy
-
     from allreduce.devices.cuda import Gpu
-
-MPI_TYPES = {
-    "float32": "FLOAT",
-    "float64": "DOUBLE",
-    "int32": "INT",
-    "int64": "LONG",
-    "uint8": "UNSIGNED_CHAR",
-}
 
 # For measuring a PCIe link.
 _COPY_BYTES = 128 << 20
@@ -51,14 +44,14 @@ class Baseline(NamedTuple):
     description: str
     # Sets up the timers of a trial, by name. If it cannot, it raises SetupError on every rank.
     contenders: Callable[[Trial], dict[str, Timer]]
-    names_contenders: bool = True
+    has_several: Callable[[TimedCollective], bool] = lambda row: True  # Contenders, for that row.
     notes: Sequence[str] = ()  # What it has left out so far, and why.
     close: Callable[[], None] = lambda: None
 
     @classmethod
     def single(cls, description: str, timer: Callable[[Trial], Timer]) -> "Baseline":
         """Return a baseline of one contender, which needs no name."""
-        return cls(description, lambda trial: {"": timer(trial)}, names_contenders=False)
+        return cls(description, lambda trial: {"": timer(trial)}, has_several=lambda row: False)
 
 
 def open_baseline(name: str, context: BenchContext, room: int) -> Baseline:
@@ -161,67 +154,41 @@ def _connect_nccl(context: BenchContext) -> None:
 
 def _nccl(context: BenchContext, room: int) -> Baseline:
     _connect_nccl(context)
-    nccl = nccl_module()
 
-    def timer(trial: Trial) -> Timer:
-        exchange = trial.row.exchange
-        how = trial.count, nccl_dtype(trial.dtype), *exchange.arguments(nccl_op(trial.op))
-        calls = [
-            functools.partial(
-                getattr(rank.nccl_link.comm, exchange.nccl),
-                source.data.ptr,
-                target.data.ptr,
-                *how,
-                stream.ptr,
-            )
-            for rank, (arrays, stream) in zip(context.ranks, _with_streams(trial), strict=True)
-            for source, target in trial.row.transfers(arrays)
-        ]
-        grouped = [nccl.groupStart, *calls, nccl.groupEnd] if len(calls) > 1 else calls
-        return trial.timer(in_turn([*grouped, *_norm_calls(trial)]), apart=True)
+    def contenders(trial: Trial) -> dict[str, Timer]:
+        norm = _norm_calls(trial)
+        return {
+            name: trial.timer(in_cycle([[*calls, *norm] for calls in steps]), apart=True)
+            for name, steps in nccl_ways(trial).items()
+        }
 
-    return Baseline.single(f"NCCL {nccl_version()}", timer)
+    return Baseline(f"NCCL {nccl_version()}", contenders, lambda row: row.movement.is_exchange)
 
 
 def _mpi(context: BenchContext, room: int) -> Baseline:
     from mpi4py import MPI
 
-    def on_cpu(trial: Trial, source: Array, target: Array) -> list[BoundCall]:
-        # mpi4py is quicker when it need not work the type out.
-        exchange, kind = trial.row.exchange, getattr(MPI, MPI_TYPES[trial.dtype])
-        buffers: list[object] = [(source, kind), (target, kind)]
-        if exchange.is_in_place:
-            buffers[:1] = [MPI.IN_PLACE] if exchange.reduces else []
-        # MPI has no average; it is spared the division.
-        arguments = exchange.arguments({"min": MPI.MIN, "max": MPI.MAX}.get(trial.op, MPI.SUM))
-        return [functools.partial(getattr(MPI.COMM_WORLD, exchange.mpi), *buffers, *arguments)]
-
-    def on_gpu(trial: Trial, source: Array, target: Array) -> list[BoundCall]:
-        sent = _pinned_like(source)
-        received = sent if target is source else _pinned_like(target)
-        fetch = functools.partial(source.get, out=sent)
-        store = functools.partial(target.set, received)
-        (call,) = on_cpu(trial, sent, received)
-        if trial.row.exchange.has_root:
-            return [fetch, call] if context.first.bootstrap.rank == ROOT else [call, store]
-        return [fetch, call, store]
+    pinned = [_pinned_bytes(room)] if context.on_gpu else []
 
     def timer(trial: Trial) -> Timer:
-        bind = on_gpu if context.on_gpu else on_cpu
-        transfers = trial.row.transfers(trial.arrays.lists[0])
-        calls = [call for source, target in transfers for call in bind(trial, source, target)]
-        return trial.timer(in_turn([*calls, *_norm_calls(trial)]))
+        if trial.row.is_scalar:
+            return trial.timer(in_turn([functools.partial(MPI.COMM_WORLD.allreduce, SCALAR)]))
+        on_host = trial.exact_copy(pinned) if pinned else trial
+        steps = [
+            [*bind_mpi(trial, step.bytes[0], host.bytes[0]), *_norm_calls(trial)]
+            for step, host in zip(trial.steps, on_host.steps, strict=True)
+        ]
+        return trial.timer(in_cycle(steps))
 
     vendor, version = MPI.get_vendor()
     through = ", through pinned memory" if context.on_gpu else ""
     return Baseline.single(f"{vendor} {'.'.join(map(str, version))} under mpi4py{through}", timer)
 
 
-def _pinned_like(array: Array) -> HostArray:
+def _pinned_bytes(nbytes: int) -> HostArray:
     import cupy
 
-    pinned = cupy.cuda.alloc_pinned_memory(max(1, array.nbytes))
-    return np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(1, nbytes)), np.uint8, nbytes)
 
 
 def _norm_calls(trial: Trial) -> list[BoundCall]:
@@ -248,27 +215,38 @@ def bind_add_and_norm(x: Array, residual: Array, weight: Array, eps: float) -> l
 
 
 def _copy(context: BenchContext, room: int) -> Baseline:
-    def written(trial: Trial, arrays: Sequence[Array]) -> list[Array]:
-        return [target for _, target in trial.row.transfers(arrays)]
+    spare = context.allocate(room)
+
+    def copies(trial: Trial) -> list[list[list[tuple[Array, Array]]]]:
+        """Return, by step and rank, each array that receives data, behind the place of its copy."""
+
+        def written(own: RankBytes) -> list[Array]:
+            targets = [target for _, target in trial.row.transfers(own.arrays)]
+            return targets if trial.row.movement.receives(own.rank) else []
+
+        def pairs(twin: PatternArrays, step: PatternArrays) -> list[list[tuple[Array, Array]]]:
+            ranks = zip(twin.bytes, step.bytes, strict=True)
+            return [list(zip(written(to), written(own), strict=True)) for to, own in ranks]
+
+        return list(map(pairs, trial.exact_copy(spare).steps, trial.steps))
 
     def on_gpu(trial: Trial) -> Timer:
-        import cupy
-
-        calls: list[BoundCall] = []
-        for arrays, stream in _with_streams(trial):
-            for x in written(trial, arrays):
-                with x.device:
-                    copier = cupy.empty_like(x).data.copy_from_device_async
-                calls.append(functools.partial(copier, x.data, x.nbytes, stream))
-        return trial.timer(in_turn(calls), apart=True)
+        assert isinstance(trial.clock, GpuClock)
+        steps = [
+            [
+                functools.partial(to.data.copy_from_device_async, x.data, x.nbytes, stream)
+                for pairs, stream in zip(step, trial.clock.rank_streams, strict=True)
+                for to, x in pairs
+            ]
+            for step in copies(trial)
+        ]
+        return trial.timer(in_cycle(steps), apart=True)
 
     def on_cpu(trial: Trial) -> Timer:
         timers = {}
-        for rank, arrays in zip(context.ranks, trial.arrays.lists, strict=True):
-            calls = [
-                functools.partial(np.copyto, np.empty_like(x), x) for x in written(trial, arrays)
-            ]
-            timers[rank] = trial.timer(in_turn(calls))
+        for rank, *own in zip(context.ranks, *copies(trial), strict=True):
+            steps = [[functools.partial(np.copyto, *pair) for pair in pairs] for pairs in own]
+            timers[rank] = trial.timer(in_cycle(steps))
         return lambda: max(context.on_each(lambda rank: timers[rank]()))
 
     return Baseline.single(
@@ -303,11 +281,6 @@ def _calls(context: BenchContext, room: int) -> Baseline:
         return trial.timer(trial.loop_of_single_calls())
 
     return Baseline.single("an allreduce call for each array", timer)
-
-
-def _with_streams(trial: Trial) -> list[tuple[Sequence[Array], "cupy.cuda.Stream"]]:
-    assert isinstance(trial.clock, GpuClock)
-    return list(zip(trial.arrays.lists, trial.clock.rank_streams, strict=True))
 
 
 def pcie_floor_seconds(nbytes: int, topology: Topology, rate: float) -> float:

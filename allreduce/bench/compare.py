@@ -31,7 +31,7 @@ _MIN_US = 1e-9  # With a bound on both sides, no ratio of two times is 0 or infi
 
 _COLUMNS = (
     Column("size (B)", 12),
-    Column("type", 9),
+    Column("type", 13),
     Column("redop", 6),
     Column("A (us)", 12),
     Column("B (us)", 12),

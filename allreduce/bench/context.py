@@ -100,6 +100,10 @@ class BenchContext:
         """Return what a call is given for a NumPy or CuPy array."""
         return array
 
+    def operand(self, each: Sequence[Any]) -> Any:
+        """Return what the pipeline takes for an argument of which each rank has its own."""
+        return list(each) if self.is_local else each[0]
+
     def bind(
         self, method: str, operands: Sequence[Sequence[Array]], *arguments: Any, **keywords: Any
     ) -> BoundCall:
@@ -107,7 +111,7 @@ class BenchContext:
 
         Keywords of None are left out, as a user would leave them: they slow the call.
         """
-        given = [list(each) if self.is_local else each[0] for each in operands]
+        given = map(self.operand, operands)
         named = {name: value for name, value in keywords.items() if value is not None}
         return functools.partial(getattr(self.pipe, method), *given, *arguments, **named)
 

@@ -113,20 +113,40 @@ def wire_error(ranks: int, by_ring: bool) -> float:
 
 @dataclass(frozen=True)
 class ArrayLayout:
-    """An array's shape, and into how many equal *parts* it is cut. Each has its own pattern."""
+    """An array's shape, and into how many *parts* it is cut. Each has its own pattern."""
 
     shape: tuple[int, ...]
     parts: int = 1
+    counts: tuple[int, ...] = ()  # The rows of each part, unless the parts are equal.
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def period(self) -> int:
-        """The elements of a part's pattern."""
+    def part_sizes(self) -> list[int]:
+        """The elements of each part."""
+        columns = math.prod(self.shape[1:])
+        return [rows * columns for rows in self.counts] or [self.count // self.parts] * self.parts
+
+    @property
+    def periods(self) -> list[int]:
+        """The elements of each part's pattern."""
         longest = PERIOD if len(self.shape) == 1 else _PERIOD_ROWS * self.shape[-1]
-        return min(longest, self.count // self.parts)
+        return [min(longest, size) for size in self.part_sizes]
+
+    def cut(self, counts: Sequence[int]) -> "ArrayLayout":
+        """Return the layout of the array's first rows, in parts of these counts."""
+        return ArrayLayout((sum(counts), *self.shape[1:]), len(counts), tuple(counts))
+
+
+# One of the calls that a trial makes in turn: for each rank of the job, the layouts of its arrays.
+Step = Sequence[Sequence[ArrayLayout]]
+
+
+def address_of(array: Array) -> int:
+    """Return where a NumPy or CuPy array begins."""
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def room_for(layouts: Sequence[ArrayLayout], dtype: str) -> int:
@@ -150,12 +170,12 @@ class Patterns:
     seed: int
     dtype: np.dtype[Any]
     ranks: int
-    periods: Sequence[int]  # Of each part.
+    periods: Sequence[Sequence[int]]  # By rank and part.
     op: str = "sum"
 
     def of(self, rank: int, part: int) -> HostArray:
         seeds = self.seed, rank, part
-        return draw_pattern(seeds, self.dtype, self.ranks, self.periods[part], self.op)
+        return draw_pattern(seeds, self.dtype, self.ranks, self.periods[rank][part], self.op)
 
     def reduced(self, part: int) -> HostArray:
         patterns = [self.of(rank, part) for rank in range(self.ranks)]
@@ -170,8 +190,20 @@ class Expected(NamedTuple):
     absolute_error: float = 0
 
 
+class RankBytes(NamedTuple):
+    """The bytes of one rank's arrays."""
+
+    rank: int
+    layouts: Sequence[ArrayLayout]
+    arrays: list[Array]
+    parts: list[list[Array]]  # Of each array.
+
+
 class PatternArrays:
-    """The arrays of a trial: `lists` has a list of them for each of the context's ranks."""
+    """The arrays of one step of a trial.
+
+    For each of the context's ranks, `lists` has a list of them, and `bytes` their bytes.
+    """
 
     def __init__(
         self,
@@ -179,21 +211,26 @@ class PatternArrays:
         memory: Sequence[Array],
         layouts: Sequence[ArrayLayout],
         dtype: str,
+        step: Step,
     ) -> None:
-        """Lay them out in `memory`, which is an array of bytes for each rank."""
-        self._context, self._layouts = context, layouts
+        """Lay `layouts` out in each rank's `memory`, and take the start of each for the step."""
+        self._context = context
         self._module = _cupy() if context.on_gpu else np
         self._dtype = numpy_dtype(dtype)
         self._word = f"u{min(self._dtype.itemsize, _WIDEST_WORD)}"  # CuPy's kernels know these.
-        self._periods = [layout.period for layout in layouts for _ in range(layout.parts)]
-        spans = _spans(layouts, self._dtype.itemsize)
-        self._raw = [[whole[span] for span in spans] for whole in memory]
+        self._periods = [[period for each in own for period in each.periods] for own in step]
+        starts = [span.start for span in _spans(layouts, self._dtype.itemsize)]
+        ranks = [rank.bootstrap.rank for rank in context.ranks]
+        self.bytes = [
+            self._cut(whole, starts, rank, step[rank])
+            for rank, whole in zip(ranks, memory, strict=True)
+        ]
         self.lists = [
             [
                 raw.view(self._dtype).reshape(layout.shape)
-                for raw, layout in zip(arrays, layouts, strict=True)
+                for raw, layout in zip(own.arrays, own.layouts, strict=True)
             ]
-            for arrays in self._raw
+            for own in self.bytes
         ]
 
     def fill(self, seed: int | None, op: str) -> None:
@@ -233,17 +270,23 @@ class PatternArrays:
                     wrong += sum(int((run != pattern).sum()) for run, pattern in runs)
         return wrong
 
+    def _cut(
+        self, memory: Array, starts: Sequence[int], rank: int, layouts: Sequence[ArrayLayout]
+    ) -> RankBytes:
+        own = RankBytes(rank, layouts, [], [])
+        for start, layout in zip(starts, layouts, strict=True):
+            sizes = (size * self._dtype.itemsize for size in layout.part_sizes)
+            bounds = list(itertools.accumulate(sizes, initial=start))
+            own.arrays.append(memory[start : bounds[-1]])
+            own.parts.append([memory[first:end] for first, end in itertools.pairwise(bounds)])
+        return own
+
     def _each_part(self) -> Iterator[tuple[int, int, Array]]:
         """Yield the rank, the number and the bits of each part that is not empty."""
-        for rank, arrays in zip(self._context.ranks, self._raw, strict=True):
-            parts = (
-                raw[index * raw.size // layout.parts : (index + 1) * raw.size // layout.parts]
-                for raw, layout in zip(arrays, self._layouts, strict=True)
-                for index in range(layout.parts)
-            )
-            for number, raw in enumerate(parts):
+        for own in self.bytes:
+            for number, raw in enumerate(itertools.chain(*own.parts)):
                 if raw.size:
-                    yield rank.bootstrap.rank, number, raw.view(self._word)
+                    yield own.rank, number, raw.view(self._word)
 
     def _words_of(self, values: HostArray) -> HostArray:
         return bits_of(values, self._dtype).view(self._word)

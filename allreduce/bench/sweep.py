@@ -25,14 +25,15 @@ from allreduce.bench.report import (
     spread_columns,
 )
 from allreduce.bench.samples import MIN_TIME, SAMPLES
-from allreduce.bench.trial import Trial, TrialCase, TrialMethod
+from allreduce.bench.skew import STEPS
+from allreduce.bench.trial import ScalarTrial, Trial, TrialCase, TrialMethod
 from allreduce.comm.tuning import name_of
 from allreduce.errors import SetupError
 
 _COLUMNS = (
     Column("size", 12, "B"),
     Column("count", 12, "elements"),
-    Column("type", 9),
+    Column("type", 13),
     Column("redop", 6),
     Column("time", 10, "us"),
     Column("algbw", 8, "GB/s"),
@@ -67,6 +68,7 @@ class Sweep:
             method.wire and f"wire {method.wire}",
             *(f"{row.name} of {method.many} arrays" for row in rows if row.is_list),
             *(f"{row.name} with a wait for {waited}" for row in rows if row.is_async),
+            *(f"{row.name} with {STEPS} sets of counts in turn" for row in rows if row.is_skewed),
             *(
                 f"{row.name} against {library}'s allreduce with our add and rms_norm"
                 for row in rows
@@ -88,7 +90,7 @@ class SweepRow:
 
     collective: str
     size: int  # In bytes, of a rank's largest array.
-    count: int  # The elements of its smallest, as NCCL counts.
+    count: int  # The elements of one rank's part, as NCCL counts.
     dtype: str
     op: str
     path: str
@@ -185,11 +187,12 @@ def _open_baseline(context: BenchContext, sweep: Sweep, room: int) -> Iterator[B
 
 
 def _table(sweep: Sweep, baseline: Baseline | None) -> TextTable:
+    has_several = baseline and any(baseline.has_several(case.row) for case in sweep.cases)
     return TextTable(
         *_COLUMNS,
         *baseline_columns(sweep.baseline, "us"),
         *spread_columns("time", sweep.baseline),
-        *([_QUICKEST] if baseline and baseline.names_contenders else []),
+        *([_QUICKEST] if has_several else []),
     )
 
 
@@ -203,9 +206,8 @@ def _measure_cases(
     with context.clock() as clock:
         memory = context.allocate(room, sweep.symmetric)
         for case in cases:
-            yield _measure(
-                Trial(context, clock, sweep.method, memory, case), sweep.checks, baseline
-            )
+            kind = ScalarTrial if case.row.is_scalar else Trial
+            yield _measure(kind(context, clock, sweep.method, memory, case), sweep.checks, baseline)
 
 
 def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
@@ -214,17 +216,17 @@ def _measure(trial: Trial, checks: int, baseline: Baseline | None) -> SweepRow:
     contenders = baseline.contenders(trial) if baseline else {}
     ours, *others = trial.race([timer, *contenders.values()], SAMPLES)
     theirs, their_call = min(zip(others, contenders, strict=True), default=(None, None))
-    algbw, exchange, choice = trial.nbytes / ours.median / 1e3, trial.row.exchange, trial.explain()
+    algbw, movement, choice = trial.nbytes / ours.median / 1e3, trial.row.movement, trial.explain()
     return SweepRow(
         collective=trial.row.name,
         size=trial.size,
         count=trial.count,
         dtype=trial.dtype,
-        op=trial.op if exchange.reduces else _NO_OP,
+        op=trial.op if movement.reduces else _NO_OP,
         path=choice.path,
         time_us=ours.median,
         algbw=algbw,
-        busbw=algbw * exchange.bus_factor(trial.context.size),
+        busbw=algbw * movement.bus_factor(trial.context.size),
         wrong=wrong if checks else None,
         baseline_time_us=theirs.median if theirs else None,
         copy_engines=choice.copy_engines,

@@ -30,6 +30,19 @@ def in_turn(calls: Sequence[BoundCall]) -> Loop:
     return loop
 
 
+def in_cycle(steps: Sequence[Sequence[BoundCall]]) -> Loop:
+    """Return a loop that makes the calls of the next step each time. It goes on where it ended."""
+    if len(steps) == 1:
+        return in_turn(steps[0])
+    upcoming = itertools.cycle(steps)
+
+    def loop(repeats: int) -> None:
+        for call in itertools.chain.from_iterable(itertools.islice(upcoming, repeats)):
+            call()
+
+    return loop
+
+
 class CpuClock:
     """Times calls on NumPy arrays. Its methods are those of `GpuClock`."""
 

@@ -3,17 +3,18 @@
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from allreduce.arrays import Array
+from allreduce.arrays import Array, round_up
 from allreduce.backends.call import Choice, CollectiveCall
-from allreduce.bench.collectives import TIMED_COLLECTIVES, TimedCollective
+from allreduce.bench.collectives import SCALAR, TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import ArrayLayout, PatternArrays
 from allreduce.bench.samples import Timer, Timing
-from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_turn
+from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_cycle, in_turn
 from allreduce.bench.writes import bind_writes
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
@@ -26,7 +27,7 @@ class TrialCase(NamedTuple):
 
     dtype: str
     op: str  # A collective that reduces nothing ignores it.
-    size: int  # Of the largest array, in bytes.
+    size: int  # Of the largest array, in bytes; with skewed counts, the most that a rank sends.
     collective: str = "allreduce"
 
     @property
@@ -38,13 +39,16 @@ class TrialCase(NamedTuple):
         layouts = self.row.layouts(self.size // ITEMSIZES[self.dtype], ranks)
         return layouts * many if self.row.is_list else layouts
 
-    def counts(self, ranks: int) -> list[int]:
-        """Return the elements of the exchange's source and target."""
-        return [layout.count for layout in self.row.transfers(self.layouts(ranks, 1))[0]]
+    def count(self, ranks: int) -> int:
+        """Return the elements of one rank's part, as NCCL counts."""
+        source = self.layouts(ranks, 1)[0]
+        return source.count // source.parts
 
     def fitted(self, ranks: int) -> "TrialCase":
         """Return the case with its size rounded down to whole elements, parts or rows."""
-        return self._replace(size=max(self.counts(ranks)) * ITEMSIZES[self.dtype])
+        source, target = self.row.transfers(self.layouts(ranks, 1))[0]
+        count = source.count if self.row.is_skewed else max(source.count, target.count)
+        return self._replace(size=count * ITEMSIZES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,10 @@ class _TrialTimer:
 
 
 class Trial:
-    """The arrays of one case, our call on them, and its check. Every method is collective."""
+    """The arrays of one case, our call on them, and its check. Every method is collective.
+
+    Its calls take the arrays of `steps` in turn. There is one step, unless the counts change.
+    """
 
     def __init__(
         self,
@@ -87,13 +94,20 @@ class Trial:
         self.case = case
         self.dtype, self.op, self.size = case.dtype, case.op, case.size
         layouts = case.layouts(context.size, method.many)
-        self.arrays = PatternArrays(context, memory, layouts, self.dtype)
-        self.count = min(case.counts(context.size))  # Of one rank's part, as NCCL counts.
-        exchanges = len(self.row.transfers(layouts))
-        self.nbytes = self.size * exchanges
-        self.iterations = method.iterations or _suitable_iterations(self.nbytes)
+        steps = self.row.steps(layouts, context.size)
+        self.steps = [PatternArrays(context, memory, layouts, self.dtype, step) for step in steps]
+        self.arrays = self.steps[0]
+        self.count = case.count(context.size)
+        transfers = len(self.row.transfers(layouts))
+        self.nbytes = self.size * transfers
+        if self.row.is_skewed:
+            sent = statistics.fmean(x.count for step in steps for x, _ in step)
+            self.nbytes = round(sent * ITEMSIZES[self.dtype])
+        # Whole cycles, so that every timing has the same calls.
+        iterations = method.iterations or _suitable_iterations(self.nbytes)
+        self.iterations = round_up(iterations, len(steps))
         # A list's path is that of one array as large as its first launch.
-        launched = self.count * ITEMSIZES[self.dtype] * min(exchanges, MAX_LISTED_ARRAYS)
+        launched = self.count * ITEMSIZES[self.dtype] * min(transfers, MAX_LISTED_ARRAYS)
         self._example = memory[0][:launched].view(numpy_dtype(self.dtype))
 
     def exact_copy(self, memory: Sequence[Array]) -> "Trial":
@@ -101,20 +115,20 @@ class Trial:
         return Trial(self.context, self.clock, replace(self.method, wire=None), memory, self.case)
 
     def explain(self, path: str | None = None) -> Choice:
-        call = CollectiveCall(self.row.exchange.name, self.op, path, self.method.wire)
+        call = CollectiveCall(self.row.movement.name, self.op, path, self.method.wire)
         return self.context.first.planner.explain(call, self._example)
 
     def loop(self, wire: str | None, path: str | None = None) -> Loop:
         """Return a loop of our call."""
-        lists = self._given_lists()
-        operands = [lists] if self.row.is_list else list(zip(*lists, strict=True))
-        call = self._bind(self.row.name, operands, wire, path)
-        return self.context.awaiting(call) if self.row.is_async else in_turn([call])
+        calls = [self._bind_step(step, wire, path) for step in self.steps]
+        if self.row.is_async:
+            return self.context.awaiting(*calls)
+        return in_cycle([[call] for call in calls])
 
     def loop_of_single_calls(self) -> Loop:
         """Return a loop of an allreduce for each array of the lists."""
-        each = zip(*self._given_lists(), strict=True)
-        return in_turn([self._bind("allreduce", [x], self.method.wire, None) for x in each])
+        each = zip(*self._given_lists(self.arrays), strict=True)
+        return in_turn([self._bind("allreduce", [x], wire=self.method.wire) for x in each])
 
     def count_wrong(self, checks: int, path: str | None = None) -> int:
         """Make some verified calls, and return the wrong elements of all ranks."""
@@ -122,19 +136,21 @@ class Trial:
         return self.count_wrong_after(loop, checks, self.explain(path).path)
 
     def count_wrong_after(self, loop: Loop, checks: int, path: str = "auto") -> int:
-        """Do the same for any loop of the collective. A lossy wire's error depends on its path."""
-        wire, wrong = self.method.wire, 0
-        call: BoundCall = functools.partial(self._with_writes(loop, self.method.stream_per_rank), 1)
+        """Do the same for any new loop of the call. A lossy wire's error depends on its path."""
+        wire, apart, wrong = self.method.wire, self.method.stream_per_rank, 0
+        loop = self._with_writes(loop, apart)
+        calls: list[BoundCall] = [functools.partial(loop, 1)] * len(self.steps)
         if checks and self.method.graph_launches and isinstance(self.clock, GpuClock):
             self.clock.synchronize()
-            call()  # Whatever a first call sets up is then no part of the capture.
+            loop(len(self.steps))  # Whatever a first call sets up is then no part of the capture.
             self.clock.synchronize()
-            call = self.clock.captured(call, 1, self.method.stream_per_rank)
+            calls = [self.clock.captured(call, 1, apart) for call in calls]
         for seed in range(checks):
-            self._fill(seed)
-            call()
-            self.clock.synchronize()
-            wrong += self.arrays.count_wrong(seed, self.row.expected, self.op, wire, path)
+            for step, call in zip(self.steps, calls, strict=True):
+                self._fill(step, seed)
+                call()
+                self.clock.synchronize()
+                wrong += step.count_wrong(seed, self.row.expected, self.op, wire, path)
         return sum(self.context.gather(wrong))
 
     def timer(self, loop: Loop, apart: bool = False, iterations: int | None = None) -> Timer:
@@ -142,7 +158,7 @@ class Trial:
         apart = apart or self.method.stream_per_rank
         self.clock.synchronize()
         loop = self._with_writes(loop, apart)
-        loop(self.method.warmups)
+        loop(round_up(self.method.warmups, len(self.steps)))
         self.clock.synchronize()
         iterations = iterations or self.iterations
         measure = self.clock.timer(loop, iterations, self.method.graph_launches, apart)
@@ -170,28 +186,46 @@ class Trial:
         turns = itertools.cycle(
             [timer.trial if isinstance(timer, _TrialTimer) else self for timer in timers]
         )
-        return self.context.timings(
-            timers, samples, lambda seed: next(turns)._fill(None if on_zeros else seed)
-        )
+
+        def refill(seed: int) -> None:
+            trial = next(turns)
+            trial._fill(trial.arrays, None if on_zeros else seed)
+
+        return self.context.timings(timers, samples, refill)
 
     def _with_writes(self, loop: Loop, apart: bool) -> Loop:
         if not self.method.after_write:
             return loop
-        inputs = [[x for x, _ in self.row.transfers(arrays)] for arrays in self.arrays.lists]
-        return in_turn([*bind_writes(self.clock, inputs, apart), functools.partial(loop, 1)])
+        writes = (bind_writes(self.clock, self._inputs(step), apart) for step in self.steps)
+        return in_cycle([[*each, functools.partial(loop, 1)] for each in writes])
 
-    def _given_lists(self) -> list[list[Array]]:
-        return [list(map(self.context.as_given, arrays)) for arrays in self.arrays.lists]
+    def _inputs(self, step: PatternArrays) -> list[list[Array]]:
+        given = (self.row.given(own.arrays, own.rank) for own in step.bytes)
+        return [[x for x, _ in self.row.transfers(arrays) if x is not None] for arrays in given]
 
-    def _bind(
-        self, name: str, operands: Sequence[Sequence[Array]], wire: str | None, path: str | None
-    ) -> BoundCall:
+    def _given_lists(self, step: PatternArrays) -> list[list[Array]]:
+        return [
+            self.row.given(list(map(self.context.as_given, arrays)), own.rank)
+            for arrays, own in zip(step.lists, step.bytes, strict=True)
+        ]
+
+    def _bind_step(self, step: PatternArrays, wire: str | None, path: str | None) -> BoundCall:
+        lists, row = self._given_lists(step), self.row
+        operands: list[Sequence[Array]] = [lists] if row.is_list else [*zip(*lists, strict=True)]
+        named: dict[str, Sequence[Any]] = {"out": operands.pop()} if row.names_out else {}
+        if row.is_skewed:
+            counts = [[list(layout.counts) for layout in own.layouts] for own in step.bytes]
+            named["send_counts"], named["recv_counts"] = zip(*counts, strict=True)
+        keywords = {name: self.context.operand(each) for name, each in named.items()}
+        return self._bind(row.method or row.name, operands, wire=wire, path=path, **keywords)
+
+    def _bind(self, name: str, operands: Sequence[Sequence[Array]], **keywords: Any) -> BoundCall:
         streams = None
         if self.method.stream_per_rank:
             assert isinstance(self.clock, GpuClock)
             streams = list(self.clock.rank_streams)
-        arguments = () if self.row.has_norm else self.row.exchange.arguments(self.op)
-        return self.context.bind(name, operands, *arguments, wire=wire, path=path, stream=streams)
+        arguments = [self.op] if self.row.movement.reduces and not self.row.has_norm else []
+        return self.context.bind(name, operands, *arguments, stream=streams, **keywords)
 
     def _would_time_inf(self) -> bool:
         """Whether repeated sums would reach inf, which q8_0 alone encodes more slowly."""
@@ -200,10 +234,25 @@ class Trial:
         is_growing = self.method.wire == "q8_0" and self.op == "sum"
         return is_growing and bits >= float_limits(numpy_dtype(self.dtype)).maxexp
 
-    def _fill(self, seed: int | None) -> None:
+    def _fill(self, step: PatternArrays, seed: int | None) -> None:
         self.clock.synchronize()
-        self.arrays.fill(seed, self.op)
+        step.fill(seed, self.op)
         self.clock.synchronize()  # A graph is launched on one GPU's stream, and follows no other.
+
+
+class ScalarTrial(Trial):
+    """The trial of a sum of Python floats, on the one CPU rank of a process."""
+
+    def loop(self, wire: str | None, path: str | None = None) -> Loop:
+        return in_turn([self.context.bind("allreduce", [[SCALAR]], path=path)])
+
+    def count_wrong(self, checks: int, path: str | None = None) -> int:
+        ((x,),) = self.arrays.lists
+
+        def through_array() -> None:
+            x[0] = self.context.bind("allreduce", [[x.item()]], path=path)()
+
+        return self.count_wrong_after(in_turn([through_array]), checks)
 
 
 def _suitable_iterations(nbytes: int) -> int:

@@ -7,6 +7,7 @@ examples:
   allreduce bench -n 4 -b 1K -e 256M -d float,bf16 -G 1 --vs nccl
   allreduce bench -n 2 --collective all -b 16K -e 16K --iters 2000 --vs nccl
   allreduce bench -n 2 -b 8K -e 256M -d bf16 -G 1 --after-write --vs best
+  allreduce bench -n 4 --collective alltoall,gather -b 32 -e 64M -G 1 --vs nccl
   allreduce bench -g 8 -b 8 -e 128M -f 2
   mpirun -n 16 allreduce bench --json sixteen.json
 

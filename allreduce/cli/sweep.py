@@ -9,9 +9,10 @@ import numpy as np
 
 from allreduce.arrays import NUMPY, describe
 from allreduce.backends.call import CollectiveCall
-from allreduce.bench.baselines import GPU_BASELINES, MPI_TYPES, TORCH_BASELINES
+from allreduce.bench.baselines import GPU_BASELINES, TORCH_BASELINES
 from allreduce.bench.collectives import ALLREDUCE, TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
+from allreduce.bench.reductions import reduction_problem
 from allreduce.bench.rivals.limits import CASE_PROBLEMS, placement_problem
 from allreduce.bench.sweep import Sweep, run_sweep
 from allreduce.bench.trial import USUAL_LIST, TrialCase, TrialMethod
@@ -23,10 +24,10 @@ from allreduce.cli.flags import (
     add_json_flag,
     add_reduction_flags,
     add_size_flags,
-    as_usage_error,
     at_least,
     pair_up,
     read_sizes,
+    refuse_given,
     save_json,
     some_of,
 )
@@ -40,7 +41,7 @@ from allreduce.cli.ranks import (
     settle_device,
 )
 from allreduce.comm.operands import require_valid
-from allreduce.dtypes import numpy_dtype
+from allreduce.dtypes import DTYPES, OPS, numpy_dtype
 
 
 def add_sweep_flags(parser: argparse.ArgumentParser, collectives: Collection[str]) -> None:
@@ -91,6 +92,8 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
         f"--vs {flags.vs}": flags.vs in GPU_BASELINES,
     }
     settle_device(flags, options, needs)
+    if any(row.is_scalar for row in rows):
+        _check_scalar(flags, ranks)
     on_terminal, note = is_on_terminal(flags), NO_MPI_NOTE if ranks.lacks_mpi else None
 
     def work() -> int:
@@ -126,6 +129,8 @@ def _has_torch() -> bool:
 def _read_collectives(flags: argparse.Namespace) -> list[TimedCollective]:
     names = flags.collective or ["allreduce_many" if flags.many else "allreduce"]
     rows = [TIMED_COLLECTIVES[name] for name in names]
+    if names == list(TIMED_COLLECTIVES):  # A scalar can be used with too few of the other flags.
+        rows = [row for row in rows if not row.is_scalar]
     if flags.many and not any(row.is_list for row in rows):
         raise UsageError("--many is for allreduce_many, which --collective does not name")
     for row in rows:
@@ -141,7 +146,7 @@ def _read_sweep(
     cases = [
         TrialCase(dtype, op, size, row.name)
         for row in rows
-        for dtype, op in _read_reductions(flags, row)
+        for dtype, op in _read_reductions(flags, row, through_torch)
         for size in sizes
     ]
     method = TrialMethod(
@@ -156,23 +161,60 @@ def _read_sweep(
     return Sweep(cases, method, flags.check, flags.empty, flags.vs, through_torch, flags.tensors)
 
 
-def _read_reductions(flags: argparse.Namespace, row: TimedCollective) -> list[tuple[str, str]]:
-    """Return the pairs of -d and -o that a collective can take."""
-    ops = flags.op if flags.op and row.exchange.reduces else ["sum"]
-    asked = pair_up(flags.datatype or ["float32"], ops)
-    reductions = [(dtype, op) for dtype, op in asked if dtype in row.dtypes and op in row.ops]
-    if not reductions:
+def _read_reductions(
+    flags: argparse.Namespace, row: TimedCollective, through_torch: bool
+) -> list[tuple[str, str]]:
+    """Return the pairs of -d and -o that a collective can take.
+
+    What the wire or the baseline cannot take is left out of "all", and is an error if it is named.
+    """
+    dtypes = flags.datatype or row.dtypes[:1]
+    ops = flags.op if flags.op and row.movement.reduces else ["sum"]
+    pairs = [
+        (dtype, op) for dtype, op in pair_up(dtypes, ops) if dtype in row.dtypes and op in row.ops
+    ]
+    if not pairs:
         raise UsageError(f"{row.name} takes only -o {','.join(row.ops)} -d {','.join(row.dtypes)}")
-    with as_usage_error(TypeError, ValueError):  # The pipeline knows what each wire can carry.
-        for dtype, op in reductions:
-            array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
-            require_valid(CollectiveCall("allreduce", op, wire=flags.wire), [array])
-    return reductions
+    if not row.movement.reduces:
+        return pairs
+    problems = {
+        pair: _wire_problem(flags.wire, *pair) or reduction_problem(flags.vs, *pair, through_torch)
+        for pair in pairs
+    }
+
+    def as_named(dtype: str, op: str) -> tuple[str, str]:
+        return "all" if dtypes == list(DTYPES) else dtype, "all" if ops == list(OPS) else op
+
+    served = {as_named(*pair) for pair in pairs if not problems[pair]}
+    for pair in pairs:
+        if as_named(*pair) not in served:
+            raise UsageError(problems[pair])
+    return [pair for pair in pairs if not problems[pair]]
+
+
+def _wire_problem(wire: str | None, dtype: str, op: str) -> str | None:
+    array = describe(NUMPY.inspect(np.empty(0, numpy_dtype(dtype)))[1])
+    try:  # The pipeline knows what each wire can carry.
+        require_valid(CollectiveCall("allreduce", op, wire=wire), [array])
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def _check_scalar(flags: argparse.Namespace, ranks: Ranks) -> None:
+    if flags.device != "cpu":
+        raise UsageError("allreduce_scalar needs --device cpu")
+    if ranks.role == "local":
+        raise UsageError("allreduce_scalar needs a process for each rank")
+    unfit = {
+        f"--vs {flags.vs}": flags.vs not in (None, "mpi"),
+        "--tensors": flags.tensors,
+        "--empty": flags.empty,
+    }
+    refuse_given(unfit, "cannot be used with allreduce_scalar, which has no array")
 
 
 def _check_baseline(flags: argparse.Namespace, rows: list[TimedCollective]) -> None:
-    if flags.vs == "mpi" and (unfit := [x for x in flags.datatype or () if x not in MPI_TYPES]):
-        raise UsageError(f"--vs mpi cannot take {' or '.join(unfit)}: MPI has no such types")
     if flags.vs == "mpi" and flags.local:
         local = f"-g {flags.ngpus}" if (flags.ngpus or 0) > 1 else "--local"
         raise UsageError(f"--vs mpi cannot be used with {local}: MPI needs a process for each rank")
@@ -181,7 +223,7 @@ def _check_baseline(flags: argparse.Namespace, rows: list[TimedCollective]) -> N
     if flags.vs == "calls" and not all(row.is_list for row in rows):
         raise UsageError("--vs calls needs --many, and no collective but allreduce_many")
     for row in rows:
-        if flags.vs == "pcie" and row.exchange is not ALLREDUCE:
+        if flags.vs == "pcie" and row.movement.name != ALLREDUCE.name:
             raise UsageError(f"--vs pcie is the floor of an allreduce, and not of {row.name}")
 
 

@@ -58,7 +58,7 @@ def under_mpirun(folder, *arguments):
 def test_under_the_users_own_mpirun(tmp_path):
     arguments = ("-d", "all", "-o", "all", "--path", "ring", "--json")
     rows = json.loads(under_mpirun(tmp_path, "-m", "allreduce", "bench", *arguments).stdout)["rows"]
-    assert len(rows) == 3 * 25
+    assert len(rows) == 3 * 126
     assert {(row["path"], row["wrong"]) for row in rows} == {("ring", 0)}
 
 
@@ -216,9 +216,11 @@ def test_spellings_of_a_type():
         (["-b", "2M", "-e", "1M"], "larger than -e"),
         (["-f", "1"], "from 2 up"),
         (["-d", "fp8"], "unknown type 'fp8'"),
-        (["-o", "prod"], "unknown op 'prod'"),
+        (["-o", "mean"], "unknown op 'mean'"),
+        (["-o", "xor"], "-o xor needs an integer or bool type, not float32"),
+        (["-d", "c64", "-o", "min"], "-o min needs a real type, not complex64"),
         (["-d", "int32", "-o", "avg"], "floating-point"),
-        (["-d", "bf16", "--vs", "mpi"], "no such types"),
+        (["-d", "bf16", "--vs", "mpi"], "MPI has no such type"),
         (["--device", "cpu", "--vs", "nccl"], "needs a GPU"),
         (["--device", "cpu", "-G", "1"], "needs a GPU"),
         (["--json", "no/such/folder.json"], "does not exist"),

@@ -1,24 +1,31 @@
 """`allreduce bench --collective`: each collective's check, figures and baselines."""
 
+import collections
+import ctypes
 import json
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 from support.commands import ALLREDUCE, assert_refused, figures, run, run_script, write_script
 from support.paths import NO_NCCL
 
 from allreduce import LocalPipeline
-from allreduce.bench import baselines
+from allreduce.bench import nccl_calls
 from allreduce.bench.collectives import TIMED_COLLECTIVES
 from allreduce.bench.context import BenchContext
-from allreduce.bench.timers import GpuClock, in_turn
+from allreduce.bench.patterns import address_of, room_for
+from allreduce.bench.skew import STEPS, skewed_counts
+from allreduce.bench.timers import GpuClock, in_cycle, in_turn
+from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.cli import main
 from allreduce.collectives import COLLECTIVES
 
 ONCE = ["--iters", "1", "-w", "0"]
-BLOCKING = ",".join(COLLECTIVES)
+OF_ARRAYS = [name for name, row in TIMED_COLLECTIVES.items() if not row.is_scalar]
+BLOCKING = [name for name in OF_ARRAYS if name != "allreduce_async"]
 
 
 def locally(capsys, *arguments, code=0):
@@ -27,7 +34,7 @@ def locally(capsys, *arguments, code=0):
 
 
 def test_every_collective_has_a_row():
-    assert set(TIMED_COLLECTIVES) == {*COLLECTIVES, "allreduce_async"}
+    assert set(COLLECTIVES) - set(TIMED_COLLECTIVES) == {"allgatherv", "reduce_scatterv"}
 
 
 def test_sizes_and_bandwidths_are_those_of_nccl_tests(tmp_path, device):
@@ -40,9 +47,14 @@ def test_sizes_and_bandwidths_are_those_of_nccl_tests(tmp_path, device):
         "allreduce_async": (20000, 5000, "sum", 20000, 4 / 3),
         "allreduce_many": (20000, 5000, "sum", 40000, 4 / 3),
         "allreduce_rmsnorm": (16384, 4096, "sum", 16384, 4 / 3),
+        "allreduce_out": (20000, 5000, "sum", 20000, 4 / 3),
         "broadcast": (20000, 5000, "none", 20000, 1),
         "allgather": (19992, 1666, "none", 19992, 2 / 3),
         "reduce_scatter": (19992, 1666, "sum", 19992, 2 / 3),
+        "reduce": (20000, 5000, "sum", 20000, 1),
+        **dict.fromkeys(("gather", "scatter", "alltoall"), (19992, 1666, "none", 19992, 2 / 3)),
+        # 39 rows of 512 bytes.
+        "alltoallv": (19968, 1664, "none", round(512 * skewed_counts(39, 3).sum(2).mean()), 2 / 3),
     }
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
     for row, (name, (*case, nbytes, factor)) in zip(rows, expected.items(), strict=True):
@@ -53,17 +65,47 @@ def test_sizes_and_bandwidths_are_those_of_nccl_tests(tmp_path, device):
 
 
 def test_each_collective_takes_the_types_and_ops_that_it_can(capsys):
-    arguments = ("-n", "3", "-b", "0", "-e", "40", "-f", "40", "-d", "all", "-o", "all")
-    rows = locally(capsys, "--collective", BLOCKING, *arguments, "--device", "cpu")
+    arguments = ("-n", "3", "-b", "200", "-e", "200", "-d", "all", "-o", "all", "--device", "cpu")
+    rows = locally(capsys, "--collective", ",".join(BLOCKING), *arguments)
     assert {row["wrong"] for row in rows} == {0}
-    kinds = {(row["collective"], row["dtype"], row["op"]) for row in rows}
-    counts = [sum(kind[0] == name for kind in kinds) for name in COLLECTIVES]
-    assert dict(zip(COLLECTIVES, counts, strict=True)) == {
-        **dict.fromkeys(("allreduce", "allreduce_many", "reduce_scatter"), 25),
+    reducing = "allreduce", "allreduce_many", "allreduce_out", "reduce_scatter", "reduce"
+    assert collections.Counter(row["collective"] for row in rows) == {
+        **dict.fromkeys(BLOCKING, 17),
+        **dict.fromkeys(reducing, 126),
         "allreduce_rmsnorm": 3,
-        "broadcast": 7,
-        "allgather": 7,
     }
+
+
+def test_every_collective_takes_the_smallest_sizes(capsys, device):
+    arguments = ("-n", "3", "-b", "0", "-e", "40", "-f", "40", "--device", device, "--vs", "copy")
+    rows = locally(capsys, "--collective", ",".join(BLOCKING), *arguments)
+    assert [row["wrong"] for row in rows] == [0] * 2 * len(BLOCKING)
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_skewed_counts_are_those_of_a_mixture_of_experts(ranks):
+    counts = skewed_counts(64 * ranks, ranks)
+    sent, received = counts.sum(axis=2), counts.sum(axis=1)
+    assert len(np.unique(counts, axis=0)) == STEPS
+    assert (counts.min(), sent.max() <= 64 * ranks, len(np.unique(sent)) > STEPS) == (0, True, True)
+    assert len(set(received.argmax(axis=1))) > ranks / 2
+    assert np.median(received.max(axis=1) / received.mean(axis=1)) > 1.25
+
+
+def test_every_step_of_an_alltoallv_is_verified_and_timed(capsys, monkeypatch):
+    right, seen = LocalPipeline.alltoall, []
+
+    def wrong_once(pipe, arrays, outs, **counts):
+        right(pipe, arrays, outs, **counts)
+        seen.append(counts["send_counts"])
+        if len(seen) == STEPS:
+            max(outs, key=len)[-1, -1] += 1
+
+    monkeypatch.setattr(LocalPipeline, "alltoall", wrong_once)
+    arguments = ("--collective", "alltoallv", "-n", "2", "-b", "1M", "-e", "1M", "--device", "cpu")
+    assert [row["wrong"] for row in locally(capsys, *arguments, code=1)] == [1]
+    assert len(seen) > 8 * STEPS
+    assert seen == (skewed_counts(128, 2).tolist() * len(seen))[: len(seen)]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +116,13 @@ def test_each_collective_takes_the_types_and_ops_that_it_can(capsys):
         ("allgather", 1),
         ("reduce_scatter", 0),
         ("reduce_scatter", 1),
+        ("reduce", 0),
+        ("gather", 0),
+        ("gather", 1),
+        ("scatter", 0),
+        ("scatter", 1),
+        ("alltoall", 0),
+        ("alltoall", 1),
         ("allreduce_rmsnorm", 0),
         ("allreduce_rmsnorm", 1),
         ("allreduce_rmsnorm", 2),
@@ -84,7 +133,7 @@ def test_one_wrong_element_of_any_array_is_counted(capsys, monkeypatch, device, 
 
     def wrong(pipe, *arguments):
         right(pipe, *arguments)
-        arguments[operand][1].reshape(-1)[-1:] += 0.125
+        [x for x in arguments[operand] if x is not None][-1].reshape(-1)[-1:] += 0.125
 
     monkeypatch.setattr(LocalPipeline, name, wrong)
     # More than a period of the patterns in each part.
@@ -106,7 +155,7 @@ def test_tensors_are_passed(capsys, monkeypatch, with_torch, device):
 
     monkeypatch.setattr(LocalPipeline, "allgather", noting)
     arguments = ("--tensors", "-d", "bf16", "-b", "0", "-e", "1K", "-f", "1024", "--device", device)
-    rows = locally(capsys, "--collective", BLOCKING, *arguments)
+    rows = locally(capsys, "--collective", ",".join(BLOCKING), *arguments)
     assert ({row["wrong"] for row in rows}, kinds) == ({0}, {"Tensor"})
 
 
@@ -128,98 +177,173 @@ def test_a_loop_adds_no_frame_for_each_call():
     assert (made, frames) == (list("abab"), ["loop", *["<lambda>"] * 4])
 
 
-# Our own check is given the baseline's calls in place of ours.
+# Every loop that is timed gets our own check first, and so the baseline's loops do too.
 CHECK_THE_BASELINE = """
     import sys
     from allreduce.bench.trial import Trial
     from allreduce.cli import main
 
-    timer, race = Trial.timer, Trial.race
+    timer = Trial.timer
 
-    def noting(trial, loop, apart=False):
-        trial.last = loop
+    def checking(trial, loop, apart=False):
+        assert trial.count_wrong_after(loop, 1) == 0, trial.case
         return timer(trial, loop, apart)
 
-    def checking(trial, timers, samples):
-        trial.loop = lambda *_: trial.last
-        assert trial.count_wrong(1) == 0, trial.row.name
-        return race(trial, timers, samples)
-
-    Trial.timer, Trial.race = noting, checking
-    cases = "--collective all --many 2 -b 32K -e 32K -o sum,max --iters 1 -w 0"
-    sys.exit(main(["bench", *cases.split(), *sys.argv[1:]]))
+    Trial.timer = checking
+    for cases in sys.argv[2:]:
+        assert main(f"bench -b 32K -e 32K --iters 1 -w 0 {sys.argv[1]} {cases}".split()) == 0
 """
+EVERY_COLLECTIVE = "--collective all --many 2 -o sum,max"
+# How many rows those are with float and int: that of the norm, and those of the others.
+EVERY_COLLECTIVES_ROWS = 1 + 6 * 4 + 6 * 2
+EVERY_TYPE = "--collective broadcast,alltoall -d all"
 
 
 def test_mpi_computes_what_we_do(tmp_path, device):
-    outcome = run_script(
-        tmp_path,
-        2,
-        CHECK_THE_BASELINE,
-        "--vs",
-        "mpi",
-        "--device",
-        device,
-        "-d",
-        "f32,f64,i32,i64,u8",
-    )
+    every_reduction = "-d all -o sum,min,max,prod,and,or,xor,land,lor,lxor"
+    sweeps = f"{EVERY_COLLECTIVE} -d float,int", EVERY_TYPE, every_reduction
+    outcome = run_script(tmp_path, 2, CHECK_THE_BASELINE, f"--vs mpi --device {device}", *sweeps)
     assert outcome.returncode == 0, outcome.stderr
-    assert len(figures(outcome.stdout)) == 51
+    assert len(figures(outcome.stdout)) == EVERY_COLLECTIVES_ROWS + 2 * 17 + 102
 
 
 @pytest.mark.gpu
-def test_nccls_group_call_computes_what_we_do(tmp_path):
-    arguments = ["--local", "-n", 2, "--stream-per-rank", "--vs", "nccl"]
-    outcome = run(
-        [sys.executable, write_script(tmp_path, CHECK_THE_BASELINE), *arguments], tmp_path
-    )
+@pytest.mark.parametrize("is_local", [True, False])
+def test_nccl_computes_what_we_do(tmp_path, is_local):
+    sweeps = f"{EVERY_COLLECTIVE} -d float,int", EVERY_TYPE, "-d i8,u64 -o all"
+    if is_local:
+        script = write_script(tmp_path, CHECK_THE_BASELINE)
+        flags = "--local -n 2 --stream-per-rank --vs nccl"
+        outcome = run([sys.executable, script, flags, *sweeps], tmp_path)
+    else:
+        replayed = "--collective reduce,gather,scatter,alltoall,alltoallv -G 1"
+        outcome = run_script(tmp_path, 3, CHECK_THE_BASELINE, "--vs nccl", *sweeps, replayed)
     if "--vs nccl cannot run" in outcome.stderr:
         pytest.skip(f"{NO_NCCL}: {outcome.stderr}")
     assert outcome.returncode == 0, outcome.stderr
-    assert len(figures(outcome.stdout)) == 11
+    assert len(figures(outcome.stdout)) == EVERY_COLLECTIVES_ROWS + 2 * 17 + 8 + 5 * (not is_local)
+
+
+def test_a_scalar_sum_is_verified_and_timed_against_mpi(tmp_path):
+    script = """
+        import sys
+        from allreduce import Pipeline
+        from allreduce.cli import main
+
+        words = "bench --collective allreduce_scalar --device cpu --vs mpi --iters 2".split()
+        assert main(words) == 0
+        Pipeline.allreduce = lambda pipe, x: x + 0.5
+        assert main(words) == 1
+    """
+    outcome = run_script(tmp_path, 2, script)
+    assert outcome.returncode == 0, outcome.stderr
+    rows = [(*row[:4], row[7], len(row)) for row in figures(outcome.stdout)]
+    assert rows == [("8", "1", "float64", "sum", wrong, 13) for wrong in "02"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("streams", [[], ["--stream-per-rank"]])
 def test_every_collective_is_replayed(capsys, streams):
     rows = locally(capsys, "--collective", "all", "-b", "16K", "-e", "16K", "-G", "1", *streams)
-    assert [row["wrong"] for row in rows] == [0] * 7
+    assert [row["wrong"] for row in rows] == [0] * len(OF_ARRAYS)
+
+
+@pytest.fixture
+def nccl(monkeypatch):
+    """A mock of NCCL, with a communicator for each of 3 ranks, and a maker of trials for them."""
+    nccl = mock.Mock(**{"get_version.return_value": 22_800})
+    monkeypatch.setattr(nccl_calls, "nccl_module", lambda: nccl)
+    monkeypatch.setattr(nccl_calls, "nccl_function", lambda name: getattr(nccl, name))
+    for stub in ("nccl_dtype", "nccl_op"):
+        monkeypatch.setattr(nccl_calls, stub, str)
+    nccl.comms = [mock.Mock(comm=100 + rank) for rank in range(3)]
+    clock = mock.Mock(GpuClock, rank_streams=[SimpleNamespace(ptr=7 + rank) for rank in range(3)])
+    with LocalPipeline(["cpu"] * 3) as pipe:
+
+        def trial(name, dtype="float32"):
+            context, case = BenchContext(pipe), TrialCase(dtype, "max", 60, name)
+            memory = context.allocate(room_for(case.layouts(3, 1), dtype))
+            context.ranks = [
+                SimpleNamespace(bootstrap=rank.bootstrap, nccl_link=SimpleNamespace(comm=comm))
+                for rank, comm in zip(context.ranks, nccl.comms, strict=True)
+            ]
+            return Trial(context, clock, TrialMethod(), memory, case)
+
+        nccl.trial = trial
+        yield nccl
 
 
 @pytest.mark.parametrize(
-    ("name", "method", "arguments"),
+    ("name", "dtype", "method", "arguments"),
     [
-        ("allreduce_async", "allReduce", (100, 100, 5, "float32", "max", 7)),
-        ("broadcast", "broadcast", (100, 100, 5, "float32", 0, 7)),
-        ("allgather", "allGather", (100, 200, 5, "float32", 7)),
-        ("reduce_scatter", "reduceScatter", (100, 200, 5, "float32", "max", 7)),
+        ("allreduce_async", "float32", "allReduce", (15, "float32", "max", 7)),
+        ("allreduce_out", "float32", "allReduce", (15, "float32", "max", 7)),
+        ("broadcast", "float32", "broadcast", (15, "float32", 0, 7)),
+        ("allgather", "int16", "allGather", (20, "uint8", 7)),
+        ("reduce_scatter", "float32", "reduceScatter", (5, "float32", "max", 7)),
+        ("reduce", "float32", "reduce", (15, "float32", "max", 0, 7)),
     ],
 )
-def test_nccl_gets_one_bare_call(monkeypatch, name, method, arguments):
-    for stub in ("nccl_dtype", "nccl_op", "nccl_module", "nccl_version"):
-        monkeypatch.setattr(baselines, stub, str)
-    monkeypatch.setenv(
-        "NCCL_GRAPH_MIXING_SUPPORT", "1"
-    )  # Or the baseline's would outlive the test.
-    rank, arrays = mock.Mock(), [mock.Mock(**{"data.ptr": address}) for address in (100, 200)]
-    trial = SimpleNamespace(
-        row=TIMED_COLLECTIVES[name],
-        count=5,
-        dtype="float32",
-        op="max",
-        arrays=SimpleNamespace(lists=[arrays]),
-        clock=mock.Mock(GpuClock, rank_streams=[SimpleNamespace(ptr=7)]),
-        timer=lambda loop, apart: loop(1),
-    )
-    context = SimpleNamespace(ranks=[rank], connect_nccl=lambda: None)
-    baselines.BASELINES["nccl"](context, 0).contenders(trial)
-    assert rank.nccl_link.comm.mock_calls == [(method, arguments, {})]
+def test_nccl_gets_one_bare_call(nccl, name, dtype, method, arguments):
+    trial = nccl.trial(name, dtype)
+    (steps,) = nccl_calls.nccl_ways(trial).values()
+    in_cycle(steps)(1)
+    arrays = trial.arrays.lists[0]
+    addresses = address_of(arrays[0]), address_of(arrays[-1])
+    assert nccl.comms[0].mock_calls == [(method, (*addresses, *arguments), {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "root"),
+    [("alltoall", "AlltoAll", []), ("gather", "Gather", [0]), ("scatter", "Scatter", [0])],
+)
+def test_nccls_own_exchange_is_a_contender_where_it_exists(nccl, name, function, root):
+    trial = nccl.trial(name)
+    in_cycle(nccl_calls.nccl_ways(trial)[f"nccl:{function}"])(1)
+    given = [getattr(each, "value", each) for each in getattr(nccl, function).call_args.args]
+    assert given == [*map(address_of, trial.arrays.lists[2]), 5, "float32", *root, 102, 9]
+    nccl.get_version.return_value = 22_707
+    assert list(nccl_calls.nccl_ways(trial)) == ["nccl:send-recv"]
+
+
+@pytest.mark.parametrize("name", ["alltoall", "alltoallv", "gather", "scatter"])
+def test_nccls_sends_and_receives_compute_what_we_do(nccl, name):
+    def deliver():
+        sent, received = {}, {}
+        for rank, comm in enumerate(nccl.comms):
+            for method, (address, nbytes, dtype, peer, stream), _ in comm.mock_calls:
+                assert (nbytes > 0, dtype, stream) == (True, "uint8", 7 + rank)
+                side, pair = (sent, (rank, peer)) if method == "send" else (received, (peer, rank))
+                side[pair] = address, nbytes
+            comm.reset_mock()
+        assert sent.keys() == received.keys()
+        for pair, (address, nbytes) in received.items():
+            assert sent[pair][1] == nbytes
+            ctypes.memmove(address, *sent[pair])
+
+    nccl.groupEnd = deliver
+    trial = nccl.trial(name)
+    assert trial.count_wrong_after(in_cycle(nccl_calls.nccl_ways(trial)["nccl:send-recv"]), 1) == 0
+
+
+def test_all_leaves_out_what_the_wire_cannot_take(capsys):
+    arguments = ("-d", "all", "-o", "all", "--wire", "bf16", "-e", "8", "--device", "cpu")
+    assert {row["op"] for row in locally(capsys, *arguments)} == {"sum", "avg"}
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--collective alltoall", "unknown collective 'alltoall'"),
+        ("--collective scan", "unknown collective 'scan'"),
+        ("--collective allreduce_scalar", "allreduce_scalar needs --device cpu"),
+        ("--collective allreduce_scalar --device cpu --local", "needs a process for each rank"),
+        ("--collective allreduce_scalar --device cpu --vs copy", "which has no array"),
+        ("--collective allreduce_scalar -d int", "takes only -o sum -d float64"),
+        ("--collective alltoall --vs nccl-symmetric", "it has no alltoall"),
+        ("-d int -o sum,xor --vs nccl", "--vs nccl cannot take -o xor"),
+        ("-d int,int16 -o all --vs best", "--vs best cannot reduce int16"),
+        ("-d all -o sum,land --torch", "torch.distributed has no -o land"),
+        ("torch -d c64 -o prod --vs gloo", "--vs gloo cannot take -o prod of complex64"),
         ("--collective allgather --many 2", "--many is for allreduce_many"),
         ("--collective allreduce,broadcast --wire bf16", "--wire cannot be used with broadcast"),
         ("--collective allreduce_rmsnorm -d int", "allreduce_rmsnorm takes only -o sum -d float32"),

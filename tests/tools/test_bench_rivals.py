@@ -213,7 +213,7 @@ def test_each_call_follows_a_write_whose_time_is_subtracted(make_trial, monkeypa
     trial = make_trial(clock, after_write=True)
     ours = trial.timer(in_turn([clock.spend(10)]))
     assert (ours(), clock.spent) == (13, [3, 10, 3, 10])
-    assert written[0][0][0] is trial.arrays.lists[0][0]
+    assert written[0][0][0] is trial.arrays.bytes[0].arrays[0]
     apart = trial.timer(in_turn([clock.spend(20)]), apart=True)
     timings = trial.race([ours, apart, lambda: 7.0], 3)
     assert [timing.median for timing in timings] == [10, 20, 7]
@@ -320,7 +320,7 @@ def test_every_collective_is_right_after_a_write(capsys, mode):
     assert main(["bench", *words.split()]) == 0
     output = capsys.readouterr().out
     assert "whose time is subtracted" in output
-    assert [row[7] for row in figures(output)] == ["0"] * 7
+    assert [row[7] for row in figures(output)] == ["0"] * 13
 
 
 def ping_in_turn(device, pings):

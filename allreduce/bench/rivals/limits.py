@@ -28,8 +28,8 @@ def torch_case_problem(case: TrialCase, ranks: int) -> str | None:
         return problem
     if case.collective == "reduce_scatter" and ranks not in TORCH_UNROLLED_RANKS:
         return f"it has no reduce_scatter for {ranks} ranks"
-    multiple = 4 if case.row.exchange.is_in_place else 16
-    if min(case.counts(ranks)) * ITEMSIZES[case.dtype] % multiple:
+    multiple = 4 if case.row.movement.is_in_place else 16
+    if case.count(ranks) * ITEMSIZES[case.dtype] % multiple:
         return f"its {case.collective} takes only arrays of a multiple of {multiple} bytes"
     return None
 
@@ -37,7 +37,7 @@ def torch_case_problem(case: TrialCase, ranks: int) -> str | None:
 def _missing_kernel(case: TrialCase, dtypes: tuple[str, ...], ops: tuple[str, ...]) -> str | None:
     if case.collective not in _COLLECTIVES:
         return f"it has no {case.collective}"
-    if case.row.exchange.reduces and not (case.dtype in dtypes and case.op in ops):
+    if case.row.movement.reduces and not (case.dtype in dtypes and case.op in ops):
         return f"its {case.collective} takes only -o {','.join(ops)} -d {','.join(dtypes)}"
     return None if case.size else "it launches no kernel for an empty array"
 

@@ -8,17 +8,12 @@ import functools
 import os
 import re
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from allreduce.arrays import CUPY, Array, Buffer, round_up
-from allreduce.backends.nccl_link import (
-    nccl_dtype,
-    nccl_module,
-    nccl_op,
-    nccl_version,
-    raise_nccl_error,
-)
+from allreduce.backends.nccl_link import nccl_module, nccl_version
 from allreduce.bench.context import BenchContext
+from allreduce.bench.nccl_calls import nccl_arguments, nccl_function
 from allreduce.bench.rivals.base import RivalCall
 from allreduce.bench.timers import BoundCall, GpuClock
 from allreduce.bench.trial import Trial
@@ -75,7 +70,7 @@ class NcclSymmetric:
         self._comm, self._handle = link.comm, c_void_p(link.comm.comm)
         self._address, self._window = c_void_p(), c_void_p()
         nbytes = round_up(max(1, room), _WIN_REQUIRED_ALIGNMENT)
-        all_or_none(lambda: _function("MemAlloc")(byref(self._address), c_size_t(nbytes)))
+        all_or_none(lambda: nccl_function("MemAlloc")(byref(self._address), c_size_t(nbytes)))
         try:
             all_or_none(lambda: self._register(nbytes))
         except SetupError:
@@ -86,17 +81,17 @@ class NcclSymmetric:
 
     def calls(self, trial: Trial, source: Array, target: Array) -> list[RivalCall]:
         assert isinstance(trial.clock, GpuClock)
-        exchange, (stream,) = trial.row.exchange, trial.clock.rank_streams
+        movement, (stream,) = trial.row.movement, trial.clock.rank_streams
         arrays = source.data.ptr, target.data.ptr
-        how = nccl_dtype(trial.dtype), *exchange.arguments(nccl_op(trial.op))
-        method = getattr(self._comm, exchange.nccl)
-        usual = functools.partial(method, *arrays, trial.count, *how, stream.ptr)
+        count, *how = nccl_arguments(trial)
+        method = getattr(self._comm, movement.nccl)
+        usual = functools.partial(method, *arrays, count, *how, stream.ptr)
         calls = [RivalCall("nccl-symmetric", usual)]
         if nccl_module().get_version() >= _FIRST_VERSION_WITH_CALL_CONFIG:
             # NCCL takes just the blocks that its model of NVLink asks for. More can be quicker.
             blocks = min(_MAX_CTAS, int(os.getenv("NCCL_MAX_CTAS") or _MAX_CTAS))
-            function = _function(f"{exchange.nccl[0].upper()}{exchange.nccl[1:]}Config")
-            operands = *map(c_void_p, arrays), c_size_t(trial.count), *how
+            function = nccl_function(f"{movement.nccl[0].upper()}{movement.nccl[1:]}Config")
+            operands = *map(c_void_p, arrays), c_size_t(count), *how
             settings = self._handle, c_void_p(stream.ptr), byref(_CallConfig(blocks))
             widest = functools.partial(function, *operands, *settings)
             calls.append(RivalCall(f"nccl-symmetric:{blocks}-blocks", widest))
@@ -105,22 +100,14 @@ class NcclSymmetric:
         return calls
 
     def close(self) -> None:
-        _function("CommWindowDeregister")(self._handle, self._window)
-        _function("MemFree")(self._address)
+        nccl_function("CommWindowDeregister")(self._handle, self._window)
+        nccl_function("MemFree")(self._address)
 
     def _register(self, nbytes: int) -> None:
         arguments = self._address, c_size_t(nbytes), byref(self._window), _WIN_COLL_SYMMETRIC
-        _function("CommWindowRegister")(self._handle, *arguments)
+        nccl_function("CommWindowRegister")(self._handle, *arguments)
         if not self._window:  # NCCL calls that a success.
             raise SetupError("NCCL has no symmetric memory here; NCCL_DEBUG=INFO shows why")
-
-
-@functools.cache
-def _function(name: str) -> Any:
-    """Return a function of NCCL's that raises its errors. A Python int is passed as a C int."""
-    function = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)[f"nccl{name}"]
-    function.errcheck = lambda status, *_: status and raise_nccl_error(status)
-    return function
 
 
 def _require_symmetric_kernel(trial: Trial, call: BoundCall, stream: "cupy.cuda.Stream") -> None:

@@ -52,10 +52,10 @@ class TorchSymmetric:
         torch.cuda.set_stream(current_cupy_stream(self._gpu))
         spare = self._spare[: target.nbytes]
         x, y, out = (self._view(array, trial.dtype) for array in (source, target, spare))
-        if trial.row.exchange.name == "reduce_scatter":
+        if trial.row.movement.name == "reduce_scatter":
             split_last_dim = False
             return [_bind("reduce_scatter_out", x, self._group, split_last_dim, y)]
-        if trial.row.exchange.name == "allgather":
+        if trial.row.movement.name == "allgather":
             if not self._has_multicast:
                 raise SetupError("its allgather needs multicast, which these GPUs lack")
             return [_bind("multimem_all_gather_out", x, self._group, y)]

@@ -19,6 +19,7 @@ from allreduce.bench.samples import Timer
 from allreduce.bench.timers import BoundCall, Loop, in_turn
 from allreduce.bench.torch.tensors import TensorContext, tensor_over
 from allreduce.bench.trial import Trial
+from allreduce.dtypes import OPS
 from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
 from allreduce.torch import pipeline
@@ -58,7 +59,7 @@ class TorchContext(TensorContext):
 def _bind_all_reduce(
     group: dist.ProcessGroup, collective: str, tensor: torch.Tensor, op: str
 ) -> BoundCall:
-    reduce_op, async_op = getattr(dist.ReduceOp, op.upper()), ASYNC_OP[collective]
+    reduce_op, async_op = getattr(dist.ReduceOp, str(OPS[op].torch_name)), ASYNC_OP[collective]
     return functools.partial(dist.all_reduce, tensor, reduce_op, group, async_op)
 
 

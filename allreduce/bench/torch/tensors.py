@@ -8,6 +8,7 @@ import torch
 
 from allreduce.arrays import PYTORCH, Array, Buffer
 from allreduce.bench.context import BenchContext
+from allreduce.bench.patterns import address_of
 from allreduce.bench.timers import Clock
 from allreduce.dtypes import dtype_name
 
@@ -45,5 +46,4 @@ def tensor_over(array: Array) -> torch.Tensor:
     if not array.size:  # It may have no address.
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         return torch.empty(array.shape, dtype=getattr(torch, dtype), device=device)
-    address = array.ctypes.data if gpu is None else array.data.ptr
-    return PYTORCH.wrap(Buffer(address, array.nbytes, gpu, array), array.shape, dtype)
+    return PYTORCH.wrap(Buffer(address_of(array), array.nbytes, gpu, array), array.shape, dtype)
