@@ -35,7 +35,7 @@ def test_a_reduction_has_the_same_bits_in_any_order_and_tells_elements_apart(ran
         for op in row.ops:
             patterns = [draw_pattern([7, rank], dtype, ranks, 500, op) for rank in range(ranks)]
             expected = bits_of(reduce_patterns(patterns, op, dtype), dtype)
-            assert 50 < (expected[1:] != expected[:-1]).sum() or op in ("min", "max", "and", "or")
+            assert (expected[1:] != expected[:-1]).sum() > 50 or op in ("min", "max", "and", "or")
             held = [pattern.astype(dtype).astype(wide) for pattern in patterns]
             for order in (functools.reduce, as_a_tree):
                 result = order(COMBINE[op], held)
