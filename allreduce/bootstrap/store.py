@@ -121,6 +121,10 @@ class StoreBootstrap(NetworkBootstrap):
         super().close()
         if not all(work.is_completed() for work in self._allgathers):
             self.keep_for_ever(self._async_gloo)  # Its end would wait for them.
+        # These hold sockets, and the program may hold its closed pipeline for long.
+        self._allgathers, self.liveness_probe, self._set_up_probe = [], None, None
+        for name in ("_store", "_probe", "_gloo", "_async_gloo"):
+            vars(self).pop(name, None)
 
     @functools.cached_property
     def _gloo(self) -> dist.ProcessGroupGloo:
