@@ -138,7 +138,10 @@ class Step:
 
 @final
 class LaunchKernel(Step):
-    """Launches one of our kernels. The keywords from `offset` on are fields of its `Call`."""
+    """Launches one of our kernels. The keywords from `offset` to `mark` are fields of its `Call`.
+
+    In an exchange it takes the segment that is `sent_to` a rank, or `received_from` one.
+    """
 
     launch: Launch
     stream: int
@@ -157,6 +160,8 @@ class LaunchKernel(Step):
         hop: int = 0,
         phase: int = 0,
         mark: int = 0,
+        sent_to: int | None = None,
+        received_from: int | None = None,
     ) -> None: ...
 
 @final
@@ -190,7 +195,46 @@ class PreparedCall:
         on_gpu: bool,
         is_written: Sequence[bool],
         host_counted: Sequence[int],
+        exchange_layout: object,
         /,
+    ) -> None: ...
+
+# exchange.h
+
+@final
+class Exchange:
+    """What one rank sends to each rank in one call, and receives from it."""
+
+    sent_starts: list[int]
+    sent_bytes: list[int]
+    received_starts: list[int]
+    received_bytes: list[int]
+    longest_units: int
+
+def cut_exchange(
+    layout: object, extents: Iterable[tuple[int, int]], counts: Sequence[Sequence[int]], /
+) -> Exchange:
+    """`extents` are each array's bytes, and its entries along the first axis."""
+
+@final
+class ExchangeStep(Step):
+    def __init__(self, function: Callable[[Exchange, int], object], /) -> None: ...
+
+@final
+class LaunchExchange(Step):
+    """The keywords from `channels` on are the `ExchangeTiling` of `csrc/collectives/pairs.h`."""
+
+    def __init__(
+        self,
+        in_rounds: Launch,
+        in_one_pass: GpuLaunch | None,
+        *,
+        header_lanes: int,
+        channels: int,
+        pack_bytes: int,
+        lockstep_lanes: int,
+        max_ll_units: int,
+        slot_units: int,
     ) -> None: ...
 
 # nccl.cpp
@@ -207,11 +251,14 @@ class Address:
 
 class NcclMethod(enum.Enum):
     allreduce = ...
+    reduce = ...
     reduce_scatter = ...
     broadcast = ...
     allgather = ...
     send = ...
     receive = ...
+    send_segment = ...
+    receive_segment = ...
 
 @final
 class NcclCall:
@@ -284,7 +331,9 @@ class Lock:
 @final
 class WarmCalls:
     def __init__(self, lock: Lock, executors: Iterable[Executor], *, is_local: bool) -> None: ...
-    def run(self, call: tuple[Any, ...], arrays: object, stream: object, /) -> bool: ...
+    def run(
+        self, call: tuple[Any, ...], arrays: object, stream: object, /, counts: tuple[Any, ...] = ()
+    ) -> bool: ...
     def start(
         self,
         call: tuple[Any, ...],
@@ -293,14 +342,23 @@ class WarmCalls:
         result: object,
         streams: SideStreams | None,
         /,
+        counts: tuple[Any, ...] = (),
     ) -> Handle | None: ...
     def run_prepared(
         self, prepared: PreparedCall, addresses: Sequence[int], stream: int, /
     ) -> bool: ...
     def remember(
-        self, call: tuple[Any, ...], arrays: object, made: Sequence[_RankCall], /
+        self,
+        call: tuple[Any, ...],
+        arrays: object,
+        made: Sequence[_RankCall],
+        /,
+        counts: tuple[Any, ...] = (),
     ) -> None: ...
     def close(self) -> None: ...
+
+def register_op_constant(op: object, /) -> None:
+    """Let warm calls know a reduction of mpi4py or PyTorch by its address."""
 
 # warm_method.cpp
 

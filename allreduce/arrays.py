@@ -183,7 +183,10 @@ class _CuPy:
     def wrap(self, buffer: Buffer, shape: tuple[int, ...], dtype: str) -> Array:
         cupy = sys.modules["cupy"]
         memory = cupy.cuda.UnownedMemory(buffer.address, buffer.nbytes, buffer, buffer.gpu)
-        return cupy.ndarray(shape, numpy_dtype(dtype), cupy.cuda.MemoryPointer(memory, 0))
+        pointer = cupy.cuda.MemoryPointer(memory, 0)
+        # CuPy makes no array of FP8, but views bytes as one.
+        made_as = "uint8" if ITEMSIZES[dtype] == 1 else dtype
+        return cupy.ndarray(shape, numpy_dtype(made_as), pointer).view(numpy_dtype(dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
         cupy = sys.modules["cupy"]
@@ -402,10 +405,10 @@ def _split_elements(
 ) -> tuple[int, tuple[tuple[int, int], ...]]:
     """Return an array's count and axes, once each element is cut into words."""
     words = itemsize // word_bytes
-    if count * words <= 1 or words == 1:
-        return count * words, axes if words == 1 else ((count * words, word_bytes),)
-    extents, strides = zip(*reversed(axes), (words, word_bytes), strict=True)
-    return count * words, _merge_axes(extents, strides)
+    (extent, stride), *slower = axes
+    if stride == itemsize:
+        return count * words, ((extent * words, word_bytes), *slower)
+    return count * words, ((words, word_bytes), *axes) if words > 1 else axes
 
 
 def _may_overlap(axes: tuple[tuple[int, int], ...], itemsize: int) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 # A dtype of NumPy or PyTorch, or anything that NumPy takes for one.
 DTypeLike: TypeAlias = Any
+OpLike: TypeAlias = Any  # A key of `OPS`, or the constant of mpi4py or PyTorch for one.
 Kind: TypeAlias = Literal["float", "complex", "signed", "unsigned", "bool"]
 
 
@@ -86,6 +87,11 @@ class DType:
     @property
     def accumulator(self) -> str:
         return "float32" if self.is_widened else self.name
+
+    @property
+    def widening(self) -> int:
+        """How many times as large as an element its accumulator is."""
+        return 4 // self.itemsize if self.is_widened else 1
 
     @property
     def computes_as(self) -> str:

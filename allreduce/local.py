@@ -9,6 +9,8 @@ from allreduce._native import Handle
 from allreduce.arrays import Array, StreamLike
 from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.exit_policy import exit_policy
+from allreduce.comm import scalars
+from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
 from allreduce.comm.operands import listed
@@ -16,14 +18,14 @@ from allreduce.comm.options import DEFAULT, Options, make_options
 from allreduce.comm.split import checked_place, groups_of, inherited_options
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
-from allreduce.dtypes import DTypeLike
+from allreduce.dtypes import DTypeLike, OpLike
 
 
 class LocalPipeline(PipelineBase):
     """Reduces one array on each of several devices, from one thread. It needs no launcher or MPI.
 
     The calls are those of `Pipeline`, with a list of arrays, one a rank, for each array there.
-    `stream` is one stream for all ranks, or a list.
+    `stream` is one stream for all ranks, or a list. Counts are one list, or one for each rank.
 
     Args:
         devices: Each rank's GPU index, or "cpu". They may repeat.
@@ -58,27 +60,35 @@ class LocalPipeline(PipelineBase):
     def devices(self) -> tuple[int | str, ...]:
         return tuple(comm.device for comm in self._ranks.communicators)
 
-    @warm_method("arrays")
+    @warm_method("out", "arrays")
     def allreduce(
         self,
         arrays: Iterable[Array],
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
+        out: Iterable[Array] | None = None,
         wire: str | None = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Sequence[Array]:
-        """Replace each array with their reduction, and return them.
+        """Replace each array with their reduction, and return them; or else fill and return `out`.
 
-        None contributes the op's identity, and counts in "avg".
+        In place, None contributes the op's identity, and counts in "avg". Scalars give scalars.
         """
-        return self._collective(("allreduce", op, path, wire), stream, arrays=arrays)
+        given = self._one_a_rank(arrays, "arrays")
+        if all(isinstance(x, scalars.SCALARS) for x in given):
+            results = [scalars.as_array(x, op, self.size, out) for x in given]
+            self._collective(scalars.call_key(op, path, wire), stream, [results])
+            return list(map(scalars.as_scalar, results, given))
+        outs = out if out is None else self._one_a_rank(out, "out")
+        self._collective(("allreduce", op, path, wire), stream, [outs, given])
+        return given if outs is None else outs
 
     @warm_method("arrays")
     def allreduce_async(
         self,
         arrays: Iterable[Array],
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
@@ -98,7 +108,7 @@ class LocalPipeline(PipelineBase):
     def allreduce_many(
         self,
         lists: Iterable[Array],
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
@@ -111,7 +121,7 @@ class LocalPipeline(PipelineBase):
         given = [
             each if each is None else listed(each) for each in self._one_a_rank(lists, "lists")
         ]
-        return self._collective(call, stream, lists=given)
+        return self._collective(call, stream, [given])[0]
 
     @warm_method("arrays", "residuals", "weights")
     def allreduce_rmsnorm(
@@ -127,7 +137,8 @@ class LocalPipeline(PipelineBase):
         """Add the arrays' sum to each residual, replace each array with the `rms_norm` of its
         residual, and return them."""
         call = "allreduce_rmsnorm", "sum", path, None, 0, eps
-        return self._collective(call, stream, arrays=arrays, residuals=residuals, weights=weights)
+        lists = self._lists(arrays=arrays, residuals=residuals, weights=weights)
+        return self._collective(call, stream, lists)[0]
 
     @warm_method("arrays")
     def broadcast(
@@ -139,7 +150,23 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Replace each array with that of rank `root`, and return them."""
-        return self._collective(("broadcast", "sum", path, None, root), stream, arrays=arrays)
+        lists = self._lists(arrays=arrays)
+        return self._collective(("broadcast", "sum", path, None, root), stream, lists)[0]
+
+    @warm_method("arrays")
+    def reduce(
+        self,
+        arrays: Iterable[Array],
+        op: OpLike = "sum",
+        *,
+        root: int = 0,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Sequence[Array]:
+        """Replace the array of rank `root` with the reduction of all, and return the arrays."""
+        return self._collective(
+            ("reduce", op, path, None, root), stream, self._lists(arrays=arrays)
+        )[0]
 
     @warm_method("arrays", "outs", returns="outs")
     def allgather(
@@ -147,26 +174,75 @@ class LocalPipeline(PipelineBase):
         arrays: Iterable[Array],
         outs: Iterable[Array],
         *,
+        counts: Counts = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with all the arrays, in rank order, and return them."""
-        outs = self._one_a_rank(outs, "outs")
-        self._collective(("allgather", "sum", path), stream, arrays=arrays, outs=outs)
-        return outs
+        lists = self._lists(arrays=arrays, outs=outs)
+        return self._collective(("allgather", "sum", path), stream, lists, counts)[1]
 
     @warm_method("outs", "arrays")
     def reduce_scatter(
         self,
         arrays: Iterable[Array],
         outs: Iterable[Array],
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
+        counts: Counts = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Fill each of `outs` with its rank's part of the arrays' reduction, and return them."""
-        return self._collective(("reduce_scatter", op, path), stream, outs=outs, arrays=arrays)
+        lists = self._lists(outs=outs, arrays=arrays)
+        return self._collective(("reduce_scatter", op, path), stream, lists, counts)[0]
+
+    @warm_method("arrays", "outs", returns="outs")
+    def gather(
+        self,
+        arrays: Iterable[Array],
+        outs: Iterable[Array],
+        *,
+        root: int = 0,
+        counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Sequence[Array]:
+        """Fill `outs[root]` with all the arrays, and return `outs`. Its others may be None."""
+        lists = self._lists(arrays=arrays, outs=outs)
+        return self._collective(("gather", "sum", path, None, root), stream, lists, counts)[1]
+
+    @warm_method("outs", "arrays")
+    def scatter(
+        self,
+        arrays: Iterable[Array],
+        outs: Iterable[Array],
+        *,
+        root: int = 0,
+        counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Sequence[Array]:
+        """Fill each of `outs` with its part of `arrays[root]`, whose others may be None."""
+        lists = self._lists(outs=outs, arrays=arrays)
+        return self._collective(("scatter", "sum", path, None, root), stream, lists, counts)[0]
+
+    @warm_method("arrays", "outs", returns="outs")
+    def alltoall(
+        self,
+        arrays: Iterable[Array],
+        outs: Iterable[Array],
+        *,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Sequence[Array]:
+        """Fill each of `outs` with its rank's part of every array, and return them."""
+        lists = self._lists(arrays=arrays, outs=outs)
+        return self._collective(("alltoall", "sum", path), stream, lists, send_counts, recv_counts)[
+            1
+        ]
 
     def empty(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None
@@ -204,7 +280,7 @@ class LocalPipeline(PipelineBase):
         self.synchronize()
 
     def explain(
-        self, x: Array, op: str = "sum", *, wire: str | None = None, path: str | None = None
+        self, x: Array, op: OpLike = "sum", *, wire: str | None = None, path: str | None = None
     ) -> Choice:
         """As `Pipeline.explain`, for a list of arrays, or for any one of them."""
         self._ranks.require_open()
@@ -245,13 +321,17 @@ class LocalPipeline(PipelineBase):
             opened.pop_all()
         return children
 
-    def _collective(self, call: CallKey, stream: StreamLike, **operands: Any) -> Sequence[Array]:
-        """Make a call, and return its first operand as a list. Iterators may make a warm one."""
-        lists = [self._one_a_rank(each, name) for name, each in operands.items()]
-        if not self._warm_calls.run(call, lists, stream):
+    def _collective(
+        self, call: CallKey, stream: StreamLike, lists: Sequence[Any], *counts: Counts
+    ) -> Sequence[Sequence[Array]]:
+        """Make a call, and return its operands. One that was given iterators may be warm."""
+        if not self._warm_calls.run(call, lists, stream, counts):
             streams = self._each_or_all(stream, "stream")
-            self._ranks.call(self._ranks.collective, call, lists, streams)
-        return lists[0]
+            self._ranks.call(self._ranks.collective, call, lists, streams, counts)
+        return lists
+
+    def _lists(self, **operands: Any) -> list[Sequence[Any]]:
+        return [self._one_a_rank(each, name) for name, each in operands.items()]
 
     def _one_a_rank(self, values: Any, name: str) -> Sequence[Any]:
         each = listed(values, name)

@@ -12,13 +12,15 @@ from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
 from allreduce.bootstrap.torchrun import join_torch_job
 from allreduce.bootstrap.world import find_communicator
+from allreduce.comm import scalars
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
 from allreduce.comm.split import split_communicator
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
-from allreduce.dtypes import DTypeLike
+from allreduce.dtypes import DTypeLike, OpLike
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -30,7 +32,9 @@ class Pipeline(PipelineBase):
     """Reduces arrays in place across the ranks of a job. Every rank creates one, together.
 
     Every collective takes a `path` in place of the pipeline's. A GPU array's call is queued on
-    `stream`, by default its library's current one.
+    `stream`, by default its library's current one. An `op` is "sum", "avg", "min", "max", "prod",
+    "and", "or" or "xor", or a constant of mpi4py or PyTorch. Counts give each rank's entries along
+    the first axis, and are equal by default.
 
     Args:
         comm: An mpi4py communicator. By default all ranks that mpirun or torchrun started, or
@@ -80,27 +84,31 @@ class Pipeline(PipelineBase):
         """This rank's GPU index, or "cpu"."""
         return self._comm.device
 
-    @warm_method("x")
+    @warm_method("out", "x")
     def allreduce(
         self,
         x: Given,
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
+        out: Array = None,
         wire: str | None = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Given:
-        """Replace `x` with its "sum", "avg", "min" or "max" over all ranks, and return it.
+        """Replace `x` with its reduction over all ranks, and return it.
 
-        A `wire` of "bf16" or "q8_0" sends fewer bytes, and loses precision.
+        With `out`, that gets the result and is returned. So is the result for a scalar. A `wire`
+        of "bf16" or "q8_0" sends fewer bytes, and loses precision.
         """
-        self._collective(("allreduce", op, path, wire), (x,), stream)
-        return x
+        if isinstance(x, scalars.SCALARS):
+            return self._scalar(x, op, out, wire, path, stream)  # type: ignore[no-any-return]
+        self._collective(("allreduce", op, path, wire), (out, x), stream)
+        return x if out is None else out
 
     def allreduce_many(
         self,
         arrays: Iterable[Given],
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
@@ -113,7 +121,7 @@ class Pipeline(PipelineBase):
     def allreduce_async(
         self,
         x: Array,
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
         wire: str | None = None,
         path: str | None = None,
@@ -150,12 +158,32 @@ class Pipeline(PipelineBase):
         self._collective(("broadcast", "sum", path, None, root), (x,), stream)
         return x
 
+    @warm_method("x")
+    def reduce(
+        self,
+        x: Given,
+        op: OpLike = "sum",
+        *,
+        root: int = 0,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Given:
+        """Replace the `x` of rank `root` with the reduction over all ranks, and return `x`."""
+        self._collective(("reduce", op, path, None, root), (x,), stream)
+        return x
+
     @warm_method("x", "out", returns="out")
     def allgather(
-        self, x: Array, out: Given, *, path: str | None = None, stream: StreamLike = None
+        self,
+        x: Array,
+        out: Given,
+        *,
+        counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
     ) -> Given:
         """Fill `out` with every rank's `x`, in rank order, and return it."""
-        self._collective(("allgather", "sum", path), (x, out), stream)
+        self._collective(("allgather", "sum", path), (x, out), stream, counts)
         return out
 
     @warm_method("out", "x")
@@ -163,13 +191,65 @@ class Pipeline(PipelineBase):
         self,
         x: Array,
         out: Given,
-        op: str = "sum",
+        op: OpLike = "sum",
         *,
+        counts: Counts = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Given:
         """Fill `out` with this rank's part of the reduction of `x`, and return it."""
-        self._collective(("reduce_scatter", op, path), (out, x), stream)
+        self._collective(("reduce_scatter", op, path), (out, x), stream, counts)
+        return out
+
+    @warm_method("x", "out", returns="out")
+    def gather(
+        self,
+        x: Array,
+        out: Given,
+        *,
+        root: int = 0,
+        counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Given:
+        """Fill the `out` of rank `root` with every rank's `x`, and return `out`.
+
+        The other ranks need no `out`, and no `counts`.
+        """
+        self._collective(("gather", "sum", path, None, root), (x, out), stream, counts)
+        return out
+
+    @warm_method("out", "x")
+    def scatter(
+        self,
+        x: Array,
+        out: Given,
+        *,
+        root: int = 0,
+        counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Given:
+        """Fill `out` with this rank's part of the `x` of rank `root`, and return it.
+
+        The other ranks need no `x`, and no `counts`.
+        """
+        self._collective(("scatter", "sum", path, None, root), (out, x), stream, counts)
+        return out
+
+    @warm_method("x", "out", returns="out")
+    def alltoall(
+        self,
+        x: Array,
+        out: Given,
+        *,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        path: str | None = None,
+        stream: StreamLike = None,
+    ) -> Given:
+        """Send each rank its part of `x`, fill `out` with the parts that come, and return it."""
+        self._collective(("alltoall", "sum", path), (x, out), stream, send_counts, recv_counts)
         return out
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None) -> Array:
@@ -197,7 +277,7 @@ class Pipeline(PipelineBase):
         self._comm.call(self._comm.barrier)
 
     def explain(
-        self, x: Array, op: str = "sum", *, wire: str | None = None, path: str | None = None
+        self, x: Array, op: OpLike = "sum", *, wire: str | None = None, path: str | None = None
     ) -> Choice:
         """Return the `path` and `transport` that an allreduce of `x` takes, and the `reason`."""
         self._comm.require_open()
@@ -221,11 +301,23 @@ class Pipeline(PipelineBase):
         self._communicators = (self._comm,)
         self._warm_calls = self._comm.warm
 
-    def _collective(self, call: CallKey, arrays: Any, stream: StreamLike) -> Sequence[Array]:
-        """Make a call. That of `allreduce_many`, which has no native method, may be warm."""
-        if self._warm_calls.run(call, arrays, stream):
+    def _collective(
+        self, call: CallKey, arrays: Any, stream: StreamLike, *counts: Counts
+    ) -> Sequence[Array]:
+        """Make a call. That of a scalar or a list, which have no native method, may be warm."""
+        if self._warm_calls.run(call, arrays, stream, counts):
             return arrays  # type: ignore[no-any-return]  # It takes only a list or a tuple.
-        return self._comm.call(self._comm.collective, call, arrays, stream)
+        return self._comm.call(self._comm.collective, call, arrays, stream, counts)
+
+    def _scalar(
+        self, x: Any, op: OpLike, out: Array, wire: str | None, path: str | None, stream: StreamLike
+    ) -> Any:
+        try:
+            array = scalars.as_array(x, op, self._comm.size, out)
+        except (TypeError, ValueError) as error:
+            self._comm.call(self._comm.reject, error)
+        self._collective(scalars.call_key(op, path, wire), (array,), stream)
+        return scalars.as_scalar(array, x)
 
 
 def pipeline_on(bootstrap: Bootstrap, options: Options) -> Pipeline:

@@ -39,24 +39,26 @@ void* run_thread_group(void* thread_group) {
 template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 __attribute__((flatten)) void entry(const Call& __restrict call) {
   using Chosen = Reduction<kDType, kWire>;
+  constexpr bool kMayHaveOut = kCollective == Collective::allreduce && kKernel != Kernel::copy;
+  using View = std::conditional_t<kMayHaveOut, OutOfPlace<ListView<Chosen>>, ListView<Chosen>>;
   // The commonest large call gets a copy of the kernel in which the compiler knows these fields.
-  if constexpr (kKernel == Kernel::twoshot_simple && kWire == Wire::exact &&
-                kAddsInFloat32<kDType>) {
-    if (call.ranks == 2 && op_of(call) == Op::sum && !is_pinned(call)) {
+  if constexpr (kKernel == Kernel::twoshot_simple && kCollective == Collective::allreduce &&
+                kWire == Wire::exact && kIsUsualFloat<kDType>) {
+    if (call.ranks == 2 && op_of(call) == Op::sum && !is_pinned(call) && !source_array(call)) {
       return run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
     }
   }
-  run<kKernel, kCollective, Chosen, ListView<Chosen>>(call);
+  run<kKernel, kCollective, Chosen, View>(call);
 }
 
-template <DType kDType, int kOther = 0>
-constexpr bool is_first_of_its_size() {
-  using Other = Format<DType(kOther)>;
-  if constexpr (sizeof(typename Other::Bits) == sizeof(typename Format<kDType>::Bits)) {
-    return DType(kOther) == kDType;
-  } else {
-    return is_first_of_its_size<kDType, kOther + 1>();
-  }
+constexpr bool is_unsigned(DType dtype) {
+  return dtype == DType::uint8 || dtype == DType::uint16 || dtype == DType::uint32 ||
+         dtype == DType::uint64;
+}
+
+constexpr bool is_for_segments(Kernel kernel) {
+  return kernel == Kernel::stage_segment || kernel == Kernel::unstage_segment ||
+         kernel == Kernel::copy_segment;
 }
 
 // Null for what makes no sense, and for the staging kernels that only the nccl path uses.
@@ -64,12 +66,13 @@ template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 constexpr CpuKernel entry_if_any() {
   constexpr bool kIsForNccl =
       kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide || kKernel == Kernel::divide;
-  constexpr bool kOnlyMoves = kKernel == Kernel::stage || kKernel == Kernel::unstage ||
-                              kKernel == Kernel::copy || !reduces(kCollective);
-  constexpr bool kTakesWires = kCollective == Collective::allreduce && kKernel != Kernel::copy;
-  // Bytes that are only moved travel as the first dtype of their size.
+  constexpr bool kCopies = kKernel == Kernel::copy || is_for_segments(kKernel);
+  constexpr bool kOnlyMoves =
+      kKernel == Kernel::stage || kKernel == Kernel::unstage || kCopies || !reduces(kCollective);
+  constexpr bool kTakesWires = kCollective == Collective::allreduce && !kCopies;
+  // Bytes that are only moved travel as unsigned integers.
   constexpr bool kTakesFormat = kWire == Wire::exact
-                                    ? !kOnlyMoves || is_first_of_its_size<kDType>()
+                                    ? (kOnlyMoves ? is_unsigned(kDType) : has_own_kernels(kDType))
                                     : kTakesWires && WireDTypes<kWire>::template kHas<kDType>;
   if constexpr (kKernel == Kernel::barrier) {
     return barrier;
@@ -79,7 +82,7 @@ constexpr CpuKernel entry_if_any() {
     return mark;
   } else if constexpr (kKernel == Kernel::ping) {
     return ping;
-  } else if constexpr (has_kernel(kCollective, kKernel) && kTakesFormat && !kIsForNccl) {
+  } else if constexpr (kTakesFormat && !kIsForNccl) {
     return entry<kKernel, kCollective, kDType, kWire>;
   } else {
     return nullptr;
@@ -166,13 +169,18 @@ bool interrupted() {
 
 extern "C" CpuKernel find_kernel(Kernel kernel, const Signature* signature) {
   return with_constant(kernel, [=](auto named) {
-    return with_constant(signature->collective, [=](auto collective) {
-      return with_constant(signature->dtype, [=](auto dtype) {
-        return with_constant(signature->wire, [=](auto wire) {
-          return entry_if_any<decltype(named)::value, decltype(collective)::value,
-                              decltype(dtype)::value, decltype(wire)::value>();
+    return with_constant(signature->collective, [=](auto collective) -> CpuKernel {
+      constexpr Kernel kKernel = decltype(named)::value;
+      constexpr Collective kCollective = decltype(collective)::value;
+      if constexpr (has_kernel(kCollective, kKernel)) {
+        return with_constant(signature->dtype, [=](auto dtype) {
+          return with_constant(signature->wire, [=](auto wire) {
+            return entry_if_any<kKernel, kCollective, decltype(dtype)::value,
+                                decltype(wire)::value>();
+          });
         });
-      });
+      }
+      return nullptr;
     });
   });
 }

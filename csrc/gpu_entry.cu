@@ -5,6 +5,8 @@
 using namespace allreduce;
 
 using Chosen = Reduction<DType::ALLREDUCE_DTYPE, Wire::ALLREDUCE_WIRE>;
+using InPlace = ALLREDUCE_VIEW<Chosen>;
+using View = Choose<ALLREDUCE_OUT_OF_PLACE, OutOfPlace<InPlace>, InPlace>::Type;
 
 // No larger than its arrays need: a launch copies all of it.
 struct Parameter {
@@ -15,6 +17,5 @@ struct Parameter {
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
     allreduce_kernel(const __grid_constant__ Parameter parameter) {
   pdl_wait();  // The kernels of short calls are launched with PDL.
-  run<Kernel::ALLREDUCE_KERNEL, Collective::ALLREDUCE_COLLECTIVE, Chosen, ALLREDUCE_VIEW<Chosen>>(
-      parameter.call);
+  run<Kernel::ALLREDUCE_KERNEL, Collective::ALLREDUCE_COLLECTIVE, Chosen, View>(parameter.call);
 }

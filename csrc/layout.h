@@ -34,15 +34,68 @@ enum class Collective : u8 {
   broadcast,
   allgather,
   reduce_scatter,
+  reduce,
+  alltoall,
+  gather,
+  scatter,
+  allgatherv,
+  reduce_scatterv,
   kEnd
 };
-enum class DType : u8 { float32, float16, bfloat16, float64, int32, int64, uint8, kEnd };
+enum class DType : u8 {
+  float32,
+  float16,
+  bfloat16,
+  float64,
+  int32,
+  int64,
+  uint8,
+  bool_,
+  int8,
+  int16,
+  uint16,
+  uint32,
+  uint64,
+  complex64,
+  complex128,
+  float8_e4m3fn,
+  float8_e5m2,
+  kEnd
+};
 enum class Wire : u8 { exact, bf16, q8_0, kEnd };
 
 // What a header announces: a collective, or another call that all ranks must make in order.
-enum class CallKind : u8 { collective, barrier, replay, empty, close, rejected, left, fallback };
+enum class CallKind : u8 {
+  collective,
+  barrier,
+  replay,
+  empty,
+  close,
+  rejected,
+  left,
+  fallback,
+  split
+};
 
-enum class Op : u8 { sum, avg, min, max };
+// The last three are no reductions of their own, but what `min`, `max` and `prod` are to the
+// kernels for a dtype that borrows those of another.
+enum class Op : u8 {
+  sum,
+  avg,
+  min,
+  max,
+  prod,
+  bit_and,
+  bit_or,
+  bit_xor,
+  logical_and,
+  logical_or,
+  logical_xor,
+  signed_min,
+  signed_max,
+  complex_prod
+};
+
 enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
 enum class Target : u8 { cpu, gpu };
 enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, spoilt, aborted };
@@ -52,6 +105,9 @@ enum class Topic : u8 { verdict, departure, argument_error };
 
 // How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
+
+// How our paths move a large call's bytes between the ranks.
+enum class Motion : u8 { pushed, pulled, copy_engines };
 
 // What the kernel `barrier` is: one of the three in a call that the copy engines carry, the entry
 // barrier of another kernel, or that of an NCCL call.
@@ -67,6 +123,7 @@ enum class Kernel : u8 {
   twoshot_ll,
   twoshot_simple,
   ring,
+  exchange,
   barrier,
   stage,
   unstage,
@@ -76,6 +133,9 @@ enum class Kernel : u8 {
   accumulate,
   divide,
   copy,
+  stage_segment,
+  unstage_segment,
+  copy_segment,
   probe,
   mark,
   ping,
@@ -84,7 +144,7 @@ enum class Kernel : u8 {
 
 // What else ranks must agree on. The kind of call, or its collective, says which member is in use.
 union Detail {
-  u32 root;           // Of a broadcast.
+  u32 root;           // Of a collective that has one.
   u32 norm_columns;   // Of allreduce_rmsnorm.
   u32 digest;         // Of a list's launches, or of a replayed graph.
   u32 fallback_call;  // Which call PyTorch's own backend makes.
@@ -92,7 +152,7 @@ union Detail {
 
 // What all ranks must agree on for a call.
 struct Signature {
-  u64 count;
+  u64 count;  // 0 for an exchange, whose counts are compared pair by pair.
   CallKind kind;
   Collective collective;
   DType dtype;
@@ -101,14 +161,15 @@ struct Signature {
   Path path;
   Arithmetic arithmetic;
   Target target;
-  u8 by_copy_engines;
-  u8 pulls;
-  u16 channels;
+  Motion motion;
+  u8 channels;
+  u16 opaque_dtype;  // A digest of the true dtype, if only bytes are moved.
   Detail detail;
 };
 
 // What ranks may differ in. Their hosts take a shortcut only if all give the same hint, and not 0.
 union Hint {
+  u64 balance;         // An exchange: see collectives/pairs.h.
   u64 is_contiguous;   // NCCL: whether it could take the arrays as they are.
   u64 capture_number;  // A replay: the sequence number at which its graph was captured.
 };
@@ -129,8 +190,25 @@ struct Array {
   u8* base;
   u64 count;
   u64 first_unit;  // In a list, where each array begins at a whole unit.
-  u32 axis_count;
+  u16 axis_count;
+  u16 is_stand_in;  // It holds the op's identity for a rank that has no array, and is not written.
   u32 axes_offset;  // The bytes from here to its axes, which come fastest first.
+};
+
+// The bytes of an array, in logical order, that go to one rank or come from it in an exchange.
+struct Segment {
+  u64 start;
+  u64 bytes;
+  // A short one travels by LL, and a long one by Simple. The other's field is 0.
+  u32 ll_units;
+  u32 slice_units;
+};
+
+// What this rank exchanges with one other, or with itself.
+struct Pair {
+  Segment sent;
+  Segment received;
+  u32 rounds;  // Of the Simple protocol.
 };
 
 // The Simple protocol's flag: the last step that a rank has signalled. It has a cache line to
@@ -138,7 +216,8 @@ struct Array {
 struct Flag {
   u64 step;
   u64 has_withdrawn;  // For offers.h: the rank has failed, and will touch no array again.
-  u64 padding[6];
+  u64 progress;       // For exchange.h: the rounds that it has sent us, stamped with their step.
+  u64 padding[5];
 };
 
 // For `Pipeline.stats`. The device keeps them, so that graph replays count too.
@@ -176,6 +255,8 @@ struct Report {
   u64 number;       // The sequence number, as in `Call`.
   u64 kernel_call;  // The channel's own count, which includes graph replays.
   Signature signatures[kMaxRanks];
+  u64 sent_bytes[kMaxRanks];  // This and the next are for an exchange.
+  u64 expected_bytes[kMaxRanks];
 };
 
 // A text that a rank leaves for the others on its node.
@@ -208,8 +289,8 @@ struct Log {
   LogEntry entries[kLogEntries];
 };
 
-// The one parameter of every collective kernel. Its arrays follow it, and then their axes:
-// `Parameter` in allreduce/devices/parameter.py lays them out.
+// The one parameter of every collective kernel. Its arrays follow it, then an exchange's pairs,
+// and then the arrays' axes: `Parameter` in allreduce/devices/parameter.py lays them out.
 struct Call {
   Header header;
   u32 rank;
@@ -237,10 +318,14 @@ struct Call {
   u8* own;
   u64 offset;
   u32 units;
+  u32 buffer_units;  // From one slice of the buffer to the next.
   u32 segments;
   u32 hop;  // For `accumulate`: how many ranks have added to the sum.
 
-  u32 array_count;
+  u16 array_count;
+  // A GPU's kernels are compiled for these two.
+  Op op;
+  u8 source_array;  // Of an allreduce: 1 if its result goes to another array, which is then first.
 
   // For the norm after a sum.
   u64 columns;

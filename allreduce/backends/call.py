@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from allreduce.arrays import ArrayInfo, ceil_div
 from allreduce.collectives import COLLECTIVES, Collective
 from allreduce.devices import layout
-from allreduce.devices.base import KernelSpec
+from allreduce.devices.base import SEGMENT_KERNELS, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.dtypes import DTYPES
 from allreduce.fault.signatures import collective_header
 from allreduce.wires import EXACT, Coding, WireFormat, wire_for
 
-_MOVERS = ("stage", "unstage", "copy")  # The kernels that never look at a value.
+_MOVERS = ("stage", "unstage", "copy", *SEGMENT_KERNELS)  # They never look at a value.
+_ON_TARGET = ("unstage", "unstage_wide", "divide", "copy", "reduce_staged")  # They never read `x`.
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,17 @@ class CollectiveCall(NamedTuple):
     def nbytes(self) -> int:
         """The size of the caller's `x`, or list, which is what `stats` counts."""
         operand = self.row.operand
-        return sum(x.nbytes for index, x in enumerate(self.sent) if operand(index).name != "out")
+        inputs = [x for index, x in enumerate(self.sent) if operand(index).name != "out"]
+        return sum(x.nbytes for x in inputs or self.sent)
+
+    @property
+    def is_out_of_place(self) -> bool:
+        return self.collective == "allreduce" and len(self.arrays) > 1
+
+    @property
+    def source_and_target(self) -> tuple[int, int]:
+        """The indices of `x` and `out`. On a rank that has only one of them, it stands for both."""
+        return self.row.source_and_target if len(self.arrays) > 1 else (0, 0)
 
     @property
     def wire_bytes(self) -> int:
@@ -135,29 +146,42 @@ class CollectiveCall(NamedTuple):
             path=self.choice.path,
             arithmetic=arithmetic,
             on_gpu=self.on_gpu,
-            by_copy_engines=self.choice.copy_engines,
-            pulls=pulls,
+            motion="copy_engines" if self.choice.copy_engines else "pulled" if pulls else "pushed",
             channels=channels,
+            opaque_dtype=self.arrays[0].opaque,
             detail=detail,
             hint=layout.Hint(**hint),
         )
 
-    def parameter(self, template: layout.Struct, coding: Coding) -> Parameter:
-        """Return a kernel's parameter for the sent arrays. `template` is a `Call` to copy."""
-        if not self.row.is_list:
-            return Parameter(template, self.sent, part_count=self.part_count)
-        starts = itertools.accumulate(self._units_of_each(coding), initial=0)
-        return Parameter(template, self.sent, starts=list(starts))
+    def parameter(self, template: layout.Struct, coding: Coding, pairs: int = 1) -> Parameter:
+        """Return a kernel's parameter for the sent arrays. `template` is a `Call` to copy.
+
+        An exchange's has room for so many `pairs`.
+        """
+        dtype = DTYPES[self.dtype]
+        words = dtype.itemsize // dtype.word_bytes
+        sent = self.sent if words == 1 else [x.in_words(dtype.word_bytes) for x in self.sent]
+        if self.row.is_exchange:
+            parameter = Parameter(template, [sent[i] for i in self.source_and_target], pairs=pairs)
+        elif self.row.is_list:
+            starts = itertools.accumulate(self._units_of_each(coding), initial=0)
+            parameter = Parameter(template, sent, starts=list(starts))
+        else:
+            parameter = Parameter(template, sent, part_count=self.part_count * words)
+        parameter.call.op = layout.Op[dtype.kernel_op(self.op)]
+        parameter.call.source_array = self.is_out_of_place
+        return parameter
 
     def kernel_spec(self, kernel: str, view: str) -> KernelSpec:
         """Name a kernel for this call, leaving out what makes no difference to it."""
-        only_moves = kernel in _MOVERS or not self.row.reduces
+        dtype, only_moves = DTYPES[self.dtype], kernel in _MOVERS or not self.row.reduces
         return KernelSpec(
             kernel,
-            dtype=DTYPES[self.dtype].moves_as if only_moves and self.is_exact else self.dtype,
-            op="sum" if only_moves or kernel == "stage_wide" else self.op,
+            dtype=dtype.moves_as if only_moves and self.is_exact else dtype.computes_as,
+            op="sum" if only_moves or kernel == "stage_wide" else dtype.kernel_op(self.op),
             view=view,
             wire=self.wire_format.name,
+            out_of_place=self.is_out_of_place and kernel not in _ON_TARGET,
         )
 
     def _units_of_each(self, coding: Coding) -> list[int]:

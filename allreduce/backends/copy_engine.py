@@ -25,6 +25,7 @@ from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
+from allreduce.dtypes import DTYPES
 from allreduce.interrupts import made_once
 from allreduce.transport.workspace import Workspace
 
@@ -55,7 +56,8 @@ class CopyEngineBackend(Backend):
     @staticmethod
     def supports(call: CollectiveCall, topology: Topology) -> bool:
         choice = call.choice
-        has_route = call.row.is_allreduce or choice.path != "ring"
+        has_ring = call.row.is_allreduce and DTYPES[call.dtype].widening <= 2
+        has_route = (has_ring or choice.path != "ring") and not call.row.is_exchange
         return choice.copy_engines and choice.transport == "pinned" and has_route
 
     def plan(self, call: CollectiveCall) -> Plan:
@@ -132,6 +134,16 @@ class _CopyCarrier:
         yield self._copy(slots[self._rank], self.outgoing + self._rank * slice_bytes, slice_bytes)
         yield self._barrier
         for peer in self._peers:
+            yield self._copy(self.outgoing + peer * slice_bytes, slots[peer], slice_bytes)
+
+    def gather(self, slice_bytes: int, root: int) -> Iterator[Step]:
+        slots = self._next_slots()
+        if self._rank != root:
+            yield self._copy(
+                slots[self._rank], self.outgoing + self._rank * slice_bytes, slice_bytes
+            )
+        yield self._barrier
+        for peer in self._peers if self._rank == root else ():
             yield self._copy(self.outgoing + peer * slice_bytes, slots[peer], slice_bytes)
 
     def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:

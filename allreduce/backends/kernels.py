@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from allreduce._native import GpuLaunch, LaunchKernel, Reach
+from allreduce._native import GpuLaunch, Launch, LaunchKernel, Reach
 from allreduce.backends import rmsnorm
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
@@ -13,6 +13,7 @@ from allreduce.devices import layout
 from allreduce.devices.base import LL_KERNELS, Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.transport.symmetric import SymmetricHeap
+from allreduce.transport.workspace import Workspace
 
 
 class KernelBackend(Backend):
@@ -21,7 +22,9 @@ class KernelBackend(Backend):
     @staticmethod
     def supports(call: CollectiveCall, topology: Topology) -> bool:
         choice = call.choice
-        return choice.path in call.row.algorithms and not choice.copy_engines
+        return choice.path in call.row.algorithms and not (
+            choice.copy_engines or call.row.is_exchange
+        )
 
     def plan(self, call: CollectiveCall) -> Plan:
         transports, transport = self._resources.transports, call.choice.transport or ""
@@ -57,9 +60,7 @@ class KernelBackend(Backend):
         shares_gpu = self._resources.topology.ranks_per_gpu > 1
         has_entry_barriers = call.on_gpu and self._resources.has_entry_barriers
         if has_entry_barriers and needs_entry_barrier(tiling, shares_gpu):
-            spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
-            barrier = device.prepare(spec, Grid(1, 1), parameter.call)
-            cast(GpuLaunch, launch).follow(cast(GpuLaunch, barrier))
+            add_entry_barrier(workspace, launch)
         step = LaunchKernel(launch, is_collective=True)
         return Plan([step], parameter, header=header, compares_headers=True, has_epilogue=has_norm)
 
@@ -81,8 +82,17 @@ class KernelBackend(Backend):
         parameter.offer_if_reachable(call.sent[-1].nbytes, heap.index, reach)
 
 
+def add_entry_barrier(workspace: Workspace, launch: Launch) -> None:
+    geometry = workspace.geometry
+    spec = KernelSpec("barrier", ranks=geometry.ranks, pinned=geometry.is_pinned)
+    barrier = workspace.device.prepare(spec, Grid(1, 1), launch.call)
+    cast(GpuLaunch, launch).follow(cast(GpuLaunch, barrier))
+
+
 def _can_be_direct(call: CollectiveCall, tiling: Tiling) -> bool:
     """Whether the kernel takes an offer: `can_be_direct` in `kernels.h` says the same."""
+    if call.collective == "reduce" or call.is_out_of_place:
+        return False
     if tiling.kernel == "ring":
         return call.collective == "broadcast"
     return tiling.kernel not in LL_KERNELS

@@ -1,16 +1,16 @@
 """The backend of the mpi path. MPI only moves bytes: it has no bfloat16, and promises no order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from allreduce._native import HostStep, Step
+from allreduce._native import Exchange, ExchangeStep, HostStep, Step
 from allreduce.arrays import Buffer
 from allreduce.backends.base import Backend, Resources
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import Plan
-from allreduce.backends.staged import StagedCollective, StagingKernels
+from allreduce.backends.plan import Plan, Steps
+from allreduce.backends.staged import StagedCollective, StagingKernels, staged_exchange
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.interrupts import made_once
@@ -39,11 +39,16 @@ class MpiBackend(Backend):
         kernels = StagingKernels(call, device, layout.Call(rank=rank, ranks=ranks))
         carrier = _MpiCarrier(resources, self._buffers, call.on_gpu)
         slice_bytes = self._buffers.nbytes // ranks
-        steps = StagedCollective(call, kernels, "twoshot").steps([carrier], slice_bytes)
+        if call.row.is_exchange:
+            agreement = ExchangeStep(carrier.agree_on_turns)
+            steps: Steps = [agreement, *staged_exchange(call, kernels, carrier, slice_bytes)]
+        else:
+            steps = StagedCollective(call, kernels, "twoshot").steps([carrier], slice_bytes)
         return Plan(
             # The next call may be on the CPU, and would overwrite the buffers at once.
             [*steps, *carrier.finish_kernels()],
             kernels.parameter,
+            call.source_and_target if call.row.is_exchange else None,
             header=call.header(),
             blocks_host=True,
             host_counted_bytes=call.nbytes,
@@ -75,8 +80,10 @@ class _MpiCarrier:
     """Exchanges the buffers' bytes on the host, once the kernels that fill them have ended."""
 
     stream = 0
+    takes_arrays = False
 
     def __init__(self, resources: Resources, buffers: _MpiBuffers, on_gpu: bool) -> None:
+        self._pack_bytes = resources.device_for(on_gpu).pack_bytes
         self.outgoing = (buffers.pinned if on_gpu else buffers.memory).address
         self.incoming = self.outgoing + buffers.nbytes
         self._bootstrap, self._buffers = resources.bootstrap, buffers
@@ -91,12 +98,46 @@ class _MpiCarrier:
         end = self._bootstrap.size * slice_bytes
         return self._exchange(self._bootstrap.allgather_slices, self._buffers.outgoing[:end])
 
+    def gather(self, slice_bytes: int, root: int) -> Iterator[Step]:
+        rank, source, target = self._bootstrap.rank, self._buffers.outgoing, self._buffers.incoming
+        sent, received = ([range(0)] * self._bootstrap.size for _ in range(2))
+        if rank == root:
+            received = self._slices([slice_bytes] * len(sent), 0, slice_bytes)
+            source, target = target, source
+        else:
+            sent[root] = range(rank * slice_bytes, (rank + 1) * slice_bytes)
+        return self._exchange(self._bootstrap.all_to_all_v, source, target, sent, received)
+
+    def exchange(self, slice_bytes: int, from_array: bool, to_array: bool) -> Iterator[Step]:
+        def move(exchange: Exchange, offset: int) -> None:
+            sent, received = (
+                self._slices(segments, offset * self._pack_bytes, slice_bytes)
+                for segments in (exchange.sent_bytes, exchange.received_bytes)
+            )
+            buffers = self._buffers
+            self._bootstrap.all_to_all_v(buffers.outgoing, buffers.incoming, sent, received)
+
+        yield from self.finish_kernels()
+        yield ExchangeStep(move)
+
+    def agree_on_turns(self, exchange: Exchange, offset: int) -> None:
+        """Each turn is a collective of MPI, so all ranks take as many as the longest pair needs."""
+        longest = np.full(self._bootstrap.size, exchange.longest_units)
+        self._bootstrap.allgather_slices(longest.view(np.uint8).data)
+        exchange.longest_units = int(longest.max())
+
     def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:
         return self._exchange(self._bootstrap.broadcast, self._buffers.outgoing[:nbytes], root)
 
     def finish_kernels(self) -> Iterator[Step]:
         if finish_stream := self._finish_stream:
             yield HostStep(lambda _, stream: finish_stream(stream))
+
+    def _slices(self, segments: Sequence[int], done: int, slice_bytes: int) -> list[range]:
+        """Return what the peers' slices of a buffer hold of segments of these sizes."""
+        sizes = [min(max(nbytes - done, 0), slice_bytes) for nbytes in segments]
+        sizes[self._bootstrap.rank] = 0
+        return [range(rank * slice_bytes, rank * slice_bytes + n) for rank, n in enumerate(sizes)]
 
     def _exchange(self, method: Callable[..., None], *arguments: object) -> Iterator[Step]:
         yield from self.finish_kernels()

@@ -12,7 +12,7 @@ from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
 from allreduce.backends.plan import Plan, Steps
-from allreduce.backends.staged import Chunk, StagedCollective, StagingKernels
+from allreduce.backends.staged import Chunk, StagedCollective, StagingKernels, staged_exchange
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
 from allreduce.devices.base import Grid, KernelSpec
@@ -22,6 +22,7 @@ from allreduce.errors import SetupError
 from allreduce.transport.workspace import Workspace
 
 _MAX_PDL_BYTES = 256 << 10
+_NCCL_OPS = ("sum", "avg", "min", "max", "prod")
 
 
 class NcclBackend(Backend):
@@ -51,8 +52,18 @@ class NcclBackend(Backend):
         marks = link.marks.steps(header, call.nbytes)
         voting = [marks["vote"], _sum_votes(link), marks["count_votes"]] if link.spans_nodes else []
         leave = [*voting, marks["leave"]]
+        if call.row.is_exchange:  # NCCL would hang on counts that differ, so the hosts compare.
+            slice_bytes = SCRATCH_BYTES // 2 // link.ranks
+            steps = [
+                marks["enter"],
+                *staged_exchange(call, kernels, _NcclCarrier(link), slice_bytes),
+            ]
+            return Plan(
+                [*steps, *leave], kernels.parameter, call.source_and_target, header, connection=link
+            )
         # NCCL's own average scales each term, where ours divides the sum.
-        divides = arithmetic == "native" and call.op == "avg"
+        has_result = call.row.writes(0, link.rank == call.root)
+        divides = arithmetic == "native" and call.op == "avg" and has_result
         division = kernels.over_all_units("divide") if divides else []
 
         staged: Steps
@@ -62,7 +73,7 @@ class NcclBackend(Backend):
             staged = [*collective.steps([_NcclCarrier(link)], slice_bytes), *leave]
         else:
             reduction = _ReductionInScratch(call, arithmetic, kernels, link)
-            if workspace and reduction.is_one_plain_chunk and not divides:
+            if workspace and reduction.is_one_plain_chunk and has_result and not divides:
                 staged = reduction.steps(last_mark=layout.Mark.leave)  # That saves a launch.
             else:
                 staged = [*reduction.steps(), *division, *leave]
@@ -87,7 +98,7 @@ def nccl_arithmetic(call: CollectiveCall) -> str:
     dtype = DTYPES[call.dtype]
     if not call.row.reduces:
         return "native"
-    if dtype.nccl_name is None:
+    if dtype.nccl_name is None or call.op not in _NCCL_OPS or call.row.is_exchange:
         return "ordered"
     if not dtype.is_float:
         return "native"
@@ -96,7 +107,7 @@ def nccl_arithmetic(call: CollectiveCall) -> str:
         return "ordered"
     if not dtype.is_widened or (call.path == "nccl" and call.op == "sum"):
         return "native"
-    return "widened" if call.row.is_allreduce else "ordered"
+    return "ordered" if call.row.has_whole else "widened"
 
 
 def _barrier(workspace: Workspace, header: bytes, uses_pdl: bool) -> Step:
@@ -112,14 +123,16 @@ def _direct_call(call: CollectiveCall) -> NcclCall | None:
     """Return the one NCCL call that does a collective on the caller's arrays, if there is one."""
     first, second = Address(operand=0), Address(operand=1)
     route = {
-        "allreduce": (NcclMethod.allreduce, first, first),
+        "allreduce": (NcclMethod.allreduce, second if call.is_out_of_place else first, first),
+        "reduce": (NcclMethod.reduce, first, first),
         "allreduce_rmsnorm": (NcclMethod.allreduce, first, first),
         "broadcast": (NcclMethod.broadcast, first, first),
         "allgather": (NcclMethod.allgather, first, second),
         "reduce_scatter": (NcclMethod.reduce_scatter, second, first),
     }.get(call.collective)
-    dtype = nccl_dtype(call.dtype if call.row.reduces else DTYPES[call.dtype].moves_as)
-    return route and NcclCall(*route, call.part_count, dtype, op=_op_of(call), peer=call.root)
+    dtype = call.dtype if call.row.reduces else "uint8"
+    count = call.part_count * DTYPES[call.dtype].itemsize // DTYPES[dtype].itemsize
+    return route and NcclCall(*route, count, nccl_dtype(dtype), op=_op_of(call), peer=call.root)
 
 
 class _ReductionInScratch:
@@ -132,7 +145,7 @@ class _ReductionInScratch:
         dtype, is_wide = DTYPES[call.dtype], arithmetic == "widened"
         self._added_as = DTYPES[dtype.accumulator] if is_wide else dtype
         self._suffix = "_wide" if is_wide else ""
-        slices = 1 if call.row.is_allreduce else link.ranks
+        slices = link.ranks if call.row.has_whole else 1
         self._chunk_bytes = SCRATCH_BYTES * dtype.itemsize // self._added_as.itemsize // slices
         nbytes = kernels.units * kernels.coding.nbytes
         self.is_one_plain_chunk = not is_wide and 0 < nbytes <= self._chunk_bytes
@@ -152,8 +165,10 @@ class _ReductionInScratch:
     def _steps_for(self, chunk: Chunk, mark: int) -> Iterator[Step]:
         kernels, unit_bytes = self._kernels, self._kernels.coding.nbytes
         result = scratch = self._link.scratch.address
-        method, source = NcclMethod.allreduce, Address(scratch)
-        if not self._call.row.is_allreduce:
+        row, root = self._call.row, self._call.root
+        method = NcclMethod.reduce if row.has_root else NcclMethod.allreduce
+        source = Address(scratch)
+        if row.has_whole:
             method = NcclMethod.reduce_scatter
             result += self._link.rank * chunk.units * unit_bytes
             yield kernels.launch("stage", chunk, buffer=scratch, segmented_array=1)
@@ -162,9 +177,13 @@ class _ReductionInScratch:
         else:
             yield kernels.launch(f"stage{self._suffix}", chunk, buffer=scratch)
         count, dtype = chunk.units * kernels.coding.elements, nccl_dtype(self._added_as.name)
-        call = NcclCall(method, source, Address(result), count, dtype, op=_op_of(self._call))
+        call = NcclCall(
+            method, source, Address(result), count, dtype, op=_op_of(self._call), peer=root
+        )
         yield NcclCalls(self._link, [call])
-        yield kernels.launch(f"unstage{self._suffix}", chunk, buffer=result, mark=mark)
+        unstage = kernels.launch(f"unstage{self._suffix}", chunk, buffer=result, mark=mark)
+        if row.writes(0, self._link.rank == root):
+            yield unstage
 
 
 def _sum_votes(link: NcclLink) -> Step:
@@ -182,18 +201,19 @@ class _NcclCarrier:
     """NCCL as a carrier of bytes, between the two halves of the scratch buffer."""
 
     stream = 0
+    takes_arrays = True
 
     def __init__(self, link: NcclLink) -> None:
         self.outgoing = link.scratch.address
         self.incoming = self.outgoing + SCRATCH_BYTES // 2
         self._link = link
+        self._peers = [peer for peer in range(link.ranks) if peer != link.rank]
 
     def all_to_all(self, slice_bytes: int) -> Iterator[Step]:
-        starts = {peer: peer * slice_bytes for peer in range(self._link.ranks)}
+        starts = {peer: peer * slice_bytes for peer in self._peers}
         calls = [
             _move(method, self.outgoing + start, self.incoming + start, slice_bytes, peer)
             for peer, start in starts.items()
-            if peer != self._link.rank
             for method in (NcclMethod.send, NcclMethod.receive)
         ]
         yield NcclCalls(self._link, calls)
@@ -201,6 +221,28 @@ class _NcclCarrier:
     def allgather(self, slice_bytes: int) -> Iterator[Step]:
         own = self.outgoing + self._link.rank * slice_bytes
         yield NcclCalls(self._link, [_move(NcclMethod.allgather, own, self.outgoing, slice_bytes)])
+
+    def gather(self, slice_bytes: int, root: int) -> Iterator[Step]:
+        def move(method: NcclMethod, owner: int, peer: int) -> NcclCall:
+            address = self.outgoing + owner * slice_bytes
+            return _move(method, address, address, slice_bytes, peer)
+
+        if self._link.rank == root:
+            calls = [move(NcclMethod.receive, peer, peer) for peer in self._peers]
+        else:
+            calls = [move(NcclMethod.send, self._link.rank, root)]
+        yield NcclCalls(self._link, calls)
+
+    def exchange(self, slice_bytes: int, from_array: bool, to_array: bool) -> Iterator[Step]:
+        arrays = [Address(operand=index, unit_bytes=layout.GPU_PACK_BYTES) for index in (0, 1)]
+
+        def move(method: NcclMethod, peer: int) -> NcclCall:
+            source = arrays[0] if from_array else Address(self.outgoing + peer * slice_bytes)
+            target = arrays[1] if to_array else Address(self.incoming + peer * slice_bytes)
+            return NcclCall(method, source, target, slice_bytes, nccl_dtype("uint8"), peer=peer)
+
+        methods = NcclMethod.send_segment, NcclMethod.receive_segment
+        yield NcclCalls(self._link, [move(each, peer) for peer in self._peers for each in methods])
 
     def broadcast(self, nbytes: int, root: int) -> Iterator[Step]:
         call = _move(NcclMethod.broadcast, self.outgoing, self.outgoing, nbytes, root)

@@ -18,7 +18,7 @@ class Repeat:
     """Repeats steps for one chunk of the arrays after another, which keeps a plan's size fixed."""
 
     steps: Sequence[Step]
-    times: int
+    times: int | None  # None for as often as the longest segment of an exchange needs.
     stride: int  # In units.
 
 

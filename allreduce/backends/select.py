@@ -7,6 +7,7 @@ from allreduce.arrays import ArrayInfo
 from allreduce.backends.base import Backend
 from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.backends.copy_engine import COPY_ENGINE_BYTES, CopyEngineBackend
+from allreduce.backends.exchange import ExchangeBackend
 from allreduce.backends.kernels import KernelBackend
 from allreduce.backends.mpi import MpiBackend
 from allreduce.backends.nccl import NcclBackend, nccl_arithmetic
@@ -20,6 +21,7 @@ from allreduce.transport.table import TRANSPORTS
 BACKENDS: Sequence[type[Backend]] = (
     SoloBackend,
     KernelBackend,
+    ExchangeBackend,
     CopyEngineBackend,
     NcclBackend,
     MpiBackend,
@@ -161,7 +163,7 @@ def _pulls(
     call: CollectiveCall, topology: Topology, transport: Transport, ranking: Sequence[Algorithm]
 ) -> bool:
     """Links between GPUs carry writes better than reads, unless they were measured not to."""
-    if transport.name == "pinned":  # It has no choice.
+    if transport.name == "pinned" or call.row.is_exchange:  # They have no choice.
         return False
     if call.wants_pull is not None:
         return call.wants_pull
@@ -212,7 +214,7 @@ def _choose_by_size(
     is_sent_once = pulls and topology.is_one_gpu
     if call.collective == "broadcast" and is_peer and not is_small and not is_sent_once:
         return "ring", "a large broadcast, which the root then sends only once"
-    if not call.row.is_allreduce:
+    if call.row.algorithms["twoshot"] != "twoshot" or (call.row.has_root and topology.size == 2):
         return "oneshot", "one step moves no more bytes than several"
     if is_small or (is_peer and topology.size == 2 and call.wire_bytes <= PAIR_ONESHOT_BYTES):
         return "oneshot", "a small message, for which one step is quickest"
@@ -221,7 +223,7 @@ def _choose_by_size(
 
 def _choose_on_pcie_mesh(call: CollectiveCall, topology: Topology) -> tuple[str, str] | None:
     """Keep a large message from going between all pairs of GPUs, as far as its promises allow."""
-    parts = topology.size if any(operand.is_whole for operand in call.row.operands) else 1
+    parts = topology.size if call.row.has_whole else 1
     if call.wire_bytes * parts <= PCIE_MESH_BYTES or not topology.is_pcie_mesh:
         return None
     has_ring = _may_take_ring(call)

@@ -2,10 +2,12 @@
 
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.plan import Plan
-from allreduce.backends.staged import StagingKernels
+from allreduce.backends.plan import Plan, Repeat, Steps
+from allreduce.backends.staged import Chunk, StagingKernels
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
+
+_UNITS_A_LAUNCH = 1 << 24
 
 
 class SoloBackend(Backend):
@@ -18,9 +20,13 @@ class SoloBackend(Backend):
     def plan(self, call: CollectiveCall) -> Plan:
         if call.row.is_list or len(call.sent) == 1:
             return Plan((), host_counted_bytes=call.nbytes)
-        source_first = (0, 1) if call.row.operand(0).access == "read" else (1, 0)
-        copy = call._replace(arrays=tuple(call.arrays[index] for index in source_first))
-        device = self._resources.device_for(call.on_gpu)
-        kernels = StagingKernels(copy, device, layout.Call(ranks=1))
-        steps = kernels.over_all_units("copy")
-        return Plan(steps, kernels.parameter, source_first, host_counted_bytes=call.nbytes)
+        order, device = call.source_and_target, self._resources.device_for(call.on_gpu)
+        if call.row.is_exchange:
+            kernels = StagingKernels(call, device, layout.Call(ranks=1))
+            copy = kernels.launch("copy_segment", Chunk(0, _UNITS_A_LAUNCH), sent_to=0)
+            steps: Steps = [Repeat([copy], None, _UNITS_A_LAUNCH)]
+        else:
+            in_order = call._replace(wire=None, arrays=tuple(call.arrays[i] for i in order))
+            kernels = StagingKernels(in_order, device, layout.Call(ranks=1))
+            steps = kernels.over_all_units("copy")
+        return Plan(steps, kernels.parameter, order, host_counted_bytes=call.nbytes)

@@ -42,7 +42,6 @@ class StagingKernels:
         self.coding = call.coding(device.pack_bytes)
         self.units = call.units(self.coding)
         self.parameter = call.parameter(template, self.coding)
-        self.parameter.call.header.signature.op = layout.Op[call.op]
         self._call, self._device, self._max_blocks = call, device, max_blocks
         self._uses_pdl = uses_pdl
         self._launches: dict[str, Launch] = {}
@@ -58,8 +57,10 @@ class StagingKernels:
         segmented_array: int | None = None,
         hop: int = 0,
         mark: int = 0,
+        sent_to: int | None = None,
+        received_from: int | None = None,
     ) -> LaunchKernel:
-        """Return the step that runs a kernel on a chunk. The keywords are fields of `Call`."""
+        """Return the step that runs a kernel on a chunk. `LaunchKernel` has the same keywords."""
         return LaunchKernel(
             self._load(kernel),
             stream=stream,
@@ -71,6 +72,8 @@ class StagingKernels:
             segmented_array=segmented_array or 0,
             hop=hop,
             mark=mark,
+            sent_to=sent_to,
+            received_from=received_from,
         )
 
     def over_all_units(self, kernel: str) -> Steps:
@@ -106,7 +109,10 @@ class StagingKernels:
         if kernel not in self._launches:
             view = "strided" if kernel == "reduce_staged" else self.parameter.view
             spec, device = self._call.kernel_spec(kernel, view), self._device
-            blocks = min(self._max_blocks, self.units // device.thread_group_size(spec) + 1)
+            needed = self.units // device.thread_group_size(spec) + 1
+            blocks = (
+                self._max_blocks if self._call.row.is_exchange else min(self._max_blocks, needed)
+            )
             self._launches[kernel] = device.prepare(
                 spec, Grid(blocks, 1), self.parameter.call, self._uses_pdl
             )
@@ -126,6 +132,9 @@ class Carrier(Protocol):
     def allgather(self, slice_bytes: int) -> Iterable[Step]:
         """Send our outgoing slice to all. Theirs come into the other outgoing slices."""
 
+    def gather(self, slice_bytes: int, root: int) -> Iterable[Step]:
+        """The same, but only to the root."""
+
     def broadcast(self, nbytes: int, root: int) -> Iterable[Step]:
         """Give everyone the start of the root's outgoing buffer."""
 
@@ -135,6 +144,47 @@ class RingCarrier(Carrier, Protocol):
 
     def shift(self, nbytes: int) -> Iterable[Step]:
         """Pass the start of the incoming buffer on to the next rank."""
+
+
+class ExchangeCarrier(Carrier, Protocol):
+    """A carrier that can also move a count of bytes that it learns only as the plan runs."""
+
+    takes_arrays: bool  # Whether it can use a contiguous array in place of a buffer.
+
+    def exchange(self, slice_bytes: int, from_array: bool, to_array: bool) -> Iterable[Step]:
+        """As `all_to_all`, for what each segment has at the frame's offset."""
+
+
+def staged_exchange(
+    call: CollectiveCall, kernels: StagingKernels, carrier: ExchangeCarrier, slice_bytes: int
+) -> Steps:
+    """Return the steps of an exchange. Each turn of them moves a slice of every segment."""
+    rank, reduces = kernels.parameter.call.rank, call.row.reduces
+    peers = [peer for peer in range(kernels.parameter.call.ranks) if peer != rank]
+    chunk = Chunk(0, slice_bytes // kernels.coding.nbytes)
+    slice_bytes = chunk.units * kernels.coding.nbytes
+    source, target = (call.arrays[index] for index in call.source_and_target)
+    from_array = carrier.takes_arrays and source.contiguous
+    to_array = carrier.takes_arrays and target.contiguous and not reduces
+
+    def stage(peer: int) -> Step:
+        buffer = carrier.outgoing + peer * slice_bytes
+        return kernels.launch("stage_segment", chunk, buffer=buffer, sent_to=peer)
+
+    def unstage(slices: int, peer: int) -> Step:
+        buffer = slices + peer * slice_bytes
+        return kernels.launch("unstage_segment", chunk, buffer=buffer, received_from=peer)
+
+    steps = [] if from_array else list(map(stage, peers))
+    steps += carrier.exchange(slice_bytes, from_array, to_array)
+    if reduces:
+        own = carrier.outgoing + rank * slice_bytes
+        add = kernels.launch("reduce_staged", chunk, buffer=carrier.incoming, own=own, sent_to=rank)
+        steps += [stage(rank), add, unstage(carrier.outgoing, rank)]
+    else:
+        steps.append(kernels.launch("copy_segment", chunk, sent_to=rank))
+        steps += [] if to_array else [unstage(carrier.incoming, peer) for peer in peers]
+    return [Repeat(steps, None, chunk.units)]
 
 
 class StagedCollective:
@@ -180,9 +230,9 @@ class StagedCollective:
         yield from self._gather_results(carrier, chunk)
 
     def _ring(self, carrier: RingCarrier, chunk: Chunk) -> Iterator[Step]:
-        own, dtype = self._own_slice(carrier, chunk), DTYPES[self._call.dtype]
+        own = self._own_slice(carrier, chunk)
         # An exact partial sum travels in the type in which it is added.
-        growth = DTYPES[dtype.accumulator].itemsize // dtype.itemsize if self._call.is_exact else 1
+        growth = DTYPES[self._call.dtype].widening if self._call.is_exact else 1
         for hop in range(self._ranks):
             if hop:
                 yield from carrier.shift(self._bytes(chunk) * growth)
@@ -193,6 +243,15 @@ class StagedCollective:
             )
         # Host memory is equally far from all ranks, so the results need not go round.
         yield from self._gather_results(carrier, chunk)
+
+    def _reduce(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
+        whole, root = self._all_slices(chunk), self._call.root
+        yield self._launch("stage", carrier, whole, buffer=carrier.outgoing)
+        yield from self._scatter_and_reduce(carrier, chunk)
+        yield from carrier.gather(self._bytes(chunk), root)
+        unstage = self._launch("unstage", carrier, whole, buffer=carrier.outgoing)
+        if self._rank == root:
+            yield unstage
 
     def _reduce_scatter(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         yield self._launch("stage", carrier, chunk, buffer=carrier.outgoing, segmented_array=1)
@@ -241,6 +300,7 @@ class StagedCollective:
         "oneshot": (_oneshot, False),
         "twoshot": (_twoshot, True),
         "ring": (_ring, True),
+        "reduce": (_reduce, True),
         "reduce_scatter": (_reduce_scatter, False),
         "allgather": (_allgather, False),
         "broadcast": (_broadcast, True),

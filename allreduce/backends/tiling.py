@@ -1,7 +1,7 @@
 """Cuts a message up for our kernels. Nothing here may depend on what only one rank knows.
 
 In each *round*, every channel handles one *tile* of the array. A tile is a *slice* for each rank in
-a two-shot or ring allreduce, and one slice otherwise.
+a two-shot call or a ring allreduce, and one slice otherwise.
 """
 
 import math
@@ -11,11 +11,12 @@ from allreduce.arrays import ceil_div, round_up
 from allreduce.backends.call import CollectiveCall
 from allreduce.devices import layout
 from allreduce.devices.base import LL_KERNELS, Device, Grid
+from allreduce.devices.compiler import MAX_BLOCK_THREADS
+from allreduce.dtypes import DTYPES
 from allreduce.transport.geometry import Geometry
 
 _MIN_UNITS_A_THREAD_GROUP = 128
 _MAX_BLOCKS_WITHOUT_BARRIER = 8
-_MAX_BLOCK_THREADS = 1024
 _MAX_PULLED_BYTES = 128 << 10
 
 
@@ -34,15 +35,20 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     coding, algorithm = call.coding(device.pack_bytes), call.row.algorithms[call.choice.path]
     nbytes = call.units(coding) * coding.nbytes
     if algorithm == "ring":
-        kernel, slot_units = "ring", geometry.ring_slice_bytes // coding.nbytes
-    elif nbytes <= geometry.max_ll_bytes(algorithm):
+        # Partial sums have two slots, and FP8's are four times as wide as their units.
+        slots_a_unit = ceil_div(DTYPES[call.dtype].widening, 2) if call.row.reduces else 1
+        kernel, slot_units = "ring", geometry.ring_slice_bytes // coding.nbytes // slots_a_unit
+    elif nbytes <= geometry.max_ll_bytes(algorithm) and (
+        call.row.is_allreduce or algorithm == "oneshot"
+    ):
         kernel, slot_units = f"{algorithm}_ll", 2 * geometry.ll_slice_bytes // coding.ll_bytes
     else:
         kernel, slot_units = f"{algorithm}_simple", _simple_bytes(call, geometry) // coding.nbytes
     granule = math.lcm(device.lockstep_lanes, coding.granule)
     slot_units -= slot_units % granule
 
-    slices_per_tile = geometry.ranks if call.row.is_allreduce and algorithm != "oneshot" else 1
+    is_sliced = algorithm == "twoshot" or (algorithm == "ring" and call.row.is_allreduce)
+    slices_per_tile = geometry.ranks if is_sliced else 1
     # An empty array still takes a round, in which the headers are compared.
     units = max(1, ceil_div(call.units(coding), slices_per_tile))
     fits_one_round = call.on_gpu and units <= geometry.blocks * slot_units
@@ -69,9 +75,13 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
 
 def one_pass_lanes(units: int, ranks: int) -> int:
     """Return a thread for each unit, and if there is room, warps that post and poll the headers."""
-    assert units <= _MAX_BLOCK_THREADS, "an LL slot holds more units than a block has threads"
-    header_lanes = round_up(ranks * layout.HEADER_WORDS, layout.WARP_SIZE)
-    return min(_MAX_BLOCK_THREADS, units + 2 * header_lanes)
+    assert units <= MAX_BLOCK_THREADS, "an LL slot holds more units than a block has threads"
+    return min(MAX_BLOCK_THREADS, units + 2 * header_lanes(ranks))
+
+
+def header_lanes(ranks: int) -> int:
+    """Return the threads of the warps that have a word each of all ranks' headers."""
+    return round_up(ranks * layout.HEADER_WORDS, layout.WARP_SIZE)
 
 
 def _simple_bytes(call: CollectiveCall, geometry: Geometry) -> int:

@@ -55,6 +55,16 @@ class Bootstrap(ABC):
         """Send each rank its slice, and receive ours from each."""
 
     @abstractmethod
+    def all_to_all_v(
+        self,
+        outgoing: memoryview,
+        incoming: memoryview,
+        sent: Sequence[range],
+        received: Sequence[range],
+    ) -> None:
+        """Send each rank its range of the bytes, and receive a range from each."""
+
+    @abstractmethod
     def allgather_slices(self, buffer: memoryview) -> None:
         """Send our slice to all, and receive theirs."""
 

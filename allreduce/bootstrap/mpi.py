@@ -108,6 +108,19 @@ class MpiBootstrap(NetworkBootstrap):
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(MpiCollective("alltoall", outgoing.nbytes), None, outgoing, incoming)
 
+    def all_to_all_v(
+        self,
+        outgoing: memoryview,
+        incoming: memoryview,
+        sent: Sequence[range],
+        received: Sequence[range],
+    ) -> None:
+        buffers = [
+            (buffer, (list(map(len, ranges)), [each.start for each in ranges]), mpi().BYTE)
+            for buffer, ranges in ((outgoing, sent), (incoming, received))
+        ]
+        self._complete(MpiCollective("alltoallv", outgoing.nbytes), None, *buffers)
+
     def allgather_slices(self, buffer: memoryview) -> None:
         self._complete(MpiCollective("allgather", buffer.nbytes), None, buffer)
 

@@ -21,7 +21,7 @@ from allreduce.bootstrap.waiting import becomes_true
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-MpiBuffer: TypeAlias = memoryview | bytearray | HostArray
+MpiBuffer: TypeAlias = memoryview | bytearray | HostArray | tuple[Any, ...]
 
 # At set-up the communicator is the user's. A message of theirs must have this tag and a note's
 # length to pass for one.
@@ -43,7 +43,7 @@ def mpi() -> ModuleType:
 class MpiCollective(NamedTuple):
     """All that a rank must know to take part in a collective of MPI."""
 
-    name: Literal["alltoall", "allgather", "broadcast"]  # The last two work in place.
+    name: Literal["alltoall", "alltoallv", "allgather", "broadcast"]  # The last two work in place.
     nbytes: int  # Of a whole buffer.
     root: int = 0
 
@@ -126,6 +126,8 @@ class PrivateComm:
         match collective.name:
             case "alltoall":
                 request = map(self.comm.Ialltoall, buffers[:1], buffers[1:])
+            case "alltoallv":
+                request = map(self.comm.Ialltoallv, buffers[:1], buffers[1:])
             case "allgather":
                 request = map(self.comm.Iallgather, [mpi().IN_PLACE], buffers)
             case "broadcast":
@@ -170,6 +172,8 @@ class PrivateComm:
         by_number = dict(begun)
         missing = range(self._count() + 1, max(by_number, default=0) + 1)
         can_match = len(by_number) == len(begun) and all(map(by_number.__contains__, missing))
+        # The counts of an alltoallv are not remembered, so a copy that stopped in one is kept.
+        can_match = can_match and all(by_number[each].name != "alltoallv" for each in missing)
         has_stray_notes = senders and len(states) < self.comm.size
         if can_match and not has_stray_notes and all(state["is_closed"] for state in states):
             for collective in map(by_number.__getitem__, missing):

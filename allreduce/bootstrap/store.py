@@ -110,6 +110,22 @@ class StoreBootstrap(NetworkBootstrap):
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])
 
+    def all_to_all_v(
+        self,
+        outgoing: memoryview,
+        incoming: memoryview,
+        sent: Sequence[range],
+        received: Sequence[range],
+    ) -> None:
+        # Gloo takes the ranges only if they have no gaps between them.
+        source, target = _tensor(outgoing), _tensor(incoming)
+        packed = torch.cat([source[each.start : each.stop] for each in sent])
+        sizes = list(map(len, received))
+        unpacked = packed.new_empty(sum(sizes))
+        self._complete(self._gloo.alltoall_base, unpacked, packed, sizes, list(map(len, sent)))
+        for each, part in zip(received, unpacked.split(sizes), strict=True):
+            target[each.start : each.stop] = part
+
     def allgather_slices(self, buffer: memoryview) -> None:
         slices = list(_tensor(buffer).view(self.size, -1))
         self._complete(self._gloo.allgather, [slices], [slices[self.rank]])

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from allreduce.bootstrap.base import Bootstrap
@@ -58,6 +59,18 @@ class ThreadBootstrap(Bootstrap):
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         for peer, theirs in enumerate(self.gather(outgoing)):
             incoming[self._slice(incoming, peer)] = theirs[self._slice(theirs, self.rank)]
+        self.gather(None)
+
+    def all_to_all_v(
+        self,
+        outgoing: memoryview,
+        incoming: memoryview,
+        sent: Sequence[range],
+        received: Sequence[range],
+    ) -> None:
+        own = [outgoing[each.start : each.stop] for each in sent]
+        for each, theirs in zip(received, self.gather(own), strict=True):
+            incoming[each.start : each.stop] = theirs[self.rank]
         self.gather(None)
 
     def allgather_slices(self, buffer: memoryview) -> None:

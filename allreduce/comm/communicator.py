@@ -12,6 +12,7 @@ from allreduce.arrays import Array, Buffer, Library, StreamLike
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.bootstrap.processes import own_pid
 from allreduce.comm import operands
+from allreduce.comm.counts import GivenCounts
 from allreduce.comm.executor import CallRejectedError, RankCall
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.resources import RankResources
@@ -92,19 +93,21 @@ class Communicator(RankResources):
 
     # The calls. Each is made through `call`.
 
-    def collective(self, key: CallKey, given: Any, stream: StreamLike) -> Sequence[Array]:
+    def collective(
+        self, key: CallKey, given: Any, stream: StreamLike, counts: GivenCounts = ()
+    ) -> Sequence[Array]:
         """Make any collective on some arrays, and return them as a sequence."""
         try:
-            members, call = operands.listed(given), operands.checked_call(key, self.size)
+            members, call = operands.listed(given), self._checked_call(key, counts)
             if members:
-                bound = self._bind(call, members, stream)
+                bound = self._bind(call, members, stream, counts)
             else:
                 operands.require_known(call)
         except Exception as error:
             raise self.executor.reject(error) from None
         if members:
             self.executor.run(bound)
-            self._remember(key, members, bound)
+            self._remember(key, members, bound, counts)
         else:
             self.executor.barrier(collective_header(call.collective, op=call.op))
         return members
@@ -116,20 +119,21 @@ class Communicator(RankResources):
         stream: StreamLike,
         streams: SideStreams | None = None,
         then: Callable[[], None] | None = None,
+        counts: GivenCounts = (),
     ) -> Handle:
         """Begin a call that runs beside the caller's work. Its handle returns the first array.
 
         On a GPU it runs on `streams`, or on the rank's own. On the CPU, `then` follows it.
         """
         try:
-            bound = self._bind(operands.checked_call(key, self.size), given, stream)
+            bound = self._bind(self._checked_call(key, counts), given, stream, counts)
         except Exception as error:
             raise self.executor.reject(error) from None
         if bound.prepared.gpu is None:
             handle = self.executor.start_on_cpu(bound, given[0], then)
         else:
             handle = self.executor.start_on_gpu(bound, given[0], streams)
-        self._remember(key, given, bound)
+        self._remember(key, given, bound, counts)
         return handle
 
     def start_barrier(self) -> Handle:
@@ -190,17 +194,32 @@ class Communicator(RankResources):
             self.monitor.fail_with(error)
             raise
 
-    def _bind(self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike) -> RankCall:
-        members = operands.without_absent(call, given)
-        prepared, addresses, library = self.planner.bind(call, members)
+    def _checked_call(self, key: CallKey, counts: GivenCounts) -> CollectiveCall:
+        return operands.checked_call(key, self.size, any(each is not None for each in counts))
+
+    def _bind(
+        self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike, counts: GivenCounts
+    ) -> RankCall:
+        members = operands.without_absent(call, given, self.rank)
+        prepared, addresses, library, _, exchange = self.planner.bind(call, members, counts)
         current, chosen = arrays.streams_for(library, prepared.gpu, stream)
         if chosen not in (0, current) and self.gpu:
             self.gpu.require_own(chosen)
-        return RankCall(self.executor, prepared, addresses, chosen, members, chosen != current)
+        return RankCall(
+            self.executor,
+            prepared,
+            addresses,
+            chosen,
+            members,
+            chosen != current,
+            exchange=exchange,
+        )
 
-    def _remember(self, key: CallKey, given: Sequence[Any], made: RankCall) -> None:
+    def _remember(
+        self, key: CallKey, given: Sequence[Any], made: RankCall, counts: GivenCounts
+    ) -> None:
         if not made.prepared.is_provisional:
-            self.warm.remember(key, given, [made])
+            self.warm.remember(key, given, [made], counts)
 
     def _allocate(self, spec: ArraySpec) -> Buffer:
         count, on_gpu = math.prod(spec.shape), spec.gpu is not None

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from allreduce import _native
-from allreduce._native import Handle, SideStreams, Step
+from allreduce._native import Exchange, Handle, SideStreams, Step
 from allreduce.arrays import Array, ArrayInfo, Stream
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.plan import Connection, Plan
 from allreduce.bootstrap.waiting import DaemonTask, Worker
+from allreduce.comm.counts import ExchangeLayout
 from allreduce.devices import layout
 from allreduce.devices.nvtx import Nvtx, find_nvtx
 from allreduce.errors import SetupError
@@ -48,6 +49,7 @@ class PreparedCall(_native.PreparedCall):
     arrays: Sequence[ArrayInfo]
     is_written: Sequence[bool]  # For each array.
     label: str  # For a profiler.
+    exchange_layout: ExchangeLayout | None = None
     # Set if `auto` chose NCCL, which has yet to connect. If that fails, this plans the call again.
     replan_without_nccl: "Callable[[SetupError], PreparedCall] | None" = None
 
@@ -61,7 +63,9 @@ class PreparedCall(_native.PreparedCall):
         ]
         self.checked_addresses: Sequence[int] = ()  # The last that were seen not to overlap.
         on_gpu = self.gpu is not None
-        super().__init__(plans, self.label, on_gpu, self.is_written, self.host_counted)
+        super().__init__(
+            plans, self.label, on_gpu, self.is_written, self.host_counted, self.exchange_layout
+        )
 
     @property
     def is_provisional(self) -> bool:
@@ -85,6 +89,7 @@ class RankCall(NamedTuple):
     arrays: Sequence[Array] = ()  # They are kept alive while another stream or thread uses them.
     is_foreign: bool = False  # Whether the stream is not the arrays' current one.
     home: "Executor | None" = None  # That of a rank on whose GPU the stream is, if not this one's.
+    exchange: Exchange | None = None
 
     @property
     def home_streams(self) -> SideStreams:
@@ -260,9 +265,11 @@ class Executor(_native.Executor):
             raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
         return issue([call._replace(prepared=prepared)])
 
-    def _compare_on_host(self, header: bytes, plan: Plan) -> LoggedCall:
+    def _compare_on_host(self, header: bytes, plan: Plan, exchange: Exchange | None) -> LoggedCall:
         """Log a plan whose kernels will not compare the headers. Native code calls this."""
-        if self._checks:
+        if exchange:  # Even unchecked: MPI and NCCL would hang, or write past a segment.
+            logged = self._recorder.barrier_of_exchange(header, exchange)
+        elif self._checks:
             logged = self._recorder.barrier(header)
         else:
             logged = LoggedCall(self._recorder.pass_unchecked(header))

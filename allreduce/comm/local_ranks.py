@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from allreduce import _native, arrays
 from allreduce._native import Handle, WarmCalls
 from allreduce.arrays import Array, ArrayInfo, StreamLike
@@ -15,14 +17,17 @@ from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.counts import GivenCounts
 from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor, RankCall
 from allreduce.comm.lifecycle import Lifecycle
 from allreduce.comm.operands import checked_call, require_known, without_absent
 from allreduce.comm.options import Options
 from allreduce.comm.overlap import overlaps
+from allreduce.comm.planner import Binding
 from allreduce.devices.base import Device, Memory
 from allreduce.dtypes import DTYPES
 from allreduce.errors import AllreduceError, describe_exception, list_by_rank, name_ranks
+from allreduce.fault.signatures import list_pairs, unequal_pairs
 from allreduce.interrupts import uninterrupted
 from allreduce.tracing_state import refuse_while_tracing
 
@@ -82,15 +87,21 @@ class LocalRanks(Lifecycle):
         self._monitor.check()
         return _results(futures)
 
-    def collective(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> None:
-        """Make a call, through `call`."""
-        calls = self._bind_all(key, operands, streams)
+    def collective(
+        self,
+        key: CallKey,
+        operands: Operands,
+        streams: Sequence[StreamLike],
+        counts: GivenCounts = (),
+    ) -> None:
+        """Make a call, through `call`. Its counts are one list for all ranks, or one each."""
+        calls = self._bind_all(key, operands, streams, counts)
         if calls and calls[0].prepared.blocks_host:
             self._run_on_threads(calls)
         elif calls:
             self._wait_for_turn(calls, calls[1:])
             self.communicators[0].call(_native.run, calls)
-            self.warm.remember(key, operands, calls)
+            self.warm.remember(key, operands, calls, counts)
 
     def start(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> Handle:
         """Begin an allreduce that runs beside the caller's work, through `call`."""
@@ -121,42 +132,56 @@ class LocalRanks(Lifecycle):
             raise
 
     def _bind_all(
-        self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]
+        self,
+        key: CallKey,
+        operands: Operands,
+        streams: Sequence[StreamLike],
+        counts: GivenCounts = (),
     ) -> list[RankCall]:
         """Check a call, and return each rank's part in it. Empty lists have none."""
-        call = checked_call(key, len(self.communicators))
+        ranks = self.communicators
+        call = checked_call(key, len(ranks), any(each is not None for each in counts))
         present = _arrays_by_rank(call, operands)
         if not any(present.values()):
             require_known(call)
             return []
-        bound = {
-            rank: self._bind(self.communicators[rank], call, members, streams[rank])
-            for rank, members in present.items()
-        }
-        _require_agreement(bound)
-        _require_apart(bound)
+        bindings, bound = {}, {}
+        for rank, members in present.items():
+            bindings[rank], bound[rank] = self._bind(
+                ranks[rank], call, members, streams[rank], counts
+            )
+        _require_agreement(bindings)
+        _require_apart(bindings)
         model = next(iter(bound.values()))
         if model.prepared.is_provisional:
             self.on_all(_connect_or_give_up_nccl)
-            return self._bind_all(key, operands, streams)
+            return self._bind_all(key, operands, streams, counts)
         if model.prepared.gpu is not None:
             _require_one_capture(list(bound.values()))
         if not all(connection.is_connected for connection in model.prepared.connections):
             self.on_all(lambda comm: comm.nccl_link.connect())
-        ranks = self.communicators
         return [bound.get(each.rank) or self._stand_in(each, call, model) for each in ranks]
 
     def _bind(
-        self, comm: Communicator, call: CollectiveCall, members: Sequence[Array], stream: StreamLike
-    ) -> RankCall:
+        self,
+        comm: Communicator,
+        call: CollectiveCall,
+        members: Sequence[Array],
+        stream: StreamLike,
+        counts: GivenCounts,
+    ) -> tuple[Binding, RankCall]:
         try:
-            prepared, addresses, library = comm.planner.bind(call, members)
+            own_counts = tuple(_counts_of(comm, each) for each in counts)
+            binding = comm.planner.bind(call, members, own_counts)
+            prepared, addresses, library, _, exchange = binding
             current, chosen = arrays.streams_for(library, prepared.gpu, stream)
         except (TypeError, ValueError) as error:
             raise type(error)(f"rank {comm.rank}: {error}") from None
         executor, is_foreign = comm.executor, chosen != current
         home = self._home_of(executor.side_streams.context_of(chosen)) if is_foreign else executor
-        return RankCall(executor, prepared, addresses, chosen, members, is_foreign, home)
+        return binding, RankCall(
+            executor, prepared, addresses, chosen, members, is_foreign, home, exchange
+        )
 
     def _home_of(self, context: int) -> Executor:
         for comm in self.communicators:
@@ -250,21 +275,28 @@ class LocalRanks(Lifecycle):
 
 def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Sequence[Array]]:
     """Return the arrays of the ranks that have any. Only an allreduce can do without a rank's."""
-    if call.collective == "allreduce":
+    if call.collective == "allreduce" and (len(operands) == 1 or operands[0] is None):
         present: dict[int, Sequence[Array]] = {
-            rank: (x,) for rank, x in enumerate(operands[0]) if x is not None
+            rank: (x,) for rank, x in enumerate(operands[-1]) if x is not None
         }
     elif call.row.is_list:
         present = {rank: each for rank, each in enumerate(operands[0]) if each is not None}
     else:
         by_rank = enumerate(zip(*operands, strict=True))
-        present = {rank: without_absent(call, each) for rank, each in by_rank}
+        present = {rank: without_absent(call, each, rank) for rank, each in by_rank}
     if not present:
         raise ValueError("at least one rank must have an array, but all are None")
-    if len(set(map(len, present.values()))) > 1:
+    if len(set(map(len, present.values()))) > 1 and not call.row.is_exchange:
         lengths = {rank: f"{len(members)} arrays" for rank, members in present.items()}
         raise ValueError(f"the ranks' lists differ in length\n{list_by_rank(lengths)}")
     return present
+
+
+def _counts_of(comm: Communicator, given: Any) -> Any:
+    """Return a rank's counts, which are its own if there is a list for each rank."""
+    counts = given.tolist() if hasattr(given, "tolist") else given
+    is_nested = isinstance(counts, list | tuple) and len(counts) == comm.size
+    return counts[comm.rank] if is_nested and any(np.iterable(each) for each in counts) else counts
 
 
 def _require_one_capture(calls: Sequence[RankCall]) -> None:
@@ -284,26 +316,30 @@ def _connect_or_give_up_nccl(comm: Communicator) -> None:
         comm.planner.give_up_nccl(error)
 
 
-def _require_agreement(calls: dict[int, RankCall]) -> None:
+def _require_agreement(calls: dict[int, Binding]) -> None:
+    exchanges = {rank: call.exchange for rank, call in calls.items() if call.exchange}
     kinds = {
-        rank: [(array.dtype, array.count, array.gpu is None) for array in call.prepared.arrays]
+        rank: [(x.opaque or x.dtype, x.count, x.gpu is None) for x in call.prepared.arrays]
         for rank, call in calls.items()
     }
-    for across_ranks in zip(*kinds.values(), strict=True):
+    for across_ranks in zip(*kinds.values(), strict=False):  # Only a root may have more.
         if len(set(across_ranks)) > 1:
             words = {
-                rank: f"{dtype}[{count}] on {'the CPU' if on_cpu else 'a GPU'}"
+                rank: f"{dtype}{'' if exchanges else [count]} on {'the CPU' if on_cpu else 'a GPU'}"
                 for rank, (dtype, count, on_cpu) in zip(kinds, across_ranks, strict=True)
             }
             raise ValueError(f"the ranks' arrays differ\n{list_by_rank(words)}")
     labels = {rank: call.prepared.label for rank, call in calls.items()}
     if len(set(labels.values())) > 1:  # As when the rows of a norm differ.
         raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
+    counts = {rank: (each.sent_bytes, each.received_bytes) for rank, each in exchanges.items()}
+    if counts and (pairs := unequal_pairs(counts, calls[0].arrays[0].itemsize)):
+        raise ValueError(f"the ranks' counts differ\n{list_pairs(pairs)}")
 
 
-def _require_apart(calls: dict[int, RankCall]) -> None:
+def _require_apart(calls: dict[int, Binding]) -> None:
     owners = [(rank, index) for rank in calls for index in range(len(calls[rank].addresses))]
-    described = [array for each in calls.values() for array in each.prepared.arrays]
+    described = [array for each in calls.values() for array in each.arrays]
     addresses = [address for each in calls.values() for address in each.addresses]
     for pair in overlaps(described, addresses):
         sharers = [owners[each] for each in pair]

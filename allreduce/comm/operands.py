@@ -3,9 +3,11 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+from allreduce._native import register_op_constant
 from allreduce.arrays import Array, ArrayInfo
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.backends.select import PATHS
@@ -48,20 +50,50 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return extents
 
 
-def checked_call(key: CallKey, ranks: int) -> CollectiveCall:
-    """Return a call whose root and eps are checked, and are plain numbers."""
+def checked_call(key: CallKey, ranks: int, has_counts: bool = False) -> CollectiveCall:
+    """Return a call whose op is a name, and whose root and eps are checked and plain numbers."""
     call = CollectiveCall(*key)
     eps: Any = call.eps
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be finite and not negative, but is {eps}")
-    return call._replace(root=checked_root(call.root, ranks), eps=float(eps))
+    if has_counts:
+        call = call._replace(collective=call.row.with_counts or call.collective)
+    return call._replace(op=op_name(call.op), root=checked_root(call.root, ranks), eps=float(eps))
 
 
-def without_absent(call: CollectiveCall, given: Sequence[Any]) -> Sequence[Array]:
-    """Return a rank's arrays, without the weight of a norm if that is None."""
-    return given[:2] if call.row.has_norm and given[-1] is None else given
+def op_name(op: Any) -> Any:
+    """Return our name for a constant of mpi4py or PyTorch, and anything else as it is."""
+    if isinstance(op, str):
+        return op
+    mpi, torch = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
+    if mpi and isinstance(op, mpi.Op):
+        constants = {name: getattr(mpi, row.mpi_name) for name, row in OPS.items() if row.mpi_name}
+    elif torch and type(op).__module__.startswith("torch") and "Op" in type(op).__name__:
+        names = {name: row.torch_name for name, row in OPS.items() if row.torch_name}
+        constants = {name: getattr(torch.ReduceOp, theirs) for name, theirs in names.items()}
+    else:
+        return op
+    for name, constant in constants.items():
+        if op == constant:
+            register_op_constant(constant)
+            return name
+    return op
+
+
+def without_absent(call: CollectiveCall, given: Sequence[Any], rank: int) -> Sequence[Array]:
+    """Return a rank's arrays, without those that are optional and None, or only the root's."""
+    row = call.row
+    if row.has_norm and given[-1] is None:
+        return given[:2]
+    if call.collective == "allreduce" and len(given) > 1 and given[0] is None:
+        return given[1:]
+    if not row.operands[-1].is_roots_only:
+        return given
+    if rank == call.root and given[-1] is None:
+        raise TypeError(f"{row.operands[-1].name} must be an array on the root, not None")
+    return given if rank == call.root else given[:1]
 
 
 def require_known(call: CollectiveCall) -> None:
@@ -82,14 +114,14 @@ def require_valid(call: CollectiveCall, arrays: Sequence[ArrayInfo]) -> None:
     if len({array.gpu for array in arrays}) > 1:
         raise ValueError("the arrays of one call must be on one device")
     row = call.row
-    sent = [(row.operand(i).name, x.dtype) for i, x in enumerate(arrays) if row.operand(i).is_sent]
-    dtypes = dict.fromkeys(dtype for _, dtype in sent)
+    sent = [(row.operand(i).name, x) for i, x in enumerate(arrays) if row.operand(i).is_sent]
+    dtypes = dict.fromkeys(x.dtype for _, x in sent)
     for dtype in dtypes:
         wire_for(call.wire, dtype)
     if unfit := sorted(dtype for dtype in dtypes if call.op not in DTYPES[dtype].ops):
-        raise TypeError(f"op '{call.op}' needs a floating-point array, not {unfit[0]}")
-    if len(dtypes) > 1 and not row.is_list:
-        raise TypeError(", but ".join(f"{name} is {dtype}" for name, dtype in sent))
+        raise TypeError(f"op '{call.op}' needs {OPS[call.op].needs} array, not {unfit[0]}")
+    if not row.is_list and len({(x.dtype, x.opaque) for _, x in sent}) > 1:
+        raise TypeError(", but ".join(f"{name} is {x.opaque or x.dtype}" for name, x in sent))
 
 
 def norm_columns(
@@ -110,14 +142,19 @@ def norm_columns(
 
 
 def require_apart(
-    call: CollectiveCall, arrays: Sequence[ArrayInfo], addresses: Sequence[int], rank: int
+    call: CollectiveCall, arrays: Sequence[ArrayInfo], addresses: Sequence[int], own_start: int
 ) -> None:
-    """Refuse arrays that share memory, unless one is this rank's own part of the other."""
+    """Refuse arrays that share memory, unless one is this rank's own part of the other.
+
+    That part begins at element `own_start` of the whole.
+    """
     for first, second in overlaps(arrays, addresses):
         if call.row.is_list:
             raise ValueError(f"arrays {first} and {second} of the list share memory")
         one, other = call.row.operands[first], call.row.operands[second]
+        if call.collective == "allreduce" and is_segment(arrays[0], arrays[1], addresses, 0):
+            continue
         if one.is_whole or not other.is_whole:
             raise ValueError(f"{one.name} and {other.name} share memory")
-        if not is_segment(arrays[first], arrays[second], addresses, rank):
+        if not is_segment(arrays[first], arrays[second], addresses, own_start):
             raise ValueError("x and out share memory, and one is not this rank's part of the other")

@@ -106,13 +106,12 @@ def _width(array: ArrayInfo, pitch: int) -> int:
     return min(reach + array.itemsize, pitch)
 
 
-def is_segment(part: ArrayInfo, whole: ArrayInfo, addresses: Sequence[int], segment: int) -> bool:
-    """Whether `part` is that segment of `whole`, element for element."""
+def is_segment(part: ArrayInfo, whole: ArrayInfo, addresses: Sequence[int], start: int) -> bool:
+    """Whether `part` is the stretch of `whole` from element `start` on, element for element."""
     # The two agree everywhere if they do at the ends, and at each axis's first step.
     steps = [*np.cumprod([extent for extent, _ in part.axes[:-1]], dtype=np.int64).tolist(), 1]
     return all(
-        addresses[0] + _offset(part, element)
-        == addresses[1] + _offset(whole, segment * part.count + element)
+        addresses[0] + _offset(part, element) == addresses[1] + _offset(whole, start + element)
         for element in (0, *steps, part.count - 1)
         if element < part.count
     )

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import operator
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from allreduce import arrays
+from allreduce._native import Exchange
 from allreduce.arrays import Array, ArrayInfo, Library, PlainMeta, TensorMeta
 from allreduce.backends import rmsnorm
 from allreduce.backends.base import Resources
@@ -18,6 +20,7 @@ from allreduce.backends.nccl import nccl_arithmetic
 from allreduce.backends.plan import Plan
 from allreduce.backends.select import BACKENDS, Tuning, backend_for, choose_path
 from allreduce.comm import operands
+from allreduce.comm.counts import ExchangeLayout, GivenCounts, cut, exchange_layout
 from allreduce.comm.executor import PreparedCall
 from allreduce.comm.options import Options, for_cpu
 from allreduce.devices.layout import GPU_PACK_BYTES
@@ -36,6 +39,16 @@ Metas = tuple[tuple[Any, ...] | ArrayInfo, ...]
 _all_but_alignment = operator.itemgetter(slice(TensorMeta._fields.index("misalignment")))
 
 
+class Binding(NamedTuple):
+    """A call's plans, and what they are to run on."""
+
+    prepared: PreparedCall
+    addresses: Sequence[int]
+    library: Library
+    arrays: Sequence[ArrayInfo]  # Those of an exchange's plans have no length.
+    exchange: Exchange | None
+
+
 class Planner:
     """Checks a rank's calls, chooses their paths, has backends plan them, and caches the result."""
 
@@ -48,9 +61,9 @@ class Planner:
         self._rank = resources.bootstrap.rank
 
     def bind(
-        self, call: CollectiveCall, given: Sequence[Array]
-    ) -> tuple[PreparedCall, Sequence[int], Library]:
-        """Check a call on some arrays. Return its plans, their addresses, and their library."""
+        self, call: CollectiveCall, given: Sequence[Array], counts: GivenCounts = ()
+    ) -> Binding:
+        """Check a call on some arrays, and return its plans with their arguments."""
         row, library = call.row, arrays.library_of(given[0])
         is_one_type = len(given) == 1 or len(set(map(type, given))) == 1
         inspect = library.inspect if is_one_type else _inspect
@@ -61,19 +74,20 @@ class Planner:
         # Python 3.11 leaks a call's keywords if its `*` meets an error, so the list comes first.
         addresses, metas = zip(*list(found), strict=True)
         assert len(metas) == len(given), "the collective takes fewer arrays"
-        if len(metas) == 1:
-            return self.prepare(call, metas), addresses, library
-        # A list's kernels look at the addresses as they run, so one plan serves any mix.
-        key = tuple(map(_all_but_alignment, metas)) if row.is_list else _with_pack_alignment(metas)
-        prepared = self.prepare(call, key)
-        if addresses != prepared.checked_addresses:
+        if row.is_exchange:
+            described, exchange = self._cut(call, metas, counts)
+            prepared = self.prepare(call, tuple(map(_of_any_length, described)))
+        else:
+            prepared = self.prepare(call, _key_of(metas, row.is_list))
+            described, exchange = prepared.arrays, None
+        if exchange or (len(metas) > 1 and addresses != prepared.checked_addresses):
             if prepared.gpu is not None:
                 if not is_one_type and len(set(map(arrays.library_of, given))) > 1:
                     raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
-                arrays.require_aligned(library, prepared.arrays, addresses)
-            operands.require_apart(call, prepared.arrays, addresses, self._rank)
+                arrays.require_aligned(library, described, addresses)
+            operands.require_apart(call, described, addresses, self._own_start(described, exchange))
             prepared.checked_addresses = addresses
-        return prepared, addresses, library
+        return Binding(prepared, addresses, library, described, exchange)
 
     def prepare(self, call: CollectiveCall, metas: Metas) -> PreparedCall:
         """Return the plans of a call on arrays like these, from the cache if they are there."""
@@ -95,7 +109,8 @@ class Planner:
         self._prepare(call, metas)
 
     def explain(self, call: CollectiveCall, x: Array) -> Choice:
-        array = arrays.describe(arrays.library_of(x).inspect(x)[1])
+        call = call._replace(op=operands.op_name(call.op))
+        array = arrays.describe(arrays.library_of(x).inspect(x, False)[1], False)
         operands.require_valid(call, [array])
         return self._with_choice(call, (array,)).choice
 
@@ -136,7 +151,10 @@ class Planner:
                 plan for launch, batch in ordered for plan in self._plan(launch, batch, len(metas))
             ]
         is_written = [call.row.writes(i, self._rank == call.root) for i in range(len(described))]
-        prepared = PreparedCall(plans, described, is_written, in_words(launches[0].header()))
+        label, layout = in_words(launches[0].header()), None
+        if call.row.is_exchange:
+            layout = self._exchange_layout(launches[0])
+        prepared = PreparedCall(plans, described, is_written, label, layout)
         if launches[0].path == "auto" and not all(
             each.is_connected for each in prepared.connections
         ):
@@ -151,7 +169,9 @@ class Planner:
         described = [
             meta
             if isinstance(meta, ArrayInfo)
-            else arrays.describe(TensorMeta(*meta), call.row.writes(index, is_root))
+            else arrays.describe(
+                TensorMeta(*meta), call.row.writes(index, is_root), not call.row.reduces
+            )
             for index, meta in enumerate(metas)
         ]
         operands.require_valid(call, described)
@@ -159,6 +179,27 @@ class Planner:
             shapes = [TensorMeta(*meta).shape for meta in metas if isinstance(meta, tuple)]
             call = call._replace(norm_columns=operands.norm_columns(call, described, shapes))
         return call, described
+
+    def _cut(
+        self, call: CollectiveCall, metas: Sequence[PlainMeta], counts: GivenCounts
+    ) -> tuple[Sequence[ArrayInfo], Exchange]:
+        """Return an exchange's arrays in the package's own terms, and their segments."""
+        call = call._replace(arrays=tuple(self._checked(call, tuple(metas))[1]))
+        shapes, itemsize = (
+            [TensorMeta(*meta).shape for meta in metas],
+            TensorMeta(*metas[0]).dtype.itemsize,
+        )
+        return call.arrays, cut(call, self._exchange_layout(call), shapes, itemsize, counts)
+
+    def _exchange_layout(self, call: CollectiveCall) -> ExchangeLayout:
+        return exchange_layout(call, self._rank, self._resources.topology.size)
+
+    def _own_start(self, described: Sequence[ArrayInfo], exchange: Exchange | None) -> int:
+        """Return the element of a whole at which this rank's part begins."""
+        if exchange is None:
+            return self._rank * described[0].count
+        start = max(exchange.sent_starts[self._rank], exchange.received_starts[self._rank])
+        return start // described[0].itemsize
 
     def _with_choice(self, call: CollectiveCall, batch: tuple[ArrayInfo, ...]) -> CollectiveCall:
         """Fill in a call for one launch: its arrays, the pipeline's options, and its path."""
@@ -241,10 +282,28 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
     return zlib.crc32(repr((sizes, algorithms)).encode())
 
 
-def _with_pack_alignment(metas: Sequence[PlainMeta]) -> Metas:
-    """Keep of the arrays' alignments only whether all have that of the quicker kernels."""
+def _of_any_length(array: ArrayInfo) -> ArrayInfo:
+    """Leave out all that an exchange's counts may change. No kernel reads the slowest extent."""
+    *faster, (_, stride) = array.axes
+    return dataclasses.replace(array, count=0, axes=(*faster, (0, stride)), misalignment=0)
+
+
+def _key_of(metas: Sequence[PlainMeta], is_list: bool) -> Metas:
+    """Keep of the arrays' alignments only what their plans may depend on."""
+    if len(metas) == 1:
+        return tuple(metas)
+    if is_list:  # Its kernels look at the addresses as they run, so one plan serves any mix.
+        return tuple(map(_all_but_alignment, metas))
+    # Only whether all have the alignment of the quicker kernels.
     is_off = any(meta[-1] % GPU_PACK_BYTES for meta in metas)
     return tuple(
-        (library, device, dtype, shape, strides, dtype.itemsize if is_off else 0)
+        (
+            library,
+            device,
+            dtype,
+            shape,
+            strides,
+            math.gcd(dtype.itemsize, GPU_PACK_BYTES // 2) if is_off else 0,
+        )
         for library, device, dtype, shape, strides, _ in metas
     )

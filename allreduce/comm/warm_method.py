@@ -23,8 +23,9 @@ class MethodLayout(NamedTuple):
     defaults: tuple[object, ...]  # Of the others, and then the constants.
     call: list[int]  # The `CallKey`.
     operands: list[int]
+    counts: list[int]
     stream: int
-    result: int
+    results: list[int]  # It returns the first that is not None.
     is_async: bool  # Whether it returns a handle for the result.
 
 
@@ -33,18 +34,18 @@ def warm_method(*operands: str, returns: str | None = None) -> Callable[[Method]
 
     The method is named after its collective, with "_async" if it returns a handle. Its body must
     make the call whose key has the `CollectiveCall`'s fields up to the last that is a setting.
-    Its result is the first of its `operands`, unless `returns` names another.
+    Its result is the first of its `operands` that is not None, unless `returns` names another.
     """
 
     def decorate(function: Method) -> Method:
-        layout = _layout_of(function, operands, returns or operands[0])
+        layout = _layout_of(function, operands, (returns,) if returns else operands)
         return cast(Method, make_warm_method(function, layout))
 
     return decorate
 
 
 def _layout_of(
-    function: Callable[..., Any], operands: tuple[str, ...], result: str
+    function: Callable[..., Any], operands: tuple[str, ...], results: tuple[str, ...]
 ) -> MethodLayout:
     parameters = inspect.signature(function).parameters
     defaults = [each.default for each in parameters.values() if each.default is not each.empty]
@@ -61,7 +62,8 @@ def _layout_of(
         defaults=(*defaults, *(getattr(plain_call, field) for field in constants)),
         call=list(map(index_of, fields)),
         operands=list(map(index_of, operands)),
+        counts=[index_of(name) for name in parameters if name.endswith("counts")],
         stream=index_of("stream"),
-        result=index_of(result),
+        results=list(map(index_of, results)),
         is_async=function.__name__ != plain_call.collective,
     )

@@ -7,6 +7,7 @@ from allreduce._native import Launch
 from allreduce.devices.layout import Struct
 
 LL_KERNELS = ("oneshot_ll", "twoshot_ll")
+SEGMENT_KERNELS = ("stage_segment", "unstage_segment", "copy_segment")
 
 
 class KernelSpec(NamedTuple):
@@ -21,8 +22,14 @@ class KernelSpec(NamedTuple):
     wire: str = "exact"
     pinned: bool = False
     pulls: bool = False
+    out_of_place: bool = False  # Whether an allreduce reads its second array.
     one_pass_lanes: int = 0  # For a kernel of one pass, the most threads that a block may have.
     norm: tuple[str, ...] = ()  # For the kernels of `rmsnorm.h`: the residual's and weight's types.
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs of an exchange its parameter has."""
+        return self.ranks if self.kernel == "exchange" else int(self.kernel in SEGMENT_KERNELS)
 
 
 class OpKernel(NamedTuple):

@@ -11,11 +11,12 @@ from allreduce.devices import cache
 from allreduce.devices.base import LL_KERNELS, KernelSpec, OpKernel
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
-from allreduce.devices.parameter import VIEWS
+from allreduce.devices.parameter import PAIR_BYTES, VIEWS
 from allreduce.errors import SetupError
 from allreduce.wires import WIRES
 
 THREAD_GROUPS_PER_BLOCK = 2
+MAX_BLOCK_THREADS = 1024
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
@@ -24,6 +25,8 @@ def thread_group_size(spec: KernelSpec) -> int:
         return WARP_SIZE
     if spec.one_pass_lanes:
         return spec.one_pass_lanes
+    if spec.kernel == "exchange":  # Its block is one thread group, as in a kernel of one pass.
+        return MAX_BLOCK_THREADS
     # Two lines from every peer, or a block of values, take a thread twice the registers.
     return 256 if spec.kernel in LL_KERNELS or WIRES[spec.wire].block else 512
 
@@ -71,7 +74,8 @@ def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *mo
 
 def _macros(spec: KernelSpec) -> dict[str, Any]:
     is_one_pass = bool(spec.one_pass_lanes)
-    block_size = thread_group_size(spec) * (1 if is_one_pass else THREAD_GROUPS_PER_BLOCK)
+    is_lone = is_one_pass or spec.kernel == "exchange"
+    block_size = thread_group_size(spec) * (1 if is_lone else THREAD_GROUPS_PER_BLOCK)
     in_flight = _PACKS_IN_FLIGHT_A_BLOCK // block_size // WIRES[spec.wire].packs_a_unit
     return {
         "KERNEL": spec.kernel,
@@ -82,10 +86,11 @@ def _macros(spec: KernelSpec) -> dict[str, Any]:
         "RANKS": spec.ranks,
         "PINNED": int(spec.pinned),
         "PULLS": int(spec.pulls),
+        "OUT_OF_PLACE": int(spec.out_of_place),
         "HAS_L2_POLICY": int(spec.kernel != "ring"),  # It only slows a ring.
         "ONE_PASS": int(is_one_pass),
         "VIEW": VIEWS[spec.view].name,
-        "ARRAY_BYTES": VIEWS[spec.view].array_bytes,
+        "ARRAY_BYTES": VIEWS[spec.view].array_bytes + spec.pairs * PAIR_BYTES,
         "THREAD_GROUP_SIZE": thread_group_size(spec),
         "BLOCK_SIZE": block_size,
         "PACKS_IN_FLIGHT": 1 if is_one_pass else in_flight,

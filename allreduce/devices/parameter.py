@@ -1,4 +1,4 @@
-"""Builds a kernel's parameter: a `Call`, then its arrays, then their axes."""
+"""Builds a kernel's parameter: a `Call`, then its arrays, an exchange's pairs, and the axes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from allreduce.devices import layout
 MAX_AXES = 32
 MAX_LISTED_ARRAYS = 256
 
+PAIR_BYTES: int = layout.Pair.SIZE
 _CALL_BYTES: int = layout.Call.SIZE
 _ARRAY_BYTES: int = layout.Array.SIZE
 _AXIS_BYTES: int = layout.Axis.SIZE
@@ -28,6 +29,7 @@ VIEWS = {
     "dense": KernelView("DenseView", 2 * _ARRAY_BYTES),
     "ragged": KernelView("RaggedView", _ARRAY_BYTES + _AXIS_BYTES),
     "dense rows": KernelView("DenseView", 3 * _ARRAY_BYTES),
+    "flat": KernelView("StridedView", 2 * _ARRAY_BYTES + _AXIS_BYTES),
     "strided": KernelView("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
     "list": KernelView("ListView", 4096 - _CALL_BYTES),
     "long list": KernelView("ListView", 32760 - _CALL_BYTES),
@@ -47,6 +49,7 @@ class Parameter(_native.Parameter):
         *,
         starts: Sequence[int] | None = None,
         part_count: int = 0,
+        pairs: int = 0,
     ) -> None:
         """`template` is a `Call` to copy.
 
@@ -54,19 +57,21 @@ class Parameter(_native.Parameter):
         `part_count` elements, or has such a segment for each rank.
         """
         axes, offsets = _pool_axes(arrays)
-        entries_bytes = len(arrays) * _ARRAY_BYTES
+        entries_bytes = len(arrays) * _ARRAY_BYTES + pairs * PAIR_BYTES
         self.view = "strided" if starts is None else _list_view(entries_bytes + len(axes))
         entries = (
             layout.Array(
                 count=part_count if starts is None else array.count,
                 first_unit=_NOT_IN_THE_LIST * bool(index) if starts is None else starts[index],
                 axis_count=len(array.axes),
+                is_stand_in=array.axes[-1][1] == 0,
                 axes_offset=entries_bytes - index * _ARRAY_BYTES + offsets[index],
             )
             for index, array in enumerate(arrays)
         )
-        content = b"".join([bytes(template), *map(bytes, entries), axes])
-        super().__init__(content.ljust(_CALL_BYTES + VIEWS[self.view].array_bytes, b"\0"))
+        content = b"".join([bytes(template), *map(bytes, entries), bytes(pairs * PAIR_BYTES), axes])
+        nbytes = _CALL_BYTES + VIEWS[self.view].array_bytes + pairs * PAIR_BYTES
+        super().__init__(content.ljust(nbytes, b"\0"))
         self.call.array_count = len(arrays)
 
 

@@ -14,6 +14,7 @@ from allreduce.bootstrap.liveness import (
     error_in_note,
     valid_ranks,
 )
+from allreduce.bootstrap.waiting import becomes_true
 from allreduce.devices import layout
 from allreduce.errors import (
     AllreduceError,
@@ -31,6 +32,7 @@ _CALLS_SHOWN = 3
 _MAX_PROCESSES_SHOWN = 8
 # After one kernel has timed out, the others that are waiting get this long to say for whom.
 _REPORT_SECONDS = 0.2
+_COUNTS_SECONDS = 1.0
 _ONE_ORDER = "All ranks must call their pipelines, and replay their graphs, in one order."
 _IN_THE_WAY = f"It has queued that call, but other work on its GPU is in the way. {_ONE_ORDER}\n"
 
@@ -187,6 +189,9 @@ class Diagnosis:
         match cause.fault:
             case "mismatch":
                 headers = {peer: bytes(report.signatures[peer]) for peer in control.local_ranks}
+                if len(set(headers.values())) == 1:
+                    counts = self._reported_counts(headers[rank])
+                    return signatures.counts_mismatch(call, headers[rank], counts)
                 return self._logged_mismatch() or signatures.mismatch(call, headers)
             case "timeout":
                 # A rank whose kernel was waiting too only passed the delay on.
@@ -206,6 +211,19 @@ class Diagnosis:
             "each other, and with eager calls, by using one stream or events.",
             [rank],
         )
+
+    def _reported_counts(self, signature: bytes) -> signatures.PairBytes:
+        """Return the counts of an exchange. Every rank's kernel has begun it, and soon reports."""
+
+        def reported() -> signatures.PairBytes:
+            return {
+                rank: (report.sent_bytes, report.expected_bytes)
+                for rank, report in self._control.reports()
+                if bytes(report.signatures[rank]) == signature
+            }
+
+        becomes_true(lambda: len(reported()) == len(self._control.ranks), _COUNTS_SECONDS)
+        return reported()
 
     def _hint(self, silent: Collection[int], report: KernelReport) -> str:
         """Say so, if the silent ranks have queued the call and their GPUs have not begun it."""

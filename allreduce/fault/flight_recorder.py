@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allreduce._native import Exchange
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import NetworkBootstrap
 from allreduce.bootstrap.waiting import becomes_true
+from allreduce.devices import layout
 from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
 from allreduce.fault import signatures
 from allreduce.fault.monitor import Monitor
@@ -51,6 +53,21 @@ class FlightRecorder(ABC):
         self.reconcile()
         number = self._post(header)
         return LoggedCall(number, self._require_agreement(number, self._collect(number)))
+
+    def barrier_of_exchange(self, header: bytes, exchange: Exchange) -> LoggedCall:
+        """The same, and find out from the headers' balances whether all pairs agree."""
+        self.reconcile()
+        number, monitor = self._post(header), self._monitor
+        headers = self._collect(number)
+        self._require_agreement(number, headers)
+        total = sum(layout.Header.from_bytes(each).hint.balance for each in headers.values())
+        if total * (monitor.bootstrap.size // len(headers)) % (1 << 64):
+            counts = monitor.bootstrap.gather((exchange.sent_bytes, exchange.received_bytes))
+            monitor.declare(
+                signatures.counts_mismatch(f"call {number}", header, dict(enumerate(counts)))
+            )
+            monitor.check()
+        return LoggedCall(number)
 
     def pass_unchecked(self, header: bytes) -> int:
         """Log a call of `nccl` or `mpi` that goes ahead now. The next barrier checks it."""

@@ -1,16 +1,20 @@
 """A call's header as bytes, and a disagreement between headers in words."""
 
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from allreduce.collectives import COLLECTIVES
 from allreduce.devices import layout
-from allreduce.dtypes import DTYPES
+from allreduce.dtypes import DTYPES, OPS
 from allreduce.errors import MismatchError, list_by_rank
 from allreduce.wires import WIRES
 
 HEADER_BYTES: int = layout.Header.SIZE
 SIGNATURE_BYTES: int = layout.Signature.SIZE
+
+# For some ranks of an exchange, the bytes that each sends to every rank, and expects from it.
+PairBytes = Mapping[int, tuple[Sequence[int], Sequence[int]]]
 
 # The collectives that another library may make in a pipeline's stead.
 FALLBACK_COLLECTIVES = (
@@ -23,6 +27,8 @@ FALLBACK_COLLECTIVES = (
     "alltoall",
 )
 
+_MAX_PAIRS_SHOWN = 8
+_OP_NAMES = {op.member: name for name, op in OPS.items()}
 _NO_DETAIL, _NO_HINT = layout.Detail(), layout.Hint()
 
 
@@ -51,9 +57,9 @@ def collective_header(
     path: str = "oneshot",
     arithmetic: str = "native",
     on_gpu: bool = False,
-    by_copy_engines: bool = False,
-    pulls: bool = False,
+    motion: str = "pushed",
     channels: int = 0,
+    opaque_dtype: str = "",
     detail: layout.Struct = _NO_DETAIL,
     hint: layout.Struct = _NO_HINT,
 ) -> bytes:
@@ -62,14 +68,14 @@ def collective_header(
         kind=layout.CallKind.collective,
         collective=layout.Collective[collective],
         dtype=layout.DType[dtype],
-        op=layout.Op[op],
+        op=layout.Op[OPS[op].member],
         wire=layout.Wire[wire],
         path=layout.Path[path],
         arithmetic=layout.Arithmetic[arithmetic],
         target=_target(on_gpu),
-        by_copy_engines=by_copy_engines,
-        pulls=pulls,
+        motion=layout.Motion[motion],
         channels=channels,
+        opaque_dtype=zlib.crc32(opaque_dtype.encode()) % 0xFFFF + 1 if opaque_dtype else 0,
         detail=detail,
     )
     return bytes(layout.Header(signature=signature, hint=hint))
@@ -85,6 +91,41 @@ def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -
         f"Every rank must make the same calls in the same order. {outcome}",
         _outside_the_majority(signatures),
     )
+
+
+def counts_mismatch(call: str, signature: bytes, counts: PairBytes) -> MismatchError:
+    """Return the error for an exchange in which a rank expects other than what it is sent."""
+    pairs = unequal_pairs(
+        counts, DTYPES[layout.DType(layout.Signature.from_bytes(signature).dtype).name].itemsize
+    )
+    return MismatchError(
+        f"ranks disagree on the counts of {call}, {in_words(signature)}\n{list_pairs(pairs)}\n"
+        "What one rank sends must be what the other expects. No array was changed.",
+        {rank for pair in pairs for rank in pair},
+    )
+
+
+def unequal_pairs(counts: PairBytes, itemsize: int) -> dict[tuple[int, int], str]:
+    """Describe each sender and receiver that disagree."""
+    return {
+        (sender, receiver): f"rank {sender} sends {count_in_words(sent[receiver], itemsize)} "
+        f"to rank {receiver}, which expects {expected[sender] // itemsize}"
+        for sender, (sent, _) in counts.items()
+        for receiver, (_, expected) in counts.items()
+        if sent[receiver] != expected[sender]
+    }
+
+
+def list_pairs(pairs: Mapping[tuple[int, int], str]) -> str:
+    lines = list(pairs.values())
+    if len(lines) > _MAX_PAIRS_SHOWN:
+        lines[_MAX_PAIRS_SHOWN:] = [f"and {len(lines) - _MAX_PAIRS_SHOWN} more"]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def count_in_words(nbytes: int, itemsize: int) -> str:
+    count = nbytes and nbytes // itemsize
+    return f"{count} element{'' if count == 1 else 's'}"
 
 
 def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchError:
@@ -115,7 +156,8 @@ def _outside_the_majority(values: Mapping[int, bytes]) -> list[int]:
 
 def _describe(signature: layout.Struct) -> str:
     kind: str = layout.CallKind(signature.kind).name
-    array = f"{DTYPES[layout.DType(signature.dtype).name].name}[{signature.count}]"
+    dtype = layout.DType(signature.dtype).name
+    array = f"{dtype}[{signature.count}]"
     device, detail = layout.Target(signature.target).name.upper(), signature.detail
     if kind == "rejected":
         return "a call that was refused for its arguments"
@@ -127,15 +169,17 @@ def _describe(signature: layout.Struct) -> str:
         return f"empty {array} on the {device}"
     if kind != "collective":
         return kind
-    row, op = COLLECTIVES[layout.Collective(signature.collective).name], layout.Op(signature.op)
+    row = COLLECTIVES[layout.Collective(signature.collective).name]
+    op = _OP_NAMES[layout.Op(signature.op).name]
+    array = dtype if row.is_exchange else array
+    if signature.opaque_dtype:
+        array += f" (the bytes of a dtype with digest {signature.opaque_dtype:04x})"
     route = layout.Path(signature.path).name
     if signature.arithmetic:
         route += f" ({layout.Arithmetic(signature.arithmetic).name})"
-    if signature.by_copy_engines:
-        route += " (copy engines)"
-    if signature.pulls:
-        route += " (pulled)"
+    if signature.motion:
+        route += f" ({layout.Motion(signature.motion).name.replace('_', ' ')})"
     if signature.wire:
         route += f", as {WIRES[layout.Wire(signature.wire).name].name}"
-    arguments = row.description.format(op=op.name, array=array, detail=detail)
+    arguments = row.description.format(op=op, array=array, detail=detail)
     return f"{row.name} {arguments} on the {device}, by {route}"

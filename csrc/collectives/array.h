@@ -9,6 +9,11 @@ INLINE const Array& array_of(const Call& call, u32 index = 0) {
   return reinterpret_cast<const Array*>(&call + 1)[index];
 }
 
+// An exchange has two arrays, its source and its target.
+INLINE const Pair& pair_of(const Call& call, u32 peer) {
+  return reinterpret_cast<const Pair*>(&array_of(call, 2))[peer];
+}
+
 INLINE const Axis* axes_of(const Array& array) {
   return reinterpret_cast<const Axis*>(reinterpret_cast<const u8*>(&array) + array.axes_offset);
 }
@@ -54,8 +59,8 @@ class AlignedView {
   static constexpr bool kIsAligned = true;
   static constexpr bool kMayHaveTail = kHasTail;
 
-  INLINE AlignedView(const Call& call, u64 first)
-      : AlignedView(array_of(call), array_of(call).base, first) {}
+  INLINE AlignedView(const Call& call, u64 first, u32 array = 0)
+      : AlignedView(array_of(call, array), array_of(call, array).base, first) {}
 
   // Only an array of whole packs may have segments.
   INLINE AlignedView(const Array& array, u8* base, u64 first, u32 segment = 0)
@@ -163,16 +168,20 @@ class StridedView {
   static constexpr bool kIsAligned = false;
   static constexpr bool kMayHaveTail = true;
 
-  INLINE StridedView(const Call& call, u64 first)
-      : StridedView(array_of(call), array_of(call).base, first) {}
+  INLINE StridedView(const Call& call, u64 first, u32 array = 0)
+      : StridedView(array_of(call, array), array_of(call, array).base, first) {}
 
   INLINE StridedView(const Array& array, u8* base, u64 first, u32 segment = 0)
-      : StridedView(array, base, first, segment, array.count, is_contiguous(array)) {}
+      : StridedView(array, base, first, segment * array.count, array.count, is_contiguous(array)) {}
 
-  // For a caller that has read the array's `count` and stride already.
-  INLINE StridedView(const Array& array, u8* base, u64 first, u32 segment, u64 count,
+  INLINE StridedView(const Array& array, const Segment& segment, u64 first)
+      : StridedView(array, array.base, first, segment.start / sizeof(Bits),
+                    segment.bytes / sizeof(Bits), is_contiguous(array)) {}
+
+  // The `count` elements after the `skipped` ones.
+  INLINE StridedView(const Array& array, u8* base, u64 first, u64 skipped, u64 count,
                      bool contiguous)
-      : array_(array), base_(base), first_(first), skipped_(segment * count) {
+      : array_(array), base_(base), first_(first), skipped_(skipped), count_(count) {
     u8* start = base + skipped_ * sizeof(Bits);
     const bool aligned = reinterpret_cast<u64>(start) % kPackAlignment == 0;
     chunks_ = start + first * sizeof(Chunk);
@@ -184,6 +193,7 @@ class StridedView {
   }
 
   INLINE bool is_whole(u32 index) const { return index < whole_chunks_; }
+  INLINE UncheckedView unchecked() const { return {reinterpret_cast<Pack*>(chunks_)}; }
 
   INLINE Unit load(u32 index) const {
     return Format::encode(is_whole(index) ? load_whole(index) : load_scattered(index));
@@ -237,16 +247,15 @@ class StridedView {
     return scattered.count ? ScatteredChunk::gather(scattered) : Chunk{};
   }
 
-  // An array of stride 0 stands for a rank that only contributes the op's identity.
   INLINE void store_scattered(u32 index, const Chunk& chunk) const {
     const ScatteredChunk scattered = scattered_at(index);
-    if (scattered.count && scattered.stride) ScatteredChunk::scatter(scattered, chunk);
+    if (scattered.count && !array_.is_stand_in) ScatteredChunk::scatter(scattered, chunk);
   }
 
  private:
   INLINE ScatteredChunk scattered_at(u32 index) const {
     const u64 first = (first_ + index) * kElements;
-    const u64 left = first < array_.count ? array_.count - first : 0;
+    const u64 left = first < count_ ? count_ - first : 0;
     return {base_, skipped_ + first, axes_of(array_)->stride,
             array_.axis_count == 1 ? nullptr : &array_, u32(left < kElements ? left : kElements)};
   }
@@ -256,8 +265,21 @@ class StridedView {
   u8* chunks_;
   u64 first_;
   u64 skipped_;
+  u64 count_;
   u32 whole_chunks_;
 };
+
+// The two segments of an exchange's pair.
+
+template <class Format>
+INLINE StridedView<Format> source_view(const Call& call, const Pair& pair, u64 first) {
+  return {array_of(call, 0), pair.sent, first};
+}
+
+template <class Format>
+INLINE StridedView<Format> target_view(const Call& call, const Pair& pair, u64 first) {
+  return {array_of(call, 1), pair.received, first};
+}
 
 // All of a call's arrays, one after another. Only units beyond the one at `first` need a search.
 template <class Format>
@@ -268,26 +290,29 @@ class ListView : StridedView<Format> {
   static constexpr bool kIsAligned = false;
   static constexpr bool kMayHaveTail = true;
 
-  INLINE ListView(const Call& call, u64 first) : ListView(call, first, member_at(call, first)) {}
+  // With a `shift`, each array is replaced by the one so many places after it.
+  INLINE ListView(const Call& call, u64 first, u32 shift = 0)
+      : ListView(call, first, &member_at(call, first), shift) {}
 
   INLINE Unit load(u32 index) const {
     return Format::encode(this->is_whole(index) ? this->load_whole(index)
-                                                : load_elsewhere(call_, first_ + index));
+                                                : load_elsewhere(call_, first_ + index, shift_));
   }
 
   INLINE void store(u32 index, const Unit& unit) const {
     const Chunk& chunk = Format::decode(unit);
     this->is_whole(index) ? this->store_whole(index, chunk)
-                          : store_elsewhere(call_, first_ + index, chunk);
+                          : store_elsewhere(call_, first_ + index, shift_, chunk);
   }
 
  private:
   using Chunk = typename Format::Chunk;
 
-  INLINE ListView(const Call& call, u64 first, const Array& member)
-      : StridedView<Format>(member, member.base, first - member.first_unit),
+  INLINE ListView(const Call& call, u64 first, const Array* member, u32 shift)
+      : StridedView<Format>(member[shift], member[shift].base, first - member->first_unit),
         call_(call),
-        first_(first) {}
+        first_(first),
+        shift_(shift) {}
 
   // The last array that begins at or before a unit.
   static INLINE const Array& member_at(const Call& call, u64 unit) {
@@ -300,18 +325,51 @@ class ListView : StridedView<Format> {
   }
 
   // On the GPU a function would read the kernel's parameter through a pointer, which is slow.
-  static INLINE_ON_GPU Chunk load_elsewhere(const Call& call, u64 unit) {
-    const ListView view(call, unit);
+  static INLINE_ON_GPU Chunk load_elsewhere(const Call& call, u64 unit, u32 shift) {
+    const ListView view(call, unit, shift);
     return view.is_whole(0) ? view.load_whole(0) : view.load_scattered(0);
   }
 
-  static INLINE_ON_GPU void store_elsewhere(const Call& call, u64 unit, Chunk chunk) {
-    const ListView view(call, unit);
+  static INLINE_ON_GPU void store_elsewhere(const Call& call, u64 unit, u32 shift, Chunk chunk) {
+    const ListView view(call, unit, shift);
     view.is_whole(0) ? view.store_whole(0, chunk) : view.store_scattered(0, chunk);
   }
 
   const Call& call_;
   u64 first_;
+  u32 shift_;
+};
+
+// Loads from one view, and stores to another.
+template <class View>
+struct Transit {
+  View source;
+  View target;
+
+  INLINE auto load(u32 index) const { return source.load(index); }
+
+  template <class Unit>
+  INLINE void store(u32 index, const Unit& unit) const {
+    target.store(index, unit);
+  }
+};
+
+// The view of an allreduce whose result may go to another array.
+template <class View>
+struct OutOfPlace : Transit<View> {
+  using Single = typename View::Single;
+  using Unit = typename View::Unit;
+  static constexpr bool kIsAligned = View::kIsAligned;
+  static constexpr bool kMayHaveTail = View::kMayHaveTail;
+
+  INLINE OutOfPlace(const Call& call, u64 first)
+      : Transit<View>{View(call, first, source_array(call)), View(call, first)} {}
+
+  INLINE bool is_whole(u32 index) const { return this->target.is_whole(index); }
+
+  INLINE Transit<UncheckedView> unchecked() const {
+    return {this->source.unchecked(), this->target.unchecked()};
+  }
 };
 
 // A view that is read twice. A kernel of one pass keeps its thread's unit in registers.
@@ -349,18 +407,18 @@ struct SliceOf {
 template <class View>
 class Segments {
  public:
-  using Segment = typename View::Single;
+  using Single = typename View::Single;
 
   INLINE explicit Segments(const Call& call)
       : whole_(array_of(call, 1)), base_(whole_.base), count_(whole_.count) {
-    if constexpr (!View::kIsAligned) contiguous_ = Segment::is_contiguous(whole_);
+    if constexpr (!View::kIsAligned) contiguous_ = Single::is_contiguous(whole_);
   }
 
-  INLINE Segment view(u32 segment, u64 first) const {
+  INLINE Single view(u32 segment, u64 first) const {
     if constexpr (View::kIsAligned) {
       return {whole_, base_, first, segment};
     } else {
-      return {whole_, base_, first, segment, count_, contiguous_};
+      return {whole_, base_, first, segment * count_, count_, contiguous_};
     }
   }
 

@@ -37,14 +37,19 @@ INLINE bool has_stamp(u64 word, u64 step) {
   return u32(word >> 32) == u32(step);
 }
 
-// Tells the host why this channel failed, unless another channel knew it first. A wait that was
-// aborted reports too: that clears this rank of the delay, and shows whom it was waiting for.
-COLD void report_fault(const Call& call, u32 parity) {
-  const u64 failure = load_word(workspace_failure(call));
-  if (failure >> 32 != thread_group_index()) return;
+// The report of a channel that has failed, unless another channel, or kernel, knew it first.
+INLINE Report* unwritten_report(const Call& call) {
+  if (load_word(workspace_failure(call)) >> 32 != thread_group_index()) return nullptr;
   Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
-  u32* const fault = reinterpret_cast<u32*>(&report.fault);
-  if (load_acquire(fault)) return;
+  return load_acquire(reinterpret_cast<u32*>(&report.fault)) ? nullptr : &report;
+}
+
+// Tells the host why this channel failed. A wait that was aborted reports too: that clears this
+// rank of the delay, and shows whom it was waiting for.
+COLD void report_fault(const Call& call, u32 parity) {
+  Report* const unwritten = unwritten_report(call);
+  if (!unwritten) return;
+  Report& report = *unwritten;
   report.missing = u32(load_word(&channel_state(call)->missing));
   report.number = call.number;
   report.kernel_call = load_word(&channel_state(call)->counters.calls) + 1;
@@ -56,14 +61,17 @@ COLD void report_fault(const Call& call, u32 parity) {
     const u32 word = load_word(&head->headers[parity][peer][i % kSignatureWords]);
     write(reinterpret_cast<u32*>(report.signatures) + i, word);
   }
-  store_release(fault, u32(failure));
+  store_release(reinterpret_cast<u32*>(&report.fault), u32(load_word(workspace_failure(call))));
   store_release(call.abort, u32{1});
 }
 
-// Where a rank's header says that we find its array. offers.h has the protocol.
-struct Offer {
+// What a kernel posts after its signature: nothing; where the reader finds its array (offers.h); or
+// the balance of its counts (pairs.h).
+enum class Hints { none, offer, balance };
+
+struct PostedHint {
   bool has_come;
-  u8* address;  // Null if it offers none.
+  u64 value;
 };
 
 // One thread group's end of its channel, for the length of a kernel.
@@ -117,15 +125,15 @@ class Channel {
     return slots_of(owner, packs * sizeof(Pack));
   }
 
-  // Posts our header. False if the workspace has failed. Only hosts compare hints, so in its place
-  // a reader finds 0, or with `kMayOffer` its entry of `call.offers`.
-  template <bool kMayOffer = false>
+  // Posts our header. False if the workspace has failed.
+  template <Hints kHints = Hints::none>
   INLINE bool open() {
     if (!begin()) return false;
     const auto post = [&](int peer, int word) {
       if (peer != owner_rank(call, rank, peer)) return;
-      const u64 offer = kMayOffer ? call.offers[peer] : 0;
-      const u32 value = word < kSignatureWords ? header_word(word) : offer >> word % 2 * 32;
+      const u64 offer = kHints == Hints::offer ? call.offers[peer] : 0;
+      const bool is_of_header = word < kSignatureWords || kHints == Hints::balance;
+      const u32 value = is_of_header ? header_word(word) : offer >> word % 2 * 32;
       store_word(&head(peer)->headers[parity()][rank][word], ll_word(value, header_stamp()));
     };
     for_header_words(post, kPostingLane);
@@ -143,13 +151,14 @@ class Channel {
   // take part that first time, and may write an array only if the channel is healthy afterwards.
   //
   // In a kernel of one pass all take part each time, and so `close` need not hear from them again.
-  template <bool kAcquires = false, class Poll>
+  template <bool kAcquires = false, Hints kHints = Hints::none, class Poll>
   INLINE void wait_and_agree(Poll poll, bool headers_first = false) {
     if (!has_compared_) {
       if (control_lane() == kPostingLane && fetch_or(&state()->counter, kBusy) != counter_) {
         healthy_ = declare_overlap();
       }
       if (!headers_match_soon<kAcquires>()) healthy_ = await_headers<kAcquires>(*this);
+      if (kHints == Hints::balance && control_lane() == kSummingLane) require_balance();
       if (headers_first) is_healthy_throughout();
     }
     wait(poll);
@@ -165,11 +174,11 @@ class Channel {
     return healthy_;
   }
 
-  INLINE Offer offer_from(int peer) const {
+  INLINE PostedHint hint_from(int peer) const {
     const u64* const words = header_from(peer) + kSignatureWords;
     const u64 low = load_word(words), high = load_word(words + 1);
     const bool has_come = has_stamp(low, header_stamp()) && has_stamp(high, header_stamp());
-    return {has_come, reinterpret_cast<u8*>(high << 32 | u32(low))};
+    return {has_come, high << 32 | u32(low)};
   }
 
   // Ends a step, and publishes all that the thread group wrote to `count` ranks, from `first` on.
@@ -224,6 +233,7 @@ class Channel {
   // `one_pass_lanes` in allreduce/backends/tiling.py leaves room for both.
   static constexpr u32 kPostingLane =
       (kRankCapacity * kHeaderWords + kWarpSize - 1) / kWarpSize * kWarpSize % kThreadGroupSize;
+  static constexpr u32 kSummingLane = 2 * kPostingLane % kThreadGroupSize;  // Beside both.
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
 
   static INLINE u64 counter_of(u64 step, u32 parity) { return step * kStep + parity * kOdd; }
@@ -331,6 +341,23 @@ class Channel {
     return channel.healthy_;
   }
 
+  // The balances of an exchange add up to 0 if each pair of ranks agrees on its counts.
+  INLINE void require_balance() {
+    u64 sum = 0;
+    wait([&] {
+      u32 missing = 0;
+      sum = 0;
+      UNROLL
+      for (int peer = 0; peer < ranks(); ++peer) {
+        const PostedHint balance = hint_from(peer);
+        missing |= u32(!balance.has_come) << peer;
+        sum += balance.value;
+      }
+      return missing;
+    });
+    if (healthy_ && sum != 0) declare_mismatch();
+  }
+
   // Waits until the report can show every rank's call. The fault then ends the waits of the thread
   // group's other threads.
   INLINE void declare_mismatch() {
@@ -360,6 +387,10 @@ class Channel {
     NO_UNROLL
     for (u32 i = lane(); i < count; i += thread_group_size()) {
       store_line(first + i, {{word, word}});
+    }
+    NO_UNROLL
+    for (int peer = lane(); peer < channel.ranks(); peer += thread_group_size()) {
+      store_word(&channel.head(channel.rank)->flags[peer].progress, word);
     }
     return channel.barrier();
   }

@@ -133,7 +133,7 @@ INLINE void direct_ring_broadcast(const OfferedArrays<Format, View>& arrays) {
   Channel& channel = arrays.channel;
   RingLink link(channel);
   const int next = link.rank_at(link.after(link.own_position));
-  down_the_chain(link, [&](u32 round, int distance) {
+  down_the_chain(link, link.root_position(), [&](u32 round, int distance) {
     if (distance == channel.ranks() - 1) return;
     arrays.visit_packs(channel.tile(round, 1), channel.call.slice_units,
                        [&](u64, u32 count, auto view_of) {

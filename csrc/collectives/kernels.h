@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collectives/direct.h"
+#include "collectives/exchange.h"
 #include "collectives/mark.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
@@ -77,16 +78,30 @@ INLINE void barrier(const Call& call) {
 // or `ring` does not compile.
 
 INLINE constexpr bool reduces(Collective collective) {
-  return collective == Collective::allreduce || collective == Collective::reduce_scatter;
+  return collective == Collective::allreduce || collective == Collective::reduce ||
+         collective == Collective::reduce_scatter || collective == Collective::reduce_scatterv;
 }
 
-// allreduce_many and allreduce_rmsnorm run the kernels of allreduce. Those that belong to no one
-// collective, such as the staging kernels, count as its kernels too.
+// allreduce_many and allreduce_rmsnorm run the kernels of allreduce, and the exchanges that only
+// move data that of alltoall. Kernels that belong to no one collective count as allreduce's.
 INLINE constexpr bool has_kernel(Collective collective, Kernel kernel) {
-  if (collective == Collective::allreduce) return true;
-  if (collective == Collective::allreduce_many) return false;
-  if (collective == Collective::allreduce_rmsnorm) return false;
-  return kernel == Kernel::oneshot_ll || kernel == Kernel::oneshot_simple || kernel == Kernel::ring;
+  switch (collective) {
+    case Collective::allreduce:
+      return kernel != Kernel::exchange;
+    case Collective::alltoall:
+    case Collective::reduce_scatterv:
+      return kernel == Kernel::exchange;
+    case Collective::allreduce_many:
+    case Collective::allreduce_rmsnorm:
+    case Collective::gather:
+    case Collective::scatter:
+    case Collective::allgatherv:
+      return false;
+    default:
+      return kernel == Kernel::oneshot_ll || kernel == Kernel::oneshot_simple ||
+             kernel == Kernel::ring ||
+             (kernel == Kernel::twoshot_simple && collective == Collective::reduce);
+  }
 }
 
 template <Collective kCollective, class Reduction, class View, class Mailbox>
@@ -95,6 +110,8 @@ INLINE void oneshot(Channel& channel) {
     oneshot_broadcast<View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
     oneshot_allgather<View, Mailbox>(channel);
+  } else if constexpr (kCollective == Collective::reduce) {
+    oneshot_reduce<Reduction, View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     oneshot_reduce_scatter<Reduction, View, Mailbox>(channel);
   } else {
@@ -109,6 +126,8 @@ INLINE void ring(Channel& channel) {
     ring_broadcast<View>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
     ring_allgather<View>(channel);
+  } else if constexpr (kCollective == Collective::reduce) {
+    ring_reduce<Reduction, View>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {
     ring_reduce_scatter<Reduction, View>(channel);
   } else {
@@ -120,14 +139,15 @@ INLINE void ring(Channel& channel) {
 template <Kernel kKernel, Collective kCollective, class Reduction, class View>
 INLINE void staged(Channel& channel) {
   using Unit = typename Reduction::Unit;
+  constexpr bool kHasRoot = kCollective == Collective::reduce;
   if constexpr (kKernel == Kernel::oneshot_ll) {
     oneshot<kCollective, Reduction, View, LLMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::oneshot_simple) {
     oneshot<kCollective, Reduction, View, SimpleMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_ll) {
-    twoshot<Reduction, View, LLMailbox<Unit>>(channel);
+    twoshot<kHasRoot, Reduction, View, LLMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_simple) {
-    twoshot<Reduction, View, SimpleMailbox<Unit>>(channel);
+    twoshot<kHasRoot, Reduction, View, SimpleMailbox<Unit>>(channel);
   } else {
     static_assert(kKernel == Kernel::ring);
     ring<kCollective, Reduction, View>(channel);
@@ -137,6 +157,7 @@ INLINE void staged(Channel& channel) {
 // allreduce/backends/kernels.py makes offers to these kernels alone. Small messages are always
 // staged: LL's stamps cost less than a closing barrier.
 INLINE constexpr bool can_be_direct(Collective collective, Kernel kernel) {
+  if (collective == Collective::reduce) return false;
   if (kernel == Kernel::ring) return collective == Collective::broadcast;
   return kernel == Kernel::oneshot_simple || kernel == Kernel::twoshot_simple;
 }
@@ -165,7 +186,7 @@ INLINE void run_collective(const Call& call) {
                              (View::kIsAligned || kPackAlignment == 1);
   Channel channel(call);
   if constexpr (kMayOffer) {
-    if (!channel.open<true>()) return channel.close();
+    if (!channel.open<Hints::offer>()) return channel.close();
     u64 last_step = kNever;
     if (const Offers* const offers = accept_offers(channel)) {
       direct<kKernel, kCollective>(OfferedArrays<Reduction, View>{channel, *offers});
@@ -202,6 +223,14 @@ INLINE void run(const Call& call) {
     divide<Reduction, View>(call);
   } else if constexpr (kKernel == Kernel::copy) {
     copy<View>(call);
+  } else if constexpr (kKernel == Kernel::stage_segment) {
+    stage_segment<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::unstage_segment) {
+    unstage_segment<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::copy_segment) {
+    copy_segment<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::exchange) {
+    exchange<reduces(kCollective), Reduction>(call);
   } else if constexpr (kKernel == Kernel::probe) {
     probe(call);
   } else if constexpr (kKernel == Kernel::mark) {

@@ -94,6 +94,24 @@ struct LLMailbox {
     await(index, [&] { return look(mail, sender, index, unit); });
   }
 
+  // Reads a unit, and returns its sender's bit if it has not come whole.
+  INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
+    const u64 step = channel.step();
+    const int owner = mail != Mail::sent && is_pulled() ? sender : channel.rank;
+    const Line* lines = channel.ll_slot(owner, step % 2, sender, first_line(index));
+    Words words;
+    bool fresh = true;
+    UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      const Line line = load_line(lines + i * kLockstepLanes);
+      words[2 * i] = u32(line.words[0]);
+      words[second_word(i)] = u32(line.words[1]);
+      fresh &= has_stamp(line.words[0], step) & has_stamp(line.words[1], step);
+    }
+    unit = bit_cast<Unit>(words);
+    return fresh ? 0 : 1u << sender;
+  }
+
   INLINE void reply(u32 index, const Unit& unit) const { publish(index, unit); }
 
   // Whether what was received may be used.
@@ -133,24 +151,6 @@ struct LLMailbox {
   static INLINE u32 first_line(u32 index) {
     const u32 within_warp = index % kLockstepLanes;
     return (index - within_warp) * kLines + within_warp;
-  }
-
-  // Reads a unit, and returns its sender's bit if it has not come whole.
-  INLINE u32 look(Mail mail, int sender, u32 index, Unit& unit) const {
-    const u64 step = channel.step();
-    const int owner = mail != Mail::sent && is_pulled() ? sender : channel.rank;
-    const Line* lines = channel.ll_slot(owner, step % 2, sender, first_line(index));
-    Words words;
-    bool fresh = true;
-    UNROLL
-    for (int i = 0; i < kLines; ++i) {
-      const Line line = load_line(lines + i * kLockstepLanes);
-      words[2 * i] = u32(line.words[0]);
-      words[second_word(i)] = u32(line.words[1]);
-      fresh &= has_stamp(line.words[0], step) & has_stamp(line.words[1], step);
-    }
-    unit = bit_cast<Unit>(words);
-    return fresh ? 0 : 1u << sender;
   }
 };
 

@@ -24,6 +24,33 @@ INLINE void oneshot_allreduce(Channel& channel) {
 }
 
 template <class Reduction, class View, class Mailbox>
+INLINE void oneshot_reduce(Channel& channel) {
+  const Call& call = channel.call;
+  const Mailbox mailbox{channel};
+  const int root = call.header.signature.detail.root;
+
+  NO_UNROLL
+  for (u32 round = 0; round < channel.rounds(); ++round) {
+    // With LL only the root hears anything, so only this tells the others that it has read a slot.
+    if (Mailbox::kIsLL && round > 0 && !channel.barrier()) return;
+    const View tile(call, channel.tile(round, 1));
+    const Rereadable<View> own(tile, call.slice_units);
+    const auto load = [&](u32 index, Pack& pack) { pack = own.load(index); };
+    const auto send = [&](u32 index, const Pack& pack) { mailbox.send(root, index, pack); };
+    if (!hand_out<Pack>(mailbox, channel.rank == root ? 0 : call.slice_units, load, send)) return;
+    if (channel.rank == root) {
+      reduce_delivered<Reduction>(
+          mailbox, Mail::sent, [&](u32 index) { return own.load(index); },
+          [&](u32 index, const Pack& result) { tile.store(index, result); });
+    } else if (!channel.agree()) {
+      return;
+    } else if (Mailbox::kIsLL) {
+      pdl_launch_dependents();
+    }
+  }
+}
+
+template <class Reduction, class View, class Mailbox>
 INLINE void oneshot_reduce_scatter(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};

@@ -1,90 +1,9 @@
 // The arithmetic of every path: widen, combine, round once.
 #pragma once
 
-#include "platform/platform.h"
+#include "collectives/formats.h"
 
 namespace allreduce {
-
-// A *chunk* is the elements of an array that a thread takes at once, and a *unit* is what travels
-// for them. A format says how a unit becomes a *total*, the vectors in which it is added, and back.
-// `Bits` is the unsigned type of an element's size.
-
-// The array's own bytes travel.
-struct ExactFormat {
-  using Chunk = Pack;
-  using Unit = Pack;
-  static constexpr bool kIsExact = true;
-
-  static INLINE Unit encode(const Chunk& chunk) { return chunk; }
-  static INLINE const Chunk& decode(const Unit& unit) { return unit; }
-};
-
-template <class Element, class Unsigned>
-struct PlainFormat : ExactFormat {
-  using Number = Element;
-  using Bits = Unsigned;
-  using Total = Several<Vector<Number>, 1>;
-
-  static INLINE Total widen(const Pack& pack) { return {{bit_cast<Vector<Number>>(pack)}}; }
-  static INLINE Pack narrow(const Total& total) { return bit_cast<Pack>(total[0]); }
-};
-
-struct HalfFormat : ExactFormat {
-  using Number = float;
-  using Bits = u16;
-  using Total = Widened;
-};
-
-// The lossy wires are in wire.h.
-template <DType, Wire = Wire::exact>
-struct Format;
-
-// Says which dtypes a wire takes.
-template <Wire>
-struct WireDTypes;
-
-template <>
-struct WireDTypes<Wire::exact> {
-  template <DType>
-  static constexpr bool kHas = true;
-};
-
-template <>
-struct Format<DType::float32> : PlainFormat<float, u32> {};
-template <>
-struct Format<DType::float64> : PlainFormat<double, u64> {};
-template <>
-struct Format<DType::int32> : PlainFormat<i32, u32> {};
-template <>
-struct Format<DType::int64> : PlainFormat<i64, u64> {};
-template <>
-struct Format<DType::uint8> : PlainFormat<u8, u8> {};
-
-template <>
-struct Format<DType::float16> : HalfFormat {
-  static INLINE Total widen(const Pack& pack) { return widen_float16(pack); }
-  static INLINE Pack narrow(const Total& total) { return narrow_float16(total); }
-};
-
-// The total holds the even elements, then the odd ones, which needs no shuffle.
-template <>
-struct Format<DType::bfloat16> : HalfFormat {
-  static INLINE Total widen(const Pack& pack) {
-    const Pack even = elementwise([](auto pair) { return pair << 16; }, pack);
-    const Pack odd = elementwise([](auto pair) { return pair & 0xFFFF0000; }, pack);
-    return {{bit_cast<Vector<float>>(even), bit_cast<Vector<float>>(odd)}};
-  }
-
-  static INLINE Pack narrow(const Total& total) {
-    return elementwise([](auto even, auto odd) { return narrow_bfloat16(even, odd); },
-                       bit_cast<Pack>(total[0]), bit_cast<Pack>(total[1]));
-  }
-};
-
-// F32, and the floats that are added in it.
-template <DType kDType>
-constexpr bool kAddsInFloat32 =
-    sizeof(typename Format<kDType>::Number) == 4 && typename Format<kDType>::Number(0.5) != 0;
 
 template <DType kDType, Wire kWire>
 struct Reduction : Format<kDType, kWire> {
@@ -161,22 +80,63 @@ struct Reduction : Format<kDType, kWire> {
 
   static INLINE Numbers apply(Op op, const Numbers& lefts, const Numbers& rights) {
     if constexpr (Base::kIsExact) {
-      if (op == Op::min) return extremes<Op::min>(lefts, rights);
-      if (op == Op::max) return extremes<Op::max>(lefts, rights);
+      if (op != Op::sum && op != Op::avg) return apply_rarer(op, lefts, rights);
     }
-    const auto add = [](auto left, auto right) { return left + right; };
+    return elementwise([](auto left, auto right) { return left + right; }, lefts, rights);
+  }
+
+  // A CPU kernel serves every op, and so shares this one copy of them with the others.
+  static INLINE_ON_GPU Numbers apply_rarer(Op op, Numbers lefts, Numbers rights) {
+    const auto each = [&](auto function) { return elementwise(function, lefts, rights); };
+    if (op == Op::min) return extremes<Op::min, Number>(lefts, rights);
+    if (op == Op::max) return extremes<Op::max, Number>(lefts, rights);
     if constexpr (kIsFloat) {
-      return elementwise(add, lefts, rights);
-    } else {  // As unsigned, where wrapping is defined.
-      return bit_cast<Numbers>(
-          elementwise(add, bit_cast<Vector<Bits>>(lefts), bit_cast<Vector<Bits>>(rights)));
+      if (op == Op::complex_prod) return complex_products(lefts, rights);
+      return each([](auto left, auto right) { return left * right; });
+    } else {
+      const auto truth = [](auto value) { return value != 0 ? 1 : value; };
+      if (op >= Op::logical_and && op <= Op::logical_xor) {
+        lefts = elementwise(truth, lefts);
+        rights = elementwise(truth, rights);
+      }
+      switch (op) {
+        case Op::bit_and:
+        case Op::logical_and:
+          return each([](auto left, auto right) { return left & right; });
+        case Op::bit_or:
+        case Op::logical_or:
+          return each([](auto left, auto right) { return left | right; });
+        case Op::bit_xor:
+        case Op::logical_xor:
+          return each([](auto left, auto right) { return left ^ right; });
+        case Op::signed_min:
+          return extremes<Op::min, typename Base::Signed>(lefts, rights);
+        case Op::signed_max:
+          return extremes<Op::max, typename Base::Signed>(lefts, rights);
+        default:  // The 1u keeps a narrow integer from being multiplied as a signed one.
+          return each([](auto left, auto right) { return left * 1u * right; });
+      }
     }
   }
 
-  template <Op kOp>
+  // Each two neighbours are a real and an imaginary part.
+  static INLINE Numbers complex_products(const Numbers& lefts, const Numbers& rights) {
+    using Parts = Several<Number, sizeof(Numbers) / sizeof(Number)>;
+    const Parts left = bit_cast<Parts>(lefts), right = bit_cast<Parts>(rights);
+    Parts product;
+    UNROLL
+    for (u32 i = 0; i < sizeof(Numbers) / sizeof(Number); i += 2) {
+      product[i] = left[i] * right[i] - left[i + 1] * right[i + 1];
+      product[i + 1] = left[i] * right[i + 1] + left[i + 1] * right[i];
+    }
+    return bit_cast<Numbers>(product);
+  }
+
+  template <Op kOp, class ComparedAs>
   static INLINE Numbers extremes(const Numbers& lefts, const Numbers& rights) {
-    return elementwise([](auto left, auto right) { return extreme<kOp>(left, right); }, lefts,
-                       rights);
+    return bit_cast<Numbers>(
+        elementwise([](auto left, auto right) { return extreme<kOp>(left, right); },
+                    bit_cast<Vector<ComparedAs>>(lefts), bit_cast<Vector<ComparedAs>>(rights)));
   }
 
   // IEEE 754's minimum and maximum: NaN wins, and -0.0 is below 0.0, so order cannot matter.

@@ -58,6 +58,10 @@ class RingLink {
     return position;
   }
 
+  INLINE int root_position() const {
+    return position_of(channel.call.header.signature.detail.root);
+  }
+
   INLINE int after(int position) const {
     return position + 1 == channel.ranks() ? 0 : position + 1;
   }
@@ -67,39 +71,48 @@ class RingLink {
   int slot_ = 0;
 };
 
+template <class Reduction, class View>
+INLINE void start_sum(const RingLink& link, const View& view) {
+  using Unit = typename Reduction::Unit;
+  transfer<Unit>(
+      link.channel.call.slice_units, [&](u32 index, Unit& own) { own = view.load(index); },
+      [&](u32 index, const Unit& own) { link.send(index, Reduction::first_partial(own)); });
+}
+
+// Adds a slice to the partial sum that has come, and passes that on, or to `finish(index, unit)`.
+template <class Reduction, class View, class Finish>
+INLINE void add_to_sum(const RingLink& link, const View& view, bool is_last, Finish finish) {
+  struct Operands {
+    typename Reduction::Partial partial;
+    typename Reduction::Unit own;
+  };
+  const Call& call = link.channel.call;
+  transfer<Operands>(
+      call.slice_units,
+      [&](u32 index, Operands& operands) {
+        operands.own = view.load(index);
+        link.receive(index, operands.partial);
+      },
+      [&](u32 index, const Operands& operands) {
+        const auto total =
+            Reduction::combine(call, Reduction::from_partial(operands.partial), operands.own);
+        if (!is_last) return link.send(index, Reduction::to_partial(total));
+        finish(index, Reduction::finish(call, total));
+      });
+}
+
 // Sends `slice` on its way, and adds this rank's part to each slice that comes by. The last of
 // them, the one after `slice`, goes to `finish(view, index, unit)`.
 template <class Reduction, class ViewOf, class Finish>
 INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish finish) {
-  using Unit = typename Reduction::Unit;
-  struct Operands {
-    typename Reduction::Partial partial;
-    Unit own;
-  };
-  const Call& call = link.channel.call;
-  const u32 units = call.slice_units;
-  const auto first = view_of(slice);
-  transfer<Unit>(
-      units, [&](u32 index, Unit& own) { own = first.load(index); },
-      [&](u32 index, const Unit& own) { link.send(index, Reduction::first_partial(own)); });
-
+  start_sum<Reduction>(link, view_of(slice));
   NO_UNROLL
   for (int hops_left = link.channel.ranks() - 2; hops_left >= 0; --hops_left) {
     if (!link.hop()) return false;
     slice = link.before(slice);
     const auto view = view_of(slice);
-    transfer<Operands>(
-        units,
-        [&](u32 index, Operands& operands) {
-          operands.own = view.load(index);
-          link.receive(index, operands.partial);
-        },
-        [&](u32 index, const Operands& operands) {
-          const auto total =
-              Reduction::combine(call, Reduction::from_partial(operands.partial), operands.own);
-          if (hops_left > 0) return link.send(index, Reduction::to_partial(total));
-          finish(view, index, Reduction::finish(call, total));
-        });
+    add_to_sum<Reduction>(link, view, hops_left == 0,
+                          [&](u32 index, const auto& result) { finish(view, index, result); });
   }
   return true;
 }
@@ -186,14 +199,13 @@ INLINE void ring_allgather(Channel& channel) {
   link.close();
 }
 
-// Tiles follow each other down the chain from the root. Each rank calls `pass_on(round, distance)`
-// once a tile has reached it. All take part in every hop, even with nothing to pass on, since that
-// is what frees the slots.
+// Tiles follow each other down the chain from a position. Each rank calls `pass_on(round,
+// distance)` once a tile has reached it. All take part in every hop, even with nothing to pass on,
+// since that is what frees the slots.
 template <class PassOn>
-INLINE bool down_the_chain(RingLink& link, PassOn pass_on) {
+INLINE bool down_the_chain(RingLink& link, int start, PassOn pass_on) {
   const Channel& channel = link.channel;
-  const int root = link.position_of(channel.call.header.signature.detail.root);
-  const int distance = (link.own_position + channel.ranks() - root) % channel.ranks();
+  const int distance = (link.own_position + channel.ranks() - start) % channel.ranks();
   NO_UNROLL
   for (u32 step = 0; step < channel.call.rounds + channel.ranks() - 1; ++step) {
     if (step > 0 && !link.hop()) return false;
@@ -219,7 +231,21 @@ INLINE void ring_broadcast(Channel& channel) {
       store(index, pack);
     });
   };
-  if (link.open() && down_the_chain(link, pass_on)) link.close();
+  if (link.open() && down_the_chain(link, link.root_position(), pass_on)) link.close();
+}
+
+// The chain ends at the root.
+template <class Reduction, class View>
+INLINE void ring_reduce(Channel& channel) {
+  const Call& call = channel.call;
+  RingLink link(channel);
+  const auto pass_on = [&](u32 round, int distance) {
+    const View tile(call, channel.tile(round, 1));
+    if (distance == 0) return start_sum<Reduction>(link, tile);
+    add_to_sum<Reduction>(link, tile, distance == channel.ranks() - 1,
+                          [&](u32 index, const Pack& result) { tile.store(index, result); });
+  };
+  if (link.open() && down_the_chain(link, link.after(link.root_position()), pass_on)) link.close();
 }
 
 }  // namespace allreduce

@@ -56,7 +56,7 @@ INLINE void store_unit(Slot slot, u32 index, const Block& block) {
   write(at.bound, u16(block.bound));
 }
 
-// A partial sum is a unit, or a total. A total's second vector, if it has one, lies in `other`.
+// A partial sum is a unit, or a total, which may also need the `other` slot.
 
 template <class Unit>
 INLINE void load_partial(Slot slot, Slot, u32 index, Unit& unit) {
@@ -68,18 +68,28 @@ INLINE void store_partial(Slot slot, Slot, u32 index, const Unit& unit) {
   store_unit(slot, index, unit);
 }
 
+// The vectors of a total take turns between the two slots.
+template <int kWidth>
+INLINE Pack* vector_of_partial(Slot slot, Slot other, u32 index, int vector) {
+  return (vector % 2 ? other : slot).at<Pack>(index * ((kWidth + 1) / 2) + vector / 2);
+}
+
 template <class Number, int kWidth>
 INLINE void load_partial(Slot slot, Slot other, u32 index, Several<Vector<Number>, kWidth>& total) {
-  static_assert(kWidth <= 2, "a partial sum has two slots at most");
-  total[0] = bit_cast<Vector<Number>>(load_slot(slot.at<Pack>(index)));
-  if constexpr (kWidth == 2) total[1] = bit_cast<Vector<Number>>(load_slot(other.at<Pack>(index)));
+  ALWAYS_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    total[i] =
+        bit_cast<Vector<Number>>(load_slot(vector_of_partial<kWidth>(slot, other, index, i)));
+  }
 }
 
 template <class Number, int kWidth>
 INLINE void store_partial(Slot slot, Slot other, u32 index,
                           const Several<Vector<Number>, kWidth>& total) {
-  store_unit(slot, index, bit_cast<Pack>(total[0]));
-  if constexpr (kWidth == 2) store_unit(other, index, bit_cast<Pack>(total[1]));
+  ALWAYS_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    store_slot(vector_of_partial<kWidth>(slot, other, index, i), bit_cast<Pack>(total[i]));
+  }
 }
 
 }  // namespace allreduce

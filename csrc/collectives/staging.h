@@ -20,7 +20,7 @@ INLINE void for_staged_units(const Call& call, Visit visit) {
 
 template <class Unit>
 INLINE Slot staged_slice(const Call& call, u32 slice) {
-  return {call.buffer, slice * call.units * kUnitBytes<Unit>};
+  return {call.buffer, slice * call.buffer_units * kUnitBytes<Unit>};
 }
 
 // Calls `visit(view, slice)` for the array and the buffer, or for each segment and its slice.
@@ -124,7 +124,30 @@ INLINE void divide(const Call& call) {
   });
 }
 
-// The whole of allgather and reduce_scatter for a world of one.
+// These three are for an exchange, whose kernel's parameter then holds one pair.
+
+template <class Format>
+INLINE void stage_segment(const Call& call) {
+  const auto source = source_view<Format>(call, pair_of(call, 0), call.offset);
+  for_staged_units(call, [&](u32 i) { store_unit({call.buffer, 0}, i, source.load(i)); });
+}
+
+template <class Format>
+INLINE void unstage_segment(const Call& call) {
+  const auto target = target_view<Format>(call, pair_of(call, 0), call.offset);
+  if (has_failed(call)) return;
+  for_staged_units(call,
+                   [&](u32 i) { target.store(i, load_slot(Slot{call.buffer, 0}.at<Pack>(i))); });
+}
+
+template <class Format>
+INLINE void copy_segment(const Call& call) {
+  const auto source = source_view<Format>(call, pair_of(call, 0), call.offset);
+  const auto target = target_view<Format>(call, pair_of(call, 0), call.offset);
+  for_staged_units(call, [&](u32 i) { target.store(i, source.load(i)); });
+}
+
+// The whole of a collective with two arrays, for a world of one.
 template <class View>
 INLINE void copy(const Call& call) {
   const View source(call, call.offset);

@@ -111,7 +111,7 @@ COLD Values decode(const Block& block) {
 template <>
 struct WireDTypes<Wire::q8_0> {
   template <DType kDType>
-  static constexpr bool kHas = kAddsInFloat32<kDType>;
+  static constexpr bool kHas = kIsUsualFloat<kDType>;
 };
 
 template <DType kDType>

@@ -64,12 +64,23 @@ class ViewReader {
  public:
   ViewReader(const ArrayType& type, int gpu, u64 address, u32 itemsize, u64 dtype, u64 axes,
              Key& key)
-      : view_{&type, gpu, itemsize, address, itemsize, address, address + itemsize}, key_(key) {
-    key.add(u64(type.library) << 56 | axes << 32 | u32(gpu));
+      : view_{&type, gpu,  itemsize, address, itemsize, address, address + itemsize,
+              1,     true, true,     0,       0},
+        key_(key) {
+    key.add(u64(type.library) << 56 | u32(gpu));
     key.add(dtype);
+    view_.first_axis_word = key.size();
+    key.add(axes);
   }
 
+  // The slowest comes first.
   void add_axis(i64 extent, i64 stride) {
+    if (key_.size() == view_.first_axis_word + 1) view_.entries = extent;
+    if (extent != 1) {
+      view_.is_contiguous &= !has_stride_ || last_stride_ == u64(extent) * u64(stride);
+      last_stride_ = stride;
+      has_stride_ = true;
+    }
     key_.add(extent);
     key_.add(stride);
     view_.bytes *= extent;
@@ -86,20 +97,28 @@ class ViewReader {
   }
 
   ArrayView with_contiguous_axes(const nb::tuple& shape) {
-    key_.add(-1);  // No extent is. It tells that the axes come fastest first.
-    for (size_t axis = shape.size(); axis-- > 0;)
-      add_axis(number(shape[axis]), view_.bytes);
+    key_.add(-1);  // No extent is. It tells that no strides follow.
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      key_.add(view_.entries = number(shape[axis]));
+      view_.bytes *= view_.entries;
+    }
+    view_.end = view_.start + view_.bytes;
     return finish();
   }
 
   ArrayView finish() {
     if (view_.bytes == 0) view_.end = view_.start;
+    view_.is_contiguous &= !has_stride_ || last_stride_ == view_.itemsize;
+    view_.is_contiguous |= view_.bytes == 0;
+    view_.axis_words = key_.size() - view_.first_axis_word;
     return view_;
   }
 
  private:
   ArrayView view_;
   Key& key_;
+  bool has_stride_ = false;
+  u64 last_stride_ = 0;  // Of the fastest axis so far that is longer than 1.
 };
 
 // Equal dtypes need not be one object, as after unpickling.
@@ -107,12 +126,20 @@ u64 dtype_key(const PyArray_Descr& dtype) {
   return u64(dtype.type_num) << 8 | u8(dtype.byteorder);
 }
 
-ArrayView read_numpy(const ArrayType& type, nb::handle object, Key& key) {
+// Records, strings and times are not told apart by that.
+bool has_key(const PyArray_Descr& dtype) {
+  const int number = dtype.type_num;
+  return number < NPY_OBJECT || number == NPY_HALF ||
+         (number >= NPY_USERDEF && number < NPY_VSTRING);
+}
+
+std::optional<ArrayView> read_numpy(const ArrayType& type, nb::handle object, Key& key) {
   auto* const array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const PyArray_Descr& dtype = *PyArray_DESCR(array);
+  if (!has_key(dtype)) return std::nullopt;
+  key.add(PyArray_CHKFLAGS(array, NPY_ARRAY_WRITEABLE));
   ViewReader reader(type, kOnCpu, reinterpret_cast<u64>(PyArray_DATA(array)), dtype.elsize,
                     dtype_key(dtype), PyArray_NDIM(array), key);
-  key.add(PyArray_CHKFLAGS(array, NPY_ARRAY_WRITEABLE));
   for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
     reader.add_axis(PyArray_DIM(array, axis), PyArray_STRIDE(array, axis));
   }
@@ -125,6 +152,7 @@ std::optional<ArrayView> read_cupy(const ArrayType& type, nb::handle array, Key&
       size("size"), shape("shape"), strides("strides"), is_contiguous("_c_contiguous");
   const nb::object memory = data.of(array), element = dtype.of(array);
   const PyArray_Descr& described = *reinterpret_cast<PyArray_Descr*>(element.ptr());
+  if (!has_key(described)) return std::nullopt;
   const u32 axes = number(ndim.of(array));
   ViewReader reader(type, number(device_id.of(memory)), number(ptr.of(memory)), described.elsize,
                     dtype_key(described), axes, key);
@@ -151,7 +179,9 @@ std::optional<ArrayView> read_by_dlpack(const ArrayType& type, nb::handle array,
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     reader.add_axis(tensor.shape[axis], tensor.strides[axis] * itemsize);
   }
-  return reader.finish();
+  ArrayView view = reader.finish();
+  view.may_be_complex = tensor.dtype.code == u8(nb::dlpack::dtype_code::Complex);
+  return view;
 }
 
 // For a PyTorch that is older than the exchange interface. Its dtypes are never freed.
@@ -166,10 +196,12 @@ std::optional<ArrayView> read_by_methods(const ArrayType& type, nb::handle tenso
 }
 
 std::optional<ArrayView> read_tensor(const ArrayType& type, nb::handle tensor, Key& key) {
-  static const nb::handle kIsNeg = interned("is_neg");  // DLPack cannot tell of a lazy negation.
+  // DLPack cannot tell of a lazy negation or conjugation.
+  static const nb::handle kIsNeg = interned("is_neg"), kIsConj = interned("is_conj");
   static const nb::handle kDtype = interned("dtype");
   if (!tensor.attr(kIsNeg)().is(Py_False)) return std::nullopt;
   const auto view = (type.exchange ? read_by_dlpack : read_by_methods)(type, tensor, key);
+  if (view && view->may_be_complex && !tensor.attr(kIsConj)().is(Py_False)) return std::nullopt;
   // DLPack gives PyTorch's narrower integers, such as uint4, as uint8.
   if (view && view->itemsize == 1) key.add(reinterpret_cast<u64>(tensor.attr(kDtype).ptr()));
   const bool has_no_memory = view && view->bytes && !view->address;  // As a DTensor has none.
@@ -183,6 +215,11 @@ const ArrayType* find_array_type(nb::handle kind) {
   return found == array_types.end() ? nullptr : &found->second;
 }
 
+bool is_numpy_array(nb::handle object) {
+  const ArrayType* const type = find_array_type(object.type());
+  return type && type->library == Library::numpy;
+}
+
 std::optional<ArrayView> read_array(nb::handle array, Key& key) {
   const ArrayType* const type = find_array_type(array.type());
   if (!type) return std::nullopt;
@@ -194,6 +231,15 @@ std::optional<ArrayView> read_array(nb::handle array, Key& key) {
     if (!error.matches(PyExc_Exception)) throw;
   }
   return std::nullopt;
+}
+
+std::optional<ArrayView> read_array_of_any_length(nb::handle array, Key& key) {
+  const std::optional<ArrayView> view = read_array(array, key);
+  if (!view) return view;
+  if (view->is_contiguous)
+    key.erase(view->first_axis_word, view->first_axis_word + view->axis_words);
+  key.add(view->is_contiguous);
+  return view;
 }
 
 bool may_overlap(std::vector<Span>& spans) {

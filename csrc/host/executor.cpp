@@ -29,10 +29,13 @@ Header without_hint(const Header& header) {
 // that only meets its peers to connect does not, or its bits could differ from the next call's.
 std::pair<u64, bool> compare_on_host(const RankCall& call, const Plan& plan, bool is_capturing) {
   const bool wants_shortcut = is_capturing || !plan.compares_headers;
-  const Header header = wants_shortcut ? plan.headers[0] : without_hint(plan.headers[0]);
+  Header header = wants_shortcut ? plan.headers[0] : without_hint(plan.headers[0]);
+  const Exchange* const exchange = call.prepared->exchange_layout ? &call.frame.exchange : nullptr;
+  if (exchange) header.hint.balance = exchange->balance;
   const auto [number, is_alike] = in_python([&] {
     const nb::object compare = call.executor.object().attr("_compare_on_host");
-    return nb::cast<std::pair<u64, bool>>(compare(to_bytes(header), plan.source));
+    return nb::cast<std::pair<u64, bool>>(
+        compare(to_bytes(header), plan.source, nb::cast(exchange, nb::rv_policy::copy)));
   });
   return {number, is_alike && wants_shortcut};
 }
@@ -128,7 +131,7 @@ void count(const RankCall& call) {
   Counters& counters = call.executor->host_counters;
   if (!call.prepared->host_counted_calls) return;
   add_to(&counters.calls, call.prepared->host_counted_calls);
-  add_to(&counters.bytes, call.prepared->host_counted_bytes);
+  add_to(&counters.bytes, call.prepared->host_counted_bytes + call.frame.exchange.source_bytes);
 }
 
 // Streams.
@@ -357,6 +360,8 @@ RankCalls read_calls(nb::handle given) {
     call.executor = Shared<Executor>(each.attr("executor"));
     call.prepared = Shared<PreparedCall>(each.attr("prepared"));
     call.addresses = nb::cast<std::vector<u64>>(each.attr("addresses"));
+    if (call.prepared->exchange_layout)
+      call.frame.exchange = nb::cast<Exchange>(each.attr("exchange"));
     for (const nb::handle array : nb::getattr(each, "arrays")) {
       call.arrays.push_back({nb::borrow(array), nb::cast<u64>(array.attr("nbytes"))});
     }

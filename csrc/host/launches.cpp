@@ -139,12 +139,13 @@ GpuLaunch::GpuLaunch(Call& call, u64 function, u32 blocks, u32 lanes, u32 thread
       function_(function),
       config_{{blocks, 1, 1}, {lanes, thread_groups, 1}, 0, 0, &kPdl, uses_pdl} {}
 
-void GpuLaunch::run(Stream stream) const {
+void GpuLaunch::run(Stream stream, u32 lanes) const {
   if (entry_barrier_) {
     call.phase = Phase::entry;
     entry_barrier_->run(stream);
   }
   LaunchConfig config = config_;
+  config.block[0] = lanes;
   config.stream = stream;
   require_success(driver().launch(&config, function_, &argument_, nullptr));
 }

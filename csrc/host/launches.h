@@ -51,6 +51,11 @@ class Parameter {
   Reach reach_ = Reach::heap;
 };
 
+// Those in the parameter of an exchange's kernel, after its two arrays.
+inline Pair* pairs_of(Call& call) {
+  return reinterpret_cast<Pair*>(reinterpret_cast<Array*>(&call + 1) + 2);
+}
+
 class Launch {
  public:
   Call& call;  // Of a `Parameter`, which Python keeps alive for it.
@@ -67,7 +72,11 @@ class GpuLaunch : public Launch {
  public:
   GpuLaunch(Call& call, u64 function, u32 blocks, u32 lanes, u32 thread_groups, bool uses_pdl);
 
-  void run(Stream stream) const override;
+  void run(Stream stream) const override { run(stream, lanes()); }
+
+  // A kernel of one pass can do with fewer threads than its most.
+  void run(Stream stream, u32 lanes) const;
+  u32 lanes() const { return config_.block[0]; }
 
   // From now on, another kernel is launched just before this one.
   void follow(const GpuLaunch& entry_barrier) { entry_barrier_ = &entry_barrier; }

@@ -26,6 +26,7 @@ void bind_enums(nb::module_& module) {
   bind_enum<Fault>(module, "Fault");
   bind_enum<Kernel>(module, "Kernel");
   bind_enum<Mark>(module, "Mark");
+  bind_enum<Motion>(module, "Motion");
   bind_enum<Op>(module, "Op");
   bind_enum<Path>(module, "Path");
   bind_enum<Phase>(module, "Phase");
@@ -50,11 +51,12 @@ void bind_header(nb::module_& module) {
       .field("path", &Signature::path)
       .field("arithmetic", &Signature::arithmetic)
       .field("target", &Signature::target)
-      .field("by_copy_engines", &Signature::by_copy_engines)
-      .field("pulls", &Signature::pulls)
+      .field("motion", &Signature::motion)
       .field("channels", &Signature::channels)
+      .field("opaque_dtype", &Signature::opaque_dtype)
       .field("detail", &Signature::detail);
   StructClass<Hint>(module, "Hint")
+      .field("balance", &Hint::balance)
       .field("is_contiguous", &Hint::is_contiguous)
       .field("capture_number", &Hint::capture_number);
   StructClass<Header>(module, "Header")
@@ -68,7 +70,9 @@ void bind_parameter(nb::module_& module) {
       .field("count", &Array::count)
       .field("first_unit", &Array::first_unit)
       .field("axis_count", &Array::axis_count)
+      .field("is_stand_in", &Array::is_stand_in)
       .field("axes_offset", &Array::axes_offset);
+  StructClass<Pair>(module, "Pair");
   StructClass<Call>(module, "Call")
       .field("header", &Call::header)
       .field("rank", &Call::rank)
@@ -87,6 +91,8 @@ void bind_parameter(nb::module_& module) {
       .field("timeout_ns", &Call::timeout_ns)
       .field("probe_token", &Call::probe_token)
       .field("array_count", &Call::array_count)
+      .field("op", &Call::op)
+      .field("source_array", &Call::source_array)
       .field("columns", &Call::columns)
       .field("eps", &Call::eps)
       .field("channels", &Call::channels)
@@ -111,7 +117,9 @@ void bind_shared_state(nb::module_& module) {
       .field("missing", &Report::missing)
       .field("number", &Report::number)
       .field("kernel_call", &Report::kernel_call)
-      .field("signatures", &Report::signatures);
+      .field("signatures", &Report::signatures)
+      .field("sent_bytes", &Report::sent_bytes)
+      .field("expected_bytes", &Report::expected_bytes);
   StructClass<Status>(module, "Status")
       .field("nccl_entered", &Status::nccl_entered)
       .field("nccl_number", &Status::nccl_number)

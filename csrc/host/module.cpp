@@ -50,6 +50,7 @@ NB_MODULE(_native, module) {
   bind_streams(module);
   bind_launches(module);
   bind_plans(module);
+  bind_exchange(module);
   bind_nccl(module);
   bind_work_queue(module);
   bind_handle(module);

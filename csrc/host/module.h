@@ -12,6 +12,7 @@ void bind_arrays(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_launches(nb::module_& module);
 void bind_plans(nb::module_& module);
+void bind_exchange(nb::module_& module);
 void bind_nccl(nb::module_& module);
 void bind_work_queue(nb::module_& module);
 void bind_handle(nb::module_& module);

@@ -20,6 +20,7 @@ struct Nccl {
   int (*group_end)();
   int (*allreduce)(u64 source, u64 target, size_t count, int dtype, int op, Comm, Stream);
   int (*reduce_scatter)(u64 source, u64 target, size_t count, int dtype, int op, Comm, Stream);
+  int (*reduce)(u64 source, u64 target, size_t count, int dtype, int op, int root, Comm, Stream);
   int (*broadcast)(u64 source, u64 target, size_t count, int dtype, int root, Comm, Stream);
   int (*allgather)(u64 source, u64 target, size_t count, int dtype, Comm, Stream);
   int (*send)(u64 source, size_t count, int dtype, int peer, Comm, Stream);
@@ -33,6 +34,7 @@ Nccl load_nccl() {
   find_function(library, "ncclGroupEnd", found.group_end);
   find_function(library, "ncclAllReduce", found.allreduce);
   find_function(library, "ncclReduceScatter", found.reduce_scatter);
+  find_function(library, "ncclReduce", found.reduce);
   find_function(library, "ncclBroadcast", found.broadcast);
   find_function(library, "ncclAllGather", found.allgather);
   find_function(library, "ncclSend", found.send);
@@ -95,7 +97,18 @@ struct Address {
   u64 unit_bytes = 0;
 };
 
-enum class NcclMethod { allreduce, reduce_scatter, broadcast, allgather, send, receive };
+enum class NcclMethod {
+  allreduce,
+  reduce,
+  reduce_scatter,
+  broadcast,
+  allgather,
+  send,
+  receive,
+  // These two take what there is of an exchange's segment at the frame's offset, as bytes.
+  send_segment,
+  receive_segment
+};
 
 struct NcclCall {
   int run(Comm comm, const Frame& frame) const {
@@ -104,6 +117,8 @@ struct NcclCall {
     switch (method) {
       case NcclMethod::allreduce:
         return nccl().allreduce(from, to, count, dtype, op, comm, stream);
+      case NcclMethod::reduce:
+        return nccl().reduce(from, to, count, dtype, op, peer, comm, stream);
       case NcclMethod::reduce_scatter:
         return nccl().reduce_scatter(from, to, count, dtype, op, comm, stream);
       case NcclMethod::broadcast:
@@ -114,8 +129,21 @@ struct NcclCall {
         return nccl().send(from, count, dtype, peer, comm, stream);
       case NcclMethod::receive:
         return nccl().receive(to, count, dtype, peer, comm, stream);
+      case NcclMethod::send_segment:
+        return move(nccl().send, source, frame.exchange.pairs.at(peer).sent, comm, frame);
+      case NcclMethod::receive_segment:
+        return move(nccl().receive, target, frame.exchange.pairs.at(peer).received, comm, frame);
     }
     throw std::logic_error("NCCL has no such method");
+  }
+
+  int move(decltype(Nccl::send) function, const Address& address, const Segment& segment, Comm comm,
+           const Frame& frame) const {
+    const u64 done = frame.offset * frame.exchange.pack_bytes;
+    if (done >= segment.bytes) return 0;
+    const u64 start = address.in(frame) + (address.operand < 0 ? 0 : segment.start);
+    return function(start, std::min(count, segment.bytes - done), dtype, peer, comm,
+                    frame.streams[0]);
   }
 
   NcclMethod method;
@@ -187,11 +215,14 @@ void bind_nccl(nb::module_& module) {
            "unit_bytes"_a = 0);
   nb::enum_<NcclMethod>(module, "NcclMethod")
       .value("allreduce", NcclMethod::allreduce)
+      .value("reduce", NcclMethod::reduce)
       .value("reduce_scatter", NcclMethod::reduce_scatter)
       .value("broadcast", NcclMethod::broadcast)
       .value("allgather", NcclMethod::allgather)
       .value("send", NcclMethod::send)
-      .value("receive", NcclMethod::receive);
+      .value("receive", NcclMethod::receive)
+      .value("send_segment", NcclMethod::send_segment)
+      .value("receive_segment", NcclMethod::receive_segment);
   nb::class_<NcclCall>(module, "NcclCall")
       .def(nb::init<NcclMethod, Address, Address, u64, int, int, int>(), "method"_a, "source"_a,
            "target"_a, "count"_a, "dtype"_a, nb::kw_only(), "op"_a = 0, "peer"_a = 0);

@@ -24,6 +24,8 @@ struct LaunchFields {
   u32 hop;
   Phase phase;
   Mark mark;
+  // In an exchange, the kernel takes only what there is of the segment for, or from, this rank.
+  std::optional<u32> sent_to, received_from;
 };
 
 // Launches one of our kernels.
@@ -35,7 +37,8 @@ struct LaunchKernel : Step {
     Call& call = launch.call;
     call.number = frame.sequence;
     call.offset = frame.offset + fields.offset;
-    call.units = fields.units;
+    call.units = call.buffer_units = fields.units;
+    if (!frame.exchange.pairs.empty() && !take_segment(frame.exchange, call)) return;
     call.buffer = reinterpret_cast<u8*>(fields.buffer);
     call.own = reinterpret_cast<u8*>(fields.own);
     call.segments = fields.segments;
@@ -44,6 +47,17 @@ struct LaunchKernel : Step {
     call.phase = fields.phase;
     call.mark = fields.mark;
     launch.run(frame.streams.at(stream));
+  }
+
+  // False if there is nothing left of it.
+  bool take_segment(const Exchange& exchange, Call& call) const {
+    call.bytes = exchange.source_bytes;
+    const std::optional<u32> peer = fields.sent_to ? fields.sent_to : fields.received_from;
+    if (!peer) return true;
+    const Pair& pair = *pairs_of(call) = exchange.pairs.at(*peer);
+    call.units =
+        exchange.units_left(fields.sent_to ? pair.sent : pair.received, call.offset, fields.units);
+    return call.units > 0;
   }
 
   const Launch& launch;
@@ -142,7 +156,8 @@ Steps read_steps(nb::handle given) {
       steps.push_back({{nb::cast<const Step*>(item)}, 1, 0});
     } else if (nb::len(nb::getattr(item, "steps"))) {
       steps.push_back({nb::cast<std::vector<const Step*>>(item.attr("steps")),
-                       nb::cast<u64>(item.attr("times")), nb::cast<u64>(item.attr("stride"))});
+                       nb::cast<std::optional<u64>>(item.attr("times")),
+                       nb::cast<u64>(item.attr("stride"))});
     }
   }
   return steps;
@@ -170,7 +185,7 @@ void Step::run_together(const std::vector<RankStep>& ranks) const {
 }
 
 const Step* Cursor::next(Frame& frame) {
-  while (repeat_ != end_ && turn_ == repeat_->times) {
+  while (repeat_ != end_ && turn_ == repeat_->turns(frame)) {
     ++repeat_;
     turn_ = 0;
   }
@@ -202,12 +217,14 @@ Plan::Plan(nb::handle plan)
 }
 
 PreparedCall::PreparedCall(nb::iterable given, nb::str label, bool on_gpu,
-                           std::vector<bool> is_written, const std::vector<u64>& host_counted)
+                           std::vector<bool> is_written, const std::vector<u64>& host_counted,
+                           nb::handle layout)
     : label(std::move(label)),
       on_gpu(on_gpu),
       is_written(std::move(is_written)),
       host_counted_calls(host_counted.size()),
       host_counted_bytes(std::accumulate(host_counted.begin(), host_counted.end(), u64{0})) {
+  if (!layout.is_none()) exchange_layout.emplace(layout);
   for (const nb::handle each : given) {
     const Plan& plan = plans.emplace_back(each);
     blocks_host |= nb::cast<bool>(each.attr("blocks_host"));
@@ -226,14 +243,15 @@ void bind_plans(nb::module_& module) {
           "__init__",
           [](LaunchKernel* self, const Launch& launch, u32 stream, bool is_collective, u64 offset,
              u32 units, u64 buffer, u64 own, u32 segments, u8 segmented_array, u32 hop, u8 phase,
-             u8 mark) {
+             u8 mark, std::optional<u32> sent_to, std::optional<u32> received_from) {
             new (self) LaunchKernel(launch, stream, is_collective,
                                     {offset, units, buffer, own, segments, segmented_array, hop,
-                                     Phase(phase), Mark(mark)});
+                                     Phase(phase), Mark(mark), sent_to, received_from});
           },
           "launch"_a, nb::kw_only(), "stream"_a = 0, "is_collective"_a = false, "offset"_a = 0,
           "units"_a = 0, "buffer"_a = 0, "own"_a = 0, "segments"_a = 0, "segmented_array"_a = 0,
-          "hop"_a = 0, "phase"_a = 0, "mark"_a = 0, KeepsFirst())
+          "hop"_a = 0, "phase"_a = 0, "mark"_a = 0, "sent_to"_a = nb::none(),
+          "received_from"_a = nb::none(), KeepsFirst())
       .def_prop_ro(
           "launch", [](const LaunchKernel& self) { return &self.launch; }, nb::rv_policy::reference)
       .def_ro("stream", &LaunchKernel::stream);
@@ -247,7 +265,9 @@ void bind_plans(nb::module_& module) {
       .def(nb::init<const LaunchKernel&, const Event&>(), KeepsFirst(), KeepsSecond());
   nb::class_<Connection>(module, "Connection").def_rw("is_connected", &Connection::is_connected);
   nb::class_<PreparedCall>(module, "PreparedCall", nb::is_weak_referenceable())
-      .def(nb::init<nb::iterable, nb::str, bool, std::vector<bool>, const std::vector<u64>&>());
+      .def(nb::init<nb::iterable, nb::str, bool, std::vector<bool>, const std::vector<u64>&,
+                    nb::handle>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace allreduce::host

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "host/exchange.h"
 #include "host/launches.h"
 
 namespace allreduce::host {
@@ -17,6 +18,7 @@ struct Frame {
   Context context = 0;
   u64 sequence = 0;  // The call's number in the flight recorder, or 0 in a capture.
   u64 offset = 0;    // The units of the arrays that earlier turns of a `Repeat` have dealt with.
+  Exchange exchange = {};
 };
 
 // One rank's part in a collective step.
@@ -46,8 +48,12 @@ class Step {
 // Steps that are repeated for one chunk of the arrays after another. A lone step is done once.
 struct Repeat {
   std::vector<const Step*> steps;
-  u64 times;
-  u64 stride;  // In units.
+  std::optional<u64> times;  // Or else as often as an exchange's longest segment needs.
+  u64 stride;                // In units.
+
+  u64 turns(const Frame& frame) const {
+    return times ? *times : (frame.exchange.longest_units + stride - 1) / stride;
+  }
 };
 
 using Steps = std::vector<Repeat>;
@@ -91,7 +97,7 @@ struct Plan {
 // its stream.
 struct PreparedCall {
   PreparedCall(nb::iterable plans, nb::str label, bool on_gpu, std::vector<bool> is_written,
-               const std::vector<u64>& host_counted);
+               const std::vector<u64>& host_counted, nb::handle exchange_layout);
 
   std::vector<Plan> plans;  // They run in a row.
   nb::str label;
@@ -101,6 +107,7 @@ struct PreparedCall {
   bool is_empty = true;  // As most calls are in a world of one.
   u64 host_counted_calls;
   u64 host_counted_bytes;
+  std::optional<ExchangeLayout> exchange_layout;
 };
 
 }  // namespace allreduce::host

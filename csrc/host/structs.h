@@ -99,8 +99,9 @@ template <class Enum, int kIndex = 0>
 void list_members(nb::list& names) {
   static_assert(std::is_enum_v<Enum>);
   if constexpr (kIndex < 32) {
-    const std::string name = member_name<Enum(kIndex)>();
+    std::string name = member_name<Enum(kIndex)>();
     if (name.empty()) return;
+    if (name.back() == '_') name.pop_back();  // It would be a keyword of C++.
     names.append(name.c_str());
     list_members<Enum, kIndex + 1>(names);
   } else {

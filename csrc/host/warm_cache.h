@@ -14,6 +14,10 @@ class Key {
 
   void clear() { words_.clear(); }
   void add(u64 word) { words_.push_back(word); }
+  size_t size() const { return words_.size(); }
+  void erase(size_t first, size_t end) {
+    words_.erase(words_.begin() + first, words_.begin() + end);
+  }
   size_t bytes() const { return words_.size() * sizeof(u64); }
   bool operator==(const Key& other) const { return words_ == other.words_; }
 

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "host/module.h"
 
@@ -22,6 +23,9 @@ size_t length_of(nb::handle sequence) {
 nb::object item_of(nb::handle sequence, size_t index) {
   return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
 }
+
+// The constants of other libraries that name a reduction. They are never freed.
+auto& op_constants = *new std::unordered_set<PyObject*>();
 
 // Whether its address stands for its value, as long as it lives.
 bool is_unique(nb::handle value) {
@@ -111,16 +115,20 @@ bool WarmCalls::run_prepared(nb::handle prepared, const std::vector<u64>& addres
 
 void WarmCalls::remember(const Arguments& arguments, nb::handle made) {
   if (read(arguments)) {
-    Entry entry{{}, offsets(), {}};
+    Entry entry;
     for (const nb::handle field : arguments.call)
       entry.fields.push_back(nb::borrow(field));
     bool is_as_read = true;  // Another thread may have changed a list meanwhile.
     for (const RankCall& rank : read_calls(made)) {
-      const std::vector<u64>& addresses = calls_.at(entry.ranks.size()).addresses;
+      RankCall& call = calls_.at(entry.ranks.size());
+      drop_unused_array(entry.ranks.size(), *rank.prepared);
+      call.frame.exchange = rank.frame.exchange;
+      const std::vector<u64>& addresses = call.addresses;
       is_as_read &= rank.arrays.empty() ? addresses.empty() : addresses == rank.addresses;
       entry.ranks.push_back(
           {Weak(rank.prepared), rank.arrays.empty() ? rank.addresses : std::vector<u64>()});
     }
+    entry.checked_offsets = offsets();
     if (is_as_read) cache_.put(key_, std::move(entry));
   }
   drop_arguments();
@@ -134,9 +142,9 @@ void WarmCalls::close() {
 // Fills in `calls_`, and returns whether they can be made at once.
 bool WarmCalls::bind(const Arguments& arguments, bool in_background) {
   const Entry* const entry = read(arguments) ? cache_.find(key_) : nullptr;
-  if (!entry || !take_plans(*entry, in_background) || !are_apart(*entry)) return false;
+  if (!entry || !take_plans(*entry, in_background)) return false;
   try {
-    return choose_streams(arguments.stream);
+    return cut_exchanges(arguments.counts) && are_apart(*entry) && choose_streams(arguments.stream);
   } catch (const nb::python_error& error) {  // Python meets it again, and lets the peers know.
     if (!error.matches(PyExc_Exception)) throw;
   }
@@ -151,9 +159,16 @@ bool WarmCalls::read(const Arguments& arguments) {
     if (is_unique(field)) {
       key_.add(reinterpret_cast<u64>(field.ptr()));
     } else if (!key_.add_value(field)) {
-      return false;
+      if (!op_constants.count(field.ptr())) return false;
+      key_.add(reinterpret_cast<u64>(field.ptr()));
     }
   }
+  const auto is_given = [](nb::handle counts) { return !counts.is_none(); };
+  const size_t given = std::count_if(arguments.counts.begin(), arguments.counts.end(), is_given);
+  // An array that is cut equally must have a length that allows it, which only Python checks.
+  has_any_length_ = given > 0 && given == arguments.counts.count;
+  for (size_t index = 0; given > 0 && index < arguments.counts.count; ++index)
+    key_.add(is_given(arguments.counts.first[index]));
   const Items arrays = arguments.arrays;
   const auto read_by_rank = [&](nb::handle list) { return read_one_a_rank(list); };
   if (!(is_local_ ? std::all_of(arrays.begin(), arrays.end(), read_by_rank)
@@ -168,7 +183,8 @@ bool WarmCalls::read(const Arguments& arguments) {
 }
 
 bool WarmCalls::read_one_a_rank(nb::handle list) {
-  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+  key_.add(list.is_none());
+  for (size_t rank = 0; !list.is_none() && rank < calls_.size(); ++rank) {
     if (!is_sequence(list) || length_of(list) != calls_.size()) return false;
     const nb::object operand = item_of(list, rank);
     const bool is_list = is_sequence(operand);
@@ -191,7 +207,8 @@ bool WarmCalls::read_each(size_t rank, Items arrays) {
 bool WarmCalls::read_operand(size_t rank, nb::handle operand) {
   key_.add(operand.is_none());
   if (operand.is_none()) return true;
-  const std::optional<ArrayView> view = read_array(operand, key_);
+  const std::optional<ArrayView> view =
+      (has_any_length_ ? read_array_of_any_length : read_array)(operand, key_);
   if (!view) return false;
   views_[rank].push_back(*view);
   calls_[rank].addresses.push_back(view->address);
@@ -206,6 +223,7 @@ bool WarmCalls::take_plans(const Entry& entry, bool in_background) {
     if (call.executor->worker) call.executor->worker->free_ended_jobs();
     call.prepared = entry.ranks[rank].prepared.lock();
     if (!call.prepared) return false;
+    drop_unused_array(rank, *call.prepared);
     if (call.arrays.empty()) call.addresses = entry.ranks[rank].stand_in_addresses;
     // Only Python knows which threads may call MPI.
     if (call.prepared->blocks_host && (in_background || is_local_)) return false;
@@ -213,6 +231,53 @@ bool WarmCalls::take_plans(const Entry& entry, bool in_background) {
     if (!call.executor->is_ready(goes_to_worker)) return false;
   }
   return true;
+}
+
+// A rank that is not the root may have been given a last array, which only the root needs.
+void WarmCalls::drop_unused_array(size_t rank, const PreparedCall& prepared) {
+  if (!prepared.exchange_layout || views_[rank].size() <= prepared.is_written.size()) return;
+  views_[rank].pop_back();
+  calls_[rank].addresses.pop_back();
+  calls_[rank].arrays.pop_back();
+}
+
+// Gives each rank of an exchange its pairs. The ranks of one process must agree on them here.
+bool WarmCalls::cut_exchanges(Items counts) {
+  if (!calls_[0].prepared->exchange_layout) return true;
+  counts_.resize(counts.count);
+  u64 balances = 0;
+  for (size_t rank = 0; rank < calls_.size(); ++rank) {
+    for (size_t index = 0; index < counts.count; ++index) {
+      if (!read_counts(counts.first[index], rank, counts_[index])) return false;
+    }
+    extents_.clear();
+    for (const ArrayView& view : views_[rank])
+      extents_.push_back({view.bytes, view.entries});
+    Exchange& exchange = calls_[rank].frame.exchange;
+    if (!calls_[rank].prepared->exchange_layout->cut(extents_, counts_, exchange)) return false;
+    balances += exchange.balance;
+  }
+  return !is_local_ || balances == 0;
+}
+
+// Takes None, or a list, tuple or NumPy array of ints; for local ranks also a list of such lists.
+bool WarmCalls::read_counts(nb::handle given, size_t rank, Counts& counts) const {
+  counts.clear();
+  if (given.is_none()) return true;
+  nb::object list = is_numpy_array(given) ? given.attr("tolist")() : nb::borrow(given);
+  if (!is_sequence(list) || length_of(list) == 0) return false;
+  if (is_local_ && length_of(list) == calls_.size() && is_sequence(item_of(list, 0))) {
+    list = item_of(list, rank);
+    if (!is_sequence(list)) return false;
+  }
+  for (size_t index = 0; index < length_of(list); ++index) {
+    PyObject* const item = PySequence_Fast_GET_ITEM(list.ptr(), index);
+    int overflow;  // It then gives -1.
+    const i64 count = PyLong_CheckExact(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : -1;
+    if (count < 0) return false;
+    counts.push_back(count);
+  }
+  return !counts.empty();
 }
 
 // Whether no array that is written can share memory with another, or only as Python has allowed.
@@ -229,6 +294,7 @@ bool WarmCalls::are_apart(const Entry& entry) {
   return !may_overlap(spans_) || offsets() == entry.checked_offsets;
 }
 
+// Of each array from the first, and all else that an overlap may depend on and the key lacks.
 std::vector<u64> WarmCalls::offsets() const {
   std::vector<u64> found;
   for (const std::vector<ArrayView>& views : views_) {
@@ -238,6 +304,10 @@ std::vector<u64> WarmCalls::offsets() const {
   const u64 first = found.empty() ? 0 : found[0];
   for (u64& address : found)
     address -= first;
+  for (const RankCall& call : calls_) {
+    for (const Pair& pair : call.frame.exchange.pairs)
+      found.insert(found.end(), {pair.sent.bytes, pair.received.bytes});
+  }
   return found;
 }
 
@@ -285,6 +355,8 @@ void WarmCalls::drop_arguments() {
     call.prepared = {};
     call.addresses.clear();
     call.arrays.clear();
+    call.frame.exchange.pairs.clear();
+    call.frame.exchange.source_bytes = 0;
   }
   for (std::vector<ArrayView>& views : views_)
     views.clear();
@@ -292,27 +364,32 @@ void WarmCalls::drop_arguments() {
 
 namespace {
 
-// For Python, which gives a call's key as a plain tuple, and its arrays as anything.
+// For Python, which gives a call's key and its counts as plain tuples, and its arrays as anything.
 template <class Method>
-auto with_arguments(nb::handle call, nb::handle arrays, nb::handle stream, Method method) {
+auto with_arguments(nb::handle call, nb::handle arrays, nb::handle stream, const nb::tuple& counts,
+                    Method method) {
   using Result = decltype(method(Arguments()));
   if (!PyTuple_CheckExact(call.ptr()) || !is_sequence(arrays)) return Result();
-  return method({items_of(nb::tuple(call)), items_of(nb::tuple(arrays)), stream});
+  return method({items_of(nb::tuple(call)), items_of(nb::tuple(arrays)), stream, items_of(counts)});
 }
 
-bool run_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle stream) {
-  return with_arguments(call, arrays, stream, [&](const Arguments& all) { return self.run(all); });
+bool run_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle stream,
+               const nb::tuple& counts) {
+  return with_arguments(call, arrays, stream, counts,
+                        [&](const Arguments& all) { return self.run(all); });
 }
 
 std::optional<Handle> start_given(WarmCalls& self, nb::handle call, nb::handle arrays,
-                                  nb::handle stream, nb::object result, nb::object streams) {
-  return with_arguments(call, arrays, stream, [&](const Arguments& all) {
+                                  nb::handle stream, nb::object result, nb::object streams,
+                                  const nb::tuple& counts) {
+  return with_arguments(call, arrays, stream, counts, [&](const Arguments& all) {
     return self.start(all, result, Shared<SideStreams>::unless_none(streams));
   });
 }
 
-void remember_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle made) {
-  with_arguments(call, arrays, {}, [&](const Arguments& all) { self.remember(all, made); });
+void remember_given(WarmCalls& self, nb::handle call, nb::handle arrays, nb::handle made,
+                    const nb::tuple& counts) {
+  with_arguments(call, arrays, {}, counts, [&](const Arguments& all) { self.remember(all, made); });
 }
 
 }  // namespace
@@ -327,12 +404,16 @@ void bind_warm_calls(nb::module_& module) {
   nb::class_<WarmCalls>(module, "WarmCalls")
       .def(nb::init<nb::handle, nb::iterable, bool>(), "lock"_a, "executors"_a, nb::kw_only(),
            "is_local"_a)
-      .def("run", run_given, nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("run", run_given, nb::arg(), nb::arg().none(), nb::arg().none(),
+           "counts"_a = nb::tuple())
       .def("start", start_given, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none())
+           nb::arg().none(), "counts"_a = nb::tuple())
       .def("run_prepared", &WarmCalls::run_prepared)
-      .def("remember", remember_given)
+      .def("remember", remember_given, nb::arg(), nb::arg(), nb::arg(), "counts"_a = nb::tuple())
       .def("close", &WarmCalls::close);
+  module.def("register_op_constant", [](nb::handle op) {
+    if (op_constants.insert(op.ptr()).second) op.inc_ref();
+  });
 }
 
 }  // namespace allreduce::host

@@ -23,6 +23,7 @@ struct Arguments {
   Items call;  // The first fields of a `CollectiveCall`.
   Items arrays;
   nb::handle stream;
+  Items counts;  // For each argument that is counts: those, or None.
 };
 
 class WarmCalls {
@@ -62,7 +63,7 @@ class WarmCalls {
       std::vector<u64> stand_in_addresses;
     };
     std::vector<Rank> ranks;
-    std::vector<u64> checked_offsets;  // Of each array from the first, when Python last checked.
+    std::vector<u64> checked_offsets;  // As `offsets` gave them, when Python last checked.
     std::vector<nb::object> fields;    // Of the call. The key has some by their addresses.
   };
 
@@ -72,6 +73,9 @@ class WarmCalls {
   bool read_one_a_rank(nb::handle list);
   bool read_each(size_t rank, Items arrays);
   bool take_plans(const Entry& entry, bool in_background);
+  void drop_unused_array(size_t rank, const PreparedCall& prepared);
+  bool cut_exchanges(Items counts);
+  bool read_counts(nb::handle given, size_t rank, Counts& counts) const;
   bool are_apart(const Entry& entry);
   bool choose_streams(nb::handle stream);
   bool choose_stream(size_t rank, nb::handle stream);
@@ -91,6 +95,9 @@ class WarmCalls {
   Key key_;
   std::vector<std::vector<ArrayView>> views_;  // By rank.
   std::vector<Span> spans_;
+  std::vector<Extent> extents_;
+  std::vector<Counts> counts_;
+  bool has_any_length_ = false;  // Whether the key leaves out the arrays' lengths.
 };
 
 }  // namespace allreduce::host

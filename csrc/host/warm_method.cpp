@@ -28,8 +28,9 @@ struct MethodLayout {
         required(nb::cast<size_t>(layout.attr("required"))),
         call(nb::cast<std::vector<u8>>(layout.attr("call"))),
         operands(nb::cast<std::vector<u8>>(layout.attr("operands"))),
+        counts(nb::cast<std::vector<u8>>(layout.attr("counts"))),
+        results(nb::cast<std::vector<u8>>(layout.attr("results"))),
         stream(nb::cast<u8>(layout.attr("stream"))),
-        result(nb::cast<u8>(layout.attr("result"))),
         is_async(nb::cast<bool>(layout.attr("is_async"))) {
     size_t index = required;
     for (const nb::handle value : nb::tuple(layout.attr("defaults")))
@@ -58,8 +59,8 @@ struct MethodLayout {
   const std::vector<nb::handle> names;
   const size_t positional, required;
   Values defaults = {};
-  const std::vector<u8> call, operands;
-  const u8 stream, result;
+  const std::vector<u8> call, operands, counts, results;
+  const u8 stream;
   const bool is_async;
 };
 
@@ -74,10 +75,14 @@ nb::object call_if_warm(const MethodLayout& layout, const Values& values) {
   const nb::object owner = nb::getattr(values[0], kWarm, nb::none());
   if (!owner.type().is(kWarmCalls) || !nb::inst_ready(owner)) return {};
   WarmCalls& warm = *nb::inst_ptr<WarmCalls>(owner);
-  Values fields, operands;
+  Values fields, operands, counts;
   const Arguments arguments{pick(values, layout.call, fields),
-                            pick(values, layout.operands, operands), values[layout.stream]};
-  nb::object result = nb::borrow(values[layout.result]);
+                            pick(values, layout.operands, operands), values[layout.stream],
+                            pick(values, layout.counts, counts)};
+  nb::object result = nb::none();
+  for (const u8 index : layout.results) {
+    if (result.is_none()) result = nb::borrow(values[index]);
+  }
   if (!layout.is_async) return warm.run(arguments) ? std::move(result) : nb::object();
   std::optional<Handle> handle = warm.start(arguments, std::move(result));
   return handle ? nb::cast(std::move(*handle)) : nb::object();

@@ -33,7 +33,7 @@ INLINE int rank_count(const Call& call) {
 }
 
 INLINE Op op_of(const Call& call) {
-  return call.header.signature.op;
+  return call.op;
 }
 
 // Only tests say so, to run the pinned transport's protocol without a GPU.
@@ -42,7 +42,11 @@ INLINE bool is_pinned(const Call& call) {
 }
 
 INLINE bool pulls(const Call& call) {
-  return call.header.signature.pulls;
+  return call.header.signature.motion == Motion::pulled;
+}
+
+INLINE u32 source_array(const Call& call) {
+  return call.source_array;
 }
 
 constexpr bool kIsOnePass = false;
@@ -91,6 +95,10 @@ struct Vector {
 };
 
 using Pack = Vector<u32>;
+
+// What `elementwise` passes to its function.
+template <class Number>
+using Register = typename Vector<Number>::Simd;
 
 constexpr int kPackAlignment = 1;
 constexpr u32 kMaxDirectPacks = ~u32{0};

@@ -31,6 +31,10 @@ INLINE bool pulls(const Call&) {
   return ALLREDUCE_PULLS;
 }
 
+INLINE u32 source_array(const Call&) {
+  return ALLREDUCE_OUT_OF_PLACE;
+}
+
 // A small call is bound by the instructions that one warp runs. So it has a kernel with no loops,
 // for one round and at most one unit a thread. A block is then one thread group, of any size.
 constexpr bool kIsOnePass = ALLREDUCE_ONE_PASS;
@@ -92,6 +96,10 @@ template <class Number>
 struct alignas(kGpuPackBytes) Vector : Several<Number, kGpuPackBytes / sizeof(Number)> {};
 
 using Pack = Vector<u32>;
+
+// What `elementwise` passes to its function.
+template <class Number>
+using Register = Number;
 
 constexpr int kPackAlignment = sizeof(Pack);
 // The piece of an array that a thread group takes in a direct call. It is from H100 sweeps.

@@ -22,7 +22,7 @@ def reduce_a_long_mixed_list(pipe, path):
     count = 2 * MAX_LISTED_ARRAYS + 100
     cases = [Case.random(pipe, i % 50, "bfloat16" if i % 9 else "int64") for i in range(count)]
     arrays = [case.array for case in cases]
-    prepared, _, _ = Communicator.of(pipe).planner.bind(
+    prepared, *_ = Communicator.of(pipe).planner.bind(
         CollectiveCall("allreduce_many", path=path), arrays
     )
     assert len(prepared.plans) == 4

@@ -87,7 +87,7 @@ def test_a_mismatch_leaves_the_arrays_untouched(job, device, path, counts):
 def call_amid_the_copies(device):
     with open_pipe(device) as pipe:
         case = Case.random(pipe, 1000)
-        prepared, addresses, _ = Communicator.of(pipe).planner.bind(
+        prepared, addresses, *_ = Communicator.of(pipe).planner.bind(
             CollectiveCall("allreduce"), [case.array]
         )
         (plan,), context = prepared.plans, workspace_of(pipe).device.context

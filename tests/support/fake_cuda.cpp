@@ -237,6 +237,7 @@ int ncclAllReduce(u64 source, u64, size_t, int, int, u64 comm, u64 stream) {
 }
 
 // The executor looks these up too.
+void ncclReduce() {}
 void ncclReduceScatter() {}
 void ncclBroadcast() {}
 void ncclAllGather() {}

@@ -121,6 +121,8 @@ def upload(pipe, values, library="default"):
     import cupy
 
     with cupy.cuda.Device(pipe.device):
+        if values.dtype.name in reference.FLOAT8:  # CuPy makes none, but views bytes as such.
+            return cupy.asarray(values.view(np.uint8)).view(values.dtype)
         return cupy.asarray(values)
 
 
@@ -131,7 +133,10 @@ def download(array):
         name = str(array.dtype).removeprefix("torch.")
         bits = array.detach().view(getattr(torch, f"int{8 * array.element_size()}"))
         return bits.cpu().numpy().view(reference.numpy_dtype(name)).copy()
-    return array.copy() if isinstance(array, np.ndarray) else array.get()
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    is_float8 = array.dtype.name in reference.FLOAT8
+    return array.view(np.uint8).get().view(array.dtype) if is_float8 else array.get()
 
 
 def assign(array, values):
@@ -187,7 +192,7 @@ class Case:
 
     def _is_as_before(self, whole):
         """Compare bits. Copying large arrays into `bytes` would take longer than the call did."""
-        unsigned = f"u{whole.itemsize}"
+        unsigned = f"u{min(whole.itemsize, 8)}"
         return np.array_equal(whole.view(unsigned), self._before.view(unsigned))
 
 

@@ -1,12 +1,16 @@
 """Inputs, and the right results, in plain NumPy. This uses nothing of the package."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 DTYPES = (*FLOATS, "int32", "int64", "uint8")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+COMPLEX = ("complex64", "complex128")
+RARER_DTYPES = ("bool", "int8", "int16", "uint16", "uint32", "uint64", *COMPLEX, *FLOAT8)
 _STOCK = 1 << 16
 
 
@@ -14,11 +18,19 @@ def ops_for(dtype):
     return ("sum", "avg", "min", "max") if dtype in FLOATS else ("sum", "min", "max")
 
 
+def all_ops_for(dtype):
+    if dtype in COMPLEX:
+        return ("sum", "avg", "prod")
+    if dtype in FLOATS + FLOAT8:
+        return ("sum", "avg", "min", "max", "prod")
+    return ("sum", "min", "max", "prod", "and", "or", "xor", "land", "lor", "lxor")
+
+
 def numpy_dtype(name):
-    if name == "bfloat16":
+    if name in ("bfloat16", *FLOAT8):
         import ml_dtypes  # Only now, since it would add over a second to every job's start.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 
@@ -26,7 +38,12 @@ def random_inputs(seed, ranks, shape, dtype):
     """One array for each rank. Floats span magnitudes, so that the order of a sum shows."""
     generator = np.random.default_rng(seed)
     full = (ranks, *np.atleast_1d(shape).astype(int))
-    if dtype in FLOATS:
+    if dtype == "bool":
+        values = _random_bits(generator, full, "u1") < 128
+    elif dtype in COMPLEX:
+        stock = _stock_of_floats(dtype).real
+        values = stock.take(_random_bits(generator, (*full, 2), "u2")).view(dtype)[..., 0]
+    elif dtype in FLOATS + FLOAT8:
         values = _stock_of_floats(dtype).take(_random_bits(generator, full, "u2"), mode="wrap")
     else:
         values = _random_bits(generator, full, dtype)
@@ -50,17 +67,34 @@ def _stock_of_floats(dtype):
 
 def reduce_in_order(inputs, op):
     dtype = inputs[0].dtype
-    wide = [each.astype(np.float32) if dtype.itemsize == 2 else each for each in inputs]
-    combine = {"sum": np.add, "avg": np.add, "min": _minimum, "max": _maximum}[op]
+    is_narrow = dtype.name in ("float16", "bfloat16", *FLOAT8)
+    wide = [each.astype(np.float32) if is_narrow else each for each in inputs]
+    combine = {
+        "sum": np.add,
+        "avg": np.add,
+        "min": _minimum,
+        "max": _maximum,
+        "prod": _complex_product if dtype.kind == "c" else np.multiply,
+        "and": np.bitwise_and,
+        "or": np.bitwise_or,
+        "xor": np.bitwise_xor,
+        "land": np.logical_and,
+        "lor": np.logical_or,
+        "lxor": np.logical_xor,
+    }[op]
     with np.errstate(all="ignore"):
         total = functools.reduce(combine, wide)
-        if op == "avg":
+        if op == "avg" and dtype.kind == "c":
+            total = _complex(total.real / len(inputs), total.imag / len(inputs))
+        elif op == "avg":
             total = total / total.dtype.type(len(inputs))
         return np.asarray(total).astype(dtype)
 
 
 def same_bits(left, right):
     """Compare elementwise. Any NaN stands for any other."""
+    if left.dtype.kind == "c":
+        return same_bits(left.real, right.real) & same_bits(left.imag, right.imag)
     unsigned = f"u{left.dtype.itemsize}"
     same = left.view(unsigned) == right.view(unsigned)
     if same.all():
@@ -88,11 +122,24 @@ def assert_reduced(result, inputs, op="sum", path="auto"):
         limits = ml_dtypes.finfo(result.dtype)
         bound = len(inputs) * float(limits.eps) * magnitude + float(limits.smallest_subnormal)
         right |= np.isfinite(magnitude) & (error <= bound)
+    elif path == "nccl" and op == "prod" and result.dtype.name in FLOATS:
+        for order in itertools.permutations(inputs):
+            right |= same_bits(result, reduce_in_order(order, op))
     wrong = np.flatnonzero(~right)
     assert wrong.size == 0, (
         f"{op} of {result.dtype}{list(result.shape)} by {path}: {wrong.size} wrong, first at "
         f"{wrong[0]}: {result.flat[wrong[0]]} for {expected.flat[wrong[0]]}"
     )
+
+
+def _complex(real, imaginary):
+    return np.stack([real, imaginary], -1).view(f"c{2 * real.itemsize}")[..., 0]
+
+
+def _complex_product(left, right):
+    """NumPy's own may fuse a product into a sum."""
+    real = left.real * right.real - left.imag * right.imag
+    return _complex(real, left.real * right.imag + left.imag * right.real)
 
 
 def _minimum(left, right):
