@@ -26,6 +26,8 @@ Stream: TypeAlias = int  # The raw handle of a CUDA stream. Calls on the CPU pas
 # A device as a library names it: None for NumPy, an index for CuPy, and a `torch.device`.
 DeviceLike: TypeAlias = Any
 
+MASKED = "masked arrays are not supported: the mask would be ignored"
+
 _ALIGNMENT = 64
 _MAX_ELEMENTS_TO_ENUMERATE = 1 << 24
 
@@ -111,6 +113,24 @@ class Buffer:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return self._interface(for_gpu=True)
+
+
+@dataclass(eq=False, slots=True)
+class ForeignArray:
+    """The memory that any other kind of array has exported. Only the collectives take these."""
+
+    owner: object  # While this lives, the memory is neither freed nor moved.
+    address: int
+    gpu: int | None
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    refusal: str = ""  # Why it must not be written, if it must not.
+    stream: Stream | None = None  # That on which its producer uses it, if that is known.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Library(Protocol):
@@ -199,6 +219,17 @@ class _CuPy:
         raise TypeError("CuPy has no CPU arrays")
 
 
+class _Foreign(_CuPy):
+    """The `Library` of `ForeignArray`. It passes for NumPy or CuPy, and so shares their plans."""
+
+    def inspect(self, array: ForeignArray, writes: bool = True) -> tuple[int, PlainMeta]:
+        if writes and array.refusal:
+            raise ValueError(f"the result is written to the array, but {array.refusal}")
+        library, misalignment = NUMPY if array.gpu is None else CUPY, array.address % _ALIGNMENT
+        meta = library, array.gpu, array.dtype, array.shape, array.strides, misalignment
+        return array.address, meta
+
+
 class _PyTorch:
     """The `Library` of `torch.Tensor`."""
 
@@ -252,6 +283,7 @@ class _PyTorch:
 NUMPY: Library = _NumPy()
 CUPY: Library = _CuPy()
 PYTORCH: Library = _PyTorch()
+FOREIGN: Library = _Foreign()
 
 
 _libraries: dict[type, Library] = {}
@@ -265,9 +297,16 @@ def library_of(array: Array) -> Library:
 def library_of_type(kind: type) -> Library:
     if kind not in _libraries:
         library = _find_library(kind)
+        if library is None:
+            raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
         _show_to_executor(kind, library)
         _libraries[kind] = library
     return _libraries[kind]
+
+
+def has_library(kind: type) -> bool:
+    """Whether arrays of this class can be read as they are, without an export."""
+    return kind in _libraries or _find_library(kind) is not None
 
 
 def _show_to_executor(kind: type, library: Library) -> None:
@@ -280,21 +319,21 @@ def _show_to_executor(kind: type, library: Library) -> None:
         _native.register_array_type(kind, reader, library.current_stream)
 
 
-def _find_library(kind: type) -> Library:
+def _find_library(kind: type) -> Library | None:
     def derives_from(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
     if issubclass(kind, Symbol):  # First, since a traced tensor is a tensor too.
         raise TypeError(OUTLIVED)
     if derives_from("numpy.ma", "MaskedArray"):
-        raise TypeError("masked arrays are not supported: the mask would be ignored")
+        raise TypeError(MASKED)
     if issubclass(kind, np.ndarray):
         return NUMPY
     if derives_from("cupy", "ndarray"):
         return CUPY
     if derives_from("torch", "Tensor"):
         return PYTORCH
-    raise TypeError(f"expected a NumPy, CuPy or PyTorch array, not {kind.__name__}")
+    return FOREIGN if kind is ForeignArray else None
 
 
 def locate(array: Array) -> tuple[Library, int | None]:
@@ -302,6 +341,8 @@ def locate(array: Array) -> tuple[Library, int | None]:
     library = library_of(array)
     if library is NUMPY:
         return library, None
+    if library is FOREIGN:
+        return NUMPY if array.gpu is None else CUPY, array.gpu
     return library, library.gpu_index(array.data.device_id if library is CUPY else array.device)
 
 
@@ -369,15 +410,20 @@ def streams_for(library: Library, gpu: int | None, stream: StreamLike) -> tuple[
             raise ValueError("a stream was given, but the array is on the CPU")
         return 0, 0
     current = library.current_stream(gpu)
-    return current, current if stream is None else _stream_handle(stream)
+    return current, current if stream is None else stream_handle(stream)
 
 
-def _stream_handle(stream: StreamLike) -> int:
+def stream_handle(stream: StreamLike) -> int:
     """Return the raw handle of a CuPy or PyTorch stream, or the handle itself."""
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
         raise TypeError(f"stream must be a CuPy or PyTorch stream or a raw handle, not {stream!r}")
     return handle
+
+
+def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a contiguous array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def ceil_div(number: int, divisor: int) -> int:
