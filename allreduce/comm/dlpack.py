@@ -98,7 +98,9 @@ def export(array: Array, stream: Stream | None, is_known_writable: bool = False)
 
     dtype, shape = _dtype(tensor.code, tensor.bits, tensor.lanes), tensor.shape[: tensor.ndim]
     if tensor.strides:
-        strides = tuple(dtype.itemsize * stride for stride in tensor.strides[: tensor.ndim])
+        # They wrap as they would in C, since CuPy divides negative strides as unsigned numbers.
+        given = tensor.strides[: tensor.ndim]
+        strides = tuple(ctypes.c_int64(dtype.itemsize * stride).value for stride in given)
     else:
         strides = c_strides(shape, dtype.itemsize)
     address = tensor.data + tensor.byte_offset

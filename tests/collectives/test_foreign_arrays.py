@@ -17,8 +17,8 @@ from support.job import DEADLINE, Job
 from support.paths import on_devices, require_torch, run_on_path
 from support.ranks import Case, capture, catch, download, kept_pipe, new_stream, upload, world
 
-import allreduce
 from allreduce import LocalPipeline, _native, ops
+from allreduce.arrays import library_of
 from allreduce.comm import foreign
 from allreduce.comm.communicator import Communicator
 from allreduce.compiler.pytree import is_array
@@ -92,8 +92,6 @@ def reduce_views(pipe, path):
     digests = []
     for wrap in WRAPPERS["cpu" if pipe.device == "cpu" else "gpu"]:
         for shape, view, length in views:
-            if pipe.device != "cpu" and wrap is ByDlpack and shape == (30,) and not length:
-                continue  # CuPy's export divides negative strides as unsigned numbers.
             case = Case.random(pipe, shape, view=view, length=length)
             x = wrap(case.array) if pipe.rank else case.array
             assert pipe.allreduce(x, path=path) is x
@@ -425,7 +423,7 @@ def bind_on_fake_gpu(given, stream=None, current=CURRENT):
     cuda.runtime.pointerGetAttributes().device = 0
     gpu = mock.MagicMock(index=0)
     adopted, chosen = foreign.adopt(given, stream, gpu)
-    allreduce.arrays.library_of(adopted[0])  # As the planner does, which registers the class.
+    library_of(adopted[0])  # As the planner does, which registers the class.
     ranks = fake_cuda.Ranks(1)
     for each in (DEFAULT, OWN, OTHER):
         queue_own_work(BEFORE + each, each)
@@ -457,7 +455,7 @@ def order_streams_at_the_wait():
     ranks, call = bind_on_fake_gpu([x])
     call = foreign.acquire(call)
     handle = foreign.releasing(_native.start([call], x, None), [call], ranks.monitor)
-    assert isinstance(handle, allreduce.Handle)
+    assert isinstance(handle, _native.Handle)
     assert handle.done()
     assert CALL not in Timeline().awaited[OWN]
     ranks, call = bind_on_fake_gpu([x])
@@ -515,7 +513,7 @@ def fake_gpu_job(tmp_path_factory):
     fake_cuda.build(folder := tmp_path_factory.mktemp("driver"))
     settings = {"deadline": DEADLINE, "environment": {"LD_LIBRARY_PATH": str(folder)}, "mps": False}
     with contextlib.closing(JobPool(Job)) as pool:
-        yield pool.get(1, **settings)
+        yield lambda: pool.get(1, **settings)
 
 
 @pytest.mark.parametrize(
@@ -530,7 +528,7 @@ def fake_gpu_job(tmp_path_factory):
     ],
 )
 def test_with_a_fake_driver(fake_gpu_job, check):
-    fake_gpu_job.run(check)
+    fake_gpu_job().run(check)
 
 
 # Streams, on a GPU.
