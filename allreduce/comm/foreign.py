@@ -148,7 +148,8 @@ def _export(
     array: Any, interface: Interface | None, stream: Stream, gpu: "Gpu | None"
 ) -> ForeignArray:
     """`interface` is its `__cuda_array_interface__`."""
-    has_dlpack = hasattr(array, "__dlpack__") and not isinstance(array, type)
+    # JAX's tracers have only `__dlpack__`.
+    has_dlpack = hasattr(array, "__dlpack_device__") and not isinstance(array, type)
     try:
         if interface is None and not (has_dlpack and dlpack.is_on_gpu(array)):
             return _on_cpu(array, has_dlpack)
@@ -159,7 +160,7 @@ def _export(
             exported = dlpack.export(array, stream, bool(interface and not interface["data"][1]))
         else:
             exported = _from_cuda_interface(array, interface)
-    except BufferError as error:
+    except (BufferError, RuntimeError) as error:  # Not all producers raise the protocol's.
         raise ValueError(f"this {type(array).__name__} cannot share its memory: {error}") from None
     exported.gpu = _gpu_at(exported.address, gpu) if exported.nbytes else gpu.index
     exported.stream = _stream_of(interface) if interface else None

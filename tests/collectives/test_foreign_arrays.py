@@ -374,6 +374,12 @@ def test_jax_arrays_are_inputs(local, dtype):
     assert [x.tolist() for x in (inputs[0], outs[1])] == [[0, 1, 2, 3], [0, 2, 4, 6]]
 
 
+def test_a_jax_tracer_is_refused(local):
+    jax = pytest.importorskip("jax")
+    with pytest.raises(TypeError, match=r"not \w*Tracer"):
+        jax.jit(lambda x: local.allreduce([x, x]))(1.0)
+
+
 def test_pandas_objects_are_refused(local):
     pandas = pytest.importorskip("pandas")
     for kind in (pandas.Series, pandas.DataFrame, pandas.Index):
