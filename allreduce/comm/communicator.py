@@ -11,7 +11,7 @@ from allreduce._native import Handle, SideStreams
 from allreduce.arrays import Array, Buffer, Library, StreamLike
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.bootstrap.processes import own_pid
-from allreduce.comm import operands
+from allreduce.comm import foreign, operands
 from allreduce.comm.counts import GivenCounts
 from allreduce.comm.executor import CallRejectedError, RankCall
 from allreduce.comm.lifecycle import PipelineBase
@@ -107,6 +107,7 @@ class Communicator(RankResources):
             raise self.executor.reject(error) from None
         if members:
             self.executor.run(bound)
+            foreign.release([bound])
             self._remember(key, members, bound, counts)
         else:
             self.executor.barrier(collective_header(call.collective, op=call.op))
@@ -134,7 +135,7 @@ class Communicator(RankResources):
         else:
             handle = self.executor.start_on_gpu(bound, given[0], streams)
         self._remember(key, given, bound, counts)
-        return handle
+        return foreign.releasing(handle, [bound], self.monitor)
 
     def start_barrier(self) -> Handle:
         return self.executor.start_barrier(_BARRIER)
@@ -171,7 +172,7 @@ class Communicator(RankResources):
         own_gpu = self.gpu.index if self.gpu else None
         if like is None:
             return ArraySpec(extents, name, arrays.CUPY if self.gpu else arrays.NUMPY, own_gpu)
-        library, gpu = arrays.locate(like)
+        library, gpu = arrays.locate(foreign.readable(like, self.gpu))
         if on_own_gpu and gpu is not None and self.gpu:
             gpu = own_gpu
         self.planner.require_device(gpu)
@@ -201,11 +202,12 @@ class Communicator(RankResources):
         self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike, counts: GivenCounts
     ) -> RankCall:
         members = operands.without_absent(call, given, self.rank)
+        members, stream = foreign.adopt(members, stream, self.gpu)
         prepared, addresses, library, _, exchange = self.planner.bind(call, members, counts)
         current, chosen = arrays.streams_for(library, prepared.gpu, stream)
         if chosen not in (0, current) and self.gpu:
             self.gpu.require_own(chosen)
-        return RankCall(
+        bound = RankCall(
             self.executor,
             prepared,
             addresses,
@@ -214,6 +216,7 @@ class Communicator(RankResources):
             chosen != current,
             exchange=exchange,
         )
+        return foreign.acquire(bound)
 
     def _remember(
         self, key: CallKey, given: Sequence[Any], made: RankCall, counts: GivenCounts

@@ -116,11 +116,15 @@ def _capsule_of(array: Array, stream: Stream | None) -> object:
 
 @functools.cache
 def _dtype(code: int, bits: int, lanes: int) -> np.dtype[Any]:
-    name = "bool" if (code, bits) == _BOOL else f"{_NUMPY_KINDS.get(code)}{bits}"
-    if lanes == 1 and (code, bits) in _ML_DTYPES:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), _ML_DTYPES[code, bits]))
-    if lanes == 1 and hasattr(np, name):
-        return np.dtype(name)
+    if (code, bits) in _ML_DTYPES:
+        module, name = "ml_dtypes", _ML_DTYPES[code, bits]
+    elif (code, bits) == _BOOL:
+        module, name = "numpy", "bool"
+    else:
+        module, name = "numpy", f"{_NUMPY_KINDS.get(code)}{bits}"
+    element: type[np.generic] | None = getattr(importlib.import_module(module), name, None)
+    if element and lanes == 1:
+        return np.dtype(element)
     raise TypeError(
         f"DLPack's dtype of code {code}, {bits} bits and {lanes} lanes is not supported"
     )

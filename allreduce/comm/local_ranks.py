@@ -16,6 +16,7 @@ from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.processes import own_pid
 from allreduce.bootstrap.threads import ThreadBootstrap
 from allreduce.bootstrap.waiting import Future, Worker
+from allreduce.comm import foreign
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.counts import GivenCounts
 from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor, RankCall
@@ -102,6 +103,7 @@ class LocalRanks(Lifecycle):
             self._wait_for_turn(calls, calls[1:])
             self.communicators[0].call(_native.run, calls)
             self.warm.remember(key, operands, calls, counts)
+        foreign.release(calls)
 
     def start(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> Handle:
         """Begin an allreduce that runs beside the caller's work, through `call`."""
@@ -113,7 +115,7 @@ class LocalRanks(Lifecycle):
         self._wait_for_turn(calls, calls)
         handle = self.communicators[0].call(_native.start, calls, operands[0], None)
         self.warm.remember(key, operands, calls)
-        return handle
+        return foreign.releasing(handle, calls, self._monitor)
 
     def is_unused(self) -> bool:
         return all(comm.is_unused() for comm in self.communicators)
@@ -172,6 +174,7 @@ class LocalRanks(Lifecycle):
     ) -> tuple[Binding, RankCall]:
         try:
             own_counts = tuple(_counts_of(comm, each) for each in counts)
+            members, stream = foreign.adopt(members, stream, comm.gpu)
             binding = comm.planner.bind(call, members, own_counts)
             prepared, addresses, library, _, exchange = binding
             current, chosen = arrays.streams_for(library, prepared.gpu, stream)
@@ -179,9 +182,8 @@ class LocalRanks(Lifecycle):
             raise type(error)(f"rank {comm.rank}: {error}") from None
         executor, is_foreign = comm.executor, chosen != current
         home = self._home_of(executor.side_streams.context_of(chosen)) if is_foreign else executor
-        return binding, RankCall(
-            executor, prepared, addresses, chosen, members, is_foreign, home, exchange
-        )
+        bound = RankCall(executor, prepared, addresses, chosen, members, is_foreign, home, exchange)
+        return binding, foreign.acquire(bound)
 
     def _home_of(self, context: int) -> Executor:
         for comm in self.communicators:

@@ -19,7 +19,7 @@ from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.backends.nccl import nccl_arithmetic
 from allreduce.backends.plan import Plan
 from allreduce.backends.select import BACKENDS, Tuning, backend_for, choose_path
-from allreduce.comm import operands
+from allreduce.comm import foreign, operands
 from allreduce.comm.counts import ExchangeLayout, GivenCounts, cut, exchange_layout
 from allreduce.comm.executor import PreparedCall
 from allreduce.comm.options import Options, for_cpu
@@ -82,9 +82,11 @@ class Planner:
             described, exchange = prepared.arrays, None
         if exchange or (len(metas) > 1 and addresses != prepared.checked_addresses):
             if prepared.gpu is not None:
-                if not is_one_type and len(set(map(arrays.library_of, given))) > 1:
+                libraries = {library} if is_one_type else set(map(arrays.library_of, given))
+                if {arrays.CUPY, arrays.PYTORCH} <= libraries:
                     raise TypeError("CuPy and PyTorch arrays have different streams; pass one kind")
-                arrays.require_aligned(library, described, addresses)
+                for each in libraries:
+                    arrays.require_aligned(each, described, addresses)
             operands.require_apart(call, described, addresses, self._own_start(described, exchange))
             prepared.checked_addresses = addresses
         return Binding(prepared, addresses, library, described, exchange)
@@ -110,6 +112,7 @@ class Planner:
 
     def explain(self, call: CollectiveCall, x: Array) -> Choice:
         call = call._replace(op=operands.op_name(call.op))
+        x = foreign.readable(x, self._resources.gpu)
         array = arrays.describe(arrays.library_of(x).inspect(x, False)[1], False)
         operands.require_valid(call, [array])
         return self._with_choice(call, (array,)).choice

@@ -117,7 +117,8 @@ def test_a_rank_that_goes_on_after_an_argument_error_is_not_summed_a_call_ahead(
     skip_without_nccl(job(3), path)
     for message, ranks, _ in job(3).run(stray, device, "skip", path):
         assert "refused" in message.splitlines()[2]
-        assert "TypeError: expected a NumPy, CuPy or PyTorch array, not str" in message
+        assert "TypeError: expected a NumPy, CuPy or PyTorch array, or one with" in message
+        assert "not str" in message
         assert ranks == [1]
 
 

@@ -72,7 +72,7 @@ def give_bad_numpy_arrays(pipe):
         "masked": np.ma.masked_array,
         "text": lambda array: array.view("S4"),
         "one element many times": lambda array: np.lib.stride_tricks.as_strided(array, strides=[0]),
-        "memoryview": memoryview,
+        "read-only memoryview": lambda array: memoryview(array).toreadonly(),
     }
     assert_refused_alike(pipe, changed_arrays(pipe, "numpy", changes))
 
