@@ -193,6 +193,7 @@ class StridedView {
   }
 
   INLINE bool is_whole(u32 index) const { return index < whole_chunks_; }
+  INLINE u32 whole_units() const { return whole_chunks_; }
   INLINE UncheckedView unchecked() const { return {reinterpret_cast<Pack*>(chunks_)}; }
 
   INLINE Unit load(u32 index) const {

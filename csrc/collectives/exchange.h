@@ -80,9 +80,8 @@ class Round {
   INLINE void send() {
     for_peers_in_turn(1, [&](int peer, const Pair& pair) {
       const Slice slice = slice_of(pair.sent);
-      const SlotView target{slot(peer, channel_.rank)};
       const auto source = source_view<Reduction>(channel_.call, pair, slice.first);
-      unchecked_if_whole(source, slice, [&](const auto& from) { copy(slice, from, target); });
+      copy(slice.units, source, SlotView{slot(peer, channel_.rank)});
     });
     thread_group_sync();
     for_active_peers([&](int peer) { store_release(flag(peer, channel_.rank), progress()); });
@@ -91,12 +90,8 @@ class Round {
   INLINE void copy_own() {
     const Pair& pair = pair_of(channel_.call, channel_.rank);
     const Slice slice = slice_of(pair.sent);
-    const auto source = source_view<Reduction>(channel_.call, pair, slice.first);
-    const auto target = target_view<Reduction>(channel_.call, pair, slice.first);
-    if (source.is_whole(slice.units - 1) && target.is_whole(slice.units - 1)) {
-      return copy(slice, source.unchecked(), target.unchecked());
-    }
-    copy(slice, source, target);
+    copy(slice.units, source_view<Reduction>(channel_.call, pair, slice.first),
+         target_view<Reduction>(channel_.call, pair, slice.first));
   }
 
   // Waits for the peers' slices. They send each only after they have read ours of the round before.
@@ -112,9 +107,8 @@ class Round {
   INLINE void receive() {
     for_peers_in_turn(channel_.ranks() - 1, [&](int peer, const Pair& pair) {
       const Slice slice = slice_of(pair.received);
-      const SlotView source{slot(channel_.rank, peer)};
       const auto target = target_view<Reduction>(channel_.call, pair, slice.first);
-      unchecked_if_whole(target, slice, [&](const auto& to) { copy(slice, source, to); });
+      copy(slice.units, SlotView{slot(channel_.rank, peer)}, target);
     });
   }
 
@@ -149,6 +143,8 @@ class Round {
   struct SlotView {
     Slot slot;
 
+    INLINE u32 whole_units() const { return ~u32{0}; }
+    INLINE SlotView unchecked() const { return *this; }
     INLINE Pack load(u32 index) const { return load_slot(slot.at<Pack>(index)); }
     INLINE void store(u32 index, const Pack& pack) const { store_unit(slot, index, pack); }
   };
@@ -157,7 +153,7 @@ class Round {
     const u64 tile = u64{number_} * thread_group_count() + thread_group_index();
     const u64 first = tile * segment.slice_units;
     const u32 left = units_from(first, (segment.bytes + sizeof(Pack) - 1) / sizeof(Pack));
-    return {first, left < segment.slice_units ? left : segment.slice_units};
+    return {first, smaller(left, segment.slice_units)};
   }
 
   INLINE Slot slot(int owner, int sender) const {
@@ -189,33 +185,36 @@ class Round {
     }
   }
 
-  template <class View, class Visit>
-  static INLINE void unchecked_if_whole(const View& view, Slice slice, Visit visit) {
-    view.is_whole(slice.units - 1) ? visit(view.unchecked()) : visit(view);
+  template <class Source, class Target>
+  INLINE void copy(u32 units, const Source& source, const Target& target) {
+    const u32 whole = smaller(units, smaller(source.whole_units(), target.whole_units()));
+    deal<kPacksInFlight>(0, whole, source.unchecked(), target.unchecked());
+    deal<1>(whole, units, source, target);
   }
 
   // Warps take turns at pieces, and go on from slice to slice where they left off. So small slices
   // are moved at once, and a large one has all the threads.
-  template <class Source, class Target>
-  INLINE void copy(Slice slice, const Source& source, const Target& target) {
-    constexpr u32 kWarps = kThreadGroupSize / kLockstepLanes;
-    constexpr u32 kPiece = kLockstepLanes * kPacksInFlight;
+  template <u32 kBatch, class Source, class Target>
+  INLINE void deal(u32 start, u32 end, const Source& source, const Target& target) {
+    constexpr u32 kWarps = kThreadGroupSize / kLockstepLanes, kPiece = kLockstepLanes * kBatch;
     const u32 warp = (lane() / kLockstepLanes - pieces_) % kWarps;
-    pieces_ += (slice.units + kPiece - 1) / kPiece;
+    pieces_ += (end - start + kPiece - 1) / kPiece;
     NO_UNROLL
-    for (u32 first = warp * kPiece + lane() % kLockstepLanes; first < slice.units;
+    for (u32 first = start + warp * kPiece + lane() % kLockstepLanes; first < end;
          first += kWarps * kPiece) {
-      const auto for_units = [&](auto visit) {
-        UNROLL
-        for (u32 i = 0; i < kPacksInFlight; ++i) {
-          if (first + i * kLockstepLanes < slice.units) visit(i, first + i * kLockstepLanes);
-        }
-      };
-      Several<Pack, kPacksInFlight> packs;
-      for_units([&](u32 i, u32 index) { packs[i] = source.load(index); });
-      for_units([&](u32 i, u32 index) { target.store(index, packs[i]); });
+      Pack packs[kBatch];
+      UNROLL
+      for (u32 i = 0; i < kBatch; ++i) {
+        packs[i] = source.load(smaller(first + i * kLockstepLanes, end - 1));
+      }
+      UNROLL
+      for (u32 i = 0; i < kBatch; ++i) {
+        if (first + i * kLockstepLanes < end) target.store(first + i * kLockstepLanes, packs[i]);
+      }
     }
   }
+
+  static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
   Channel& channel_;
   const u32 number_;

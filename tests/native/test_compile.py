@@ -8,16 +8,25 @@ from support import kernels, reference
 
 from allreduce import SetupError
 from allreduce.devices import compiler
-from allreduce.devices.base import KernelSpec
+from allreduce.devices.base import SEGMENT_KERNELS, KernelSpec
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
 
-REDUCTIONS = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)]
-# Every dtype and every op, once.
-COVERING = list(
-    zip(reference.DTYPES, ["max", "avg", "sum", "min", "sum", "max", "min"], strict=True)
+# Every dtype that has kernels, and every op of theirs.
+REDUCTIONS = kernels.as_compiled(
+    [
+        *zip(reference.FLOATS, ["max", "avg", "sum", "min"], strict=True),
+        *zip(reference.FLOAT8, ["avg", "max"], strict=True),
+        ("bfloat16", "prod"),
+        ("complex64", "prod"),
+        ("complex128", "prod"),
+        *zip(itertools.cycle(["int8", "int16", "int32", "int64"]), reference.all_ops_for("int8")),
+        ("uint16", "prod"),
+        ("uint64", "max"),
+    ]
 )
 PROBE = KernelSpec("probe")
+EXCHANGE = KernelSpec("exchange", "uint32", ranks=3, collective="alltoall")
 
 
 def local_specs(reductions):
@@ -26,7 +35,9 @@ def local_specs(reductions):
         KernelSpec("mark"),
         KernelSpec("ping", ranks=3),
         KernelSpec("barrier", ranks=3, pinned=True),
-        KernelSpec("copy"),
+        KernelSpec("copy", "uint32"),
+        *(KernelSpec(kernel, "uint16") for kernel in SEGMENT_KERNELS),
+        EXCHANGE,
     ]
     for dtype, op in reductions:
         specs += [KernelSpec(kernel, dtype) for kernel in ("stage", "unstage")]
@@ -70,14 +81,14 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
     variants = [{"dtype": dtype, "op": op} for dtype, op in REDUCTIONS]
     variants += [{"pinned": True}] * len(kernels.COLLECTIVES)
     variants += [{"view": view} for view in ("list", "long list")]
-    specs = spread_over_kernels(variants) + local_specs([*COVERING[1:4], ("float32", "avg")])
+    specs = spread_over_kernels(variants) + local_specs([*REDUCTIONS[1:4], ("float32", "avg")])
     wires = [("bf16", "float32"), ("q8_0", "float32"), ("q8_0", "float16"), ("q8_0", "bfloat16")]
     for (wire, dtype), kernel in zip(wires, kernels.COLLECTIVES[1:], strict=True):
         specs += [
             KernelSpec(kernel, dtype, "avg", 2, wire=wire),
             KernelSpec("reduce_staged", dtype, wire=wire),
         ]
-    for collective in ("broadcast", "allgather", "reduce_scatter"):
+    for collective in ("broadcast", "allgather", "reduce_scatter", "reduce"):
         for kernel in ("oneshot_ll", "oneshot_simple", "ring"):
             specs.append(KernelSpec(kernel, ranks=3, collective=collective))
         dense = KernelSpec("oneshot_ll", ranks=3, view="dense", collective=collective)
@@ -85,13 +96,23 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
             dense._replace(one_pass_lanes=576),
             dense._replace(kernel="oneshot_simple", pulls=True),
         ]
+    specs += [
+        KernelSpec("twoshot_simple", ranks=8, view="dense", collective="reduce"),
+        KernelSpec("twoshot_simple", ranks=2, view="dense", out_of_place=True),
+        KernelSpec("oneshot_ll", ranks=2, out_of_place=True, one_pass_lanes=576),
+        KernelSpec("ring", "float8_e4m3fn", ranks=3),
+        EXCHANGE._replace(view="flat", one_pass_lanes=1024, ranks=16, pinned=True),
+        EXCHANGE._replace(dtype="bfloat16", collective="reduce_scatterv"),
+    ]
     assert_compile(specs, 90)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 120])
 def test_a_covering_subset_compiles_for_other_gpus(architecture):
-    specs = spread_over_kernels({"dtype": dtype, "op": op} for dtype, op in COVERING[:6])
+    specs = spread_over_kernels(
+        {"dtype": dtype, "op": op} for dtype, op in REDUCTIONS[:6] + REDUCTIONS[-4:]
+    )
     specs += local_specs([("bfloat16", "avg"), ("float32", "avg")])
     assert_compile([*specs, KernelSpec("stage", "float16", wire="q8_0")], architecture)
 

@@ -6,17 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from allreduce.backends.tiling import one_pass_lanes
 from allreduce.devices import compiler, discovery, layout
 from allreduce.devices.base import LL_KERNELS, KernelSpec
+from allreduce.dtypes import DTYPES
 from allreduce.transport.geometry import gpu_geometry, pinned_geometry
 
 NAMES = layout.Kernel.__members__.keys() - {"kEnd"}  # That one only counts the others.
 COLLECTIVES = ("oneshot_ll", "oneshot_simple", "twoshot_ll", "twoshot_simple", "ring")
 
 
+def as_compiled(reductions):
+    """Return the dtypes and ops of the kernels that make these reductions."""
+    rows = ((DTYPES[dtype], op) for dtype, op in reductions)
+    return list(dict.fromkeys((row.computes_as, row.kernel_op(op)) for row, op in rows))
+
+
 def collective_specs(reductions, rank_counts, views=("dense", "ragged", "strided"), **fields):
     return [
         KernelSpec(kernel, dtype, op, ranks, view, **fields)
         for kernel in COLLECTIVES
-        for dtype, op in reductions
+        for dtype, op in as_compiled(reductions)
         for ranks in rank_counts
         for view in views
     ]
