@@ -9,7 +9,7 @@ from allreduce._native import Handle
 from allreduce.arrays import Array, StreamLike
 from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.exit_policy import exit_policy
-from allreduce.comm import scalars
+from allreduce.comm import foreign, scalars
 from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
@@ -286,7 +286,7 @@ class LocalPipeline(PipelineBase):
         self._ranks.require_open()
         if isinstance(x, list | tuple):
             x = next((each for each in x if each is not None), None)
-        _, gpu = libraries.locate(x)
+        _, gpu = libraries.locate(foreign.readable(x, self._communicators[0].gpu))
         comm = next(
             (comm for comm in self._ranks.communicators if comm.device == gpu),
             self._ranks.communicators[0],

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.exchanges import EXCHANGES, Exchange, laid_out
+from support.exchanges import EXCHANGES, Exchange, exchange_sizes, laid_out
 from support.marks import slow_except
 from support.paths import (
     every_path,
@@ -17,21 +17,6 @@ from support.ranks import Case, capture, catch, download, new_stream, open_pipe,
 
 from allreduce import LocalPipeline, MismatchError, Pipeline, testing
 from allreduce.comm.communicator import Communicator
-
-
-def exchange_sizes(pipe, path, collective):
-    # Empty, short and long segments meet in one call. The longest take several rounds.
-    longest = (600_000 if pipe.device == "cpu" else 6_000_000) // pipe.size
-    short, long = (0, 1, 3, 40, 1000), (0, 7, 20_000, 150_001, longest)
-    for turn, sizes in enumerate([[0], short, long, short, long, [longest]]):
-        dtype = ("float32", "uint8")[turn in (3, 4)]
-        strided = {0: ["x"], 1: ["out"]}.get(pipe.rank, ()) if turn in (1, 2) else ()
-        Exchange.drawn(collective, pipe.size, sizes, dtype=dtype).check(pipe, path, strided)
-    for row in ((8,), (3, 5)):
-        exchange = Exchange.drawn(collective, pipe.size, (0, 1, 9, 700), row=row)
-        exchange.check(pipe, path, ["x", "out"] if pipe.rank == 1 else ())
-    for count in (0, 1, 4096, 70_001) if collective in ("alltoall", "gather", "scatter") else ():
-        Exchange.drawn(collective, pipe.size, [count], gives_counts=False).check(pipe, path)
 
 
 @every_path_and_transport

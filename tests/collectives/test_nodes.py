@@ -11,11 +11,13 @@ from support.collective_checks import (
     reduce_lists,
     reduce_scatter_sizes,
     reduce_sizes_on_wire,
+    reduce_to_roots,
 )
+from support.exchanges import EXCHANGES, exchange_sizes
 from support.job import Job
 from support.ranks import Case, catch, kept_pipe, open_pipe, world
 
-from allreduce import PeerLostError
+from allreduce import MismatchError, PeerLostError
 from allreduce.backends.nccl_link import Marks
 from allreduce.comm.communicator import Communicator
 
@@ -65,6 +67,9 @@ def make_every_call(device):
     broadcast_sizes(pipe, "auto", "float16")
     allgather_sizes(pipe, "auto", "uint8")
     reduce_scatter_sizes(pipe, "auto", "bfloat16")
+    reduce_to_roots(pipe, path)
+    for collective in EXCHANGES:
+        exchange_sizes(pipe, "auto", collective)
     reduce_lists(pipe, path)
     reduce_sizes_on_wire(pipe, "auto", "q8_0", "float32", "sum")
     case = Case.random(pipe, 100_000, "int64")
@@ -75,6 +80,22 @@ def make_every_call(device):
 def test_every_collective(cluster):
     job, device, _ = cluster
     assert len(set(job.run(make_every_call, device))) == 1
+
+
+def expect_too_much(device):
+    with open_pipe(device) as pipe:
+        counts = [1] * pipe.size
+        counts[0] += pipe.rank == 2
+        x, out = Case.random(pipe, pipe.size), Case.random(pipe, sum(counts))
+        error, _ = catch(MismatchError, pipe.alltoall, x.array, out.array, recv_counts=counts)
+    out.assert_untouched()
+    return str(error)
+
+
+def test_every_node_names_the_pair_that_disagrees(cluster):
+    job, device, _ = cluster
+    for message in job.run(expect_too_much, device):
+        assert "rank 0 sends 1 element to rank 2, which expects 2" in message
 
 
 def withhold_a_vote():

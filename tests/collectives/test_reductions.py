@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import reference
+from support.collective_checks import reduce_to_roots
 from support.exchanges import laid_out
 from support.marks import slow_except
 from support.paths import every_path, every_path_and_transport, on_devices, run_on_path
@@ -14,19 +15,6 @@ from allreduce.comm.communicator import Communicator
 
 def counts_for(pipe):
     return 0, 5, 4096, (1_000_000 if pipe.device == "cpu" else 5_000_000) // pipe.size | 1
-
-
-def reduce_to_roots(pipe, path):
-    for turn, count in enumerate(counts_for(pipe) * 2):
-        dtype, op = ("float32", "sum") if turn < 4 else ("bfloat16", "avg")
-        root, inputs = (
-            turn % pipe.size,
-            reference.random_inputs(next_seed(), pipe.size, count, dtype),
-        )
-        case = laid_out(pipe, inputs, is_strided=pipe.rank == 1 and turn < 4)
-        assert pipe.reduce(case.array, op, root=root, path=path) is case.array
-        pipe.synchronize()
-        case.check(op, path) if pipe.rank == root else case.assert_untouched()
 
 
 @every_path_and_transport

@@ -26,7 +26,15 @@ from allreduce.ops.plan import OpLaunch
 pytestmark = [pytest.mark.gpu, pytest.mark.smoke]
 
 RANKS = 3
-COLLECTIVES = ("allreduce", "allreduce_many", "broadcast", "allgather", "reduce_scatter")
+COLLECTIVES = (
+    "allreduce",
+    "allreduce_many",
+    "broadcast",
+    "allgather",
+    "reduce_scatter",
+    "reduce",
+    "alltoall",
+)
 THROUGH_NCCL = [
     *(Exercise(collective, "nccl", LARGE) for collective in COLLECTIVES),
     Exercise("allreduce", "nccl", SMALL, wire="q8_0"),

@@ -10,7 +10,7 @@ import pytest
 from support import reference
 from support.frames import frames_of
 from support.paths import on_devices, require_torch, skip_without_nccl
-from support.ranks import download, new_stream, next_seed
+from support.ranks import download, new_stream, next_seed, upload
 from support.warm import (
     COUNT,
     as_operand,
@@ -70,6 +70,34 @@ def test_a_warm_call_runs_no_python(job, kind, device, library):
 def test_nor_is_there_more_on_another_path(job, kind, device, path):
     skip_without_nccl(job(2), path)
     run_on_kind(job, assert_runs_no_python, kind, device, "default", {"path": path})
+
+
+def change_counts(pipe, library):
+    """Rank r sends step * (r + 1) rows to each rank."""
+    from mpi4py import MPI
+
+    def rows(count_of):
+        made = (upload(each, np.ones((count_of(each.rank), 3), "f4"), library) for each in ranks)
+        return as_operand(pipe, made)
+
+    ranks, shares = own_ranks(pipe), np.arange(1, pipe.size + 1)
+    for turn, step in enumerate([4, 8, 0, 400, 12]):
+        counts = shares * step
+        x, whole = rows(counts.__getitem__), rows(lambda _: counts.sum())  # noqa: B023
+        copies = rows((pipe.size * counts).__getitem__)
+        sent = as_operand(pipe, ([int(counts[each.rank])] * pipe.size for each in ranks))
+        calls = [
+            functools.partial(pipe.alltoall, copies, whole, send_counts=sent, recv_counts=counts),
+            functools.partial(pipe.gather, x, whole, counts=tuple(counts.tolist()), root=1),
+            functools.partial(pipe.reduce_scatter, whole, x, MPI.MAX, counts=counts),
+        ]
+        assert [frames_of(call) == [] for call in calls] == [turn > 0] * 3
+    pipe.synchronize()
+
+
+@both_kinds
+def test_nor_when_counts_and_lengths_change(job, kind, device, library):
+    run_on_kind(job, change_counts, kind, device, library)
 
 
 def pass_streams(pipe, library, form):

@@ -90,6 +90,27 @@ MUTANTS = {
         symptom=CHANGED,
         scenario="mismatch",
     ),
+    "reduce that overwrites a slot before the root has read it": Mutant(
+        Mutation(
+            "collectives/oneshot.h",
+            "has read a slot.\n    if (Mailbox::kIsLL",
+            "has read a slot.\n    if (false",
+        ),
+        ("oneshot_ll",),
+        symptom="a wait gave up",
+    ),
+    "exchange that ends in the wrong bank": Mutant(
+        Mutation("collectives/pairs.h", "slot_units) | 1;", "slot_units);"), ("exchange",)
+    ),
+    "exchange whose progress is a word": Mutant(
+        Mutation("collectives/exchange.h", "store_release(flag(", "store_word(flag("), ("exchange",)
+    ),
+    "exchange that ignores the balances": Mutant(
+        Mutation("collectives/channel.h", "healthy_ && sum != 0", "false"),
+        ("exchange",),
+        symptom="FAILED: a ",  # A call did not fail, or changed an array before it did.
+        scenario="mismatch",
+    ),
     "late rank that is not turned away": Mutant(
         Mutation("collectives/offers.h", " | withdrawn_ranks(channel)", ""),
         ("twoshot_simple",),

@@ -32,7 +32,7 @@ EXERCISES = [
     Exercise("allreduce", "ring", LARGE, "bfloat16"),
     *(
         Exercise(collective, path, count)
-        for collective in ("broadcast", "allgather", "reduce_scatter")
+        for collective in ("broadcast", "allgather", "reduce_scatter", "reduce", "alltoall")
         for path, count in [
             ("oneshot", SMALL),
             ("oneshot", MEDIUM),
@@ -41,6 +41,10 @@ EXERCISES = [
             ("ring", LARGE),
         ]
     ),
+    Exercise("reduce", "twoshot", LARGE),
+    Exercise("gather", "oneshot", LARGE),
+    Exercise("scatter", "oneshot", LARGE_AND_WHOLE),
+    Exercise("reduce_scatter", "oneshot", LARGE, has_counts=True),
 ]
 
 LOST_BARRIERS = {

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from support import reference, wires
+from support.exchanges import laid_out
 from support.ranks import (
     Case,
     channel_states,
@@ -114,6 +115,19 @@ def reduce_scatter_sizes(pipe, path, dtype):
         whole.assert_untouched()
         own = [each.reshape(pipe.size, count)[pipe.rank] for each in inputs]
         reference.assert_reduced(part.result().reshape(-1), own, op, path)
+
+
+def reduce_to_roots(pipe, path):
+    for turn, count in enumerate(_counts_for(pipe) * 2):
+        dtype, op = ("float32", "sum") if turn < 5 else ("bfloat16", "avg")
+        root, inputs = (
+            turn % pipe.size,
+            reference.random_inputs(next_seed(), pipe.size, count, dtype),
+        )
+        case = laid_out(pipe, inputs, is_strided=pipe.rank == 1 and turn < 5)
+        assert pipe.reduce(case.array, op, root=root, path=path) is case.array
+        pipe.synchronize()
+        case.check(op, path) if pipe.rank == root else case.assert_untouched()
 
 
 def reduce_cases(pipe, cases, op, path):

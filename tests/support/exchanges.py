@@ -87,3 +87,18 @@ def laid_out(pipe, arrays, is_strided):
     return Case(
         pipe, arrays, view=lambda flat: flat.reshape(stored)[..., ::-2], length=2 * own.size
     )
+
+
+def exchange_sizes(pipe, path, collective):
+    # Empty, short and long segments meet in one call. The longest take several rounds.
+    longest = (600_000 if pipe.device == "cpu" else 6_000_000) // pipe.size
+    short, long = (0, 1, 3, 40, 1000), (0, 7, 20_000, 150_001, longest)
+    for turn, sizes in enumerate([[0], short, long, short, long, [longest]]):
+        dtype = ("float32", "uint8")[turn in (3, 4)]
+        strided = {0: ["x"], 1: ["out"]}.get(pipe.rank, ()) if turn in (1, 2) else ()
+        Exchange.drawn(collective, pipe.size, sizes, dtype=dtype).check(pipe, path, strided)
+    for row in ((8,), (3, 5)):
+        exchange = Exchange.drawn(collective, pipe.size, (0, 1, 9, 700), row=row)
+        exchange.check(pipe, path, ["x", "out"] if pipe.rank == 1 else ())
+    for count in (0, 1, 4096, 70_001) if collective in ("alltoall", "gather", "scatter") else ():
+        Exchange.drawn(collective, pipe.size, [count], gives_counts=False).check(pipe, path)

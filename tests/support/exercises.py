@@ -12,6 +12,7 @@ import numpy as np
 from allreduce import LocalPipeline, testing
 from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.operands import without_absent
 from support import kernels, pinned, reference, wires
 from support.ranks import assign, download, force_direction, next_seed, upload
 
@@ -29,6 +30,7 @@ class Exercise(NamedTuple):
     dtype: str = "float32"
     memory: str = "dense"
     wire: str | None = None
+    has_counts: bool = False  # For allgather and reduce_scatter. They are equal all the same.
 
     def inputs(self, ranks):
         """Each rank's arrays, fresh. Their sums are exact in every dtype, and so in any order."""
@@ -37,6 +39,9 @@ class Exercise(NamedTuple):
             "allreduce_many": [self.count, 1, self.count + 2],
             "allgather": [self.count, ranks * self.count],
             "reduce_scatter": [ranks * self.count, self.count],
+            "gather": [self.count, ranks * self.count],
+            "scatter": [ranks * self.count, self.count],
+            "alltoall": [ranks * self.count] * 2,
         }.get(self.collective, [self.count])
         dtype = reference.numpy_dtype(self.dtype)
         return [
@@ -49,6 +54,14 @@ class Exercise(NamedTuple):
         match self.collective:
             case "broadcast":
                 return [firsts[ROOT]]
+            case "reduce":
+                return [self._sum(firsts) if rank == ROOT else own]
+            case "gather":
+                return [own, np.concatenate(firsts) if rank == ROOT else inputs[rank][1]]
+            case "scatter":
+                return [own, np.split(firsts[ROOT], len(inputs))[rank]]
+            case "alltoall":
+                return [own, np.concatenate([np.split(x, len(inputs))[rank] for x in firsts])]
             case "allgather":
                 return [own, np.concatenate(firsts)]
             case "reduce_scatter":
@@ -97,7 +110,8 @@ def comes_out_right(pipe, exercise):
             )
     by_rank = [_arguments(exercise, each) for each in operands.values()]
     arguments = zip(*by_rank, strict=True) if is_local else by_rank[0]
-    getattr(pipe, exercise.collective)(*arguments, **_keywords(exercise))
+    counts = {"counts": [exercise.count] * pipe.size} if exercise.has_counts else {}
+    getattr(pipe, exercise.collective)(*arguments, **_keywords(exercise), **counts)
     pipe.synchronize()
     return all(
         operand.holds(expected)
@@ -121,10 +135,12 @@ def _plan(comm, exercise):
     operands = [
         _Operand(comm.device, each, exercise.memory) for each in exercise.inputs(comm.size)[0]
     ]
-    if exercise.collective == "reduce_scatter":
+    if exercise.collective.endswith("scatter"):
         operands.reverse()  # The planner takes the part first.
-    call = CollectiveCall(exercise.collective, **_keywords(exercise))
-    comm.planner.bind(call, [operand.array for operand in operands])
+    call = CollectiveCall(exercise.collective + "v" * exercise.has_counts, **_keywords(exercise))
+    comm.planner.bind(
+        call, without_absent(call, [operand.array for operand in operands], comm.rank)
+    )
 
 
 def _arguments(exercise, operands):
@@ -136,7 +152,7 @@ def _keywords(exercise):
     keywords = {"path": exercise.path}
     if exercise.wire:
         keywords["wire"] = exercise.wire
-    if exercise.collective == "broadcast":
+    if exercise.collective in ("broadcast", "reduce", "gather", "scatter"):
         keywords["root"] = ROOT
     return keywords
 
@@ -154,6 +170,9 @@ ON_BOTH_TRANSPORTS = [
     Exercise("broadcast", "oneshot", SMALL, "uint8"),
     Exercise("allgather", "oneshot", LARGE),
     Exercise("reduce_scatter", "oneshot", SMALL, memory="strided"),
+    Exercise("reduce", "oneshot", SMALL),
+    Exercise("alltoall", "oneshot", SMALL),
+    Exercise("alltoall", "oneshot", LARGE),
 ]
 PUSHED_OR_PULLED = [
     Exercise("allreduce", "twoshot", LARGE),
@@ -177,6 +196,13 @@ EXERCISES = {
         Exercise("broadcast", "ring", LARGE),
         Exercise("allgather", "ring", SMALL),
         Exercise("reduce_scatter", "ring", SMALL, "float16"),
+        Exercise("reduce", "twoshot", LARGE),
+        Exercise("reduce", "ring", SMALL, "float16"),
+        Exercise("gather", "oneshot", LARGE_AND_WHOLE),
+        Exercise("scatter", "oneshot", SMALL, memory="strided"),
+        Exercise("allgather", "oneshot", SMALL, has_counts=True),
+        Exercise("reduce_scatter", "oneshot", SMALL, has_counts=True),
+        Exercise("alltoall", "mpi", SMALL),
         Exercise("allreduce", "mpi", LARGE),
         Exercise("allreduce", "mpi", SMALL, memory="strided", wire="q8_0"),
         Exercise("broadcast", "mpi", SMALL, memory="misaligned"),

@@ -135,7 +135,7 @@ class Ranks:
         return warm, operands
 
     def _call(self, executor, stream, steps):
-        prepared = _native.PreparedCall([Plan(steps)], "call", True, [True], [])
+        prepared = _native.PreparedCall([Plan(steps)], "call", True, [True], [], None)
         array = np.zeros(4).view(GpuArray)
         home = self.executors[self.contexts.index(stream // 100)] if stream > 1 else None
         return RankCall(executor, prepared, [array.ctypes.data], stream, [array], stream != 0, home)

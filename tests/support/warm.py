@@ -84,6 +84,10 @@ def every_call(pipe, library="default", count=COUNT, **keywords):
         "broadcast": (zeros(), 1),
         "allgather": (zeros(), zeros(count * pipe.size)),
         "reduce_scatter": (zeros(count * pipe.size), zeros()),
+        "reduce": (zeros(),),
+        "gather": (zeros(), zeros(count * pipe.size)),
+        "scatter": (zeros(count * pipe.size), zeros()),
+        "alltoall": (zeros(count * pipe.size), zeros(count * pipe.size)),
     }
     return {
         name: functools.partial(getattr(pipe, name), *each, **keywords)

@@ -107,7 +107,12 @@ void run_mismatch(Node& node, Random& random) {
   const auto tasks = random_tasks(random, node.setting, kCallsBeforeFault);
   const Task usual = random_task(random, node.setting), later = random_task(random, node.setting);
   Task odd = random.one_in(2) ? usual : random_task(random, node.setting);
-  if (odd.count == usual.count) ++odd.count;
+  if (odd.is_exchange()) {
+    const u32 peer = (culprit + 1) % ranks;
+    odd.counts[culprit][peer] = usual.counts[culprit][peer] + 1;
+  } else if (odd.count == usual.count) {
+    ++odd.count;
+  }
   run_ranks(node, random, [&](Rank& rank) {
     require(make_all(rank, tasks), "a call failed before the ranks disagreed");
     make_in_vain(rank, rank.index == culprit ? odd : usual, node.setting.timeout_ns);
@@ -176,7 +181,7 @@ const std::map<std::string, Scenario> kScenarios{
 
 void run_scenario(Scenario scenario, Setting setting, Random random) {
   u32 turn = random.below(std::size(kEpochEnds));
-  for (setting.ranks = 2; setting.ranks <= 5; ++setting.ranks) {
+  for (setting.ranks = 2; setting.ranks <= kMaxNodeRanks; ++setting.ranks) {
     for (const bool is_pinned : {false, true}) {
       setting.is_pinned = is_pinned;
       setting.ring_order = setting.ranks == 4 && !is_pinned ? 0x0330 : 0;  // Ranks 0, 2, 1, 3.

@@ -93,6 +93,7 @@ class Node {
     state(rank, channel).counter = step * kCountsAStep;
     for (u32 peer = 0; peer < setting.ranks; ++peer) {
       aged.flags[peer].step = step;
+      aged.flags[peer].progress = ll_word;
       std::fill_n(aged.headers[0][peer], kHeaderWords, ll_word);
       std::fill_n(aged.headers[1][peer], kHeaderWords, ll_word);
     }

@@ -36,6 +36,7 @@ class Rank {
   struct Parameter {
     Call call;
     Array arrays[2];
+    Pair pairs[kMaxNodeRanks];
     Axis axis;
   };
 
@@ -57,6 +58,12 @@ class Rank {
       array.count = task.count;
       array.axis_count = 1;
       array.axes_offset = reinterpret_cast<u8*>(&parameter.axis) - reinterpret_cast<u8*>(&array);
+    }
+    if (task.is_exchange()) {
+      for (u32 peer = 0; peer < task.ranks; ++peer) {
+        parameter.pairs[peer] = contents.pair_with(peer);
+      }
+      tile_exchange(call, parameter.pairs, task.thread_groups, task.max_ll_units);
     }
     if (task.offering_ranks >> index & 1) {
       const u8* const offered = parameter.arrays[call.array_count - 1].base;

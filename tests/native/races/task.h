@@ -9,6 +9,7 @@
 
 namespace allreduce::races {
 
+constexpr u32 kMaxNodeRanks = 5;
 constexpr u32 kMaxThreadGroups = 3;
 constexpr u32 kMaxRounds = 3;
 constexpr u32 kSlotPacks = 2;  // Tiny slots are reused soon and often.
@@ -19,6 +20,8 @@ struct Task {
   u32 thread_groups;
   u32 slice_units;
   u32 count;  // For allgather and reduce_scatter, of one rank's part.
+  u32 counts[kMaxNodeRanks][kMaxNodeRanks];  // Of an exchange, by sender and receiver.
+  u32 max_ll_units;
   u32 root;
   u32 offering_ranks;  // A bit each.
   bool pulls;
@@ -29,8 +32,11 @@ struct Task {
 
   u32 itemsize() const { return variant.dtype == DType::bfloat16 ? 2 : 4; }
 
+  bool is_exchange() const { return variant.kernel == Kernel::exchange; }
+
   u32 elements_a_round() const {
-    const bool is_sliced = variant.collective == Collective::allreduce && path() != Path::oneshot;
+    const bool is_sliced = path() == Path::twoshot ||
+                           (path() == Path::ring && variant.collective == Collective::allreduce);
     return thread_groups * (is_sliced ? ranks : 1) * slice_units * kCpuPackBytes / itemsize();
   }
 
@@ -52,7 +58,7 @@ struct Task {
     header.signature.path = path();
     header.signature.channels = thread_groups;
     header.signature.detail.root = root;
-    header.signature.pulls = pulls;
+    header.signature.motion = pulls ? Motion::pulled : Motion::pushed;
     return header;
   }
 
@@ -67,6 +73,21 @@ struct Task {
            to_string(thread_groups) + " thread groups, " + to_string(rounds()) + " rounds";
   }
 };
+
+// Short and long segments, with no round or with several, meet in one call.
+inline void draw_counts(Random& random, Task& task) {
+  const bool reduces = task.variant.collective == Collective::reduce_scatterv;
+  const u32 in_slots = task.thread_groups * kSlotPacks, in_pack = kCpuPackBytes / task.itemsize();
+  task.count = 0;
+  task.max_ll_units = reduces ? 0 : random.between(1, in_slots);
+  for (u32 sender = 0; sender < task.ranks; ++sender) {
+    for (u32 receiver = 0; receiver < task.ranks; ++receiver) {
+      const u32 most[] = {0, task.max_ll_units, in_slots, kMaxRounds * in_slots};
+      const u32 count = random.between(0, most[random.below(4)] * in_pack);
+      task.counts[sender][receiver] = reduces && sender > 0 ? task.counts[0][receiver] : count;
+    }
+  }
+}
 
 inline Task random_task(Random& random, u32 ranks, bool is_pinned) {
   Task task{};
@@ -84,7 +105,10 @@ inline Task random_task(Random& random, u32 ranks, bool is_pinned) {
       task.is_one_pass ? 1 : random.between(1, (takes_bank ? ranks : 1) * kSlotPacks);
   const u32 most = (task.is_one_pass ? 1 : kMaxRounds) * task.elements_a_round();
   task.count = random.one_in(10) ? 0 : random.between(1, most);
-  task.root = task.variant.collective == Collective::broadcast ? random.below(ranks) : 0;
+  const Collective collective = task.variant.collective;
+  const bool has_root = collective == Collective::broadcast || collective == Collective::reduce;
+  task.root = has_root ? random.below(ranks) : 0;
+  if (task.is_exchange()) draw_counts(random, task);
   if (task.variant.can_be_direct && !is_pinned) {
     // Unless all ranks offer their arrays, all must stage.
     const u32 choices[] = {0, ~0u, ~0u, u32(random.next())};

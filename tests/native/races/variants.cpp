@@ -2,6 +2,7 @@
 #include "variants.h"
 
 #include "collectives/kernels.h"
+#include "collectives/pairs.h"
 
 bool allreduce::interrupted() {
   return false;
@@ -52,8 +53,21 @@ const Variant kVariants[] = {
     variant<Kernel::ring, Collective::broadcast>(),
     variant<Kernel::ring, Collective::allgather>(),
     variant<Kernel::ring, Collective::reduce_scatter, DType::bfloat16>(),
+    variant<Kernel::oneshot_ll, Collective::reduce>(),
+    variant<Kernel::oneshot_simple, Collective::reduce>(),
+    variant<Kernel::twoshot_simple, Collective::reduce>(),
+    variant<Kernel::ring, Collective::reduce, DType::bfloat16>(),
+    // Its random counts, of which many are 0, stand for gather, scatter and allgatherv too.
+    variant<Kernel::exchange, Collective::alltoall>(),
+    variant<Kernel::exchange, Collective::alltoall, DType::bfloat16>(),
+    variant<Kernel::exchange, Collective::reduce_scatterv>(),
     variant<Kernel::barrier, Collective::allgather>(),
 };
 const u32 kVariantCount = sizeof(kVariants) / sizeof(Variant);
+
+void tile_exchange(Call& call, Pair* pairs, u32 channels, u32 max_ll_units) {
+  ExchangeTiling{channels, kCpuPackBytes, 1, max_ll_units, call.simple_slot_packs}.cut(call, pairs);
+  call.header.hint.balance = balance_of(pairs, call.rank, call.ranks);
+}
 
 }  // namespace allreduce::races

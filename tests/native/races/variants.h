@@ -16,6 +16,9 @@ struct Variant {
 extern const Variant kVariants[];
 extern const u32 kVariantCount;
 
+// Does for a call's pairs what the executor does. Its segments are set.
+void tile_exchange(Call& call, Pair* pairs, u32 channels, u32 max_ll_units);
+
 inline bool replies_in_place;
 inline bool interleaves_slices;
 
