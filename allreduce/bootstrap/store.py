@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
+from allreduce.bootstrap.bounded_store import BoundedStore
 from allreduce.bootstrap.gloo import connect_gloo
 from allreduce.bootstrap.liveness import LivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
@@ -172,7 +173,7 @@ class _StoreLivenessProbe(LivenessProbe):
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size, RuntimeError)
-        self._store = store
+        self._store = BoundedStore(store)
         self._next_look = 0.0
 
     def _has_any_note(self) -> bool:
@@ -180,7 +181,7 @@ class _StoreLivenessProbe(LivenessProbe):
             return False
         self._next_look = time.monotonic() + _LOOK_SECONDS
         try:
-            return bool(self._store.check(["begun"]))
+            return self._store.check(["begun"])
         except RuntimeError as error:  # The rank that serves it may just have ended first.
             logger.warning("the store is gone, so a fault may not name its rank: %s", error)
             self._next_look = float("inf")
@@ -195,7 +196,7 @@ class _StoreLivenessProbe(LivenessProbe):
         return None if text is None else text.encode()
 
 
-def _read(store: dist.Store, key: str) -> str | None:
+def _read(store: dist.Store | BoundedStore, key: str) -> str | None:
     return store.get(key).decode(errors="replace") if store.check([key]) else None
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 _PORTS = range(1, 1 << 16)
+# A thread of PyTorch's that gave up just after we did would abort a Python that is exiting.
+_NEVER = timedelta(days=7)
 
 
 class _Job(NamedTuple):
@@ -75,9 +77,8 @@ def _connect(job: _Job, timeout: float) -> "dist.Store":
 
     if job.rank == 0 and not job.has_agent_store:
         _serve(job.host, job.port)
-    limit = timedelta(seconds=timeout)
     # PyTorch tries again and again, past its timeout and deaf to Ctrl-C.
-    connecting = DaemonTask(lambda: dist.TCPStore(job.host, job.port, timeout=limit))
+    connecting = DaemonTask(lambda: dist.TCPStore(job.host, job.port, timeout=_NEVER))
     if not becomes_true(connecting.is_done, timeout):
         raise SetupError(
             f"{_describe_store(job)} did not answer within {timeout:g} s. Check MASTER_ADDR and "

@@ -15,7 +15,7 @@ from allreduce.fault.signatures import make_header
 
 Child = TypeVar("Child", bound=PipelineBase)
 
-_SPLIT = make_header("barrier")
+_SPLIT = make_header("split")
 
 
 class Place(NamedTuple):

@@ -53,6 +53,15 @@ def unserved_port():
         yield holder.getsockname()[1]
 
 
+def run_two_ranks(folder, text, port):
+    """Start them as a launcher without an agent does, so that rank 0 serves the store."""
+    command = [sys.executable, write_script(folder, text)]
+    with ThreadPoolExecutor(2) as threads:
+        return list(
+            threads.map(lambda rank: run(command, folder, **variables_of(rank, 2, port)), (0, 1))
+        )
+
+
 def as_torchrun_rank(function, port, *arguments):
     """On a rank of a test job, as if torchrun had started it, which spares its slow start."""
     agent = {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -171,7 +180,8 @@ def test_a_bad_variable(port, name, value, cause):
 
 def test_a_port_that_is_taken():
     with socket.create_server((LOOPBACK, 0)) as taken:
-        with mock.patch.dict(os.environ, variables_of(0, 2, port := taken.getsockname()[1])):
+        port = taken.getsockname()[1]
+        with mock.patch.dict(os.environ, variables_of(0, 2, port)):
             error, _ = catch(SetupError, allreduce.Pipeline)
     assert f"rank 0's store at {LOOPBACK}:{port} failed" in str(error)
 
@@ -206,14 +216,33 @@ def test_rank_0_serves_the_store_for_pipelines_and_process_groups(tmp_path, unse
         dist.destroy_process_group()
         print(*totals, total(), "mpi4py" in sys.modules)
     """
-    command = [sys.executable, write_script(tmp_path, text)]
+    for outcome in run_two_ranks(tmp_path, text, unserved_port):
+        assert (outcome.returncode, outcome.stdout) == (0, "2.0 2.0 2.0 False\n"), outcome
 
-    def start(rank):
-        return run(command, tmp_path, **variables_of(rank, 2, unserved_port))
 
-    with ThreadPoolExecutor(2) as threads:
-        for outcome in threads.map(start, range(2)):
-            assert (outcome.returncode, outcome.stdout) == (0, "2.0 2.0 2.0 False\n"), outcome
+@pytest.mark.slow
+def test_the_deadline_holds_when_the_node_that_serves_the_store_freezes(tmp_path, unserved_port):
+    text = """
+        import os, signal, time, allreduce, numpy
+        from allreduce.bootstrap import placement
+        from allreduce.comm.communicator import Communicator
+
+        placement.node_name = lambda: os.environ["RANK"]
+        pipe = allreduce.Pipeline(device="cpu")
+        server = pipe.broadcast(numpy.array([os.getpid()]))[0]
+        if pipe.rank == 0:
+            time.sleep(60)
+        Communicator.of(pipe).bootstrap.timeout = 0.5
+        os.kill(server, signal.SIGSTOP)
+        try:
+            pipe.barrier()
+        except allreduce.PeerTimeoutError as error:
+            print(error.ranks)
+        finally:
+            os.kill(server, signal.SIGKILL)
+    """
+    _, outcome = run_two_ranks(tmp_path, text, unserved_port)
+    assert outcome.stdout == "[0]\n", outcome.stderr
 
 
 @pytest.mark.slow

@@ -1,0 +1,40 @@
+"""Requests to a PyTorch store that return even if its server has stopped."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from allreduce.bootstrap.waiting import DaemonTask, becomes_true
+
+_ANSWER_SECONDS = 0.5
+
+
+class BoundedStore:
+    """A store that seems empty while it does not answer, so that its caller's deadline holds.
+
+    PyTorch waits for ever for a server that keeps its connections open, as on a frozen node.
+    """
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._overdue: DaemonTask | None = None
+
+    def check(self, keys: Sequence[str]) -> bool:
+        is_stuck = self._overdue is not None and not self._overdue.is_done()
+        return not is_stuck and bool(self._request(self._store.check, keys))
+
+    def get(self, key: str) -> bytes:
+        return self._request(self._store.get, key) or b""
+
+    def set(self, key: str, value: bytes | str) -> None:
+        self._request(self._store.set, key, value)
+
+    def _request(self, method: Callable[..., Any], *arguments: object) -> Any:
+        """Return the answer, or None if it is late. The request then goes on by itself."""
+        task = DaemonTask(functools.partial(method, *arguments))
+        if becomes_true(task.is_done, _ANSWER_SECONDS):
+            return task.result()
+        self._overdue = task
+        return None
