@@ -169,7 +169,7 @@ store_of = _require(f"{_C10D}:_get_process_group_store")
 rendezvous_handlers = _require("torch.distributed.rendezvous:_rendezvous_handlers")
 _require(f"{_C10D}:_world.pg_map")
 _require("torch.distributed:PrefixStore._underlying_non_prefix_store")
-_require("torch.distributed:Work._source_rank")
+_require("torch.distributed:Work._source_rank")  # Our works override it.
 _require_members(
     "torch.distributed:ProcessGroup",
     "_device_types",
@@ -178,10 +178,9 @@ _require_members(
     "_set_default_backend",
 )
 
-# The methods of groups and backends that take one tensor for all ranks.
+# The methods of groups that take one tensor for all ranks.
 ALLGATHER_BASE, REDUCE_SCATTER_BASE = "_allgather_base", "_reduce_scatter_base"
 _require_members("torch.distributed:ProcessGroup", ALLGATHER_BASE, REDUCE_SCATTER_BASE)
-_require_members("torch.distributed:ProcessGroupGloo", REDUCE_SCATTER_BASE)
 
 # `bootstrap/gloo.py` uses these itself, since it lies below this package.
 _require_members("torch.distributed:ProcessGroupGloo._Options", "_devices", "_timeout")
@@ -192,12 +191,15 @@ if torch.distributed.is_nccl_available():
         "Options._timeout",
         "_start_coalescing",
         "_end_coalescing",
-        REDUCE_SCATTER_BASE,
     )
 
 start_coalescing = operator.methodcaller("_start_coalescing")
 end_coalescing = operator.methodcaller("_end_coalescing")
-source_rank = operator.methodcaller("_source_rank")
+
+
+def premul_factor(reduce_op: torch.distributed.ReduceOp) -> float | torch.Tensor:
+    """Return the factor of a `PREMUL_SUM`. Older versions tell it only to `pickle`."""
+    return reduce_op.__getstate__()[1]
 
 
 def is_destroyed(group: torch.distributed.ProcessGroup) -> bool:

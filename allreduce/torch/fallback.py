@@ -1,4 +1,7 @@
-"""The fallback backend: PyTorch's own Gloo and NCCL, which make the calls that a pipeline lacks."""
+"""The fallback backend: PyTorch's own Gloo and NCCL, which make the calls that a pipeline lacks.
+
+Those are sends, receives, the sums of sparse tensors, and all on a mixed group's other device.
+"""
 
 import functools
 import logging
@@ -18,16 +21,17 @@ from allreduce.comm.communicator import Communicator
 from allreduce.errors import name_ranks
 from allreduce.torch import compat
 from allreduce.torch.compat import untraced
-from allreduce.torch.gloo_work import COLLECTIVES, GlooWork, WaiterPool, WorkChannel
-from allreduce.torch.runner import ArgumentError, Runner
-from allreduce.torch.tensors import (
-    StagedArguments,
-    Tensors,
-    as_bits,
-    flatten,
-    tensors_in,
-    unflatten_into,
+from allreduce.torch.gloo_work import (
+    COLLECTIVES,
+    NO_TIMEOUT,
+    GlooWork,
+    WaiterPool,
+    WorkChannel,
+    WorkCompletion,
 )
+from allreduce.torch.matching import MessageMatcher
+from allreduce.torch.runner import ArgumentError, Runner
+from allreduce.torch.tensors import StagedArguments, Tensors, for_nccl, tensors_in
 from allreduce.torch.work import COMPLETED, SideStream
 
 logger = logging.getLogger("allreduce")
@@ -56,12 +60,13 @@ class FallbackBackend:
         self._runner = runner
         self._monitor = comm.monitor
         self._batch: list[tuple[Callable[[], object], StagedArguments]] | None = None
-        self._unfinished: list[dist.Work] = []
+        self._unfinished: list[GlooWork] = []
         self._unlogged: list[dist.Work] = []
         self._waiters = WaiterPool()
         self._streams: dict[tuple[int, int | None], SideStream] = {}
         self._pid = os.getpid()
         self.gloo = connect_gloo(bootstrap, dist.PrefixStore("gloo", store))
+        self._matcher = MessageMatcher(self.gloo, self._monitor, self._waiters)
         self.nccl: dist.ProcessGroupNCCL = None  # Unless all ranks have GPUs.
         if not comm.topology.ranks_without_gpu and dist.is_nccl_available():
             options = nccl_options or dist.ProcessGroupNCCL.Options()
@@ -79,20 +84,16 @@ class FallbackBackend:
     def register_with(self, group: dist.ProcessGroup) -> None:
         compat.register_backends(group, self.gloo, self.nccl)
 
-    def collective(
-        self, name: str, method: str, tensor: torch.Tensor, *arguments: Any
-    ) -> dist.Work:
-        """Call a `method` of the backend for `tensor`. It is recorded as collective `name`."""
-        self._require_device(tensor)
-        try:
-            staged = self._stage(method, arguments, self._needs_host_copy(tensor))
-        except ArgumentError as error:
-            self._runner.reject(str(error))
-        self._runner.log_fallback(name)
-        work = self._call(method, tensor, staged, COLLECTIVES)
-        if not _is_captured(tensor):
-            self._unfinished = [each for each in self._unfinished if not _is_retired(each)]
-            self._unfinished.append(work)
+    def sum_sparse(self, tensor: torch.Tensor, opts: dist.AllreduceOptions) -> dist.Work:
+        """Have Gloo sum a sparse tensor, which NCCL cannot. The flight recorder logs the call."""
+        if opts.reduceOp != dist.ReduceOp.SUM:
+            self._runner.reject("sparse tensors can only be reduced with ReduceOp.SUM")
+        if not tensor.is_cpu and not tensor.is_cuda:
+            self._runner.reject(f"tensors on '{tensor.device}' are not supported")
+        staged = StagedArguments([[tensor]], writes=True, on_host=True)
+        self._runner.log_fallback("allreduce")
+        work = self._call_gloo(functools.partial(self.gloo.allreduce, *staged.arguments), staged)
+        self._unfinished = [*(each for each in self._unfinished if not each.is_retired()), work]
         return work
 
     def unlogged(
@@ -100,7 +101,7 @@ class FallbackBackend:
     ) -> dist.Work:
         """Call a `method` of a group that holds our backends, outside the order of our calls."""
         tensor = next(tensors_in(arguments))
-        staged = self._stage(method, arguments, root=keywords.get("root"))
+        staged = _stage(arguments, self._writes(method, arguments, keywords))
         start = functools.partial(getattr(group, method), *staged.arguments, **keywords)
         if tensor.is_cuda:
             return self._call_nccl(start, staged, None) if self.nccl else start()
@@ -108,28 +109,13 @@ class FallbackBackend:
             work = start()  # Gloo's own, which also serves callers that keep only a C++ half.
             self._unlogged = [*(each for each in self._unlogged if not each.is_completed()), work]
             return work
-        return self._call_gloo(start, method, staged, COLLECTIVES)
+        return self._call_gloo(start, staged)
 
     def finish_collectives(self) -> None:
-        """Wait for the earlier collectives, as a barrier of PyTorch's own backends does."""
+        """Wait for the earlier sparse sums, as a barrier of PyTorch's own backends does."""
         while self._unfinished:
-            if not _is_retired(work := self._unfinished.pop()):
+            if not (work := self._unfinished.pop()).is_retired():
                 work.wait()
-
-    def alltoall_lists(self, outputs: Tensors, tensors: Tensors, *opts: Any) -> dist.Work:
-        """Make an all-to-all of lists.
-
-        Gloo takes none in PyTorch 2.11, so for it they become one tensor, and this blocks.
-        """
-        first = tensors[0]
-        if first.is_cuda and self.nccl:
-            return self.collective("alltoall", "alltoall", first, outputs, tensors, *opts)
-        taken, given = ([each.numel() for each in side] for side in (outputs, tensors))
-        received, sent = first.new_empty(sum(taken)), flatten(tensors)
-        work = self.collective("alltoall", "alltoall_base", first, received, sent, taken, given)
-        work.wait()
-        unflatten_into(outputs, received)
-        return work
 
     def point_to_point(
         self, kind: str, tensors: Tensors, peer: int | None, tag: int
@@ -148,7 +134,7 @@ class FallbackBackend:
         try:
             for each in batch:
                 kind = "send" if each.op is dist.isend else "recv"
-                self._transfer(WorkChannel(kind, each.group_peer, each.tag), [as_bits(each.tensor)])
+                self._transfer(WorkChannel(kind, each.group_peer, each.tag), [each.tensor])
         except BaseException:
             self._batch = None
             raise
@@ -203,8 +189,10 @@ class FallbackBackend:
             waiters.close()
             self._unfinished, self._unlogged = [], []
             disconnect_gloo(self.gloo)
-            # Nothing can wake the wait for a receive from any rank.
-            if not becomes_true(self._waits_only_for_any_rank, _THREADS_SECONDS) or monitor.fault():
+            if (
+                not becomes_true(lambda: not waiters.unfinished(), _THREADS_SECONDS)
+                or monitor.fault()
+            ):
                 monitor.bootstrap.keep_for_ever(self.gloo)
             if peers := {each.peer for each in waiters.failed if each.kind == "send"}:
                 unsent = name_ranks(rank for rank in peers if rank is not None)
@@ -225,63 +213,51 @@ class FallbackBackend:
                 return True
         return COLLECTIVES in channels or not all(each.is_completed() for each in self._unlogged)
 
-    def _waits_only_for_any_rank(self) -> bool:
-        return all(each.is_from_any_rank for each in self._waiters.unfinished())
-
-    def _require_device(self, tensor: torch.Tensor) -> None:
-        if not tensor.is_cpu and not (tensor.is_cuda and self._runner.pipe.device != "cpu"):
-            self._runner.reject_device(tensor)
-
-    def _needs_host_copy(self, tensor: torch.Tensor) -> bool:
-        """Whether a GPU tensor must reach Gloo as a copy on the CPU.
-
-        Gloo cannot send from a GPU, and its other calls would end on a waiter thread's stream.
-        """
-        return bool(tensor.is_cuda) and not self.nccl
-
-    def _stage(
-        self, method: str, arguments: Sequence[Any], on_host: bool = False, root: int | None = None
-    ) -> StagedArguments:
-        writes = method != "send"
-        if method in ("broadcast", "reduce"):
-            given = arguments[1] if len(arguments) > 1 else root or 0
-            is_root = getattr(given, "rootRank", given) == self._monitor.rank
-            writes = is_root == (method == "reduce")
-        try:
-            return StagedArguments(arguments, writes, on_host)
-        except ValueError as error:
-            raise ArgumentError(str(error)) from None
+    def _writes(self, method: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
+        """Whether a collective writes this rank's first argument."""
+        if method not in ("broadcast", "reduce"):
+            return True
+        root = arguments[1] if len(arguments) > 1 else keywords.get("root", 0)
+        return bool(getattr(root, "rootRank", root) == self._monitor.rank) == (method == "reduce")
 
     def _transfer(self, channel: WorkChannel, tensors: Tensors) -> dist.Work:
-        tensor, bootstrap = tensors[0], self._monitor.bootstrap
-        on_host = self._needs_host_copy(tensor)
-        if channel.peer is None and bootstrap.size == 2 and (tensor.is_cpu or on_host):
-            channel = channel._replace(peer=1 - bootstrap.rank)  # So Gloo notices if it is gone.
-        if channel.peer is None:
-            method, arguments = "recv_anysource", [tensors, channel.tag]
-        else:
-            method, arguments = channel.kind, [tensors, channel.peer, channel.tag]
-        return self._call(method, tensor, self._stage(method, arguments, on_host), channel)
+        if len(tensors) != 1 or tensors[0].layout is not torch.strided:
+            raise ArgumentError("a send or a receive takes one tensor, which must not be sparse")
+        is_receive = channel.kind == "recv"
+        if tensors[0].is_cuda and self.nccl:
+            if channel.peer is None:
+                raise ArgumentError("NCCL cannot receive from any rank; name the sender")
+            staged = _stage(tensors, is_receive)
+            call = getattr(self.nccl, channel.kind)
+            arguments = [for_nccl(*staged.arguments)], channel.peer, channel.tag
+            return self._call_nccl(functools.partial(call, *arguments), staged, channel.peer)
+        self._require_reachable(channel, tensors[0])
+        staged = _stage(tensors, is_receive, on_host=True)  # Gloo cannot send from a GPU.
+        post = self._matcher.receive if is_receive else self._matcher.send
+        start = functools.partial(post, channel, staged)
+        return GlooWork(start, staged.outputs, channel, self._monitor, self._waiters)
 
-    def _call(
-        self, method: str, tensor: torch.Tensor, staged: StagedArguments, channel: WorkChannel
-    ) -> dist.Work:
-        if not (tensor.is_cuda and self.nccl):
-            start = functools.partial(getattr(self.gloo, method), *staged.arguments)
-            return self._call_gloo(start, method, staged, channel)
-        start = functools.partial(getattr(self.nccl, method), *staged.arguments)
-        return self._call_nccl(start, staged, channel.peer)
+    def _require_reachable(self, channel: WorkChannel, tensor: torch.Tensor) -> None:
+        """Check what would crash Gloo."""
+        rank, size = self._monitor.rank, self._monitor.bootstrap.size
+        if size == 1 or channel.peer == rank or not 0 <= (channel.peer or 0) < size:
+            raise ArgumentError(
+                f"the peer of rank {rank} must be another of the group's {size}, not {channel.peer}"
+            )
+        if not tensor.is_cpu and not tensor.is_cuda:
+            raise ArgumentError(f"tensors on '{tensor.device}' are not supported")
 
-    def _call_gloo(
-        self,
-        start: Callable[[], dist.Work],
-        method: str,
-        staged: StagedArguments,
-        channel: WorkChannel,
-    ) -> GlooWork:
-        has_future = channel == COLLECTIVES and _has_future(method, staged)
-        work = GlooWork(start, staged, channel, has_future, self._monitor, self._waiters)
-        if self.is_batching and channel == COLLECTIVES:
+    def _call_gloo(self, collective: Callable[[], dist.Work], staged: StagedArguments) -> GlooWork:
+        def start() -> WorkCompletion:
+            return self._waiters.add(COLLECTIVES, functools.partial(finish, collective()))
+
+        def finish(work: dist.Work) -> None:
+            with torch.inference_mode():  # A reduce-scatter writes its output in the wait.
+                work.wait(NO_TIMEOUT)
+            staged.copy_back()
+
+        work = GlooWork(start, staged.outputs, COLLECTIVES, self._monitor, self._waiters)
+        if self.is_batching:
             work.wait()
         return work
 
@@ -324,12 +300,8 @@ def _has_future(method: str, staged: StagedArguments) -> bool:
     return "reduce_scatter" not in method and not staged.needs_copy_back
 
 
-def _is_retired(work: dist.Work) -> bool:
-    return bool(work.is_retired() if isinstance(work, GlooWork) else work.is_completed())
-
-
-def _is_captured(tensor: torch.Tensor) -> bool:
-    if not tensor.is_cuda:
-        return False
-    with torch.cuda.device(tensor.device):
-        return bool(torch.cuda.is_current_stream_capturing())
+def _stage(arguments: Sequence[Any], writes: bool, on_host: bool = False) -> StagedArguments:
+    try:
+        return StagedArguments(arguments, writes, on_host)
+    except ValueError as error:
+        raise ArgumentError(str(error)) from None

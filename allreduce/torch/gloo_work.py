@@ -13,20 +13,18 @@ from datetime import timedelta
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from allreduce.bootstrap.waiting import DaemonTask, polls
 from allreduce.fault.monitor import Monitor
-from allreduce.torch import compat
 from allreduce.torch.compat import untraced
-from allreduce.torch.tensors import StagedArguments
 from allreduce.torch.work import BaseWork, CpuFutures, Outputs
 
+# These two limit the threads of sends, of which each tag needs one.
 MAX_UNPOLLED_THREADS = 16  # For works that the program has neither polled nor awaited.
 MAX_POLLED_THREADS = 256
 MAX_IDLE_THREADS = 4  # Starting one takes longer than a small send.
+NO_TIMEOUT = timedelta(days=3650)
 
-_NO_TIMEOUT = timedelta(days=3650)
 _POLL_SECONDS = 0.01  # Between two checks for a fault.
 _GRACE_SECONDS = 0.5  # For what a rank sent just before it left.
 _POINT_TO_POINT = "a send or a receive"
@@ -35,13 +33,15 @@ _POINT_TO_POINT = "a send or a receive"
 class WorkChannel(NamedTuple):
     """Names a series of works that end in the order of their calls, so one thread can await all."""
 
-    kind: str  # "collective", "send" or "recv".
+    kind: str  # "collective", "send" or "recv"; or the matcher's "listen" or "deliver".
     peer: int | None = None  # None for a collective, and for a receive from any rank.
     tag: int = 0
 
-    @property
-    def is_from_any_rank(self) -> bool:
-        return self.kind == "recv" and self.peer is None
+    def peers(self, monitor: Monitor) -> list[int]:
+        """Return the ranks that can answer its works."""
+        if self.peer is not None:
+            return [self.peer]
+        return [rank for rank in range(monitor.bootstrap.size) if rank != monitor.rank]
 
 
 COLLECTIVES = WorkChannel("collective")
@@ -49,13 +49,13 @@ _Inbox = queue.SimpleQueue[WorkChannel | None]  # What a thread serves next. Non
 
 
 class WorkCompletion:
-    """Tells when one of Gloo's works has ended, and holds it and its tensors until then."""
+    """Tells when one of Gloo's works has ended, and how."""
 
-    def __init__(self, finish: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.is_done = False
         self.error: Exception | None = None
-        self._finish = finish
-        self._running = threading.Lock()  # Unlike an Event's, Ctrl-C cannot make it block `run`.
+        self.sender: int | None = None  # Of the message that a receive has taken.
+        self._running = threading.Lock()  # Unlike an Event's, Ctrl-C cannot make it block `end`.
         self._running.acquire()
 
     def wait(self, seconds: float) -> bool:
@@ -64,14 +64,29 @@ class WorkCompletion:
             self._running.acquire(timeout=seconds)
         return self.is_done
 
-    def run(self) -> None:
+    def run(self, finish: Callable[[], None]) -> None:
+        """Call `finish`, which blocks until the work has ended."""
         try:
-            self._finish()
+            finish()
         except Exception as error:
-            self.error = error.with_traceback(None)
-        del self._finish
+            self.end(error)
+        else:
+            self.end(None)
+
+    def end(self, error: Exception | None) -> None:
+        self.error = error and error.with_traceback(None)
         self.is_done = True
         self._running.release()
+
+
+class _Job(NamedTuple):
+    """A work that a thread has yet to see end. `finish` holds it and its tensors until then."""
+
+    completion: WorkCompletion
+    finish: Callable[[], None]
+
+    def run(self) -> None:
+        self.completion.run(self.finish)
 
 
 class WaiterPool:
@@ -81,22 +96,22 @@ class WaiterPool:
         self.is_closed = False
         self.failed: set[WorkChannel] = set()
         self._lock = threading.Lock()
-        self._queues: dict[WorkChannel, deque[WorkCompletion]] = {}
+        self._queues: dict[WorkChannel, deque[_Job]] = {}
         self._served: set[WorkChannel] = set()
         self._idle: list[_Inbox] = []
 
     def add(self, channel: WorkChannel, finish: Callable[[], None]) -> WorkCompletion:
         """Have a thread call `finish`, which blocks until a work has ended."""
-        completion = WorkCompletion(finish)
+        completion = WorkCompletion()
         with self._lock:
-            self._queues.setdefault(channel, deque()).append(completion)
-        self.serve(channel, None if channel == COLLECTIVES else MAX_UNPOLLED_THREADS)
+            self._queues.setdefault(channel, deque()).append(_Job(completion, finish))
+        self.serve(channel, MAX_UNPOLLED_THREADS if channel.kind == "send" else None)
         return completion
 
     def serve(self, channel: WorkChannel, max_threads: int | None) -> None:
-        """Give a thread to a channel that needs one, unless that many are busy."""
+        """Give a thread to a channel that needs one, unless that many are busy with sends."""
         with self._lock:
-            has_room = max_threads is None or len(self._served) < max_threads
+            has_room = max_threads is None or self._served_sends() < max_threads
             if has_room and channel in self._queues and channel not in self._served:
                 inbox = self._idle.pop() if self._idle else self._start()
                 try:
@@ -114,6 +129,9 @@ class WaiterPool:
             self.is_closed = True
             while self._idle:
                 self._idle.pop().put(None)
+
+    def _served_sends(self) -> int:
+        return sum(channel.kind == "send" for channel in self._served)
 
     def _start(self) -> _Inbox:
         inbox: _Inbox = queue.SimpleQueue()
@@ -133,13 +151,13 @@ class WaiterPool:
 
     def _next_after(self, channel: WorkChannel) -> WorkChannel | None:
         """Drop a channel's first work, and return the channel that its thread serves next."""
-        if self._queues[channel].popleft().error:
+        if self._queues[channel].popleft().completion.error:
             self.failed.add(channel)
         if self._queues[channel]:
             return channel
         del self._queues[channel]
         self._served.remove(channel)
-        if len(self._served) >= MAX_UNPOLLED_THREADS:
+        if self._served_sends() >= MAX_UNPOLLED_THREADS:
             return None
         following = next((each for each in self._queues if each not in self._served), None)
         if following:
@@ -156,32 +174,22 @@ class GlooWork(BaseWork):
 
     def __init__(
         self,
-        start: Callable[[], dist.Work],
-        staged: StagedArguments,
+        start: Callable[[], WorkCompletion],
+        outputs: Outputs,
         channel: WorkChannel,
-        has_future: bool,
         monitor: Monitor,
         waiters: WaiterPool,
     ) -> None:
-        """Start the call. `has_future` says that Gloo's work has one, with the caller's tensors."""
-        super().__init__(staged.outputs, monitor)
+        super().__init__(outputs, monitor)
         self._channel = channel
-        self._has_future = has_future
         self._waiters = waiters
         self._has_raised = False
         self._alone_since: float | None = None
         try:
-            self._work = work = start()
+            self._completion = start()
         except RuntimeError as error:
             self._explain(error)
             raise
-
-        def finish() -> None:
-            with torch.inference_mode():  # A reduce-scatter writes its output in the wait.
-                work.wait(_NO_TIMEOUT)
-            staged.copy_back()
-
-        self._completion = waiters.add(channel, finish)
 
     def is_retired(self) -> bool:
         """Whether it has ended, and has no error that the program has yet to see."""
@@ -198,7 +206,7 @@ class GlooWork(BaseWork):
         if self._channel == COLLECTIVES:
             monitor.wait(self._has_ended)
         elif not any(self._has_ended() for _ in polls(monitor.bootstrap.timeout)):
-            monitor.time_out(self._peers(), _POINT_TO_POINT)
+            monitor.time_out(self._late_ranks(), _POINT_TO_POINT)
             monitor.check()
         return True
 
@@ -209,13 +217,12 @@ class GlooWork(BaseWork):
         return self._monitor.fault() or self._completion.error
 
     def get_future(self) -> torch.futures.Future:
-        return self._work.get_future() if self._has_future else CpuFutures().of(self)
-
-    def result(self) -> Outputs:
-        return self._work.result() if self._has_future else self._outputs
+        return CpuFutures().of(self)
 
     def source_rank(self) -> int:
-        return int(compat.source_rank(self._work))
+        if self._completion.sender is None:
+            raise RuntimeError("only a receive that has ended has a source rank")
+        return self._completion.sender
 
     _source_rank = source_rank
 
@@ -232,20 +239,16 @@ class GlooWork(BaseWork):
             self._has_raised = True
             self._explain(completion.error)
             raise completion.error
-        if self._channel.is_from_any_rank:
+        if self._channel.kind == "recv" and self._channel.peer is None:
             self._require_a_sender()
         return False
 
-    def _peers(self) -> list[int]:
-        monitor, peer = self._monitor, self._channel.peer
-        others = [rank for rank in range(monitor.bootstrap.size) if rank != monitor.rank]
-        return others if peer is None else [peer]
-
     def _late_ranks(self) -> list[int]:
-        return super()._late_ranks() if self._channel == COLLECTIVES else self._peers()
+        channel = self._channel
+        return super()._late_ranks() if channel == COLLECTIVES else channel.peers(self._monitor)
 
     def _require_a_sender(self) -> None:
-        """Raise if every peer has left. Gloo would go on waiting for a send from any of them."""
+        """Raise if every peer has left, even if one keeps its connections for a send of its own."""
         monitor = self._monitor
         left = list(filter(monitor.control.has_departed, monitor.control.local_ranks))
         if len(left) < monitor.bootstrap.size - 1:
@@ -257,23 +260,20 @@ class GlooWork(BaseWork):
 
     def _explain(self, error: Exception) -> None:
         """Raise the fault behind an error of Gloo's, which names an address at best."""
-        monitor, control, peer = self._monitor, self._monitor.control, self._channel.peer
+        monitor, control = self._monitor, self._monitor.control
+        peers = [] if self._channel == COLLECTIVES else self._channel.peers(monitor)
         monitor.look_for_deaths()
         if self._channel == COLLECTIVES:
             number = control.last_call(control.local_rank)
             local_ranks, activity = control.yet_to_log(number), f"call {number}"
         else:
-            local_ranks = [
-                local_rank
-                for local_rank in control.local_ranks
-                if control.ranks[local_rank] == peer
-            ]
+            local_ranks = [each for each in control.local_ranks if control.ranks[each] in peers]
             activity = _POINT_TO_POINT
         if left := list(filter(control.has_departed, local_ranks)):
             monitor.declare(monitor.diagnosis.departure(left, activity))
         if monitor.spans_nodes and "gloo/transport" in str(error):
             # A rank on another node that has failed says why before it closes its connections.
             monitor.wait_for_own_work(lambda: False, _GRACE_SECONDS)
-            if peer is not None and peer not in control.ranks:
-                monitor.declare(monitor.diagnosis.broken_link([peer], activity, str(error)))
+            if far := set(peers).difference(control.ranks):
+                monitor.declare(monitor.diagnosis.broken_link(far, activity, str(error)))
         monitor.check()

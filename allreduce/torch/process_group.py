@@ -2,45 +2,37 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
+from allreduce.backends.call import CallKey
 from allreduce.errors import AllreduceError
 from allreduce.torch import compat
-from allreduce.torch.compat import untraced, unwrap_async
+from allreduce.torch.compat import untraced
 from allreduce.torch.fallback import FallbackBackend
-from allreduce.torch.runner import BoundCall, Runner, Unpack
-from allreduce.torch.tensors import (
-    PIPELINE_OPS,
-    Tensors,
-    as_bits,
-    flatten,
-    has_op,
-    pipeline_op,
-    tensors_in,
-    unflatten_into,
-)
+from allreduce.torch.runner import Runner
+from allreduce.torch.tensors import Tensors, tensors_in
+from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
 from allreduce.torch.work import COMPLETED
 
 NAME = "allreduce"
 
 # One of PyTorch's records of options, such as `AllreduceOptions`. They have no common type.
 Opts: TypeAlias = Any
-# A tensor for each rank. PyTorch wraps that list in another, and a program may not.
-TensorLists = Sequence[Tensors] | Tensors
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
-_ALLGATHER = ("allgather",)
 
 
 @untraced
 class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     """The `ProcessGroup` of the "allreduce" backend.
 
-    Calls that a pipeline has go to `runner`, and the others to the fallback backend. PyTorch itself
-    dispatches to that backend's Gloo and NCCL whatever this class does not override.
+    Collectives go to `runner`; sends, receives and sparse sums to the fallback backend. PyTorch
+    itself dispatches to that backend's Gloo and NCCL whatever this class does not override.
+
+    The commonest calls first try the warm path, which takes only what has passed the checks before.
     """
 
     # It is its own backend, and PyTorch asks these of one.
@@ -59,150 +51,142 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.pipeline_options = options
         self._fallback = fallback
         self._store = store
-        self._check = ArgumentChecker(self.rank(), self.size(), runner.reject)
         fallback.register_with(self)
 
     def allreduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
         if type(opts) is not dist.AllreduceOptions:
             opts = full_options(dist.AllreduceOptions, opts, "op", short)
-        # The commonest call needs none of the checks below, once one like it has passed them.
         call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
         is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
-        if (work := self.runner.run_if_warm(call, tensors, is_async)) is COMPLETED:
+        if (work := self.runner.run_if_warm(call, tensors, tensors, is_async)) is COMPLETED:
             return work
-        tensor = self._check.only(tensors)
+        given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
         if work is None:
-            if not has_op(tensor, call[1]):
-                return self._fallback.collective("allreduce", "allreduce", tensor, [tensor], opts)
-            work = self.runner.run([(call, (tensor,))], [tensor], is_async)
-        if work is not COMPLETED and tensor.numel() == 1 and compat.is_counting_joiners():
+            if len(given) == 1 and given[0].is_sparse:
+                return self._fallback.sum_sparse(given[0], opts)
+            work = self._run(opts, Translation.allreduce, given, opts.reduceOp)
+        if work is not COMPLETED and given[0].numel() == 1 and compat.is_counting_joiners():
             # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
             self._joiners_count = work
         return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Opts = None) -> dist.Work:
         opts = opts or dist.AllreduceCoalescedOptions()
-        tensors = self._check.some(tensors)
-        op = [pipeline_op(opts.reduceOp, tensor) for tensor in tensors]
-        if op[0] and all(op):
-            return self._run([(("allreduce_many", op[0]), tensors)], tensors, opts)
-        method = "allreduce_coalesced"
-        return self._fallback.collective("allreduce", method, tensors[0], tensors, opts)
+        call = "allreduce_many", PIPELINE_OPS.get(hash(opts.reduceOp))
+        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
+            opts, Translation.allreduce_many, tensors, opts.reduceOp
+        )
 
     def reduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
         opts = full_options(dist.ReduceOptions, opts, "root", short)
-        tensor = self._check.only(tensors)
-        if not (op := pipeline_op(opts.reduceOp, tensor)):
-            return self._fallback.collective("reduce", "reduce", tensor, [tensor], opts)
-        if not 0 <= opts.rootRank < self.size():
-            self.runner.reject(f"dst must be from 0 to {self.size() - 1}, not {opts.rootRank}")
-        total = tensor if opts.rootRank == self.rank() else tensor.detach().clone()
-        return self._run([(("allreduce", op), (total,))], [tensor], opts)
+        call = "reduce", PIPELINE_OPS.get(hash(opts.reduceOp)), None, None, opts.rootRank
+        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
+            opts, Translation.reduce, tensors, opts.reduceOp, opts.rootRank
+        )
 
     def broadcast(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
         opts = full_options(dist.BroadcastOptions, opts, "root", short)
-        tensor = self._check.only(tensors)
         call = "broadcast", "sum", None, None, opts.rootRank
-        return self._run([(call, (as_bits(tensor),))], [tensor], opts)
+        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
+            opts, Translation.broadcast, tensors, opts.rootRank
+        )
 
     def allgather(
         self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
         opts = opts or compat.AllgatherOptions()
-        tensor = self._check.only(tensors)
-        outputs = self._check.one_for_each_rank(output_lists, tensor, "output")
-        if any(output.numel() != tensor.numel() for output in outputs):
-            return self._fallback.collective(
-                "allgather", "allgather", tensor, [outputs], [tensor], opts
-            )
-        whole = tensor.new_empty(self.size() * tensor.numel())
-        calls = [(_ALLGATHER, (as_bits(tensor), as_bits(whole)))]
-        return self._run(calls, outputs, opts, lambda: unflatten_into(outputs, whole))
+        return self._run(opts, Translation.allgather_list, output_lists, tensors)
 
     def allgather_coalesced(
-        self, output_lists: TensorLists, tensors: Tensors, *opts: Opts
+        self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        first, method = self._check.some(tensors)[0], "allgather_coalesced"
-        return self._fallback.collective("allgather", method, first, output_lists, tensors, *opts)
+        opts = opts or compat.AllgatherOptions()
+        return self._run(opts, Translation.allgather_lists, output_lists, tensors)
 
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+        opts = opts or compat.AllgatherOptions()
+        return self._run_if_warm(opts, ALLGATHER, (tensor, output), [output]) or self._run(
+            opts, Translation.allgather, [output], [tensor]
+        )
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        pairs = self._check.pairs(outputs, tensors)
-        calls = [(_ALLGATHER, (as_bits(tensor), as_bits(output))) for output, tensor in pairs]
-        return self._run(calls, list(outputs), opts or compat.AllgatherOptions())
+        if len(outputs) == len(tensors) == 1:  # As functional collectives pass them.
+            return PipelineGroup.all_gather_single(self, outputs[0], tensors[0], opts)
+        return self._run(opts or compat.AllgatherOptions(), Translation.allgather, outputs, tensors)
 
     def reduce_scatter(
         self, outputs: Tensors, input_lists: TensorLists, opts: Opts = None, **short: Any
     ) -> dist.Work:
         opts = full_options(dist.ReduceScatterOptions, opts, "op", short)
-        output = self._check.only(outputs)
-        tensors = self._check.one_for_each_rank(input_lists, output, "input")
-        if any(tensor.numel() != output.numel() for tensor in tensors):
-            name = "reduce_scatter"
-            return self._fallback.collective(name, name, output, [output], [tensors], opts)
-        return self.reduce_scatter_single(output, flatten(tensors), opts)
+        return self._run(opts, Translation.reduce_scatter_list, outputs, input_lists, opts.reduceOp)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+        opts = opts or dist.ReduceScatterOptions()
+        call = "reduce_scatter", PIPELINE_OPS.get(hash(opts.reduceOp))
+        return self._run_if_warm(opts, call, (output, tensor), [output]) or self._run(
+            opts, Translation.reduce_scatter, [output], [tensor], opts.reduceOp
+        )
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
+        if len(outputs) == len(tensors) == 1:
+            return PipelineGroup.reduce_scatter_single(self, outputs[0], tensors[0], opts)
         opts = opts or dist.ReduceScatterOptions()
-        calls: list[BoundCall] = []
-        work = None
-        for output, tensor in self._check.pairs(outputs, tensors):
-            if op := pipeline_op(opts.reduceOp, tensor):
-                calls.append((("reduce_scatter", op), (output, tensor)))
-                continue
-            method = compat.REDUCE_SCATTER_BASE
-            work = self._fallback.collective("reduce_scatter", method, tensor, output, tensor, opts)
-            if len(tensors) > 1:  # One work must stand for all.
-                work.wait()
-        return self._run(calls, list(outputs), opts) if calls else work
+        return self._run(opts, Translation.reduce_scatter, outputs, tensors, opts.reduceOp)
+
+    def gather(
+        self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None, **short: Any
+    ) -> dist.Work:
+        opts = full_options(dist.GatherOptions, opts, "root", short)
+        return self._run(opts, Translation.gather, output_lists, tensors, opts.rootRank)
+
+    def scatter(
+        self, outputs: Tensors, input_lists: TensorLists, opts: Opts = None, **short: Any
+    ) -> dist.Work:
+        opts = full_options(dist.ScatterOptions, opts, "root", short)
+        return self._run(opts, Translation.scatter, outputs, input_lists, opts.rootRank)
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Opts = None) -> dist.Work:
+        opts = opts or dist.AllToAllOptions()
+        return self._run(opts, Translation.alltoall_lists, outputs, tensors)
+
+    def all_to_all_single(
+        self,
+        output: torch.Tensor,
+        tensor: torch.Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        opts: Opts = None,
+        **short: Any,
+    ) -> dist.Work:
+        if type(opts) is not dist.AllToAllOptions:
+            opts = full_options(dist.AllToAllOptions, opts, "timeout", short)
+        counts = (
+            input_split_sizes if len(input_split_sizes) else None,
+            output_split_sizes if len(output_split_sizes) else None,
+        )
+        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
+        work = self.runner.run_if_warm(ALLTOALL, (tensor, output), (output,), is_async, counts)
+        return work or self._run(opts, Translation.alltoall, output, tensor, counts)
 
     # Their names before PyTorch 2.13.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
 
     def barrier(self, opts: Opts = None, **short: Any) -> dist.Work:
         opts = full_options(dist.BarrierOptions, opts, "timeout", short)
         self._fallback.finish_collectives()
         return self.runner.barrier(opts.asyncOp, max(opts.timeout, timedelta(0)))
-
-    def gather(self, output_lists: TensorLists, tensors: Tensors, *opts: Opts) -> dist.Work:
-        tensor = self._check.only(tensors)
-        return self._fallback.collective("gather", "gather", tensor, output_lists, tensors, *opts)
-
-    def scatter(self, outputs: Tensors, input_lists: TensorLists, *opts: Opts) -> dist.Work:
-        output = self._check.only(outputs)
-        return self._fallback.collective("scatter", "scatter", output, outputs, input_lists, *opts)
-
-    def alltoall(self, outputs: Tensors, tensors: Tensors, *opts: Opts) -> dist.Work:
-        if not len(outputs) == len(tensors) == self.size():
-            self.runner.reject(
-                f"both lists must have a tensor for each of {self.size()} ranks, "
-                f"but there are {len(tensors)} inputs and {len(outputs)} outputs"
-            )
-        return self._fallback.alltoall_lists(outputs, tensors, *opts)
-
-    def all_to_all_single(
-        self, output: torch.Tensor, tensor: torch.Tensor, *splits_and_opts: Any
-    ) -> dist.Work:
-        arguments = (output, tensor, *splits_and_opts)
-        return self._fallback.collective("alltoall", "alltoall_base", tensor, *arguments)
-
-    alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work | None:
         return self._fallback.point_to_point("send", tensors, peer, tag)
@@ -245,12 +229,22 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         return self._fallback.end_batch()
 
-    def _run(
-        self, calls: Sequence[BoundCall], outputs: Tensors, opts: Opts, unpack: Unpack = None
-    ) -> dist.Work:
+    def _run_if_warm(
+        self, opts: Opts, call: CallKey, tensors: Tensors, outputs: Tensors
+    ) -> dist.Work | None:
+        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
+        return self.runner.run_if_warm(call, tensors, outputs, is_async)
+
+    def _run(self, opts: Opts, collective: Callable[..., None], *arguments: Any) -> dist.Work:
+        """Translate a call by a method of `Translation`, and make it."""
+        made = Translation(self.runner.pipe.rank, self.runner.pipe.size)
+        try:
+            collective(made, *arguments)
+        except (TypeError, ValueError) as error:
+            self.runner.reject(str(error))
         # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
         is_async = opts.asyncOp and not self._fallback.is_batching
-        return self.runner.run(calls, outputs, is_async, unpack)
+        return self.runner.run(made.calls, made.outputs, is_async, made.unpack, made.counts)
 
 
 def _routed(name: str) -> Callable[..., dist.Work]:
@@ -296,66 +290,6 @@ class MixedGroup(PipelineGroup):
     scatter = _routed("scatter")
     alltoall = _routed("alltoall")
     all_to_all_single = alltoall_base = _routed("alltoall_base")
-
-
-class ArgumentChecker:
-    """Checks the lists of tensors that PyTorch passes. Each method returns them, unwrapped."""
-
-    def __init__(self, rank: int, size: int, reject: Callable[[str], NoReturn]) -> None:
-        self._rank = rank
-        self._size = size
-        self._reject = reject
-
-    def only(self, tensors: Tensors | torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensors, (list, tuple)):
-            return unwrap_async(tensors)
-        if len(tensors) != 1:
-            self._reject(f"a rank passes one tensor to this call, not {len(tensors)}")
-        return unwrap_async(tensors[0])
-
-    def some(self, tensors: Tensors) -> list[torch.Tensor]:
-        if not tensors:
-            self._reject("the list of tensors is empty")
-        return list(map(unwrap_async, tensors))
-
-    def pairs(self, outputs: Tensors, inputs: Tensors) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        if len(outputs) != len(inputs):
-            self._reject(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
-        pairs = list(zip(self.some(outputs), self.some(inputs), strict=True))
-        for output, tensor in pairs:
-            self._require_alike(output, tensor, "output")
-        if len({tensor.device for tensor in inputs}) > 1:
-            self._reject("the tensors of one call must be on one device")
-        return pairs
-
-    def one_for_each_rank(
-        self, lists: TensorLists, model: torch.Tensor, role: str
-    ) -> list[torch.Tensor]:
-        """Check for a tensor a rank, all of the kind of `model`, and this rank's of its size."""
-        is_nested = len(lists) == 1 and not isinstance(lists[0], torch.Tensor)
-        tensors = list(map(unwrap_async, lists[0] if is_nested else lists))
-        if len(tensors) != self._size:
-            self._reject(
-                f"the {role} list must have a tensor for each of {self._size} ranks, "
-                f"but has {len(tensors)}"
-            )
-        for tensor in tensors:
-            self._require_alike(tensor, model, role)
-        if (count := tensors[self._rank].numel()) != model.numel():
-            self._reject(
-                f"{role} {self._rank} of the list has {count} elements, "
-                f"but this rank's own tensor has {model.numel()}"
-            )
-        return tensors
-
-    def _require_alike(self, tensor: torch.Tensor, model: torch.Tensor, role: str) -> None:
-        if tensor.layout is not torch.strided or model.layout is not torch.strided:
-            self._reject("sparse tensors are not supported; pass dense ones")
-        if tensor.device != model.device or tensor.dtype != model.dtype:
-            self._reject(
-                f"an {role} is {tensor.dtype} on {tensor.device}, "
-                f"but another tensor of the call is {model.dtype} on {model.device}"
-            )
 
 
 def full_options(kind: type, opts: Opts, first: str, short: dict[str, Any]) -> Opts:

@@ -18,11 +18,12 @@ from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
 from allreduce.torch.compat import untraced
-from allreduce.torch.tensors import Tensors
+from allreduce.torch.tensors import Tensors, as_stored
 from allreduce.torch.work import COMPLETED, CpuFutures, CpuWork, GpuWork, Outputs, SideStream
 
 # A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
 BoundCall = tuple[CallKey, Tensors]
+Counts = tuple[Sequence[int] | None, ...]  # An item for each of a call's arguments of counts.
 Unpack = Callable[[], None] | None  # Copies a call's result into the caller's tensors.
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
@@ -46,43 +47,51 @@ class Runner:
         _monitors.add(self._monitor)
 
     def run(
-        self, calls: Sequence[BoundCall], outputs: Outputs, is_async: bool, unpack: Unpack = None
+        self,
+        calls: Sequence[BoundCall],
+        outputs: Outputs,
+        is_async: bool,
+        unpack: Unpack = None,
+        counts: Counts = (),
     ) -> dist.Work:
-        """Make some calls on one device, or one and `unpack`. The work holds `outputs`."""
+        """Make some calls on one device, and then `unpack`. The work holds `outputs`."""
         if self._futures.callbacks:
             self._futures.let_callbacks_end()
         first = calls[0][1][0]
         try:
             if not is_async:
                 for call, tensors in calls:
-                    if not self._warm.run(call, tensors, None):
-                        self._comm.call(self._comm.collective, call, tensors, None)
+                    if not self._warm.run(call, tensors, None, counts):
+                        self._comm.call(self._comm.collective, call, tensors, None, counts)
                 if unpack:
                     unpack()
                 return COMPLETED
             if first.is_cuda and first.get_device() == self._comm.device:
-                return self._start_on_gpu(calls, outputs, unpack)
-            for call, tensors in calls:
-                last = self._start(call, tensors, None, unpack)
+                return self._start_on_gpu(calls, outputs, unpack, counts)
+            for call, tensors in calls[:-1]:
+                self._start(call, tensors, None, None, counts)
+            last = self._start(*calls[-1], None, unpack, counts)
             return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def run_if_warm(self, call: CallKey, tensors: Tensors, is_async: bool) -> dist.Work | None:
-        """Make a call in place, if the warm path takes these tensors as they are."""
+    def run_if_warm(
+        self, call: CallKey, tensors: Tensors, outputs: Tensors, is_async: bool, counts: Counts = ()
+    ) -> dist.Work | None:
+        """Make a call, if the warm path takes these tensors as they are."""
         if self._futures.callbacks:
             return None
         if not is_async:
-            return COMPLETED if self._warm.run(call, tensors, None) else None
+            return COMPLETED if self._warm.run(call, tensors, None, counts) else None
         side = self._side
         if self._has_gpus and not side:
             return None
-        handle = self._warm.start(call, tensors, None, None, side.streams if side else None)
+        handle = self._warm.start(call, tensors, None, None, side.streams if side else None, counts)
         if not handle:
             return None
         if side and tensors[0].is_cuda:
-            return GpuWork(list(tensors), self._monitor, handle, side, tuple(tensors))
-        return CpuWork(list(tensors), self._monitor, handle, self._futures)
+            return GpuWork(list(outputs), self._monitor, handle, side, tuple(tensors))
+        return CpuWork(list(outputs), self._monitor, handle, self._futures)
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
@@ -107,11 +116,10 @@ class Runner:
     def reject(self, message: str) -> NoReturn:
         """Raise an argument error. Peers that make the call all the same get a MismatchError."""
         self._futures.let_callbacks_end()
-        self._comm.call(self._comm.reject, ArgumentError(message))
+        error = ArgumentError(message)
+        error.__suppress_context__ = True  # An error that is being handled has the same message.
+        self._comm.call(self._comm.reject, error)
         raise AssertionError("an argument error always raises")
-
-    def reject_device(self, tensor: torch.Tensor) -> NoReturn:
-        self.reject(self._wrong_gpu(tensor) or f"tensors on '{tensor.device}' are not supported")
 
     def close(self) -> None:
         """Finish our calls, and raise a fault that is still unseen. No other rank is awaited."""
@@ -133,22 +141,28 @@ class Runner:
         self._monitor.note_raised()
 
     def _start(
-        self, call: CallKey, tensors: Tensors, streams: SideStreams | None, then: Unpack
+        self,
+        call: CallKey,
+        tensors: Tensors,
+        streams: SideStreams | None,
+        then: Unpack,
+        counts: Counts,
     ) -> Handle:
-        handle = None if then else self._warm.start(call, tensors, None, None, streams)
-        return handle or self._comm.call(self._comm.start, call, tensors, None, streams, then)
+        comm = self._comm
+        handle = None if then else self._warm.start(call, tensors, None, None, streams, counts)
+        return handle or comm.call(comm.start, call, tensors, None, streams, then, counts)
 
     def _start_on_gpu(
-        self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack
+        self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack, counts: Counts
     ) -> GpuWork:
         side = self._side = self._side or SideStream(int(self._comm.device))
         used: list[torch.Tensor] = []
         for call, tensors in calls:
-            last = self._start(call, tensors, side.streams, None)
-            used += tensors
+            last = self._start(call, tensors, side.streams, None, counts)
+            used += (tensor for tensor in tensors if tensor is not None)
         if unpack:
             side.extend(last, unpack)
-            used += outputs
+            used += map(as_stored, outputs)
         return GpuWork(outputs, self._monitor, last, side, used)
 
     def _wrong_gpu(self, tensor: torch.Tensor) -> str | None:

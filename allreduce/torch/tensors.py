@@ -1,69 +1,72 @@
-"""Adapts PyTorch's tensors and reductions to what a pipeline, Gloo and NCCL take."""
+"""Adapts PyTorch's tensors to what a pipeline, Gloo and NCCL take."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from allreduce import arrays
-from allreduce.dtypes import DTYPES, OPS
+from allreduce.comm.overlap import overlaps
+from allreduce.dtypes import DTYPES
 from allreduce.torch import compat
 from allreduce.torch.compat import unwrap_async
 
 Tensors = Sequence[torch.Tensor]
 
-_DTYPES = {getattr(torch, name): row for name, row in DTYPES.items() if hasattr(torch, name)}
-# For each size, the dtype that carries the bits of those that we lack.
-# One that NCCL has is best, and then an integer.
-_CARRIERS = {
-    size: min(
-        (dtype for dtype, row in _DTYPES.items() if row.itemsize == size),
-        key=lambda dtype: (_DTYPES[dtype].nccl_name is None, _DTYPES[dtype].is_float),
-    )
-    for size in {row.itemsize for row in _DTYPES.values()}
+_NCCL_DTYPES = {
+    getattr(torch, name)
+    for name, row in DTYPES.items()
+    # PyTorch's NCCL backend lacks the wider unsigned integers.
+    if hasattr(torch, name) and row.nccl_name and (row.kind != "unsigned" or row.itemsize == 1)
 }
-# By hash, which is an op's number: comparing two of them takes longer than a small call's launch.
-PIPELINE_OPS = {
-    hash(dist.ReduceOp(getattr(dist.ReduceOp, row.torch_name))): op
-    for op, row in OPS.items()
-    if row.torch_name
-}
-_REDUCTIONS = {(op, dtype) for dtype, row in _DTYPES.items() for op in row.ops}
 
 
-def has_op(tensor: torch.Tensor, op: str | None) -> bool:
-    """Whether a pipeline has one of `PIPELINE_OPS` for the tensor's dtype."""
-    return (op, tensor.dtype) in _REDUCTIONS
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is lazily conjugated or negated, so that its memory does not hold its values."""
+    return bool(tensor.is_conj() or tensor.is_neg())
 
 
-def pipeline_op(reduce_op: dist.ReduceOp, tensor: torch.Tensor) -> str | None:
-    """Return a pipeline's name of a reduction, or None if it lacks that for the tensor's dtype."""
-    op = PIPELINE_OPS.get(hash(reduce_op))
-    return op if has_op(tensor, op) else None
-
-
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view of a tensor in a dtype that a pipeline has, for a call that only moves it."""
-    tensor = unwrap_async(tensor)
-    if tensor.dtype in _DTYPES or tensor.layout is not torch.strided:
-        return tensor
-    if tensor.is_complex():
-        return torch.view_as_real(tensor)
-    return tensor.view(_CARRIERS[tensor.element_size()])
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor, or a copy of it if it `is_lazy`."""
+    return tensor.detach().resolve_conj().resolve_neg() if is_lazy(tensor) else tensor
 
 
 def flatten(tensors: Tensors) -> torch.Tensor:
     """Return a new flat tensor with the elements of all."""
-    return torch.cat([unwrap_async(tensor).detach().reshape(-1) for tensor in tensors])
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
 def unflatten_into(outputs: Tensors, whole: torch.Tensor) -> None:
     """Copy the parts of a flat tensor into `outputs`, which undoes `flatten`."""
     parts = whole.split([output.numel() for output in outputs])
-    with torch.inference_mode():  # It can write any tensor, whichever thread this runs on.
-        for output, part in zip(outputs, parts, strict=True):
-            output.copy_(part.view(output.shape))
+    for output, part in zip(outputs, parts, strict=True):
+        output.copy_(part.view(output.shape))
+
+
+def for_nccl(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous tensor as it is, or its bytes if NCCL cannot send its dtype."""
+    if tensor.dtype in _NCCL_DTYPES:
+        return tensor
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def sharing_memory(tensors: Tensors) -> set[int]:
+    """Return the indices of the tensors that share memory with an earlier one."""
+    addresses, described = zip(*(_describe(each, writes=False) for each in tensors), strict=True)
+    return {second for _, second in overlaps(described, addresses)}
+
+
+def require_writable(tensor: torch.Tensor) -> None:
+    """Raise ValueError if its elements overlap, as after `expand`."""
+    if not tensor.is_contiguous():
+        _describe(tensor, writes=True)
+
+
+def as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of the tensor without its lazy conjugation and negation."""
+    tensor = unwrap_async(tensor)
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return compat.neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -83,7 +86,7 @@ class StagedArguments:
     """
 
     def __init__(self, arguments: Sequence[Any], writes: bool, on_host: bool = False) -> None:
-        """Copy the views. With `on_host`, copy GPU tensors too, and put all copies on the CPU.
+        """Copy the views. With `on_host`, also GPU and sparse tensors, and all to the CPU.
 
         Raises ValueError if the call `writes` an output that overlaps itself.
         """
@@ -101,13 +104,14 @@ class StagedArguments:
 
     def copy_back(self) -> None:
         """Copy the results into the caller's views, once the call has written them."""
-        with torch.inference_mode():  # It can write any tensor, whichever thread this runs on.
-            for view, copy in self._copies:
+        for view, copy in self._copies:
+            # Inference mode can write any tensor, but would make a sparse one's values read-only.
+            with torch.no_grad() if view.is_sparse else torch.inference_mode():
                 view.copy_(copy)
 
     def memory(self) -> list[torch.Tensor]:
         """Return tensors over all the memory that the call and `copy_back` use."""
-        return [_as_stored(each) for each in tensors_in([self._given, self.arguments])]
+        return [as_stored(each) for each in tensors_in([self._given, self.arguments])]
 
     def _staged(self, value: Any, is_written: bool) -> Any:
         if isinstance(value, list | tuple):
@@ -115,26 +119,22 @@ class StagedArguments:
         if not isinstance(value, torch.Tensor):
             return value
         tensor = unwrap_async(value)
+        if tensor.is_sparse and self._on_host:
+            self._copies.append((tensor, copy := tensor.detach().to("cpu", copy=True)))
+            return copy
         if tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
-        is_view = not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg()
+        is_view = not tensor.is_contiguous() or is_lazy(tensor)
         if not is_view and not (self._on_host and tensor.is_cuda):
             return tensor
         view = tensor.data  # Autograd sees no write, as for a tensor that is passed as it is.
         copy = view.new_empty(view.shape, device="cpu" if self._on_host else view.device)
         if is_written:
-            _require_no_overlap(view)
+            require_writable(view)
             self._copies.append((view, copy))
         return copy.copy_(view)  # An output's too, since a call may write only a part of it.
 
 
-def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor without its lazy conjugation and negation."""
-    tensor = unwrap_async(tensor)
-    tensor = tensor.conj() if tensor.is_conj() else tensor
-    return compat.neg_view(tensor) if tensor.is_neg() else tensor
-
-
-def _require_no_overlap(view: torch.Tensor) -> None:
-    _, meta = arrays.PYTORCH.inspect(as_bits(_as_stored(view)))
-    arrays.describe(meta)  # It raises ValueError for an overlap.
+def _describe(tensor: torch.Tensor, writes: bool) -> tuple[int, arrays.ArrayInfo]:
+    address, meta = arrays.PYTORCH.inspect(as_stored(tensor))
+    return address, arrays.describe(meta, writes, only_moves=True)

@@ -12,6 +12,7 @@ from support.frames import frames_of
 from support.ranks import catch, world
 from support.torch_groups import (
     assert_same,
+    finish,
     in_group,
     of_all,
     of_rank,
@@ -164,3 +165,26 @@ def repeat_a_call(device):
 
 def test_a_repeated_call_skips_the_checks(job, device):
     job(2).run(in_group, repeat_a_call, device)
+
+
+def route_tokens(device, async_op):
+    """As in a mixture of experts, the splits and both tensors' rows change at every step."""
+    rank, size, works = dist.get_rank(), dist.get_world_size(), []
+    generator = torch.Generator().manual_seed(0)
+    for step in range(12):
+        splits = torch.randint(int(step == 0), 5, (size, size), generator=generator)
+        tokens = [of_rank(step + each, (int(splits[each].sum()), 8)) for each in range(size)]
+        expected = torch.cat([tokens[i].split(splits[i].tolist())[rank] for i in range(size)])
+        output = torch.zeros_like(expected, device=device)
+        arguments = output, tokens[rank].to(device), splits[:, rank].tolist(), splits[rank].tolist()
+        frames = frames_of(
+            lambda given=arguments: works.append(dist.all_to_all_single(*given, async_op=async_op))
+        )
+        finish(works.pop())
+        assert ("Runner.run" in frames) == (step == 0)
+        assert_same(output, expected)
+
+
+@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+def test_an_all_to_all_stays_warm_as_its_splits_change(job, device, async_op):
+    job(3).run(in_group, route_tokens, device, async_op)

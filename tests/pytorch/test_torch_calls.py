@@ -1,5 +1,6 @@
 """What programs call in `torch.distributed`, on our backend."""
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -15,6 +16,7 @@ from support.torch_groups import (
     in_group,
     of_all,
     of_rank,
+    premul,
 )
 
 import allreduce
@@ -22,7 +24,8 @@ import allreduce.torch
 
 Op = dist.ReduceOp
 OURS = [torch.float32, torch.bfloat16, torch.int64]
-RARE = [torch.bool, torch.int8, torch.int16, torch.complex64]
+# The last is one that a pipeline can only move.
+RARE = [torch.bool, torch.int8, torch.int16, torch.complex64, torch.float8_e5m2fnuz]
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 both_forms = pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
@@ -74,13 +77,77 @@ def movements(device, async_op):
         output = torch.zeros(size * 2, 3, dtype=dtype, device=device)
         finish(dist.all_gather_into_tensor(output, own, async_op=async_op))
         assert_same(output, torch.cat(everyones))
+
+        gathered = [torch.zeros_like(own) for _ in range(size)] if rank == 1 else None
+        finish(dist.gather(own, gathered, 1, async_op=async_op))
+        assert_same(gathered, everyones if rank == 1 else None)
+        finish(dist.scatter(tensor, gathered and gathered[::-1], 1, async_op=async_op))
+        assert_same(tensor, everyones[size - 1 - rank])
+
+        sent = torch.cat(everyones[rank:] + everyones[:rank]).to(device)
+        expected = everyones[rank:] + everyones[:rank]  # Rank i sends j the tensor of i + j.
+        finish(dist.all_to_all_single(output, sent, async_op=async_op))
+        assert_same(output, torch.cat(expected))
+        finish(dist.all_to_all(outputs, list(sent.chunk(size)), async_op=async_op))
+        assert_same(outputs, expected)
     finish(dist.barrier(async_op=async_op))
-    assert calls_so_far() == 3 * len(OURS + RARE)
+    assert calls_so_far() == 7 * len(OURS + RARE)
+
+
+def unequal_parts(device, async_op):
+    rank, counts = dist.get_rank(), [2, 0, 3]
+    parts = list(of_rank(0, (5, 2)).split(counts))
+    own, outputs = parts[rank].to(device), [torch.zeros_like(each, device=device) for each in parts]
+    finish(dist.all_gather(outputs, own, async_op=async_op))
+    assert_same(outputs, parts)
+
+    lists = [[torch.zeros_like(each), torch.zeros(1, device=device)] for each in outputs]
+    future = dist.all_gather_coalesced(lists, [own, own.new_full([1], rank)], async_op=async_op)
+    assert future is None or len(future.wait()) == 6
+    assert_same(lists, [[each, torch.tensor([index * 1.0])] for index, each in enumerate(parts)])
+
+    gathered = [torch.zeros_like(each) for each in outputs] if rank == 2 else None
+    finish(dist.gather(own, gathered, 2, async_op=async_op))
+    finish(dist.scatter(output := torch.zeros_like(own), gathered, 2, async_op=async_op))
+    assert_same(output, parts[rank])
+
+    inputs = list(of_rank(rank, (5, 2)).to(device).split(counts))
+    finish(dist.reduce_scatter(output, inputs, async_op=async_op))
+    assert_same(output, sum(of_all((5, 2))).split(counts)[rank])
+
+    expected = [each.split(counts)[rank] for each in of_all((5, 2))]
+    outputs = [torch.zeros_like(own) for _ in counts]
+    finish(dist.all_to_all(outputs, inputs, async_op=async_op))
+    assert_same(outputs, expected)
+    # PyTorch's own backends take any sequence of integers for the splits.
+    for kind in (list, tuple, np.array, torch.tensor):
+        output, splits = own.new_zeros(3 * len(own), 2), (kind([len(own)] * 3), kind(counts))
+        finish(dist.all_to_all_single(output, torch.cat(inputs), *splits, async_op=async_op))
+        assert_same(output, torch.cat(expected))
+    assert calls_so_far() == 10
+
+
+def shared_memory(device, async_op):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    expected = torch.cat([each.chunk(size)[rank] for each in of_all()])
+    for _ in range(2):
+        tensor = of_rank(rank).to(device)
+        finish(dist.all_to_all_single(tensor, tensor, async_op=async_op))
+        assert_same(tensor, expected)
+        parts = list((tensor := of_rank(rank).to(device)).chunk(size))
+        finish(dist.all_to_all(parts, parts, async_op=async_op))
+        assert_same(tensor, expected)
+
+        tensor = of_rank(rank).to(device)
+        again = tensor if rank else tensor.clone()
+        future = dist.all_reduce_coalesced([tensor, again, tensor[1:3]], async_op=async_op)
+        assert future is None or len(future.wait()) == 3
+        assert_same([tensor, again], [sum(of_all())] * 2)
 
 
 @both_forms
 @pytest.mark.parametrize("bootstrap", ["store", "mpi"])
-@pytest.mark.parametrize("calls", [reductions, movements])
+@pytest.mark.parametrize("calls", [reductions, movements, unequal_parts, shared_memory])
 @pytest.mark.smoke
 def test_our_collectives(job, device, calls, bootstrap, async_op):
     job(3).run(in_group, calls, device, async_op, bootstrap=bootstrap)
@@ -121,7 +188,7 @@ def test_large_calls(job, device, transport):
 
 
 def between_nodes(device, bootstrap, async_op):
-    for calls in (reductions, movements):
+    for calls in (reductions, movements, unequal_parts):
         with on_nodes("aab"), default_group(device, bootstrap) as torch_device:
             assert allreduce.torch.pipeline().explain(torch.ones(1)).path == "mpi"
             calls(torch_device, async_op)
@@ -162,36 +229,9 @@ def test_the_object_collectives(job, device):
     job(3).run(in_group, objects, device, options=options)
 
 
-def fallback(device, async_op):
+def sends(device):
     rank, size = dist.get_rank(), dist.get_world_size()
-    tensor = of_rank(rank).to(device)
-    finish(dist.all_reduce(tensor, Op.PRODUCT, async_op=async_op))
-    assert_same(tensor, torch.stack(of_all()).prod(0))
-    small = of_rank(rank, dtype=torch.int8).to(device)
-    finish(dist.all_reduce(small, async_op=async_op))
-    assert_same(small, sum(of_all(dtype=torch.int8)))
-    finish(dist.reduce(small, 0, Op.MAX, async_op=async_op))
-    part = torch.empty(2, dtype=torch.int8, device=device)
-    finish(
-        dist.reduce_scatter_tensor(
-            part, of_rank(rank, dtype=torch.int8).to(device), async_op=async_op
-        )
-    )
-    assert_same(part, sum(of_all(dtype=torch.int8)).chunk(size)[rank])
-
-    own, expected = of_rank(rank).to(device), [each.chunk(size)[rank] for each in of_all()]
-    output = torch.empty_like(own)
-    finish(dist.all_to_all_single(output, own, async_op=async_op))
-    assert_same(output, torch.cat(expected))
-    outputs = list(torch.zeros_like(own).chunk(size))
-    finish(dist.all_to_all(outputs, list(own.chunk(size)), async_op=async_op))
-    assert_same(outputs, expected)
-
-    gathered = [torch.empty_like(own) for _ in range(size)] if rank == 0 else None
-    finish(dist.gather(own, gathered, async_op=async_op))
-    finish(dist.scatter(output, gathered and gathered[::-1], async_op=async_op))
-    assert_same(output, of_rank(size - 1 - rank))
-
+    own, output = of_rank(rank).to(device), torch.empty(6, device=device)
     if rank == 0:
         dist.send(own, 2)
     elif rank == 2:
@@ -211,9 +251,9 @@ def fallback(device, async_op):
     assert_same(own, sum(of_all()))
 
 
-@both_forms
-def test_the_rest_goes_to_the_fallback_backend(job, device, async_op):
-    job(3).run(in_group, fallback, device, async_op, bootstrap="mpi" if async_op else "store")
+@pytest.mark.parametrize("bootstrap", ["store", "mpi"])
+def test_sends_go_to_the_fallback_backend(job, device, bootstrap):
+    job(3).run(in_group, sends, device, bootstrap=bootstrap)
 
 
 def from_anyone(device):
@@ -241,6 +281,11 @@ def lower_interfaces(torch_device):
     assert_same(functional.all_gather_tensor(own, 0, group).wait(), torch.cat(of_all()))
     scattered = functional.reduce_scatter_tensor(own, "sum", 0, group).wait()
     assert_same(scattered, total.chunk(size)[rank])
+    before, splits = calls_so_far(), ([rank + 1] * size, [1, 2, 3])
+    exchanged = functional.all_to_all_single(own, *splits, group).wait()
+    assert_same(exchanged, torch.cat([each.split([1, 2, 3])[rank] for each in of_all()]))
+    assert_same(functional.all_reduce(own.long(), "avg", group).wait(), total.long() // size)
+    assert calls_so_far() == before + 2
 
     for device in (None, torch_device):
         tensors = [own.clone(), own.long()]
@@ -254,6 +299,11 @@ def lower_interfaces(torch_device):
     group.broadcast(tensor, root=1).wait()
     group.allreduce([tensor], Op.MAX).wait()
     assert_same(group.allreduce(tensor).get_future().wait(), [of_rank(1) * size])
+    gathered = list(own.new_zeros(size, 6))
+    group.gather(gathered if rank == 1 else [], own, root=1).wait()
+    group.scatter(tensor, gathered[::-1] if rank == 1 else [], 1).wait()
+    group.alltoall_base(tensor, tensor, [], []).wait()
+    assert_same(tensor, torch.cat([each.chunk(size)[rank] for each in of_all()[::-1]]))
     group.barrier().wait()
     assert (dist.get_backend(), group.name()) == ("allreduce", "allreduce")
 
@@ -268,7 +318,10 @@ def bad_calls(device):
 
     sparse, meta = ones(2, 2).to_sparse(), ones(2, device="meta")
     cases = [
-        ("sparse", dist.all_reduce, sparse),
+        ("sparse", dist.all_reduce, sparse, Op.MAX),
+        ("sparse", dist.reduce, sparse, 0),
+        ("sparse", dist.all_reduce_coalesced, [sparse]),
+        ("sparse", dist.all_to_all_single, sparse, sparse),
         ("sparse", dist.broadcast, sparse, 0),
         ("sparse", dist.all_gather, [sparse, sparse], sparse),
         ("meta", dist.all_reduce, meta),
@@ -282,6 +335,22 @@ def bad_calls(device):
         ("2 x 2 elements.* has 5", dist.all_gather_into_tensor, ones(5), ones(2)),
         ("2 x 2 elements.* has 5", dist.reduce_scatter_tensor, ones(2), ones(5)),
         ("int8.*uint8", dist.all_gather_into_tensor, ones(4).char(), ones(2).byte()),
+        (
+            "2 x 2 elements.* has 5",
+            dist.reduce_scatter_tensor,
+            ones(2).int(),
+            ones(5).int(),
+            Op.AVG,
+        ),
+        ("'avg' needs .* not bool", dist.all_reduce, ones(2).bool(), Op.AVG),
+        ("'xor' needs .* not float32", dist.all_reduce, ones(2), Op.BXOR),
+        ("'min' needs .* not complex64", dist.reduce, ones(2).cfloat(), 0, Op.MIN),
+        ("PREMUL_SUM needs .*int32", dist.all_reduce, ones(2).int(), premul(0.5)),
+        ("overlap in memory", dist.all_gather, [ones(1).expand(2)] * 2, ones(2)),
+        ("overlap in memory", dist.all_reduce, ones(1).int().expand(2), Op.AVG),
+        ("negative", dist.all_to_all_single, ones(2), ones(2), [1, 1], [3, -1]),
+        ("add up", dist.all_to_all_single, ones(2), ones(2), [1, 1], [2, 2]),
+        ("integer", dist.all_to_all_single, ones(2), ones(2), [1, 1], [1.0, 1.0]),
     ]
     for async_op in (False, True):
         for cause, call, *arguments in cases:

@@ -13,13 +13,15 @@ import torch.distributed as dist
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DIED
 from support.ranks import catch, sleeping_barrier, world
-from support.torch_groups import default_group, in_group
+from support.torch_groups import default_group, finish, in_group, premul
 from support.torch_models import Network, loss_on, own_batch, train
 from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
 
 import allreduce.torch
 from allreduce import MismatchError, PeerLostError, PeerTimeoutError, SetupError
 from allreduce.bootstrap.exit_policy import exit_policy
+
+Op = dist.ReduceOp
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 
@@ -50,7 +52,7 @@ def disagree(device, how):
 
     def call():
         if is_odd and how == "fallback":
-            dist.all_to_all_single(torch.ones(6), torch.ones(6))
+            dist.all_reduce(torch.ones(6).to_sparse())
         elif is_odd and how == "argument error":
             catch(ValueError, dist.all_gather, [tensor], tensor)
         if how == "large":
@@ -70,7 +72,7 @@ def disagree(device, how):
 @pytest.mark.parametrize(
     ("how", "told"),
     [
-        ("fallback", "alltoall, by PyTorch's own backend"),
+        ("fallback", "by PyTorch's own backend"),
         ("argument error", "must have a tensor for each of 3 ranks"),
         ("future", "float32[5]"),
         ("large", "float32[1048576]"),
@@ -78,6 +80,104 @@ def disagree(device, how):
 )
 def test_other_disagreements(job, device, how, told):
     assert all(told in message for message in job(3).run(in_group, disagree, device, how))
+
+
+# Each makes a call in which rank 1 differs. `new` makes a tensor that the call must not change.
+
+
+def other_splits(new, is_odd, **how):
+    return dist.all_to_all_single(
+        new(6), new(6), [2, 2, 2], [1, 2, 3] if is_odd else [2] * 3, **how
+    )
+
+
+def other_dtype(new, is_odd, **how):
+    dtype = torch.int32 if is_odd else torch.float32
+    return dist.all_to_all_single(new(6, dtype), new(6, dtype), **how)
+
+
+def other_lists(new, is_odd, **how):
+    return dist.all_to_all([new(2), new(2), new(2)], [new(2 - is_odd), new(2), new(2)], **how)
+
+
+def other_part(new, is_odd, **how):
+    return dist.gather(new(2 + is_odd), None if dist.get_rank() else [new(2) for _ in "abc"], **how)
+
+
+def other_scattered_part(new, is_odd, **how):
+    return dist.scatter(
+        new(2 + is_odd), None if dist.get_rank() else [new(2) for _ in "abc"], **how
+    )
+
+
+def other_sizes(new, is_odd, **how):
+    return dist.all_gather(
+        [new(1), new(2 + is_odd), new(3)], new(1 + dist.get_rank() + is_odd), **how
+    )
+
+
+def other_root(new, is_odd, **how):
+    return dist.reduce(new(2), int(is_odd), premul(0.5), **how)
+
+
+def other_scaled_count(new, is_odd, **how):
+    return dist.all_reduce(new(2 + is_odd), premul(0.5), **how)
+
+
+def sum_for_average(new, is_odd, **how):
+    return dist.all_reduce(new(2, torch.int64), Op.SUM if is_odd else Op.AVG, **how)
+
+
+def other_averaged_count(new, is_odd, **how):
+    part, whole = (new(count * (2 + is_odd), torch.int8) for count in (1, 3))
+    return dist.reduce_scatter_tensor(part, whole, Op.AVG, **how)
+
+
+def other_lazy_count(new, is_odd, **how):
+    return dist.all_reduce(torch._neg_view(new(2 + is_odd)), **how)
+
+
+DISAGREEMENTS = {
+    other_splits: "rank 1 sends 1 element to rank 0, which expects 2",
+    other_dtype: "int32",
+    other_lists: "rank 1 sends 1 element to rank 0, which expects 2",
+    other_part: "rank 1 sends 3 elements to rank 0, which expects 2",
+    other_scattered_part: "rank 0 sends 2 elements to rank 1, which expects 3",
+    other_sizes: "rank 1 sends 3 elements to rank 0, which expects 2",
+    other_root: "rank 1",
+    other_scaled_count: "float32[3]",
+    sum_for_average: "int64[2]",
+    other_averaged_count: "int8",
+    other_lazy_count: "float32[3]",
+}
+
+
+def in_every_call(device, async_op):
+    made = []
+
+    def new(count, dtype=torch.float32):
+        made.append(torch.full([count], 7 + len(made), dtype=dtype, device=torch_device))
+        return made[-1]
+
+    def disagree_in(call):
+        if device == "gpu":  # So that what follows the call is queued before the ranks meet.
+            torch.cuda._sleep(100_000_000)
+        finish(call(new, dist.get_rank() == 1, async_op=async_op))
+        dist.barrier()
+
+    for call, told in DISAGREEMENTS.items():
+        made.clear()
+        with default_group(device) as torch_device:
+            error, _ = catch(MismatchError, disagree_in, call)
+            assert told in str(error), call.__name__
+            if device == "gpu":
+                torch.cuda.synchronize()
+            assert all(each.eq(7 + index).all() for index, each in enumerate(made)), call.__name__
+
+
+@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+def test_a_mismatch_is_raised_on_all_ranks_and_changes_no_tensor(job, device, async_op):
+    job(3).run(in_every_call, device, async_op)
 
 
 def unseen_fault(device):

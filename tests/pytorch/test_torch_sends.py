@@ -1,4 +1,4 @@
-"""Sends, receives, and the other calls that Gloo ends only in a wait."""
+"""Sends, receives and sparse sums, which Gloo and NCCL make for us."""
 
 import gc
 import os
@@ -18,10 +18,11 @@ from support.commands import run, write_script
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.job import DEADLINE, DIED
 from support.ranks import catch, sleeping_barrier, world
-from support.torch_groups import default_group, in_group
+from support.torch_groups import assert_same, default_group, finish, in_group, of_all, of_rank
+from torch.nn.parallel import DistributedDataParallel
 
 import allreduce.torch
-from allreduce import PeerLostError, PeerTimeoutError
+from allreduce import MismatchError, PeerLostError, PeerTimeoutError
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.torch.gloo_work import MAX_IDLE_THREADS, MAX_POLLED_THREADS, MAX_UNPOLLED_THREADS
@@ -44,10 +45,10 @@ def polled(device):
         assert work.wait()
         assert work.wait(), "Gloo's own second wait would be for a second message"
 
-    part, whole = (torch.ones(count, dtype=torch.int8, device=device) for count in (1, 2))
-    work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+    sparse = torch.ones(1, device=device).to_sparse()
+    work = dist.all_reduce(sparse, async_op=True)
     assert becomes_true(work.is_completed, DEADLINE)
-    assert part.item() == 2
+    assert sparse.to_dense().item() == 2
 
 
 def test_polling_sees_the_end(job, device):
@@ -91,12 +92,12 @@ def dropped(device):
             dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
         assert becomes_true(lambda tensor=tensor: tensor.eq(1).all(), DEADLINE)
 
-    part = torch.zeros(1, dtype=torch.int8)
-    dist.reduce_scatter_tensor(part, part.new_ones(2), async_op=True)
+    sparse = torch.ones(1).to_sparse()
+    dist.all_reduce(sparse, async_op=True)
     dist.barrier()
-    assert part.item() == 2
-    dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True)
-    with pytest.raises(RuntimeError, match="BAND"):
+    assert sparse.to_dense().item() == 2
+    dist.all_reduce(torch.ones(1 + rank).to_sparse(), async_op=True)
+    with pytest.raises(RuntimeError, match="dimensions do not match"):
         dist.barrier()
 
     if rank == 1:
@@ -116,28 +117,139 @@ def test_a_dropped_work_does_its_job(job):
     job(2).run(in_group, dropped, "cpu")
 
 
-def many_at_once(device):
+def many_at_once(device, poster):
+    """Rank 1 sends. One rank posts all its calls at once, and the other takes them last first."""
     count, before = 2 * MAX_POLLED_THREADS, threading.active_count()
-    tensors = torch.arange(count) * dist.get_rank()
-    if dist.get_rank() == 1:
-        dist.send(tensors[-1], 0, tag=count - 1)
-        sleeping_barrier()
-        for tag in reversed(range(count - 1)):
-            dist.send(tensors[tag], 0, tag=tag)
+    rank, tensors = dist.get_rank(), torch.arange(count) * dist.get_rank()
+    post = dist.isend if rank else dist.irecv
+    if rank != poster:
+        for tag in reversed(range(count)):
+            post(tensors[tag], 1 - rank, tag=tag).wait()
+            if tag == count - 1:
+                sleeping_barrier()
+        assert tensors.equal(torch.arange(count))
         return
-    works = [dist.irecv(tensor, 1, tag=tag) for tag, tensor in enumerate(tensors)]
-    assert threading.active_count() <= before + MAX_UNPOLLED_THREADS
+    works = [post(tensor, 1 - rank, tag=tag) for tag, tensor in enumerate(tensors)]
+    assert threading.active_count() <= before + (MAX_UNPOLLED_THREADS if rank else 2)
     assert becomes_true(works[-1].is_completed, DEADLINE), "it passes those before it"
     assert not any(work.is_completed() for work in works[:-1])
-    assert threading.active_count() <= before + MAX_POLLED_THREADS + 1
+    assert threading.active_count() <= before + (MAX_POLLED_THREADS + 1 if rank else 2)
     sleeping_barrier()
     assert becomes_true(lambda: all(work.is_completed() for work in works), DEADLINE)
     assert tensors.equal(torch.arange(count))
     assert becomes_true(lambda: threading.active_count() <= before + MAX_IDLE_THREADS, DEADLINE)
 
 
-def test_many_receives_end_in_any_order_on_few_threads(job):
-    job(2).run(in_group, many_at_once, "cpu")
+@pytest.mark.parametrize("poster", [0, 1], ids=["receives", "sends"])
+def test_many_calls_end_in_any_order_on_few_threads(job, poster):
+    job(2).run(in_group, many_at_once, "cpu", poster)
+
+
+def matched_in_order(device):
+    rank, before = dist.get_rank(), threading.active_count()
+    messages = [(5, 1), (6, 2), (5, 3), (6, 0), (5, 2)]  # Each has a tag and a count.
+    if rank:
+        for tag, count in messages:
+            dist.isend(torch.full([count], 10 * rank + count), 0, tag=tag)
+    else:
+        named = [(1, 6, 2), (1, 6, 0), (2, 5, 1), (2, 5, 3), (2, 5, 2)]
+        the_rest = [(2, 6, 2), (2, 6, 0), (1, 5, 1), (1, 5, 3), (1, 5, 2)]
+        for sender, tag, count in named + the_rest:
+            tensor, source = torch.arange(count), sender if (sender, tag, count) in named else None
+            assert dist.recv(tensor, source, tag=tag) == sender
+            assert tensor.tolist() == [10 * sender + count] * count
+        dist.irecv(torch.ones(1), tag=7)  # Though nobody answers it, it leaves no thread.
+        dist.destroy_process_group()
+        assert becomes_true(lambda: threading.active_count() < before, NOTICE_SECONDS)
+    sleeping_barrier()
+
+
+def test_messages_are_matched_by_sender_and_tag_in_their_order(job):
+    job(3).run(in_group, matched_in_order, "cpu")
+
+
+def unlike_messages():
+    rank = world().rank
+    cases = [
+        (torch.ones(2), 1, "float32[2]"),
+        (torch.ones(8), 1, "float32[8]"),
+        (torch.ones(0), None, "float32[0]"),
+        (torch.ones(4, dtype=torch.int32), None, "int32[4]"),
+    ]
+    for sent, sender, told in cases:
+        with default_group("cpu"):
+            received = torch.full([4], 7.0)
+            calls = [(dist.recv, received, sender), (dist.send, sent, 0), (dist.barrier,)]
+            error, seconds = catch(MismatchError, *calls[rank])
+            assert f"rank 1 sends {told} to rank 0, which expects float32[4]" in str(error)
+            assert (error.ranks, seconds < NOTICE_SECONDS) == ([0, 1], True)
+            assert received.eq(7).all()
+            sleeping_barrier()
+
+
+def test_a_receive_that_is_unlike_its_send_is_a_mismatch_on_all_ranks(job):
+    job(3).run(unlike_messages)
+
+
+def unlike_between_nodes():
+    status = exit_policy.abort_status
+    with on_nodes("ab"), default_group("cpu"):
+        if world().rank == 0:
+            error, _ = catch(MismatchError, dist.recv, torch.ones(4), 1)
+            assert "rank 1 sends float32[8] to rank 0" in str(error)
+        else:
+            assert catch(PeerLostError, dist.send, torch.ones(8), 0)[0].ranks == [0]
+    exit_policy.abort_status = status
+
+
+def test_between_nodes_the_receiver_sees_the_mismatch(job):
+    job(2).run(unlike_between_nodes)
+
+
+def bad_messages(device):
+    rank, group = dist.get_rank(), dist.group.WORLD
+    cases = [
+        ("must be another", torch.ones(1), rank),
+        ("must be another", torch.ones(1), 2),
+        ("sparse", torch.ones(1).to_sparse(), 1 - rank),
+        ("meta", torch.ones(1, device="meta"), 1 - rank),
+    ]
+    for cause, tensor, peer in cases:
+        for call in (group.send, group.recv):
+            with pytest.raises(ValueError, match=cause):
+                call([tensor], peer, 0)
+    for dtype in (torch.int16, torch.uint32, torch.bool, torch.complex64, torch.float8_e5m2):
+        sent, received = (each.to(device, dtype) for each in (of_rank(rank), torch.zeros(6)))
+        calls = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        assert received.tolist() == of_rank(1 - rank, dtype=dtype).tolist()
+
+
+def test_bad_messages_name_their_cause_and_any_dtype_is_sent(job, device):
+    job(2).run(in_group, bad_messages, device)
+
+
+def sparse_sums(device):
+    rank, everyones = dist.get_rank(), [each * (each > 2) for each in of_all((5, 3))]
+    for async_op, sparse_axes in [(False, 1), (True, 2)]:
+        tensor = everyones[rank].to(device).to_sparse(sparse_axes)
+        finish(dist.all_reduce(tensor, async_op=async_op))
+        assert (tensor.is_sparse, tensor.device) == (True, device)
+        assert_same(tensor.to_dense(), sum(everyones))
+        tensor.values().zero_()  # As when gradients are clipped.
+    with pytest.raises(ValueError, match=r"only be reduced with ReduceOp\.SUM"):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+
+    model = DistributedDataParallel(torch.nn.Embedding(4, 2, sparse=True, device=device))
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.tensor([rank, 3], device=device)).sum().backward()
+        assert model.module.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0, 1]
+
+
+def test_sparse_tensors_and_gradients_are_summed(job, device):
+    job(2).run(in_group, sparse_sums, device)
 
 
 def unanswered():

@@ -232,6 +232,34 @@ def sharded_bfloat16(device):
     assert_close(norm, nn.utils.get_total_norm(gradients_of(model)))
 
 
+def sharded_with_a_divide_factor(device):
+    """FSDP2 then reduces with `PREMUL_SUM`."""
+    model = with_fsdp(Network(device), device)
+    for module in (model.layers[0], model.layers[2], model):
+        module.set_gradient_divide_factor(2 * dist.get_world_size())
+    gradients = train(model, device, own_batch, steps=1)[0]
+    assert_close(2 * gradients, train(Network(device), device, batch, steps=1)[0])
+
+
+def compiled_experts(device):
+    """Tokens go to their experts and back, and so do their gradients."""
+    from torch.distributed import _functional_collectives as functional
+
+    rank, group = dist.get_rank(), dist.group.WORLD
+    sent, taken = [1, 2, 3], [rank + 1] * 3
+
+    def layer(tokens):
+        routed = functional.all_to_all_single_autograd(tokens, taken, sent, group)
+        return functional.all_to_all_single_autograd(routed * (rank + 1), sent, taken, group) + 1
+
+    tokens = torch.full([6, 2], rank + 1.0, device=device, requires_grad=True)
+    result = torch.compile(layer, backend="aot_eager", fullgraph=True)(tokens)
+    result.sum().backward()
+    experts = torch.tensor([1.0, 2, 2, 3, 3, 3])[:, None].expand(6, 2)
+    assert_close(result.detach().cpu(), experts * (rank + 1) + 1)
+    assert_close(tokens.grad.cpu(), experts)
+
+
 def compiled(device):
     model = torch.compile(DDP(Network(device)), backend="eager")
     weights = train(model, device, own_batch, steps=3)[2]
@@ -256,6 +284,8 @@ def pytorchs_own_hooks(device):
         uneven_inputs,
         scaled_half_precision,
         sharded_bfloat16,
+        sharded_with_a_divide_factor,
+        pytest.param(compiled_experts, marks=pytest.mark.slow),
         pytest.param(compiled, marks=pytest.mark.slow),
         pytorchs_own_hooks,
     ],

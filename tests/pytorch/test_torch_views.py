@@ -1,4 +1,4 @@
-"""Views in the calls that Gloo and NCCL make for us: their elements pair by logical index."""
+"""Views in the calls of a pipeline, Gloo and NCCL: their elements pair by logical index."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist
 from support.job import DEADLINE
 from support.ranks import catch, world
-from support.torch_groups import assert_same, finish, in_group, of_all, of_rank
+from support.torch_groups import assert_same, finish, in_group, of_all, of_rank, premul
 
 from allreduce import MismatchError
 from allreduce.bootstrap.waiting import becomes_true
@@ -77,6 +77,17 @@ def all_reduce(views, rank, **how):
 def int8_sum(views, rank, **how):
     tensor = views.own(torch.int8)
     return dist.all_reduce(tensor, **how), tensor, sum(of_all(SHAPE, torch.int8))
+
+
+def integer_average(views, rank, **how):
+    tensor = views.own(torch.int32)
+    work = dist.all_reduce(tensor, dist.ReduceOp.AVG, **how)
+    return work, tensor, sum(of_all(SHAPE, torch.int32)) // 2
+
+
+def scaled_sum(views, rank, **how):
+    tensor = views.own()
+    return dist.all_reduce(tensor, premul(0.5), **how), tensor, sum(of_all(SHAPE)) / 2
 
 
 def all_reduce_coalesced(views, rank, **how):
@@ -157,7 +168,7 @@ def functional_in_place(views, rank, async_op):
 
 
 def functional_all_gather_out(views, rank, async_op):
-    """PyTorch passes this one to the registered backend by itself."""
+    """PyTorch's own kernel of this one would bypass a process group in Python."""
     output, ops = views.zeros(8), torch.ops._c10d_functional
     name = dist.group.WORLD.group_name
     ops.wait_tensor(ops.all_gather_into_tensor_out(views.own(), 2, name, out=output))
@@ -211,11 +222,15 @@ CALLS = [
     coalescing,
     functional_in_place,
     functional_all_gather_out,
+    broadcast,
+    all_gather,
+    all_gather_into_tensor,
 ]
-# Each backend lacks some calls. A mixed group passes the pipeline's on too.
+# Each of PyTorch's backends lacks some calls.
 GLOO_CALLS = [*CALLS, all_gather_coalesced, recv_from_any_rank]
-CALLS_ON = {"cpu": [*GLOO_CALLS, all_to_all], "gpu": [*CALLS, unequal_all_gather, all_to_all]}
-MIXED_CALLS = [*GLOO_CALLS, broadcast, all_gather, all_gather_into_tensor]
+NCCL_CALLS = [*CALLS, unequal_all_gather, all_to_all]
+OUR_CALLS = [*NCCL_CALLS, all_gather_coalesced, integer_average, scaled_sum]
+CALLS_ON = {"cpu": [*OUR_CALLS, recv_from_any_rank], "gpu": OUR_CALLS}
 
 
 def in_every_layout(device, calls):
@@ -239,18 +254,17 @@ def in_every_layout(device, calls):
 
 
 @pytest.mark.smoke
-def test_views_in_every_call_of_the_fallback_backend(job, device):
+def test_views_in_every_call(job, device):
     job(2).run(in_group, in_every_layout, device, CALLS_ON[device])
 
 
 def test_views_on_the_other_device_of_a_mixed_group(job):
-    job(2).run(in_group, in_every_layout, "cpu", MIXED_CALLS, backend=MIXED)
+    job(2).run(in_group, in_every_layout, "cpu", GLOO_CALLS, backend=MIXED)
 
 
 @pytest.mark.gpu
 def test_views_on_a_gpu_that_is_left_to_nccl(job):
-    calls = [*CALLS_ON["gpu"], broadcast, all_gather, all_gather_into_tensor]
-    job(2).run(in_group, in_every_layout, "gpu", calls, backend="cpu:allreduce,cuda:nccl")
+    job(2).run(in_group, in_every_layout, "gpu", NCCL_CALLS, backend="cpu:allreduce,cuda:nccl")
 
 
 def handed_to_gloo(device, folder):
@@ -328,10 +342,15 @@ def other_tensors(device):
     dist.all_reduce(frozen.T, PRODUCT, async_op=True).wait()
     assert frozen.eq(6).all()
 
-    if device.type == "cpu":  # Only the group's own methods take them, and only Gloo's.
-        number, group = torch.tensor([1 + 2j]) * rank, dist.group.WORLD
-        (group.send([number.conj()], 0, 0) if rank else group.recv([number], 1, 0)).wait()
-        assert number.item() == (1 + 2j if rank else 1 - 2j)
+    # Only the group's own methods take conjugates.
+    number, group = torch.tensor([1 + 2j], device=device) * rank, dist.group.WORLD
+    (group.send([number.conj()], 0, 0) if rank else group.recv([number], 1, 0)).wait()
+    assert number.item() == (1 + 2j if rank else 1 - 2j)
+    for is_lazy in (False, False, True):  # The warm path must not take it for its like.
+        number = torch.tensor([1 + 2j], device=device)
+        view = number.conj() if is_lazy and rank else number
+        group.allreduce([view]).wait()
+        assert view.item() == (2 if is_lazy else 2 + 4j)
 
 
 def test_expanded_inputs_parameters_and_conjugates(job, device):

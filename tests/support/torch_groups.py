@@ -13,6 +13,7 @@ import allreduce.torch
 from support.ranks import world
 
 _numbers = itertools.count()
+premul = dist._make_nccl_premul_sum  # It takes a factor, and returns the `ReduceOp`.
 
 
 @functools.cache
