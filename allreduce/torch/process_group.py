@@ -60,7 +60,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
         if (work := self.runner.run_if_warm(call, tensors, tensors, is_async)) is COMPLETED:
             return work
-        given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+        given: Tensors = tensors if isinstance(tensors, (list, tuple)) else [tensors]
         if work is None:
             if len(given) == 1 and given[0].is_sparse:
                 return self._fallback.sum_sparse(given[0], opts)

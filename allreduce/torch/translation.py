@@ -146,7 +146,7 @@ class Translation:
             counts = [count + 1 for count in counts]
             self._scatter_average(output, parts, reduction)
         else:
-            operands = self._output(output), reduction.term(flatten(parts))
+            operands = self._flat_output([output]), reduction.term(flatten(parts))
             self.calls = [(("reduce_scatter", reduction.op), operands)]
         self._give_if_unequal(counts)
 
@@ -165,7 +165,7 @@ class Translation:
     def allgather_list(self, output_lists: TensorLists, tensors: Tensors) -> None:
         tensor = _only(tensors)
         outputs = self._one_for_each_rank(output_lists, tensor, "output")
-        self.calls = [(ALLGATHER, (resolved(tensor), self._flat_output(outputs)))]
+        self.calls = [(ALLGATHER, (_flat(tensor), self._flat_output(outputs)))]
         self._give_if_unequal(_numels(outputs))
 
     def allgather_lists(self, output_lists: Sequence[Tensors], tensors: Tensors) -> None:
@@ -186,7 +186,7 @@ class Translation:
         if self._rank == root:
             outputs = self._one_for_each_rank(output_lists, tensor, "output")
             whole, counts = self._flat_output(outputs), _numels(outputs)
-        self.calls = [(("gather", "sum", None, None, root), (resolved(tensor), whole))]
+        self.calls = [(("gather", "sum", None, None, root), (_flat(tensor), whole))]
         self.counts = (counts,)
 
     def scatter(self, outputs: Tensors, input_lists: TensorLists, root: int) -> None:
@@ -194,7 +194,7 @@ class Translation:
         if self._rank == root:
             parts = self._one_for_each_rank(input_lists, output, "input")
             whole, counts = flatten(parts), _numels(parts)
-        self.calls = [(("scatter", "sum", None, None, root), (self._output(output), whole))]
+        self.calls = [(("scatter", "sum", None, None, root), (self._flat_output([output]), whole))]
         self.counts = (counts,)
 
     def alltoall(self, output: torch.Tensor, tensor: torch.Tensor, splits: Counts) -> None:
@@ -227,11 +227,13 @@ class Translation:
         return buffer
 
     def _flat_output(self, outputs: Tensors) -> torch.Tensor:
+        if len(outputs) == 1 and outputs[0].is_contiguous() and not is_lazy(outputs[0]):
+            return _flat(self._output(outputs[0]))
         targets = list(map(self._written_later, outputs))
-        # On the CPU, nothing is unpacked after a failed call.
-        buffer = (
-            flatten(targets) if targets[0].is_cuda else targets[0].new_empty(sum(_numels(targets)))
-        )
+        if targets[0].is_cuda:
+            buffer = flatten(targets)
+        else:  # Here nothing is unpacked after a failed call.
+            buffer = targets[0].new_empty(sum(_numels(targets)))
         self._copies.append(functools.partial(unflatten_into, targets, buffer))
         return buffer
 
@@ -315,6 +317,11 @@ def _quotient(total: torch.Tensor, divisor: int, is_unsigned: bool) -> torch.Ten
     half = (total >> 1) & torch.iinfo(torch.int64).max
     quotient = half // divisor * 2
     return quotient + (total - quotient * divisor >= divisor)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Return it with one axis, since counts go by the first. A contiguous one is not copied."""
+    return resolved(tensor).detach().reshape(-1)
 
 
 def _numels(tensors: Tensors) -> list[int]:

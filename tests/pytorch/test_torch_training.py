@@ -238,7 +238,9 @@ def sharded_with_a_divide_factor(device):
     for module in (model.layers[0], model.layers[2], model):
         module.set_gradient_divide_factor(2 * dist.get_world_size())
     gradients = train(model, device, own_batch, steps=1)[0]
-    assert_close(2 * gradients, train(Network(device), device, batch, steps=1)[0])
+    assert_close(
+        [2 * each for each in gradients], train(Network(device), device, batch, steps=1)[0]
+    )
 
 
 def compiled_experts(device):
