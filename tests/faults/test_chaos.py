@@ -11,6 +11,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,8 +28,9 @@ from allreduce import AllreduceError, PeerLostError, PeerTimeoutError
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PERIOD
 from allreduce.bootstrap.waiting import becomes_true
-from allreduce.diagnostics.soak.arena import Arena, SoakPatterns, lay_out, make_calls, room_for
-from allreduce.diagnostics.soak.calls import COLLECTIVES, MOVERS, CallKind, draw_call
+from allreduce.diagnostics.soak.arena import Arena, SoakPatterns, lay_out, make_calls
+from allreduce.diagnostics.soak.calls import CallKind, draw_call
+from allreduce.diagnostics.soak.collectives import COLLECTIVES
 
 TRIALS_A_JOB = 4
 SHARDS = 5
@@ -98,10 +100,8 @@ class Caller:
         self.account = Account()
         self._generator = generator = random.Random(trial.seed)
         kinds = [
-            CallKind(
-                name, generator.choice(self.paths), "float32", None if name in MOVERS else "sum"
-            )
-            for name in COLLECTIVES
+            CallKind(name, generator.choice(self.paths), "float32", "sum" if row.reduces else None)
+            for name, row in COLLECTIVES.items()
         ]
         # Half are large, since a signal seldom lands within a small one.
         sizes = generator.choices([(0, LARGEST_BYTES), (64 << 10, LARGEST_BYTES)], k=len(kinds))
@@ -109,12 +109,11 @@ class Caller:
             draw_call(generator, kind, between, pipe.size)
             for kind, between in zip(kinds, sizes, strict=True)
         ]
-        self._room = room_for(len(kinds) * LARGEST_BYTES // 2)
+        self._room = lay_out(self._calls, sys.maxsize)[-1].end  # The same in any order.
         patterns = SoakPatterns(trial.seed, pipe.size, kinds)
         self._arena = Arena(BenchContext(pipe), patterns, self._room)
-        self._run_batch(
-            is_over=False
-        )  # Kernels load and NCCL connects before the timeout is short.
+        # Kernels load and NCCL connects before the timeout is short.
+        self._run_batch(is_over=False)
         set_timeout(pipe, TIMEOUTS[trial.fault])
 
     def keep_calling(self, folder):

@@ -331,6 +331,12 @@ def test_the_training_loop_learns(tmp_path, device):
     assert "the same weights" in output
 
 
+def test_the_conjugate_gradient_solver_agrees_with_numpy(tmp_path, device):
+    output = run_example(tmp_path, device, "conjugate_gradient.py")
+    assert "rows of each rank: [167, 167, 166]" in output
+    assert float(output.split("largest difference from np.linalg.solve:")[1]) < 1e-9
+
+
 def test_the_readmes_first_example_needs_no_gpu(tmp_path):
     readme = (TESTS.parent / "README.md").read_text(encoding="utf-8")
     example = readme.split("```python")[1].partition("```")[0]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import re
 import sys
 import time
@@ -11,7 +12,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import reference
 from support.commands import ALLREDUCE, assert_refused, run, write_script
 from support.job import ENVIRONMENT
 from support.ranks import open_pipe, world
@@ -19,15 +19,19 @@ from support.ranks import open_pipe, world
 from allreduce import LocalPipeline
 from allreduce.arrays import ArrayInfo
 from allreduce.backends.call import CollectiveCall
+from allreduce.backends.select import PATHS
 from allreduce.bench.context import BenchContext
 from allreduce.cli import main
 from allreduce.comm.communicator import Communicator
-from allreduce.diagnostics.soak.calls import COLLECTIVES
+from allreduce.diagnostics.soak.arena import Arena
+from allreduce.diagnostics.soak.calls import draw_call, draw_kinds
+from allreduce.diagnostics.soak.collectives import COLLECTIVES
 from allreduce.diagnostics.soak.report import judge
-from allreduce.diagnostics.soak.run import Soak, run_soak
+from allreduce.diagnostics.soak.run import _CPU_KINDS, _GPU_KINDS, Soak, run_soak
+from allreduce.dtypes import DTYPES
 from allreduce.launcher.mpirun import find_launcher
 
-EVERY_REDUCTION = [(dtype, op) for dtype in reference.DTYPES for op in reference.ops_for(dtype)]
+EVERY_REDUCTION = [(name, op) for name, dtype in DTYPES.items() for op in dtype.ops]
 SUMS = [("float32", "sum")]
 FEW_KERNELS = ["-d", "f32", "-o", "sum"]
 
@@ -106,6 +110,31 @@ def test_in_one_process(capsys, device, ranks):
     assert set(report["by_collective"]) == set(COLLECTIVES)
 
 
+def test_every_reduction_in_one_process():
+    with LocalPipeline(["cpu"] * 3) as pipe:
+        soak = Soak(EVERY_REDUCTION, (0, 1 << 16), calls=1000, seed=2)
+        assert run_soak(BenchContext(pipe), soak, print).first_wrong is None
+
+
+def test_the_cpu_draws_every_reduction_and_a_gpu_few_kinds():
+    on_cpu, on_gpu = (
+        draw_kinds(random.Random(0), PATHS, EVERY_REDUCTION, count)
+        for count in (_CPU_KINDS, _GPU_KINDS)
+    )
+    assert {(kind.dtype, kind.op) for kind in on_cpu} >= set(EVERY_REDUCTION)
+    assert len({(kind.collective, kind.path) for kind in on_gpu}) == len(COLLECTIVES) * len(PATHS)
+    assert len(on_gpu) <= 100
+
+
+def test_unequal_counts_have_zeros_and_keep_to_the_size():
+    generator = random.Random(0)
+    for kind in draw_kinds(generator, ["auto"], SUMS, 1):
+        if kind.row.has_unequal_counts:
+            calls = [draw_call(generator, kind, (4000, 4000), 3) for _ in range(100)]
+            assert {call.nbytes for call in calls} == {4000}
+            assert 0 < sum(0 in call.counts for call in calls) < len(calls)
+
+
 def test_threads_that_load_kernels_at_once_share_one_set_of_buffers():
     call, arrays = (
         CollectiveCall("allreduce", path="mpi"),
@@ -182,12 +211,15 @@ def soak_locally(seed=5, calls=500):
 @contextlib.contextmanager
 def replacing(collective, replacement):
     """`replacement` is given a function that makes the real call, and the first argument."""
-    right = getattr(LocalPipeline, collective)
+    right = Arena.bind
 
-    def method(pipe, arrays, *arguments, **keywords):
-        replacement(lambda: right(pipe, arrays, *arguments, **keywords), arrays)
+    def bind(arena, placed):
+        method = right(arena, placed)
+        if placed.call.kind.collective != collective:
+            return method
+        return lambda stream: replacement(lambda: method(stream=stream), method.args[0])
 
-    with mock.patch.object(LocalPipeline, collective, method):
+    with mock.patch.object(Arena, "bind", bind):
         yield
 
 
@@ -252,7 +284,7 @@ def test_one_wrong_call_on_any_rank_fails_the_users_own_job(tmp_path):
 
         def wrong(pipe, array, *arguments, **keywords):
             right(pipe, array, *arguments, **keywords)
-            if next(numbers) == 200 and pipe.rank == 1:
+            if "out" not in keywords and next(numbers) == 200 and pipe.rank == 1:
                 array[0] += 1
 
         Pipeline.allreduce = wrong

@@ -7,7 +7,7 @@ one copy fills them all, and one comparison verifies them all.
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from allreduce.arrays import Array, HostArray, StreamLike, library_of, round_up
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import PERIOD, bits_of, draw_pattern, reduce_patterns
 from allreduce.diagnostics.soak.calls import ALIGNMENT, MAX_LISTED, STRIDES, CallKind, SoakCall
+from allreduce.diagnostics.soak.collectives import REDUCED, SoakArray
 from allreduce.dtypes import ITEMSIZES, numpy_dtype
 
 _GUARD_BYTES = ALIGNMENT  # At least, on each side of an array.
@@ -26,8 +27,16 @@ class PlacedCall(NamedTuple):
     """A call, and where its arrays lie in the arena."""
 
     call: SoakCall
-    arrays: list[slice]  # Of all the bytes, viewed as the call's dtype.
+    starts: list[int]  # Each array's first element, in all the bytes viewed as the call's dtype.
     end: int  # The byte after its last guard.
+
+    def slices(self, rank: int) -> list[slice | None]:
+        """Return where a rank's arrays lie. One that is shorter than a peer's has more guards."""
+        stride = self.call.stride
+        return [
+            array and slice(start, start + array.length * stride, stride)
+            for array, start in zip(self.call.arrays[rank], self.starts, strict=True)
+        ]
 
 
 def room_for(largest: int) -> int:
@@ -42,16 +51,15 @@ def lay_out(calls: Iterable[SoakCall], capacity: int) -> list[PlacedCall]:
     end = 0
     for call in calls:
         itemsize, stride = ITEMSIZES[call.kind.dtype], call.stride
-        arrays = []
-        for count in call.counts:
+        starts = []
+        for length in call.lengths:
             lowest = (end + _GUARD_BYTES) // itemsize + call.offset
-            beyond = lowest + count * abs(stride)
-            first = lowest if stride > 0 else beyond - 1
-            arrays.append(slice(first, first + count * stride, stride))
+            beyond = lowest + length * abs(stride)
+            starts.append(lowest if stride > 0 else beyond - 1)
             end = round_up(beyond * itemsize + _GUARD_BYTES, ALIGNMENT)
         if end > capacity:
             break
-        batch.append(PlacedCall(call, arrays, end))
+        batch.append(PlacedCall(call, starts, end))
     return batch
 
 
@@ -60,7 +68,7 @@ class SoakPatterns:
 
     Each dtype has one pattern, which each rank reads with a shift of its own. So the reduction over
     the ranks is a periodic pattern too, and new data with its right result costs only a copy.
-    A `phase` says where in the period a copy begins. `bits` is a view as unsigned integers.
+    A `phase` says where in the period a copy begins. `bits` is a view as raw elements.
     """
 
     def __init__(self, seed: int, ranks: int, kinds: Iterable[CallKind]) -> None:
@@ -69,14 +77,13 @@ class SoakPatterns:
         needed = {(kind.dtype, op) for kind in kinds for op in (None, kind.op)}
         self._patterns = {(dtype, op): self._make_pattern(dtype, op) for dtype, op in needed}
 
-    def write_input(self, bits: HostArray, dtype: str, rank: int, phase: int) -> None:
-        self._write(bits, dtype, None, phase + self._shifts[rank])
-
-    def write_result(self, bits: HostArray, dtype: str, op: str, phase: int) -> None:
-        self._write(bits, dtype, op, phase)
-
-    def _write(self, bits: HostArray, dtype: str, op: str | None, phase: int) -> None:
-        pattern, phase = self._patterns[dtype, op], phase % PERIOD
+    def write(self, bits: HostArray, kind: CallKind, sender: int | None, phase: int) -> None:
+        """Write the inputs of the rank `sender`, or for `REDUCED` the reduction of all ranks'."""
+        if sender is REDUCED:
+            pattern = self._patterns[kind.dtype, kind.op]
+        else:
+            pattern, phase = self._patterns[kind.dtype, None], phase + self._shifts[sender]
+        phase %= PERIOD
         while bits.size > PERIOD:
             bits[:PERIOD] = pattern[phase : phase + PERIOD]
             bits = bits[PERIOD:]
@@ -88,7 +95,7 @@ class SoakPatterns:
         values = draw_pattern([self._seed], dtype, len(self._shifts), PERIOD)
         if op:
             values = reduce_patterns([np.roll(values, -shift) for shift in self._shifts], op, dtype)
-        pattern: HostArray = np.tile(bits_of(values, dtype), 2)
+        pattern: HostArray = np.tile(bits_of(values, dtype).view(f"V{dtype.itemsize}"), 2)
         return pattern
 
 
@@ -106,37 +113,28 @@ class ExpectedMemory:
     `phases` has the phase of the test patterns for each call of the batch.
     """
 
-    def __init__(self, patterns: SoakPatterns, rank: int, ranks: int, capacity: int) -> None:
-        self._patterns, self._rank, self._ranks = patterns, rank, ranks
+    def __init__(self, patterns: SoakPatterns, rank: int, capacity: int) -> None:
+        self._patterns, self._rank = patterns, rank
         self.bytes = np.full(capacity, 0, np.uint8)  # Unlike zeros, it is resident from the start.
-        self._bits = {dtype: self.bytes.view(f"u{size}") for dtype, size in ITEMSIZES.items()}
+        self._bits = {dtype: self.bytes.view(f"V{size}") for dtype, size in ITEMSIZES.items()}
 
     def write_inputs(self, batch: Sequence[PlacedCall], phases: Sequence[int]) -> None:
         # Guards differ between ranks, or an overrun could replace one with its like.
         self.bytes[: batch[-1].end] = (phases[0] + self._rank) % 255 + 1
-        write = self._patterns.write_input
         for placed, phase in zip(batch, phases, strict=True):
-            kind, arrays = placed.call.kind, placed.arrays
-            for array in arrays if kind.collective == "allreduce_many" else arrays[:1]:
-                write(self._bits[kind.dtype][array], kind.dtype, self._rank, phase + array.start)
+            start = 0  # A list's arrays follow each other in the pattern.
+            for array, bits in self._arrays(placed):
+                if array.is_input:
+                    self._patterns.write(bits, placed.call.kind, self._rank, phase + start)
+                    start += array.length
 
     def write_results(self, batch: Sequence[PlacedCall], phases: Sequence[int]) -> None:
-        patterns = self._patterns
         for placed, phase in zip(batch, phases, strict=True):
-            call, arrays = placed.call, placed.arrays
-            collective, dtype, op = call.kind.collective, call.kind.dtype, call.kind.op
-            bits, first_phase = self._bits[dtype], phase + arrays[0].start
-            if collective == "broadcast":
-                patterns.write_input(bits[arrays[0]], dtype, call.root, first_phase)
-            elif op is None:
-                for rank, part in enumerate(bits[arrays[1]].reshape(self._ranks, call.counts[0])):
-                    patterns.write_input(part, dtype, rank, first_phase)
-            elif collective == "reduce_scatter":
-                own_phase = first_phase + self._rank * call.counts[1]
-                patterns.write_result(bits[arrays[1]], dtype, op, own_phase)
-            else:
-                for array in arrays:
-                    patterns.write_result(bits[array], dtype, op, phase + array.start)
+            for array, bits in self._arrays(placed):
+                rest = bits
+                for sender, start, length in array.result:
+                    self._patterns.write(rest[:length], placed.call.kind, sender, phase + start)
+                    rest = rest[length:]
 
     def compare(self, batch: Sequence[PlacedCall], found: HostArray) -> list[Mistake]:
         """Return the first mistake of each call that has one."""
@@ -151,15 +149,22 @@ class ExpectedMemory:
             start = placed.end
         return mistakes
 
+    def _arrays(self, placed: PlacedCall) -> Iterator[tuple[SoakArray, HostArray]]:
+        """Yield this rank's arrays in a call, each with its bits."""
+        bits, arrays = self._bits[placed.call.kind.dtype], placed.call.arrays[self._rank]
+        for array, where in zip(arrays, placed.slices(self._rank), strict=True):
+            if array:
+                yield array, bits[where]
+
     def _describe(self, placed: PlacedCall, byte: int, found: HostArray) -> str:
         dtype = numpy_dtype(placed.call.kind.dtype)
         element = byte // dtype.itemsize
-        for number, array in enumerate(placed.arrays):
-            if element in (elements := range(array.start, array.stop, array.step)):
+        for number, array in enumerate(placed.slices(self._rank)):
+            if array and element in (elements := range(array.start, array.stop, array.step)):
                 wrong, right = (each.view(dtype)[element] for each in (found, self.bytes))
                 where = f"element {elements.index(element)} of array {number}"
                 return f"{where} is {wrong}, not {right}"
-        distance = byte - placed.arrays[0].start * dtype.itemsize
+        distance = byte - placed.starts[0] * dtype.itemsize
         return f"a guard was overwritten, {distance} bytes from the first element"
 
 
@@ -180,8 +185,7 @@ class Arena:
         ]
         self._views: dict[str, list[Array]] = {}
         self._expected = [
-            ExpectedMemory(patterns, rank.bootstrap.rank, context.size, capacity)
-            for rank in context.ranks
+            ExpectedMemory(patterns, rank.bootstrap.rank, capacity) for rank in context.ranks
         ]
         # Touch it all now, or it would look like a leak as it came into use.
         for memory, expected in zip(self._memory, self._expected, strict=True):
@@ -197,20 +201,28 @@ class Arena:
 
     def bind(self, placed: PlacedCall) -> Callable[..., Any]:
         """Return the pipeline's method, with every argument but `stream` built in."""
-        kind = placed.call.kind
-        collective, dtype = kind.collective, kind.dtype
-        if dtype not in self._views:
-            self._views[dtype] = [memory.view(numpy_dtype(dtype)) for memory in self._memory]
+        call, kind, context = placed.call, placed.call.kind, self._context
+        if kind.dtype not in self._views:
+            dtype = numpy_dtype(kind.dtype)
+            self._views[kind.dtype] = [memory.view(dtype) for memory in self._memory]
+        ranks = [comm.rank for comm in context.ranks]
         by_rank: list[Any] = [
-            [view[array] for array in placed.arrays] for view in self._views[dtype]
+            [where and view[where] for where in placed.slices(rank)]
+            for rank, view in zip(ranks, self._views[kind.dtype], strict=True)
         ]
-        if collective == "allreduce_many":
+        if kind.row.counted == "list":
             by_rank = [[arrays] for arrays in by_rank]
-        arguments = [*zip(*by_rank, strict=True)] if self._context.is_local else by_rank[0]
-        if collective != "allgather":
-            arguments.append(kind.op or placed.call.root)
-        method = getattr(self._context.pipe, collective)
-        return functools.partial(method, *arguments, path=kind.path)
+        arguments, keywords = by_rank[0], call.keywords(ranks[0])
+        if context.is_local:
+            arguments = [*zip(*by_rank, strict=True)]
+            if kind.row.counted == "pair":
+                keywords = {
+                    name: [call.keywords(each)[name] for each in ranks] for name in keywords
+                }
+        if "out" in kind.row.keywords:
+            keywords["out"] = arguments.pop()
+        method = getattr(context.pipe, kind.row.method)
+        return functools.partial(method, *arguments, **keywords, path=kind.path)
 
     def find_mistakes(self, batch: Sequence[PlacedCall]) -> list[Mistake]:
         """Return at most one mistake for each call and rank. Synchronize the pipeline first."""

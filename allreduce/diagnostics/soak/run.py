@@ -23,7 +23,6 @@ from allreduce.diagnostics.soak.arena import (
     room_for,
 )
 from allreduce.diagnostics.soak.calls import (
-    COLLECTIVES,
     CallKind,
     SoakCall,
     draw_batches,
@@ -172,7 +171,7 @@ def run_soak(context: BenchContext, soak: Soak, show: Callable[[str], None]) -> 
     generator = random.Random(seed)
     paths, nccl_problem = (["auto"], None) if soak.only_auto else find_paths(context)
     kinds = draw_kinds(
-        generator, COLLECTIVES, paths, soak.reductions, _GPU_KINDS if context.on_gpu else _CPU_KINDS
+        generator, paths, soak.reductions, _GPU_KINDS if context.on_gpu else _CPU_KINDS
     )
     report = SoakReport(
         seed, context.size, describe_hardware(context), _describe(context, soak, kinds)
