@@ -14,7 +14,7 @@ import numpy as np
 
 from allreduce.arrays import Array, HostArray, StreamLike, library_of, round_up
 from allreduce.bench.context import BenchContext
-from allreduce.bench.patterns import PERIOD, bits_of, draw_pattern, reduce_patterns
+from allreduce.bench.patterns import PERIOD, bits_dtype, bits_of, draw_pattern, reduce_patterns
 from allreduce.diagnostics.soak.calls import ALIGNMENT, MAX_LISTED, STRIDES, CallKind, SoakCall
 from allreduce.diagnostics.soak.collectives import REDUCED, SoakArray
 from allreduce.dtypes import ITEMSIZES, numpy_dtype
@@ -66,37 +66,34 @@ def lay_out(calls: Iterable[SoakCall], capacity: int) -> list[PlacedCall]:
 class SoakPatterns:
     """Periodic test patterns, from which every input and every expected result is copied.
 
-    Each dtype has one pattern, which each rank reads with a shift of its own. So the reduction over
-    the ranks is a periodic pattern too, and new data with its right result costs only a copy.
-    A `phase` says where in the period a copy begins. `bits` is a view as raw elements.
+    Each dtype and op has one pattern, which each rank reads with a shift of its own. So the
+    reduction over the ranks is a periodic pattern too, and new data with its right result costs
+    only a copy. A `phase` says where in the period a copy begins.
     """
 
     def __init__(self, seed: int, ranks: int, kinds: Iterable[CallKind]) -> None:
-        self._seed = seed
         self._shifts = random.Random(seed).sample(range(PERIOD), ranks)
-        needed = {(kind.dtype, op) for kind in kinds for op in (None, kind.op)}
-        self._patterns = {(dtype, op): self._make_pattern(dtype, op) for dtype, op in needed}
+        self._inputs: dict[tuple[str, str | None], HostArray] = {}
+        self._reduced: dict[tuple[str, str | None], HostArray] = {}
+        for name, op in {(kind.dtype, kind.op) for kind in kinds}:
+            dtype = numpy_dtype(name)
+            values = draw_pattern([seed], dtype, ranks, PERIOD, op or "sum")
+            self._inputs[name, op] = bits_of(values, dtype)
+            if op:
+                shifted = [np.roll(values, -shift) for shift in self._shifts]
+                self._reduced[name, op] = bits_of(reduce_patterns(shifted, op, dtype), dtype)
 
     def write(self, bits: HostArray, kind: CallKind, sender: int | None, phase: int) -> None:
         """Write the inputs of the rank `sender`, or for `REDUCED` the reduction of all ranks'."""
         if sender is REDUCED:
-            pattern = self._patterns[kind.dtype, kind.op]
+            pattern = self._reduced[kind.dtype, kind.op]
         else:
-            pattern, phase = self._patterns[kind.dtype, None], phase + self._shifts[sender]
-        phase %= PERIOD
-        while bits.size > PERIOD:
-            bits[:PERIOD] = pattern[phase : phase + PERIOD]
-            bits = bits[PERIOD:]
-        bits[...] = pattern[phase : phase + bits.size]
-
-    def _make_pattern(self, name: str, op: str | None) -> HostArray:
-        """Return two periods, so that a whole one follows every phase."""
-        dtype = numpy_dtype(name)
-        values = draw_pattern([self._seed], dtype, len(self._shifts), PERIOD)
-        if op:
-            values = reduce_patterns([np.roll(values, -shift) for shift in self._shifts], op, dtype)
-        pattern: HostArray = np.tile(bits_of(values, dtype).view(f"V{dtype.itemsize}"), 2)
-        return pattern
+            pattern, phase = self._inputs[kind.dtype, kind.op], phase + self._shifts[sender]
+        rest = pattern[phase % PERIOD :]
+        while bits.size > rest.size:
+            bits[: rest.size] = rest
+            bits, rest = bits[rest.size :], pattern
+        bits[...] = rest[: bits.size]
 
 
 class Mistake(NamedTuple):
@@ -116,7 +113,6 @@ class ExpectedMemory:
     def __init__(self, patterns: SoakPatterns, rank: int, capacity: int) -> None:
         self._patterns, self._rank = patterns, rank
         self.bytes = np.full(capacity, 0, np.uint8)  # Unlike zeros, it is resident from the start.
-        self._bits = {dtype: self.bytes.view(f"V{size}") for dtype, size in ITEMSIZES.items()}
 
     def write_inputs(self, batch: Sequence[PlacedCall], phases: Sequence[int]) -> None:
         # Guards differ between ranks, or an overrun could replace one with its like.
@@ -151,8 +147,10 @@ class ExpectedMemory:
 
     def _arrays(self, placed: PlacedCall) -> Iterator[tuple[SoakArray, HostArray]]:
         """Yield this rank's arrays in a call, each with its bits."""
-        bits, arrays = self._bits[placed.call.kind.dtype], placed.call.arrays[self._rank]
-        for array, where in zip(arrays, placed.slices(self._rank), strict=True):
+        bits = self.bytes.view(bits_dtype(numpy_dtype(placed.call.kind.dtype)))
+        for array, where in zip(
+            placed.call.arrays[self._rank], placed.slices(self._rank), strict=True
+        ):
             if array:
                 yield array, bits[where]
 

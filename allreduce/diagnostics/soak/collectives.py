@@ -5,10 +5,10 @@ It restates their meaning, and takes nothing from the table by which the pipelin
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 Counts = Sequence[int]
-REDUCED = None  # As a segment's sender: the reduction over all ranks.
+REDUCED: Final = None  # As a segment's sender: the reduction over all ranks.
 
 
 class Segment(NamedTuple):
