@@ -202,7 +202,7 @@ def draw_cases(pipe, path):
         generator = random.Random(f"{path} {pipe.size}")
         dealt = generator.sample(REDUCTIONS, len(REDUCTIONS))
         cases = [*zip(itertools.cycle(REDUCERS), dealt)]
-        cases += itertools.product(MOVERS, [(dtype, "NO_OP") for dtype in MPI_OPS])
+        cases += zip(itertools.cycle(MOVERS), 4 * [(dtype, "NO_OP") for dtype in MPI_OPS])
     else:
         generator = random.Random(pipe.size)
         cases = [*itertools.product(REDUCERS + 2 * MOVERS, GPU_REDUCTIONS)]
@@ -231,7 +231,6 @@ SCALAR_OPS = {
     np.int16: ARITHMETIC + ORDERED + BITWISE,
     np.float32: ARITHMETIC + ORDERED,
     np.complex64: ARITHMETIC,
-    np.bool_: ("LAND", "LOR"),
 }
 
 

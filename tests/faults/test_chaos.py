@@ -206,8 +206,7 @@ def judge(trial, paths, accounts, struck):
 
 @pytest.fixture(scope="session")
 def chaos_kernels():
-    """Compile on all cores. The order is random, so that several shards share the work."""
-
+    """Compile the commonest on all cores, in a random order so that shards share the work."""
     views = {
         "allreduce": ("dense", "ragged", "strided", "list"),
         "broadcast": ("dense", "ragged", "strided"),
@@ -219,7 +218,11 @@ def chaos_kernels():
         for name in views
         for is_pinned in (False, True)
         for spec in kernels.collective_specs(
-            [("float32", "sum")], (3, 4), views[name], collective=name, pinned=is_pinned
+            [("float32" if COLLECTIVES[name].reduces else "uint32", "sum")],
+            (3, 4),
+            views[name],
+            collective=name,
+            pinned=is_pinned,
         )
         if name == "allreduce" or not spec.kernel.startswith("twoshot")
     ]

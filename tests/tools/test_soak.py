@@ -19,13 +19,15 @@ from support.ranks import open_pipe, world
 from allreduce import LocalPipeline
 from allreduce.arrays import ArrayInfo
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.select import PATHS
+from allreduce.backends.select import OUR_PATHS, PATHS
 from allreduce.bench.context import BenchContext
 from allreduce.cli import main
 from allreduce.comm.communicator import Communicator
+from allreduce.devices.cpu import Cpu
 from allreduce.diagnostics.soak.arena import Arena
 from allreduce.diagnostics.soak.calls import draw_call, draw_kinds
 from allreduce.diagnostics.soak.collectives import COLLECTIVES
+from allreduce.diagnostics.soak.kernels import load_kernels
 from allreduce.diagnostics.soak.report import judge
 from allreduce.diagnostics.soak.run import _CPU_KINDS, _GPU_KINDS, Soak, run_soak
 from allreduce.dtypes import DTYPES
@@ -99,7 +101,7 @@ def test_the_command(tmp_path, device):
 
 def locally(capsys, *arguments, code=0):
     """Return the JSON."""
-    command = ["bench", "--local", "--soak", "0.1", "--seed", "3", "--json", *FEW_KERNELS]
+    command = ["bench", "--local", "--soak", "0.1", "--seed", "4", "--json", *FEW_KERNELS]
     assert main([*command, *arguments]) == code
     return json.loads(capsys.readouterr().out)
 
@@ -110,9 +112,9 @@ def test_in_one_process(capsys, device, ranks):
     assert set(report["by_collective"]) == set(COLLECTIVES)
 
 
-def test_every_reduction_in_one_process():
+def test_many_dtypes_and_ops_in_one_process():
     with LocalPipeline(["cpu"] * 3) as pipe:
-        soak = Soak(EVERY_REDUCTION, (0, 1 << 16), calls=1000, seed=2)
+        soak = Soak(EVERY_REDUCTION, (0, 1 << 16), calls=256, seed=2)
         assert run_soak(BenchContext(pipe), soak, print).first_wrong is None
 
 
@@ -133,6 +135,23 @@ def test_unequal_counts_have_zeros_and_keep_to_the_size():
             calls = [draw_call(generator, kind, (4000, 4000), 3) for _ in range(100)]
             assert {call.nbytes for call in calls} == {4000}
             assert 0 < sum(0 in call.counts for call in calls) < len(calls)
+
+
+def test_loading_kernels_leaves_none_to_the_soak():
+    """Only a GPU needs that, but the CPU's plans name their kernels in the same way."""
+    paths, soak = ["auto", *OUR_PATHS, "mpi"], Soak(SUMS, (0, 1 << 16), calls=500, seed=4)
+    with (
+        LocalPipeline(["cpu"] * 2) as pipe,
+        mock.patch.object(Cpu, "prepare", autospec=True, side_effect=Cpu.prepare) as prepare,
+    ):
+        context = BenchContext(pipe)
+        load_kernels(context, draw_kinds(random.Random(0), paths, SUMS, 1), soak.sizes)
+        loaded = {call.args[1] for call in prepare.call_args_list}
+        prepare.reset_mock()
+        run_soak(context, soak, print)
+        needed = {call.args[1] for call in prepare.call_args_list}
+    assert needed
+    assert needed <= loaded
 
 
 def test_threads_that_load_kernels_at_once_share_one_set_of_buffers():

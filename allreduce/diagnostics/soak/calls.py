@@ -127,19 +127,16 @@ def draw_call(
     return SoakCall(kind, ranks, counts, root, stride, offset)
 
 
-def equal_counts(row: SoakCollective, total: int, ranks: int) -> list[int]:
-    """Return the counts of a call whose largest array has about `total` elements."""
-    part = [total // ranks]
-    return {"rank": part * ranks, "pair": part * ranks**2}.get(row.counted, [total])
-
-
 def _draw_counts(
     generator: random.Random, row: SoakCollective, total: int, ranks: int
 ) -> list[int]:
+    """Return the counts of a call whose largest array, or whole list, has about `total`."""
     if row.counted == "list":
         return _cut(generator, total, generator.randint(1, MAX_LISTED))
+    if row.counted == "array":
+        return [total]
     if not row.has_unequal_counts:
-        return equal_counts(row, total, ranks)
+        return [total // ranks] * (ranks**2 if row.counted == "pair" else ranks)
     parts = _cut(generator, total, ranks)
     if row.counted == "rank":
         return parts
