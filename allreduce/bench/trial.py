@@ -224,7 +224,8 @@ class Trial:
         if self.method.stream_per_rank:
             assert isinstance(self.clock, GpuClock)
             streams = list(self.clock.rank_streams)
-        arguments = [self.op] if self.row.movement.reduces and not self.row.has_norm else []
+        row = self.row  # One that only sums is given no op.
+        arguments = [self.op] if row.movement.reduces and len(row.ops) > 1 else []
         return self.context.bind(name, operands, *arguments, stream=streams, **keywords)
 
     def _would_time_inf(self) -> bool:
@@ -241,18 +242,21 @@ class Trial:
 
 
 class ScalarTrial(Trial):
-    """The trial of a sum of Python floats, on the one CPU rank of a process."""
+    """The trial of a sum of Python floats. Its arrays, on the CPU, serve only the check."""
 
     def loop(self, wire: str | None, path: str | None = None) -> Loop:
-        return in_turn([self.context.bind("allreduce", [[SCALAR]], path=path)])
+        scalars = [SCALAR] * len(self.context.ranks)
+        return in_turn([self._bind("allreduce", [scalars], path=path)])
 
     def count_wrong(self, checks: int, path: str | None = None) -> int:
-        ((x,),) = self.arrays.lists
+        arrays = [x for (x,) in self.arrays.lists]
 
-        def through_array() -> None:
-            x[0] = self.context.bind("allreduce", [[x.item()]], path=path)()
+        def through_arrays() -> None:
+            sums = self._bind("allreduce", [[x.item() for x in arrays]], path=path)()
+            for x, total in zip(arrays, sums if self.context.is_local else [sums], strict=True):
+                x[0] = total
 
-        return self.count_wrong_after(in_turn([through_array]), checks)
+        return self.count_wrong_after(in_turn([through_arrays]), checks)
 
 
 def _suitable_iterations(nbytes: int) -> int:

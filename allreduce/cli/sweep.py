@@ -93,7 +93,7 @@ def execute_sweep(flags: argparse.Namespace, torch_command: str | None = None) -
     }
     settle_device(flags, options, needs)
     if any(row.is_scalar for row in rows):
-        _check_scalar(flags, ranks)
+        _check_scalar(flags)
     on_terminal, note = is_on_terminal(flags), NO_MPI_NOTE if ranks.lacks_mpi else None
 
     def work() -> int:
@@ -201,11 +201,9 @@ def _wire_problem(wire: str | None, dtype: str, op: str) -> str | None:
     return None
 
 
-def _check_scalar(flags: argparse.Namespace, ranks: Ranks) -> None:
+def _check_scalar(flags: argparse.Namespace) -> None:
     if flags.device != "cpu":
         raise UsageError("allreduce_scalar needs --device cpu")
-    if ranks.role == "local":
-        raise UsageError("allreduce_scalar needs a process for each rank")
     unfit = {
         f"--vs {flags.vs}": flags.vs not in (None, "mpi"),
         "--tensors": flags.tensors,

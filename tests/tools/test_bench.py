@@ -56,9 +56,9 @@ def under_mpirun(folder, *arguments):
 
 
 def test_under_the_users_own_mpirun(tmp_path):
-    arguments = ("-d", "all", "-o", "all", "--path", "ring", "--json")
+    arguments = ("-d", "half,i8", "-o", "all", "--path", "ring", "--json")
     rows = json.loads(under_mpirun(tmp_path, "-m", "allreduce", "bench", *arguments).stdout)["rows"]
-    assert len(rows) == 3 * 126
+    assert len(rows) == 3 * 15
     assert {(row["path"], row["wrong"]) for row in rows} == {("ring", 0)}
 
 

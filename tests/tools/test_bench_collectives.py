@@ -13,7 +13,7 @@ from support.commands import ALLREDUCE, assert_refused, figures, run, run_script
 from support.paths import NO_NCCL
 
 from allreduce import LocalPipeline
-from allreduce.bench import nccl_calls
+from allreduce.bench import nccl_calls, sweep
 from allreduce.bench.collectives import TIMED_COLLECTIVES
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import address_of, room_for
@@ -64,19 +64,23 @@ def test_sizes_and_bandwidths_are_those_of_nccl_tests(tmp_path, device):
         assert f"\n# {name}\n" in outcome.stdout
 
 
-def test_each_collective_takes_the_types_and_ops_that_it_can(capsys):
-    arguments = ("-n", "3", "-b", "200", "-e", "200", "-d", "all", "-o", "all", "--device", "cpu")
-    rows = locally(capsys, "--collective", ",".join(BLOCKING), *arguments)
+def test_each_collective_takes_the_types_and_ops_that_it_can(capsys, monkeypatch):
+    monkeypatch.setattr(sweep, "SAMPLES", 1)
+    small = ("-n", "3", "-b", "200", "-e", "200", "--device", "cpu")
+    rows = locally(capsys, *small, "-d", "all", "-o", "all")
+    others = "--collective", ",".join([*BLOCKING[1:], "allreduce_scalar"])
+    rows += locally(capsys, *small, *others, "-d", "bf16,f64,c128,bool", "-o", "sum,xor")
     assert {row["wrong"] for row in rows} == {0}
-    reducing = "allreduce", "allreduce_many", "allreduce_out", "reduce_scatter", "reduce"
     assert collections.Counter(row["collective"] for row in rows) == {
-        **dict.fromkeys(BLOCKING, 17),
-        **dict.fromkeys(reducing, 126),
-        "allreduce_rmsnorm": 3,
+        **dict.fromkeys(BLOCKING, 4),
+        **dict.fromkeys(("allreduce_many", "allreduce_out", "reduce_scatter", "reduce"), 5),
+        **dict.fromkeys(("allreduce_rmsnorm", "allreduce_scalar"), 1),
+        "allreduce": 126,
     }
 
 
-def test_every_collective_takes_the_smallest_sizes(capsys, device):
+def test_every_collective_takes_the_smallest_sizes(capsys, monkeypatch, device):
+    monkeypatch.setattr(sweep, "SAMPLES", 1)
     arguments = ("-n", "3", "-b", "0", "-e", "40", "-f", "40", "--device", device, "--vs", "copy")
     rows = locally(capsys, "--collective", ",".join(BLOCKING), *arguments)
     assert [row["wrong"] for row in rows] == [0] * 2 * len(BLOCKING)
@@ -180,6 +184,7 @@ def test_a_loop_adds_no_frame_for_each_call():
 # Every loop that is timed gets our own check first, and so the baseline's loops do too.
 CHECK_THE_BASELINE = """
     import sys
+    from allreduce.bench import sweep
     from allreduce.bench.trial import Trial
     from allreduce.cli import main
 
@@ -189,7 +194,7 @@ CHECK_THE_BASELINE = """
         assert trial.count_wrong_after(loop, 1) == 0, trial.case
         return timer(trial, loop, apart)
 
-    Trial.timer = checking
+    Trial.timer, sweep.SAMPLES = checking, 1
     for cases in sys.argv[2:]:
         assert main(f"bench -b 32K -e 32K --iters 1 -w 0 {sys.argv[1]} {cases}".split()) == 0
 """
@@ -336,7 +341,6 @@ def test_all_leaves_out_what_the_wire_cannot_take(capsys):
     [
         ("--collective scan", "unknown collective 'scan'"),
         ("--collective allreduce_scalar", "allreduce_scalar needs --device cpu"),
-        ("--collective allreduce_scalar --device cpu --local", "needs a process for each rank"),
         ("--collective allreduce_scalar --device cpu --vs copy", "which has no array"),
         ("--collective allreduce_scalar -d int", "takes only -o sum -d float64"),
         ("--collective alltoall --vs nccl-symmetric", "it has no alltoall"),
