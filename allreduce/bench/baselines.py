@@ -168,6 +168,10 @@ def _nccl(context: BenchContext, room: int) -> Baseline:
 def _mpi(context: BenchContext, room: int) -> Baseline:
     from mpi4py import MPI
 
+    if (joined := MPI.COMM_WORLD.size) != context.size:  # As under torchrun.
+        raise SetupError(
+            f"MPI has joined {joined} of the {context.size} ranks; start them with -n or mpirun"
+        )
     pinned = [_pinned_bytes(room)] if context.on_gpu else []
 
     def timer(trial: Trial) -> Timer:

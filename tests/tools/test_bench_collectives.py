@@ -229,6 +229,17 @@ def test_nccl_computes_what_we_do(tmp_path, is_local):
     assert len(figures(outcome.stdout)) == EVERY_COLLECTIVES_ROWS + 2 * 17 + 8 + 5 * (not is_local)
 
 
+def test_mpi_is_no_baseline_for_ranks_that_it_has_not_joined(tmp_path):
+    script = """
+        from types import SimpleNamespace
+        from allreduce.bench.baselines import open_baseline
+
+        open_baseline("mpi", SimpleNamespace(size=2), 0)
+    """
+    outcome = run([sys.executable, write_script(tmp_path, script)], tmp_path)
+    assert "--vs mpi cannot run: MPI has joined 1 of the 2 ranks" in outcome.stderr
+
+
 def test_a_scalar_sum_is_verified_and_timed_against_mpi(tmp_path):
     script = """
         import sys
