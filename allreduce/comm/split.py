@@ -91,9 +91,7 @@ def _split_bootstrap(parent: Communicator, own: Place) -> Bootstrap | None:
     known_as = whole.global_ranks or range(whole.size)
     if (global_ranks := [known_as[rank] for rank in members]) != list(range(part.size)):
         part.global_ranks = global_ranks
-    # Until the new pipeline has a monitor of its own, the parent's notices a death.
-    wait, check = part.wait, parent.monitor.check
-    part.wait = lambda is_done, activity: wait(lambda: is_done() or bool(check()), activity)
+    part.wait = whole.wait  # Until it has a monitor of its own, the parent's notices faults.
     return part
 
 

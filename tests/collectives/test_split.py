@@ -313,7 +313,7 @@ def stall_before(step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", ["the call", "MPI's split"])
+@pytest.mark.parametrize("step", ["MPI's split", "set-up"])
 def test_a_rank_that_stalls(step):
     with Job(2) as job:
         assert job.run(stall_before, step) == [[1], [1]]
