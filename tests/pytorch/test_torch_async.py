@@ -153,6 +153,33 @@ def test_calls_can_be_captured(job):
     job(2).run(in_group, replays, "gpu")
 
 
+def replayed_copies(device):
+    """These calls unpack a buffer, on the caller's stream or on the group's."""
+    rank = dist.get_rank()
+    steps, sent = torch.zeros(3, dtype=torch.int64, device=device), torch.zeros(3, device=device)
+    received = [torch.zeros(rank + 1, device=device) for _ in range(2)]
+
+    def calls():
+        for async_op in (False, True):
+            finish(dist.all_reduce(steps, dist.ReduceOp.AVG, async_op=async_op))
+            finish(dist.all_to_all(received, list(sent.split([1, 2])), async_op=async_op))
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        calls()
+    for replay in range(3):
+        steps.fill_(replay + 3 * rank)
+        sent.fill_(replay + rank)
+        graph.replay()
+        assert steps.eq(replay + 1).all()
+        assert all(part.eq(replay + peer).all() for peer, part in enumerate(received))
+
+
+@pytest.mark.gpu
+def test_calls_that_unpack_can_be_captured(job):
+    job(2).run(in_group, replayed_copies, "gpu")
+
+
 def repeat_a_call(device):
     tensor, works = torch.ones(5, device=device), []
     for is_warm in (False, True, True):
