@@ -55,7 +55,7 @@ class ExchangeBackend(Backend):
         step = LaunchExchange(
             in_rounds,
             in_one_pass,
-            header_lanes=2 * header_lanes(geometry.ranks) + layout.WARP_SIZE,
+            header_lanes=2 * header_lanes(geometry.ranks),
             channels=geometry.blocks,
             pack_bytes=device.pack_bytes,
             lockstep_lanes=device.lockstep_lanes,

@@ -35,6 +35,8 @@ NCCL_FLOAT32_BYTES = 4 << 20
 PCIE_MESH_BYTES = 512 << 10
 # Two ranks send as much for an allreduce in one shot as in two.
 PAIR_ONESHOT_BYTES = 2 << 20
+# A one-shot reduce sends no more than a two-shot one, so it stays quicker for this much longer.
+REDUCE_ONESHOT_FACTOR = 6
 
 
 class Algorithm(NamedTuple):
@@ -210,7 +212,10 @@ def _choose_by_size(
         return "nccl", "a large message between distinct GPUs, where NCCL is proven"
     if is_peer and (around := _choose_on_pcie_mesh(call, topology)):
         return around
-    is_small = call.wire_bytes * (topology.size - 1) <= transport.oneshot_bytes(topology)
+    max_small = transport.oneshot_bytes(topology)
+    if call.collective == "reduce":
+        max_small *= REDUCE_ONESHOT_FACTOR
+    is_small = call.wire_bytes * (topology.size - 1) <= max_small
     is_sent_once = pulls and topology.is_one_gpu
     if call.collective == "broadcast" and is_peer and not is_small and not is_sent_once:
         return "ring", "a large broadcast, which the root then sends only once"

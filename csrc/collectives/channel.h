@@ -69,9 +69,9 @@ COLD void report_fault(const Call& call, u32 parity) {
 // the balance of its counts (pairs.h).
 enum class Hints { none, offer, balance };
 
-struct PostedHint {
+struct Offer {
   bool has_come;
-  u64 value;
+  u8* address;  // Null if it offers none.
 };
 
 // One thread group's end of its channel, for the length of a kernel.
@@ -91,6 +91,9 @@ class Channel {
 
   // The same for the whole thread group, which this synchronises.
   INLINE bool is_healthy_throughout() { return healthy_ = thread_group_all(healthy_); }
+
+  // The same for its movers alone. The others must hear of a failure at the next vote.
+  INLINE bool are_movers_healthy() { return healthy_ = movers_all(healthy_); }
 
   template <class Poll>
   INLINE void wait(Poll poll) {
@@ -157,8 +160,9 @@ class Channel {
       if (control_lane() == kPostingLane && fetch_or(&state()->counter, kBusy) != counter_) {
         healthy_ = declare_overlap();
       }
-      if (!headers_match_soon<kAcquires>()) healthy_ = await_headers<kAcquires>(*this);
-      if (kHints == Hints::balance && control_lane() == kSummingLane) require_balance();
+      if (!headers_match_soon<kAcquires, kHints>()) {
+        healthy_ = await_headers<kAcquires, kHints>(*this);
+      }
       if (headers_first) is_healthy_throughout();
     }
     wait(poll);
@@ -167,18 +171,19 @@ class Channel {
   }
 
   // With `kAcquires`, all that peers did in their earlier calls comes before what follows.
-  template <bool kAcquires = false>
+  template <bool kAcquires = false, Hints kHints = Hints::none>
   INLINE bool agree() {
-    if (!has_compared_) wait_and_agree<kAcquires>([] { return 0u; });
+    if (!has_compared_) wait_and_agree<kAcquires, kHints>([] { return 0u; });
+    if (kHints == Hints::balance) require_balance();
     has_compared_ = true;  // Or the compiler would keep the comparison in every later step.
     return healthy_;
   }
 
-  INLINE PostedHint hint_from(int peer) const {
+  INLINE Offer offer_from(int peer) const {
     const u64* const words = header_from(peer) + kSignatureWords;
     const u64 low = load_word(words), high = load_word(words + 1);
     const bool has_come = has_stamp(low, header_stamp()) && has_stamp(high, header_stamp());
-    return {has_come, high << 32 | u32(low)};
+    return {has_come, reinterpret_cast<u8*>(high << 32 | u32(low))};
   }
 
   // Ends a step, and publishes all that the thread group wrote to `count` ranks, from `first` on.
@@ -233,7 +238,6 @@ class Channel {
   // `one_pass_lanes` in allreduce/backends/tiling.py leaves room for both.
   static constexpr u32 kPostingLane =
       (kRankCapacity * kHeaderWords + kWarpSize - 1) / kWarpSize * kWarpSize % kThreadGroupSize;
-  static constexpr u32 kSummingLane = 2 * kPostingLane % kThreadGroupSize;  // Beside both.
   static_assert(sizeof(Header) <= kHeaderWords * sizeof(u32));
 
   static INLINE u64 counter_of(u64 step, u32 parity) { return step * kStep + parity * kOdd; }
@@ -299,19 +303,28 @@ class Channel {
     }
   }
 
-  template <bool kAcquires>
-  INLINE u64 load_header_word(int peer, int word) const {
-    return kAcquires ? load_acquire(header_from(peer) + word) : load_word(header_from(peer) + word);
+  // Each rank's, as the threads that poll its header last saw it.
+  static INLINE auto& balances() {
+    struct alignas(u64) Balance : Several<u32, 2> {};
+    return thread_group_shared<Several<Balance, kRankCapacity>>();
   }
 
-  template <bool kAcquires>
+  template <bool kAcquires, Hints kHints>
+  INLINE u64 load_header_word(int peer, int word) const {
+    const u64* const address = header_from(peer) + word;
+    const u64 seen = kAcquires ? load_acquire(address) : load_word(address);
+    if (kHints == Hints::balance && word >= kSignatureWords) balances()[peer][word % 2] = seen;
+    return seen;
+  }
+
+  template <bool kAcquires, Hints kHints>
   INLINE bool headers_match_soon() const {
     bool match = true;
     for_header_words([&](int peer, int word) {
       const u64 own = ll_word(header_word(word), header_stamp());
       const u64 compared = word < kSignatureWords ? ~u64{0} : ll_word(0, ~u32{0});
       const auto matches = [&] {
-        return !((load_header_word<kAcquires>(peer, word) ^ own) & compared);
+        return !((load_header_word<kAcquires, kHints>(peer, word) ^ own) & compared);
       };
       match = match && comes_soon(matches);
     });
@@ -320,7 +333,7 @@ class Channel {
 
   // For headers that are late, or differ. Like `restamp`, it returns whether the channel is
   // healthy, and takes a copy, so that the caller's can stay in registers.
-  template <bool kAcquires>
+  template <bool kAcquires, Hints kHints>
   static COLD bool await_headers(Channel channel) {
     // One thread for each peer: that which polls the first word of its header.
     const bool keeps_time = thread_group_index() == 0 && control_lane() % kHeaderWords == 0;
@@ -329,7 +342,7 @@ class Channel {
     channel.wait([&] {
       u32 late = 0;
       channel.for_header_words([&](int peer, int word) {
-        const u64 seen = channel.load_header_word<kAcquires>(peer, word);
+        const u64 seen = channel.load_header_word<kAcquires, kHints>(peer, word);
         const bool has_come = has_stamp(seen, channel.header_stamp());
         late |= u32(!has_come) << peer;
         same &= !has_come || word >= kSignatureWords || u32(seen) == channel.header_word(word);
@@ -344,18 +357,13 @@ class Channel {
   // The balances of an exchange add up to 0 if each pair of ranks agrees on its counts.
   INLINE void require_balance() {
     u64 sum = 0;
-    wait([&] {
-      u32 missing = 0;
-      sum = 0;
-      UNROLL
-      for (int peer = 0; peer < ranks(); ++peer) {
-        const PostedHint balance = hint_from(peer);
-        missing |= u32(!balance.has_come) << peer;
-        sum += balance.value;
-      }
-      return missing;
-    });
-    if (healthy_ && sum != 0) declare_mismatch();
+    UNROLL
+    for (int peer = 0; peer < ranks(); ++peer) {
+      sum += bit_cast<u64>(balances()[peer]);
+    }
+    if (!healthy_ || sum == 0) return;
+    if (control_lane() == 0) record_fault(call, Fault::mismatch, 0);
+    healthy_ = false;
   }
 
   // Waits until the report can show every rank's call. The fault then ends the waits of the thread

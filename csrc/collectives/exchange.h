@@ -71,57 +71,108 @@ INLINE void for_short_units(Channel& channel, Visit visit) {
   }
 }
 
-// One round of the long segments.
+// A slice of a long segment.
+struct Slice {
+  u64 first;
+  u32 units;
+};
+
+// The part of a slice that is whole, aligned packs. Finding it takes many more instructions than
+// moving it, so one thread does that for all.
+struct Move {
+  Pack* source;
+  Pack* target;
+  u32 units;
+  u32 all_units;  // Of the slice.
+};
+
+struct Moves {
+  Move sent[kRankCapacity];
+  Move received[kRankCapacity];  // That from this rank itself skips the slots.
+};
+
+struct SlotView {
+  Pack* packs;
+
+  INLINE Pack load(u32 index) const { return load_slot(packs + index); }
+  INLINE void store(u32 index, const Pack& pack) const { store_slot(packs + index, pack); }
+};
+
+INLINE bool is_mover() {
+  return i32(lane() - kSignallingLanes) >= 0;
+}
+
+// One round of the long segments. Only `signal` is for other threads than the movers.
 template <class Reduction>
 class Round {
  public:
   INLINE Round(Channel& channel, u32 number) : channel_(channel), number_(number) {}
 
+  // Finds the round's moves, which the movers may use once they have synchronised.
+  INLINE void prepare() const {
+    NO_UNROLL
+    for (u32 i = lane() - kSignallingLanes; i < 2u * channel_.ranks(); i += kMovers) {
+      const int peer = i / 2;
+      const bool is_sent = i % 2, is_own = peer == channel_.rank;
+      const Pair& pair = pair_of(channel_.call, peer);
+      const u32 units = slice_of(is_sent ? pair.sent : pair.received).units;
+      Move move{slot(channel_.rank, peer), slot(peer, channel_.rank), units, units};
+      if (is_sent || is_own) {
+        move.source = source_of(peer).unchecked().packs;
+        move.units = smaller(move.units, source_of(peer).whole_units());
+      }
+      if (!is_sent) {
+        move.target = target_of(peer).unchecked().packs;
+        move.units = smaller(move.units, target_of(peer).whole_units());
+      }
+      (is_sent ? moves().sent : moves().received)[peer] = move;
+    }
+  }
+
   INLINE void send() {
-    for_peers_in_turn(1, [&](int peer, const Pair& pair) {
-      const Slice slice = slice_of(pair.sent);
-      const auto source = source_view<Reduction>(channel_.call, pair, slice.first);
-      copy(slice.units, source, SlotView{slot(peer, channel_.rank)});
+    for_moves(moves().sent, 1, [&](int peer, const Move& move) {
+      copy<kPacksInFlight>(0, move.units, UncheckedView{move.source}, SlotView{move.target});
+      if (move.units == move.all_units) return;
+      copy<1>(move.units, move.all_units, source_of(peer), SlotView{move.target});
     });
-    thread_group_sync();
-    for_active_peers([&](int peer) { store_release(flag(peer, channel_.rank), progress()); });
+  }
+
+  // Tells the peers that this round is sent, and the one before it read.
+  INLINE void signal() const {
+    for_active_peers(lane(),
+                     [&](int peer) { store_release(flag(peer, channel_.rank), progress()); });
   }
 
   INLINE void copy_own() {
-    const Pair& pair = pair_of(channel_.call, channel_.rank);
-    const Slice slice = slice_of(pair.sent);
-    copy(slice.units, source_view<Reduction>(channel_.call, pair, slice.first),
-         target_view<Reduction>(channel_.call, pair, slice.first));
+    const Move move = moves().received[channel_.rank];
+    copy<kPacksInFlight>(0, move.units, UncheckedView{move.source}, UncheckedView{move.target});
+    if (move.units == move.all_units) return;
+    copy<1>(move.units, move.all_units, source_of(channel_.rank), target_of(channel_.rank));
   }
 
-  // Waits for the peers' slices. They send each only after they have read ours of the round before.
   INLINE bool await() {
-    for_active_peers([&](int peer) {
+    for_active_peers(control_lane(), [&](int peer) {
       channel_.wait([&] {
         return u32(i64(load_acquire(flag(channel_.rank, peer)) - progress()) < 0) << peer;
       });
     });
-    return channel_.is_healthy_throughout();
+    return channel_.are_movers_healthy();
   }
 
   INLINE void receive() {
-    for_peers_in_turn(channel_.ranks() - 1, [&](int peer, const Pair& pair) {
-      const Slice slice = slice_of(pair.received);
-      const auto target = target_view<Reduction>(channel_.call, pair, slice.first);
-      copy(slice.units, SlotView{slot(channel_.rank, peer)}, target);
+    for_moves(moves().received, channel_.ranks() - 1, [&](int peer, const Move& move) {
+      copy<kPacksInFlight>(0, move.units, SlotView{move.source}, UncheckedView{move.target});
+      if (move.units == move.all_units) return;
+      copy<1>(move.units, move.all_units, SlotView{move.source}, target_of(peer));
     });
   }
 
   // For segments that are all as long as our own, and have one target.
-  INLINE void reduce() const {
+  INLINE void reduce() {
     using Packs = Several<Pack, kRankCapacity>;
-    const Call& call = channel_.call;
-    const Pair& pair = pair_of(call, channel_.rank);
-    const Slice slice = slice_of(pair.sent);
-    const auto own = source_view<Reduction>(call, pair, slice.first);
-    const auto target = target_view<Reduction>(call, pair, slice.first);
-    transfer<Packs>(
-        slice.units,
+    const auto own = source_of(channel_.rank), target = target_of(channel_.rank);
+    deal<Packs, unroll_for(kRankCapacity)>(
+        0, moves().received[channel_.rank].all_units,
         [&](u32 index, Packs& packs) {
           UNROLL
           for (int rank = 0; rank < channel_.ranks(); ++rank) {
@@ -130,24 +181,18 @@ class Round {
           }
         },
         [&](u32 index, const Packs& packs) {
-          target.store(index, Reduction::in_rank_order(call, [&](int r) { return packs[r]; }));
+          const auto pack_of = [&](int rank) { return packs[rank]; };
+          target.store(index, Reduction::in_rank_order(channel_.call, pack_of));
         });
   }
 
  private:
-  struct Slice {
-    u64 first;
-    u32 units;
-  };
+  static constexpr u32 kMovers = kThreadGroupSize - kSignallingLanes;
 
-  struct SlotView {
-    Slot slot;
+  static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
-    INLINE u32 whole_units() const { return ~u32{0}; }
-    INLINE SlotView unchecked() const { return *this; }
-    INLINE Pack load(u32 index) const { return load_slot(slot.at<Pack>(index)); }
-    INLINE void store(u32 index, const Pack& pack) const { store_unit(slot, index, pack); }
-  };
+  // A round's are prepared while those of the round before are still in use.
+  INLINE Moves& moves() const { return thread_group_shared<Several<Moves, 2>>()[number_ % 2]; }
 
   INLINE Slice slice_of(const Segment& segment) const {
     const u64 tile = u64{number_} * thread_group_count() + thread_group_index();
@@ -156,8 +201,19 @@ class Round {
     return {first, smaller(left, segment.slice_units)};
   }
 
-  INLINE Slot slot(int owner, int sender) const {
-    return channel_.simple_slot(owner, (channel_.step() + number_) % 2, sender);
+  INLINE auto source_of(int peer) const {
+    const Pair& pair = pair_of(channel_.call, peer);
+    return source_view<Reduction>(channel_.call, pair, slice_of(pair.sent).first);
+  }
+
+  INLINE auto target_of(int peer) const {
+    const Pair& pair = pair_of(channel_.call, peer);
+    return target_view<Reduction>(channel_.call, pair, slice_of(pair.received).first);
+  }
+
+  INLINE Pack* slot(int owner, int sender) const {
+    const Slot found = channel_.simple_slot(owner, (channel_.step() + number_) % 2, sender);
+    return found.at<Pack>(0);
   }
 
   INLINE u64* flag(int owner, int sender) const {
@@ -168,57 +224,55 @@ class Round {
 
   // Each rank starts at another peer, so that no link is wanted by all at once.
   template <class Visit>
-  INLINE void for_peers_in_turn(int step, Visit visit) const {
+  INLINE void for_moves(const Move* moves, int step, Visit visit) const {
     NO_UNROLL
     for (int nth = 1; nth < channel_.ranks(); ++nth) {
-      const u32 peer = u32(channel_.rank + nth * step) % channel_.ranks();
-      visit(peer, pair_of(channel_.call, peer));
+      const int peer = u32(channel_.rank + nth * step) % channel_.ranks();
+      if (moves[peer].all_units) visit(peer, Move(moves[peer]));
     }
   }
 
   // A thread for each peer that has this round with us.
   template <class Visit>
-  INLINE void for_active_peers(Visit visit) const {
+  INLINE void for_active_peers(int first, Visit visit) const {
     NO_UNROLL
-    for (int peer = lane(); peer < channel_.ranks(); peer += kThreadGroupSize) {
+    for (int peer = first; peer < channel_.ranks(); peer += kThreadGroupSize) {
       if (peer != channel_.rank && number_ < pair_of(channel_.call, peer).rounds) visit(peer);
     }
   }
 
-  template <class Source, class Target>
-  INLINE void copy(u32 units, const Source& source, const Target& target) {
-    const u32 whole = smaller(units, smaller(source.whole_units(), target.whole_units()));
-    deal<kPacksInFlight>(0, whole, source.unchecked(), target.unchecked());
-    deal<1>(whole, units, source, target);
+  template <u32 kBatch, class Source, class Target>
+  INLINE void copy(u32 start, u32 end, const Source& source, const Target& target) {
+    deal<Pack, kBatch>(
+        start, end, [&](u32 index, Pack& pack) { pack = source.load(index); },
+        [&](u32 index, const Pack& pack) { target.store(index, pack); });
   }
 
-  // Warps take turns at pieces, and go on from slice to slice where they left off. So small slices
-  // are moved at once, and a large one has all the threads.
-  template <u32 kBatch, class Source, class Target>
-  INLINE void deal(u32 start, u32 end, const Source& source, const Target& target) {
-    constexpr u32 kWarps = kThreadGroupSize / kLockstepLanes, kPiece = kLockstepLanes * kBatch;
-    const u32 warp = (lane() / kLockstepLanes - pieces_) % kWarps;
-    pieces_ += (end - start + kPiece - 1) / kPiece;
+  // As `transfer`, but warps take turns at pieces, and go on from slice to slice where they left
+  // off. So small slices are moved at once, and a large one has all the movers.
+  template <class Loaded, u32 kBatch, class Load, class Store>
+  INLINE void deal(u32 start, u32 end, Load load, Store store) {
+    constexpr u32 kWarps = kMovers / kLockstepLanes, kPiece = kLockstepLanes * kBatch;
+    const u32 pieces = (end - start + kPiece - 1) / kPiece;
     NO_UNROLL
-    for (u32 first = start + warp * kPiece + lane() % kLockstepLanes; first < end;
-         first += kWarps * kPiece) {
-      Pack packs[kBatch];
+    for (; next_piece_ < pieces; next_piece_ += kWarps) {
+      const u32 first = start + next_piece_ * kPiece + lane() % kLockstepLanes;
+      Loaded loaded[kBatch];
       UNROLL
       for (u32 i = 0; i < kBatch; ++i) {
-        packs[i] = source.load(smaller(first + i * kLockstepLanes, end - 1));
+        load(smaller(first + i * kLockstepLanes, end - 1), loaded[i]);
       }
       UNROLL
       for (u32 i = 0; i < kBatch; ++i) {
-        if (first + i * kLockstepLanes < end) target.store(first + i * kLockstepLanes, packs[i]);
+        if (first + i * kLockstepLanes < end) store(first + i * kLockstepLanes, loaded[i]);
       }
     }
+    next_piece_ -= pieces;
   }
-
-  static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
   Channel& channel_;
   const u32 number_;
-  u32 pieces_ = 0;
+  u32 next_piece_ = (lane() - kSignallingLanes) / kLockstepLanes;  // Of this warp.
 };
 
 // For a rank whose segments are all short, with a thread for each of their units.
@@ -229,14 +283,19 @@ INLINE void exchange_in_one_pass(Channel& channel) {
   if (!channel.open<Hints::balance>()) return;
   unit.send();
   channel.advance();
-  channel.wait_and_agree<false, Hints::balance>([&] { return unit.look(); });
+  // A unit that is late may never come, which only the balances can tell.
+  const bool has_come = comes_soon([&] { return !unit.look(); });
+  if (!channel.agree</*kAcquires=*/false, Hints::balance>()) return;
   pdl_launch_dependents();
+  if (!has_come) channel.wait([&] { return unit.look(); });
   unit.store();
+  channel.is_healthy_throughout();
 }
 
 // A kernel that reduces has no short segments.
 template <bool kReduces, class Reduction>
 INLINE void exchange_in_rounds(Channel& channel) {
+  const u32 rounds = channel.call.rounds;
   if (!channel.open<Hints::balance>()) return;
   const auto send_short = [](auto& unit) {
     if (!unit.is_own()) unit.load();
@@ -249,20 +308,27 @@ INLINE void exchange_in_rounds(Channel& channel) {
   };
   if (!kReduces) for_short_units<Reduction>(channel, send_short);
   channel.advance();
-  const u32 rounds = channel.call.rounds;
+  if (rounds > 0) {
+    Round<Reduction>(channel, 0).prepare();
+    thread_group_sync();
+  }
   NO_UNROLL
   for (u32 number = 0; number == 0 || number < rounds; ++number) {
     Round<Reduction> round(channel, number);
-    if (rounds > 0) round.send();
+    if (rounds > 0) {
+      if (is_mover() && channel.healthy()) round.send();
+      if (!channel.is_healthy_throughout()) return;
+      round.signal();
+    }
     if (number == 0) {
       // The next round's slots are free only once every rank has ended its last call.
-      channel.wait_and_agree</*kAcquires=*/true, Hints::balance>([] { return 0u; });
-      if (!channel.healthy()) return;
+      if (!channel.agree</*kAcquires=*/true, Hints::balance>()) return;
       if (!kReduces) for_short_units<Reduction>(channel, receive_short);
-      if (rounds == 0) return;
     }
+    if (rounds == 0 || !is_mover()) continue;
+    if (number + 1 < rounds) Round<Reduction>(channel, number + 1).prepare();
     if (!kReduces) round.copy_own();
-    if (!round.await()) return;
+    if (!round.await()) continue;
     if constexpr (kReduces) {
       round.reduce();
     } else {

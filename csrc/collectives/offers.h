@@ -36,8 +36,8 @@ INLINE const Offers* accept_offers(Channel& channel) {
     u32 missing = 0;
     NO_UNROLL
     for (int peer = lane(); peer < channel.ranks(); peer += kThreadGroupSize) {
-      const PostedHint offer = channel.hint_from(peer);
-      offers[peer] = reinterpret_cast<u8*>(offer.value);
+      const Offer offer = channel.offer_from(peer);
+      offers[peer] = offer.address;
       // Whichever thread waits longest must see a withdrawal that came meanwhile. A peer that has
       // withdrawn has also reported its fault, which ends this wait.
       missing |= u32(!offer.has_come) << peer | withdrawn_ranks(channel);
@@ -65,8 +65,8 @@ INLINE u64 give_back_offers(Channel& channel) {
 // barrier, whose step is `last_step`.
 INLINE bool may_use_our_array(const Channel& channel, int peer, u64 last_step) {
   const Flag& flag = channel.head(channel.rank)->flags[peer];
-  const PostedHint offer = channel.hint_from(peer);
-  return offer.has_come && offer.value && !load_acquire(&flag.has_withdrawn) &&
+  const Offer offer = channel.offer_from(peer);
+  return offer.has_come && offer.address && !load_acquire(&flag.has_withdrawn) &&
          load_acquire(&flag.step) < last_step && !is_gone(channel.call.statuses[peer]);
 }
 

@@ -69,6 +69,12 @@ INLINE bool thread_group_all(bool vote) {
   return vote;
 }
 
+constexpr u32 kSignallingLanes = 0;
+
+INLINE bool movers_all(bool vote) {
+  return vote;
+}
+
 template <class Value>
 INLINE Value& thread_group_shared() {
   static thread_local Value value;

@@ -68,8 +68,8 @@ INLINE void thread_group_sync() {
   asm volatile("barrier.sync.aligned %0, %1;" ::"r"(threadIdx.y), "n"(kThreadGroupSize) : "memory");
 }
 
-INLINE bool thread_group_all(bool vote) {
-  if (kIsOnePass) return __syncthreads_and(vote);
+template <u32 kThreads>
+INLINE bool all_at_barrier(u32 barrier, bool vote) {
   __syncwarp();
   u32 all;
   asm volatile(
@@ -78,9 +78,22 @@ INLINE bool thread_group_all(bool vote) {
       "  barrier.red.and.aligned.pred all, %2, %3, vote;"
       "  selp.u32 %0, 1, 0, all; }"
       : "=r"(all)
-      : "r"(u32{vote}), "r"(threadIdx.y), "n"(kThreadGroupSize)
+      : "r"(u32{vote}), "r"(barrier), "n"(kThreads)
       : "memory");
   return all;
+}
+
+INLINE bool thread_group_all(bool vote) {
+  if (kIsOnePass) return __syncthreads_and(vote);
+  return all_at_barrier<kThreadGroupSize>(threadIdx.y, vote);
+}
+
+// Releasing a flag takes microseconds. So an exchange, whose block is one thread group, leaves that
+// to its first warp. The other threads, the *movers*, go on meanwhile.
+constexpr u32 kSignallingLanes = kWarpSize;
+
+INLINE bool movers_all(bool vote) {
+  return all_at_barrier<kThreadGroupSize - kSignallingLanes>(1, vote);
 }
 
 // The one value of this type that a thread group's threads share.

@@ -106,7 +106,7 @@ MUTANTS = {
         Mutation("collectives/exchange.h", "store_release(flag(", "store_word(flag("), ("exchange",)
     ),
     "exchange that ignores the balances": Mutant(
-        Mutation("collectives/channel.h", "healthy_ && sum != 0", "false"),
+        Mutation("collectives/channel.h", "!healthy_ || sum == 0", "true"),
         ("exchange",),
         symptom="FAILED: a ",  # A call did not fail, or changed an array before it did.
         scenario="mismatch",
