@@ -149,13 +149,10 @@ class Diagnosis:
         near = [local_rank for local_rank, rank in enumerate(control.ranks) if rank in silent]
         far, own = set(silent).difference(control.ranks), control.last_call(control.local_rank)
         earliest = control.common_calls()
-        guilty = [
-            local_rank
-            for local_rank in near
-            if control.is_stopped(local_rank) or control.last_call(local_rank) == earliest < own
-        ]
+        stopped = list(filter(control.is_stopped, near))
+        behind = [each for each in near if control.last_call(each) == earliest < own]
         possible = [each for each in near if not far or control.last_call(each) <= own]
-        return [*self._ranks(guilty or possible), *far]
+        return [*self._ranks(stopped or behind or possible), *far]
 
     def _ranks(self, local_ranks: Iterable[int]) -> list[int]:
         return [self._control.ranks[local_rank] for local_rank in local_ranks]

@@ -215,11 +215,6 @@ const ArrayType* find_array_type(nb::handle kind) {
   return found == array_types.end() ? nullptr : &found->second;
 }
 
-bool is_numpy_array(nb::handle object) {
-  const ArrayType* const type = find_array_type(object.type());
-  return type && type->library == Library::numpy;
-}
-
 std::optional<ArrayView> read_array(nb::handle array, Key& key) {
   const ArrayType* const type = find_array_type(array.type());
   if (!type) return std::nullopt;

@@ -16,8 +16,6 @@ struct ArrayType;
 
 const ArrayType* find_array_type(nb::handle kind);
 
-bool is_numpy_array(nb::handle object);
-
 Stream current_stream(const ArrayType& type, int gpu);
 
 // The handle of a CuPy or PyTorch stream, or the handle itself.

@@ -260,11 +260,13 @@ bool WarmCalls::cut_exchanges(Items counts) {
   return !is_local_ || balances == 0;
 }
 
-// Takes None, or a list, tuple or NumPy array of ints; for local ranks also a list of such lists.
+// Takes None, or a list, tuple or array of ints; for local ranks also a list of such lists.
 bool WarmCalls::read_counts(nb::handle given, size_t rank, Counts& counts) const {
   counts.clear();
   if (given.is_none()) return true;
-  nb::object list = is_numpy_array(given) ? given.attr("tolist")() : nb::borrow(given);
+  static const nb::handle kToList = interned("tolist");
+  nb::object list = nb::borrow(given);
+  if (!is_sequence(list) && nb::hasattr(list, kToList)) list = list.attr(kToList)();
   if (!is_sequence(list) || length_of(list) == 0) return false;
   if (is_local_ && length_of(list) == calls_.size() && is_sequence(item_of(list, 0))) {
     list = item_of(list, rank);

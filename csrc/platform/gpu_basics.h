@@ -5,7 +5,7 @@
 #define OUTLINE __device__ __noinline__
 // Even a call that is never made costs registers. A kernel of one pass has enough, and would wait
 // for its instructions if cold ones lay between them.
-#if ALLREDUCE_ONE_PASS || ALLREDUCE_X & 1
+#if ALLREDUCE_ONE_PASS
 #define COLD OUTLINE
 #else
 #define COLD INLINE

@@ -33,17 +33,17 @@ def tensor(make):
 
 BAD_CALLS = {
     "list": (lambda: [1.0, 2.0], {}, TypeError, "not list"),
-    "scalar": (lambda: np.float32(1), {}, TypeError, "not float32"),
+    "text": (lambda: np.str_("1"), {}, TypeError, "dtype str32 is not supported"),
     "read-only": (read_only, {}, ValueError, "read-only"),
     "broadcast": (lambda: np.broadcast_to(np.ones(1), 8), {}, ValueError, "read-only"),
     "windows": (windows, {}, ValueError, "overlap"),
-    "complex": (lambda: np.ones(8, np.complex64), {}, TypeError, "complex64"),
-    "bool": (lambda: np.ones(8, bool), {}, TypeError, "bool"),
+    "complex": (lambda: np.ones(8, np.complex64), {"op": "max"}, TypeError, "complex64"),
+    "bool": (lambda: np.ones(8, bool), {"op": "avg"}, TypeError, "bool"),
     "objects": (lambda: np.ones(8, object), {}, TypeError, "object"),
     "dates": (lambda: np.ones(8, "M8[s]"), {}, TypeError, "datetime64"),
     "byte-swapped": (lambda: np.ones(8, ">f4"), {}, TypeError, "byte order"),
     "masked": (lambda: np.ma.ones(8), {}, TypeError, "mask"),
-    "op": (lambda: np.ones(8), {"op": "prod"}, ValueError, "op must be one of"),
+    "op": (lambda: np.ones(8), {"op": "median"}, ValueError, "op must be one of"),
     "op type": (lambda: np.ones(8), {"op": ["sum"]}, TypeError, "op must be one of"),
     "integer avg": (lambda: np.ones(8, np.int32), {"op": "avg"}, TypeError, "floating-point"),
     "path": (lambda: np.ones(8), {"path": "tree"}, ValueError, "path must be one of"),
@@ -52,7 +52,7 @@ BAD_CALLS = {
     "torch expand": (lambda: tensor(lambda t: t.ones(1).expand(8)), {}, ValueError, "overlap"),
     "torch sparse": (lambda: tensor(lambda t: t.ones(8).to_sparse()), {}, TypeError, "sparse"),
     "torch meta": (lambda: tensor(lambda t: t.ones(8, device="meta")), {}, ValueError, "meta"),
-    "torch int16": (lambda: tensor(lambda t: t.ones(8).short()), {}, TypeError, "int16"),
+    "torch conj": (lambda: tensor(lambda t: (t.ones(8) * 1j).conj()), {}, ValueError, "conj"),
 }
 
 
@@ -118,7 +118,7 @@ def misuse_pipeline(device):
             catch(ValueError, pipe.empty, (2, -1), "float32"),
             catch(ValueError, pipe.empty, [1] * 70, "float32"),
             catch(TypeError, pipe.empty, 2.5, "float32"),
-            catch(TypeError, pipe.empty, 2, "complex64"),
+            catch(TypeError, pipe.empty, 2, "longdouble"),
             catch(TypeError, pipe.empty, 2, "float32", like=[]),
         ]
         catch(TypeError, pipe.explain, [] if pipe.rank else None)

@@ -229,6 +229,15 @@ def test_bad_arguments_name_their_cause(x, keywords, kind, text):
                 pipe.allreduce(np.ones(2), **good)
 
 
+def test_a_lazy_conjugate_is_not_taken_for_a_warm_tensor():
+    x = pytest.importorskip("torch").ones(4) * 1j
+    with Pipeline(device="cpu") as pipe:
+        for _ in range(2):
+            pipe.allreduce(x)
+        with pytest.raises(ValueError, match="resolve_conj"):
+            pipe.allreduce(x.conj())
+
+
 def test_out_may_not_overlap_x_in_part():
     memory = np.ones(3)
     with Pipeline(device="cpu") as pipe:

@@ -37,13 +37,17 @@ def test_a_table_has_the_members_of_its_enum_in_their_order(table, enum):
 
 def test_the_rows_agree_with_numpy_and_with_the_kernels():
     for name, row in DTYPES.items():
-        assert row.itemsize == numpy_dtype(name).itemsize == DTYPES[row.moves_as].itemsize
+        assert row.itemsize == numpy_dtype(name).itemsize
+        assert row.word_bytes == DTYPES[row.moves_as].itemsize == row.itemsize >> ("complex" in name)
     block = WIRES["q8_0"].block
     assert (block.elements, block.nbytes) == (layout.Q8_ELEMENTS, layout.Q8_BYTES)
     assert block.granule == layout.WARP_SIZE
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
+WITH_COUNTS = {row.with_counts for row in COLLECTIVES.values()}
+
+
+@pytest.mark.parametrize("collective", [name for name in COLLECTIVES if name not in WITH_COUNTS])
 def test_every_collective_is_a_method_of_both_pipelines(collective):
     assert callable(getattr(Pipeline, collective))
     assert callable(getattr(LocalPipeline, collective))
@@ -57,11 +61,9 @@ def chosen(collective, choice):
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_exactly_one_backend_supports_each_choice(collective):
     ours = [Choice(path, "pinned", "") for path in COLLECTIVES[collective].algorithms]
-    others = [
-        Choice("nccl", None, ""),
-        Choice("mpi", None, ""),
-        Choice("oneshot", "pinned", "", True),
-    ]
+    others = [Choice("nccl", None, ""), Choice("mpi", None, "")]
+    if not COLLECTIVES[collective].is_exchange:
+        others.append(Choice("oneshot", "pinned", "", True))
     for choice in ours + others:
         call = chosen(collective, choice)
         assert sum(backend.supports(call, TWO_GPUS) for backend in BACKENDS) == 1, choice
@@ -97,8 +99,8 @@ def check_syntax(sources):
     ("last", "complaint"),
     slow_except(
         [
-            ("reduce_scatter,\n  kEnd", "this collective has no one-shot kernel"),
-            ("uint8, kEnd", "Format<"),
+            ("reduce_scatterv,\n  kEnd", "this collective has no one-shot kernel"),
+            ("float8_e5m2,\n  kEnd", "Format<"),
             ("q8_0, kEnd", "WireDTypes<"),
         ],
         "Format<",

@@ -28,6 +28,7 @@ from support.warm import (
     warm_up,
 )
 
+from allreduce.collectives import COLLECTIVES
 from allreduce.comm.communicator import Communicator
 
 
@@ -46,6 +47,8 @@ def assert_runs_no_python(pipe, library, keywords):
     for name, call in every_call(pipe, library, **keywords).items():
         assert not is_warm(call)
         warm_up(call)
+        if COLLECTIVES[name].is_exchange and keywords.get("path") == "nccl" and not is_local(pipe):
+            continue  # The hosts compare its counts.
         if name != "allreduce_rmsnorm" or is_on_gpu(pipe):  # The CPU's norm is NumPy's.
             own_frames = [each for each in frames_of(call) if not each.startswith(PIPELINES)]
             assert (own_frames if name == "allreduce_many" else frames_of(call)) == []
@@ -91,7 +94,7 @@ def change_counts(pipe, library):
             functools.partial(pipe.gather, x, whole, counts=tuple(counts.tolist()), root=1),
             functools.partial(pipe.reduce_scatter, whole, x, MPI.MAX, counts=counts),
         ]
-        assert [frames_of(call) == [] for call in calls] == [turn > 0] * 3
+        assert [frames_of(call) == [] for call in calls] == [turn > 0] * 3, step
     pipe.synchronize()
 
 

@@ -107,7 +107,7 @@ def test_bad_tensors(job, kind, device):
 def give_dtypes_of_one_byte(pipe):
     import torch
 
-    names = ("bool", "uint4", "int4", "bits8", "float8_e4m3fn")
+    names = ("uint4", "int4", "bits8", "float8_e4m3fnuz")
     changes = {name: lambda x, name=name: x.view(getattr(torch, name)) for name in names}
     assert_refused_alike(pipe, changed_arrays(pipe, "torch", changes, ONES.astype(np.uint8)))
 

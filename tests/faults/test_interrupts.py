@@ -84,6 +84,12 @@ def with_an_argument_error(pipe, ranks):
     pipe.barrier()
 
 
+def splitting(pipe, ranks):
+    child = pipe.split([0] * RANKS)[0] if ranks.is_local else pipe.split(0)
+    with child:
+        pass
+
+
 CALLS = {
     "allreduce": summing(),
     "mpi": summing("mpi"),
@@ -99,6 +105,7 @@ CALLS = {
     "reduce_scatter": lambda pipe, ranks: pipe.reduce_scatter(ranks.ones(8), ranks.ones(4)),
     "empty": lambda pipe, ranks: pipe.empty(COUNT, "float32"),
     "barrier": lambda pipe, ranks: (pipe.barrier(), pipe.stats()),
+    "split": splitting,
     "argument error": with_an_argument_error,
     "close": lambda pipe, ranks: pipe.close(),
 }
@@ -251,7 +258,7 @@ def test_an_exception_at_some_lines_of_an_nccl_call():
 def take_signals(kind, device, signals):
     """Each rank gets one in each life of a pipeline, at a moment of its own."""
     ranks, moments, calls = Ranks(kind, device), random.Random(world().rank), dict(CALLS)
-    del calls["nccl"], calls["close"]
+    del calls["nccl"], calls["close"], calls["split"]
 
     def live():
         with ranks.open() as pipe:
