@@ -38,7 +38,9 @@ def test_a_table_has_the_members_of_its_enum_in_their_order(table, enum):
 def test_the_rows_agree_with_numpy_and_with_the_kernels():
     for name, row in DTYPES.items():
         assert row.itemsize == numpy_dtype(name).itemsize
-        assert row.word_bytes == DTYPES[row.moves_as].itemsize == row.itemsize >> ("complex" in name)
+        assert (
+            row.word_bytes == DTYPES[row.moves_as].itemsize == row.itemsize >> ("complex" in name)
+        )
     block = WIRES["q8_0"].block
     assert (block.elements, block.nbytes) == (layout.Q8_ELEMENTS, layout.Q8_BYTES)
     assert block.granule == layout.WARP_SIZE

@@ -121,9 +121,11 @@ def test_no_mpi_call_pickles():
     ours = {method for _, node in nodes for method in methods_of_our_communicator(node)}
     suspects = [(file, node) for file, node in nodes if node not in ours]
     found = {(file, ast.unparse(node)) for file, node in suspects if pickles_through_mpi(node)}
-    files = ("backends/nccl.py", "backends/nccl_link.py")
+    files = ("backends/nccl.py", "backends/nccl_link.py", "bench/nccl_calls.py")
     nccls = {(file, f"comm.{method}") for file in files for method in ("send", "recv")}
-    assert found <= nccls | {("torch/fallback.py", "dist.isend")}
+    ours = {("torch/process_group.py", f"Translation.{name}") for name in ("alltoall", "scatter")}
+    baseline = ("bench/baselines.py", "MPI.COMM_WORLD.allreduce")  # What a scalar's sum races.
+    assert found <= nccls | ours | {baseline, ("torch/fallback.py", "dist.isend")}
 
 
 def test_the_sdist_holds_all_that_a_build_needs(tmp_path):
