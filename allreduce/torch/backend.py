@@ -25,7 +25,6 @@ from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.process_group import NAME, MixedGroup, PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
 from allreduce.torch.runner import Runner
-from allreduce.torch.tensors import StagedArguments
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -193,19 +192,9 @@ def _selected_device(bootstrap: Bootstrap) -> int | str | None:
 def _all_gather_out(
     tensor: torch.Tensor, size: int, group: dist.ProcessGroup | str, *, out: torch.Tensor
 ) -> torch.Tensor:
-    """Stage the views of the one functional collective that bypasses a process group in Python."""
-    if (tensor.is_contiguous() and out.is_contiguous()) or not _is_ours(group):
+    """Make the one functional collective whose own kernel bypasses a process group in Python."""
+    found = compat.group_named(group) if isinstance(group, str) else group
+    if not isinstance(found, PipelineGroup):
         return compat.all_gather_out(tensor, size, group, out=out)
-    staged = StagedArguments([out, tensor], writes=True)
-    whole, part = staged.arguments
-    compat.all_gather_out(part, size, group, out=whole)
-    if staged.needs_copy_back:
-        compat.wait_tensor(whole)
-        staged.copy_back()
+    compat.register_work(out, found.all_gather_single(out, tensor))
     return out
-
-
-def _is_ours(group: dist.ProcessGroup | str) -> bool:
-    if isinstance(group, str):
-        group = compat.group_named(group)
-    return isinstance(group, PipelineGroup)

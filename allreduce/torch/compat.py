@@ -267,7 +267,7 @@ _ALL_GATHER_OUT = "torch:ops._c10d_functional.all_gather_into_tensor_out.default
 all_gather_out = functools.partial(
     _require(f"{_ALL_GATHER_OUT}._op_dk"), _require("torch:DispatchKey.CompositeExplicitAutograd")
 )
-wait_tensor = _require("torch:ops._c10d_functional.wait_tensor")
+register_work = _require("torch:_C._distributed_c10d._register_work")  # For `wait_tensor` to find.
 _require_function("torch.distributed._functional_collectives", "AsyncCollectiveTensor.trigger_wait")
 
 

@@ -285,7 +285,10 @@ def lower_interfaces(torch_device):
     exchanged = functional.all_to_all_single(own, *splits, group).wait()
     assert_same(exchanged, torch.cat([each.split([1, 2, 3])[rank] for each in of_all()]))
     assert_same(functional.all_reduce(own.long(), "avg", group).wait(), total.long() // size)
-    assert calls_so_far() == before + 2
+    ops, whole = torch.ops._c10d_functional, own.new_empty(size * 6)
+    ops.all_gather_into_tensor_out(own, size, group.group_name, out=whole)  # Inductor emits it.
+    assert_same(ops.wait_tensor(whole), torch.cat(of_all()))
+    assert calls_so_far() == before + 3
 
     for device in (None, torch_device):
         tensors = [own.clone(), own.long()]

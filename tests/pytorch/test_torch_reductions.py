@@ -122,14 +122,15 @@ def test_premul_sum_takes_a_float_or_a_tensor(job, device):
 
 
 def alone(device):
+    group, _ = dist.new_subgroups(1)
     for op, expected in [(Op.AVG, [3, -5]), (premul(0.5), [1.5, -2.5])]:
         tensor = torch.tensor([3, -5], device=device).to(torch.tensor(expected).dtype)
-        dist.reduce(tensor, 0, op)
+        dist.reduce(tensor, dist.get_rank(), op, group)
         assert tensor.tolist() == expected
 
 
-def test_in_a_world_of_one(job, device):
-    job(1).run(in_group, alone, device)
+def test_in_a_group_of_one(job, device):
+    job(3).run(in_group, alone, device)
 
 
 @pytest.mark.parametrize("rank", [0, 1, 2])

@@ -279,7 +279,7 @@ def handed_to_gloo(device, folder):
 
 
 def test_no_view_reaches_a_backend_through_a_functional_collective(job, tmp_path):
-    job(2).run(in_group, handed_to_gloo, "cpu", tmp_path)
+    job(2).run(in_group, handed_to_gloo, "cpu", tmp_path, backend=MIXED)
 
 
 def back_to_back(device):
@@ -292,8 +292,9 @@ def back_to_back(device):
 
 
 @pytest.mark.slow
-def test_the_wrapped_operator_does_not_deadlock_with_gloo(job):
-    job(2).run(in_group, back_to_back, "cpu")
+@pytest.mark.parametrize("backend", ["allreduce", MIXED, "gloo"])
+def test_the_wrapped_operator_does_not_deadlock_with_gloo(job, backend):
+    job(2).run(in_group, back_to_back, "cpu", backend=backend)
 
 
 def without_a_wait(device):
