@@ -144,10 +144,9 @@ enum class Kernel : u8 {
 
 // What else ranks must agree on. The kind of call, or its collective, says which member is in use.
 union Detail {
-  u32 root;           // Of a collective that has one.
-  u32 norm_columns;   // Of allreduce_rmsnorm.
-  u32 digest;         // Of a list's launches, or of a replayed graph.
-  u32 fallback_call;  // Which call PyTorch's own backend makes.
+  u32 root;          // Of a collective that has one.
+  u32 norm_columns;  // Of allreduce_rmsnorm.
+  u32 digest;        // Of a list's launches, or of a replayed graph.
 };
 
 // What all ranks must agree on for a call.

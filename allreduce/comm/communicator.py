@@ -140,9 +140,9 @@ class Communicator(RankResources):
     def start_barrier(self) -> Handle:
         return self.executor.start_barrier(_BARRIER)
 
-    def log_fallback(self, collective: str) -> None:
+    def log_fallback(self) -> None:
         """Log a call that another library makes in our stead."""
-        self.executor.log_fallback(collective)
+        self.executor.log_fallback()
 
     def reject(self, reason: Exception) -> NoReturn:
         """Log and raise an argument error that a layer above has found."""

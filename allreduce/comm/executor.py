@@ -23,7 +23,7 @@ from allreduce.devices.nvtx import Nvtx, find_nvtx
 from allreduce.errors import SetupError
 from allreduce.fault.flight_recorder import FlightRecorder, LoggedCall
 from allreduce.fault.monitor import Monitor
-from allreduce.fault.signatures import FALLBACK_COLLECTIVES, make_header
+from allreduce.fault.signatures import make_header
 from allreduce.interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -177,10 +177,9 @@ class Executor(_native.Executor):
 
         return self._start(work, None, needs_bootstrap=self._monitor.spans_nodes)
 
-    def log_fallback(self, collective: str) -> None:
+    def log_fallback(self) -> None:
         """Log a call that another library makes, so that ranks that differ on it are found."""
-        detail = layout.Detail(fallback_call=FALLBACK_COLLECTIVES.index(collective))
-        log = functools.partial(self._recorder.pass_unchecked, make_header("fallback", detail))
+        log = functools.partial(self._recorder.pass_unchecked, make_header("fallback"))
         if self._is_working():
             self._start(log, None, needs_bootstrap=self._monitor.spans_nodes)
         else:

@@ -16,17 +16,6 @@ SIGNATURE_BYTES: int = layout.Signature.SIZE
 # For some ranks of an exchange, the bytes that each sends to every rank, and expects from it.
 PairBytes = Mapping[int, tuple[Sequence[int], Sequence[int]]]
 
-# The collectives that another library may make in a pipeline's stead.
-FALLBACK_COLLECTIVES = (
-    "allreduce",
-    "reduce",
-    "allgather",
-    "reduce_scatter",
-    "gather",
-    "scatter",
-    "alltoall",
-)
-
 _MAX_PAIRS_SHOWN = 8
 _OP_NAMES = {op.member: name for name, op in OPS.items()}
 _NO_DETAIL, _NO_HINT = layout.Detail(), layout.Hint()
@@ -162,7 +151,7 @@ def _describe(signature: layout.Struct) -> str:
     if kind == "rejected":
         return "a call that was refused for its arguments"
     if kind == "fallback":
-        return f"{FALLBACK_COLLECTIVES[detail.fallback_call]}, by PyTorch's own backend"
+        return "allreduce of a sparse tensor, by PyTorch's own backend"
     if kind == "replay":
         return f"a compiled function's graph with NCCL in it, of digest {detail.digest:08x}"
     if kind == "empty":

@@ -91,7 +91,7 @@ class FallbackBackend:
         if not tensor.is_cpu and not tensor.is_cuda:
             self._runner.reject(f"tensors on '{tensor.device}' are not supported")
         staged = StagedArguments([[tensor]], writes=True, on_host=True)
-        self._runner.log_fallback("allreduce")
+        self._runner.log_fallback()
         work = self._call_gloo(functools.partial(self.gloo.allreduce, *staged.arguments), staged)
         self._unfinished = [*(each for each in self._unfinished if not each.is_retired()), work]
         return work

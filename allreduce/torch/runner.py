@@ -108,10 +108,10 @@ class Runner:
             work.wait(timeout)
         return work
 
-    def log_fallback(self, collective: str) -> None:
+    def log_fallback(self) -> None:
         """Enter a call of the fallback backend into the flight recorder."""
         self._futures.let_callbacks_end()
-        self._comm.call(self._comm.log_fallback, collective)
+        self._comm.call(self._comm.log_fallback)
 
     def reject(self, message: str) -> NoReturn:
         """Raise an argument error. Peers that make the call all the same get a MismatchError."""

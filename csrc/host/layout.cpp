@@ -39,8 +39,7 @@ void bind_header(nb::module_& module) {
   StructClass<Detail>(module, "Detail")
       .field("root", &Detail::root)
       .field("norm_columns", &Detail::norm_columns)
-      .field("digest", &Detail::digest)
-      .field("fallback_call", &Detail::fallback_call);
+      .field("digest", &Detail::digest);
   StructClass<Signature>(module, "Signature")
       .field("count", &Signature::count)
       .field("kind", &Signature::kind)
