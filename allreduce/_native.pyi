@@ -212,9 +212,9 @@ class Exchange:
     longest_units: int
 
 def cut_exchange(
-    layout: object, extents: Iterable[tuple[int, int]], counts: Sequence[Sequence[int]], /
+    layout: object, extents: Iterable[tuple[int, int, int]], counts: Sequence[Sequence[int]], /
 ) -> Exchange:
-    """`extents` are each array's bytes, and its entries along the first axis."""
+    """`extents` are each array's bytes, its entries along the first axis, and its item size."""
 
 @final
 class ExchangeStep(Step):
@@ -356,6 +356,9 @@ class WarmCalls:
         counts: tuple[Any, ...] = (),
     ) -> None: ...
     def close(self) -> None: ...
+
+def register_exchange(name: str, /) -> None:
+    """Let warm calls of this collective take contiguous arrays of any length."""
 
 def register_op_constant(op: object, /) -> None:
     """Let warm calls know a reduction of mpi4py or PyTorch by its address."""

@@ -76,7 +76,9 @@ class LocalPipeline(PipelineBase):
         In place, None contributes the op's identity, and counts in "avg". Scalars give scalars.
         """
         given = self._one_a_rank(arrays, "arrays")
-        if all(isinstance(x, scalars.SCALARS) for x in given):
+        if any(isinstance(x, scalars.SCALARS) for x in given):
+            if not all(isinstance(x, scalars.SCALARS) for x in given):
+                raise TypeError("if one rank has a scalar, every rank must")
             results = [scalars.as_array(x, op, self.size, out) for x in given]
             self._collective(scalars.call_key(op, path, wire), stream, [results])
             return list(map(scalars.as_scalar, results, given))

@@ -162,7 +162,7 @@ struct Signature {
   Target target;
   Motion motion;
   u8 channels;
-  u16 opaque_dtype;  // A digest of the true dtype, if only bytes are moved.
+  u16 variant;  // A digest of a dtype of which only bytes are moved, or of what a caller adds.
   Detail detail;
 };
 

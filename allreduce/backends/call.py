@@ -49,6 +49,7 @@ class CollectiveCall(NamedTuple):
     uses_pdl: bool = True  # Whether its kernels may start before the one ahead has ended.
     # The package's own call on CPU arrays, which a path or transport for GPUs must not refuse.
     is_bookkeeping: bool = False
+    variant: str = ""  # What else a layer above needs the ranks to agree on.
 
     arrays: tuple[ArrayInfo, ...] = ()  # Of one launch: a long or mixed list is cut into several.
     part_count: int = 0  # The elements of one rank's part, or of the list.
@@ -59,6 +60,10 @@ class CollectiveCall(NamedTuple):
     wants_copy_engines: bool = False
     wants_pull: bool | None = None  # None leaves it to the tuning table and the topology.
     choice: Choice = Choice("auto", None, "it has yet to be chosen")
+
+    @property
+    def key(self) -> CallKey:
+        return tuple(self)[: self._fields.index("arrays")]
 
     @property
     def row(self) -> Collective:
@@ -148,7 +153,7 @@ class CollectiveCall(NamedTuple):
             on_gpu=self.on_gpu,
             motion="copy_engines" if self.choice.copy_engines else "pulled" if pulls else "pushed",
             channels=channels,
-            opaque_dtype=self.arrays[0].opaque,
+            variant=self.arrays[0].opaque + self.variant,
             detail=detail,
             hint=layout.Hint(**hint),
         )

@@ -7,16 +7,20 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from allreduce._native import Exchange, cut_exchange
+from allreduce._native import Exchange, cut_exchange, register_exchange
 from allreduce.arrays import ArrayInfo
 from allreduce.backends.call import CollectiveCall
-from allreduce.comm.operands import listed
+from allreduce.collectives import COLLECTIVES
 from allreduce.devices.layout import CPU_PACK_BYTES, GPU_PACK_BYTES
 from allreduce.fault.signatures import count_in_words
 
 # Each rank's entries along the first axis: a list, a tuple or an array of integers; or None.
 Counts: TypeAlias = Any
 GivenCounts = tuple[Counts, ...]  # A call's arguments that are such.
+
+for _row in COLLECTIVES.values():
+    if _row.is_exchange:
+        register_exchange(_row.name)
 
 
 class Side(NamedTuple):
@@ -72,7 +76,9 @@ def cut(
     if len(set(own_bytes.values())) > 1:
         sent, expected = (count_in_words(own_bytes[name], itemsize) for name in ("x", "out"))
         raise ValueError(f"this rank's own part is {sent} of x, but {expected} of out")
-    extents = [(array.nbytes, each) for array, each in zip(call.arrays, entries, strict=True)]
+    extents = [
+        (array.nbytes, each, itemsize) for array, each in zip(call.arrays, entries, strict=True)
+    ]
     return cut_exchange(layout, extents, counts)
 
 
@@ -109,7 +115,9 @@ def _checked(name: str, given: Any, ranks: int) -> list[int]:
     """Return counts as plain integers, or none for None."""
     if given is None:
         return []
-    counts = listed(given.tolist() if hasattr(given, "tolist") else given, name)
+    counts = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(counts, Sequence) or isinstance(counts, str):
+        raise TypeError(f"{name} must be a list, not {type(given).__name__}")
     if len(counts) != ranks:
         raise ValueError(f"{name} must hold one for each of {ranks} ranks, not {len(counts)}")
     for rank, count in enumerate(counts):

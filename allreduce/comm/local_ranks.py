@@ -283,6 +283,8 @@ def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Seque
         }
     elif call.row.is_list:
         present = {rank: each for rank, each in enumerate(operands[0]) if each is not None}
+    elif call.collective == "allreduce" and any(out is None for out in operands[0]):
+        raise TypeError("out must hold an array for every rank, not None")
     else:
         by_rank = enumerate(zip(*operands, strict=True))
         present = {rank: without_absent(call, each, rank) for rank, each in by_rank}
@@ -335,7 +337,9 @@ def _require_agreement(calls: dict[int, Binding]) -> None:
     if len(set(labels.values())) > 1:  # As when the rows of a norm differ.
         raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
     counts = {rank: (each.sent_bytes, each.received_bytes) for rank, each in exchanges.items()}
-    if counts and (pairs := unequal_pairs(counts, calls[0].arrays[0].itemsize)):
+    if counts and (
+        pairs := unequal_pairs(counts, calls[0].arrays[0].itemsize, bool(calls[0].arrays[0].opaque))
+    ):
         raise ValueError(f"the ranks' counts differ\n{list_pairs(pairs)}")
 
 

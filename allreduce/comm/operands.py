@@ -69,17 +69,17 @@ def op_name(op: Any) -> Any:
         return op
     mpi, torch = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
     if mpi and isinstance(op, mpi.Op):
-        constants = {name: getattr(mpi, row.mpi_name) for name, row in OPS.items() if row.mpi_name}
+        library, names = mpi, {row.mpi_name: name for name, row in OPS.items() if row.mpi_name}
     elif torch and type(op).__module__.startswith("torch") and "Op" in type(op).__name__:
-        names = {name: row.torch_name for name, row in OPS.items() if row.torch_name}
-        constants = {name: getattr(torch.ReduceOp, theirs) for name, theirs in names.items()}
+        library = torch.ReduceOp
+        names = {row.torch_name: name for name, row in OPS.items() if row.torch_name}
     else:
         return op
-    for name, constant in constants.items():
-        if op == constant:
+    for theirs, ours in names.items():
+        if op == (constant := getattr(library, theirs)):
             register_op_constant(constant)
-            return name
-    return op
+            return ours
+    raise TypeError(f"op must be one of {', '.join(names)} of {library.__name__}, not {op!r}")
 
 
 def without_absent(call: CollectiveCall, given: Sequence[Any], rank: int) -> Sequence[Array]:

@@ -108,13 +108,16 @@ def _width(array: ArrayInfo, pitch: int) -> int:
 
 def is_segment(part: ArrayInfo, whole: ArrayInfo, addresses: Sequence[int], start: int) -> bool:
     """Whether `part` is the stretch of `whole` from element `start` on, element for element."""
-    # The two agree everywhere if they do at the ends, and at each axis's first step.
-    steps = [*np.cumprod([extent for extent, _ in part.axes[:-1]], dtype=np.int64).tolist(), 1]
-    return all(
-        addresses[0] + _offset(part, element) == addresses[1] + _offset(whole, start + element)
-        for element in (0, *steps, part.count - 1)
-        if element < part.count
-    )
+    if addresses[0] != addresses[1] + _offset(whole, start):
+        return False
+    # The stretch has the whole's faster axes, and a run of the next one. Both arrays' are merged.
+    inner = 1
+    for index, (extent, stride) in enumerate(whole.axes):
+        if start % (inner * extent) + part.count <= inner * extent:
+            axes = (*whole.axes[:index], (part.count // inner, stride))
+            return part.count == 1 or (start % inner == 0 and part.axes == axes)
+        inner *= extent
+    return False
 
 
 def _offset(array: ArrayInfo, element: int) -> int:

@@ -11,10 +11,8 @@ from allreduce.dtypes import OpLike
 
 SCALARS = (int, float, complex, np.generic)
 
-_MAX_INT = np.iinfo(np.int64).max
-_BOOKKEEPING = tuple(CollectiveCall("allreduce", is_bookkeeping=True))[
-    CollectiveCall._fields.index("root") : CollectiveCall._fields.index("arrays")
-]
+_INT64 = range(-(1 << 63), 1 << 63)
+_BOOKKEEPING = CollectiveCall("allreduce", is_bookkeeping=True).key[4:]  # What follows the wire.
 
 
 def call_key(op: OpLike, path: str | None, wire: str | None) -> CallKey:
@@ -33,13 +31,11 @@ def as_array(scalar: Any, op: OpLike, ranks: int, out: object = None) -> HostArr
         return np.array(scalar, np.float64)
     if isinstance(scalar, bool) and op not in ("sum", "prod"):
         return np.array(scalar)
-    size = abs(scalar)
-    if (
-        size > _MAX_INT
-        or (size**ranks if op == "prod" else size * ranks * (op == "sum")) > _MAX_INT
-    ):
+    scalar = int(scalar)
+    worst = scalar * ranks if op == "sum" else abs(scalar) ** ranks if op == "prod" else scalar
+    if worst not in _INT64:
         raise ValueError(
-            f"an int travels as int64, which one of {size.bit_length()} bits could overflow in "
+            f"an int travels as int64, which one of {scalar.bit_length()} bits could overflow in "
             f"'{op}' over {ranks} ranks; pass a float, or np.int64 to let it wrap"
         )
     return np.array(scalar, np.int64)

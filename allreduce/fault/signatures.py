@@ -48,7 +48,7 @@ def collective_header(
     on_gpu: bool = False,
     motion: str = "pushed",
     channels: int = 0,
-    opaque_dtype: str = "",
+    variant: str = "",
     detail: layout.Struct = _NO_DETAIL,
     hint: layout.Struct = _NO_HINT,
 ) -> bytes:
@@ -64,7 +64,7 @@ def collective_header(
         target=_target(on_gpu),
         motion=layout.Motion[motion],
         channels=channels,
-        opaque_dtype=zlib.crc32(opaque_dtype.encode()) % 0xFFFF + 1 if opaque_dtype else 0,
+        variant=zlib.crc32(variant.encode()) % 0xFFFF + 1 if variant else 0,
         detail=detail,
     )
     return bytes(layout.Header(signature=signature, hint=hint))
@@ -84,9 +84,9 @@ def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -
 
 def counts_mismatch(call: str, signature: bytes, counts: PairBytes) -> MismatchError:
     """Return the error for an exchange in which a rank expects other than what it is sent."""
-    pairs = unequal_pairs(
-        counts, DTYPES[layout.DType(layout.Signature.from_bytes(signature).dtype).name].itemsize
-    )
+    fields = layout.Signature.from_bytes(signature)
+    itemsize = DTYPES[layout.DType(fields.dtype).name].itemsize
+    pairs = unequal_pairs(counts, itemsize, itemsize == 1 and fields.variant > 0)
     return MismatchError(
         f"ranks disagree on the counts of {call}, {in_words(signature)}\n{list_pairs(pairs)}\n"
         "What one rank sends must be what the other expects. No array was changed.",
@@ -94,10 +94,11 @@ def counts_mismatch(call: str, signature: bytes, counts: PairBytes) -> MismatchE
     )
 
 
-def unequal_pairs(counts: PairBytes, itemsize: int) -> dict[tuple[int, int], str]:
+def unequal_pairs(counts: PairBytes, itemsize: int, is_opaque: bool) -> dict[tuple[int, int], str]:
     """Describe each sender and receiver that disagree."""
+    noun = "byte" if is_opaque else "element"
     return {
-        (sender, receiver): f"rank {sender} sends {count_in_words(sent[receiver], itemsize)} "
+        (sender, receiver): f"rank {sender} sends {count_in_words(sent[receiver], itemsize, noun)} "
         f"to rank {receiver}, which expects {expected[sender] // itemsize}"
         for sender, (sent, _) in counts.items()
         for receiver, (_, expected) in counts.items()
@@ -112,9 +113,9 @@ def list_pairs(pairs: Mapping[tuple[int, int], str]) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def count_in_words(nbytes: int, itemsize: int) -> str:
+def count_in_words(nbytes: int, itemsize: int, noun: str = "element") -> str:
     count = nbytes and nbytes // itemsize
-    return f"{count} element{'' if count == 1 else 's'}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchError:
@@ -161,8 +162,9 @@ def _describe(signature: layout.Struct) -> str:
     row = COLLECTIVES[layout.Collective(signature.collective).name]
     op = _OP_NAMES[layout.Op(signature.op).name]
     array = dtype if row.is_exchange else array
-    if signature.opaque_dtype:
-        array += f" (the bytes of a dtype with digest {signature.opaque_dtype:04x})"
+    if signature.variant:
+        meaning = "scaled" if row.reduces else "the bytes of a dtype or list"
+        array += f" ({meaning}, with digest {signature.variant:04x})"
     route = layout.Path(signature.path).name
     if signature.arithmetic:
         route += f" ({layout.Arithmetic(signature.arithmetic).name})"

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from allreduce.arrays import Array
 from allreduce.comm.communicator import Communicator
+from allreduce.dtypes import DTYPES
 from allreduce.dtypes import OPS as REDUCTIONS
 from allreduce.ops.copies import copy
 from allreduce.ops.dispatch import checked_result, named
-from allreduce.ops.op import DENSE, OP_FLOATS, Op, ResultSpec, require
+from allreduce.ops.op import DENSE, Op, ResultSpec, require
 from allreduce.ops.settings import integer, one_of
 from allreduce.ops.view import TensorView
 from allreduce.pipeline import Pipeline
@@ -39,8 +40,8 @@ def _apply(op: PipelineOp, x: Array, pipe: Pipeline, out: Array | None, *setting
 
 
 def _require_reducible(x: TensorView, op: str) -> None:
-    if op == "avg" and x.dtype not in (*OP_FLOATS, "float64"):
-        raise TypeError("op 'avg' needs a floating-point array")
+    if op not in DTYPES[x.dtype].ops:
+        raise TypeError(f"op '{op}' needs {REDUCTIONS[op].needs} array")
 
 
 def _allreduce_rule(x: TensorView, ranks: int, op: str) -> ResultSpec:
@@ -86,7 +87,7 @@ REDUCE_SCATTER = PipelineOp(
 
 
 def allreduce(x: Array, pipe: Pipeline, op: str = "sum", *, out: Array | None = None) -> Array:
-    """Return the "sum", "avg", "min" or "max" of every rank's `x`."""
+    """Return the sum, or another reduction, of every rank's `x`."""
     return _apply(ALLREDUCE, x, pipe, out, op)
 
 

@@ -33,7 +33,9 @@ def resolved(tensor: torch.Tensor) -> torch.Tensor:
 
 def flatten(tensors: Tensors) -> torch.Tensor:
     """Return a new flat tensor with the elements of all."""
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    whole = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
+    # With `out`, autocast leaves it alone.
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors], out=whole)
 
 
 def unflatten_into(outputs: Tensors, whole: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
+from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.dtypes import OPS
 from allreduce.torch import compat
 from allreduce.torch.compat import unwrap_async
@@ -54,6 +55,13 @@ class Reduction:
         self.divides = op == "avg" and not is_real_or_complex and dtype is not torch.bool
         self.op = "sum" if op is None or self.divides else op
 
+    def key(self, collective: str, root: int = 0) -> CallKey:
+        """Return its call. One that is scaled must not pass for a plain sum of another rank's."""
+        if self.is_plain:  # As the group's warm path spells it.
+            return (collective, self.op) + (None, None, root) * (collective == "reduce")
+        variant = "AVG" if self.divides else "PREMUL_SUM"
+        return CollectiveCall(collective, self.op, root=root, variant=variant).key
+
     @property
     def is_plain(self) -> bool:
         return self.factor is None and not self.divides
@@ -66,9 +74,9 @@ class Reduction:
         if isinstance(factor, torch.Tensor):
             if factor.numel() != 1:
                 raise ValueError(f"PREMUL_SUM takes one factor, not {factor.numel()}")
-            factor = factor.detach().reshape(())  # With no axes, it leaves the dtype as it is.
+            factor = factor.detach().reshape(())
             factor = factor if factor.is_cpu else factor.to(tensor.device)
-        return tensor.detach() * factor
+        return (tensor.detach() * factor).to(tensor.dtype)
 
 
 class Translation:
@@ -98,18 +106,20 @@ class Translation:
             operands = [self._reduced_in_place(tensor, reduction)]
         else:
             operands = [self._output(tensor), reduction.term(tensor)]
-        self.calls = [(("allreduce", reduction.op), operands)]
+        self.calls = [(reduction.key("allreduce"), operands)]
 
     def allreduce_many(self, tensors: Tensors, reduce_op: dist.ReduceOp) -> None:
         """As with Gloo, memory that is in the list twice is reduced once."""
         tensors = _on_one_device(tensors)
         repeated = sharing_memory(tensors)
-        by_op: dict[str, list[torch.Tensor]] = {}
-        for index, tensor in enumerate(tensors):
-            reduction = Reduction(reduce_op, tensor.dtype)
-            operand = self._reduced_in_place(tensor, reduction, needs_copy=index in repeated)
-            by_op.setdefault(reduction.op, []).append(operand)
-        self.calls = [(("allreduce_many", op), operands) for op, operands in by_op.items()]
+        reduction, *others = (Reduction(reduce_op, tensor.dtype) for tensor in tensors)
+        if any(other.op != reduction.op for other in others):
+            raise TypeError("one call cannot take the AVG of both integers and other tensors")
+        operands = [
+            self._reduced_in_place(tensor, reduction, needs_copy=index in repeated)
+            for index, tensor in enumerate(tensors)
+        ]
+        self.calls = [(reduction.key("allreduce_many"), operands)]
 
     def reduce(self, tensors: Tensors, reduce_op: dist.ReduceOp, root: int) -> None:
         tensor = _only(tensors)
@@ -119,14 +129,14 @@ class Translation:
         else:
             self.outputs, term = [tensor], reduction.term(tensor)
             operand = term if reduction.is_plain else self._with_votes([term])
-        self.calls = [(("reduce", reduction.op, None, None, root), [operand])]
+        self.calls = [(reduction.key("reduce", root), [operand])]
 
     def reduce_scatter(self, outputs: Tensors, tensors: Tensors, reduce_op: dist.ReduceOp) -> None:
         for output, tensor in _pairs(outputs, tensors):
             reduction = Reduction(reduce_op, tensor.dtype)
             if not reduction.divides:
                 operands = self._output(output), reduction.term(tensor)
-                self.calls.append((("reduce_scatter", reduction.op), operands))
+                self.calls.append((reduction.key("reduce_scatter"), operands))
                 continue
             if tensor.numel() != self._size * output.numel():
                 raise ValueError(
@@ -147,7 +157,7 @@ class Translation:
             self._scatter_average(output, parts, reduction)
         else:
             operands = self._flat_output([output]), reduction.term(flatten(parts))
-            self.calls = [(("reduce_scatter", reduction.op), operands)]
+            self.calls = [(reduction.key("reduce_scatter"), operands)]
         self._give_if_unequal(counts)
 
     # Collectives that only move data.
@@ -165,8 +175,9 @@ class Translation:
     def allgather_list(self, output_lists: TensorLists, tensors: Tensors) -> None:
         tensor = _only(tensors)
         outputs = self._one_for_each_rank(output_lists, tensor, "output")
-        self.calls = [(ALLGATHER, (_flat(tensor), self._flat_output(outputs)))]
         self._give_if_unequal(_numels(outputs))
+        part = _flat(tensor) if self.counts else resolved(tensor)
+        self.calls = [(ALLGATHER, (part, self._flat_output(outputs)))]
 
     def allgather_lists(self, output_lists: Sequence[Tensors], tensors: Tensors) -> None:
         """Gather several tensors at once. Each rank has a list of outputs."""
@@ -178,7 +189,8 @@ class Translation:
         for index, tensor in enumerate(tensors):
             self._one_for_each_rank([each[index] for each in output_lists], tensor, "output")
         outputs = [unwrap_async(output) for each in output_lists for output in each]
-        self.calls = [(ALLGATHER, (flatten(tensors), self._flat_output(outputs)))]
+        call = CollectiveCall("allgather", variant=repr(_numels(outputs))).key
+        self.calls = [(call, (flatten(tensors), self._flat_output(outputs)))]
         self._give_if_unequal([sum(_numels(each)) for each in output_lists])
 
     def gather(self, output_lists: TensorLists, tensors: Tensors, root: int) -> None:
@@ -273,7 +285,7 @@ class Translation:
 
     def _scatter_average(self, output: torch.Tensor, parts: Tensors, reduction: Reduction) -> None:
         total = self._if_summed(output, output.new_zeros(output.numel() + 1), reduction)
-        self.calls.append((("reduce_scatter", reduction.op), (total, self._with_votes(parts))))
+        self.calls.append((reduction.key("reduce_scatter"), (total, self._with_votes(parts))))
 
     def _written_later(self, output: torch.Tensor) -> torch.Tensor:
         require_writable(output)

@@ -65,7 +65,7 @@ std::vector<u64> of_each_pair(const Exchange& exchange) {
 Exchange cut_given(nb::handle layout, nb::iterable arrays, const std::vector<Counts>& counts) {
   std::vector<Extent> extents;
   for (const nb::handle array : arrays)
-    extents.push_back({nb::cast<u64>(array[0]), nb::cast<u64>(array[1])});
+    extents.push_back({nb::cast<u64>(array[0]), nb::cast<u64>(array[1]), nb::cast<u64>(array[2])});
   Exchange exchange;
   if (!ExchangeLayout(layout).cut(extents, counts, exchange)) {
     throw nb::value_error("the counts do not fit the arrays");
@@ -111,7 +111,7 @@ bool ExchangeLayout::cut(const Side& side, const std::vector<Extent>& arrays,
                          const std::vector<Counts>& all_counts, Segment Pair::* segment,
                          std::vector<Pair>& pairs) const {
   if (!side.array) return true;
-  const auto [bytes, entries] = arrays.at(*side.array);
+  const auto [bytes, entries, itemsize] = arrays.at(*side.array);
   const bool has_counts = side.counts < all_counts.size() && !all_counts[side.counts].empty();
   const u64* const counts = has_counts ? all_counts[side.counts].data() : nullptr;
   if (counts && all_counts[side.counts].size() != ranks_) return false;
@@ -121,7 +121,6 @@ bool ExchangeLayout::cut(const Side& side, const std::vector<Extent>& arrays,
     }
     return !counts || counts[rank_] == entries;
   }
-  // Python has seen that equal segments of such an array are whole elements.
   const u64 entry_bytes = counts ? bytes / std::max<u64>(entries, 1) : bytes / ranks_;
   u64 taken = 0;
   for (u32 peer = 0; peer < ranks_; ++peer) {
@@ -130,7 +129,7 @@ bool ExchangeLayout::cut(const Side& side, const std::vector<Extent>& arrays,
     pairs[peer].*segment = {taken * entry_bytes, count * entry_bytes, 0, 0};
     taken += count;
   }
-  return counts ? taken == entries : entry_bytes * ranks_ == bytes;
+  return counts ? taken == entries : bytes == 0 || bytes % (ranks_ * itemsize) == 0;
 }
 
 void bind_exchange(nb::module_& module) {

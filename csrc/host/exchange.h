@@ -27,6 +27,7 @@ struct Exchange {
 struct Extent {
   u64 bytes;
   u64 entries;  // Along the first axis.
+  u64 itemsize;
 };
 
 // Entries for each rank. It is empty if the caller gave none.

@@ -52,7 +52,7 @@ void bind_header(nb::module_& module) {
       .field("target", &Signature::target)
       .field("motion", &Signature::motion)
       .field("channels", &Signature::channels)
-      .field("opaque_dtype", &Signature::opaque_dtype)
+      .field("variant", &Signature::variant)
       .field("detail", &Signature::detail);
   StructClass<Hint>(module, "Hint")
       .field("balance", &Hint::balance)

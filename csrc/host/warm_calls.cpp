@@ -27,6 +27,16 @@ nb::object item_of(nb::handle sequence, size_t index) {
 // The constants of other libraries that name a reduction. They are never freed.
 auto& op_constants = *new std::unordered_set<PyObject*>();
 
+// The names of the collectives that are exchanges even without counts, as interned strings.
+std::vector<PyObject*> exchange_names;
+
+bool is_exchange(const Arguments& arguments) {
+  const auto is_given = [](nb::handle counts) { return !counts.is_none(); };
+  if (arguments.counts.count == 0 || arguments.call.count == 0) return false;
+  return std::any_of(arguments.counts.begin(), arguments.counts.end(), is_given) ||
+         std::count(exchange_names.begin(), exchange_names.end(), *arguments.call.begin());
+}
+
 // Whether its address stands for its value, as long as it lives.
 bool is_unique(nb::handle value) {
   return value.is_none() ||
@@ -163,12 +173,7 @@ bool WarmCalls::read(const Arguments& arguments) {
       key_.add(reinterpret_cast<u64>(field.ptr()));
     }
   }
-  const auto is_given = [](nb::handle counts) { return !counts.is_none(); };
-  const size_t given = std::count_if(arguments.counts.begin(), arguments.counts.end(), is_given);
-  // An array that is cut equally must have a length that allows it, which only Python checks.
-  has_any_length_ = given > 0 && given == arguments.counts.count;
-  for (size_t index = 0; given > 0 && index < arguments.counts.count; ++index)
-    key_.add(is_given(arguments.counts.first[index]));
+  key_.add(has_any_length_ = is_exchange(arguments));
   const Items arrays = arguments.arrays;
   const auto read_by_rank = [&](nb::handle list) { return read_one_a_rank(list); };
   if (!(is_local_ ? std::all_of(arrays.begin(), arrays.end(), read_by_rank)
@@ -252,7 +257,7 @@ bool WarmCalls::cut_exchanges(Items counts) {
     }
     extents_.clear();
     for (const ArrayView& view : views_[rank])
-      extents_.push_back({view.bytes, view.entries});
+      extents_.push_back({view.bytes, view.entries, view.itemsize});
     Exchange& exchange = calls_[rank].frame.exchange;
     if (!calls_[rank].prepared->exchange_layout->cut(extents_, counts_, exchange)) return false;
     balances += exchange.balance;
@@ -413,6 +418,8 @@ void bind_warm_calls(nb::module_& module) {
       .def("run_prepared", &WarmCalls::run_prepared)
       .def("remember", remember_given, nb::arg(), nb::arg(), nb::arg(), "counts"_a = nb::tuple())
       .def("close", &WarmCalls::close);
+  module.def("register_exchange",
+             [](const char* name) { exchange_names.push_back(interned(name).ptr()); });
   module.def("register_op_constant", [](nb::handle op) {
     if (op_constants.insert(op.ptr()).second) op.inc_ref();
   });

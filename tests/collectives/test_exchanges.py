@@ -206,7 +206,7 @@ def move_other_times():
 
 def test_ranks_compare_even_the_dtypes_that_are_only_moved(job):
     for text in job(2).run(move_other_times):
-        assert text.count("(the bytes of a dtype with digest") >= 2
+        assert text.count("(the bytes of a dtype or list, with digest") >= 2
 
 
 def move_each_dtype(pipe, path):
@@ -265,6 +265,7 @@ GOOD = {"send_counts": [4], "recv_counts": [4]}
         ((X, OUT), {"send_counts": [4.0]}, TypeError, "must be an integer, not float"),
         ((X, OUT), {"send_counts": np.array([True])}, TypeError, "must be an integer, not bool"),
         ((X, OUT), {"send_counts": 4}, TypeError, "send_counts must be a list, not int"),
+        ((X, OUT), {"send_counts": {4}}, TypeError, "send_counts must be a list, not set"),
         ((X[:3], OUT), {"send_counts": [3]}, ValueError, "is 3 elements of x, but 4 elements of"),
         ((OUT, OUT), {}, ValueError, "x and out share memory"),
         ((X, OUT.view(np.int64)), {}, TypeError, "x is float64, but out is int64"),
@@ -291,8 +292,14 @@ def test_bad_roots_and_parts_are_refused():
             pipe.gather(xs, outs, root=1)
         with pytest.raises(ValueError, match=r"counts\[0\] is 1, but x has 2 along its first"):
             pipe.gather(xs, outs, counts=[1, 3])
+        for _ in range(2):
+            pipe.scatter([np.ones(4), None], xs)
         with pytest.raises(ValueError, match="3 elements, which cannot be cut into 2 equal parts"):
             pipe.scatter([np.ones(3), None], xs)
+        for _ in range(2):
+            pipe.alltoall(xs, [np.ones(2), np.ones(2)])
+        with pytest.raises(ValueError, match="3 elements, which cannot be cut"):
+            pipe.alltoall([np.ones(3), np.ones(3)], [np.ones(3), np.ones(3)])
         assert pipe.gather(xs, outs)[0].tolist() == [1] * 4
 
 

@@ -238,6 +238,19 @@ def test_a_lazy_conjugate_is_not_taken_for_a_warm_tensor():
             pipe.allreduce(x.conj())
 
 
+def test_a_permuted_view_is_neither_the_same_array_nor_its_segment():
+    cubes = [np.ones((4, 3, 3)) for _ in range(2)]
+    with LocalPipeline(["cpu"] * 2) as pipe:
+        with pytest.raises(ValueError, match="share memory"):
+            pipe.allreduce([each.transpose(1, 0, 2) for each in cubes], out=cubes)
+        with pytest.raises(ValueError, match="share memory"):
+            wholes = [np.ones((2, 3, 3, 3)) for _ in range(2)]
+            pipe.allgather([w[r] for r, w in enumerate(wholes)], [w.swapaxes(1, 2) for w in wholes])
+        with pytest.raises(TypeError, match="out must hold an array for every rank"):
+            pipe.allreduce(cubes, out=[None, None])
+    assert (cubes[0] == 1).all()
+
+
 def test_out_may_not_overlap_x_in_part():
     memory = np.ones(3)
     with Pipeline(device="cpu") as pipe:

@@ -93,8 +93,10 @@ def change_counts(pipe, library):
             functools.partial(pipe.alltoall, copies, whole, send_counts=sent, recv_counts=counts),
             functools.partial(pipe.gather, x, whole, counts=tuple(counts.tolist()), root=1),
             functools.partial(pipe.reduce_scatter, whole, x, MPI.MAX, counts=counts),
+            functools.partial(pipe.alltoall, copies, whole, recv_counts=counts),
         ]
-        assert [frames_of(call) == [] for call in calls] == [turn > 0] * 3, step
+        is_known = [turn > 0] * 3 + [True]  # The last has the plan of the first.
+        assert [frames_of(call) == [] for call in calls] == is_known, step
     pipe.synchronize()
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -125,7 +126,15 @@ def other_scaled_count(new, is_odd, **how):
 
 
 def sum_for_average(new, is_odd, **how):
-    return dist.all_reduce(new(2, torch.int64), Op.SUM if is_odd else Op.AVG, **how)
+    """An average of integers sends one element more than it has."""
+    return dist.all_reduce(new(2 + is_odd, torch.int64), Op.SUM if is_odd else Op.AVG, **how)
+
+
+def other_coalesced_sizes(new, is_odd, **how):
+    sizes = (3, 1) if is_odd else (1, 3)
+    outputs = [list(map(new, sizes)) for _ in "abc"]
+    with warnings.catch_warnings(action="ignore"):  # It is deprecated.
+        return dist.all_gather_coalesced(outputs, list(map(new, sizes)), **how)
 
 
 def other_averaged_count(new, is_odd, **how):
@@ -146,7 +155,8 @@ DISAGREEMENTS = {
     other_sizes: "rank 1 sends 3 elements to rank 0, which expects 2",
     other_root: "rank 1",
     other_scaled_count: "float32[3]",
-    sum_for_average: "int64[2]",
+    sum_for_average: "int64[3] (scaled",
+    other_coalesced_sizes: "with digest",
     other_averaged_count: "int8",
     other_lazy_count: "float32[3]",
 }
