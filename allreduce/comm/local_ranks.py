@@ -336,10 +336,9 @@ def _require_agreement(calls: dict[int, Binding]) -> None:
     labels = {rank: call.prepared.label for rank, call in calls.items()}
     if len(set(labels.values())) > 1:  # As when the rows of a norm differ.
         raise ValueError(f"the ranks' calls differ\n{list_by_rank(labels)}")
+    first = next(iter(calls.values())).arrays[0]
     counts = {rank: (each.sent_bytes, each.received_bytes) for rank, each in exchanges.items()}
-    if counts and (
-        pairs := unequal_pairs(counts, calls[0].arrays[0].itemsize, bool(calls[0].arrays[0].opaque))
-    ):
+    if counts and (pairs := unequal_pairs(counts, first.itemsize, bool(first.opaque))):
         raise ValueError(f"the ranks' counts differ\n{list_pairs(pairs)}")
 
 

@@ -239,12 +239,12 @@ def test_a_lazy_conjugate_is_not_taken_for_a_warm_tensor():
 
 
 def test_a_permuted_view_is_neither_the_same_array_nor_its_segment():
+    wholes = [np.ones((2, 3, 3, 3)) for _ in range(2)]
     cubes = [np.ones((4, 3, 3)) for _ in range(2)]
     with LocalPipeline(["cpu"] * 2) as pipe:
         with pytest.raises(ValueError, match="share memory"):
             pipe.allreduce([each.transpose(1, 0, 2) for each in cubes], out=cubes)
         with pytest.raises(ValueError, match="share memory"):
-            wholes = [np.ones((2, 3, 3, 3)) for _ in range(2)]
             pipe.allgather([w[r] for r, w in enumerate(wholes)], [w.swapaxes(1, 2) for w in wholes])
         with pytest.raises(TypeError, match="out must hold an array for every rank"):
             pipe.allreduce(cubes, out=[None, None])

@@ -130,6 +130,7 @@ def refuse_everywhere(device):
             (ValueError, "reduce_scatter", (blank((), np.float32), pipe)),
             (ValueError, "allreduce", (x, pipe, "product")),
             (TypeError, "allreduce", (blank((4,), np.int16), pipe)),
+            (TypeError, "allreduce", (x, pipe, "xor")),
             (TypeError, "allreduce", (x, None)),
         ):
             error, _ = catch(kind, Call(library, name, args).launch)

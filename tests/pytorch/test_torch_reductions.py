@@ -94,12 +94,16 @@ def integer_averages(device):
         in_every_call(device, own, Op.AVG, torch.tensor(means, dtype=dtype), number % 2 == 1)
 
     steps = torch.tensor(dist.get_rank() + 1, device=device)  # As Lightning logs it.
-    mixed = [steps.clone(), steps.float() / 2]
+    mixed = [steps.clone(), steps.short() * 2]
+    options = dist.AllreduceCoalescedOptions()
+    options.reduceOp = Op.AVG
+    with pytest.raises(TypeError, match="AVG of both integers and other"):
+        dist.group.WORLD.allreduce_coalesced([steps, steps.float()], options)
     dist.all_reduce(steps, Op.AVG)
     with dist._coalescing_manager():
         for tensor in mixed:
             dist.all_reduce(tensor, Op.AVG)
-    assert [each.item() for each in (steps, *mixed)] == [2, 2, 1]
+    assert [each.item() for each in (steps, *mixed)] == [2, 2, 4]
 
 
 def test_the_average_of_integers_is_nccls(job, device):
@@ -115,6 +119,11 @@ def scaled_sums(device):
         own = of_all(dtype=dtype)[dist.get_rank()]
         for given in factors:
             in_every_call(device, own, premul(given), expected.to(dtype), number % 2 == 1)
+    lone = torch.ones((), dtype=torch.float16, device=device)
+    with torch.autocast("cpu"):
+        dist.all_reduce(lone, premul(torch.tensor([2.0], device=device)))
+        dist.reduce(lone, 0, premul(0.5))
+    assert lone.item() == (6 if dist.get_rank() else 9)
 
 
 def test_premul_sum_takes_a_float_or_a_tensor(job, device):
