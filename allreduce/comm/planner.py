@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 import operator
 import zlib
 from collections.abc import Iterator, Sequence
@@ -188,10 +187,8 @@ class Planner:
     ) -> tuple[Sequence[ArrayInfo], Exchange]:
         """Return an exchange's arrays in the package's own terms, and their segments."""
         call = call._replace(arrays=tuple(self._checked(call, tuple(metas))[1]))
-        shapes, itemsize = (
-            [TensorMeta(*meta).shape for meta in metas],
-            TensorMeta(*metas[0]).dtype.itemsize,
-        )
+        given = [TensorMeta(*meta) for meta in metas]
+        shapes, itemsize = [each.shape for each in given], given[0].dtype.itemsize
         return call.arrays, cut(call, self._exchange_layout(call), shapes, itemsize, counts)
 
     def _exchange_layout(self, call: CollectiveCall) -> ExchangeLayout:
@@ -297,16 +294,6 @@ def _key_of(metas: Sequence[PlainMeta], is_list: bool) -> Metas:
         return tuple(metas)
     if is_list:  # Its kernels look at the addresses as they run, so one plan serves any mix.
         return tuple(map(_all_but_alignment, metas))
-    # Only whether all have the alignment of the quicker kernels.
+    # Only whether all have the alignment of the quicker kernels. If not, half of it stands for any.
     is_off = any(meta[-1] % GPU_PACK_BYTES for meta in metas)
-    return tuple(
-        (
-            library,
-            device,
-            dtype,
-            shape,
-            strides,
-            math.gcd(dtype.itemsize, GPU_PACK_BYTES // 2) if is_off else 0,
-        )
-        for library, device, dtype, shape, strides, _ in metas
-    )
+    return tuple((*meta[:-1], GPU_PACK_BYTES // 2 if is_off else 0) for meta in metas)

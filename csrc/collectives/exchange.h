@@ -77,13 +77,13 @@ struct Slice {
   u32 units;
 };
 
-// The part of a slice that is whole, aligned packs. Finding it takes many more instructions than
-// moving it, so one thread does that for all.
+// Where a slice comes from and goes to. Finding that takes many more instructions than moving a
+// thread's share, so one thread does it for all.
 struct Move {
   Pack* source;
   Pack* target;
+  u32 whole_units;  // Those at its start that are whole, aligned packs at both ends.
   u32 units;
-  u32 all_units;  // Of the slice.
 };
 
 struct Moves {
@@ -119,11 +119,11 @@ class Round {
       Move move{slot(channel_.rank, peer), slot(peer, channel_.rank), units, units};
       if (is_sent || is_own) {
         move.source = source_of(peer).unchecked().packs;
-        move.units = smaller(move.units, source_of(peer).whole_units());
+        move.whole_units = smaller(move.whole_units, source_of(peer).whole_units());
       }
       if (!is_sent) {
         move.target = target_of(peer).unchecked().packs;
-        move.units = smaller(move.units, target_of(peer).whole_units());
+        move.whole_units = smaller(move.whole_units, target_of(peer).whole_units());
       }
       (is_sent ? moves().sent : moves().received)[peer] = move;
     }
@@ -131,9 +131,9 @@ class Round {
 
   INLINE void send() {
     for_moves(moves().sent, 1, [&](int peer, const Move& move) {
-      copy<kPacksInFlight>(0, move.units, UncheckedView{move.source}, SlotView{move.target});
-      if (move.units == move.all_units) return;
-      copy<1>(move.units, move.all_units, source_of(peer), SlotView{move.target});
+      copy<kPacksInFlight>(0, move.whole_units, UncheckedView{move.source}, SlotView{move.target});
+      if (move.whole_units == move.units) return;
+      copy<1>(move.whole_units, move.units, source_of(peer), SlotView{move.target});
     });
   }
 
@@ -145,9 +145,10 @@ class Round {
 
   INLINE void copy_own() {
     const Move move = moves().received[channel_.rank];
-    copy<kPacksInFlight>(0, move.units, UncheckedView{move.source}, UncheckedView{move.target});
-    if (move.units == move.all_units) return;
-    copy<1>(move.units, move.all_units, source_of(channel_.rank), target_of(channel_.rank));
+    copy<kPacksInFlight>(0, move.whole_units, UncheckedView{move.source},
+                         UncheckedView{move.target});
+    if (move.whole_units == move.units) return;
+    copy<1>(move.whole_units, move.units, source_of(channel_.rank), target_of(channel_.rank));
   }
 
   INLINE bool await() {
@@ -161,9 +162,9 @@ class Round {
 
   INLINE void receive() {
     for_moves(moves().received, channel_.ranks() - 1, [&](int peer, const Move& move) {
-      copy<kPacksInFlight>(0, move.units, SlotView{move.source}, UncheckedView{move.target});
-      if (move.units == move.all_units) return;
-      copy<1>(move.units, move.all_units, SlotView{move.source}, target_of(peer));
+      copy<kPacksInFlight>(0, move.whole_units, SlotView{move.source}, UncheckedView{move.target});
+      if (move.whole_units == move.units) return;
+      copy<1>(move.whole_units, move.units, SlotView{move.source}, target_of(peer));
     });
   }
 
@@ -172,7 +173,7 @@ class Round {
     using Packs = Several<Pack, kRankCapacity>;
     const auto own = source_of(channel_.rank), target = target_of(channel_.rank);
     deal<Packs, unroll_for(kRankCapacity)>(
-        0, moves().received[channel_.rank].all_units,
+        0, moves().received[channel_.rank].units,
         [&](u32 index, Packs& packs) {
           UNROLL
           for (int rank = 0; rank < channel_.ranks(); ++rank) {
@@ -228,7 +229,7 @@ class Round {
     NO_UNROLL
     for (int nth = 1; nth < channel_.ranks(); ++nth) {
       const int peer = u32(channel_.rank + nth * step) % channel_.ranks();
-      if (moves[peer].all_units) visit(peer, Move(moves[peer]));
+      if (moves[peer].units) visit(peer, Move(moves[peer]));
     }
   }
 

@@ -1,6 +1,7 @@
 // The counts of an exchange, which are arguments of its plan: see collectives/exchange.h.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
