@@ -134,7 +134,9 @@ def other_coalesced_sizes(new, is_odd, **how):
     sizes = (3, 1) if is_odd else (1, 3)
     outputs = [list(map(new, sizes)) for _ in "abc"]
     with warnings.catch_warnings(action="ignore"):  # It is deprecated.
-        return dist.all_gather_coalesced(outputs, list(map(new, sizes)), **how)
+        future = dist.all_gather_coalesced(outputs, list(map(new, sizes)), **how)
+    if future is not None:  # Unlike the other calls, it returns no work.
+        future.wait()
 
 
 def other_averaged_count(new, is_odd, **how):
