@@ -166,9 +166,8 @@ class LocalPipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Array]:
         """Replace the array of rank `root` with the reduction of all, and return the arrays."""
-        return self._collective(
-            ("reduce", op, path, None, root), stream, self._lists(arrays=arrays)
-        )[0]
+        lists = self._lists(arrays=arrays)
+        return self._collective(("reduce", op, path, None, root), stream, lists)[0]
 
     @warm_method("arrays", "outs", returns="outs")
     def allgather(
@@ -242,9 +241,8 @@ class LocalPipeline(PipelineBase):
     ) -> Sequence[Array]:
         """Fill each of `outs` with its rank's part of every array, and return them."""
         lists = self._lists(arrays=arrays, outs=outs)
-        return self._collective(("alltoall", "sum", path), stream, lists, send_counts, recv_counts)[
-            1
-        ]
+        call = "alltoall", "sum", path
+        return self._collective(call, stream, lists, send_counts, recv_counts)[1]
 
     def empty(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, like: Array = None

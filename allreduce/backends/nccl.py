@@ -10,7 +10,14 @@ from collections.abc import Iterator
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod, Step
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
-from allreduce.backends.nccl_link import SCRATCH_BYTES, NcclLink, nccl_dtype, nccl_module, nccl_op
+from allreduce.backends.nccl_link import (
+    NCCL_OPS,
+    SCRATCH_BYTES,
+    NcclLink,
+    nccl_dtype,
+    nccl_module,
+    nccl_op,
+)
 from allreduce.backends.plan import Plan, Steps
 from allreduce.backends.staged import Chunk, StagedCollective, StagingKernels, staged_exchange
 from allreduce.bootstrap.topology import Topology
@@ -22,7 +29,6 @@ from allreduce.errors import SetupError
 from allreduce.transport.workspace import Workspace
 
 _MAX_PDL_BYTES = 256 << 10
-_NCCL_OPS = ("sum", "avg", "min", "max", "prod")
 
 
 class NcclBackend(Backend):
@@ -98,7 +104,7 @@ def nccl_arithmetic(call: CollectiveCall) -> str:
     dtype = DTYPES[call.dtype]
     if not call.row.reduces:
         return "native"
-    if dtype.nccl_name is None or call.op not in _NCCL_OPS or call.row.is_exchange:
+    if dtype.nccl_name is None or call.op not in NCCL_OPS or call.row.is_exchange:
         return "ordered"
     if not dtype.is_float:
         return "native"

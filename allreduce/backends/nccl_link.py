@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("allreduce")
 
+NCCL_OPS = ("sum", "avg", "min", "max", "prod")
 SCRATCH_BYTES = 16 << 20
 _FIRST_VERSION_TO_SHARE_A_GPU = 23_000
 _CALL_SECONDS = 0.3

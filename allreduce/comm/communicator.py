@@ -98,7 +98,7 @@ class Communicator(RankResources):
     ) -> Sequence[Array]:
         """Make any collective on some arrays, and return them as a sequence."""
         try:
-            members, call = operands.listed(given), self._checked_call(key, counts)
+            members, call = operands.listed(given), operands.checked_call(key, self.size, counts)
             if members:
                 bound = self._bind(call, members, stream, counts)
             else:
@@ -127,7 +127,7 @@ class Communicator(RankResources):
         On a GPU it runs on `streams`, or on the rank's own. On the CPU, `then` follows it.
         """
         try:
-            bound = self._bind(self._checked_call(key, counts), given, stream, counts)
+            bound = self._bind(operands.checked_call(key, self.size, counts), given, stream, counts)
         except Exception as error:
             raise self.executor.reject(error) from None
         if bound.prepared.gpu is None:
@@ -194,9 +194,6 @@ class Communicator(RankResources):
         except BaseException as error:
             self.monitor.fail_with(error)
             raise
-
-    def _checked_call(self, key: CallKey, counts: GivenCounts) -> CollectiveCall:
-        return operands.checked_call(key, self.size, any(each is not None for each in counts))
 
     def _bind(
         self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike, counts: GivenCounts

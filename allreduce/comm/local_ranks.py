@@ -142,7 +142,7 @@ class LocalRanks(Lifecycle):
     ) -> list[RankCall]:
         """Check a call, and return each rank's part in it. Empty lists have none."""
         ranks = self.communicators
-        call = checked_call(key, len(ranks), any(each is not None for each in counts))
+        call = checked_call(key, len(ranks), counts)
         present = _arrays_by_rank(call, operands)
         if not any(present.values()):
             require_known(call)

@@ -12,6 +12,7 @@ from allreduce.arrays import Array, ArrayInfo
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.backends.select import PATHS
 from allreduce.collectives import COLLECTIVES
+from allreduce.comm.counts import GivenCounts
 from allreduce.comm.options import require_choice
 from allreduce.comm.overlap import is_segment, overlaps
 from allreduce.dtypes import DTYPES, OPS
@@ -50,7 +51,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return extents
 
 
-def checked_call(key: CallKey, ranks: int, has_counts: bool = False) -> CollectiveCall:
+def checked_call(key: CallKey, ranks: int, counts: GivenCounts) -> CollectiveCall:
     """Return a call whose op is a name, and whose root and eps are checked and plain numbers."""
     call = CollectiveCall(*key)
     eps: Any = call.eps
@@ -58,7 +59,7 @@ def checked_call(key: CallKey, ranks: int, has_counts: bool = False) -> Collecti
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be finite and not negative, but is {eps}")
-    if has_counts:
+    if any(each is not None for each in counts):
         call = call._replace(collective=call.row.with_counts or call.collective)
     return call._replace(op=op_name(call.op), root=checked_root(call.root, ranks), eps=float(eps))
 
