@@ -216,7 +216,10 @@ struct Flag {
   u64 step;
   u64 has_withdrawn;  // For offers.h: the rank has failed, and will touch no array again.
   u64 progress;       // For exchange.h: the rounds that it has sent us, stamped with their step.
-  u64 padding[5];
+  const u8* loan;     // This and the next two are for single_copy.h.
+  u64 loan_step;
+  u64 receipt;  // Twice the step, plus 1 if the rank got all that it was to read.
+  u64 padding[2];
 };
 
 // For `Pipeline.stats`. The device keeps them, so that graph replays count too.
@@ -234,7 +237,8 @@ struct ChannelState {
   Counters counters;               // Channel 0's are complete: it takes part in every call.
   u64 squares[kChannelStretches];  // This and the next are for `Trade` in rmsnorm.h.
   u64 tickets;
-  u64 padding[2];
+  u64 pid;  // Channel 0 only: the rank's process if all ranks can read each other's memory, or 0.
+  u64 padding;
 };
 
 // The start of each channel's part of a workspace. Its LL and its Simple slots follow, so its size

@@ -91,6 +91,13 @@ def attach(descriptor: int, nbytes: int) -> HostMemory:
         raise SetupError(f"cannot map {nbytes:,} bytes of a peer's memory: {error}") from None
 
 
+def can_read(pid: int, address: int) -> bool:
+    """Whether this process can read a byte of another's memory."""
+    byte, iovec, word = ctypes.c_char(), ctypes.c_size_t * 2, ctypes.c_ulong
+    local, remote = iovec(ctypes.addressof(byte), 1), iovec(address, 1)
+    return bool(_libc.process_vm_readv(pid, local, word(1), remote, word(1), word(0)) == 1)
+
+
 def create_memfd(name: str) -> int:
     """Return the descriptor of an empty file that only this user can open, and may seal."""
     descriptor: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     gpu: "Gpu | None"
     control: int  # The control block's address, as the transport's device sees it.
     max_blocks: int  # Or on the CPU, threads. It is the same on every rank.
+    pull: bool | None  # As `ALLREDUCE_PULL` has it.
 
 
 class Transport(ABC):

@@ -11,6 +11,7 @@
 
 #include "collectives/array.h"
 #include "collectives/mailbox.h"
+#include "collectives/single_copy.h"
 
 namespace allreduce {
 
@@ -106,7 +107,9 @@ INLINE bool is_mover() {
 template <class Reduction>
 class Round {
  public:
-  INLINE Round(Channel& channel, u32 number) : channel_(channel), number_(number) {}
+  // It leaves out the pairs with the `copied` ranks.
+  INLINE Round(Channel& channel, u32 number, RankSet copied)
+      : channel_(channel), number_(number), copied_(copied) {}
 
   // Finds the round's moves, which the movers may use once they have synchronised.
   INLINE void prepare() const {
@@ -115,7 +118,7 @@ class Round {
       const int peer = i / 2;
       const bool is_sent = i % 2, is_own = peer == channel_.rank;
       const Pair& pair = pair_of(channel_.call, peer);
-      const u32 units = slice_of(is_sent ? pair.sent : pair.received).units;
+      const u32 units = is_copied(peer) ? 0 : slice_of(is_sent ? pair.sent : pair.received).units;
       Move move{slot(channel_.rank, peer), slot(peer, channel_.rank), units, units};
       if (is_sent || is_own) {
         move.source = source_of(peer).unchecked().packs;
@@ -192,6 +195,8 @@ class Round {
 
   static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
+  INLINE bool is_copied(int peer) const { return kCanReadProcesses && copied_ >> peer & 1; }
+
   // A round's are prepared while those of the round before are still in use.
   INLINE Moves& moves() const { return thread_group_shared<Several<Moves, 2>>()[number_ % 2]; }
 
@@ -238,6 +243,7 @@ class Round {
   INLINE void for_active_peers(int first, Visit visit) const {
     NO_UNROLL
     for (int peer = first; peer < channel_.ranks(); peer += kThreadGroupSize) {
+      if (is_copied(peer)) continue;
       if (peer != channel_.rank && number_ < pair_of(channel_.call, peer).rounds) visit(peer);
     }
   }
@@ -273,6 +279,7 @@ class Round {
 
   Channel& channel_;
   const u32 number_;
+  const RankSet copied_;
   u32 next_piece_ = (lane() - kSignallingLanes) / kLockstepLanes;  // Of this warp.
 };
 
@@ -293,10 +300,19 @@ INLINE void exchange_in_one_pass(Channel& channel) {
   channel.is_healthy_throughout();
 }
 
+INLINE u32 rounds_without(const Call& call, RankSet copied) {
+  u32 rounds = 0;
+  for (u32 peer = 0; peer < call.ranks; ++peer) {
+    const u32 of_pair = copied >> peer & 1 ? 0 : pair_of(call, peer).rounds;
+    rounds = of_pair > rounds ? of_pair : rounds;
+  }
+  return rounds;
+}
+
 // A kernel that reduces has no short segments.
 template <bool kReduces, class Reduction>
 INLINE void exchange_in_rounds(Channel& channel) {
-  const u32 rounds = channel.call.rounds;
+  u32 rounds = channel.call.rounds;
   if (!channel.open<Hints::balance>()) return;
   const auto send_short = [](auto& unit) {
     if (!unit.is_own()) unit.load();
@@ -309,13 +325,18 @@ INLINE void exchange_in_rounds(Channel& channel) {
   };
   if (!kReduces) for_short_units<Reduction>(channel, send_short);
   channel.advance();
+  RankSet copied = 0;
+  if constexpr (kCanReadProcesses && !kReduces) {
+    if (rounds > 0) copied = single_copy_exchange<Reduction>(channel);
+    if (copied) rounds = rounds_without(channel.call, copied);
+  }
   if (rounds > 0) {
-    Round<Reduction>(channel, 0).prepare();
+    Round<Reduction>(channel, 0, copied).prepare();
     thread_group_sync();
   }
   NO_UNROLL
   for (u32 number = 0; number == 0 || number < rounds; ++number) {
-    Round<Reduction> round(channel, number);
+    Round<Reduction> round(channel, number, copied);
     if (rounds > 0) {
       if (is_mover() && channel.healthy()) round.send();
       if (!channel.is_healthy_throughout()) return;
@@ -327,7 +348,7 @@ INLINE void exchange_in_rounds(Channel& channel) {
       if (!kReduces) for_short_units<Reduction>(channel, receive_short);
     }
     if (rounds == 0 || !is_mover()) continue;
-    if (number + 1 < rounds) Round<Reduction>(channel, number + 1).prepare();
+    if (number + 1 < rounds) Round<Reduction>(channel, number + 1, copied).prepare();
     if (!kReduces) round.copy_own();
     if (!round.await()) continue;
     if constexpr (kReduces) {

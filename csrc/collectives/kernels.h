@@ -6,6 +6,7 @@
 #include "collectives/mark.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
+#include "collectives/single_copy.h"
 #include "collectives/staging.h"
 #include "collectives/twoshot.h"
 
@@ -143,6 +144,9 @@ INLINE void staged(Channel& channel) {
   if constexpr (kKernel == Kernel::oneshot_ll) {
     oneshot<kCollective, Reduction, View, LLMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::oneshot_simple) {
+    if constexpr (kCanReadProcesses && !reduces(kCollective)) {
+      if (!needs_staging_after_single_copy<kCollective, Reduction>(channel)) return;
+    }
     oneshot<kCollective, Reduction, View, SimpleMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_ll) {
     twoshot<kHasRoot, Reduction, View, LLMailbox<Unit>>(channel);

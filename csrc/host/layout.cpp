@@ -107,7 +107,8 @@ void bind_shared_state(nb::module_& module) {
   StructClass<ChannelState>(module, "ChannelState")
       .field("counter", &ChannelState::counter)
       .field("counters", &ChannelState::counters)
-      .field("tickets", &ChannelState::tickets);
+      .field("tickets", &ChannelState::tickets)
+      .field("pid", &ChannelState::pid);
   StructClass<ChannelHead>(module, "ChannelHead")
       .field("probes", &ChannelHead::probes)
       .field("echoes", &ChannelHead::echoes);

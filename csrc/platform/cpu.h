@@ -3,6 +3,7 @@
 
 #include <sched.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <time.h>
 #ifdef __F16C__
 #include <immintrin.h>
@@ -148,6 +149,30 @@ INLINE Pack load_slot(const Pack* address) {
 
 INLINE void store_slot(Pack* address, const Pack& pack) {
   store_streaming(address, pack);
+}
+
+// Another process's memory.
+
+constexpr bool kCanReadProcesses = true;
+// Slots are quicker for less, if its sender has just written it: their two copies overlap.
+constexpr u64 kMinSingleCopyBytes = 4 << 20;
+
+// Returns whether all was read. Later loads come after it.
+INLINE bool read_process(u64 pid, const u8* source, u8* target, u64 bytes) {
+  for (u64 done = 0; done < bytes;) {  // Linux reads less than 2 GiB at once.
+    const iovec local{target + done, bytes - done};
+    const iovec remote{const_cast<u8*>(source) + done, bytes - done};
+    const i64 got = process_vm_readv(pid, &local, 1, &remote, 1, 0);
+    if (got <= 0) return false;
+    done += got;
+  }
+  __atomic_thread_fence(__ATOMIC_ACQUIRE);
+  return true;
+}
+
+// Later stores come after earlier ones.
+INLINE void order_stores() {
+  __atomic_thread_fence(__ATOMIC_RELEASE);
 }
 
 // Atomic memory. Words are release/acquire as well: on the GPU the end of a kernel orders one

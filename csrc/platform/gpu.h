@@ -122,6 +122,12 @@ constexpr bool kReplyInPlace = false;
 // A thread moves units of several slices at once, so that their trips to memory overlap.
 constexpr bool kInterleavesSlices = true;
 
+// single_copy.h is for the CPU, and no kernel here calls it.
+constexpr bool kCanReadProcesses = false;
+constexpr u64 kMinSingleCopyBytes = ~u64{0};
+bool read_process(u64 pid, const u8* source, u8* target, u64 bytes);
+void order_stores();
+
 // Reads part of the kernel's parameter now. The compiler would else put that off to each use.
 INLINE u32 fetched(u32 value) {
   asm volatile("" : "+r"(value));

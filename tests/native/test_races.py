@@ -121,6 +121,25 @@ MUTANTS = {
         ("twoshot_simple",),
         scenario="straggler",
     ),
+    "single copy that waits for no receipt": Mutant(
+        Mutation("collectives/single_copy.h", "await(peer, &Flag::receipt, empty_receipt)", "1"),
+        ("exchange",),
+        ordering="cpu",
+    ),
+    "late reader that is not turned away": Mutant(
+        Mutation("collectives/single_copy.h", "if (!still_lends()) return false;", ""),
+        ("oneshot_simple",),
+        ordering="cpu",
+        symptom=CHANGED,
+        scenario="late_reader",
+    ),
+    "slow reader that trusts what it read": Mutant(
+        Mutation("collectives/single_copy.h", " && still_lends()", ""),
+        ("oneshot_simple",),
+        ordering="cpu",
+        symptom="a reader took the root's next array",
+        scenario="slow_reader",
+    ),
 }
 QUICK_MUTANT = "relaxed release"  # The others are built and run only with --slow.
 
@@ -163,6 +182,12 @@ def builds(pytestconfig, tmp_path_factory):
 def test_the_protocol_has_no_race(builds, scenario, ordering):
     program = builds["real"].result()
     outcome = tsan.run_until_race(program, scenario, ordering, SEED, TIMEOUT_SECONDS)
+    assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
+
+
+@pytest.mark.parametrize("scenario", ["late_reader", "slow_reader"])
+def test_a_single_copy_takes_nothing_from_a_rank_that_has_given_up(builds, scenario):
+    outcome = tsan.run_until_race(builds["real"].result(), scenario, "cpu", SEED, TIMEOUT_SECONDS)
     assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
 
 

@@ -1,7 +1,8 @@
 // Runs the real kernels with ranks and thread groups as threads, for ThreadSanitizer to watch.
 //
 // Usage: races SCENARIO ORDERING SEED TIMEOUT_SECONDS
-//   SCENARIO  healthy, mismatch, timeout, departed, aborted, late or straggler
+//   SCENARIO  healthy, mismatch, timeout, departed, aborted, late, straggler, late_reader
+//             or slow_reader
 //   ORDERING  cpu or gpu: whose words, and whose way to reply
 #include <stdio.h>
 #include <stdlib.h>
@@ -168,6 +169,40 @@ void run_laggard(Node& node, Random& random, bool has_begun) {
   });
 }
 
+// A root gives up on a single copy and fills its array anew, while a reader has yet to come, or all
+// have `begun` to read. They read after the filling: a read during it is thrown away too, but the
+// sanitizer cannot know that.
+void run_reader(Node& node, Random& random, bool has_begun) {
+  if (node.setting.is_pinned) return;
+  Task task{};
+  while (task.variant.kernel != Kernel::oneshot_simple || task.thread_groups > 1 ||
+         task.variant.collective != Collective::broadcast || task.count < kCpuPackBytes)
+    task = random_task(random, node.setting);
+  task.offering_ranks = 0;
+  task.has_entry_barrier = false;
+  const u32 latecomer = (task.root + 1) % node.setting.ranks;
+  std::atomic<bool> is_refilled{false};
+  Task slow = task, other = task;
+  slow.reads_wait_for = &is_refilled;
+  ++other.data_seed;
+  run_ranks(node, random, [&](Rank& rank) {
+    if (rank.index == task.root) {
+      rank.make(task, kStraggleUs * u64{1000});
+      make_in_vain(rank, other, node.setting.timeout_ns);
+      is_refilled = true;
+    } else if (has_begun) {
+      rank.make(slow);
+      require(rank.fault() != Fault::none, "a reader took the root's next array for its result");
+    } else if (rank.index != latecomer) {
+      rank.make(task);
+    } else {
+      while (!is_refilled)
+        nap(100);
+      make_in_vain(rank, task, node.setting.timeout_ns);
+    }
+  });
+}
+
 using Scenario = void (*)(Node&, Random&);
 
 const std::map<std::string, Scenario> kScenarios{
@@ -177,7 +212,9 @@ const std::map<std::string, Scenario> kScenarios{
     {"departed", [](Node& node, Random& random) { run_absence(node, random, Fault::departed); }},
     {"aborted", [](Node& node, Random& random) { run_absence(node, random, Fault::aborted); }},
     {"late", [](Node& node, Random& random) { run_laggard(node, random, false); }},
-    {"straggler", [](Node& node, Random& random) { run_laggard(node, random, true); }}};
+    {"straggler", [](Node& node, Random& random) { run_laggard(node, random, true); }},
+    {"late_reader", [](Node& node, Random& random) { run_reader(node, random, false); }},
+    {"slow_reader", [](Node& node, Random& random) { run_reader(node, random, true); }}};
 
 void run_scenario(Scenario scenario, Setting setting, Random random) {
   u32 turn = random.below(std::size(kEpochEnds));

@@ -91,6 +91,7 @@ class Node {
     const u64 step = setting.first_step, ll_word = step << 32;
     ChannelHead& aged = head(rank, channel);
     state(rank, channel).counter = step * kCountsAStep;
+    state(rank, channel).pid = !setting.is_pinned && !setting.has_gpu_ordering;
     for (u32 peer = 0; peer < setting.ranks; ++peer) {
       aged.flags[peer].step = step;
       aged.flags[peer].progress = ll_word;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <string>
 
 #include "random.h"
@@ -27,6 +28,7 @@ struct Task {
   bool pulls;
   bool is_one_pass;
   u32 straggle_us;
+  const std::atomic<bool>* reads_wait_for;  // Holds single copies up, if it is given.
   bool has_entry_barrier;
   u64 data_seed;
 

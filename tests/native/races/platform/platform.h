@@ -19,6 +19,8 @@
 #define load_line cpu_load_line
 #define store_line cpu_store_line
 #define pause cpu_pause
+#define kMinSingleCopyBytes kCpuMinSingleCopyBytes
+#define read_process cpu_read_process
 #include "platform/cpu.h"
 #undef kReplyInPlace
 #undef kInterleavesSlices
@@ -37,6 +39,8 @@
 #undef load_line
 #undef store_line
 #undef pause
+#undef kMinSingleCopyBytes
+#undef read_process
 
 // Forced inlining would only slow the build.
 #undef INLINE
@@ -81,6 +85,20 @@ INLINE Pack load_slot(const Pack* address) {
 INLINE void store_slot(Pack* address, const Pack& pack) {
   races::this_thread_group->maybe_stall();
   cpu_store_slot(address, pack);
+}
+
+constexpr u64 kMinSingleCopyBytes = 2 * kCpuPackBytes;
+
+// The ranks are threads. A read that fails may have written some of its target.
+INLINE bool read_process(u64, const u8* source, u8* target, u64 bytes) {
+  if (bytes == 0) return true;
+  races::this_thread_group->maybe_stall();
+  const std::atomic<bool>* const may_read = races::this_thread_group->reads_wait_for;
+  while (may_read && !*may_read)
+    races::nap(100);
+  const bool fails = races::this_thread_group->random.one_in(32);
+  memcpy(target, source, fails ? bytes / 2 : bytes);
+  return !fails;
 }
 
 template <class Value>
