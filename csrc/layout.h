@@ -217,8 +217,8 @@ struct Flag {
   u64 has_withdrawn;  // For offers.h: the rank has failed, and will touch no array again.
   u64 progress;       // For exchange.h: the rounds that it has sent us, stamped with their step.
   const u8* loan;     // This and the next two are for single_copy.h.
-  u64 loan_step;
-  u64 receipt;  // Twice the step, plus 1 if the rank got all that it was to read.
+  u64 lends;          // Twice the step, plus 1 for yes.
+  u64 receipt;        // Likewise: whether the rank got all that it was to read.
   u64 padding[2];
 };
 
@@ -238,7 +238,7 @@ struct ChannelState {
   u64 squares[kChannelStretches];  // This and the next are for `Trade` in rmsnorm.h.
   u64 tickets;
   u64 pid;  // Channel 0 only: the rank's process if all ranks can read each other's memory, or 0.
-  u64 padding;
+  u64 pieces_read;  // Of single copies, by which peers see that it goes on.
 };
 
 // The start of each channel's part of a workspace. Its LL and its Simple slots follow, so its size

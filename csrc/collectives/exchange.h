@@ -195,7 +195,7 @@ class Round {
 
   static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
-  INLINE bool is_copied(int peer) const { return kCanReadProcesses && copied_ >> peer & 1; }
+  INLINE bool is_copied(int peer) const { return kCanReadProcesses && has(copied_, peer); }
 
   // A round's are prepared while those of the round before are still in use.
   INLINE Moves& moves() const { return thread_group_shared<Several<Moves, 2>>()[number_ % 2]; }
@@ -303,7 +303,7 @@ INLINE void exchange_in_one_pass(Channel& channel) {
 INLINE u32 rounds_without(const Call& call, RankSet copied) {
   u32 rounds = 0;
   for (u32 peer = 0; peer < call.ranks; ++peer) {
-    const u32 of_pair = copied >> peer & 1 ? 0 : pair_of(call, peer).rounds;
+    const u32 of_pair = has(copied, peer) ? 0 : pair_of(call, peer).rounds;
     rounds = of_pair > rounds ? of_pair : rounds;
   }
   return rounds;

@@ -1,9 +1,10 @@
 // Large moves between CPU processes with one copy, where slots take two. A rank *lends* a peer the
 // address of its bytes, and the peer has Linux read them straight into its own array.
 //
-// That can fail: an array may be strided, or a process may have changed its user since set-up. So
-// each rank then gives its peers a *receipt*, which says whether it got all. What was not got goes
-// through the slots after all. No rank writes to another's array, so one that fails need not wait.
+// A rank whose array is strided declines, and a read can fail, as when a process has changed its
+// user since set-up. So each rank then gives its peers a *receipt*, which says whether it got all.
+// What was not got goes through the slots after all. No rank writes to another's array, so one that
+// fails need not wait.
 #pragma once
 
 #include "collectives/array.h"
@@ -11,17 +12,20 @@
 
 namespace allreduce {
 
-// What this rank has for one rank, and wants of it. The address in a strided array is null.
+// What this rank has for one rank, and wants of it.
 struct Loan {
   const u8* source;
   u8* target;
   u64 bytes;  // Of the target.
-
-  INLINE bool is_addressable() const { return bytes == 0 || (source && target); }
+  bool is_contiguous;
 };
 
 // A bit for each rank.
 using RankSet = u32;
+
+INLINE bool has(RankSet ranks, int rank) {
+  return ranks >> rank & 1;
+}
 
 // The single copies of a call. Its one channel must have advanced to a step of their own.
 class SingleCopy {
@@ -29,29 +33,33 @@ class SingleCopy {
   INLINE SingleCopy(Channel& channel, RankSet ranks) : channel_(channel), ranks_(ranks) {}
 
   // Returns the ranks with which nothing is left to stage. `loan_with(rank)` describes each move.
-  template <Hints kHints, class LoanWith>
+  // If `kAllOrNone`, one rank that declines stops all.
+  template <Hints kHints, bool kAllOrNone, class LoanWith>
   INLINE RankSet run(LoanWith loan_with) {
-    const int rank = channel_.rank;
     for_peers([&](int peer) {
       flag_at(peer).loan = loan_with(peer).source;
-      store_release(&flag_at(peer).loan_step, channel_.step());
+      tell(peer, &Flag::lends, loan_with(peer).is_contiguous);
     });
     if (!channel_.agree</*kAcquires=*/true, kHints>()) return withdraw();
 
-    bool got_all = true;
+    const int rank = channel_.rank;
+    RankSet willing = ranks_ & RankSet(loan_with(rank).is_contiguous) << rank;
     for_peers([&](int peer) {
-      await(peer, &Flag::loan_step, channel_.step());
-      got_all = got_all && channel_.healthy() && read_from(peer, loan_with(peer));
+      willing |= RankSet(hear(peer, &Flag::lends) && loan_with(peer).is_contiguous) << peer;
+    });
+    if (kAllOrNone && willing != ranks_) willing = 0;
+
+    for_peers([&](int peer) {
+      if (!has(willing, peer) || !channel_.healthy()) return;
+      if (!read_from(peer, loan_with(peer))) willing = 0;
     });
     if (!channel_.healthy()) return withdraw();
-    const u64 empty_receipt = 2 * channel_.step();
-    for_peers([&](int peer) { store_release(&flag_at(peer).receipt, empty_receipt + got_all); });
+    for_peers([&](int peer) { tell(peer, &Flag::receipt, has(willing, peer)); });
 
-    RankSet done = RankSet(ranks_ >> rank & 1 && copy_own(loan_with(rank))) << rank;
-    for_peers([&](int peer) {
-      done |= RankSet(await(peer, &Flag::receipt, empty_receipt) % 2 && got_all) << peer;
-    });
-    return channel_.healthy() ? done : withdraw();
+    if (has(willing, rank)) copy_own(loan_with(rank));
+    RankSet refusals = 0;
+    for_peers([&](int peer) { refusals |= RankSet(!hear(peer, &Flag::receipt)) << peer; });
+    return channel_.healthy() ? willing & ~refusals : withdraw();
   }
 
  private:
@@ -63,34 +71,52 @@ class SingleCopy {
   INLINE void for_peers(Visit visit) const {
     for (int nth = 1; nth < channel_.ranks(); ++nth) {
       const int peer = (channel_.rank + nth) % channel_.ranks();
-      if (ranks_ >> peer & 1) visit(peer);
+      if (has(ranks_, peer)) visit(peer);
     }
   }
 
-  INLINE u64 await(int peer, u64 Flag::* word, u64 least) const {
-    u64 seen = 0;
-    channel_.wait(
-        [&] { return u32((seen = load_acquire(&(flag_from(peer).*word))) < least) << peer; });
-    return seen;
+  INLINE void tell(int peer, u64 Flag::* word, bool answer) const {
+    store_release(&(flag_at(peer).*word), 2 * channel_.step() + answer);
   }
 
-  static INLINE bool copy_own(const Loan& loan) {
-    if (!loan.is_addressable()) return false;
+  // Each piece that the peer reads meanwhile begins a new wait, as each round of slots does.
+  INLINE bool hear(int peer, u64 Flag::* word) const {
+    const u64* const progress = &channel_.head(peer)->state.pieces_read;
+    u64 heard = 0;
+    const auto has_heard = [&] { return heard >= 2 * channel_.step(); };
+    while (!has_heard() && channel_.healthy()) {
+      const u64 before = load_acquire(progress);
+      channel_.wait([&] {
+        heard = load_acquire(&(flag_from(peer).*word));
+        return u32(!has_heard() && load_acquire(progress) == before) << peer;
+      });
+    }
+    return heard % 2;
+  }
+
+  static INLINE void copy_own(const Loan& loan) {
     if (loan.bytes > 0 && loan.target != loan.source) memcpy(loan.target, loan.source, loan.bytes);
-    return true;
   }
 
   // Once a peer has failed, its array may hold anything, and its process number may be another's.
-  INLINE bool read_from(int peer, Loan loan) const {
-    const Call& call = channel_.call;
-    loan.source = flag_from(peer).loan;
+  INLINE bool read_from(int peer, const Loan& loan) const {
+    const u8* const source = flag_from(peer).loan;
     const u64 pid = channel_.head(peer)->state.pid;
+    u64* const progress = &channel_.head(channel_.rank)->state.pieces_read;
     const auto still_lends = [&] {
-      return !load_acquire(&flag_from(peer).has_withdrawn) && !is_gone(call.statuses[peer]);
+      return !load_acquire(&flag_from(peer).has_withdrawn) &&
+             !is_gone(channel_.call.statuses[peer]);
     };
-    if (!loan.is_addressable()) return false;
     if (!still_lends()) return false;
-    return read_process(pid, loan.source, loan.target, loan.bytes) && still_lends();
+    for (u64 done = 0; done < loan.bytes; done += kSingleCopyPieceBytes) {
+      const u64 left = loan.bytes - done;
+      const u64 bytes = left < kSingleCopyPieceBytes ? left : kSingleCopyPieceBytes;
+      if (!read_process(pid, source + done, loan.target + done, bytes) || !still_lends()) {
+        return false;
+      }
+      store_release(progress, *progress + 1);
+    }
+    return true;
   }
 
   INLINE RankSet withdraw() const {
@@ -108,14 +134,10 @@ INLINE bool is_worth_lending(const Call& call, u64 bytes) {
   return bytes >= kMinSingleCopyBytes && thread_group_count() == 1 && call.states->pid != 0;
 }
 
-template <class Format>
-INLINE u8* address_in(const Array& array, u64 start) {
-  return StridedView<Format>::is_contiguous(array) ? array.base + start : nullptr;
-}
-
 // Moves the long segments of an exchange's large pairs. Returns the ranks of those that it moved.
 template <class Format>
 INLINE RankSet single_copy_exchange(Channel& channel) {
+  using View = StridedView<Format>;
   const Call& call = channel.call;
   // Its root would do all the copying, of which slots give the senders a share.
   if (call.header.signature.collective == Collective::gather) return 0;
@@ -127,12 +149,14 @@ INLINE RankSet single_copy_exchange(Channel& channel) {
     ranks |= RankSet(pair.rounds > 0 && is_worth_lending(call, longest)) << rank;
   }
   if (ranks == 0) return 0;
-  return SingleCopy(channel, ranks).run<Hints::balance>([&](int rank) {
+  const Array &source = array_of(call, 0), &target = array_of(call, 1);
+  return SingleCopy(channel, ranks).run<Hints::balance, /*kAllOrNone=*/false>([&](int rank) {
     const Pair& pair = pair_of(call, rank);
-    const bool is_long = pair.received.slice_units > 0;
-    return Loan{address_in<Format>(array_of(call, 0), pair.sent.start),
-                address_in<Format>(array_of(call, 1), pair.received.start),
-                is_long ? pair.received.bytes : 0};
+    const bool sends = pair.sent.slice_units > 0, receives = pair.received.slice_units > 0;
+    return Loan{
+        source.base + pair.sent.start, target.base + pair.received.start,
+        receives ? pair.received.bytes : 0,
+        (!sends || View::is_contiguous(source)) && (!receives || View::is_contiguous(target))};
   });
 }
 
@@ -140,21 +164,24 @@ INLINE RankSet single_copy_exchange(Channel& channel) {
 // ranks or none: each sees every receipt.
 template <Collective kCollective, class Format>
 INLINE bool needs_staging_after_single_copy(Channel& channel) {
+  using View = StridedView<Format>;
   const Call& call = channel.call;
   const Array& part = array_of(call);
   const u64 bytes = part.count * sizeof(typename Format::Bits);
   if (!is_worth_lending(call, bytes)) return true;
-  u8* const own = address_in<Format>(part, 0);
-  const RankSet all = (RankSet{1} << channel.ranks()) - 1, self = RankSet{1} << channel.rank;
-  channel.advance();
-  const RankSet done = SingleCopy(channel, all).run<Hints::none>([&](int rank) {
+  const auto loan_with = [&](int rank) {
     if (kCollective == Collective::allgather) {
-      return Loan{own, address_in<Format>(array_of(call, 1), rank * bytes), bytes};
+      const Array& whole = array_of(call, 1);
+      return Loan{part.base, whole.base + rank * bytes, bytes,
+                  View::is_contiguous(part) && View::is_contiguous(whole)};
     }
     const bool is_root = u32(rank) == call.header.signature.detail.root;
-    return Loan{own, own, is_root ? bytes : 0};
-  });
-  return channel.healthy() && (done | self) != all;
+    return Loan{part.base, part.base, is_root ? bytes : 0, View::is_contiguous(part)};
+  };
+  const RankSet all = (RankSet{1} << channel.ranks()) - 1;
+  channel.advance();
+  const RankSet done = SingleCopy(channel, all).run<Hints::none, /*kAllOrNone=*/true>(loan_with);
+  return channel.healthy() && done != all;
 }
 
 }  // namespace allreduce

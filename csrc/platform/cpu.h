@@ -156,18 +156,14 @@ INLINE void store_slot(Pack* address, const Pack& pack) {
 constexpr bool kCanReadProcesses = true;
 // Slots are quicker for less, if its sender has just written it: their two copies overlap.
 constexpr u64 kMinSingleCopyBytes = 4 << 20;
+constexpr u64 kSingleCopyPieceBytes = 16 << 20;
 
 // Returns whether all was read. Later loads come after it.
 INLINE bool read_process(u64 pid, const u8* source, u8* target, u64 bytes) {
-  for (u64 done = 0; done < bytes;) {  // Linux reads less than 2 GiB at once.
-    const iovec local{target + done, bytes - done};
-    const iovec remote{const_cast<u8*>(source) + done, bytes - done};
-    const i64 got = process_vm_readv(pid, &local, 1, &remote, 1, 0);
-    if (got <= 0) return false;
-    done += got;
-  }
+  const iovec local{target, bytes}, remote{const_cast<u8*>(source), bytes};
+  const i64 got = process_vm_readv(pid, &local, 1, &remote, 1, 0);
   __atomic_thread_fence(__ATOMIC_ACQUIRE);
-  return true;
+  return got == i64(bytes);
 }
 
 // Later stores come after earlier ones.

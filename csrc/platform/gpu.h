@@ -124,7 +124,7 @@ constexpr bool kInterleavesSlices = true;
 
 // single_copy.h is for the CPU, and no kernel here calls it.
 constexpr bool kCanReadProcesses = false;
-constexpr u64 kMinSingleCopyBytes = ~u64{0};
+constexpr u64 kMinSingleCopyBytes = ~u64{0}, kSingleCopyPieceBytes = ~u64{0};
 bool read_process(u64 pid, const u8* source, u8* target, u64 bytes);
 void order_stores();
 

@@ -110,7 +110,7 @@ def with_counts(counts):
 
 
 def test_one_exchange_mixes_single_copies_with_slots(job):
-    counts = [[COUNT, COUNT, 100_000], [5, 0, 100_000], [0, 2 * COUNT, 7]]
+    counts = [[COUNT, COUNT, 100_000], [5, 0, 100_000], [0, 5 * COUNT, 7]]
     assert job(3).run(with_counts, counts) == [True] * 3
 
 
@@ -130,6 +130,19 @@ def with_a_strided_array(strided_rank, step):
 )
 def test_what_leaves_or_enters_a_strided_array_is_staged(job, rank, step, expected):
     assert set().union(*job(3).run(with_a_strided_array, rank, step)) == expected
+
+
+def staged_after_one_strided_target():
+    with open_with() as pipe:
+        x, out = np.ones((2, pipe.size * COUNT), "int32")
+        strided = np.zeros(2 * COUNT, "int32")[::2]
+        before = slots_of(pipe)
+        pipe.scatter(x, strided if pipe.rank == 0 else out[:COUNT], root=ROOT)
+        return bool((slots_of(pipe) != before).any())
+
+
+def test_a_strided_array_stages_only_its_own_pairs(job):
+    assert job(3).run(staged_after_one_strided_target) == [True, False, False]
 
 
 def with_pulling_off_on_one_rank():

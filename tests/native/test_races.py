@@ -122,7 +122,7 @@ MUTANTS = {
         scenario="straggler",
     ),
     "single copy that waits for no receipt": Mutant(
-        Mutation("collectives/single_copy.h", "await(peer, &Flag::receipt, empty_receipt)", "1"),
+        Mutation("collectives/single_copy.h", "!hear(peer, &Flag::receipt)", "0"),
         ("exchange",),
         ordering="cpu",
     ),
@@ -134,11 +134,18 @@ MUTANTS = {
         scenario="late_reader",
     ),
     "slow reader that trusts what it read": Mutant(
-        Mutation("collectives/single_copy.h", " && still_lends()", ""),
+        Mutation("collectives/single_copy.h", " || !still_lends()", ""),
         ("oneshot_simple",),
         ordering="cpu",
         symptom="a reader took the root's next array",
         scenario="slow_reader",
+    ),
+    "reader that shows no progress": Mutant(
+        Mutation("collectives/single_copy.h", "*progress + 1", "*progress"),
+        ("oneshot_simple",),
+        ordering="cpu",
+        symptom="gave up on a reader",
+        scenario="steady_reader",
     ),
 }
 QUICK_MUTANT = "relaxed release"  # The others are built and run only with --slow.
@@ -185,8 +192,8 @@ def test_the_protocol_has_no_race(builds, scenario, ordering):
     assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
 
 
-@pytest.mark.parametrize("scenario", ["late_reader", "slow_reader"])
-def test_a_single_copy_takes_nothing_from_a_rank_that_has_given_up(builds, scenario):
+@pytest.mark.parametrize("scenario", ["late_reader", "slow_reader", "steady_reader"])
+def test_a_single_copy_that_is_held_up_ends_as_it_should(builds, scenario):
     outcome = tsan.run_until_race(builds["real"].result(), scenario, "cpu", SEED, TIMEOUT_SECONDS)
     assert (outcome.returncode, outcome.stdout) == (0, "passed\n"), outcome.stderr
 

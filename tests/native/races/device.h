@@ -52,6 +52,7 @@ class Device {
       thread_group.count = task_->thread_groups;
       thread_group.is_one_pass = task_->is_one_pass;
       thread_group.straggle_us = task_->straggle_us;
+      thread_group.read_us = task_->read_us;
       thread_group.reads_wait_for = task_->reads_wait_for;
       if (index < thread_group.count) run_kernel(thread_group);
       barrier();

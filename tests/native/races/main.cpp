@@ -1,8 +1,8 @@
 // Runs the real kernels with ranks and thread groups as threads, for ThreadSanitizer to watch.
 //
 // Usage: races SCENARIO ORDERING SEED TIMEOUT_SECONDS
-//   SCENARIO  healthy, mismatch, timeout, departed, aborted, late, straggler, late_reader
-//             or slow_reader
+//   SCENARIO  healthy, mismatch, timeout, departed, aborted, late, straggler, late_reader,
+//             slow_reader or steady_reader
 //   ORDERING  cpu or gpu: whose words, and whose way to reply
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +21,7 @@ constexpr u32 kCallsBeforeFault = 3;
 constexpr u32 kMismatches = 10;  // Each ends its node, and tries only a kernel or two.
 constexpr u64 kShortTimeoutNs = 10'000'000;
 constexpr u32 kStraggleUs = 300'000;
+constexpr u32 kPieces = 8;  // Of a single copy that is held up.
 
 // Stamps are renewed at each of these. At the second they change sign, and at the third they wrap.
 constexpr u64 kEpochEnds[] = {u64{1} << kEpochBits, u64{1} << 31, u64{1} << 32};
@@ -169,17 +170,36 @@ void run_laggard(Node& node, Random& random, bool has_begun) {
   });
 }
 
+Task single_copy_broadcast(Random& random, const Setting& setting) {
+  Task task{};
+  while (task.variant.kernel != Kernel::oneshot_simple || task.thread_groups > 1 ||
+         task.variant.collective != Collective::broadcast)
+    task = random_task(random, setting);
+  task.count = kPieces * kCpuPackBytes / task.itemsize();  // Here a piece is a pack.
+  task.offering_ranks = 0;
+  task.has_entry_barrier = false;
+  return task;
+}
+
+// A single copy takes longer than the timeout, but none of its pieces does.
+void run_steady_reader(Node& node, Random& random) {
+  if (node.setting.is_pinned) return;
+  constexpr u64 kTimeoutUs = 1'000'000;
+  Task task = single_copy_broadcast(random, node.setting);
+  task.read_us = 3 * kTimeoutUs / 2 / kPieces;
+  run_ranks(node, random, [&](Rank& rank) {
+    rank.make(task, kTimeoutUs * 1000);
+    require(rank.fault() == Fault::none, "a rank gave up on a reader that was getting on");
+    expect(rank.holds_result(task), "wrong result:", task.describe());
+  });
+}
+
 // A root gives up on a single copy and fills its array anew, while a reader has yet to come, or all
 // have `begun` to read. They read after the filling: a read during it is thrown away too, but the
 // sanitizer cannot know that.
 void run_reader(Node& node, Random& random, bool has_begun) {
   if (node.setting.is_pinned) return;
-  Task task{};
-  while (task.variant.kernel != Kernel::oneshot_simple || task.thread_groups > 1 ||
-         task.variant.collective != Collective::broadcast || task.count < kCpuPackBytes)
-    task = random_task(random, node.setting);
-  task.offering_ranks = 0;
-  task.has_entry_barrier = false;
+  const Task task = single_copy_broadcast(random, node.setting);
   const u32 latecomer = (task.root + 1) % node.setting.ranks;
   std::atomic<bool> is_refilled{false};
   Task slow = task, other = task;
@@ -214,7 +234,8 @@ const std::map<std::string, Scenario> kScenarios{
     {"late", [](Node& node, Random& random) { run_laggard(node, random, false); }},
     {"straggler", [](Node& node, Random& random) { run_laggard(node, random, true); }},
     {"late_reader", [](Node& node, Random& random) { run_reader(node, random, false); }},
-    {"slow_reader", [](Node& node, Random& random) { run_reader(node, random, true); }}};
+    {"slow_reader", [](Node& node, Random& random) { run_reader(node, random, true); }},
+    {"steady_reader", run_steady_reader}};
 
 void run_scenario(Scenario scenario, Setting setting, Random random) {
   u32 turn = random.below(std::size(kEpochEnds));

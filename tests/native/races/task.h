@@ -28,6 +28,7 @@ struct Task {
   bool pulls;
   bool is_one_pass;
   u32 straggle_us;
+  u32 read_us;                              // For each piece of a single copy.
   const std::atomic<bool>* reads_wait_for;  // Holds single copies up, if it is given.
   bool has_entry_barrier;
   u64 data_seed;

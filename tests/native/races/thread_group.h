@@ -23,6 +23,7 @@ struct ThreadGroup {
   GpuOrdering* gpu_ordering;  // Null for the CPU's own ordering.
   bool is_one_pass = false;
   u32 straggle_us = 0;
+  u32 read_us = 0;
   const std::atomic<bool>* reads_wait_for = nullptr;
 
   // Long enough for the other ranks to run as far ahead as the protocol lets them.

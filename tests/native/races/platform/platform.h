@@ -20,6 +20,7 @@
 #define store_line cpu_store_line
 #define pause cpu_pause
 #define kMinSingleCopyBytes kCpuMinSingleCopyBytes
+#define kSingleCopyPieceBytes kCpuSingleCopyPieceBytes
 #define read_process cpu_read_process
 #include "platform/cpu.h"
 #undef kReplyInPlace
@@ -40,6 +41,7 @@
 #undef store_line
 #undef pause
 #undef kMinSingleCopyBytes
+#undef kSingleCopyPieceBytes
 #undef read_process
 
 // Forced inlining would only slow the build.
@@ -87,16 +89,16 @@ INLINE void store_slot(Pack* address, const Pack& pack) {
   cpu_store_slot(address, pack);
 }
 
-constexpr u64 kMinSingleCopyBytes = 2 * kCpuPackBytes;
+constexpr u64 kMinSingleCopyBytes = 2 * kCpuPackBytes, kSingleCopyPieceBytes = kCpuPackBytes;
 
 // The ranks are threads. A read that fails may have written some of its target.
 INLINE bool read_process(u64, const u8* source, u8* target, u64 bytes) {
-  if (bytes == 0) return true;
   races::this_thread_group->maybe_stall();
+  if (const u32 us = races::this_thread_group->read_us) races::nap(us);
   const std::atomic<bool>* const may_read = races::this_thread_group->reads_wait_for;
   while (may_read && !*may_read)
     races::nap(100);
-  const bool fails = races::this_thread_group->random.one_in(32);
+  const bool fails = races::this_thread_group->random.one_in(128);
   memcpy(target, source, fails ? bytes / 2 : bytes);
   return !fails;
 }
