@@ -123,8 +123,10 @@ MUTANTS = {
     ),
     "single copy that waits for no receipt": Mutant(
         Mutation("collectives/single_copy.h", "!hear(peer, &Flag::receipt)", "0"),
-        ("exchange",),
+        ("oneshot_simple",),
         ordering="cpu",
+        symptom="the root left",
+        scenario="steady_reader",
     ),
     "late reader that is not turned away": Mutant(
         Mutation("collectives/single_copy.h", "if (!still_lends()) return false;", ""),

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <map>
 
 #include "rank.h"
@@ -188,7 +189,10 @@ void run_steady_reader(Node& node, Random& random) {
   Task task = single_copy_broadcast(random, node.setting);
   task.read_us = 3 * kTimeoutUs / 2 / kPieces;
   run_ranks(node, random, [&](Rank& rank) {
+    const auto start = std::chrono::steady_clock::now();
     rank.make(task, kTimeoutUs * 1000);
+    require(std::chrono::steady_clock::now() - start >= std::chrono::microseconds(task.read_us),
+            "the root left while its array was being read");
     require(rank.fault() == Fault::none, "a rank gave up on a reader that was getting on");
     expect(rank.holds_result(task), "wrong result:", task.describe());
   });
