@@ -214,7 +214,7 @@ struct Pair {
 // itself, so that polling one flag does not slow the writer of another.
 struct Flag {
   u64 step;
-  u64 has_withdrawn;  // For offers.h: the rank has failed, and will touch no array again.
+  u64 has_withdrawn;  // For offers and loans: the rank has failed, and will touch no array again.
   u64 progress;       // For exchange.h: the rounds that it has sent us, stamped with their step.
   const u8* loan;     // This and the next two are for single_copy.h.
   u64 lends;          // Twice the step, plus 1 for yes.

@@ -170,8 +170,10 @@ class RankResources(Lifecycle):
 
     def _setting(self, control: int, own_blocks: int) -> Setting:
         blocks = min(self.bootstrap.gather(own_blocks))
-        pull = self.options.pull
-        return Setting(self.bootstrap, self.topology, self.cpu, self.gpu, control, blocks, pull)
+        processes, pull = self.monitor.control.processes, self.options.pull
+        return Setting(
+            self.bootstrap, self.topology, self.cpu, self.gpu, control, blocks, processes, pull
+        )
 
     def _start_host_clock(self) -> None:
         self._host_clock = HostClock(self.monitor.control)

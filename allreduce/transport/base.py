@@ -1,9 +1,11 @@
 """The interface of a transport: memory that all the ranks of a node can address."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.processes import Process
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices.cpu import Cpu
 from allreduce.devices.layout import MAX_RANKS
@@ -25,6 +27,7 @@ class Setting(NamedTuple):
     gpu: "Gpu | None"
     control: int  # The control block's address, as the transport's device sees it.
     max_blocks: int  # Or on the CPU, threads. It is the same on every rank.
+    processes: Sequence[Process]
     pull: bool | None  # As `ALLREDUCE_PULL` has it.
 
 

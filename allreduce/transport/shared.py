@@ -3,7 +3,6 @@
 import logging
 import os
 
-from allreduce.bootstrap.processes import pid_namespace
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import host_memory, layout
 from allreduce.transport.base import Setting, Transport
@@ -37,12 +36,12 @@ class SharedTransport(Transport):
 
 def _obstacle_to_single_copies(setting: Setting, address: int) -> str | None:
     """Collective. Say why some rank may not read another's memory, which has this `address`."""
-    gather, namespace, obstacle = setting.bootstrap.gather, pid_namespace(), None
-    peers = gather((namespace, os.getpid(), address))
+    gather, obstacle = setting.bootstrap.gather, None
+    peers = zip(setting.processes, gather(address), strict=True)
     if setting.pull is False:
         obstacle = "ALLREDUCE_PULL is off"
-    elif namespace is None or any(theirs != namespace for theirs, _, _ in peers):
+    elif not all(process.birth for process in setting.processes):
         obstacle = "the ranks do not share a PID namespace"
-    elif not all(host_memory.can_read(pid, at) for _, pid, at in peers):
+    elif not all(host_memory.can_read(process.pid, at) for process, at in peers):
         obstacle = "Linux does not let the ranks read each other's memory"
     return next(filter(None, gather(obstacle)), None)
