@@ -18,7 +18,7 @@ from support.ranks import (
     catch,
     channel_states,
     offset_in_state,
-    open_pipe,
+    open_with_threads,
     workspace_of,
     world,
 )
@@ -48,9 +48,7 @@ def test_ranks_share_the_cores(cores, ranks, max_blocks, threads):
 
 def threaded_pipe():
     """The rank with the fewest cores decides."""
-    cores = range(world().size * (3 + world().rank))
-    with mock.patch("os.sched_getaffinity", return_value=cores):
-        pipe = open_pipe("cpu")
+    pipe = open_with_threads(3 + world().rank)
     assert workspace_of(pipe).geometry.channels == 3
     return pipe
 

@@ -12,18 +12,17 @@ from support.marks import slow_except
 from support.ranks import (
     assign,
     catch,
-    channel_memory,
     download,
     force_direction,
     kept_pipe,
     new_stream,
+    slot_memory,
     upload,
 )
 
 from allreduce import LocalPipeline, PeerTimeoutError, testing
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
-from allreduce.devices import layout
 
 CALLS = [
     ("allreduce", "twoshot"),
@@ -45,7 +44,7 @@ def count_for(device):
 def slots_of(pipe):
     """What this process's ranks have in their slots."""
     ranks = Communicator.all_of(pipe)
-    return [channel_memory(comm)[:, layout.ChannelHead.SIZE :].copy() for comm in ranks]
+    return [slot_memory(comm).copy() for comm in ranks]
 
 
 def is_staged(pipe, exercise, memories, start=0):

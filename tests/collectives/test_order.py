@@ -17,17 +17,16 @@ from support.ranks import (
     Case,
     assign,
     catch,
-    channel_memory,
     download,
     kept_pipe,
     new_stream,
     open_pipe,
+    slot_memory,
     upload,
     world,
 )
 
 from allreduce import PeerTimeoutError
-from allreduce.devices import layout
 
 
 @pytest.mark.parametrize("path", OURS)
@@ -43,7 +42,7 @@ def reuse_an_ll_stamp_of_long_ago(device):
             jump_to(pipe, boundary - 1)
             Case.random(pipe, 1).reduce(path="oneshot")
         jump_to(pipe, (1 << 32) + 100)
-        words = download(channel_memory(pipe)[0, layout.ChannelHead.SIZE :]).view("u4")
+        words = download(slot_memory(pipe)[0]).view("u4")
         assert 101 not in words[1::2], "a word would pass for one of the next step"
         world().Barrier()
         Case.random(pipe, 250).reduce(path="oneshot")

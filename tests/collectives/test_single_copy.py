@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 from support.faults import NOTICE_SECONDS, signal_self_later
 from support.job import Job
-from support.ranks import catch, channel_memory, open_pipe, workspace_of, world
+from support.ranks import catch, open_with_threads, slot_memory, workspace_of, world
 
 from allreduce import PeerLostError
-from allreduce.devices import layout
 
 MOVES = ["broadcast", "allgather", "alltoall", "scatter"]
 COUNT = 1_048_577  # Just over 4 MiB.
@@ -31,14 +30,9 @@ def linux_allows_it():
         pytest.skip("processes may not read each other's memory here")
 
 
-def open_with(threads=1):
-    with mock.patch("os.sched_getaffinity", return_value=range(threads * world().size)):
-        return open_pipe("cpu")
-
-
 def slots_of(pipe):
     pipe.barrier()
-    slots = channel_memory(pipe)[:, layout.ChannelHead.SIZE :].copy()
+    slots = slot_memory(pipe).copy()
     pipe.barrier()
     return slots
 
@@ -70,7 +64,7 @@ def staged_moves(pipe, **keywords):
 
 
 def with_threads(threads):
-    with open_with(threads) as pipe:
+    with open_with_threads(threads) as pipe:
         assert workspace_of(pipe).geometry.channels == threads
         return staged_moves(pipe)
 
@@ -85,7 +79,7 @@ def test_a_call_of_several_threads_is_staged(job):
 
 
 def where_slots_are_quicker():
-    with open_with() as pipe:
+    with open_with_threads(1) as pipe:
         return staged_moves(pipe, count=COUNT - 2), is_staged(pipe, "gather")
 
 
@@ -96,7 +90,7 @@ def test_smaller_moves_and_gathers_are_staged(job):
 
 
 def with_counts(counts):
-    with open_with() as pipe:
+    with open_with_threads(1) as pipe:
         rank, ranks = pipe.rank, range(pipe.size)
 
         def segment(sender, receiver):
@@ -115,7 +109,7 @@ def test_one_exchange_mixes_single_copies_with_slots(job):
 
 
 def with_a_strided_array(strided_rank, step):
-    with open_with() as pipe:
+    with open_with_threads(1) as pipe:
         return staged_moves(pipe, **{step: 2 if pipe.rank == strided_rank else 1})
 
 
@@ -133,12 +127,8 @@ def test_what_leaves_or_enters_a_strided_array_is_staged(job, rank, step, expect
 
 
 def staged_after_one_strided_target():
-    with open_with() as pipe:
-        x, out = np.ones((2, pipe.size * COUNT), "int32")
-        strided = np.zeros(2 * COUNT, "int32")[::2]
-        before = slots_of(pipe)
-        pipe.scatter(x, strided if pipe.rank == 0 else out[:COUNT], root=ROOT)
-        return bool((slots_of(pipe) != before).any())
+    with open_with_threads(1) as pipe:
+        return is_staged(pipe, "scatter", target_step=2 if pipe.rank == 0 else 1)
 
 
 def test_a_strided_array_stages_only_its_own_pairs(job):
@@ -148,7 +138,7 @@ def test_a_strided_array_stages_only_its_own_pairs(job):
 def with_pulling_off_on_one_rank():
     variables = {"ALLREDUCE_PULL": "0"} if world().rank == 1 else {}
     with mock.patch.dict(os.environ, variables):
-        pipe = open_with()
+        pipe = open_with_threads(1)
     with pipe:
         return is_staged(pipe, "alltoall")
 
@@ -171,7 +161,7 @@ def unreadable():
 
 
 def before_during_and_after_a_ban():
-    with open_with() as pipe:
+    with open_with_threads(1) as pipe:
         before = staged_moves(pipe)
         with unreadable():
             during = staged_moves(pipe)
@@ -186,7 +176,7 @@ def test_ranks_that_lose_the_right_to_read_stage(job):
 
 def under_a_ban():
     with mock.patch("allreduce.devices.host_memory.can_read", return_value=world().rank != 1):
-        pipe = open_with()
+        pipe = open_with_threads(1)
     with pipe:
         return is_staged(pipe, "alltoall")
 
@@ -196,7 +186,7 @@ def test_a_rank_that_cannot_read_at_set_up_turns_it_off_for_all(job):
 
 
 def exchange_until_a_death():
-    pipe = open_with()
+    pipe = open_with_threads(1)
     x, out = np.ones((2, pipe.size * COUNT), "int32")
 
     def keep_calling():

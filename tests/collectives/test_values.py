@@ -8,9 +8,9 @@ import pytest
 from support import reference
 from support.collective_checks import reduce_constants, reduce_special_values
 from support.paths import on_devices, our_paths, run_on_path
-from support.ranks import Case, channel_memory, download, kept_pipe, open_pipe, reduce_now, upload
+from support.ranks import Case, download, kept_pipe, open_pipe, reduce_now, slot_memory, upload
 
-from allreduce.devices import cpu, layout
+from allreduce.devices import cpu
 
 exact_paths = on_devices("auto", "oneshot", "twoshot", "ring", "mpi")
 
@@ -105,11 +105,11 @@ def test_a_row_has_the_same_bits_in_any_message(job, device, dtype):
 
 
 def reduce_over_poisoned_scratch(pipe, path):
-    scratch = channel_memory(pipe)
+    scratch = slot_memory(pipe)
     digests = []
     for count in (129, 3_000_001):
         pipe.barrier()
-        scratch[:, layout.ChannelHead.SIZE :].view(np.uint32)[...] = 0x7FC00000
+        scratch.view(np.uint32)[...] = 0x7FC00000
         download(scratch[0, :1])  # Waits for the GPU.
         pipe.barrier()
         digests.append(Case.random(pipe, count).reduce(path=path))

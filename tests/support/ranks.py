@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,12 @@ def open_pipe(device, comm=None, **options):
     return pipe
 
 
+def open_with_threads(threads):
+    """A new pipeline on the CPU, for which this rank seems to have cores for so many threads."""
+    with mock.patch("os.sched_getaffinity", return_value=range(threads * world().size)):
+        return open_pipe("cpu")
+
+
 def force_direction(pipe, kind):
     if kind.endswith(("-push", "-pull")):
         for comm in Communicator.all_of(pipe):
@@ -97,6 +104,11 @@ def channel_memory(pipe):
     """This rank's workspace as an array of bytes, a row for each channel."""
     workspace = workspace_of(pipe)
     return _rows_of_bytes(pipe, workspace.region.own.address, workspace.geometry.channel_bytes)
+
+
+def slot_memory(pipe):
+    """The same without each channel's head."""
+    return channel_memory(pipe)[:, layout.ChannelHead.SIZE :]
 
 
 def channel_states(pipe):
