@@ -235,6 +235,7 @@ class LaunchExchange(Step):
         lockstep_lanes: int,
         max_ll_units: int,
         slot_units: int,
+        even_slot_units: int,
     ) -> None: ...
 
 # nccl.cpp

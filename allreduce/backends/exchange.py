@@ -42,7 +42,7 @@ class ExchangeBackend(Backend):
             ranks=geometry.ranks,
             pinned=geometry.is_pinned,
         )
-        in_rounds, in_one_pass = device.prepare(spec, grid, parameter.call), None
+        in_rounds, in_one_pass = device.prepare(spec, grid, parameter.call, call.uses_pdl), None
         if call.on_gpu and not reduces:
             spec = spec._replace(one_pass_lanes=MAX_BLOCK_THREADS)
             in_one_pass = cast(GpuLaunch, device.prepare(spec, grid, parameter.call, call.uses_pdl))
@@ -52,6 +52,9 @@ class ExchangeBackend(Backend):
                 add_entry_barrier(workspace, launch)
 
         max_ll_bytes = min(geometry.oneshot_ll_bytes, geometry.blocks * geometry.ll_slice_bytes)
+        even_slot_bytes = geometry.even_exchange_slice_bytes
+        # All that a rank reduces must be cut alike.
+        slot_bytes = even_slot_bytes if reduces else geometry.exchange_slice_bytes
         step = LaunchExchange(
             in_rounds,
             in_one_pass,
@@ -60,6 +63,7 @@ class ExchangeBackend(Backend):
             pack_bytes=device.pack_bytes,
             lockstep_lanes=device.lockstep_lanes,
             max_ll_units=0 if reduces else max_ll_bytes // device.pack_bytes,
-            slot_units=geometry.simple_slot_bytes // device.pack_bytes,
+            slot_units=slot_bytes // device.pack_bytes,
+            even_slot_units=even_slot_bytes // device.pack_bytes,
         )
         return Plan([step], parameter, call.source_and_target, header, compares_headers=True)

@@ -37,6 +37,8 @@ PCIE_MESH_BYTES = 512 << 10
 PAIR_ONESHOT_BYTES = 2 << 20
 # A one-shot reduce sends no more than a two-shot one, so it stays quicker for this much longer.
 REDUCE_ONESHOT_FACTOR = 6
+# A chain gives the root of a reduce less to do, which repays its hops in a call this large.
+REDUCE_RING_BYTES, REDUCE_RING_RANKS = 32 << 20, 5
 
 
 class Algorithm(NamedTuple):
@@ -219,6 +221,10 @@ def _choose_by_size(
     is_sent_once = pulls and topology.is_one_gpu
     if call.collective == "broadcast" and is_peer and not is_small and not is_sent_once:
         return "ring", "a large broadcast, which the root then sends only once"
+    is_huge = call.wire_bytes >= REDUCE_RING_BYTES and topology.size >= REDUCE_RING_RANKS
+    is_chainable = is_peer and _may_take_ring(call) and not DTYPES[call.dtype].is_widened
+    if call.collective == "reduce" and is_huge and is_chainable:
+        return "ring", "a large reduce, which the root then receives only once"
     if call.row.algorithms["twoshot"] != "twoshot" or (call.row.has_root and topology.size == 2):
         return "oneshot", "one step moves no more bytes than several"
     if is_small or (is_peer and topology.size == 2 and call.wire_bytes <= PAIR_ONESHOT_BYTES):

@@ -17,6 +17,7 @@ _GPU_WORKSPACE_BYTES = 48 * _MIB
 _GPU_TILES_BYTES = 16 * _MIB
 _GPU_LARGEST_TILE_BYTES = 128 * _KIB
 _GPU_RING_SLICE_BYTES = 32 * _KIB
+_GPU_EXCHANGE_SLICE_BYTES = 64 * _KIB
 _GPU_SLOT_UNIT_BYTES = layout.WARP_SIZE * layout.GPU_PACK_BYTES
 _HEAD_BYTES: int = layout.ChannelHead.SIZE
 _STATE_BYTES: int = layout.ChannelState.SIZE
@@ -37,6 +38,8 @@ class Geometry:
     ll_slice_bytes: int
     twoshot_slice_bytes: int
     ring_slice_bytes: int
+    exchange_slice_bytes: int
+    even_exchange_slice_bytes: int  # For when all pairs are busy: see `ExchangeTiling` in pairs.h.
     # The largest array, or part, that each algorithm sends by the LL protocol.
     oneshot_ll_bytes: int
     twoshot_ll_bytes: int
@@ -49,7 +52,7 @@ class Geometry:
 
     @property
     def simple_slot_bytes(self) -> int:
-        return max(self.twoshot_slice_bytes, self.ring_slice_bytes)
+        return max(self.twoshot_slice_bytes, self.ring_slice_bytes, self.exchange_slice_bytes)
 
     @property
     def channel_bytes(self) -> int:
@@ -83,6 +86,8 @@ def cpu_geometry(ranks: int, threads: int = 1) -> Geometry:
         ll_slice_bytes=4 * _KIB,
         twoshot_slice_bytes=slice_bytes,
         ring_slice_bytes=slice_bytes,
+        exchange_slice_bytes=slice_bytes,
+        even_exchange_slice_bytes=slice_bytes,
         # A fence costs a core little, and stamps cost it twice the cache lines.
         oneshot_ll_bytes=2 * layout.CPU_PACK_BYTES,
         twoshot_ll_bytes=2 * layout.CPU_PACK_BYTES,
@@ -104,6 +109,8 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
     slot_pair = (_GPU_WORKSPACE_BYTES // channels - _HEAD_BYTES) // (2 * ranks)
     room = _power_of_two_below(slot_pair - 2 * ll_slice)
     twoshot = max(_GPU_SLOT_UNIT_BYTES, min(room, _power_of_two_below(tile // ranks)))
+    exchange = min(room, _GPU_EXCHANGE_SLICE_BYTES)
+    cached = _power_of_two_below(_GPU_TILES_BYTES // (ranks_per_gpu * blocks * max(1, ranks - 1)))
     return Geometry(
         ranks,
         blocks,
@@ -111,6 +118,8 @@ def gpu_geometry(ranks: int, ranks_per_gpu: int, blocks: int) -> Geometry:
         ll_slice_bytes=ll_slice,
         twoshot_slice_bytes=twoshot,
         ring_slice_bytes=min(room, max(twoshot, _GPU_RING_SLICE_BYTES)),
+        exchange_slice_bytes=exchange,
+        even_exchange_slice_bytes=min(exchange, cached),
         oneshot_ll_bytes=768 * _KIB // (ranks - 1) if ranks > 2 else _MIB,
         twoshot_ll_bytes=4 * _MIB // ranks if ranks > 2 else _MIB,
     )
@@ -130,6 +139,8 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
         ll_slice_bytes=2 * _KIB,
         twoshot_slice_bytes=slice_bytes,
         ring_slice_bytes=slice_bytes,
+        exchange_slice_bytes=slice_bytes,
+        even_exchange_slice_bytes=slice_bytes,
         oneshot_ll_bytes=ll_limit,
         twoshot_ll_bytes=ll_limit,
         is_pinned=True,

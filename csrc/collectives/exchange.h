@@ -81,15 +81,17 @@ struct Slice {
 // Where a slice comes from and goes to. Finding that takes many more instructions than moving a
 // thread's share, so one thread does it for all.
 struct Move {
-  Pack* source;
-  Pack* target;
-  u32 whole_units;  // Those at its start that are whole, aligned packs at both ends.
+  Pack* array;
+  Pack* slot;       // In the first bank.
+  u32 whole_units;  // Those at its start that are whole, aligned packs in the array.
   u32 units;
 };
 
+// By the distance to the peer, so that each rank starts at another, and no link is wanted by all at
+// once. The first of each is this rank's own segment, which skips the slots.
 struct Moves {
   Move sent[kRankCapacity];
-  Move received[kRankCapacity];  // That from this rank itself skips the slots.
+  Move received[kRankCapacity];
 };
 
 struct SlotView {
@@ -103,7 +105,7 @@ INLINE bool is_mover() {
   return i32(lane() - kSignallingLanes) >= 0;
 }
 
-// One round of the long segments. Only `signal` is for other threads than the movers.
+// One round of the long segments. All but `prepare` and `signal` is for the movers.
 template <class Reduction>
 class Round {
  public:
@@ -111,32 +113,30 @@ class Round {
   INLINE Round(Channel& channel, u32 number, RankSet copied)
       : channel_(channel), number_(number), copied_(copied) {}
 
-  // Finds the round's moves, which the movers may use once they have synchronised.
+  // Finds the round's moves, which the movers may use once the thread group has synchronised.
   INLINE void prepare() const {
     NO_UNROLL
-    for (u32 i = lane() - kSignallingLanes; i < 2u * channel_.ranks(); i += kMovers) {
-      const int peer = i / 2;
-      const bool is_sent = i % 2, is_own = peer == channel_.rank;
+    for (u32 i = lane(); i < 2u * channel_.ranks(); i += kThreadGroupSize) {
+      const bool is_sent = i % 2;
+      const int peer = is_sent ? receiver(i / 2) : sender(i / 2);
       const Pair& pair = pair_of(channel_.call, peer);
-      const u32 units = is_copied(peer) ? 0 : slice_of(is_sent ? pair.sent : pair.received).units;
-      Move move{slot(channel_.rank, peer), slot(peer, channel_.rank), units, units};
-      if (is_sent || is_own) {
-        move.source = source_of(peer).unchecked().packs;
-        move.whole_units = smaller(move.whole_units, source_of(peer).whole_units());
-      }
-      if (!is_sent) {
-        move.target = target_of(peer).unchecked().packs;
-        move.whole_units = smaller(move.whole_units, target_of(peer).whole_units());
-      }
-      (is_sent ? moves().sent : moves().received)[peer] = move;
+      const Segment& segment = is_sent ? pair.sent : pair.received;
+      const Slice slice = slice_of(segment);
+      const StridedView<Reduction> view(array_of(channel_.call, !is_sent), segment, slice.first);
+      const u32 units = is_copied(peer) ? 0 : slice.units;
+      const Slot slot =
+          channel_.simple_slot(is_sent ? peer : channel_.rank, 0, is_sent ? channel_.rank : peer);
+      const u32 whole_units = smaller(units, view.whole_units());
+      const Move move{view.unchecked().packs, slot.at<Pack>(0), whole_units, units};
+      (is_sent ? moves().sent : moves().received)[i / 2] = move;
     }
   }
 
   INLINE void send() {
-    for_moves(moves().sent, 1, [&](int peer, const Move& move) {
-      copy<kPacksInFlight>(0, move.whole_units, UncheckedView{move.source}, SlotView{move.target});
-      if (move.whole_units == move.units) return;
-      copy<1>(move.whole_units, move.units, source_of(peer), SlotView{move.target});
+    for_moves(moves().sent, [&](int distance, const Move& move) {
+      copy(move, UncheckedView{move.array}, slot_of(move), [&](u32 index) {
+        slot_of(move).store(index, source_of(receiver(distance)).load(index));
+      });
     });
   }
 
@@ -147,11 +147,13 @@ class Round {
   }
 
   INLINE void copy_own() {
-    const Move move = moves().received[channel_.rank];
-    copy<kPacksInFlight>(0, move.whole_units, UncheckedView{move.source},
-                         UncheckedView{move.target});
-    if (move.whole_units == move.units) return;
-    copy<1>(move.whole_units, move.units, source_of(channel_.rank), target_of(channel_.rank));
+    Move move = moves().sent[0];
+    const Move target = moves().received[0];
+    move.whole_units = smaller(move.whole_units, target.whole_units);
+    copy(move, UncheckedView{move.array}, UncheckedView{target.array}, [&](u32 index) {
+      target_of(channel_.rank).store(index, source_of(channel_.rank).load(index));
+    });
+    next_piece_ -= pieces_of<kPacksInFlight>(move.units);
   }
 
   INLINE bool await() {
@@ -164,41 +166,43 @@ class Round {
   }
 
   INLINE void receive() {
-    for_moves(moves().received, channel_.ranks() - 1, [&](int peer, const Move& move) {
-      copy<kPacksInFlight>(0, move.whole_units, SlotView{move.source}, UncheckedView{move.target});
-      if (move.whole_units == move.units) return;
-      copy<1>(move.whole_units, move.units, SlotView{move.source}, target_of(peer));
+    for_moves(moves().received, [&](int distance, const Move& move) {
+      copy(move, slot_of(move), UncheckedView{move.array},
+           [&](u32 index) { target_of(sender(distance)).store(index, slot_of(move).load(index)); });
     });
   }
 
   // For segments that are all as long as our own, and have one target.
   INLINE void reduce() {
+    constexpr u32 kBatch = unroll_for(kRankCapacity);
     using Packs = Several<Pack, kRankCapacity>;
     const auto own = source_of(channel_.rank), target = target_of(channel_.rank);
-    deal<Packs, unroll_for(kRankCapacity)>(
-        0, moves().received[channel_.rank].units,
-        [&](u32 index, Packs& packs) {
-          UNROLL
-          for (int rank = 0; rank < channel_.ranks(); ++rank) {
-            const SlotView sent{slot(channel_.rank, rank)};
-            packs[rank] = rank == channel_.rank ? own.load(index) : sent.load(index);
-          }
-        },
-        [&](u32 index, const Packs& packs) {
-          const auto pack_of = [&](int rank) { return packs[rank]; };
-          target.store(index, Reduction::in_rank_order(channel_.call, pack_of));
-        });
+    const auto load = [&](u32 index, Packs& packs) {
+      UNROLL
+      for (int rank = 0; rank < channel_.ranks(); ++rank) {
+        const SlotView sent{channel_.simple_slot(channel_.rank, bank(), rank).template at<Pack>(0)};
+        packs[rank] = rank == channel_.rank ? own.load(index) : sent.load(index);
+      }
+    };
+    const auto store = [&](u32 index, const Packs& packs) {
+      const auto pack_of = [&](int rank) { return packs[rank]; };
+      target.store(index, Reduction::in_rank_order(channel_.call, pack_of));
+    };
+    const u32 units = moves().received[0].units;
+    for_pieces<kBatch>(units, [&](u32 first) { batch<Packs, kBatch>(first, units, load, store); });
   }
 
  private:
-  static constexpr u32 kMovers = kThreadGroupSize - kSignallingLanes;
+  static constexpr u32 kWarps = (kThreadGroupSize - kSignallingLanes) / kLockstepLanes;
 
   static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
+  INLINE int receiver(u32 distance) const { return (channel_.rank + distance) % channel_.ranks(); }
+  INLINE int sender(u32 distance) const { return receiver(channel_.ranks() - distance); }
   INLINE bool is_copied(int peer) const { return kCanReadProcesses && has(copied_, peer); }
 
-  // A round's are prepared while those of the round before are still in use.
-  INLINE Moves& moves() const { return thread_group_shared<Several<Moves, 2>>()[number_ % 2]; }
+  // A round's are prepared while the movers may still be in either of the two before it.
+  INLINE Moves& moves() const { return thread_group_shared<Several<Moves, 3>>()[number_ % 3]; }
 
   INLINE Slice slice_of(const Segment& segment) const {
     const u64 tile = u64{number_} * thread_group_count() + thread_group_index();
@@ -217,9 +221,10 @@ class Round {
     return target_view<Reduction>(channel_.call, pair, slice_of(pair.received).first);
   }
 
-  INLINE Pack* slot(int owner, int sender) const {
-    const Slot found = channel_.simple_slot(owner, (channel_.step() + number_) % 2, sender);
-    return found.at<Pack>(0);
+  INLINE u32 bank() const { return (channel_.step() + number_) % 2; }
+
+  INLINE SlotView slot_of(const Move& move) const {
+    return {move.slot + (bank() ? channel_.ranks() * channel_.call.simple_slot_packs : 0)};
   }
 
   INLINE u64* flag(int owner, int sender) const {
@@ -227,16 +232,6 @@ class Round {
   }
 
   INLINE u64 progress() const { return ll_word(number_ + 1, channel_.step()); }
-
-  // Each rank starts at another peer, so that no link is wanted by all at once.
-  template <class Visit>
-  INLINE void for_moves(const Move* moves, int step, Visit visit) const {
-    NO_UNROLL
-    for (int nth = 1; nth < channel_.ranks(); ++nth) {
-      const int peer = u32(channel_.rank + nth * step) % channel_.ranks();
-      if (moves[peer].units) visit(peer, Move(moves[peer]));
-    }
-  }
 
   // A thread for each peer that has this round with us.
   template <class Visit>
@@ -248,33 +243,62 @@ class Round {
     }
   }
 
-  template <u32 kBatch, class Source, class Target>
-  INLINE void copy(u32 start, u32 end, const Source& source, const Target& target) {
-    deal<Pack, kBatch>(
-        start, end, [&](u32 index, Pack& pack) { pack = source.load(index); },
-        [&](u32 index, const Pack& pack) { target.store(index, pack); });
+  template <u32 kBatch>
+  static INLINE u32 pieces_of(u32 units) {
+    return (units + kLockstepLanes * kBatch - 1) / (kLockstepLanes * kBatch);
   }
 
-  // As `transfer`, but warps take turns at pieces, and go on from slice to slice where they left
-  // off. So small slices are moved at once, and a large one has all the movers.
-  template <class Loaded, u32 kBatch, class Load, class Store>
-  INLINE void deal(u32 start, u32 end, Load load, Store store) {
-    constexpr u32 kWarps = kMovers / kLockstepLanes, kPiece = kLockstepLanes * kBatch;
-    const u32 pieces = (end - start + kPiece - 1) / kPiece;
+  // Warps take turns at pieces, and go on from slice to slice where they left off. So small slices
+  // are moved at once, and a large one has all the movers.
+  template <class Visit>
+  INLINE void for_moves(const Move* moves, Visit visit) {
     NO_UNROLL
-    for (; next_piece_ < pieces; next_piece_ += kWarps) {
-      const u32 first = start + next_piece_ * kPiece + lane() % kLockstepLanes;
-      Loaded loaded[kBatch];
-      UNROLL
-      for (u32 i = 0; i < kBatch; ++i) {
-        load(smaller(first + i * kLockstepLanes, end - 1), loaded[i]);
-      }
-      UNROLL
-      for (u32 i = 0; i < kBatch; ++i) {
-        if (first + i * kLockstepLanes < end) store(first + i * kLockstepLanes, loaded[i]);
-      }
+    for (int distance = 1; distance < channel_.ranks(); ++distance) {
+      const u32 pieces = pieces_of<kPacksInFlight>(moves[distance].units);
+      if (next_piece_ < pieces) visit(distance, Move(moves[distance]));
+      next_piece_ -= pieces;
     }
-    next_piece_ -= pieces;
+  }
+
+  // Calls `visit` with this thread's first unit in each of its warp's pieces.
+  template <u32 kBatch, class Visit>
+  INLINE void for_pieces(u32 units, Visit visit) {
+    NO_UNROLL
+    for (; next_piece_ < pieces_of<kBatch>(units); next_piece_ += kWarps) {
+      visit(next_piece_ * kLockstepLanes * kBatch + lane() % kLockstepLanes);
+    }
+  }
+
+  // Moves a slice: its whole units in batches, and any others by `copy_one(index)`.
+  template <class Source, class Target, class CopyOne>
+  INLINE void copy(const Move& move, const Source& source, const Target& target, CopyOne copy_one) {
+    for_pieces<kPacksInFlight>(move.units, [&](u32 first) {
+      if (first < move.whole_units) {
+        batch<Pack, kPacksInFlight>(
+            first, move.whole_units, [&](u32 index, Pack& pack) { pack = source.load(index); },
+            [&](u32 index, const Pack& pack) { target.store(index, pack); });
+      }
+      if (move.whole_units == move.units) return;
+      const u32 end = smaller(move.units, first + kPacksInFlight * kLockstepLanes);
+      NO_UNROLL
+      for (u32 index = first; index < end; index += kLockstepLanes) {
+        if (index >= move.whole_units) copy_one(index);
+      }
+    });
+  }
+
+  // A thread's units of one piece. It loads them all before it stores any.
+  template <class Loaded, u32 kBatch, class Load, class Store>
+  static INLINE void batch(u32 first, u32 end, Load load, Store store) {
+    Loaded loaded[kBatch];
+    UNROLL
+    for (u32 i = 0; i < kBatch; ++i) {
+      load(smaller(first + i * kLockstepLanes, end - 1), loaded[i]);
+    }
+    UNROLL
+    for (u32 i = 0; i < kBatch; ++i) {
+      if (first + i * kLockstepLanes < end) store(first + i * kLockstepLanes, loaded[i]);
+    }
   }
 
   Channel& channel_;
@@ -287,15 +311,14 @@ class Round {
 template <class Format>
 INLINE void exchange_in_one_pass(Channel& channel) {
   ShortUnit<Format> unit(channel, lane());
-  unit.load();
+  // The next kernel may start once the headers have come, so they go first, and are awaited first.
   if (!channel.open<Hints::balance>()) return;
+  unit.load();
   unit.send();
   channel.advance();
-  // A unit that is late may never come, which only the balances can tell.
-  const bool has_come = comes_soon([&] { return !unit.look(); });
   if (!channel.agree</*kAcquires=*/false, Hints::balance>()) return;
   pdl_launch_dependents();
-  if (!has_come) channel.wait([&] { return unit.look(); });
+  if (!comes_soon([&] { return !unit.look(); })) channel.wait([&] { return unit.look(); });
   unit.store();
   channel.is_healthy_throughout();
 }
@@ -313,6 +336,7 @@ INLINE u32 rounds_without(const Call& call, RankSet copied) {
 template <bool kReduces, class Reduction>
 INLINE void exchange_in_rounds(Channel& channel) {
   u32 rounds = channel.call.rounds;
+  if (rounds > 0) Round<Reduction>(channel, 0, 0).prepare();  // `open` synchronises.
   if (!channel.open<Hints::balance>()) return;
   const auto send_short = [](auto& unit) {
     if (!unit.is_own()) unit.load();
@@ -328,27 +352,24 @@ INLINE void exchange_in_rounds(Channel& channel) {
   RankSet copied = 0;
   if constexpr (kCanReadProcesses && !kReduces) {
     if (rounds > 0) copied = single_copy_exchange<Reduction>(channel);
-    if (copied) rounds = rounds_without(channel.call, copied);
-  }
-  if (rounds > 0) {
-    Round<Reduction>(channel, 0, copied).prepare();
-    thread_group_sync();
+    if (copied) {
+      rounds = rounds_without(channel.call, copied);
+      Round<Reduction>(channel, 0, copied).prepare();
+    }
   }
   NO_UNROLL
   for (u32 number = 0; number == 0 || number < rounds; ++number) {
     Round<Reduction> round(channel, number, copied);
-    if (rounds > 0) {
-      if (is_mover() && channel.healthy()) round.send();
-      if (!channel.is_healthy_throughout()) return;
-      round.signal();
-    }
-    if (number == 0) {
-      // The next round's slots are free only once every rank has ended its last call.
-      if (!channel.agree</*kAcquires=*/true, Hints::balance>()) return;
-      if (!kReduces) for_short_units<Reduction>(channel, receive_short);
-    }
-    if (rounds == 0 || !is_mover()) continue;
     if (number + 1 < rounds) Round<Reduction>(channel, number + 1, copied).prepare();
+    if (rounds > 0 && is_mover() && channel.healthy()) round.send();
+    // The next round's slots are free only once every rank has ended its last call.
+    const bool is_healthy = number == 0 ? channel.agree</*kAcquires=*/true, Hints::balance>()
+                                        : channel.is_healthy_throughout();
+    if (!is_healthy) return;
+    round.signal();
+    if (number + 1 >= rounds) pdl_launch_dependents();
+    if (number == 0 && !kReduces) for_short_units<Reduction>(channel, receive_short);
+    if (rounds == 0 || !is_mover()) continue;
     if (!kReduces) round.copy_own();
     if (!round.await()) continue;
     if constexpr (kReduces) {

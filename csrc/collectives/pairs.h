@@ -36,13 +36,18 @@ struct ExchangeTiling {
   u32 lockstep_lanes;
   u32 max_ll_units;  // Of a segment.
   u32 slot_units;    // Of the Simple protocol.
+  // The most for two ranks that send each other equally much. All pairs are then likely to be as
+  // busy, and their slots must share the cache. Elsewhere few rounds matter more.
+  u32 even_slot_units;
 
   // Cuts the pairs' segments into slices, and gives the call its `rounds`, and as its `slice_units`
   // the most that a channel has of any short segment.
   void cut(Call& call, Pair* pairs) const {
     u32 ll_units = call.rounds = 0;
     for (Pair* pair = pairs; pair != pairs + call.ranks; ++pair) {
-      pair->rounds = larger(cut(pair->sent), cut(pair->received));
+      const bool is_even = pair != pairs + call.rank && pair->sent.bytes == pair->received.bytes;
+      const u32 most = is_even ? even_slot_units : slot_units;
+      pair->rounds = larger(cut(pair->sent, most), cut(pair->received, most));
       call.rounds = larger(call.rounds, pair->rounds);
       ll_units = larger(ll_units, larger(pair->sent.ll_units, pair->received.ll_units));
     }
@@ -58,12 +63,12 @@ struct ExchangeTiling {
   }
 
   // Returns its rounds, which are odd: see exchange.h.
-  u32 cut(Segment& segment) const {
+  u32 cut(Segment& segment, u32 max_slice_units) const {
     const u64 units = ceil_div(segment.bytes, pack_bytes);
     segment.ll_units = units <= max_ll_units ? units : 0;
     segment.slice_units = 0;
     if (units <= max_ll_units) return 0;
-    const u32 rounds = ceil_div(units, u64{channels} * slot_units) | 1;
+    const u32 rounds = ceil_div(units, u64{channels} * max_slice_units) | 1;
     segment.slice_units = share_of(ceil_div(units, rounds));
     return rounds;
   }

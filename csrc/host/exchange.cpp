@@ -146,13 +146,13 @@ void bind_exchange(nb::module_& module) {
           "__init__",
           [](LaunchExchange* self, const Launch& in_rounds, const GpuLaunch* in_one_pass,
              u32 header_lanes, u32 channels, u32 pack_bytes, u32 lockstep_lanes, u32 max_ll_units,
-             u32 slot_units) {
-            new (self)
-                LaunchExchange({channels, pack_bytes, lockstep_lanes, max_ll_units, slot_units},
-                               in_rounds, in_one_pass, header_lanes);
+             u32 slot_units, u32 even_slot_units) {
+            new (self) LaunchExchange(
+                {channels, pack_bytes, lockstep_lanes, max_ll_units, slot_units, even_slot_units},
+                in_rounds, in_one_pass, header_lanes);
           },
           "in_rounds"_a, "in_one_pass"_a.none(), nb::kw_only(), "header_lanes"_a, "channels"_a,
-          "pack_bytes"_a, "lockstep_lanes"_a, "max_ll_units"_a, "slot_units"_a,
+          "pack_bytes"_a, "lockstep_lanes"_a, "max_ll_units"_a, "slot_units"_a, "even_slot_units"_a,
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 }
 

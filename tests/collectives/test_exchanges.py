@@ -32,6 +32,19 @@ def test_other_rank_counts(job, device, path, collective, ranks):
     run_on_path(job(ranks), exchange_sizes, device, path, collective)
 
 
+def mix_even_and_uneven_pairs(pipe, path):
+    # On a GPU that four ranks share, a pair that sends equally much both ways has smaller slices.
+    n = 1_200_000
+    counts = [[n, n, n + 4, 0], [n, 9, n, n], [n, n, 0, 5], [n, n + 1, 5, n]]
+    Exchange("alltoall", counts).check(pipe, path)
+    Exchange("reduce_scatter", counts[0]).check(pipe, path)
+
+
+@pytest.mark.gpu
+def test_pairs_with_different_slices_meet_in_one_call(job):
+    run_on_path(job(4), mix_even_and_uneven_pairs, "gpu", "auto")
+
+
 def leave_out_what_is_known(pipe, path):
     rank, size = pipe.rank, pipe.size
     # Rank 0 gives no counts, although its peers' are unequal and take many rounds.

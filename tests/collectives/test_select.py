@@ -76,6 +76,8 @@ NOTHING = machine(
 CROWDED = machine([None] * 17)
 LARGE = 1 << 24
 LARGE_BROADCAST = call_of(LARGE, "uint8", True, collective="broadcast")
+LARGE_REDUCE = call_of(LARGE, "float32", True, collective="reduce")
+EIGHT_SHARED = machine("0" * 8)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,11 @@ LARGE_BROADCAST = call_of(LARGE, "uint8", True, collective="broadcast")
         (SHARED, LARGE_BROADCAST._replace(wants_pull=False), "ring", "peer", "once"),
         (SHARED, LARGE_BROADCAST, "oneshot", "peer", "one step"),
         (PAIR, LARGE_BROADCAST._replace(part_count=600_000), "ring", "peer", "once"),
+        (EIGHT_SHARED, LARGE_REDUCE, "ring", "peer", "once"),
+        (EIGHT_SHARED, LARGE_REDUCE._replace(part_count=LARGE // 4), "twoshot", "peer", "large"),
+        (EIGHT_SHARED, LARGE_REDUCE._replace(reproducible=True), "twoshot", "peer", "large"),
+        (NVSWITCH, call_of(LARGE, "bfloat16", True, collective="reduce"), "twoshot", "peer", "la"),
+        (SHARED, LARGE_REDUCE, "twoshot", "peer", "large"),
         (PAIR, call_of(1 << 19, "float32", True), "oneshot", "peer", "small"),
         (PAIR, call_of((1 << 19) + 1, "float32", True), "twoshot", "peer", "large"),
         (NVLINK_PAIRS, call_of(1024, "float32", True), "oneshot", "peer", "small"),
@@ -270,6 +277,8 @@ def test_every_gpu_workspace_fits_64_mib():
                 geometry = gpu_geometry(ranks, sharers, blocks)
                 assert geometry.workspace_bytes + SCRATCH_BYTES <= 64 << 20
                 assert geometry.twoshot_slice_bytes % 512 == geometry.ring_slice_bytes % 512 == 0
+                assert geometry.exchange_slice_bytes % geometry.even_exchange_slice_bytes == 0
+                assert geometry.even_exchange_slice_bytes % 512 == 0
 
 
 def test_pinned_memory_is_bounded():

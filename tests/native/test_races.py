@@ -100,7 +100,7 @@ MUTANTS = {
         symptom="a wait gave up",
     ),
     "exchange that ends in the wrong bank": Mutant(
-        Mutation("collectives/pairs.h", "slot_units) | 1;", "slot_units);"), ("exchange",)
+        Mutation("collectives/pairs.h", "slice_units) | 1;", "slice_units);"), ("exchange",)
     ),
     "exchange whose progress is a word": Mutant(
         Mutation("collectives/exchange.h", "store_release(flag(", "store_word(flag("), ("exchange",)

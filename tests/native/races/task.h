@@ -86,7 +86,9 @@ inline void draw_counts(Random& random, Task& task) {
   for (u32 sender = 0; sender < task.ranks; ++sender) {
     for (u32 receiver = 0; receiver < task.ranks; ++receiver) {
       const u32 most[] = {0, task.max_ll_units, in_slots, kMaxRounds * in_slots};
-      const u32 count = random.between(0, most[random.below(4)] * in_pack);
+      const bool is_even = !reduces && receiver < sender && random.one_in(3);
+      const u32 count = is_even ? task.counts[receiver][sender]
+                                : random.between(0, most[random.below(4)] * in_pack);
       task.counts[sender][receiver] = reduces && sender > 0 ? task.counts[0][receiver] : count;
     }
   }

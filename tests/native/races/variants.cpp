@@ -66,7 +66,9 @@ const Variant kVariants[] = {
 const u32 kVariantCount = sizeof(kVariants) / sizeof(Variant);
 
 void tile_exchange(Call& call, Pair* pairs, u32 channels, u32 max_ll_units) {
-  ExchangeTiling{channels, kCpuPackBytes, 1, max_ll_units, call.simple_slot_packs}.cut(call, pairs);
+  const bool reduces = call.header.signature.collective == Collective::reduce_scatterv;
+  const u32 slot = call.simple_slot_packs, even_slot = reduces ? slot : slot / 2;
+  ExchangeTiling{channels, kCpuPackBytes, 1, max_ll_units, slot, even_slot}.cut(call, pairs);
   call.header.hint.balance = balance_of(pairs, call.rank, call.ranks);
 }
 
