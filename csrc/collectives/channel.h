@@ -129,17 +129,17 @@ class Channel {
   }
 
   // Posts our header. False if the workspace has failed.
-  template <Hints kHints = Hints::none>
+  //
+  // With `kHurries`, the threads that post it read the step counter for themselves. The header then
+  // leaves sooner, and any data later, which pays with many ranks.
+  template <Hints kHints = Hints::none, bool kHurries = false>
   INLINE bool open() {
+    if (kHurries && control_lane() - kPostingLane < u32(ranks() * kHeaderWords)) {
+      counter_ = load_counter();
+      if (!(counter_ & kBusy)) post_header<kHints>();
+    }
     if (!begin()) return false;
-    const auto post = [&](int peer, int word) {
-      if (peer != owner_rank(call, rank, peer)) return;
-      const u64 offer = kHints == Hints::offer ? call.offers[peer] : 0;
-      const bool is_of_header = word < kSignatureWords || kHints == Hints::balance;
-      const u32 value = is_of_header ? header_word(word) : offer >> word % 2 * 32;
-      store_word(&head(peer)->headers[parity()][rank][word], ll_word(value, header_stamp()));
-    };
-    for_header_words(post, kPostingLane);
+    if (!kHurries) post_header<kHints>();
     return true;
   }
 
@@ -174,9 +174,22 @@ class Channel {
   template <bool kAcquires = false, Hints kHints = Hints::none>
   INLINE bool agree() {
     if (!has_compared_) wait_and_agree<kAcquires, kHints>([] { return 0u; });
-    if (kHints == Hints::balance) require_balance();
+    if (kHints == Hints::balance) check_balance();
     has_compared_ = true;  // Or the compiler would keep the comparison in every later step.
     return healthy_;
+  }
+
+  // Once the headers have come. The balances of an exchange add up to 0 if each pair of ranks
+  // agrees on its counts, and else the channel fails.
+  INLINE bool check_balance() {
+    u64 sum = 0;
+    UNROLL
+    for (int peer = 0; peer < ranks(); ++peer) {
+      sum += bit_cast<u64>(balances()[peer]);
+    }
+    if (!healthy_ || sum == 0) return healthy_;
+    if (control_lane() == 0) record_fault(call, Fault::mismatch, 0);
+    return healthy_ = false;
   }
 
   INLINE Offer offer_from(int peer) const {
@@ -259,16 +272,20 @@ class Channel {
     return head(owner_rank(call, peer, rank))->headers[parity()][peer];
   }
 
+  // A workspace that has failed counts as busy.
+  template <bool kIsClaimed = false>
+  INLINE u64 load_counter() const {
+    const u64 failure = load_word(workspace_failure(call));
+    const u64 found = load_word(&state()->counter) ^ (kIsClaimed ? kBusy : 0);
+    return failure ? kBusy : found;
+  }
+
   // Reads the step counter, which must not say that another kernel is running. Claiming it takes
   // longer, and so is left until the header and any first data are on their way.
   template <bool kIsClaimed = false>
   INLINE bool begin() {
     u64& shared = thread_group_shared<u64>();
-    if (control_lane() == 0) {
-      const u64 failure = load_word(workspace_failure(call));
-      const u64 found = load_word(&state()->counter) ^ (kIsClaimed ? kBusy : 0);
-      shared = failure ? kBusy : found;
-    }
+    if (control_lane() == 0) shared = load_counter<kIsClaimed>();
     thread_group_sync();
     counter_ = shared;
     step_ = counter_ / kStep;
@@ -293,6 +310,18 @@ class Channel {
     return read<u32>(reinterpret_cast<const u8*>(&call.header) + word * sizeof(u32));
   }
 
+  template <Hints kHints>
+  INLINE void post_header() const {
+    const auto post = [&](int peer, int word) {
+      if (peer != owner_rank(call, rank, peer)) return;
+      const u64 offer = kHints == Hints::offer ? call.offers[peer] : 0;
+      const bool is_of_header = word < kSignatureWords || kHints == Hints::balance;
+      const u32 value = is_of_header ? header_word(word) : offer >> word % 2 * 32;
+      store_word(&head(peer)->headers[parity()][rank][word], ll_word(value, header_stamp()));
+    };
+    for_header_words(post, kPostingLane);
+  }
+
   // Calls `visit(peer, word)` for this thread's share of the words of all headers.
   template <class Visit>
   INLINE void for_header_words(Visit visit, u32 first_lane = 0) const {
@@ -303,9 +332,10 @@ class Channel {
     }
   }
 
+  struct alignas(u64) Balance : Several<u32, 2> {};
+
   // Each rank's, as the threads that poll its header last saw it.
-  static INLINE auto& balances() {
-    struct alignas(u64) Balance : Several<u32, 2> {};
+  static INLINE Several<Balance, kRankCapacity>& balances() {
     return thread_group_shared<Several<Balance, kRankCapacity>>();
   }
 
@@ -352,18 +382,6 @@ class Channel {
     });
     if (!same) channel.declare_mismatch();
     return channel.healthy_;
-  }
-
-  // The balances of an exchange add up to 0 if each pair of ranks agrees on its counts.
-  INLINE void require_balance() {
-    u64 sum = 0;
-    UNROLL
-    for (int peer = 0; peer < ranks(); ++peer) {
-      sum += bit_cast<u64>(balances()[peer]);
-    }
-    if (!healthy_ || sum == 0) return;
-    if (control_lane() == 0) record_fault(call, Fault::mismatch, 0);
-    healthy_ = false;
   }
 
   // Waits until the report can show every rank's call. The fault then ends the waits of the thread

@@ -85,6 +85,7 @@ struct Move {
   Pack* slot;       // In the first bank.
   u32 whole_units;  // Those at its start that are whole, aligned packs in the array.
   u32 units;
+  bool discards;  // Whether the slot is dropped from the cache once it is read.
 };
 
 // By the distance to the peer, so that each rank starts at another, and no link is wanted by all at
@@ -127,7 +128,8 @@ class Round {
       const Slot slot =
           channel_.simple_slot(is_sent ? peer : channel_.rank, 0, is_sent ? channel_.rank : peer);
       const u32 whole_units = smaller(units, view.whole_units());
-      const Move move{view.unchecked().packs, slot.at<Pack>(0), whole_units, units};
+      const Move move{view.unchecked().packs, slot.at<Pack>(0), whole_units, units,
+                      !is_sent && pair.is_cramped};
       (is_sent ? moves().sent : moves().received)[i / 2] = move;
     }
   }
@@ -194,6 +196,7 @@ class Round {
 
  private:
   static constexpr u32 kWarps = (kThreadGroupSize - kSignallingLanes) / kLockstepLanes;
+  static constexpr u32 kPieceUnits = kPacksInFlight * kLockstepLanes;  // Of a move.
 
   static INLINE u32 smaller(u32 one, u32 other) { return one < other ? one : other; }
 
@@ -278,8 +281,12 @@ class Round {
             first, move.whole_units, [&](u32 index, Pack& pack) { pack = source.load(index); },
             [&](u32 index, const Pack& pack) { target.store(index, pack); });
       }
+      const u32 start = first - lane() % kLockstepLanes;
+      if (move.discards && start < move.whole_units) {
+        discard_slot(source.packs + start, smaller(move.whole_units - start, kPieceUnits));
+      }
       if (move.whole_units == move.units) return;
-      const u32 end = smaller(move.units, first + kPacksInFlight * kLockstepLanes);
+      const u32 end = smaller(move.units, start + kPieceUnits);
       NO_UNROLL
       for (u32 index = first; index < end; index += kLockstepLanes) {
         if (index >= move.whole_units) copy_one(index);
@@ -312,12 +319,14 @@ template <class Format>
 INLINE void exchange_in_one_pass(Channel& channel) {
   ShortUnit<Format> unit(channel, lane());
   // The next kernel may start once the headers have come, so they go first, and are awaited first.
-  if (!channel.open<Hints::balance>()) return;
+  if (!channel.open<Hints::balance, /*kHurries=*/(kRankCapacity > 4)>()) return;
   unit.load();
   unit.send();
   channel.advance();
-  if (!channel.agree</*kAcquires=*/false, Hints::balance>()) return;
+  channel.wait_and_agree</*kAcquires=*/false, Hints::balance>([] { return 0u; });
+  if (!channel.healthy()) return;
   pdl_launch_dependents();
+  if (!channel.check_balance()) return;
   if (!comes_soon([&] { return !unit.look(); })) channel.wait([&] { return unit.look(); });
   unit.store();
   channel.is_healthy_throughout();

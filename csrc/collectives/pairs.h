@@ -46,6 +46,7 @@ struct ExchangeTiling {
     u32 ll_units = call.rounds = 0;
     for (Pair* pair = pairs; pair != pairs + call.ranks; ++pair) {
       const bool is_even = pair != pairs + call.rank && pair->sent.bytes == pair->received.bytes;
+      pair->is_cramped = is_even && even_slot_units < slot_units;
       const u32 most = is_even ? even_slot_units : slot_units;
       pair->rounds = larger(cut(pair->sent, most), cut(pair->received, most));
       call.rounds = larger(call.rounds, pair->rounds);

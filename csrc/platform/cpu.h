@@ -151,6 +151,8 @@ INLINE void store_slot(Pack* address, const Pack& pack) {
   store_streaming(address, pack);
 }
 
+INLINE void discard_slot(Pack*, u32) {}  // A core cannot.
+
 // Another process's memory.
 
 constexpr bool kCanReadProcesses = true;

@@ -105,6 +105,11 @@ MUTANTS = {
     "exchange whose progress is a word": Mutant(
         Mutation("collectives/exchange.h", "store_release(flag(", "store_word(flag("), ("exchange",)
     ),
+    "exchange that discards what it has sent": Mutant(
+        Mutation("collectives/exchange.h", "!is_sent && pair.is_cramped", "bool(pair.is_cramped)"),
+        ("exchange",),
+        symptom="FAILED: ",
+    ),
     "exchange that ignores the balances": Mutant(
         Mutation("collectives/channel.h", "!healthy_ || sum == 0", "true"),
         ("exchange",),

@@ -30,6 +30,7 @@ class Contents {
     return {{sent_before(rank_, peer) * size, task_.counts[rank_][peer] * size, 0, 0},
             {reduces_parts() ? 0 : received_before(peer) * size, task_.counts[peer][rank_] * size,
              0, 0},
+            0,
             0};
   }
 

@@ -12,6 +12,7 @@
 #define store_streaming cpu_store_streaming
 #define load_slot cpu_load_slot
 #define store_slot cpu_store_slot
+#define discard_slot cpu_discard_slot
 #define load_acquire cpu_load_acquire
 #define store_release cpu_store_release
 #define load_word cpu_load_word
@@ -33,6 +34,7 @@
 #undef store_streaming
 #undef load_slot
 #undef store_slot
+#undef discard_slot
 #undef load_acquire
 #undef store_release
 #undef load_word
@@ -87,6 +89,11 @@ INLINE Pack load_slot(const Pack* address) {
 INLINE void store_slot(Pack* address, const Pack& pack) {
   races::this_thread_group->maybe_stall();
   cpu_store_slot(address, pack);
+}
+
+INLINE void discard_slot(Pack* packs, u32 count) {
+  races::this_thread_group->maybe_stall();
+  memset(packs, 0xDD, count * sizeof(Pack));
 }
 
 constexpr u64 kMinSingleCopyBytes = 2 * kCpuPackBytes, kSingleCopyPieceBytes = kCpuPackBytes;
