@@ -16,6 +16,6 @@ struct Parameter {
 
 extern "C" __global__ void __launch_bounds__(kBlockSize, 1)
     allreduce_kernel(const __grid_constant__ Parameter parameter) {
-  pdl_wait();  // The kernels of short calls are launched with PDL.
+  pdl_wait();  // Exchanges, and the kernels of short calls, are launched with PDL.
   run<Kernel::ALLREDUCE_KERNEL, Collective::ALLREDUCE_COLLECTIVE, Chosen, View>(parameter.call);
 }

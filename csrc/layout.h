@@ -207,8 +207,8 @@ struct Segment {
 struct Pair {
   Segment sent;
   Segment received;
-  u32 rounds;      // Of the Simple protocol.
-  u32 is_cramped;  // Its slots vie for the cache with those of all other pairs: see pairs.h.
+  u32 rounds;          // Of the Simple protocol.
+  u32 discards_slots;  // Whether a slot is dropped from the cache once it is read.
 };
 
 // The Simple protocol's flag: the last step that a rank has signalled. It has a cache line to

@@ -86,10 +86,11 @@ def header_lanes(ranks: int) -> int:
 
 def _simple_bytes(call: CollectiveCall, geometry: Geometry) -> int:
     """Only the root of a broadcast fills a slot. If that is pulled, it can be a whole bank."""
+    larger_slice = max(geometry.twoshot_slice_bytes, geometry.ring_slice_bytes)
     if call.collective == "reduce":  # It has no replies, which leaves room in the L2 cache.
-        return max(geometry.twoshot_slice_bytes, geometry.ring_slice_bytes)
+        return larger_slice
     if call.collective == "broadcast" and call.on_gpu and call.choice.pulls:
-        return min(_MAX_PULLED_BYTES, geometry.ranks * geometry.simple_slot_bytes)
+        return min(_MAX_PULLED_BYTES, geometry.ranks * larger_slice)
     return geometry.twoshot_slice_bytes
 
 

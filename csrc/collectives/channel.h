@@ -130,16 +130,16 @@ class Channel {
 
   // Posts our header. False if the workspace has failed.
   //
-  // With `kHurries`, the threads that post it read the step counter for themselves. The header then
-  // leaves sooner, and any data later, which pays with many ranks.
-  template <Hints kHints = Hints::none, bool kHurries = false>
+  // With `kPostsEarly`, the threads that post it read the step counter for themselves. The header
+  // then leaves sooner, and any data later, which pays with many ranks.
+  template <Hints kHints = Hints::none, bool kPostsEarly = false>
   INLINE bool open() {
-    if (kHurries && control_lane() - kPostingLane < u32(ranks() * kHeaderWords)) {
+    if (kPostsEarly && control_lane() - kPostingLane < u32(ranks() * kHeaderWords)) {
       counter_ = load_counter();
       if (!(counter_ & kBusy)) post_header<kHints>();
     }
     if (!begin()) return false;
-    if (!kHurries) post_header<kHints>();
+    if (!kPostsEarly) post_header<kHints>();
     return true;
   }
 
@@ -151,7 +151,8 @@ class Channel {
 
   // A wait that, the first time, also waits for every header and compares it, and claims the
   // channel. With `headers_first`, no thread polls before that is done. The whole thread group must
-  // take part that first time, and may write an array only if the channel is healthy afterwards.
+  // take part that first time, and may write an array only if the channel is healthy afterwards,
+  // and in an exchange after `check_balance` too.
   //
   // In a kernel of one pass all take part each time, and so `close` need not hear from them again.
   template <bool kAcquires = false, Hints kHints = Hints::none, class Poll>

@@ -85,7 +85,7 @@ struct Move {
   Pack* slot;       // In the first bank.
   u32 whole_units;  // Those at its start that are whole, aligned packs in the array.
   u32 units;
-  bool discards;  // Whether the slot is dropped from the cache once it is read.
+  bool discards_slot;
 };
 
 // By the distance to the peer, so that each rank starts at another, and no link is wanted by all at
@@ -129,7 +129,7 @@ class Round {
           channel_.simple_slot(is_sent ? peer : channel_.rank, 0, is_sent ? channel_.rank : peer);
       const u32 whole_units = smaller(units, view.whole_units());
       const Move move{view.unchecked().packs, slot.at<Pack>(0), whole_units, units,
-                      !is_sent && pair.is_cramped};
+                      pair.discards_slots != 0};
       (is_sent ? moves().sent : moves().received)[i / 2] = move;
     }
   }
@@ -169,8 +169,9 @@ class Round {
 
   INLINE void receive() {
     for_moves(moves().received, [&](int distance, const Move& move) {
-      copy(move, slot_of(move), UncheckedView{move.array},
-           [&](u32 index) { target_of(sender(distance)).store(index, slot_of(move).load(index)); });
+      copy</*kIsFromSlot=*/true>(move, slot_of(move), UncheckedView{move.array}, [&](u32 index) {
+        target_of(sender(distance)).store(index, slot_of(move).load(index));
+      });
     });
   }
 
@@ -263,7 +264,8 @@ class Round {
     }
   }
 
-  // Calls `visit` with this thread's first unit in each of its warp's pieces.
+  // Calls `visit` with this thread's first unit in each of its warp's pieces. Before the next
+  // slice, the caller takes this one's pieces off `next_piece_`.
   template <u32 kBatch, class Visit>
   INLINE void for_pieces(u32 units, Visit visit) {
     NO_UNROLL
@@ -273,7 +275,7 @@ class Round {
   }
 
   // Moves a slice: its whole units in batches, and any others by `copy_one(index)`.
-  template <class Source, class Target, class CopyOne>
+  template <bool kIsFromSlot = false, class Source, class Target, class CopyOne>
   INLINE void copy(const Move& move, const Source& source, const Target& target, CopyOne copy_one) {
     for_pieces<kPacksInFlight>(move.units, [&](u32 first) {
       if (first < move.whole_units) {
@@ -282,7 +284,7 @@ class Round {
             [&](u32 index, const Pack& pack) { target.store(index, pack); });
       }
       const u32 start = first - lane() % kLockstepLanes;
-      if (move.discards && start < move.whole_units) {
+      if (kIsFromSlot && move.discards_slot && start < move.whole_units) {
         discard_slot(source.packs + start, smaller(move.whole_units - start, kPieceUnits));
       }
       if (move.whole_units == move.units) return;
@@ -319,14 +321,14 @@ template <class Format>
 INLINE void exchange_in_one_pass(Channel& channel) {
   ShortUnit<Format> unit(channel, lane());
   // The next kernel may start once the headers have come, so they go first, and are awaited first.
-  if (!channel.open<Hints::balance, /*kHurries=*/(kRankCapacity > 4)>()) return;
+  if (!channel.open<Hints::balance, /*kPostsEarly=*/(kRankCapacity > 4)>()) return;
   unit.load();
   unit.send();
   channel.advance();
   channel.wait_and_agree</*kAcquires=*/false, Hints::balance>([] { return 0u; });
   if (!channel.healthy()) return;
   pdl_launch_dependents();
-  if (!channel.check_balance()) return;
+  if (!channel.check_balance()) return;  // Or a unit that we wait for might never come.
   if (!comes_soon([&] { return !unit.look(); })) channel.wait([&] { return unit.look(); });
   unit.store();
   channel.is_healthy_throughout();
@@ -363,7 +365,7 @@ INLINE void exchange_in_rounds(Channel& channel) {
     if (rounds > 0) copied = single_copy_exchange<Reduction>(channel);
     if (copied) {
       rounds = rounds_without(channel.call, copied);
-      Round<Reduction>(channel, 0, copied).prepare();
+      Round<Reduction>(channel, 0, copied).prepare();  // One thread needs no barrier.
     }
   }
   NO_UNROLL

@@ -37,7 +37,8 @@ struct ExchangeTiling {
   u32 max_ll_units;  // Of a segment.
   u32 slot_units;    // Of the Simple protocol.
   // The most for two ranks that send each other equally much. All pairs are then likely to be as
-  // busy, and their slots must share the cache. Elsewhere few rounds matter more.
+  // busy, and their slots must share the cache. If that makes it less than `slot_units`, they are
+  // also discarded once read. Elsewhere few rounds matter more.
   u32 even_slot_units;
 
   // Cuts the pairs' segments into slices, and gives the call its `rounds`, and as its `slice_units`
@@ -46,7 +47,7 @@ struct ExchangeTiling {
     u32 ll_units = call.rounds = 0;
     for (Pair* pair = pairs; pair != pairs + call.ranks; ++pair) {
       const bool is_even = pair != pairs + call.rank && pair->sent.bytes == pair->received.bytes;
-      pair->is_cramped = is_even && even_slot_units < slot_units;
+      pair->discards_slots = is_even && even_slot_units < slot_units;
       const u32 most = is_even ? even_slot_units : slot_units;
       pair->rounds = larger(cut(pair->sent, most), cut(pair->received, most));
       call.rounds = larger(call.rounds, pair->rounds);

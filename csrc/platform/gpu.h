@@ -170,9 +170,8 @@ INLINE void store_slot(Pack* address, const Pack& pack) {
                "r"(pack[0]), "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
 }
 
-// For a warp that has read so many packs of a slot, at most 256, in its own GPU's memory. They
-// leave L2 without being written back. This counts as a write of any value, and is ordered like
-// one.
+// Drops packs of a slot from L2 without writing them back, at most a line for each thread. A whole
+// warp calls it, once it has read them. It counts as a write of any value, and is ordered like one.
 INLINE void discard_slot(Pack* packs, u32 count) {
 #if __CUDA_ARCH__ >= 800
   constexpr u32 kPacksALine = 128 / sizeof(Pack);

@@ -33,11 +33,14 @@ def test_other_rank_counts(job, device, path, collective, ranks):
 
 
 def mix_even_and_uneven_pairs(pipe, path):
-    # On a GPU that four ranks share, a pair that sends equally much both ways has smaller slices.
+    # On a GPU that four ranks share, a pair that sends equally much both ways has smaller slices,
+    # and discards its slots. Some segments here are misaligned, and the last call's are all ragged.
     n = 1_200_000
     counts = [[n, n, n + 4, 0], [n, 9, n, n], [n, n, 0, 5], [n, n + 1, 5, n]]
     Exchange("alltoall", counts).check(pipe, path)
+    Exchange("alltoall", counts).check(pipe, path, {0: ["x"], 1: ["out"]}.get(pipe.rank, ()))
     Exchange("reduce_scatter", counts[0]).check(pipe, path)
+    Exchange("alltoall", [[n + 5] * 4] * 4).check(pipe, path)
 
 
 @pytest.mark.gpu

@@ -105,8 +105,8 @@ MUTANTS = {
     "exchange whose progress is a word": Mutant(
         Mutation("collectives/exchange.h", "store_release(flag(", "store_word(flag("), ("exchange",)
     ),
-    "exchange that discards what it has sent": Mutant(
-        Mutation("collectives/exchange.h", "!is_sent && pair.is_cramped", "bool(pair.is_cramped)"),
+    "exchange that discards its target": Mutant(
+        Mutation("collectives/exchange.h", "discard_slot(source.", "discard_slot(target."),
         ("exchange",),
         symptom="FAILED: ",
     ),
