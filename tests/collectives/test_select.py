@@ -77,6 +77,7 @@ CROWDED = machine([None] * 17)
 LARGE = 1 << 24
 LARGE_BROADCAST = call_of(LARGE, "uint8", True, collective="broadcast")
 LARGE_REDUCE = call_of(LARGE, "float32", True, collective="reduce")
+LARGE_BF16_REDUCE = call_of(LARGE, "bfloat16", True, collective="reduce")
 EIGHT_SHARED = machine("0" * 8)
 
 
@@ -122,7 +123,7 @@ EIGHT_SHARED = machine("0" * 8)
         (EIGHT_SHARED, LARGE_REDUCE, "ring", "peer", "once"),
         (EIGHT_SHARED, LARGE_REDUCE._replace(part_count=LARGE // 4), "twoshot", "peer", "large"),
         (EIGHT_SHARED, LARGE_REDUCE._replace(reproducible=True), "twoshot", "peer", "large"),
-        (NVSWITCH, call_of(LARGE, "bfloat16", True, collective="reduce"), "twoshot", "peer", "la"),
+        (NVSWITCH, LARGE_BF16_REDUCE, "twoshot", "peer", "large"),
         (SHARED, LARGE_REDUCE, "twoshot", "peer", "large"),
         (PAIR, call_of(1 << 19, "float32", True), "oneshot", "peer", "small"),
         (PAIR, call_of((1 << 19) + 1, "float32", True), "twoshot", "peer", "large"),
