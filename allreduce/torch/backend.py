@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _OPTIONS = tuple(inspect.signature(make_options).parameters)
+_request = ContextVar[compat.GroupRequest]("request")  # For the group that is being created.
 
 
 class GroupMembers(NamedTuple):
@@ -42,13 +44,19 @@ class GroupMembers(NamedTuple):
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
+    compat.wrap_new_group(_note_request)
+
+
+def _note_request(create: compat.CreateGroup, request: compat.GroupRequest) -> dist.ProcessGroup:
+    _request.set(request)
+    return create(request)
 
 
 def _create_group(group: compat.BackendOptions, pg_options: object) -> PipelineGroup:
     """Create the process group that PyTorch describes. Collective."""
     compat.override_all_gather_out(_all_gather_out)
-    request = compat.group_request()
-    other_device = _other_device(request.backends)
+    request = _request.get()
+    other_device = _other_device(compat.backends_in(request.backend))
     nccl_options = pg_options if _is_for_nccl(pg_options) else None
     given = _inherited_options() | _given_options(None if nccl_options else pg_options)
     options = {"timeout": seconds_of(group.timeout), **given}

@@ -7,6 +7,7 @@ are bound directly, so that they add no Python frame.
 
 import functools
 import importlib.util
+import inspect
 import operator
 import pkgutil
 import re
@@ -97,29 +98,65 @@ def _functions_of(module: str) -> dict[str, CodeType]:
 _require_version()  # First, since an old PyTorch lacks much of what follows.
 
 
-# What PyTorch tells only a backend in C++. One in Python must read it from its callers' frames.
+# The creation of groups.
 
-_NEW_GROUP = _require_function(_C10D, "_new_process_group_helper", "device_id", "backend_config")
-_DESTROY_GROUP = _require_function(_C10D, "destroy_process_group", "group")
-_BATCH = _require_function(_C10D, "batch_isend_irecv", "p2p_op_list", "reqs")
-_NOTIFY_JOIN = _require_function("torch.distributed.algorithms.join", "Join.notify_join_context")
+_c10d = _require(_C10D)
+_NEW_GROUP = "_new_process_group_helper"
 _require(f"{_C10D}:BackendConfig.get_device_backend_map")
+_require(f"{_C10D}:_world.pg_backend_config")
 
 
 class GroupRequest(NamedTuple):
-    """What the program asked of a new group, beyond what PyTorch passes to its backend."""
+    """What a program asks of a new group, beyond what PyTorch passes to its backend."""
 
+    backend: str  # Such as "nccl", or "cpu:gloo,cuda:nccl".
     device_id: torch.device | None
-    backends: dict[str, str]  # The name of the backend for each type of device.
 
 
-def group_request() -> GroupRequest:
-    """Return the request for the group that PyTorch is creating."""
-    variables = _locals_of(_NEW_GROUP)
-    if variables is None:
-        raise RuntimeError(_unsupported(f"the call of a backend from `{_C10D}.{_NEW_GROUP}`"))
-    backends = variables["backend_config"].get_device_backend_map()
-    return GroupRequest(variables["device_id"], backends)
+CreateGroup = Callable[[GroupRequest], torch.distributed.ProcessGroup]
+_NEW_GROUP_SIGNATURE = inspect.signature(_require(f"{_C10D}:{_NEW_GROUP}"))
+if _missing := set(GroupRequest._fields).difference(_NEW_GROUP_SIGNATURE.parameters):
+    raise ImportError(_unsupported(f"the argument `{min(_missing)}` of `{_C10D}.{_NEW_GROUP}`"))
+
+
+def wrap_new_group(
+    wrapper: Callable[[CreateGroup, GroupRequest], torch.distributed.ProcessGroup],
+) -> None:
+    """Have each new group created by `wrapper`, which is given the function that did so before."""
+    helper = getattr(_c10d, _NEW_GROUP)
+
+    @functools.wraps(helper)
+    def new_group(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        given = _NEW_GROUP_SIGNATURE.bind(*arguments, **keywords).arguments
+        store = None
+
+        def create(request: GroupRequest) -> torch.distributed.ProcessGroup:
+            nonlocal store
+            group, store = helper(**given | request._asdict())
+            return group
+
+        group = wrapper(create, GroupRequest(given["backend"], given.get("device_id")))
+        return group, store
+
+    setattr(_c10d, _NEW_GROUP, new_group)
+
+
+def backends_in(backend: str) -> dict[str, str]:
+    """Return the name of the backend for each type of device."""
+    return dict(_c10d.BackendConfig(backend).get_device_backend_map())
+
+
+def rename_backend(group: torch.distributed.ProcessGroup, backend: str) -> None:
+    """Change what `get_backend` and `get_backend_config` say of a group."""
+    _c10d._world.pg_map[group] = backend, store_of(group)
+    _c10d._world.pg_backend_config[group] = str(_c10d.BackendConfig(backend))
+
+
+# What PyTorch tells only a backend in C++. One in Python must read it from its callers' frames.
+
+_DESTROY_GROUP = _require_function(_C10D, "destroy_process_group", "group")
+_BATCH = _require_function(_C10D, "batch_isend_irecv", "p2p_op_list", "reqs")
+_NOTIFY_JOIN = _require_function("torch.distributed.algorithms.join", "Join.notify_join_context")
 
 
 def finish_destroying() -> None:

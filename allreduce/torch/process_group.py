@@ -39,6 +39,8 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = supports_shrinking = supports_time_estimate = False
     supports_coalescing = True
 
+    backend_name = NAME  # Or that of the backend for which it stands in.
+
     def __init__(
         self,
         runner: Runner,
@@ -212,7 +214,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._fallback.leave("aborted its process group", True)
 
     def getBackendName(self) -> str:  # noqa: N802  # C++ looks it up by this name.
-        return NAME
+        return self.backend_name
 
     def get_group_store(self) -> dist.Store:
         return self._store

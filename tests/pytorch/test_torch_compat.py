@@ -54,12 +54,9 @@ def import_error():
 @pytest.mark.parametrize(
     ("module", "name", "told"),
     [
-        (C10D, "device_id", f"variable `device_id` of `{C10D}._new_process_group_helper`"),
-        (C10D, "backend_config", "variable `backend_config`"),
         (C10D, "group", f"variable `group` of `{C10D}.destroy_process_group`"),
         (C10D, "reqs", f"variable `reqs` of `{C10D}.batch_isend_irecv`"),
         (C10D, "p2p_op_list", "variable `p2p_op_list`"),
-        (C10D, "_new_process_group_helper", f"function `{C10D}._new_process_group_helper`"),
         ("torch.distributed.algorithms.join", "notify_join_context", "Join.notify_join_context`"),
         ("torch.distributed._functional_collectives", "trigger_wait", "Tensor.trigger_wait`"),
     ],
@@ -78,6 +75,7 @@ def test_a_renamed_function_or_local_fails_the_import(tmp_path, module, name, to
     ("owner", "name"),
     [
         (dist.distributed_c10d, "_world"),
+        (dist.distributed_c10d, "_new_process_group_helper"),
         (dist.distributed_c10d, "_get_process_group_store"),
         (sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers"),
         (dist.ProcessGroup, "_register_backend"),
@@ -104,11 +102,6 @@ def test_only_a_cuda_build_needs_the_raw_stream(monkeypatch):
 def test_a_program_may_wrap_pytorchs_functions():
     with mock.patch(f"{C10D}.batch_isend_irecv"):
         runpy.run_path(compat.__file__)
-
-
-def test_a_group_that_is_created_from_elsewhere_is_an_error():
-    with pytest.raises(RuntimeError, match="_new_process_group_helper"):
-        compat.group_request()
 
 
 def probe_a_batch(device):

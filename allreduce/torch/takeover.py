@@ -1,0 +1,41 @@
+"""Gives our backend to a program that asks for PyTorch's own, and leaves it the name it asked for.
+
+Frameworks refuse a name that they do not know, and choose devices by those that they do.
+"""
+
+import functools
+import sys
+
+import torch
+import torch.distributed as dist
+
+from allreduce.torch import compat
+from allreduce.torch.process_group import NAME, PipelineGroup
+
+_REPLACED = {dist.Backend.GLOO, dist.Backend.NCCL}
+# A thread may count on its CPU calls having an order of their own, as that of `async_save` does.
+_MIXED = f"cpu:gloo,cuda:{NAME}"
+
+
+@functools.cache
+def install() -> None:
+    """Make every later group ours, if it asks for Gloo, NCCL or the default."""
+    compat.wrap_new_group(_replace)
+
+
+def _replace(create: compat.CreateGroup, request: compat.GroupRequest) -> dist.ProcessGroup:
+    backends = compat.backends_in(request.backend)
+    if not _REPLACED.issuperset(backends.values()):
+        return create(request)
+    is_mixed = len(set(backends.values())) > 1 and torch.cuda.is_available()
+    group = create(request._replace(backend=_MIXED if is_mixed else NAME))
+    if isinstance(group, PipelineGroup):  # Else this rank is no member.
+        compat.rename_backend(group, request.backend)
+        group.backend_name = backends.get("cuda") or backends["cpu"]
+        if not dist.is_initialized() and group.rank() == 0:
+            asked = " and ".join(dict.fromkeys(backends.values()))
+            sys.stderr.write(
+                f"allreduce: serving torch.distributed in place of {asked}, "
+                f"on {group.size()} rank{'s' * (group.size() > 1)}\n"
+            )
+    return group
