@@ -274,6 +274,7 @@ struct Status {
   u32 departed;
   u32 lifeline;       // Becomes kOwnerDied the moment that the process dies.
   u64 awake_ns;       // How long the host has run, for its GPU's deadlines.
+  u64 timeout_ns;     // It lies here so that it can change, for the calls in a graph too.
   u64 nccl_entered;   // The GPU's clock when the running NCCL call began, or 0.
   u64 nccl_number;    // That call's sequence number.
   Report reports[2];  // By Target.
@@ -313,7 +314,6 @@ struct Call {
   u64 offers[kMaxRanks];  // The address at which each rank can use our array, or 0: see offers.h.
   u32* abort;
   Status* statuses;
-  u64 timeout_ns;
   u64 probe_token;  // What `probe` or `ping` writes.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.

@@ -101,6 +101,9 @@ class Bootstrap(ABC):
         """Keep objects alive until the process is gone, since freeing them is not safe."""
         _abandoned.append(things)
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+
     def close(self) -> None:
         self.wait = self._wait_for_deadline
 

@@ -26,7 +26,7 @@ _ADVICE = "set GLOO_SOCKET_IFNAME to a network interface by which all nodes reac
 def connect_gloo(bootstrap: Bootstrap, store: dist.Store) -> dist.ProcessGroupGloo:
     """Return a Gloo backend of all ranks. Collective. The store must hold no keys yet."""
     options = dist.ProcessGroupGloo._Options()
-    options._timeout = timedelta(seconds=bootstrap.timeout + _GRACE_SECONDS)
+    options._timeout = gloo_timeout(bootstrap.timeout)
     if not is_on_one_node(bootstrap):
         return _connect_nodes(bootstrap, store, options)
     # On loopback it is closed to other machines.
@@ -36,6 +36,11 @@ def connect_gloo(bootstrap: Bootstrap, store: dist.Store) -> dist.ProcessGroupGl
     )
     bootstrap.wait(connecting.is_done, "Gloo's set-up")
     return bootstrap.all_or_none(connecting.result)
+
+
+def gloo_timeout(seconds: float) -> timedelta:
+    """Return the timeout for a Gloo whose calls we wait for so long."""
+    return timedelta(seconds=seconds + _GRACE_SECONDS)
 
 
 def disconnect_gloo(gloo: dist.ProcessGroupGloo) -> None:

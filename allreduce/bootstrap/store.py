@@ -15,7 +15,7 @@ import torch.distributed as dist
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
 from allreduce.bootstrap.bounded_store import BoundedStore
-from allreduce.bootstrap.gloo import connect_gloo
+from allreduce.bootstrap.gloo import connect_gloo, gloo_timeout
 from allreduce.bootstrap.liveness import LivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.errors import SetupError, name_ranks
@@ -133,6 +133,11 @@ class StoreBootstrap(NetworkBootstrap):
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
         self._complete(self._gloo.broadcast, _tensor(buffer), root)
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        for gloo in filter(None, map(vars(self).get, ("_gloo", "_async_gloo"))):
+            gloo.set_timeout(gloo_timeout(seconds))
 
     def close(self) -> None:
         super().close()

@@ -140,6 +140,9 @@ class Communicator(RankResources):
     def start_barrier(self) -> Handle:
         return self.executor.start_barrier(_BARRIER)
 
+    def start_after_calls(self, then: Callable[[], object]) -> Handle:
+        return self.executor.start_after_calls(then)
+
     def log_fallback(self) -> None:
         """Log a call that another library makes in our stead."""
         self.executor.log_fallback()

@@ -169,11 +169,15 @@ class Executor(_native.Executor):
 
     def start_barrier(self, header: bytes) -> Handle:
         """Have the worker wait for this rank's queued calls, and then for every rank."""
+        return self.start_after_calls(lambda: self._recorder.barrier(header))
+
+    def start_after_calls(self, then: Callable[[], object]) -> Handle:
+        """Have the worker call `then` once the queued calls have ended, and before later ones."""
 
         def work() -> None:
             self._monitor.wait_for_own_work(self.idleness(), math.inf)
             self._monitor.check()
-            self._recorder.barrier(header)
+            then()
 
         return self._start(work, None, needs_bootstrap=self._monitor.spans_nodes)
 

@@ -44,6 +44,12 @@ class Monitor:
         self._verdict: Note = {}  # The fault as it is told to peers, without the evidence.
         self._fault: AllreduceError | None = None
         self._lock = threading.RLock()
+        self.set_timeout(bootstrap.timeout)
+
+    def set_timeout(self, seconds: float) -> None:
+        """Change how long this rank's host and kernels wait for a peer."""
+        self.bootstrap.set_timeout(seconds)
+        self.control.status(self.control.local_rank).timeout_ns = int(min(seconds * 1e9, 2**62))
 
     def fault(self) -> AllreduceError | None:
         """Return the fault, if there is one. It is logged when first seen."""

@@ -8,9 +8,9 @@ from allreduce.torch import compat as _compat  # noqa: F401  # First, since it c
 # isort: split
 from allreduce.torch import rendezvous as _rendezvous
 from allreduce.torch.backend import register as _register
-from allreduce.torch.hook import ddp_hook, pipeline
+from allreduce.torch.hook import ddp_hook, pipeline, use_symmetric_memory
 
-__all__ = ["ddp_hook", "pipeline"]
+__all__ = ["ddp_hook", "pipeline", "use_symmetric_memory"]
 
 _register()
 _rendezvous.install()

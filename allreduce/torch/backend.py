@@ -45,6 +45,7 @@ class GroupMembers(NamedTuple):
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
     compat.wrap_new_group(_note_request)
+    compat.keep_counts_of_joiners()
 
 
 def _note_request(create: compat.CreateGroup, request: compat.GroupRequest) -> dist.ProcessGroup:

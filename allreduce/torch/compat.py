@@ -5,6 +5,7 @@ with an error that names it, and not later with a wrong result or a hang. Names 
 are bound directly, so that they add no Python frame.
 """
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -12,7 +13,9 @@ import operator
 import pkgutil
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 MIN_VERSION = "2.9.1"
-MAX_CHECKED_VERSION = "2.13"  # Later ones are taken too, if they pass the checks below.
+MAX_CHECKED_VERSION = "2.14"  # Later ones are taken too, if they pass the checks below.
 
 _C10D = "torch.distributed.distributed_c10d"
 _MAX_FRAMES = 8  # From a probe up to the function of PyTorch's that it looks for.
@@ -31,11 +34,12 @@ Class = TypeVar("Class", bound=type)
 # The checks.
 
 
-def _require_version() -> None:
-    def numbers(version: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", version)[:3]]
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
-    if numbers(torch.__version__) < numbers(MIN_VERSION):
+
+def _require_version() -> None:
+    if _numbers(torch.__version__) < _numbers(MIN_VERSION):
         raise ImportError(
             f"allreduce.torch needs PyTorch {MIN_VERSION} or later, but {torch.__version__} is "
             f"installed; run: pip install 'torch>={MIN_VERSION}'"
@@ -152,11 +156,12 @@ def rename_backend(group: torch.distributed.ProcessGroup, backend: str) -> None:
     _c10d._world.pg_backend_config[group] = str(_c10d.BackendConfig(backend))
 
 
-# What PyTorch tells only a backend in C++. One in Python must read it from its callers' frames.
+# What PyTorch has no way to tell a group in Python, which must read it from its callers' frames.
 
 _DESTROY_GROUP = _require_function(_C10D, "destroy_process_group", "group")
-_BATCH = _require_function(_C10D, "batch_isend_irecv", "p2p_op_list", "reqs")
-_NOTIFY_JOIN = _require_function("torch.distributed.algorithms.join", "Join.notify_join_context")
+_BATCH = None  # Since 2.14 PyTorch tells of a batch.
+if _numbers(torch.__version__) < [2, 14]:
+    _BATCH = _require_function(_C10D, "batch_isend_irecv", "p2p_op_list", "reqs")
 
 
 def finish_destroying() -> None:
@@ -173,15 +178,10 @@ def unsent_batch() -> Sequence[torch.distributed.P2POp] | None:
 
     The list is empty once one of its calls has returned a work.
     """
-    variables = _locals_of(_BATCH)
-    if variables is None or "reqs" not in variables:  # Unset where PyTorch coalesces them itself.
+    variables = _BATCH and _locals_of(_BATCH)
+    if not variables:
         return None
     return [] if variables["reqs"] else list(variables["p2p_op_list"])
-
-
-def is_counting_joiners() -> bool:
-    """Whether this allreduce is the one by which DDP's `join` counts the ranks that still train."""
-    return _locals_of(_NOTIFY_JOIN) is not None
 
 
 def _locals_of(function: str) -> dict[str, Any] | None:
@@ -258,6 +258,12 @@ def set_timeout(options: "torch.distributed.ProcessGroupNCCL.Options", timeout: 
     options._timeout = timeout
 
 
+def options_with(timeout: timedelta) -> object:
+    options = torch.distributed.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    return options
+
+
 def register_backends(
     group: torch.distributed.ProcessGroup,
     gloo: "torch.distributed.ProcessGroupGloo",
@@ -305,7 +311,6 @@ all_gather_out = functools.partial(
     _require(f"{_ALL_GATHER_OUT}._op_dk"), _require("torch:DispatchKey.CompositeExplicitAutograd")
 )
 register_work = _require("torch:_C._distributed_c10d._register_work")  # For `wait_tensor` to find.
-_require_function("torch.distributed._functional_collectives", "AsyncCollectiveTensor.trigger_wait")
 
 
 @functools.cache
@@ -317,11 +322,172 @@ def override_all_gather_out(kernel: Callable[..., torch.Tensor]) -> object:
     return library
 
 
-def unwrap_async(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor that has the memory, which a functional collective's result only wraps."""
-    if type(tensor) is torch.Tensor or not hasattr(tensor, "trigger_wait"):
-        return tensor
-    return tensor.trigger_wait()
+# The dispatcher and the profiler.
+
+is_profiling = _require("torch:_C._autograd._profiler_enabled")
+count_modes = _require("torch:_C._len_torch_dispatch_stack")
+overridden_operators = _require("torch:_C._EnablePythonDispatcher")  # A context, for this thread.
+_usual_operators = _require("torch:_C._DisablePythonDispatcher")
+_DispatchMode = _require("torch.utils._python_dispatch:TorchDispatchMode")
+_keys_of = _require("torch:_C._dispatch_keys")
+_is_transforming = _require("torch:_C._are_functorch_transforms_active")
+_operator_names = _require("torch:_C._dispatch_get_all_op_names")
+_begin_record = _require("torch:_C._autograd._record_function_with_args_enter")
+_end_record_with = _require("torch:ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction")
+_enable_records = _require("torch:_C._autograd._enable_record_function")
+_require_members("torch:ops.c10d.allreduce_.default", "py_impl", "_schema")
+
+
+def is_intercepted(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a mode, a transform or a subclass would take an operator's call on these tensors."""
+    subclassed = (each for each in tensors if type(each) is not torch.Tensor)
+    return bool(count_modes() or _is_transforming()) or any(
+        _keys_of(each).has(torch.DispatchKey.Python) for each in subclassed
+    )
+
+
+@functools.cache
+def override_operators(
+    kernel: Callable[
+        [torch.distributed.ProcessGroup, Sequence[Any]], torch.distributed.Work | None
+    ],
+) -> None:
+    """Offer `kernel` the group and operands of each collective within `overridden_operators`."""
+
+    def call(op: Any, key: torch.DispatchKey, position: int, *arguments: Any) -> Any:
+        group = torch.distributed.ProcessGroup.unbox(arguments[position])
+        with _usual_operators():
+            work = kernel(group, arguments[:position])
+        if work is None:
+            return op._op_dk(key, *arguments)
+        return work.boxed() if len(op._schema.returns) == 1 else (arguments[0], work.boxed())
+
+    keys = [getattr(torch.DispatchKey, key) for key in ("CPU", "CUDA", "SparseCPU", "SparseCUDA")]
+    for name in _operator_names():
+        if name.startswith("c10d::"):
+            op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            if (position := _position_of_group(op)) is not None:
+                for key in keys:
+                    op.py_impl(key)(functools.partial(call, op, key, position))
+
+
+def naming_group(group: torch.distributed.ProcessGroup) -> AbstractContextManager[object]:
+    """Return a context in which modes and subclasses see each collective as one of this group."""
+
+    def call(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        position = _position_of_group(op)
+        named = (group.boxed() if at == position else each for at, each in enumerate(arguments))
+        return op(*named, **keywords)
+
+    return _Intercepting(call)
+
+
+def _position_of_group(op: Any) -> int | None:
+    names = [argument.name for argument in op._schema.arguments]
+    return names.index("process_group") if "process_group" in names else None
+
+
+class _Intercepting(_DispatchMode):  # type: ignore[misc, valid-type]
+    """A mode that gives a function each operator, with its arguments and keywords."""
+
+    def __init__(self, call: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return self._call(op, arguments, keywords or {})
+
+
+def begin_event(title: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+    """Begin an event of the profile. Return what ends it, which any thread may call."""
+    ending = torch.futures.Future()
+    record = _begin_record(title, *tensors)
+    with hidden_from_profiler():
+        _end_record_with(record, ending)
+    return functools.partial(ending.set_result, None)
+
+
+@contextlib.contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    _enable_records(False)
+    try:
+        yield
+    finally:
+        _enable_records(True)
+
+
+# DDP and its buckets.
+
+_JOIN = _require("torch.distributed.algorithms.join:Join")
+_require("torch.distributed.algorithms.join:Join.notify_join_context")
+_require("torch.distributed:Reducer._rebuild_buckets")
+_require("torch.nn.parallel:DistributedDataParallel._build_parameters_for_reducer")
+_count_users = _require("torch:_C._storage_Use_Count")
+
+# It takes a count, a dtype and a device. It returns None to leave a tensor to PyTorch.
+Allocate = Callable[[int, torch.dtype, torch.device], torch.Tensor | None]
+_bucket_allocators = weakref.WeakKeyDictionary[Any, Allocate]()  # By reducer.
+
+
+def keep_counts_of_joiners() -> None:
+    """Keep alive the work by which `join` counts the ranks that still train.
+
+    DDP holds only its C++ half, whose `wait` alone would never return.
+    """
+    notify, works = _JOIN.notify_join_context, weakref.WeakKeyDictionary[Any, Any]()
+
+    @functools.wraps(notify)
+    def notify_and_keep(joinable: Any) -> torch.distributed.Work | None:
+        if (work := notify(joinable)) is not None:
+            works[joinable.join_process_group] = work
+        return work
+
+    _JOIN.notify_join_context = staticmethod(notify_and_keep)
+
+
+def has_no_tensor(storage: torch.UntypedStorage) -> bool:
+    return bool(_count_users(storage._cdata) == 1)
+
+
+def bucketed_parameters(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
+    parameters, are_sparse = model._build_parameters_for_reducer()
+    return [each for each, is_sparse in zip(parameters, are_sparse, strict=True) if not is_sparse]
+
+
+def will_rebuild_buckets(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether DDP has yet to allocate its buckets anew, as it does after the first step."""
+    rebuilds = model.static_graph or not model.find_unused_parameters
+    return bool(rebuilds and not model._has_rebuilt_buckets)
+
+
+def rebuild_buckets_with(
+    model: torch.nn.parallel.DistributedDataParallel, allocate: Allocate
+) -> None:
+    _wrap_rebuild_buckets()
+    _bucket_allocators[model.reducer] = allocate
+
+
+@functools.cache
+def _wrap_rebuild_buckets() -> None:
+    rebuild = torch.distributed.Reducer._rebuild_buckets
+
+    def rebuild_buckets(reducer: Any) -> bool:
+        if (allocate := _bucket_allocators.get(reducer)) is None:
+            return bool(rebuild(reducer))
+
+        def call(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+            tensor = None
+            if op is torch.ops.aten.empty.memory_format and len(arguments[0]) == 1:
+                tensor = allocate(arguments[0][0], keywords.get("dtype"), keywords.get("device"))
+            return op(*arguments, **keywords) if tensor is None else tensor
+
+        with _Intercepting(call):
+            has_rebuilt = bool(rebuild(reducer))
+        if has_rebuilt:
+            del _bucket_allocators[reducer]
+        return has_rebuilt
+
+    torch.distributed.Reducer._rebuild_buckets = rebuild_buckets
 
 
 # The compiler.

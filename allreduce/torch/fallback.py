@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.bootstrap.exit_policy import exit_policy
-from allreduce.bootstrap.gloo import connect_gloo, disconnect_gloo
+from allreduce.bootstrap.gloo import connect_gloo, disconnect_gloo, gloo_timeout
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import name_ranks
@@ -32,7 +32,7 @@ from allreduce.torch.gloo_work import (
 from allreduce.torch.matching import MessageMatcher
 from allreduce.torch.runner import ArgumentError, Runner
 from allreduce.torch.tensors import StagedArguments, Tensors, for_nccl, tensors_in
-from allreduce.torch.work import COMPLETED, SideStream
+from allreduce.torch.work import COMPLETED, Callback, SideStream
 
 logger = logging.getLogger("allreduce")
 
@@ -59,7 +59,7 @@ class FallbackBackend:
         bootstrap = comm.bootstrap
         self._runner = runner
         self._monitor = comm.monitor
-        self._batch: list[tuple[Callable[[], object], StagedArguments]] | None = None
+        self._batch: list[tuple[Callable[[], object], StagedArguments]] = []
         self._unfinished: list[GlooWork] = []
         self._unlogged: list[dist.Work] = []
         self._waiters = WaiterPool()
@@ -77,20 +77,24 @@ class FallbackBackend:
         comm.watchdog.health_checks.append(self)
         exit_policy.watch(self.leave)
 
-    @property
-    def is_batching(self) -> bool:
-        return self._batch is not None
-
     def register_with(self, group: dist.ProcessGroup) -> None:
         compat.register_backends(group, self.gloo, self.nccl)
 
-    def sum_sparse(self, tensor: torch.Tensor, opts: dist.AllreduceOptions) -> dist.Work:
+    def set_timeout(self, seconds: float) -> None:
+        self.gloo.set_timeout(gloo_timeout(seconds))
+        if self.nccl:
+            self.nccl.set_timeout(timedelta(seconds=seconds))
+
+    def sum_sparse(
+        self, tensor: torch.Tensor, opts: dist.AllreduceOptions, then: Callback
+    ) -> dist.Work:
         """Have Gloo sum a sparse tensor, which NCCL cannot. The flight recorder logs the call."""
         if opts.reduceOp != dist.ReduceOp.SUM:
             self._runner.reject("sparse tensors can only be reduced with ReduceOp.SUM")
         if not tensor.is_cpu and not tensor.is_cuda:
             self._runner.reject(f"tensors on '{tensor.device}' are not supported")
         staged = StagedArguments([[tensor]], writes=True, on_host=True)
+        staged.then = then
         self._runner.log_fallback()
         work = self._call_gloo(functools.partial(self.gloo.allreduce, *staged.arguments), staged)
         self._unfinished = [*(each for each in self._unfinished if not each.is_retired()), work]
@@ -105,7 +109,7 @@ class FallbackBackend:
         start = functools.partial(getattr(group, method), *staged.arguments, **keywords)
         if tensor.is_cuda:
             return self._call_nccl(start, staged, None) if self.nccl else start()
-        if _has_future(method, staged) and not self.is_batching:
+        if _has_future(method, staged) and not self._runner.is_batching:
             work = start()  # Gloo's own, which also serves callers that keep only a C++ half.
             self._unlogged = [*(each for each in self._unlogged if not each.is_completed()), work]
             return work
@@ -118,35 +122,38 @@ class FallbackBackend:
                 work.wait()
 
     def point_to_point(
-        self, kind: str, tensors: Tensors, peer: int | None, tag: int
+        self,
+        channel: WorkChannel,
+        tensors: Tensors,
+        batch: Sequence[dist.P2POp] | None,
+        then: Callback,
     ) -> dist.Work | None:
-        """Make a "send" or a "recv". With no `peer`, that is from any rank.
+        """Make a send or a receive, which on the CPU `then` follows.
 
-        On the GPU the first call of a batch makes them all, and the others return no work.
+        The first call of a `batch` makes them all, and the others return no work.
         """
         self._monitor.check()
-        batch = compat.unsent_batch() if tensors[0].is_cuda and self.nccl else None
         if batch is None:
-            return self._transfer(WorkChannel(kind, peer, tag), tensors)
+            return self._transfer(channel, tensors, then)
         if not batch:
             return None
         self.begin_batch()
         try:
             for each in batch:
                 kind = "send" if each.op is dist.isend else "recv"
-                self._transfer(WorkChannel(kind, each.group_peer, each.tag), [each.tensor])
+                self._transfer(WorkChannel(kind, each.group_peer, each.tag), [each.tensor], None)
         except BaseException:
-            self._batch = None
+            self._runner.is_batching = False
             raise
         return self.end_batch()
 
     def begin_batch(self) -> None:
         """Hold back NCCL's calls until `end_batch`."""
-        self._batch = []
+        self._batch, self._runner.is_batching = [], True
 
     def end_batch(self) -> dist.Work:
         """Give NCCL the held calls at once, or two ranks that both begin with a send would hang."""
-        calls, self._batch = self._batch, None
+        calls, self._batch, self._runner.is_batching = self._batch, [], False
         if not calls:
             return COMPLETED
         compat.start_coalescing(self.nccl)
@@ -220,7 +227,7 @@ class FallbackBackend:
         root = arguments[1] if len(arguments) > 1 else keywords.get("root", 0)
         return bool(getattr(root, "rootRank", root) == self._monitor.rank) == (method == "reduce")
 
-    def _transfer(self, channel: WorkChannel, tensors: Tensors) -> dist.Work:
+    def _transfer(self, channel: WorkChannel, tensors: Tensors, then: Callback) -> dist.Work:
         if len(tensors) != 1 or tensors[0].layout is not torch.strided:
             raise ArgumentError("a send or a receive takes one tensor, which must not be sparse")
         is_receive = channel.kind == "recv"
@@ -233,6 +240,7 @@ class FallbackBackend:
             return self._call_nccl(functools.partial(call, *arguments), staged, channel.peer)
         self._require_reachable(channel, tensors[0])
         staged = _stage(tensors, is_receive, on_host=True)  # Gloo cannot send from a GPU.
+        staged.then = then
         post = self._matcher.receive if is_receive else self._matcher.send
         start = functools.partial(post, channel, staged)
         return GlooWork(start, staged.outputs, channel, self._monitor, self._waiters)
@@ -257,14 +265,14 @@ class FallbackBackend:
             staged.copy_back()
 
         work = GlooWork(start, staged.outputs, COLLECTIVES, self._monitor, self._waiters)
-        if self.is_batching:
+        if self._runner.is_batching:
             work.wait()
         return work
 
     def _call_nccl(
         self, start: Callable[[], dist.Work], staged: StagedArguments, peer: int | None
     ) -> dist.Work:
-        if self._batch is None:
+        if not self._runner.is_batching:
             return self._with_copy_back(start(), [staged], peer)
         self._batch.append((start, staged))
         return COMPLETED

@@ -17,7 +17,8 @@ import torch
 from allreduce.bootstrap.waiting import DaemonTask, polls
 from allreduce.fault.monitor import Monitor
 from allreduce.torch.compat import untraced
-from allreduce.torch.work import BaseWork, CpuFutures, Outputs
+from allreduce.torch.futures import CpuFutures
+from allreduce.torch.work import BaseWork, Outputs
 
 # These two limit the threads of sends, of which each tag needs one.
 MAX_UNPOLLED_THREADS = 16  # For works that the program has neither polled nor awaited.
@@ -95,6 +96,7 @@ class WaiterPool:
     def __init__(self) -> None:
         self.is_closed = False
         self.failed: set[WorkChannel] = set()
+        self.futures = CpuFutures()
         self._lock = threading.Lock()
         self._queues: dict[WorkChannel, deque[_Job]] = {}
         self._served: set[WorkChannel] = set()
@@ -217,7 +219,7 @@ class GlooWork(BaseWork):
         return self._monitor.fault() or self._completion.error
 
     def get_future(self) -> torch.futures.Future:
-        return CpuFutures().of(self)
+        return self._waiters.futures.of(self)
 
     def source_rank(self) -> int:
         if self._completion.sender is None:

@@ -1,4 +1,4 @@
-"""`ddp_hook` and `pipeline`, which reach a pipeline from a process group of any backend.
+"""The public functions, which reach a pipeline from a process group of any backend.
 
 A group of ours has its own. For any other, one is opened on first use and attached to it.
 """
@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from allreduce.pipeline import Pipeline
 from allreduce.torch import compat
 from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of
+from allreduce.torch.buffers import BucketArena
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.runner import Runner
 
@@ -46,6 +48,31 @@ def pipeline(group: dist.ProcessGroup | None = None) -> Pipeline:
     For a group of another backend, the first call opens one, and is collective.
     """
     return _runner_of(group, {}).pipe
+
+
+def use_symmetric_memory(model: torch.nn.Module) -> None:
+    """Have DDP and FSDP2 keep a model's communication buffers where collectives need no staging.
+
+    Every rank calls it, once the model is wrapped or sharded and before it trains. It does nothing
+    where a group is not ours, or where its ranks cannot address each other's memory.
+    """
+    from torch.distributed.fsdp import FSDPModule
+
+    kinds = FSDPModule, DistributedDataParallel
+    if not (parallel := [each for each in model.modules() if isinstance(each, kinds)]):
+        raise ValueError("the model is under neither DistributedDataParallel nor fully_shard")
+    for module in parallel:
+        if isinstance(module, FSDPModule):
+            module.set_allocate_memory_from_process_group_for_comm(True)
+        elif not compat.will_rebuild_buckets(module):
+            raise ValueError(
+                "DDP allocates its buckets anew only before its second step, and never with "
+                "find_unused_parameters unless static_graph is set too"
+            )
+        elif isinstance(group := module.process_group, PipelineGroup) and (
+            group.supports_tensor_alloc(module.device)
+        ):
+            compat.rebuild_buckets_with(module, BucketArena(group.runner.pipe, module).allocate)
 
 
 def _runner_of(group: dist.ProcessGroup | None, options: Mapping[str, Any]) -> Runner:

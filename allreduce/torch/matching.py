@@ -74,6 +74,7 @@ class MessageMatcher:
         def finish() -> None:
             envelope.wait(NO_TIMEOUT)
             data.wait(NO_TIMEOUT)
+            staged.copy_back()
 
         return self._waiters.add(channel, finish)
 

@@ -1,26 +1,26 @@
 """The process group, which maps each of PyTorch's collectives to a pipeline or to the fallback."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from allreduce.backends.call import CallKey
 from allreduce.errors import AllreduceError
-from allreduce.torch import compat
+from allreduce.torch import compat, dispatch
+from allreduce.torch.buffers import BufferPool, has_heap
 from allreduce.torch.compat import untraced
+from allreduce.torch.dispatch import MakeCall, Operator
 from allreduce.torch.fallback import FallbackBackend
-from allreduce.torch.runner import Runner
+from allreduce.torch.gloo_work import WorkChannel
+from allreduce.torch.runner import Opts, Runner
 from allreduce.torch.tensors import Tensors, tensors_in
 from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
-from allreduce.torch.work import COMPLETED
+from allreduce.torch.work import COMPLETED, Callback
 
 NAME = "allreduce"
-
-# One of PyTorch's records of options, such as `AllreduceOptions`. They have no common type.
-Opts: TypeAlias = Any
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
@@ -53,111 +53,137 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.pipeline_options = options
         self._fallback = fallback
         self._store = store
+        self._buffers = BufferPool(runner.pipe)
+        self._twin = dist.ProcessGroup(self.rank(), self.size())  # PyTorch's own kind of group.
         fallback.register_with(self)
+        fallback.register_with(self._twin)
 
     def allreduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        if type(opts) is not dist.AllreduceOptions:
-            opts = full_options(dist.AllreduceOptions, opts, "op", short)
+        if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
+            tensors, opts = _listed(tensors), full_options(dist.AllreduceOptions, opts, "op", short)
         call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
-        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
-        if (work := self.runner.run_if_warm(call, tensors, tensors, is_async)) is COMPLETED:
+        if work := self.runner.run_if_warm(opts, call, tensors, tensors):
             return work
-        given: Tensors = tensors if isinstance(tensors, (list, tuple)) else [tensors]
-        if work is None:
-            if len(given) == 1 and given[0].is_sparse:
-                return self._fallback.sum_sparse(given[0], opts)
-            work = self._run(opts, Translation.allreduce, given, opts.reduceOp)
-        if work is not COMPLETED and given[0].numel() == 1 and compat.is_counting_joiners():
-            # DDP keeps only the C++ half of this work, whose `wait` alone would never return.
-            self._joiners_count = work
-        return work
+        if len(tensors) != 1 or not tensors[0].is_sparse:
+            return self._run(
+                dispatch.ALLREDUCE, opts, [tensors], Translation.allreduce, opts.reduceOp
+            )
+
+        def make(operands: Sequence[Tensors], then: Callback) -> dist.Work:
+            return self._fallback.sum_sparse(operands[0][0], opts, then)
+
+        return self._dispatch(dispatch.ALLREDUCE, make, [tensors], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Opts = None) -> dist.Work:
         opts = opts or dist.AllreduceCoalescedOptions()
         call = "allreduce_many", PIPELINE_OPS.get(hash(opts.reduceOp))
-        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
-            opts, Translation.allreduce_many, tensors, opts.reduceOp
+        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
+            dispatch.ALLREDUCE_MANY, opts, [tensors], Translation.allreduce_many, opts.reduceOp
         )
 
     def reduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        opts = full_options(dist.ReduceOptions, opts, "root", short)
+        tensors, opts = _listed(tensors), full_options(dist.ReduceOptions, opts, "root", short)
         call = "reduce", PIPELINE_OPS.get(hash(opts.reduceOp)), None, None, opts.rootRank
-        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
-            opts, Translation.reduce, tensors, opts.reduceOp, opts.rootRank
+        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
+            dispatch.REDUCE, opts, [tensors], Translation.reduce, opts.reduceOp, opts.rootRank
         )
 
     def broadcast(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        opts = full_options(dist.BroadcastOptions, opts, "root", short)
+        tensors, opts = _listed(tensors), full_options(dist.BroadcastOptions, opts, "root", short)
         call = "broadcast", "sum", None, None, opts.rootRank
-        return self._run_if_warm(opts, call, tensors, tensors) or self._run(
-            opts, Translation.broadcast, tensors, opts.rootRank
+        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
+            dispatch.BROADCAST, opts, [tensors], Translation.broadcast, opts.rootRank
         )
 
     def allgather(
-        self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None
+        self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None, **short: Any
     ) -> dist.Work:
-        opts = opts or compat.AllgatherOptions()
-        return self._run(opts, Translation.allgather_list, output_lists, tensors)
+        opts = full_options(compat.AllgatherOptions, opts, "timeout", short)
+        return self._run(
+            dispatch.ALLGATHER_LIST, opts, [output_lists, tensors], Translation.allgather_list
+        )
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        opts = opts or compat.AllgatherOptions()
-        return self._run(opts, Translation.allgather_lists, output_lists, tensors)
+        opts, operands = opts or compat.AllgatherOptions(), [output_lists, tensors]
+        return self._run(dispatch.ALLGATHER_LISTS, opts, operands, Translation.allgather_lists)
 
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
         opts = opts or compat.AllgatherOptions()
-        return self._run_if_warm(opts, ALLGATHER, (tensor, output), [output]) or self._run(
-            opts, Translation.allgather, [output], [tensor]
-        )
+        work = self.runner.run_if_warm(opts, ALLGATHER, (tensor, output), (output,))
+        return work or self._run(dispatch.ALLGATHER, opts, [output, tensor], Translation.allgather)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        if len(outputs) == len(tensors) == 1:  # As functional collectives pass them.
-            return PipelineGroup.all_gather_single(self, outputs[0], tensors[0], opts)
-        return self._run(opts or compat.AllgatherOptions(), Translation.allgather, outputs, tensors)
+        opts = opts or compat.AllgatherOptions()
+        work = self.runner.run_if_warm(opts, ALLGATHER, _paired(tensors, outputs), outputs)
+        return work or self._run(
+            dispatch.ALLGATHER_MANY, opts, [outputs, tensors], Translation.allgather_many
+        )
 
     def reduce_scatter(
         self, outputs: Tensors, input_lists: TensorLists, opts: Opts = None, **short: Any
     ) -> dist.Work:
         opts = full_options(dist.ReduceScatterOptions, opts, "op", short)
-        return self._run(opts, Translation.reduce_scatter_list, outputs, input_lists, opts.reduceOp)
+        operands, translate = [outputs, input_lists], Translation.reduce_scatter_list
+        return self._run(dispatch.REDUCE_SCATTER_LIST, opts, operands, translate, opts.reduceOp)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
         opts = opts or dist.ReduceScatterOptions()
         call = "reduce_scatter", PIPELINE_OPS.get(hash(opts.reduceOp))
-        return self._run_if_warm(opts, call, (output, tensor), [output]) or self._run(
-            opts, Translation.reduce_scatter, [output], [tensor], opts.reduceOp
+        return self.runner.run_if_warm(opts, call, (output, tensor), (output,)) or self._run(
+            dispatch.REDUCE_SCATTER,
+            opts,
+            [output, tensor],
+            Translation.reduce_scatter,
+            opts.reduceOp,
         )
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        if len(outputs) == len(tensors) == 1:
-            return PipelineGroup.reduce_scatter_single(self, outputs[0], tensors[0], opts)
         opts = opts or dist.ReduceScatterOptions()
-        return self._run(opts, Translation.reduce_scatter, outputs, tensors, opts.reduceOp)
+        call = "reduce_scatter", PIPELINE_OPS.get(hash(opts.reduceOp))
+        if work := self.runner.run_if_warm(opts, call, _paired(outputs, tensors), outputs):
+            return work
+        operands, translate = [outputs, tensors], Translation.reduce_scatter_many
+        return self._run(dispatch.REDUCE_SCATTER_MANY, opts, operands, translate, opts.reduceOp)
 
     def gather(
         self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None, **short: Any
     ) -> dist.Work:
         opts = full_options(dist.GatherOptions, opts, "root", short)
-        return self._run(opts, Translation.gather, output_lists, tensors, opts.rootRank)
+        operands = [output_lists, tensors]
+        return self._run(
+            dispatch.GATHER_LIST, opts, operands, Translation.gather_list, opts.rootRank
+        )
+
+    def gather_single(
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
+    ) -> dist.Work:
+        opts = opts or dist.GatherOptions()
+        return self._run(dispatch.GATHER, opts, [output, tensor], Translation.gather, opts.rootRank)
 
     def scatter(
         self, outputs: Tensors, input_lists: TensorLists, opts: Opts = None, **short: Any
     ) -> dist.Work:
         opts = full_options(dist.ScatterOptions, opts, "root", short)
-        return self._run(opts, Translation.scatter, outputs, input_lists, opts.rootRank)
+        operands = [outputs, input_lists]
+        return self._run(
+            dispatch.SCATTER_LIST, opts, operands, Translation.scatter_list, opts.rootRank
+        )
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Opts = None) -> dist.Work:
         opts = opts or dist.AllToAllOptions()
-        return self._run(opts, Translation.alltoall_lists, outputs, tensors)
+        return self._run(
+            dispatch.ALLTOALL_LISTS, opts, [outputs, tensors], Translation.alltoall_lists
+        )
 
     def all_to_all_single(
         self,
@@ -174,30 +200,61 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             input_split_sizes if len(input_split_sizes) else None,
             output_split_sizes if len(output_split_sizes) else None,
         )
-        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
-        work = self.runner.run_if_warm(ALLTOALL, (tensor, output), (output,), is_async, counts)
-        return work or self._run(opts, Translation.alltoall, output, tensor, counts)
+        if work := self.runner.run_if_warm(opts, ALLTOALL, (tensor, output), (output,), counts):
+            return work
+        make = self._translated(opts, Translation.alltoall, counts)
+        splits = output_split_sizes, input_split_sizes
+        return self._dispatch(dispatch.ALLTOALL, make, [output, tensor], *splits, opts)
 
-    # Their names before PyTorch 2.13.
+    # Their older names.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
 
     def barrier(self, opts: Opts = None, **short: Any) -> dist.Work:
         opts = full_options(dist.BarrierOptions, opts, "timeout", short)
-        self._fallback.finish_collectives()
-        return self.runner.barrier(opts.asyncOp, max(opts.timeout, timedelta(0)))
+        seconds = opts.timeout.total_seconds()
+
+        def make(operands: Sequence[Any], then: Callback) -> dist.Work:
+            self._fallback.finish_collectives()
+            if not opts.asyncOp and 0 < seconds < self.runner.timeout:
+                return self.runner.barrier(False, opts.timeout)  # It gives up, and fails nothing.
+            return self._in_time(opts, lambda: self.runner.barrier(opts.asyncOp, None))
+
+        return self._dispatch(dispatch.BARRIER, make, [], opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work | None:
-        return self._fallback.point_to_point("send", tensors, peer, tag)
+        return self._point_to_point(
+            dispatch.SEND, WorkChannel("send", peer, tag), tensors, peer, tag
+        )
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work | None:
-        return self._fallback.point_to_point("recv", tensors, peer, tag)
+        return self._point_to_point(
+            dispatch.RECV, WorkChannel("recv", peer, tag), tensors, peer, tag
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work | None:
-        return self._fallback.point_to_point("recv", tensors, None, tag)
+        return self._point_to_point(
+            dispatch.RECV_FROM_ANY, WorkChannel("recv", None, tag), tensors, tag
+        )
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if not isinstance(timeout, timedelta):
+            raise TypeError(f"timeout must be a timedelta, not {timeout!r}")
+        if timeout <= timedelta(0):
+            raise ValueError(f"timeout must be positive, not {timeout!r}")
+        self.runner.set_timeout(timeout.total_seconds())
+        self._fallback.set_timeout(timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
+
+    @property
+    def options(self) -> Any:
+        """Programs read the timeout from these."""
+        return compat.options_with(timedelta(seconds=self.runner.timeout))
 
     def shutdown(self) -> None:
         try:
@@ -206,6 +263,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             compat.finish_destroying()
             raise
         finally:
+            self._buffers.close()
             self._fallback.close()
 
     def abort(self) -> None:
@@ -220,10 +278,19 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
+        return has_heap(self.runner.pipe, device)
 
-    def _get_backend(self, device: torch.device) -> "PipelineGroup":
-        return self
+    def allocate_tensor(
+        self, size: int, *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        self.runner.let_callbacks_end()
+        return self._buffers.allocate(size, dtype, device)
+
+    def _get_backend(self, device: torch.device) -> "PipelineGroup | _CpuBackend":
+        return _CpuBackend(self) if torch.device(device).type == "cpu" else self
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.runner.sequence_number
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._fallback.begin_batch()
@@ -231,22 +298,81 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         return self._fallback.end_batch()
 
-    def _run_if_warm(
-        self, opts: Opts, call: CallKey, tensors: Tensors, outputs: Tensors
-    ) -> dist.Work | None:
-        is_async = opts.asyncOp and not self._fallback.is_batching  # As in `_run`.
-        return self.runner.run_if_warm(call, tensors, outputs, is_async)
+    def _run(
+        self,
+        operator: Operator,
+        opts: Opts,
+        operands: Sequence[Any],
+        translate: Callable[..., None],
+        *arguments: Any,
+    ) -> dist.Work:
+        make = self._translated(opts, translate, *arguments)
+        return self._dispatch(operator, make, operands, opts)
 
-    def _run(self, opts: Opts, collective: Callable[..., None], *arguments: Any) -> dist.Work:
-        """Translate a call by a method of `Translation`, and make it."""
-        made = Translation(self.runner.pipe.rank, self.runner.pipe.size)
-        try:
-            collective(made, *arguments)
-        except (TypeError, ValueError) as error:
-            self.runner.reject(str(error))
-        # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
-        is_async = opts.asyncOp and not self._fallback.is_batching
-        return self.runner.run(made.calls, made.outputs, is_async, made.unpack, made.counts)
+    def _dispatch(
+        self, operator: Operator, make: MakeCall, operands: Sequence[Any], *options: Any
+    ) -> dist.Work:
+        self.runner.sequence_number += 1
+        return dispatch.call(self, self._twin, operator, make, operands, options)
+
+    def _translated(self, opts: Opts, translate: Callable[..., None], *arguments: Any) -> MakeCall:
+        """Return what makes a call, as a method of `Translation` translates it."""
+        runner = self.runner
+        is_async = opts.asyncOp and not runner.is_batching
+
+        def make(operands: Sequence[Any], then: Callback) -> dist.Work:
+            made = Translation(runner.pipe.rank, runner.pipe.size)
+            try:
+                translate(made, *operands, *arguments)
+            except (TypeError, ValueError) as error:
+                runner.reject(str(error))
+            if then:  # It ends a profile's event, which is to be on another thread, as Gloo's.
+                made.end_with(then)
+            run = functools.partial(
+                runner.run,
+                made.calls,
+                made.outputs,
+                is_async or bool(then),
+                made.unpack,
+                made.counts,
+            )
+            work = self._in_time(opts, run)
+            if is_async:
+                return work
+            work.wait()
+            return COMPLETED
+
+        return make
+
+    def _in_time(self, opts: Opts, make: Callable[[], dist.Work]) -> dist.Work:
+        seconds = opts.timeout.total_seconds()
+        return self.runner.with_timeout(seconds, make) if seconds > 0 else make()
+
+    def _point_to_point(
+        self, operator: Operator, channel: WorkChannel, tensors: Tensors, *options: int
+    ) -> dist.Work | None:
+        batch = compat.unsent_batch() if tensors[0].is_cuda and self._fallback.nccl else None
+
+        def make(operands: Sequence[Tensors], then: Callback) -> dist.Work | None:
+            return self._fallback.point_to_point(channel, operands[0], batch, then)
+
+        return self._dispatch(operator, make, [tensors], *options)
+
+
+class _CpuBackend:
+    """A group as its own backend for the CPU.
+
+    It passes for Gloo's, since PyTorch before 2.14 changes the timeouts of its own backends only.
+    """
+
+    __class__ = dist.ProcessGroupGloo
+    supports_coalescing = False
+
+    def __init__(self, group: PipelineGroup) -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
 
 
 def _routed(name: str) -> Callable[..., dist.Work]:
@@ -255,7 +381,8 @@ def _routed(name: str) -> Callable[..., dist.Work]:
     def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> dist.Work:
         tensor = next(tensors_in(arguments), None)
         if tensor is not None and tensor.device.type == self.other_device:
-            return self._fallback.unlogged(self.other_group, name, *arguments, **keywords)
+            self.runner.sequence_number += 1
+            return self._fallback.unlogged(self._twin, name, *arguments, **keywords)
         return getattr(PipelineGroup, name)(self, *arguments, **keywords)
 
     return call
@@ -272,8 +399,9 @@ class MixedGroup(PipelineGroup):
     def __init__(self, other_device: str, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.other_device = other_device
-        self.other_group = dist.ProcessGroup(self.rank(), self.size())
-        self._fallback.register_with(self.other_group)
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return device.type != self.other_device and super().supports_tensor_alloc(device)
 
     allreduce = _routed("allreduce")
     allreduce_coalesced = _routed("allreduce_coalesced")
@@ -289,9 +417,19 @@ class MixedGroup(PipelineGroup):
     reduce_scatter_tensor_coalesced = _routed("reduce_scatter_tensor_coalesced")
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     gather = _routed("gather")
+    gather_single = gather_into_tensor = _routed("gather_single")
     scatter = _routed("scatter")
     alltoall = _routed("alltoall")
     all_to_all_single = alltoall_base = _routed("alltoall_base")
+
+
+def _listed(tensors: Tensors | torch.Tensor) -> Tensors:
+    return tensors if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _paired(firsts: Tensors, seconds: Tensors) -> Tensors:
+    """Return the operands of a coalesced call that is just one, as a functional collective's is."""
+    return (*firsts, *seconds) if len(firsts) == len(seconds) == 1 else ()
 
 
 def full_options(kind: type, opts: Opts, first: str, short: dict[str, Any]) -> Opts:

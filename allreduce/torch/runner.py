@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,14 +17,20 @@ from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
-from allreduce.torch.compat import untraced
+from allreduce.torch.compat import count_modes, is_profiling, untraced
+from allreduce.torch.futures import CpuFutures
 from allreduce.torch.tensors import Tensors, as_stored
-from allreduce.torch.work import COMPLETED, CpuFutures, CpuWork, GpuWork, Outputs, SideStream
+from allreduce.torch.work import COMPLETED, Callback, CpuWork, GpuWork, Outputs, SideStream
+
+Result = TypeVar("Result")
 
 # A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
 BoundCall = tuple[CallKey, Tensors]
 Counts = tuple[Sequence[int] | None, ...]  # An item for each of a call's arguments of counts.
-Unpack = Callable[[], None] | None  # Copies a call's result into the caller's tensors.
+# One of PyTorch's records of options, such as `AllreduceOptions`. They have no common type.
+Opts: TypeAlias = Any
+
+NO_OWN_TIMEOUT = dist.AllreduceOptions().timeout
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
@@ -39,11 +45,16 @@ class Runner:
 
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
+        # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
+        self.is_batching = False
+        self.sequence_number = 0  # How many calls its group has been given.
         self._comm = Communicator.of(pipe)
         self._warm, self._monitor = self._comm.warm, self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = CpuFutures()
+        self.let_callbacks_end = self._futures.let_callbacks_end
         self._side: SideStream | None = None  # Until the first asynchronous call on the GPU.
+        self.timeout = self._monitor.bootstrap.timeout  # For the calls that have none of their own.
         _monitors.add(self._monitor)
 
     def run(
@@ -51,12 +62,12 @@ class Runner:
         calls: Sequence[BoundCall],
         outputs: Outputs,
         is_async: bool,
-        unpack: Unpack = None,
+        unpack: Callback = None,
         counts: Counts = (),
     ) -> dist.Work:
         """Make some calls on one device, and then `unpack`. The work holds `outputs`."""
         if self._futures.callbacks:
-            self._futures.let_callbacks_end()
+            self.let_callbacks_end()
         first = calls[0][1][0]
         try:
             if not is_async:
@@ -76,26 +87,35 @@ class Runner:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
     def run_if_warm(
-        self, call: CallKey, tensors: Tensors, outputs: Tensors, is_async: bool, counts: Counts = ()
+        self, opts: Opts, call: CallKey, tensors: Tensors, outputs: Tensors, counts: Counts = ()
     ) -> dist.Work | None:
-        """Make a call, if the warm path takes these tensors as they are."""
-        if self._futures.callbacks:
+        """Make a call, if the warm path takes it as it is and the dispatcher need not see it."""
+        if self._futures.callbacks or opts.timeout != NO_OWN_TIMEOUT:
             return None
-        if not is_async:
-            return COMPLETED if self._warm.run(call, tensors, None, counts) else None
+        if is_profiling() or count_modes():
+            return None
+        for output in outputs:
+            if output.requires_grad and torch.is_grad_enabled():
+                return None
+        if not opts.asyncOp or self.is_batching:
+            if not self._warm.run(call, tensors, None, counts):
+                return None
+            self.sequence_number += 1
+            return COMPLETED
         side = self._side
         if self._has_gpus and not side:
             return None
         handle = self._warm.start(call, tensors, None, None, side.streams if side else None, counts)
         if not handle:
             return None
+        self.sequence_number += 1
         if side and tensors[0].is_cuda:
             return GpuWork(list(outputs), self._monitor, handle, side, tuple(tensors))
         return CpuWork(list(outputs), self._monitor, handle, self._futures)
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
-        self._futures.let_callbacks_end()
+        self.let_callbacks_end()
         comm = self._comm
         if self._has_gpus and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream(comm.device).cuda_stream
@@ -108,14 +128,31 @@ class Runner:
             work.wait(timeout)
         return work
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        self._comm.call(self._monitor.set_timeout, seconds)
+
+    def with_timeout(self, seconds: float, make: Callable[[], Result]) -> Result:
+        """Make a call with a timeout of its own, which holds from its turn until it has ended."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return make()  # A replay has the group's.
+        self.let_callbacks_end()
+        comm, set_timeout = self._comm, self._monitor.set_timeout
+        comm.call(comm.start_after_calls, lambda: set_timeout(seconds))
+        try:
+            return make()
+        finally:
+            if not self._monitor.fault():
+                comm.call(comm.start_after_calls, lambda: set_timeout(self.timeout))
+
     def log_fallback(self) -> None:
         """Enter a call of the fallback backend into the flight recorder."""
-        self._futures.let_callbacks_end()
+        self.let_callbacks_end()
         self._comm.call(self._comm.log_fallback)
 
     def reject(self, message: str) -> NoReturn:
         """Raise an argument error. Peers that make the call all the same get a MismatchError."""
-        self._futures.let_callbacks_end()
+        self.let_callbacks_end()
         error = ArgumentError(message)
         error.__suppress_context__ = True  # An error that is being handled has the same message.
         self._comm.call(self._comm.reject, error)
@@ -130,7 +167,7 @@ class Runner:
             if error := sys.exception():
                 exit_policy.leave_for(error, self._comm.leave)
             elif self._comm.is_open and not monitor.was_raised:
-                self._futures.let_callbacks_end()
+                self.let_callbacks_end()
                 self.pipe.synchronize()
         finally:
             self._comm.leave("destroyed its process group", False)
@@ -145,7 +182,7 @@ class Runner:
         call: CallKey,
         tensors: Tensors,
         streams: SideStreams | None,
-        then: Unpack,
+        then: Callback,
         counts: Counts,
     ) -> Handle:
         comm = self._comm
@@ -153,7 +190,7 @@ class Runner:
         return handle or comm.call(comm.start, call, tensors, None, streams, then, counts)
 
     def _start_on_gpu(
-        self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Unpack, counts: Counts
+        self, calls: Sequence[BoundCall], outputs: Outputs, unpack: Callback, counts: Counts
     ) -> GpuWork:
         side = self._side = self._side or SideStream(int(self._comm.device))
         used: list[torch.Tensor] = []

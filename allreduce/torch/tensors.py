@@ -1,6 +1,6 @@
 """Adapts PyTorch's tensors to what a pipeline, Gloo and NCCL take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from allreduce import arrays
 from allreduce.comm.overlap import overlaps
 from allreduce.dtypes import DTYPES
 from allreduce.torch import compat
-from allreduce.torch.compat import unwrap_async
 
 Tensors = Sequence[torch.Tensor]
 
@@ -66,7 +65,6 @@ def require_writable(tensor: torch.Tensor) -> None:
 
 def as_stored(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of the tensor without its lazy conjugation and negation."""
-    tensor = unwrap_async(tensor)
     tensor = tensor.conj() if tensor.is_conj() else tensor
     return compat.neg_view(tensor) if tensor.is_neg() else tensor
 
@@ -92,6 +90,7 @@ class StagedArguments:
 
         Raises ValueError if the call `writes` an output that overlaps itself.
         """
+        self.then: Callable[[], None] | None = None  # Follows `copy_back`.
         self._on_host = on_host
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._given = arguments
@@ -110,6 +109,8 @@ class StagedArguments:
             # Inference mode can write any tensor, but would make a sparse one's values read-only.
             with torch.no_grad() if view.is_sparse else torch.inference_mode():
                 view.copy_(copy)
+        if self.then:
+            self.then()
 
     def memory(self) -> list[torch.Tensor]:
         """Return tensors over all the memory that the call and `copy_back` use."""
@@ -118,9 +119,9 @@ class StagedArguments:
     def _staged(self, value: Any, is_written: bool) -> Any:
         if isinstance(value, list | tuple):
             return [self._staged(each, is_written) for each in value]
-        if not isinstance(value, torch.Tensor):
-            return value
-        tensor = unwrap_async(value)
+        return self._staged_tensor(value, is_written) if isinstance(value, torch.Tensor) else value
+
+    def _staged_tensor(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
         if tensor.is_sparse and self._on_host:
             self._copies.append((tensor, copy := tensor.detach().to("cpu", copy=True)))
             return copy

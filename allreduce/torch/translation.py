@@ -15,8 +15,7 @@ import torch.distributed as dist
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.dtypes import OPS
 from allreduce.torch import compat
-from allreduce.torch.compat import unwrap_async
-from allreduce.torch.runner import BoundCall, Counts, Unpack
+from allreduce.torch.runner import BoundCall, Counts
 from allreduce.torch.tensors import (
     Tensors,
     flatten,
@@ -26,6 +25,7 @@ from allreduce.torch.tensors import (
     sharing_memory,
     unflatten_into,
 )
+from allreduce.torch.work import Callback
 
 # A tensor for each rank. PyTorch wraps that list in another, and a program may not.
 TensorLists = Sequence[Tensors] | Tensors
@@ -93,9 +93,12 @@ class Translation:
         self._rank, self._size = rank, size
 
     @property
-    def unpack(self) -> Unpack:
+    def unpack(self) -> Callback:
         """What must follow the calls, if anything."""
         return self._copy_back if self._copies else None
+
+    def end_with(self, callback: Callable[[], None]) -> None:
+        self._copies.append(callback)
 
     # Reductions.
 
@@ -131,7 +134,14 @@ class Translation:
             operand = term if reduction.is_plain else self._with_votes([term])
         self.calls = [(reduction.key("reduce", root), [operand])]
 
-    def reduce_scatter(self, outputs: Tensors, tensors: Tensors, reduce_op: dist.ReduceOp) -> None:
+    def reduce_scatter(
+        self, output: torch.Tensor, tensor: torch.Tensor, reduce_op: dist.ReduceOp
+    ) -> None:
+        self.reduce_scatter_many([output], [tensor], reduce_op)
+
+    def reduce_scatter_many(
+        self, outputs: Tensors, tensors: Tensors, reduce_op: dist.ReduceOp
+    ) -> None:
         for output, tensor in _pairs(outputs, tensors):
             reduction = Reduction(reduce_op, tensor.dtype)
             if not reduction.divides:
@@ -168,7 +178,10 @@ class Translation:
         self.outputs = [tensor]
         self.calls = [(("broadcast", "sum", None, None, root), [operand])]
 
-    def allgather(self, outputs: Tensors, tensors: Tensors) -> None:
+    def allgather(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        self.allgather_many([output], [tensor])
+
+    def allgather_many(self, outputs: Tensors, tensors: Tensors) -> None:
         for output, tensor in _pairs(outputs, tensors):
             self.calls.append((ALLGATHER, (resolved(tensor), self._output(output))))
 
@@ -188,12 +201,18 @@ class Translation:
             )
         for index, tensor in enumerate(tensors):
             self._one_for_each_rank([each[index] for each in output_lists], tensor, "output")
-        outputs = [unwrap_async(output) for each in output_lists for output in each]
+        outputs = [output for each in output_lists for output in each]
         call = CollectiveCall("allgather", variant=repr(_numels(outputs))).key
         self.calls = [(call, (flatten(tensors), self._flat_output(outputs)))]
         self._give_if_unequal([sum(_numels(each)) for each in output_lists])
 
-    def gather(self, output_lists: TensorLists, tensors: Tensors, root: int) -> None:
+    def gather(self, output: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
+        ((output, tensor),) = _pairs([output], [tensor])
+        whole = self._flat_output([output]) if self._rank == root else None
+        self.calls = [(("gather", "sum", None, None, root), (_flat(tensor), whole))]
+        self.counts = (None,)
+
+    def gather_list(self, output_lists: TensorLists, tensors: Tensors, root: int) -> None:
         tensor, whole, counts = _only(tensors), None, None
         if self._rank == root:
             outputs = self._one_for_each_rank(output_lists, tensor, "output")
@@ -201,7 +220,7 @@ class Translation:
         self.calls = [(("gather", "sum", None, None, root), (_flat(tensor), whole))]
         self.counts = (counts,)
 
-    def scatter(self, outputs: Tensors, input_lists: TensorLists, root: int) -> None:
+    def scatter_list(self, outputs: Tensors, input_lists: TensorLists, root: int) -> None:
         output, whole, counts = _only(outputs), None, None
         if self._rank == root:
             parts = self._one_for_each_rank(input_lists, output, "input")
@@ -340,7 +359,7 @@ def _numels(tensors: Tensors) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
-# These check the lists of tensors that PyTorch passes, and return them unwrapped.
+# These check the lists of tensors that PyTorch passes.
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -349,7 +368,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
             "sparse and nested tensors are not supported, but for COO tensors in all_reduce; "
             "pass dense ones"
         )
-    return unwrap_async(tensor)
+    return tensor
 
 
 def _only(tensors: Tensors | torch.Tensor) -> torch.Tensor:

@@ -14,17 +14,19 @@ import torch.distributed as dist
 
 from allreduce._native import Handle, SideStreams, add_side_stream
 from allreduce.arrays import PYTORCH, Stream, library_of_type
-from allreduce.bootstrap.waiting import DaemonTask, becomes_true, is_on_own_thread
+from allreduce.bootstrap.waiting import becomes_true
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
 from allreduce.torch import compat
 from allreduce.torch.compat import untraced
+from allreduce.torch.futures import CpuFutures
 from allreduce.torch.tensors import Tensors
 
 Result = TypeVar("Result")
 
 # What a work returns: PyTorch's lists, or for a hook of DDP's the one tensor of its bucket.
 Outputs: TypeAlias = Tensors | torch.Tensor
+Callback = Callable[[], None] | None  # What must follow a call, if anything.
 
 
 @untraced
@@ -192,68 +194,10 @@ class CpuWork(HandleWork):
     """The work of calls on the communicator's background thread, of which `last` ends last."""
 
     def __init__(
-        self, outputs: Outputs, monitor: Monitor, last: Handle, futures: "CpuFutures"
+        self, outputs: Outputs, monitor: Monitor, last: Handle, futures: CpuFutures
     ) -> None:
         super().__init__(outputs, monitor, last)
         self._futures = futures
 
     def get_future(self) -> torch.futures.Future:
         return self._futures.of(self)
-
-
-class CpuFutures:
-    """Makes the futures of works on the CPU, and keeps track of their callbacks.
-
-    Each future is completed by a thread of its own, since its callbacks may make calls and wait.
-    """
-
-    def __init__(self) -> None:
-        self.callbacks: list[DaemonTask] = []  # The threads that may still be running some.
-
-    def of(self, work: BaseWork) -> torch.futures.Future:
-        future = _CallbackFuture(self.callbacks)
-        # Python would turn an error in the future itself into a plain RuntimeError.
-        compat.set_unwrap_func(future, lambda _: work.wait())
-        if work.is_completed():
-            future.set_result(work.result())
-            return future
-        if compat.current_graph_task_id() >= 0:
-            # DDP reads its futures in C++, so the backward pass must raise the fault for them.
-            compat.call_after_backward(work.wait)
-        future.complete_after(work)
-        return future
-
-    def let_callbacks_end(self) -> None:
-        """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
-        while self.callbacks and not is_on_own_thread():
-            self.callbacks.pop().wait()
-
-
-class _CallbackFuture(torch.futures.Future):  # type: ignore[misc]
-    """A future that adds its thread to `callbacks` once it has a callback to run."""
-
-    def __init__(self, callbacks: list[DaemonTask]) -> None:
-        super().__init__()
-        self._callbacks = callbacks
-        self._daemon_task: DaemonTask | None = None
-
-    def complete_after(self, work: BaseWork) -> None:
-        def complete() -> None:
-            try:
-                work.wait()
-            finally:  # Whoever reads the future waits again, and so gets what this wait raised.
-                self.set_result(work.result())
-
-        self._daemon_task = DaemonTask(complete)
-
-    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
-        self._expect_callback()
-        return super().then(callback)
-
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._expect_callback()
-        super().add_done_callback(callback)
-
-    def _expect_callback(self) -> None:
-        if self._daemon_task:
-            self._callbacks.append(self._daemon_task)

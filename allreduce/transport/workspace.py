@@ -69,7 +69,6 @@ class Workspace:
             abort=self._control,
             statuses=self._control + STATUSES_OFFSET,
             ring_order=self._ring_order,
-            timeout_ns=int(min(self._bootstrap.timeout * 1e9, 2**62)),
         )
         call.workspaces = self.region.addresses
         return call

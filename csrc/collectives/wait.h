@@ -43,8 +43,8 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
     if ((missing >> peer & 1) && is_gone(call.statuses[peer])) return Fault::departed;
   }
   if (interrupted()) return Fault::interrupted;
-  const u64 waited_ns = awake_ns(call.statuses[call.rank]) - since_ns;
-  return waited_ns > call.timeout_ns ? Fault::timeout : Fault::none;
+  const Status& own = call.statuses[call.rank];
+  return awake_ns(own) - since_ns > load_word(&own.timeout_ns) ? Fault::timeout : Fault::none;
 }
 
 // What a long wait has found so far.

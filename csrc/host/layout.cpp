@@ -87,7 +87,6 @@ void bind_parameter(nb::module_& module) {
       .field("offers", &Call::offers)
       .field("abort", &Call::abort)
       .field("statuses", &Call::statuses)
-      .field("timeout_ns", &Call::timeout_ns)
       .field("probe_token", &Call::probe_token)
       .field("array_count", &Call::array_count)
       .field("op", &Call::op)
@@ -121,6 +120,7 @@ void bind_shared_state(nb::module_& module) {
       .field("sent_bytes", &Report::sent_bytes)
       .field("expected_bytes", &Report::expected_bytes);
   StructClass<Status>(module, "Status")
+      .field("timeout_ns", &Status::timeout_ns)
       .field("nccl_entered", &Status::nccl_entered)
       .field("nccl_number", &Status::nccl_number)
       .field("reports", &Status::reports);

@@ -176,7 +176,7 @@ def test_a_rank_that_comes_too_late_leaves_the_arrays_alone():
         arrays = [cupy.ones(count_for("gpu"), "float32") for _ in range(2)]
         delay, streams = cupy.RawKernel(DELAY, "delay"), [new_stream(), new_stream()]
         for comm in Communicator.all_of(pipe):
-            comm.bootstrap.timeout = SHORT_TIMEOUT
+            comm.monitor.set_timeout(SHORT_TIMEOUT)
         pipe.allreduce(arrays, stream=streams)
         cupy.cuda.Device().synchronize()
         delay((1,), (1,), (np.uint64(4e9 * SHORT_TIMEOUT),), stream=streams[1])

@@ -232,7 +232,7 @@ def test_the_deadline_holds_when_the_node_that_serves_the_store_freezes(tmp_path
         server = pipe.broadcast(numpy.array([os.getpid()]))[0]
         if pipe.rank == 0:
             time.sleep(60)
-        Communicator.of(pipe).bootstrap.timeout = 0.5
+        Communicator.of(pipe).monitor.set_timeout(0.5)
         os.kill(server, signal.SIGSTOP)
         try:
             pipe.barrier()

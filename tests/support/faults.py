@@ -19,9 +19,7 @@ SHORT_TIMEOUT = 0.5
 def set_timeout(pipe, seconds=SHORT_TIMEOUT):
     """Shorten the timeout, once set-up, compiling and connecting NCCL have taken their time."""
     pipe.barrier()
-    comm = Communicator.of(pipe)
-    comm.bootstrap.timeout = seconds
-    comm.planner.cache.clear()  # The plans hold the old one.
+    Communicator.of(pipe).monitor.set_timeout(seconds)
     world().Barrier()
 
 

@@ -50,7 +50,6 @@ class Node {
     call.states = &state(rank, 0);
     call.abort = &abort_;
     call.statuses = statuses_.data();
-    call.timeout_ns = setting.timeout_ns;
     call.ring_order = setting.ring_order;
     for (u32 peer = 0; peer < setting.ranks; ++peer) {
       call.workspaces[peer] = memories_[peer].workspace.data();

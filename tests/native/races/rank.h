@@ -23,7 +23,7 @@ class Rank {
     memcpy(node_.arrays(index), before.data(), before.size());
     Parameter parameter{};
     describe(task, parameter);
-    parameter.call.timeout_ns = timeout_ns;
+    node_.status(index).timeout_ns = timeout_ns;
     if (task.variant.kernel == Kernel::barrier) return gather_by_copies(task, parameter.call);
     if (task.has_entry_barrier) run_entry_barrier(parameter.call);
     device_.run(task, parameter.call);

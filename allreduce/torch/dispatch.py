@@ -1,0 +1,131 @@
+"""Takes a call through PyTorch's dispatcher, if a profiler, a mode or autograd looks for it there.
+
+Only a group in C++ calls an operator, such as `c10d::allreduce_`. So each group of ours has a plain
+twin, which makes the call while this thread alone has a kernel that leads back to us.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from allreduce.torch import compat
+from allreduce.torch.tensors import tensors_in
+from allreduce.torch.work import COMPLETED, Callback
+
+# It takes the operands, and what it must call when they are written, if anything.
+MakeCall = Callable[[Sequence[Any], Callback], dist.Work | None]
+
+_TENSOR, _LIST, _LISTS = range(3)
+
+
+class Operator(NamedTuple):
+    """One of the dispatcher's operators."""
+
+    method: str  # That of a process group which calls it.
+    title: str  # In a profile.
+    operands: tuple[int, ...]  # How deeply the tensors of each lie in lists. The input is last.
+
+
+ALLREDUCE = Operator("allreduce", "all_reduce", (_LIST,))
+ALLREDUCE_MANY = Operator("allreduce_coalesced", "all_reduce", (_LIST,))
+REDUCE = Operator("reduce", "reduce", (_LIST,))
+BROADCAST = Operator("broadcast", "broadcast", (_LIST,))
+ALLGATHER = Operator(compat.ALLGATHER_BASE, "all_gather", (_TENSOR, _TENSOR))
+ALLGATHER_MANY = Operator("allgather_into_tensor_coalesced", "all_gather", (_LIST, _LIST))
+ALLGATHER_LIST = Operator("allgather", "all_gather", (_LISTS, _LIST))
+ALLGATHER_LISTS = Operator("allgather_coalesced", "all_gather", (_LISTS, _LIST))
+REDUCE_SCATTER = Operator(compat.REDUCE_SCATTER_BASE, "reduce_scatter", (_TENSOR, _TENSOR))
+REDUCE_SCATTER_MANY = Operator("reduce_scatter_tensor_coalesced", "reduce_scatter", (_LIST, _LIST))
+REDUCE_SCATTER_LIST = Operator("reduce_scatter", "reduce_scatter", (_LIST, _LISTS))
+GATHER = Operator("gather_single", "gather", (_TENSOR, _TENSOR))
+GATHER_LIST = Operator("gather", "gather", (_LISTS, _LIST))
+SCATTER_LIST = Operator("scatter", "scatter", (_LIST, _LISTS))
+ALLTOALL = Operator("alltoall_base", "all_to_all", (_TENSOR, _TENSOR))
+ALLTOALL_LISTS = Operator("alltoall", "all_to_all", (_LIST, _LIST))
+BARRIER = Operator("barrier", "barrier", ())
+SEND = Operator("send", "send", (_LIST,))
+RECV = Operator("recv", "recv", (_LIST,))
+RECV_FROM_ANY = Operator("recv_anysource", "recvAnySource", (_LIST,))
+
+
+@dataclass
+class _Call:
+    """A call on its way through the dispatcher."""
+
+    groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # Ours, and its twin.
+    operator: Operator
+    make: MakeCall
+    is_made: bool = False  # That on fake or meta tensors never is.
+    work: dist.Work | None = None
+
+
+_current = ContextVar[_Call | None]("current", default=None)
+
+
+def call(
+    group: dist.ProcessGroup,
+    twin: dist.ProcessGroup,
+    operator: Operator,
+    make: MakeCall,
+    operands: Sequence[Any],
+    options: Sequence[Any],
+) -> dist.Work | None:
+    """Make a call, through the dispatcher if anything looks for it there."""
+    tensors = list(tensors_in(operands))
+    is_intercepted = compat.is_intercepted(tensors)
+    # Autograd warns of a backward pass through an output. It would also attach one to the graph.
+    warns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands[:1]))
+    if not (is_intercepted or warns or compat.is_profiling() or any(x.is_meta for x in tensors)):
+        return make(operands, None)
+    compat.override_operators(_kernel)
+    call = _Call((group, twin), operator, make)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_current.reset, _current.set(call))
+        if is_intercepted:
+            stack.enter_context(compat.naming_group(group))
+        elif not warns:
+            stack.enter_context(torch.no_grad())
+        stack.enter_context(compat.overridden_operators())
+        work = getattr(twin, operator.method)(*map(_nested, operands, operator.operands), *options)
+    return call.work if call.is_made else work
+
+
+def _kernel(group: dist.ProcessGroup, operands: Sequence[Any]) -> dist.Work | None:
+    """Make the current call on the tensors that have come out, unless this is another group's."""
+    call = _current.get()
+    if call is None or not any(group is each for each in call.groups):
+        return None
+    operands = operands[: len(call.operator.operands)]  # PyTorch gives a barrier a tensor.
+    call.work = _profiled(call, operands) if compat.is_profiling() else call.make(operands, None)
+    call.is_made = True
+    return call.work or COMPLETED
+
+
+def _profiled(call: _Call, operands: Sequence[Any]) -> dist.Work | None:
+    """Make a call under an event with its sizes, which on a GPU holds the launch of its kernels."""
+    inputs = list(tensors_in(operands[-1:])) or list(tensors_in(operands))
+    end = compat.begin_event(f"{call.groups[0].name()}:{call.operator.title}", inputs)
+    if inputs and inputs[0].is_cpu:
+        with compat.hidden_from_profiler():  # Gloo's own events would count its calls twice.
+            return call.make(operands, end)
+    try:
+        return call.make(operands, None)
+    finally:
+        end()
+
+
+def _nested(operand: Any, depth: int) -> Any:
+    """Return an operand in as many lists as an operator wants. A program may give fewer."""
+    inner = operand
+    while isinstance(inner, list | tuple):
+        if not inner:
+            return operand
+        inner, depth = inner[0], depth - 1
+    for _ in range(depth):
+        operand = [operand]
+    return operand

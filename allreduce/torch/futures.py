@@ -1,0 +1,103 @@
+"""The futures of works on the CPU, and the threads that complete them."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from allreduce.bootstrap.waiting import DaemonTask, Future, is_on_own_thread
+from allreduce.torch import compat
+
+MAX_THREADS = 8  # And as many again for the futures that callbacks make.
+
+
+class CpuFutures:
+    """Makes futures, and keeps track of their callbacks.
+
+    A thread waits for each future's work, and runs its callbacks, which may make calls and wait.
+    While all threads are busy, a future gets one in its turn, or when the program waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.callbacks: list[Future] = []  # For each future whose callbacks may not have ended.
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._queued: dict[_WorkFuture, None] = {}  # In their order.
+
+    def of(self, work: dist.Work) -> torch.futures.Future:
+        future = _WorkFuture(work, self)
+        if work.is_completed():
+            future.complete()
+            return future
+        if compat.current_graph_task_id() >= 0:
+            # DDP reads its futures in C++, so the backward pass must raise the fault for them.
+            compat.call_after_backward(work.wait)
+        with self._lock:
+            self._queued[future] = None
+        if self._threads < MAX_THREADS * (1 + is_on_own_thread()):
+            self.start(future)
+        return future
+
+    def start(self, future: "_WorkFuture") -> None:
+        """Give a thread to a future, unless it has had one."""
+        with self._lock:
+            if future in self._queued:
+                DaemonTask(functools.partial(self._serve, future))
+                del self._queued[future]
+                self._threads += 1
+
+    def expect_callback(self, outcome: Future) -> None:
+        if not outcome.is_done:
+            self.callbacks = [*(each for each in self.callbacks if not each.is_done), outcome]
+
+    def let_callbacks_end(self) -> None:
+        """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
+        while self.callbacks and not is_on_own_thread():
+            self.callbacks.pop().wait()
+
+    def _serve(self, future: "_WorkFuture") -> None:
+        while True:
+            future.complete()
+            with self._lock:
+                if not self._queued:
+                    self._threads -= 1
+                    return
+                del self._queued[future := next(iter(self._queued))]
+
+
+class _WorkFuture(torch.futures.Future):  # type: ignore[misc]
+    """The future of a work."""
+
+    def __init__(self, work: dist.Work, futures: CpuFutures) -> None:
+        super().__init__()
+        self._work = work
+        self._futures = futures
+        self._outcome = Future()
+        # Python would turn an error in the future itself into a plain RuntimeError.
+        compat.set_unwrap_func(self, lambda _: work.wait())
+
+    def complete(self) -> None:
+        """Wait for the work, and run the callbacks."""
+
+        def complete() -> None:
+            try:
+                self._work.wait()
+            finally:  # Whoever reads the future waits again, and so gets what this wait raised.
+                self.set_result(self._work.result())
+
+        self._outcome.fulfil(complete)
+
+    def wait(self) -> Any:
+        self._futures.start(self)
+        return super().wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
+        self._futures.expect_callback(self._outcome)
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._futures.expect_callback(self._outcome)
+        super().add_done_callback(callback)
