@@ -1,10 +1,13 @@
-"""Time and verify training steps under DistributedDataParallel.
+"""Time and verify training steps under DDP, FSDP2 or expert parallelism.
 
 Our backend, the baseline's, and a copy that does not communicate train the same model in turns.
+The fsdp models are sharded by FSDP2, the moe models are mixtures of experts that exchange tokens
+by all-to-all, and the others are replicated by DDP.
 
 examples:
   allreduce bench ddp gpt2,tables -n 4 --vs nccl --json steps.json
-  allreduce bench ddp tiny -n 2 --vs gloo --device cpu
+  allreduce bench ddp fsdp-llama,moe -n 4 --vs nccl
+  allreduce bench ddp tiny,fsdp-tiny,moe-tiny -n 2 --vs gloo --device cpu
 """
 
 import argparse
@@ -13,7 +16,15 @@ import functools
 from allreduce.bench.cores import hold_to_one_core
 from allreduce.bench.torch.shapes import MODELS
 from allreduce.cli.bench_torch import BASELINES
-from allreduce.cli.flags import AddFlag, add_json_flag, at_least, save_json, some_of, table_printer
+from allreduce.cli.flags import (
+    AddFlag,
+    UsageError,
+    add_json_flag,
+    at_least,
+    save_json,
+    some_of,
+    table_printer,
+)
 from allreduce.cli.ranks import (
     add_path_flags,
     add_rank_flags,
@@ -38,7 +49,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count("-w", "--warmup_iters", type=at_least(0), default=5, help="untimed steps (5)")
     count("--iters", type=at_least(1), help=f"steps in a timing ({_USUAL_STEPS})")
     add_path_flags(parser)
-    add("--wire", type=str.lower, choices=LOSSY_WIRES, help="send our gradients in a lossy format")
+    add(
+        "--wire",
+        type=str.lower,
+        choices=LOSSY_WIRES,
+        help="send our DDP gradients in a lossy format",
+    )
     add("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
     add("--one-core", action="store_true", help="hold each rank's threads to one core")
     add_json_flag(parser)
@@ -56,6 +72,7 @@ def execute(flags: argparse.Namespace, command: str = "bench ddp") -> int:
     ranks = find_ranks(flags)
     require_processes(ranks, command)
     settle_device(flags, options, {**path_needs(flags, options), "--vs nccl": flags.vs == "nccl"})
+    models, left_out = _choose_models(flags, ranks.count)
 
     def work() -> int:
         if flags.one_core:
@@ -66,10 +83,23 @@ def execute(flags: argparse.Namespace, command: str = "bench ddp") -> int:
 
             steps = flags.iters or _USUAL_STEPS
             training = Training(
-                flags.ddp, steps, flags.warmup_iters, flags.wire, flags.vs, flags.one_core
+                models, left_out, steps, flags.warmup_iters, flags.wire, flags.vs, flags.one_core
             )
             report = run_training(context, training, table_printer(flags, context.leads))
         save_json(flags, report.to_json(), context.leads)
         return int(report.wrong > 0)
 
     return run_on_ranks(flags, ranks, work)
+
+
+def _choose_models(flags: argparse.Namespace, ranks: int) -> tuple[list[str], list[str]]:
+    """Return the models that can run, and a note for each that "all" leaves out."""
+    models, left_out = [], []
+    for name in flags.ddp:
+        if not (problem := MODELS[name].problem(ranks, flags.wire)):
+            models.append(name)
+        elif flags.ddp == list(MODELS):
+            left_out.append(f"{name} is left out: {problem}")
+        else:
+            raise UsageError(f"{name} cannot run: {problem}")
+    return models, left_out

@@ -1,16 +1,13 @@
-"""The benchmark of whole training steps under DistributedDataParallel. Every process runs this."""
+"""The benchmark of whole training steps, however parallelised. Every process runs this."""
 
-import copy
 import functools
 import gc
-import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.cores import require_own_cores
@@ -28,16 +25,14 @@ from allreduce.bench.report import (
 )
 from allreduce.bench.samples import SAMPLES
 from allreduce.bench.torch.context import BaselineGroup, TorchContext, open_baseline_group
-from allreduce.bench.torch.models import DdpBatch, DdpModel, batch_of, build_model
+from allreduce.bench.torch.models import Model, build_model
 from allreduce.bench.torch.shapes import MODELS
-from allreduce.torch import ddp_hook
+from allreduce.bench.torch.trainers import TRAINERS, Tensors, Trainer
 
 _SETTLING_STEPS = 2  # In these DDP rebuilds its buckets, and the optimizer makes its state.
-# Over a gradient's largest element. A GPU adds in no fixed order, in the backward pass too.
-_ROUNDING = 1e-3
 
 _COLUMNS = (
-    Column("model", 8),
+    Column("model", 10),
     Column("parameters", 12),
     Column("step", 10, "ms"),
     Column("alone", 10, "ms"),
@@ -51,6 +46,7 @@ class Training:
     """What the benchmark is to train."""
 
     models: list[str]
+    left_out: list[str]  # A note for each model of "all" that cannot run.
     steps: int  # In a timing.
     warmups: int
     wire: str | None
@@ -59,7 +55,7 @@ class Training:
 
     def describe(self, context: TorchContext) -> str:
         phrases = [
-            f"DDP steps in PyTorch {torch.__version__}",
+            f"training steps in PyTorch {torch.__version__}",
             context.describe_path(),
             self.wire and f"our wire {self.wire}",
             self.one_core and "one core a rank",
@@ -109,9 +105,8 @@ def run_training(context: BenchContext, training: Training, show: Show) -> Bench
         *baseline_columns(training.baseline, "ms"),
         *spread_columns("step", "alone", training.baseline),
     )
-    show(
-        table.heading(report.title(), report.method, _ALONE_NOTE, report.ratio_note(), SPREAD_NOTE)
-    )
+    notes = *training.left_out, _ALONE_NOTE, report.ratio_note(), SPREAD_NOTE
+    show(table.heading(report.title(), report.method, *notes))
     for name in training.models:
         row = _measure(context, training, name, baseline)
         report.rows.append(row)
@@ -124,12 +119,20 @@ def run_training(context: BenchContext, training: Training, show: Show) -> Bench
 def _measure(
     context: TorchContext, training: Training, name: str, baseline: BaselineGroup | None
 ) -> DdpRow:
-    model = build_model(MODELS[name], context.device)
-    ours = Trainer(context, model, dist.group.WORLD, training.wire)
-    alone = Trainer(context, model, None)
-    theirs = Trainer(context, model, baseline.group) if baseline else None
+    model = build_model(MODELS[name].shape, context.device)
+    parameters = sum(weights.numel() for weights in model.parameters())
+    make_trainer = TRAINERS[MODELS[name].parallelism]
+    ours = make_trainer(context, model, dist.group.WORLD)
+    if training.wire:
+        ours.use_wire(training.wire)
+    alone = make_trainer(context, model, None)
+    theirs = make_trainer(context, model, baseline.group) if baseline else None
+    average, scales = _average_without_communication(context, ours, model)
     del model
-    wrong = _count_wrong_gradients(context, ours, theirs, alone, training.wire)
+    _release_memory()
+    references = [average, theirs.gradients()] if theirs else [average]
+    wrong = _count_wrong_gradients(context, ours, references, scales, training.wire)
+    del average, references
     _release_memory()
     trainers = [ours, alone, theirs] if theirs else [ours, alone]
     for trainer in trainers:
@@ -138,7 +141,7 @@ def _measure(
     times = context.timings(timers, SAMPLES)
     return DdpRow(
         model=name,
-        parameters=sum(weights.numel() for weights in ours.model.parameters()),
+        parameters=parameters,
         time_ms=times[0].median,
         alone_time_ms=times[1].median,
         wrong=wrong + _count_diverged_weights(context, ours),
@@ -155,94 +158,45 @@ def _release_memory() -> None:
     torch.cuda.empty_cache()  # It starts no CUDA context.
 
 
-class Trainer:
-    """One copy of a model with its optimizer, which trains in one process group."""
+def _average_without_communication(
+    context: TorchContext, trainer: Trainer, model: Model
+) -> tuple[Tensors, dict[str, float]]:
+    """Return this rank's part of the gradients' average over every rank's batch.
 
-    def __init__(
-        self,
-        context: TorchContext,
-        model: DdpModel,
-        group: dist.ProcessGroup | None,
-        wire: str | None = None,
-    ) -> None:
-        """Copy the model. Collective. With no `group` it trains alone, as under `no_sync`."""
-        self.model = copy.deepcopy(model)
-        self._context = context
-        self._batch = batch_of(context.rank, model, context.device)
-        self._optimizer = self.model.make_optimizer()
-        self._autocasts = context.on_gpu and model.autocasts
-        self._forward: torch.nn.Module = self.model
-        if group is not None:
-            self._forward = DistributedDataParallel(
-                self.model, process_group=group, gradient_as_bucket_view=True
-            )
-        if wire:
-            self._forward.register_comm_hook({"group": group, "wire": wire}, ddp_hook)
-        context.synchronize()
-
-    def gradients(self, batch: DdpBatch | None = None) -> list[torch.Tensor]:
-        """Return the gradients of a batch, by default this rank's, without changing the weights.
-
-        It does not autocast: two runs on a GPU would then differ by enough to hide a fault.
-        """
-        self._optimizer.zero_grad()
-        self._forward(*(batch or self._batch)).backward()
-        self._context.synchronize()
-        return [parameter.grad for parameter in self.model.parameters()]
-
-    def train(self, steps: int) -> float:
-        """Take some steps, and return the milliseconds of one. The device is idle at the end."""
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._optimizer.zero_grad()
-            with torch.autocast(self._context.device.type, torch.bfloat16, enabled=self._autocasts):
-                loss = self._forward(*self._batch)
-            loss.backward()
-            self._optimizer.step()
-        self._context.synchronize()
-        return (time.perf_counter() - start) * 1e3 / steps
+    Also return each gradient's largest magnitude on any rank, which bounds its rounding.
+    """
+    average: Tensors = {}
+    scales: dict[str, float] = {}
+    for rank in range(context.size):
+        for name, gradient in trainer.plain_gradients(model, rank).items():
+            part = trainer.own_part(name, gradient).float() / context.size
+            average[name] = average.get(name, 0) + part
+            scales[name] = max(scales.get(name, 0), float(gradient.abs().max()))
+    return average, scales
 
 
 def _count_wrong_gradients(
-    context: TorchContext, ours: Trainer, theirs: Trainer | None, alone: Trainer, wire: str | None
+    context: TorchContext,
+    ours: Trainer,
+    references: list[Tensors],
+    scales: dict[str, float],
+    wire: str | None,
 ) -> int:
-    """Count the gradients, of all ranks, that are wrong. Collective.
-
-    Ours must be the baseline's, and the average that `alone` computes by itself.
-    """
-    average, scales = _average_without_communication(context, alone)
-    references = [average, theirs.gradients()] if theirs else [average]
-    error = _ROUNDING + (wire_error(context.size, by_ring=True) if wire else 0)
+    """Count our gradients, of all ranks, that are not those of every reference. Collective."""
+    error = ours.rounding + (wire_error(context.size, by_ring=True) if wire else 0)
     wrong = 0
-    for gradient, scale, *expected in zip(ours.gradients(), scales, *references, strict=True):
+    for name, gradient in ours.gradients().items():
         # Asking for the near ones makes a NaN wrong.
-        wrong += not all(_largest(gradient - each) <= error * scale for each in expected)
+        near = ((gradient - each[name]).abs() <= error * scales[name] for each in references)
+        wrong += not all(elements.all() for elements in near)
     return sum(context.gather(wrong))
 
 
 def _count_diverged_weights(context: TorchContext, ours: Trainer) -> int:
-    """Count the tensors, of all ranks, whose bits are not those of rank 0. Collective."""
-    own = [zlib.crc32(weights.detach().cpu().numpy()) for weights in ours.model.parameters()]
+    """Count the shared tensors, of all ranks, whose bits are not those of rank 0. Collective."""
+    own = [
+        zlib.crc32(weights.detach().cpu().view(torch.uint8).numpy())
+        for weights in ours.shared_weights()
+    ]
     first, *others = context.gather(own)
     return sum(one != other for each in others for one, other in zip(first, each, strict=True))
-
-
-def _average_without_communication(
-    context: TorchContext, alone: Trainer
-) -> tuple[list[torch.Tensor], list[float]]:
-    """Return the gradients' average over every rank's batch.
-
-    Also return each gradient's largest magnitude on any rank, which bounds its rounding.
-    """
-    average = [torch.zeros_like(weights) for weights in alone.model.parameters()]
-    scales = [0.0] * len(average)
-    for rank in range(context.size):
-        batch = batch_of(rank, alone.model, context.device)
-        for index, gradient in enumerate(alone.gradients(batch)):
-            average[index] += gradient / context.size
-            scales[index] = max(scales[index], _largest(gradient))
-    return average, scales
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().max())
