@@ -98,12 +98,13 @@ class Trainer:
         self._context.synchronize()
 
     def _checked_loss(self, module: nn.Module, rank: int) -> torch.Tensor:
-        """It does not autocast: two runs on a GPU would then differ by enough to hide a fault."""
+        """Return the loss of a rank's batch, computed so that two runs agree closely."""
+        # No autocast: two runs on a GPU would then differ by enough to hide a fault.
         return module(*batch_of(rank, self._model, self._context.device))
 
 
-class Bf16Trainer(Trainer):
-    """A trainer that communicates BF16 tensors, and so is checked in BF16."""
+class _DividingTrainer(Trainer):
+    """A trainer whose ranks hold shards of weights. It sends BF16, and so is checked in BF16."""
 
     rounding = _BF16_ROUNDING
 
@@ -118,7 +119,7 @@ class Bf16Trainer(Trainer):
         return whole[self._context.rank * rows :][:rows]
 
 
-class FsdpTrainer(Bf16Trainer):
+class FsdpTrainer(_DividingTrainer):
     """Shards each block, and the rest of the model, by FSDP2."""
 
     def gradients(self) -> Tensors:
@@ -185,7 +186,7 @@ class _LocalReduceScatter(_LocalCollective):
         output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
-class ExpertTrainer(Bf16Trainer):
+class ExpertTrainer(_DividingTrainer):
     """Divides the experts among the ranks, and replicates the other weights by DDP."""
 
     def own_part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
