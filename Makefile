@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-SOURCES := $(shell find allreduce _allreduce_pytest csrc -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+SOURCES := $(shell find allreduce _allreduce_pytest _allreduce_torch csrc -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
 CPP := $(filter csrc/%,$(SOURCES)) $(shell find tests -name "*.h" -o -name "*.cpp")
 
 # cuda12 or cuda13 as the driver allows, or nothing without a GPU.

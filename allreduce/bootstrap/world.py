@@ -21,6 +21,8 @@ NO_MPI = (
     "no MPI library was found; load your cluster's MPI, or install the extra: "
     "pip install 'allreduce[mpich]' (or 'allreduce[openmpi]')"
 )
+# The TORCHELASTIC_RUN_ID of `allreduce run --torch`, whose ranks only look like torchrun's.
+OWN_RUN_ID = "allreduce-run"
 
 # Each launcher's variable for the number of processes it started.
 _LAUNCHERS = {
@@ -76,11 +78,16 @@ def started_by_torchrun() -> bool:
     """Whether torchrun or its like started this process, and has told it where to find a store."""
     if not all(map(os.getenv, _STORE_VARIABLES)):
         return False
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # It may run under srun, or a rank of it start mpirun.
+    if has_torchrun_id():  # It may run under srun, or a rank of it start mpirun.
         return not (started_by_mpi() and is_child_of_torch_rank())
     # A script under MPI's launcher often sets these variables itself.
     sizes = dict(_numbers_in(_LAUNCHERS))
     return sizes.pop("WORLD_SIZE", 0) > max(sizes.values(), default=0)
+
+
+def has_torchrun_id() -> bool:
+    """Whether torchrun itself started this process, or one above it."""
+    return os.getenv("TORCHELASTIC_RUN_ID", OWN_RUN_ID) != OWN_RUN_ID
 
 
 def is_child_of_torch_rank() -> bool:
@@ -108,7 +115,7 @@ def find_communicator(comm: "MPI.Intracomm | None") -> "MPI.Intracomm | Any":
     """
     launcher, started = _launcher_in_environment() or (None, 1)
     if comm is None:
-        if _is_child_of_rank() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        if _is_child_of_rank() and not has_torchrun_id():
             if started > 1:
                 logger.warning("a rank started this process, so its pipeline is a world of one")
             return None
@@ -163,7 +170,7 @@ def _is_child_of_rank() -> bool:
     if "mpi4py.MPI" in sys.modules:
         return False
     # A running MPI has writable shared memory.
-    signs = [b"/libtorch"] if "TORCHELASTIC_RUN_ID" in os.environ else [b"/libmpi", b" rw-s "]
+    signs = [b"/libtorch"] if has_torchrun_id() else [b"/libmpi", b" rw-s "]
     return _has_ancestor_like_this(_IDENTITY, signs, _launcher_socket())
 
 

@@ -5,6 +5,8 @@ a private MPS daemon while ranks share a GPU.
 """
 
 import argparse
+import importlib.machinery
+import importlib.util
 from pathlib import Path
 
 from allreduce.cli.flags import UsageError, add_launch_flags
@@ -13,6 +15,15 @@ from allreduce.launcher.job import run_script
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_launch_flags(parser, ranks_required=True)
+    parser.add_argument(
+        "--torch",
+        action="store_true",
+        help="run an unedited PyTorch script as torchrun would, with our backend in place of "
+        "nccl and gloo",
+    )
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="SCRIPT names a module, as for `python -m`"
+    )
     parser.add_argument(
         "command",
         metavar="SCRIPT [ARGS]",
@@ -24,9 +35,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def execute(flags: argparse.Namespace) -> int:
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if not command:
-        raise UsageError("name the script to run (see `allreduce run --help`)")
+        kind = "module" if flags.module else "script"
+        raise UsageError(f"name the {kind} to run (see `allreduce run --help`)")
+    if flags.module:
+        _require_module(command[0])
+    else:
+        _require_script(command[0])
+    return run_script(
+        flags.ranks, command, mps=not flags.no_mps, is_module=flags.module, for_torch=flags.torch
+    )
+
+
+def _require_script(path: str) -> None:
     try:
-        Path(command[0]).open("rb").close()
+        Path(path).open("rb").close()
     except OSError as error:
-        raise UsageError(f"cannot read the script {command[0]}: {error.strerror}") from None
-    return run_script(flags.ranks, command, mps=not flags.no_mps)
+        raise UsageError(f"cannot read the script {path}: {error.strerror}") from None
+
+
+def _require_module(name: str) -> None:
+    """Look only for the outermost package, since finding what it holds would run its code."""
+    outermost = name.partition(".")[0]
+    is_here = importlib.machinery.PathFinder.find_spec(outermost, [str(Path.cwd())])
+    if not outermost or not (is_here or importlib.util.find_spec(outermost)):
+        raise UsageError(f"there is no module {name!r}")

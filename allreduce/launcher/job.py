@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import IO, NamedTuple, NoReturn, Self
 
+from allreduce.bootstrap import torch_variables
 from allreduce.bootstrap.processes import birth_of
 from allreduce.bootstrap.world import environment_for_new_job
 from allreduce.errors import SetupError
@@ -136,23 +137,54 @@ class LaunchedJob:
 
 
 def run_job(
-    ranks: int, python_arguments: Sequence[str], *, mps: bool, seconds: float | None = None
+    ranks: int,
+    python_arguments: Sequence[str],
+    *,
+    mps: bool,
+    seconds: float | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> int:
     """Run Python with these arguments on every rank, and return the job's exit code."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_cleanly)
-    with LaunchedJob(ranks, [sys.executable, *python_arguments], mps=mps) as job:
+    command = [sys.executable, *python_arguments]
+    with LaunchedJob(ranks, command, mps=mps, environment=environment) as job:
         if (status := job.wait(seconds)) is None:
             raise SetupError(f"the ranks did not end within {seconds:g} s")
     return supervisor.shell_exit_code(status)
 
 
-def run_script(ranks: int, argv: Sequence[str], *, mps: bool) -> int:
-    """Run a script on every rank, ending the job if one fails, and return the job's exit code."""
+def run_script(
+    ranks: int, argv: Sequence[str], *, mps: bool, is_module: bool, for_torch: bool
+) -> int:
+    """Run a script on every rank, ending the job if one fails, and return the job's exit code.
+
+    With `for_torch` the ranks get torchrun's variables, and their process groups get our backend.
+    """
+    environment = {}
+    if for_torch:
+        _require_torch()
+        environment = torch_variables.for_new_job(ranks) | {"ALLREDUCE_TORCH": "1"}
     rank_main = str(Path(__file__).with_name("rank_main.py"))
     # As one argument, because launchers take a lone ":" for the start of another program.
-    return run_job(ranks, ["-P", rank_main, json.dumps(argv)], mps=mps)
+    request = json.dumps({"argv": argv, "is_module": is_module, "for_torch": for_torch})
+    return run_job(ranks, ["-P", rank_main, request], mps=mps, environment=environment)
+
+
+def _require_torch() -> None:
+    """Refuse a PyTorch that we cannot serve, with which the ranks would use its own backends."""
+    probe = subprocess.run(
+        [sys.executable, "-P", "-c", "import allreduce.torch.takeover"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if probe.returncode:
+        last_line = probe.stderr.strip().rpartition("\n")[2].removeprefix("ImportError: ")
+        reason = last_line or f"importing PyTorch ended with code {probe.returncode}"
+        raise SetupError(f"--torch cannot run: {reason}")
 
 
 def _exit_cleanly(number: int, frame: FrameType | None) -> NoReturn:

@@ -1,8 +1,11 @@
-"""A script that runs the user's script on a rank, and aborts the job if it fails.
+"""A script that runs the user's script or module on a rank, and aborts the job if it fails.
 
-Else the rank would wait in MPI's finalisation for peers that are waiting for it.
+Else the rank would wait in MPI's finalisation for peers that are waiting for it. It imports neither
+NumPy nor PyTorch, which the user's script may want to configure first.
 """
 
+import atexit
+import faulthandler
 import json
 import os
 import runpy
@@ -15,33 +18,61 @@ from types import TracebackType
 
 from mpi4py.run import set_abort_status
 
+import _allreduce_torch
+
 _EXIT_SECONDS = 3
 _LINGER_SECONDS = 0.1  # If MPI has only just started, the supervisor has yet to see its files.
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 
 
-def main() -> None:
-    sys.argv = json.loads(sys.argv[1])
-    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
+def main(argv: list[str], is_module: bool, for_torch: bool) -> None:
+    sys.argv = argv
     sys.excepthook = _show_from_script
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        if for_torch:
+            _prepare_for_torch()
+        if is_module:
+            sys.path.insert(0, str(Path.cwd()))
+            runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+            runpy.run_path(argv[0], run_name="__main__")
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            # Peers may be waiting for this rank to start MPI, and only a started MPI can abort.
-            from mpi4py import MPI  # noqa: F401
-
-            set_abort_status(error if isinstance(error, SystemExit | KeyboardInterrupt) else 1)
-            # The abort comes at exit, which a thread of the script's could put off for ever.
+            status = error if isinstance(error, SystemExit | KeyboardInterrupt) else 1
+            atexit.register(_prepare_abort, status)  # By then the error has been shown.
+            # A thread of the script's could put the exit off for ever.
             timer = threading.Timer(_EXIT_SECONDS, _exit_now)
             timer.daemon = True
             timer.start()
-            time.sleep(_LINGER_SECONDS)
         raise
 
 
-def _exit_now() -> None:
+def _prepare_for_torch() -> None:
+    rank = next(os.environ[name] for name in _RANKS if name in os.environ)
+    os.environ.update(RANK=rank, ROLE_RANK=rank)
+    os.environ.setdefault("LOCAL_RANK", rank)  # The user sets it to put all ranks on one GPU.
+    if os.getenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":  # `import torch` will not do it.
+        _allreduce_torch.load()
+
+
+def _prepare_abort(status: SystemExit | KeyboardInterrupt | int) -> None:
+    """Start MPI, since peers may be waiting for that, and only a started MPI can abort."""
     sys.stdout.flush()
     sys.stderr.flush()
+    # If the peers never start it, that blocks with the GIL held. This timer needs no GIL.
+    faulthandler.dump_traceback_later(
+        _EXIT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True
+    )
+    from mpi4py import MPI  # noqa: F401
+
+    faulthandler.cancel_dump_traceback_later()
+    set_abort_status(status)
+    time.sleep(_LINGER_SECONDS)
+
+
+def _exit_now() -> None:
+    _prepare_abort(1)
     os._exit(1)  # Launchers end a job whose rank exits without finalising MPI.
 
 
@@ -55,4 +86,4 @@ def _show_from_script(
 
 
 if __name__ == "__main__":
-    main()
+    main(**json.loads(sys.argv[1]))

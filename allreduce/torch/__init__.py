@@ -3,7 +3,10 @@
 To keep another backend, and have only DDP's gradients go through a pipeline, register `ddp_hook`.
 """
 
-from allreduce.torch import compat as _compat  # noqa: F401  # First, since it checks PyTorch.
+# Under ALLREDUCE_TORCH this imports our modules, so none of them may be half imported then.
+import torch as _torch  # noqa: F401
+
+from allreduce.torch import compat as _compat  # noqa: F401  # Next, since it checks PyTorch.
 
 # isort: split
 from allreduce.torch import rendezvous as _rendezvous

@@ -1,6 +1,7 @@
 """Registers the backend with PyTorch, and sets up each process group and its pipeline."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -42,6 +43,7 @@ class GroupMembers(NamedTuple):
     global_ranks: Sequence[int]
 
 
+@functools.cache
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
     compat.wrap_new_group(_note_request)

@@ -1,4 +1,4 @@
-"""Lets `init_process_group` find its ranks under mpirun, where nothing sets MASTER_ADDR."""
+"""Lets `init_process_group` find its ranks under mpirun, where nothing serves a store."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from allreduce.bootstrap.descriptors import broadcast_descriptor, is_on_one_node
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap
+from allreduce.bootstrap.torch_variables import can_meet_through_mpi
 from allreduce.bootstrap.world import find_communicator, launcher_local_rank, started_by_mpi
 from allreduce.devices import host_memory
 from allreduce.torch import compat
@@ -25,7 +26,7 @@ _mpi_store: dist.Store | None = None
 
 
 def install() -> None:
-    """Wrap PyTorch's `env://` handler, to step in where it would fail for want of its variables."""
+    """Wrap PyTorch's `env://` handler, to step in where its variables are missing or are ours."""
     handlers = compat.rendezvous_handlers
     handlers["env"] = functools.partial(_rendezvous, handlers["env"])
     # Scripts written for torchrun read it before they make a group.
@@ -48,7 +49,8 @@ def _rendezvous(
     rank = given.get("rank") or os.getenv("RANK")
     size = given.get("world_size") or os.getenv("WORLD_SIZE")
     address = os.getenv("MASTER_ADDR")
-    if started_by_mpi() and not (rank and size and address and os.getenv("MASTER_PORT")):
+    is_complete = rank and size and address and os.getenv("MASTER_PORT")
+    if can_meet_through_mpi(rank, size) if is_complete else started_by_mpi():
         yield _rendezvous_through_mpi(rank, size, timeout)
     elif rank or size or address:
         yield from pytorch_handler(url, timeout=timeout, **keywords)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.torch import compat
+from allreduce.torch.backend import register
 from allreduce.torch.process_group import NAME, PipelineGroup
 
 _REPLACED = {dist.Backend.GLOO, dist.Backend.NCCL}
@@ -20,6 +21,7 @@ _MIXED = f"cpu:gloo,cuda:{NAME}"
 @functools.cache
 def install() -> None:
     """Make every later group ours, if it asks for Gloo, NCCL or the default."""
+    register()  # First, and `import allreduce.torch` may not have come so far.
     compat.wrap_new_group(_replace)
 
 

@@ -26,6 +26,22 @@ def test_the_pytest_plugin_loads_nothing_until_it_is_used(tmp_path):
     assert run([sys.executable, "-c", code], tmp_path).stdout == "set()\n"
 
 
+@pytest.mark.parametrize("value", [None, "", "0", "Off"])
+def test_pytorchs_plugin_loads_and_sets_nothing_unless_it_is_asked(tmp_path, value):
+    code = """if True:
+        import os, sys
+        from importlib.metadata import distribution
+        (entry,) = distribution("allreduce").entry_points.select(group="torch.backends")
+        modules, variables = set(sys.modules), dict(os.environ)
+        entry.load()()
+        print(set(sys.modules) - modules, os.environ == variables)
+    """
+    variables = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+    variables |= {} if value is None else {"ALLREDUCE_TORCH": value}
+    outcome = run([sys.executable, "-c", code], tmp_path, **variables)
+    assert (outcome.stdout, outcome.stderr) == ("{'_allreduce_torch'} True\n", "")
+
+
 def test_a_checkout_borrows_what_the_build_adds_from_the_installed_copy():
     code = """if True:
         import numpy as np, allreduce
@@ -135,7 +151,7 @@ def test_the_sdist_holds_all_that_a_build_needs(tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
         shipped = {name.partition("/")[2] for name in archive.getnames()}
     needed = [*(ROOT / "csrc").rglob("*.*"), *(ROOT / "allreduce").rglob("*.py")]
-    needed.append(ROOT / "allreduce/_native.pyi")
+    needed += [ROOT / "allreduce/_native.pyi", *ROOT.glob("_allreduce_*/*.py")]
     assert {str(file.relative_to(ROOT)) for file in needed} | {"CMakeLists.txt"} <= shipped
 
 

@@ -9,30 +9,15 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.commands import ALLREDUCE, run, write_script
+from support.commands import ALLREDUCE, TORCHRUN, run, without_mpi, write_script
 from support.job import DEADLINE, ENVIRONMENT, TESTS
 from support.paths import require_torch
 
 EXAMPLE = [TESTS.parent / "launch" / "train_ddp.py", "--steps", 60, "--every", 10, "--batch", 4]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-ON_LOOPBACK = [
-    "--rdzv-backend",
-    "c10d",
-    "--rdzv-endpoint",
-    "127.0.0.1:0",
-    "--local-addr",
-    "127.0.0.1",
-]
 
 
 def losses_in(output):
     return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+) +loss (\S+)", output)}
-
-
-def without_mpi(folder):
-    """Return variables under which mpi4py cannot be imported."""
-    write_script(folder, "raise ImportError('there is no MPI')", "mpi4py.py")
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def child_with_rank(parent, rank):
@@ -78,7 +63,7 @@ def test_the_example_learns_under_mpirun_and_resumes_under_torchrun(tmp_path, de
     assert losses[1] > 5
     assert losses[40] < 3.2
 
-    command = [*TORCHRUN, *ON_LOOPBACK, "--max-restarts", 1, "--monitor-interval", 0.5, *EXAMPLE]
+    command = [*TORCHRUN, "--max-restarts", 1, "--monitor-interval", 0.5, *EXAMPLE]
     code, output = run_and_kill_rank_1(command, tmp_path, variables | without_mpi(tmp_path))
     assert code == 0, output
     assert "PeerLostError: rank 1 died" in output

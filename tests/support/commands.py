@@ -14,6 +14,8 @@ from allreduce.cli import main
 from support.job import DEADLINE, ENVIRONMENT
 
 ALLREDUCE = [sys.executable, "-m", "allreduce"]
+ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *ON_LOOPBACK]
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 
@@ -33,6 +35,17 @@ def write_script(folder, text, name="script.py"):
     script = folder / name
     script.write_text(textwrap.dedent(text))
     return script
+
+
+def with_module(folder, name, text):
+    """Return variables under which a module of this text is found first."""
+    write_script(folder, text, f"{name}.py")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
+def without_mpi(folder):
+    """Return variables under which mpi4py cannot be imported."""
+    return with_module(folder, "mpi4py", "raise ImportError('there is no MPI')")
 
 
 def run_script(folder, ranks, text, *arguments):

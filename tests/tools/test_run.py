@@ -31,6 +31,22 @@ def test_arguments_reach_the_script_as_they_are(tmp_path):
     assert (outcome.returncode, outcome.stdout) == (0, f"__main__ 3 {arguments}\n")
 
 
+def test_a_module_runs_as_under_python_m(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    write_script(package, "NAME = 'neighbour'", "neighbour.py")
+    module = """
+        import os, sys, allreduce
+        from .neighbour import NAME
+        with allreduce.Pipeline(device="cpu") as pipe:
+            if pipe.rank == 0:
+                print(__name__, NAME, pipe.size, sys.argv, os.getenv("RANK"))
+    """
+    arguments = ["-m", "--torch", "-n", "7", ":", "--", ""]
+    argv = [str(write_script(package, module, "__main__.py")), *arguments]
+    outcome = run([*ALLREDUCE, "run", "-n", 2, "--no-mps", "-m", "package", *arguments], tmp_path)
+    assert (outcome.returncode, outcome.stdout) == (0, f"__main__ neighbour 2 {argv} None\n")
+
+
 # The first argument is the device. Warming up keeps compilation out of the time that is measured.
 WITH_A_PIPELINE = """
     import importlib, allreduce
@@ -123,16 +139,17 @@ PASSES_A_BAD_OPTION = """
     report(rank)
     allreduce.Pipeline(device="weights" if rank == 1 else "cpu")
 """
-RAISES_BEFORE_MPI = """
+RAISES_WITHOUT_MPI = """
     rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
     report(rank)
     if rank == 1:
         raise KeyError("weights")
-    from mpi4py import MPI
-    MPI.COMM_WORLD.Barrier()
+    {}
 """
+JOINS_MPI = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
 FAILURES = [
-    pytest.param("run", RAISES_BEFORE_MPI, id="run, before MPI"),
+    pytest.param("run", RAISES_WITHOUT_MPI.format(JOINS_MPI), id="run, before MPI"),
+    pytest.param("run", RAISES_WITHOUT_MPI.format("time.sleep(100)"), id="run, never MPI"),
     pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
     pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
     pytest.param("mpirun", WITH_A_PIPELINE + RAISES_BESIDE_A_POOL, id="a thread pool"),
@@ -292,6 +309,9 @@ def test_no_stopped_or_deaf_rank_outlives_the_command(tmp_path):
         (["run", "-n", "2"], "name the script"),
         (["run", "-n", "2", "missing.py"], "missing.py: No such file"),
         (["run", "-n", "2", "."], "Is a directory"),
+        (["run", "-n", "2", "-m"], "name the module"),
+        (["run", "-n", "2", "-m", "missing.train"], "no module 'missing.train'"),
+        (["run", "-n", "2", "-m", "./train.py"], "no module './train.py'"),
         (["walk"], "invalid choice"),
         ([], "COMMAND"),
     ],
