@@ -3,7 +3,7 @@
 Only the names exported here, and the pytest fixture `allreduce_job`, are public.
 """
 
+from allreduce.testing.blame import RankError
 from allreduce.testing.job import Job, devices, run_on_ranks
-from allreduce.testing.ranks import RankError
 
 __all__ = ["Job", "RankError", "devices", "run_on_ranks"]

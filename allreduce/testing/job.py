@@ -8,20 +8,22 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from allreduce.devices import discovery
 from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
-from allreduce.testing import shipping
-from allreduce.testing.ranks import ConnectedRanks, rank_error
+from allreduce.testing import blame, shipping, warned, wrappers
+from allreduce.testing.ranks import ConnectedRanks
+
+if TYPE_CHECKING:
+    import torch
 
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 Arguments = TypeVarTuple("Arguments")
 
 DEFAULT_DEADLINE = 300.0
-_OUTPUT_CHARACTERS = 10_000  # The most that an error quotes.
 
 
 class Job:
@@ -72,7 +74,8 @@ class Job:
     ) -> list[Result]:
         """Call `function(*arguments, **keywords)` on every rank; return the results in rank order.
 
-        Raises RankError, and ends the job, if a rank raises, dies or misses the deadline.
+        Raises RankError, and ends the job, if a rank raises, dies or misses the deadline. A rank's
+        warnings, and its `pytest.skip` or the like, take effect in this process.
         """
         __tracebackhide__ = True  # pytest then shows the ranks' tracebacks, not this code.
         results = self._call(shipping.pack_call(function, *arguments, **keywords))
@@ -90,7 +93,23 @@ class Job:
         The pipeline's GPU is the current one. It is synchronized and closed afterwards.
         """
         __tracebackhide__ = True
-        return self.run(_call_with_pipeline, function, arguments, options)
+        return self.run(wrappers.call_with_pipeline, function, arguments, options)
+
+    def run_in_process_group(
+        self,
+        function: Callable[["torch.device", *Arguments], Result],
+        /,
+        *arguments: *Arguments,
+        **options: Any,
+    ) -> list[Result]:
+        """As `run`, but call `function(device, *arguments)` in a new PyTorch process group.
+
+        That is the default group, with the "allreduce" backend and `options` for its pipeline.
+        It is destroyed afterwards. `device` is the rank's `torch.device`, and the current one.
+        """
+        __tracebackhide__ = True
+        store = self._ranks.files.new_store()
+        return self.run(wrappers.call_in_process_group, function, arguments, options, store)
 
     def close(self) -> None:
         """End every rank. Closing again does nothing."""
@@ -116,25 +135,34 @@ class Job:
             raise ValueError("the job is closed, or was ended by a failure")
         try:
             answers = self._ranks.call(call, self._deadline, may_die)
+            output = self._ranks.new_output()
+            error = blame.error_for(answers.failures, self._ranks.pids, output)
         except BaseException as interrupt:  # Such as Ctrl-C, which leaves the ranks in mid-call.
             try:
                 _show(self._ranks.new_output())
             finally:
                 self._end_for(interrupt)
             raise
-        output = self._ranks.new_output()
-        if answers.failures:
-            raise self._end_for(rank_error(answers.failures, output[-_OUTPUT_CHARACTERS:]))
-        _show(output)
+        if error is not None and not blame.is_unanimous_skip(answers.failures, self._size):
+            self._end_for(error)
+        if error is None or blame.is_skip(error):
+            _show(output)
+            warned.reissue(answers.warnings)
+        else:
+            try:
+                warned.reissue(answers.warnings)
+            except Warning as warning:  # A filter has made it an error, which must hide no other.
+                error.add_note(f"A rank also warned: {warning!r}")
+        if error is not None:
+            raise error
         return answers.results
 
-    def _end_for(self, error: BaseException) -> BaseException:
-        """End the job, and return the error. If MPS has failed too, that must not hide it."""
+    def _end_for(self, error: BaseException) -> None:
+        """End the job. If MPS has failed too, that must not hide the error."""
         try:
             self._end()
         except SetupError as failure:
             error.add_note(str(failure))
-        return error
 
 
 def run_on_ranks(
@@ -176,25 +204,6 @@ def checked_ranks(ranks: int) -> int:
     if ranks < 1:
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     return operator.index(ranks)
-
-
-def _call_with_pipeline(
-    function: Callable[..., Result], arguments: tuple[Any, ...], options: dict[str, Any]
-) -> Result:
-    """Call a function with a new pipeline, on a rank. Closing raises any fault of queued work."""
-    with Pipeline(**options) as pipe:
-        if isinstance(pipe.device, int):
-            _make_current(pipe.device)
-        return function(pipe, *arguments)
-
-
-def _make_current(gpu: int) -> None:
-    import cupy
-
-    cupy.cuda.Device(gpu).use()
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_available():
-        torch.cuda.set_device(gpu)
 
 
 def _show(output: str) -> None:

@@ -1,12 +1,13 @@
 """How a test job's caller and its ranks talk: messages over a Unix socket for each rank.
 
-A message is one short line. A call or a result goes with it as its payload: the descriptor of
+A message is one short line. A request or an answer goes with it as its payload: the descriptor of
 sealed memory, which has no name and which nobody can change. So neither a stopped rank nor one that
 dies while it answers can block the caller in a send or a receive.
 """
 
 import array
 import contextlib
+import itertools
 import mmap
 import os
 import re
@@ -20,18 +21,20 @@ from typing import NamedTuple
 from allreduce.bootstrap.processes import user_at
 from allreduce.devices import host_memory
 from allreduce.launcher import supervisor
+from allreduce.testing import asserts, measuring
+from allreduce.testing.blame import Failure
+from allreduce.testing.warned import RankWarning
 
 # To a rank.
-CALL = "call"
+CALL = "call"  # With a `Request`.
 QUIT = "quit"
-# Asks for its stacks. MPI libraries have their own uses for SIGUSR1 and SIGUSR2.
-STACK_SIGNAL = signal.SIGRTMIN + 5
+# MPI libraries have their own uses for SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 5  # Asks for its stacks, which needs no GIL.
+ANSWER_SIGNAL = signal.SIGRTMIN + 6  # Asks for its stacks and an answer, in the middle of a call.
 
 # From a rank.
 READY = "ready"  # With its rank and its process id.
-RETURNED = "returned"
-FAILED = "failed"
-FAILED_BY_PEER = "failed-by-peer"
+ANSWER = "answer"  # With an `Answer`.
 EXITED = supervisor.RANK_EXITED  # With its status. Sent by its supervisor.
 
 GONE = ""  # What is received once the other end is closed.
@@ -41,9 +44,7 @@ _SHAPES = {
     CALL: (0, 1),
     QUIT: (0, 0),
     READY: (2, 0),
-    RETURNED: (0, 1),
-    FAILED: (0, 1),
-    FAILED_BY_PEER: (0, 1),
+    ANSWER: (0, 1),
     EXITED: (1, 0),
     GONE: (0, 0),
 }
@@ -59,16 +60,37 @@ class JobFolder:
         self.path = Path(path)
         self.socket = self.path / "socket"
         self.output = self.path / "output"
+        self._stores = itertools.count()
 
     def stacks(self, rank: int) -> Path:
-        """Return the file to which a rank dumps its stacks, on a crash or on `STACK_SIGNAL`."""
+        """Return the file to which a rank dumps its stacks, on a crash or when it is asked."""
         return self.path / f"stacks-{rank}"
+
+    def new_store(self) -> Path:
+        """Return an unused path for the store of a process group."""
+        return self.path / f"store-{next(self._stores)}"
 
 
 class Message(NamedTuple):
     kind: str
     numbers: tuple[int, ...] = ()
     payload: bytes = b""
+
+
+class Request(NamedTuple):
+    """A packed call, and the settings of the test tools that the caller runs under."""
+
+    call: bytes
+    asserts: asserts.Settings | None
+    coverage: measuring.Settings | None
+
+
+class Answer(NamedTuple):
+    """What came of a call on one rank."""
+
+    outcome: bytes | Failure  # The bytes are its packed result.
+    warnings: list[RankWarning]
+    coverage: measuring.Measured
 
 
 def require_own_user(link: socket.socket) -> None:

@@ -1,63 +1,48 @@
 """The caller's side of a test job: connects to the ranks, and collects their answers."""
 
 import contextlib
-import enum
 import os
 import signal
 import socket
 import sys
 import tempfile
-import textwrap
 import time
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from allreduce.bootstrap.waiting import AwakeClock
-from allreduce.errors import AllreduceError, SetupError, name_ranks
+from allreduce.errors import SetupError
 from allreduce.launcher import supervisor
 from allreduce.launcher.job import LaunchedJob
-from allreduce.testing import messages, shipping
-from allreduce.testing.messages import JobFolder, Message
+from allreduce.testing import asserts, measuring, messages, shipping
+from allreduce.testing.blame import Blame, Failure, with_output
+from allreduce.testing.messages import Answer, JobFolder, Message, Request
+from allreduce.testing.stacks import Stacks
+from allreduce.testing.warned import RankWarning
 
 _START_SECONDS = 120
 _START_POLL_SECONDS = 0.02
 _ANSWER_POLL_SECONDS = 0.1
+_LAST_ANSWER_SECONDS = 2
 _STACK_SECONDS = 0.3
 _QUIT_SECONDS = 10
 
 # All ranks are on this machine, so NCCL can stay on loopback; and they share its cores.
 _DEFAULT_VARIABLES = {"NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
-
-class RankError(AllreduceError):
-    """A function raised, died or missed its deadline on the ranks in `ranks`."""
-
-
-class Blame(enum.IntEnum):
-    """How far a rank is to blame for a job's failure, from the likeliest cause to a mere effect."""
-
-    OWN = enum.auto()
-    SILENT = enum.auto()
-    PEER = enum.auto()
-
-
-class Failure(NamedTuple):
-    """What went wrong on one rank."""
-
-    blame: Blame
-    text: str  # A line that continues "rank 3 ...", then any traceback.
-
-
 # How long the others get after a failure, since they may be waiting for the failed rank. Longer if
 # the cause has yet to be heard of.
-_GRACE_SECONDS = {Blame.OWN: 1.0, Blame.PEER: 4.0}
+_GRACE_SECONDS = {Blame.OWN: 1.0, Blame.SKIPPED: 1.0, Blame.PEER: 4.0}
 
 
-class Answers(NamedTuple):
+@dataclass
+class Answers:
     """The ranks' answers to one call. A rank that was allowed to die, and did, has none."""
 
-    results: dict[int, Any]
-    failures: dict[int, Failure]
+    results: dict[int, Any] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    warnings: list[RankWarning] = field(default_factory=list)
 
 
 class ConnectedRanks:
@@ -68,13 +53,13 @@ class ConnectedRanks:
     ) -> None:
         self._links: dict[int, socket.socket] = {}
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="allreduce-job-"))
-        self._files = JobFolder(folder)
-        self._files.output.touch()
+        self.files = JobFolder(folder)
+        self.files.output.touch()
         self._output = stack.enter_context(
-            self._files.output.open(encoding="utf-8", errors="replace")
+            self.files.output.open(encoding="utf-8", errors="replace")
         )
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(str(self._files.socket))
+            listener.bind(str(self.files.socket))
             listener.listen(size)
             self._job = stack.enter_context(self._launch(size, environment, mps))
             self._accept_all(stack, listener, size)
@@ -89,19 +74,22 @@ class ConnectedRanks:
 
     def call(self, call: bytes, deadline: float, may_die: Collection[int]) -> Answers:
         """Send a packed call to every rank, and wait up to `deadline` seconds for the answers."""
-        messages.send(self._links.values(), Message(messages.CALL, payload=call))
-        answers = Answers(results={}, failures={})
+        request = Request(call, asserts.current_settings(), measuring.current_settings())
+        messages.send(self._links.values(), Message(messages.CALL, payload=shipping.pack(request)))
+        answers = Answers()
         waiting = {link: rank for rank, link in self._links.items()}
         clock, end = AwakeClock(), deadline
         while waiting and (left := end - clock.read()) > 0:
             for link in messages.readable(list(waiting), min(left, _ANSWER_POLL_SECONDS)):
                 rank = waiting.pop(link)
-                if failure := self._receive_answer(rank, answers.results, rank in may_die):
+                if failure := self._receive_answer(rank, answers, rank in may_die):
                     answers.failures[rank] = failure
                     end = min(end, clock.read() + _GRACE_SECONDS[failure.blame])
         if waiting:
             how = f"gave no answer within {deadline:g} s" if end == deadline else "had not finished"
-            answers.failures.update(self._silent_failures(waiting.values(), how))
+            late = self._demand_answers(waiting.values(), answers)
+            for rank in waiting.values():
+                answers.failures[rank] = self._silent_failure(rank, how, late.get(rank))
         return answers
 
     def quit(self) -> None:
@@ -117,9 +105,11 @@ class ConnectedRanks:
         # So that the ranks import the same `allreduce` as this process.
         entries = [environment.get("PYTHONPATH"), *shipping.search_path()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
-        worker = [sys.executable, "-Pu", "-m", "allreduce.testing.worker", str(self._files.path)]
-        command = supervisor.rank_command(self._files.socket, self._files.output, worker)
-        with self._files.output.open("ab") as output:
+        worker = [sys.executable, "-Pu", "-m", "allreduce.testing.worker", str(self.files.path)]
+        worker += ["pytest"] if asserts.import_hook() else []
+        worker += ["coverage"] if measuring.current_settings() else []
+        command = supervisor.rank_command(self.files.socket, self.files.output, worker)
+        with self.files.output.open("ab") as output:
             return LaunchedJob(size, command, mps=mps, environment=variables, output=output)
 
     def _accept_all(self, stack: contextlib.ExitStack, listener: socket.socket, size: int) -> None:
@@ -156,67 +146,66 @@ class ConnectedRanks:
         self._job.add_supervised_rank(rank, pid)
 
     def _start_error(self, reason: str) -> SetupError:
-        return SetupError(_with_output(f"the job did not start: {reason}", self.new_output()))
+        return SetupError(with_output(f"the job did not start: {reason}", self.new_output()))
 
-    def _receive_answer(self, rank: int, results: dict[int, Any], may_die: bool) -> Failure | None:
-        """Put the rank's result into `results`, or return its failure."""
+    def _receive_answer(self, rank: int, answers: Answers, may_die: bool) -> Failure | None:
+        """Add the rank's result and warnings to `answers`, or return its failure."""
         try:
             message = messages.receive(self._links[rank])
         except ValueError as error:
             return Failure(Blame.OWN, f"sent {error}")
-        if message.kind == messages.RETURNED:
+        if message.kind == messages.ANSWER:
+            answer: Answer = shipping.unpack(message.payload)
+            answers.warnings += answer.warnings
+            measuring.add(answer.coverage)
+            if isinstance(answer.outcome, Failure):
+                return answer.outcome
             try:
-                results[rank] = shipping.unpack_result(message.payload)
+                answers.results[rank] = shipping.unpack(answer.outcome)
             except Exception as error:
                 return Failure(Blame.OWN, f"returned a result that cannot be unpickled\n{error!r}")
             return None
-        if message.kind in (messages.FAILED, messages.FAILED_BY_PEER):
-            blame = Blame.OWN if message.kind == messages.FAILED else Blame.PEER
-            return Failure(blame, message.payload.decode(errors="replace"))
         if message.kind not in (messages.EXITED, messages.GONE):
             return Failure(Blame.OWN, f"sent {message.kind!r} in place of an answer")
         if may_die:
             return None
         if message.kind == messages.EXITED:
-            return Failure(Blame.OWN, f"{_describe_exit(*message.numbers)}\n{self._stacks(rank)}")
+            stacks = self._stacks(rank).format()
+            return Failure(Blame.OWN, f"{_describe_exit(*message.numbers)}\n{stacks}")
         return Failure(Blame.PEER, "died with the whole job, as after an MPI abort")
 
-    def _silent_failures(self, ranks: Collection[int], how: str) -> dict[int, Failure]:
-        """Return a failure for each rank that gave no answer, which shows where it stands."""
+    def _demand_answers(
+        self, ranks: Collection[int], answers: Answers
+    ) -> dict[int, Failure | None]:
+        """Have ranks dump their stacks and answer in mid-call. Return the failures they report."""
         for rank in ranks:
-            self._job.ranks[rank].send_signal(messages.STACK_SIGNAL)
-        time.sleep(_STACK_SECONDS)
-        return {rank: Failure(Blame.SILENT, f"{how}\n{self._stacks(rank)}") for rank in ranks}
+            self._job.ranks[rank].send_signal(messages.ANSWER_SIGNAL)
+        silent, late = {self._links[rank]: rank for rank in ranks}, {}
+        end = time.monotonic() + _LAST_ANSWER_SECONDS
+        while silent and (links := messages.readable(list(silent), end - time.monotonic())):
+            for rank in map(silent.pop, links):
+                late[rank] = self._receive_answer(rank, answers, may_die=True)
+        # A rank cannot have begun its answer if one of its threads keeps the GIL.
+        if undumped := [rank for rank in ranks if not self.files.stacks(rank).stat().st_size]:
+            for rank in undumped:
+                self._job.ranks[rank].send_signal(messages.STACK_SIGNAL)
+            time.sleep(_STACK_SECONDS)
+        return late
 
-    def _stacks(self, rank: int) -> str:
-        return self._files.stacks(rank).read_text(encoding="utf-8", errors="replace")
+    def _silent_failure(self, rank: int, how: str, late: Failure | None) -> Failure:
+        """Return the failure of a rank that gave no answer in time, which shows where it stands."""
+        stacks = self._stacks(rank)
+        if stacks.is_in_collective() or (late and late.blame == Blame.WAITING):
+            return Failure(
+                Blame.WAITING, f"{how}, waiting for other ranks\n{stacks.format(is_brief=True)}"
+            )
+        return Failure(Blame.BUSY, f"{how}\n{stacks.format()}")
 
-
-def rank_error(failures: Mapping[int, Failure], output: str) -> RankError:
-    """Join the ranks' failures into one error, with the likely cause first."""
-    ranks_by_failure: dict[Failure, list[int]] = {}
-    for rank in sorted(failures, key=lambda rank: (failures[rank].blame, rank)):
-        ranks_by_failure.setdefault(failures[rank], []).append(rank)
-    sections = []
-    for failure, ranks in ranks_by_failure.items():
-        headline, _, details = failure.text.partition("\n")
-        sections.append(_section(f"{name_ranks(ranks)} {headline}", details))
-    worst = min(failure.blame for failure in failures.values())
-    at_fault = [rank for rank, failure in failures.items() if failure.blame == worst]
-    return RankError(_with_output("\n".join(sections), output), at_fault)
-
-
-def _with_output(message: str, output: str) -> str:
-    if not output.strip():
-        return message
-    return "\n".join([message, _section("the job's output", output)])
+    def _stacks(self, rank: int) -> Stacks:
+        return Stacks(self.files.stacks(rank).read_bytes())
 
 
 def _describe_exit(status: int) -> str:
     if -status not in signal.valid_signals():
         return f"exited with status {status}"
     return f"died of signal {-status} ({signal.strsignal(-status)})"
-
-
-def _section(headline: str, details: str) -> str:
-    return f"{headline}:\n{textwrap.indent(details.rstrip(), '  ')}" if details else headline

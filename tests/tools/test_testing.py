@@ -208,7 +208,7 @@ def links():
 
 
 @pytest.mark.parametrize(
-    "text", [b"hello", b"\xff", b"ready 0", b"ready 0 x", b"exited " + b"9" * 300, b"returned"]
+    "text", [b"hello", b"\xff", b"ready 0", b"ready 0 x", b"exited " + b"9" * 300, b"answer"]
 )
 def test_a_malformed_message_is_refused(links, text):
     links[0].send(text)
@@ -223,7 +223,7 @@ def test_only_sealed_memory_is_taken_for_a_payload(links, tmp_path):
     ):
         for payload in (file, memory):
             os.write(payload.fileno(), b"content")
-            socket.send_fds(links[0], [b"returned"], [payload.fileno()])
+            socket.send_fds(links[0], [b"answer"], [payload.fileno()])
             with pytest.raises(ValueError, match="sealed"):
                 messages.receive(links[1])
 
