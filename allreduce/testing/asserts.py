@@ -49,6 +49,9 @@ class _Config:
     def get_verbosity(self, kind: str | None = None) -> int:
         return self.settings.verbosity
 
+    def getoption(self, name: str) -> int:
+        return {"verbose": self.settings.verbosity}[name]
+
     def get_terminal_writer(self) -> SimpleNamespace:
         return SimpleNamespace(_highlight=lambda source, lexer="python": source)
 
@@ -73,7 +76,9 @@ def current_settings() -> Settings | None:
         with contextlib.suppress(ValueError):  # This version of pytest has no such setting.
             ini[name] = hook.config.getini(name)
     modules = _without_ours(frozenset(hook._must_rewrite).union(hook._rewritten_names))
-    return Settings(ini, hook.config.get_verbosity("assertions"), modules)
+    if hasattr(hook.config, "get_verbosity"):  # Since pytest 8.
+        return Settings(ini, hook.config.get_verbosity("assertions"), modules)
+    return Settings(ini, hook.config.getoption("verbose", 0), modules)
 
 
 def adopt(settings: Settings | None) -> None:
