@@ -358,6 +358,32 @@ class WarmCalls:
     ) -> None: ...
     def close(self) -> None: ...
 
+class WarmTorchCalls:
+    is_batching: bool
+    """Whether calls must be blocking, since the work that ends a batch knows only of NCCL's."""
+    sequence_number: int
+    def __init__(
+        self,
+        warm: WarmCalls,
+        callbacks: list[Any],
+        completed: object,
+        no_timeout: object,
+        is_profiling: Callable[[], bool],
+        count_modes: Callable[[], int],
+        is_grad_enabled: Callable[[], bool],
+        /,
+    ) -> None: ...
+    def run_if_warm(
+        self,
+        opts: object,
+        call: tuple[Any, ...],
+        tensors: object,
+        outputs: object,
+        counts: tuple[Any, ...],
+        /,
+    ) -> Any:
+        """Make a call and return its work, or return None if the warm path declines it."""
+
 def register_exchange(name: str, /) -> None:
     """Let warm calls of this collective take contiguous arrays of any length."""
 

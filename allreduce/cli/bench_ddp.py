@@ -56,6 +56,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="send our DDP gradients in a lossy format",
     )
     add("--vs", type=str.lower, choices=BASELINES, help="also time this backend")
+    add("--symmetric", action="store_true", help="keep the buffers in symmetric memory")
     add("--one-core", action="store_true", help="hold each rank's threads to one core")
     add_json_flag(parser)
 
@@ -83,7 +84,14 @@ def execute(flags: argparse.Namespace, command: str = "bench ddp") -> int:
 
             steps = flags.iters or _USUAL_STEPS
             training = Training(
-                models, left_out, steps, flags.warmup_iters, flags.wire, flags.vs, flags.one_core
+                models,
+                left_out,
+                steps,
+                flags.warmup_iters,
+                flags.wire,
+                flags.symmetric,
+                flags.vs,
+                flags.one_core,
             )
             report = run_training(context, training, table_printer(flags, context.leads))
         save_json(flags, report.to_json(), context.leads)

@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--ops", type=bench_ops.read_families, nargs="?", const=bench_ops.ALL_FAMILIES)
     soak.add_own_flags(add, "--soak")
     bench_model.add_own_flags(add, "--model")
-    parser.set_defaults(eager=False, one_core=False)  # Only their commands have these flags.
+    parser.set_defaults(eager=False, one_core=False, symmetric=False)  # Their commands' flags.
 
 
 def find_command(flags: argparse.Namespace) -> Callable[[argparse.Namespace], int] | None:

@@ -22,7 +22,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.options import for_cpu, make_options
 from allreduce.errors import describe_exception
 from allreduce.pipeline import Pipeline, pipeline_on
-from allreduce.torch import compat
+from allreduce.torch.compat import ddp, dispatcher, groups
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.process_group import NAME, MixedGroup, PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _OPTIONS = tuple(inspect.signature(make_options).parameters)
-_request = ContextVar[compat.GroupRequest]("request")  # For the group that is being created.
+_request = ContextVar[groups.GroupRequest]("request")  # For the group that is being created.
 
 
 class GroupMembers(NamedTuple):
@@ -46,20 +46,20 @@ class GroupMembers(NamedTuple):
 @functools.cache
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
-    compat.wrap_new_group(_note_request)
-    compat.keep_counts_of_joiners()
+    groups.wrap_new_group(_note_request)
+    ddp.keep_counts_of_joiners()
 
 
-def _note_request(create: compat.CreateGroup, request: compat.GroupRequest) -> dist.ProcessGroup:
+def _note_request(create: groups.CreateGroup, request: groups.GroupRequest) -> dist.ProcessGroup:
     _request.set(request)
     return create(request)
 
 
-def _create_group(group: compat.BackendOptions, pg_options: object) -> PipelineGroup:
+def _create_group(group: groups.BackendOptions, pg_options: object) -> PipelineGroup:
     """Create the process group that PyTorch describes. Collective."""
-    compat.override_all_gather_out(_all_gather_out)
+    dispatcher.override_all_gather_out(_all_gather_out)
     request = _request.get()
-    other_device = _other_device(compat.backends_in(request.backend))
+    other_device = _other_device(groups.backends_in(request.backend))
     nccl_options = pg_options if _is_for_nccl(pg_options) else None
     given = _inherited_options() | _given_options(None if nccl_options else pg_options)
     options = {"timeout": seconds_of(group.timeout), **given}
@@ -204,8 +204,8 @@ def _all_gather_out(
     tensor: torch.Tensor, size: int, group: dist.ProcessGroup | str, *, out: torch.Tensor
 ) -> torch.Tensor:
     """Make the one functional collective whose own kernel bypasses a process group in Python."""
-    found = compat.group_named(group) if isinstance(group, str) else group
+    found = groups.group_named(group) if isinstance(group, str) else group
     if not isinstance(found, PipelineGroup):
-        return compat.all_gather_out(tensor, size, group, out=out)
-    compat.register_work(out, found.all_gather_single(out, tensor))
+        return dispatcher.all_gather_out(tensor, size, group, out=out)
+    dispatcher.register_work(out, found.all_gather_single(out, tensor))
     return out

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from allreduce.arrays import PYTORCH, Buffer
 from allreduce.comm.communicator import Communicator
 from allreduce.pipeline import Pipeline
-from allreduce.torch import compat
+from allreduce.torch.compat import runtime
 
 # FSDP2 has two buffers of a size in use at once, and more if it is told to prefetch.
 COLLECTIVE_REQUESTS = 4
@@ -51,7 +51,7 @@ class BufferPool:
         stream = PYTORCH.current_stream(tensor.get_device()) if tensor.is_cuda else None
         size_class = self._classes[nbytes, stream]
         size_class.requests += 1
-        storage = next(filter(compat.has_no_tensor, size_class.storages), None)
+        storage = next(filter(runtime.has_no_tensor, size_class.storages), None)
         if size_class.requests <= COLLECTIVE_REQUESTS and self._pipe.allreduce(
             storage is None, "or"
         ):
@@ -67,7 +67,7 @@ class BucketArena:
     """One allocation for all the buckets of a DDP model, made when the first is asked for."""
 
     def __init__(self, pipe: Pipeline, model: DistributedDataParallel) -> None:
-        parameters = compat.bucketed_parameters(model)
+        parameters = _bucketed_parameters(model)
         self._pipe = pipe
         self._kinds = {(each.dtype, each.device) for each in parameters}
         self._nbytes = sum(_aligned(each.nbytes) for each in parameters)
@@ -89,6 +89,18 @@ class BucketArena:
         # It needs a storage of its own, since DDP counts offsets from that one's start.
         bucket = PYTORCH.wrap(Buffer(address, nbytes, gpu, self._whole), (nbytes,), "uint8")
         return bucket.view(dtype)
+
+
+def _bucketed_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
+    tables = torch.nn.Embedding, torch.nn.EmbeddingBag
+    sparse = {each.weight for each in model.modules() if isinstance(each, tables) and each.sparse}
+    return [
+        parameter
+        for name, parameter in model.module.named_parameters()
+        if parameter.requires_grad
+        and parameter not in sparse
+        and name not in model.parameters_to_ignore
+    ]
 
 
 def _aligned(nbytes: int) -> int:

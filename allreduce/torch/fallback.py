@@ -19,8 +19,8 @@ from allreduce.bootstrap.gloo import connect_gloo, disconnect_gloo, gloo_timeout
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import name_ranks
-from allreduce.torch import compat
-from allreduce.torch.compat import untraced
+from allreduce.torch.compat import groups
+from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.gloo_work import (
     COLLECTIVES,
     NO_TIMEOUT,
@@ -70,7 +70,7 @@ class FallbackBackend:
         self.nccl: dist.ProcessGroupNCCL = None  # Unless all ranks have GPUs.
         if not comm.topology.ranks_without_gpu and dist.is_nccl_available():
             options = nccl_options or dist.ProcessGroupNCCL.Options()
-            compat.set_timeout(options, timedelta(seconds=bootstrap.timeout))
+            groups.set_timeout(options, timedelta(seconds=bootstrap.timeout))
             options.group_name, options.global_ranks_in_group = name, list(global_ranks)
             nccl_store = dist.PrefixStore("nccl", store)
             self.nccl = dist.ProcessGroupNCCL(nccl_store, bootstrap.rank, bootstrap.size, options)
@@ -78,7 +78,7 @@ class FallbackBackend:
         exit_policy.watch(self.leave)
 
     def register_with(self, group: dist.ProcessGroup) -> None:
-        compat.register_backends(group, self.gloo, self.nccl)
+        groups.register_backends(group, self.gloo, self.nccl)
 
     def set_timeout(self, seconds: float) -> None:
         self.gloo.set_timeout(gloo_timeout(seconds))
@@ -156,12 +156,12 @@ class FallbackBackend:
         calls, self._batch, self._runner.is_batching = self._batch, [], False
         if not calls:
             return COMPLETED
-        compat.start_coalescing(self.nccl)
+        groups.start_coalescing(self.nccl)
         try:
             for start, _ in calls:
                 start()
         finally:
-            work = compat.end_coalescing(self.nccl)
+            work = groups.end_coalescing(self.nccl)
         return self._with_copy_back(work, [staged for _, staged in calls], None)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.bootstrap.waiting import DaemonTask, Future, is_on_own_thread
-from allreduce.torch import compat
+from allreduce.torch.compat import runtime
 
 MAX_THREADS = 8  # And as many again for the futures that callbacks make.
 
@@ -25,23 +25,23 @@ class CpuFutures:
         self.callbacks: list[Future] = []  # For each future whose callbacks may not have ended.
         self._lock = threading.Lock()
         self._threads = 0
-        self._queued: dict[_WorkFuture, None] = {}  # In their order.
+        self._queued: dict[WorkFuture, None] = {}  # In their order.
 
     def of(self, work: dist.Work) -> torch.futures.Future:
-        future = _WorkFuture(work, self)
+        future = WorkFuture(work, self)
         if work.is_completed():
             future.complete()
             return future
-        if compat.current_graph_task_id() >= 0:
+        if runtime.current_graph_task_id() >= 0:
             # DDP reads its futures in C++, so the backward pass must raise the fault for them.
-            compat.call_after_backward(work.wait)
+            runtime.call_after_backward(work.wait)
         with self._lock:
             self._queued[future] = None
         if self._threads < MAX_THREADS * (1 + is_on_own_thread()):
             self.start(future)
         return future
 
-    def start(self, future: "_WorkFuture") -> None:
+    def start(self, future: "WorkFuture") -> None:
         """Give a thread to a future, unless it has had one."""
         with self._lock:
             if future in self._queued:
@@ -51,14 +51,14 @@ class CpuFutures:
 
     def expect_callback(self, outcome: Future) -> None:
         if not outcome.is_done:
-            self.callbacks = [*(each for each in self.callbacks if not each.is_done), outcome]
+            self.callbacks[:] = [*(each for each in self.callbacks if not each.is_done), outcome]
 
     def let_callbacks_end(self) -> None:
         """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
         while self.callbacks and not is_on_own_thread():
             self.callbacks.pop().wait()
 
-    def _serve(self, future: "_WorkFuture") -> None:
+    def _serve(self, future: "WorkFuture") -> None:
         while True:
             future.complete()
             with self._lock:
@@ -68,7 +68,7 @@ class CpuFutures:
                 del self._queued[future := next(iter(self._queued))]
 
 
-class _WorkFuture(torch.futures.Future):  # type: ignore[misc]
+class WorkFuture(torch.futures.Future):  # type: ignore[misc]
     """The future of a work."""
 
     def __init__(self, work: dist.Work, futures: CpuFutures) -> None:
@@ -77,7 +77,7 @@ class _WorkFuture(torch.futures.Future):  # type: ignore[misc]
         self._futures = futures
         self._outcome = Future()
         # Python would turn an error in the future itself into a plain RuntimeError.
-        compat.set_unwrap_func(self, lambda _: work.wait())
+        runtime.set_unwrap_func(self, lambda _: work.wait())
 
     def complete(self) -> None:
         """Wait for the work, and run the callbacks."""

@@ -16,7 +16,7 @@ import torch
 
 from allreduce.bootstrap.waiting import DaemonTask, polls
 from allreduce.fault.monitor import Monitor
-from allreduce.torch.compat import untraced
+from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.futures import CpuFutures
 from allreduce.torch.work import BaseWork, Outputs
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from allreduce.pipeline import Pipeline
-from allreduce.torch import compat
 from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of
 from allreduce.torch.buffers import BucketArena
+from allreduce.torch.compat import ddp, groups
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.runner import Runner
 
@@ -53,8 +53,8 @@ def pipeline(group: dist.ProcessGroup | None = None) -> Pipeline:
 def use_symmetric_memory(model: torch.nn.Module) -> None:
     """Have DDP and FSDP2 keep a model's communication buffers where collectives need no staging.
 
-    Every rank calls it, once the model is wrapped or sharded and before it trains. It does nothing
-    where a group is not ours, or where its ranks cannot address each other's memory.
+    Every rank calls it, once the model is wrapped or sharded and before it trains. The buffers stay
+    where they are if the ranks cannot address each other's memory.
     """
     from torch.distributed.fsdp import FSDPModule
 
@@ -64,7 +64,7 @@ def use_symmetric_memory(model: torch.nn.Module) -> None:
     for module in parallel:
         if isinstance(module, FSDPModule):
             module.set_allocate_memory_from_process_group_for_comm(True)
-        elif not compat.will_rebuild_buckets(module):
+        elif not ddp.will_rebuild_buckets(module):
             raise ValueError(
                 "DDP allocates its buckets anew only before its second step, and never with "
                 "find_unused_parameters unless static_graph is set too"
@@ -72,13 +72,13 @@ def use_symmetric_memory(model: torch.nn.Module) -> None:
         elif isinstance(group := module.process_group, PipelineGroup) and (
             group.supports_tensor_alloc(module.device)
         ):
-            compat.rebuild_buckets_with(module, BucketArena(group.runner.pipe, module).allocate)
+            ddp.rebuild_buckets_with(module, BucketArena(group.runner.pipe, module).allocate)
 
 
 def _runner_of(group: dist.ProcessGroup | None, options: Mapping[str, Any]) -> Runner:
     """Return a group's runner. `options` count only if its pipeline is opened now."""
     if group is None:
-        group = compat.default_group()
+        group = groups.default_group()
     if isinstance(group, PipelineGroup):
         return group.runner
     if group not in _attached:
@@ -92,15 +92,15 @@ def _open_attached(group: dist.ProcessGroup, options: Mapping[str, Any]) -> Pipe
         raise ValueError("this rank is no member of the group")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group, not {type(group).__name__}")
-    if compat.is_destroyed(group):
+    if groups.is_destroyed(group):
         raise ValueError("the process group has been destroyed")
     members = GroupMembers(
-        compat.store_of(group), group.rank(), dist.get_process_group_ranks(group)
+        groups.store_of(group), group.rank(), dist.get_process_group_ranks(group)
     )
     defaults = {"device": group.bound_device_id}
-    if (timeout := compat.timeout_of(group)) is not None:
+    if (timeout := groups.timeout_of(group)) is not None:
         defaults["timeout"] = seconds_of(timeout)
-    if torch.device("cpu") in compat.devices_of(group):
+    if torch.device("cpu") in groups.devices_of(group):
         dist.all_reduce(torch.zeros(1), group=group)  # Gloo notices at once a rank that is gone.
     pipe, _ = open_pipeline(members, {**defaults, **options})
     return pipe
@@ -108,5 +108,5 @@ def _open_attached(group: dist.ProcessGroup, options: Mapping[str, Any]) -> Pipe
 
 def _close_orphans() -> None:
     """Close the pipelines of destroyed groups. PyTorch does not tell us when it destroys one."""
-    for group in list(filter(compat.is_destroyed, _attached)):
+    for group in list(filter(groups.is_destroyed, _attached)):
         _attached.pop(group).close()

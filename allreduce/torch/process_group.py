@@ -3,24 +3,28 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
 from allreduce.errors import AllreduceError
-from allreduce.torch import compat, dispatch
+from allreduce.torch import operators
 from allreduce.torch.buffers import BufferPool, has_heap
-from allreduce.torch.compat import untraced
-from allreduce.torch.dispatch import MakeCall, Operator
+from allreduce.torch.compat import groups
+from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.gloo_work import WorkChannel
-from allreduce.torch.runner import Opts, Runner
+from allreduce.torch.operators import MakeCall, Operator
+from allreduce.torch.runner import Runner
 from allreduce.torch.tensors import Tensors, tensors_in
 from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
 from allreduce.torch.work import COMPLETED, Callback
 
 NAME = "allreduce"
+
+# One of PyTorch's records of options, such as `AllreduceOptions`. They have no common type.
+Opts: TypeAlias = Any
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
@@ -51,6 +55,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(runner.pipe.rank, runner.pipe.size)
         self.runner = runner
         self.pipeline_options = options
+        self._run_if_warm = runner.run_if_warm
         self._fallback = fallback
         self._store = store
         self._buffers = BufferPool(runner.pipe)
@@ -59,70 +64,71 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         fallback.register_with(self._twin)
 
     def allreduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
-            tensors, opts = _listed(tensors), full_options(dist.AllreduceOptions, opts, "op", short)
+        if type(opts) is not dist.AllreduceOptions:
+            opts = full_options(dist.AllreduceOptions, opts, "op", short)
         call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
-        if work := self.runner.run_if_warm(opts, call, tensors, tensors):
+        if work := self._run_if_warm(opts, call, tensors, tensors, ()):
             return work
+        tensors = tensors if isinstance(tensors, list | tuple) else [tensors]
         if len(tensors) != 1 or not tensors[0].is_sparse:
             return self._run(
-                dispatch.ALLREDUCE, opts, [tensors], Translation.allreduce, opts.reduceOp
+                operators.ALLREDUCE, opts, [tensors], Translation.allreduce, opts.reduceOp
             )
 
         def make(operands: Sequence[Tensors], then: Callback) -> dist.Work:
             return self._fallback.sum_sparse(operands[0][0], opts, then)
 
-        return self._dispatch(dispatch.ALLREDUCE, make, [tensors], opts)
+        return self._dispatch(operators.ALLREDUCE, make, [tensors], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Opts = None) -> dist.Work:
         opts = opts or dist.AllreduceCoalescedOptions()
         call = "allreduce_many", PIPELINE_OPS.get(hash(opts.reduceOp))
-        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
-            dispatch.ALLREDUCE_MANY, opts, [tensors], Translation.allreduce_many, opts.reduceOp
+        return self._run_if_warm(opts, call, tensors, tensors, ()) or self._run(
+            operators.ALLREDUCE_MANY, opts, [tensors], Translation.allreduce_many, opts.reduceOp
         )
 
     def reduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        tensors, opts = _listed(tensors), full_options(dist.ReduceOptions, opts, "root", short)
+        opts = full_options(dist.ReduceOptions, opts, "root", short)
         call = "reduce", PIPELINE_OPS.get(hash(opts.reduceOp)), None, None, opts.rootRank
-        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
-            dispatch.REDUCE, opts, [tensors], Translation.reduce, opts.reduceOp, opts.rootRank
+        return self._run_if_warm(opts, call, tensors, tensors, ()) or self._run(
+            operators.REDUCE, opts, [tensors], Translation.reduce, opts.reduceOp, opts.rootRank
         )
 
     def broadcast(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        tensors, opts = _listed(tensors), full_options(dist.BroadcastOptions, opts, "root", short)
+        opts = full_options(dist.BroadcastOptions, opts, "root", short)
         call = "broadcast", "sum", None, None, opts.rootRank
-        return self.runner.run_if_warm(opts, call, tensors, tensors) or self._run(
-            dispatch.BROADCAST, opts, [tensors], Translation.broadcast, opts.rootRank
+        return self._run_if_warm(opts, call, tensors, tensors, ()) or self._run(
+            operators.BROADCAST, opts, [tensors], Translation.broadcast, opts.rootRank
         )
 
     def allgather(
         self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None, **short: Any
     ) -> dist.Work:
-        opts = full_options(compat.AllgatherOptions, opts, "timeout", short)
+        opts = full_options(groups.AllgatherOptions, opts, "timeout", short)
         return self._run(
-            dispatch.ALLGATHER_LIST, opts, [output_lists, tensors], Translation.allgather_list
+            operators.ALLGATHER_LIST, opts, [output_lists, tensors], Translation.allgather_list
         )
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        opts, operands = opts or compat.AllgatherOptions(), [output_lists, tensors]
-        return self._run(dispatch.ALLGATHER_LISTS, opts, operands, Translation.allgather_lists)
+        opts, operands = opts or groups.AllgatherOptions(), [output_lists, tensors]
+        return self._run(operators.ALLGATHER_LISTS, opts, operands, Translation.allgather_lists)
 
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
-        opts = opts or compat.AllgatherOptions()
-        work = self.runner.run_if_warm(opts, ALLGATHER, (tensor, output), (output,))
-        return work or self._run(dispatch.ALLGATHER, opts, [output, tensor], Translation.allgather)
+        opts = opts or groups.AllgatherOptions()
+        work = self._run_if_warm(opts, ALLGATHER, (tensor, output), (output,), ())
+        return work or self._run(operators.ALLGATHER, opts, [output, tensor], Translation.allgather)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Opts = None
     ) -> dist.Work:
-        opts = opts or compat.AllgatherOptions()
-        work = self.runner.run_if_warm(opts, ALLGATHER, _paired(tensors, outputs), outputs)
+        opts = opts or groups.AllgatherOptions()
+        work = self._run_if_warm(opts, ALLGATHER, _paired(tensors, outputs), outputs, ())
         return work or self._run(
-            dispatch.ALLGATHER_MANY, opts, [outputs, tensors], Translation.allgather_many
+            operators.ALLGATHER_MANY, opts, [outputs, tensors], Translation.allgather_many
         )
 
     def reduce_scatter(
@@ -130,15 +136,15 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         opts = full_options(dist.ReduceScatterOptions, opts, "op", short)
         operands, translate = [outputs, input_lists], Translation.reduce_scatter_list
-        return self._run(dispatch.REDUCE_SCATTER_LIST, opts, operands, translate, opts.reduceOp)
+        return self._run(operators.REDUCE_SCATTER_LIST, opts, operands, translate, opts.reduceOp)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
         opts = opts or dist.ReduceScatterOptions()
         call = "reduce_scatter", PIPELINE_OPS.get(hash(opts.reduceOp))
-        return self.runner.run_if_warm(opts, call, (output, tensor), (output,)) or self._run(
-            dispatch.REDUCE_SCATTER,
+        return self._run_if_warm(opts, call, (output, tensor), (output,), ()) or self._run(
+            operators.REDUCE_SCATTER,
             opts,
             [output, tensor],
             Translation.reduce_scatter,
@@ -150,10 +156,10 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         opts = opts or dist.ReduceScatterOptions()
         call = "reduce_scatter", PIPELINE_OPS.get(hash(opts.reduceOp))
-        if work := self.runner.run_if_warm(opts, call, _paired(outputs, tensors), outputs):
+        if work := self._run_if_warm(opts, call, _paired(outputs, tensors), outputs, ()):
             return work
         operands, translate = [outputs, tensors], Translation.reduce_scatter_many
-        return self._run(dispatch.REDUCE_SCATTER_MANY, opts, operands, translate, opts.reduceOp)
+        return self._run(operators.REDUCE_SCATTER_MANY, opts, operands, translate, opts.reduceOp)
 
     def gather(
         self, output_lists: TensorLists, tensors: Tensors, opts: Opts = None, **short: Any
@@ -161,14 +167,16 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts = full_options(dist.GatherOptions, opts, "root", short)
         operands = [output_lists, tensors]
         return self._run(
-            dispatch.GATHER_LIST, opts, operands, Translation.gather_list, opts.rootRank
+            operators.GATHER_LIST, opts, operands, Translation.gather_list, opts.rootRank
         )
 
     def gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Opts = None
     ) -> dist.Work:
         opts = opts or dist.GatherOptions()
-        return self._run(dispatch.GATHER, opts, [output, tensor], Translation.gather, opts.rootRank)
+        return self._run(
+            operators.GATHER, opts, [output, tensor], Translation.gather, opts.rootRank
+        )
 
     def scatter(
         self, outputs: Tensors, input_lists: TensorLists, opts: Opts = None, **short: Any
@@ -176,13 +184,13 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts = full_options(dist.ScatterOptions, opts, "root", short)
         operands = [outputs, input_lists]
         return self._run(
-            dispatch.SCATTER_LIST, opts, operands, Translation.scatter_list, opts.rootRank
+            operators.SCATTER_LIST, opts, operands, Translation.scatter_list, opts.rootRank
         )
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Opts = None) -> dist.Work:
         opts = opts or dist.AllToAllOptions()
         return self._run(
-            dispatch.ALLTOALL_LISTS, opts, [outputs, tensors], Translation.alltoall_lists
+            operators.ALLTOALL_LISTS, opts, [outputs, tensors], Translation.alltoall_lists
         )
 
     def all_to_all_single(
@@ -200,11 +208,11 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             input_split_sizes if len(input_split_sizes) else None,
             output_split_sizes if len(output_split_sizes) else None,
         )
-        if work := self.runner.run_if_warm(opts, ALLTOALL, (tensor, output), (output,), counts):
+        if work := self._run_if_warm(opts, ALLTOALL, (tensor, output), (output,), counts):
             return work
         make = self._translated(opts, Translation.alltoall, counts)
         splits = output_split_sizes, input_split_sizes
-        return self._dispatch(dispatch.ALLTOALL, make, [output, tensor], *splits, opts)
+        return self._dispatch(operators.ALLTOALL, make, [output, tensor], *splits, opts)
 
     # Their older names.
     _allgather_base = all_gather_single
@@ -224,21 +232,21 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
                 return self.runner.barrier(False, opts.timeout)  # It gives up, and fails nothing.
             return self._in_time(opts, lambda: self.runner.barrier(opts.asyncOp, None))
 
-        return self._dispatch(dispatch.BARRIER, make, [], opts)
+        return self._dispatch(operators.BARRIER, make, [], opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work | None:
         return self._point_to_point(
-            dispatch.SEND, WorkChannel("send", peer, tag), tensors, peer, tag
+            operators.SEND, WorkChannel("send", peer, tag), tensors, peer, tag
         )
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work | None:
         return self._point_to_point(
-            dispatch.RECV, WorkChannel("recv", peer, tag), tensors, peer, tag
+            operators.RECV, WorkChannel("recv", peer, tag), tensors, peer, tag
         )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work | None:
         return self._point_to_point(
-            dispatch.RECV_FROM_ANY, WorkChannel("recv", None, tag), tensors, tag
+            operators.RECV_FROM_ANY, WorkChannel("recv", None, tag), tensors, tag
         )
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -254,13 +262,13 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def options(self) -> Any:
         """Programs read the timeout from these."""
-        return compat.options_with(timedelta(seconds=self.runner.timeout))
+        return groups.options_with(timedelta(seconds=self.runner.timeout))
 
     def shutdown(self) -> None:
         try:
             self.runner.close()
         except AllreduceError:
-            compat.finish_destroying()
+            groups.finish_destroying()
             raise
         finally:
             self._buffers.close()
@@ -313,7 +321,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, operator: Operator, make: MakeCall, operands: Sequence[Any], *options: Any
     ) -> dist.Work:
         self.runner.sequence_number += 1
-        return dispatch.call(self, self._twin, operator, make, operands, options)
+        return operators.call(self, self._twin, operator, make, operands, options)
 
     def _translated(self, opts: Opts, translate: Callable[..., None], *arguments: Any) -> MakeCall:
         """Return what makes a call, as a method of `Translation` translates it."""
@@ -351,7 +359,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _point_to_point(
         self, operator: Operator, channel: WorkChannel, tensors: Tensors, *options: int
     ) -> dist.Work | None:
-        batch = compat.unsent_batch() if tensors[0].is_cuda and self._fallback.nccl else None
+        batch = groups.unsent_batch() if tensors[0].is_cuda and self._fallback.nccl else None
 
         def make(operands: Sequence[Tensors], then: Callback) -> dist.Work | None:
             return self._fallback.point_to_point(channel, operands[0], batch, then)
@@ -409,11 +417,11 @@ class MixedGroup(PipelineGroup):
     broadcast = _routed("broadcast")
     allgather = _routed("allgather")
     allgather_coalesced = _routed("allgather_coalesced")
-    all_gather_single = _allgather_base = _routed(compat.ALLGATHER_BASE)
+    all_gather_single = _allgather_base = _routed(groups.ALLGATHER_BASE)
     allgather_into_tensor_coalesced = _routed("allgather_into_tensor_coalesced")
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter = _routed("reduce_scatter")
-    reduce_scatter_single = _reduce_scatter_base = _routed(compat.REDUCE_SCATTER_BASE)
+    reduce_scatter_single = _reduce_scatter_base = _routed(groups.REDUCE_SCATTER_BASE)
     reduce_scatter_tensor_coalesced = _routed("reduce_scatter_tensor_coalesced")
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     gather = _routed("gather")
@@ -421,10 +429,6 @@ class MixedGroup(PipelineGroup):
     scatter = _routed("scatter")
     alltoall = _routed("alltoall")
     all_to_all_single = alltoall_base = _routed("alltoall_base")
-
-
-def _listed(tensors: Tensors | torch.Tensor) -> Tensors:
-    return tensors if isinstance(tensors, list | tuple) else [tensors]
 
 
 def _paired(firsts: Tensors, seconds: Tensors) -> Tensors:

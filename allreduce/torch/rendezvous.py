@@ -17,7 +17,7 @@ from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.bootstrap.torch_variables import can_meet_through_mpi
 from allreduce.bootstrap.world import find_communicator, launcher_local_rank, started_by_mpi
 from allreduce.devices import host_memory
-from allreduce.torch import compat
+from allreduce.torch.compat import groups
 
 Rendezvous = tuple[dist.Store, int, int]  # As PyTorch unpacks it: store, rank and world size.
 
@@ -27,7 +27,7 @@ _mpi_store: dist.Store | None = None
 
 def install() -> None:
     """Wrap PyTorch's `env://` handler, to step in where its variables are missing or are ours."""
-    handlers = compat.rendezvous_handlers
+    handlers = groups.rendezvous_handlers
     handlers["env"] = functools.partial(_rendezvous, handlers["env"])
     # Scripts written for torchrun read it before they make a group.
     if started_by_mpi() and (local_rank := launcher_local_rank()) is not None:
@@ -36,7 +36,7 @@ def install() -> None:
 
 def came_through_mpi(store: dist.Store) -> bool:
     """Whether the global ranks of a group with this store are those of MPI's world."""
-    return compat.root_store(store) is _mpi_store
+    return groups.root_store(store) is _mpi_store
 
 
 def _rendezvous(

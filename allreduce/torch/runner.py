@@ -4,12 +4,12 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from allreduce._native import Handle, SideStreams
+from allreduce._native import Handle, SideStreams, WarmTorchCalls
 from allreduce.backends.call import CallKey
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm.communicator import Communicator
@@ -17,7 +17,7 @@ from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
-from allreduce.torch.compat import count_modes, is_profiling, untraced
+from allreduce.torch.compat.dispatcher import count_modes, is_profiling, untraced
 from allreduce.torch.futures import CpuFutures
 from allreduce.torch.tensors import Tensors, as_stored
 from allreduce.torch.work import COMPLETED, Callback, CpuWork, GpuWork, Outputs, SideStream
@@ -27,10 +27,8 @@ Result = TypeVar("Result")
 # A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
 BoundCall = tuple[CallKey, Tensors]
 Counts = tuple[Sequence[int] | None, ...]  # An item for each of a call's arguments of counts.
-# One of PyTorch's records of options, such as `AllreduceOptions`. They have no common type.
-Opts: TypeAlias = Any
 
-NO_OWN_TIMEOUT = dist.AllreduceOptions().timeout
+_NO_TIMEOUT = dist.AllreduceOptions().timeout
 
 _monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
@@ -40,19 +38,18 @@ class ArgumentError(ValueError, TypeError, RuntimeError):
 
 
 @untraced
-class Runner:
+class Runner(WarmTorchCalls):
     """Runs the collectives of a process group or a hook on a pipeline, and returns their works."""
 
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe = pipe
-        # The work that ends a batch knows only of NCCL's calls, so ours must not be left to it.
-        self.is_batching = False
-        self.sequence_number = 0  # How many calls its group has been given.
         self._comm = Communicator.of(pipe)
         self._warm, self._monitor = self._comm.warm, self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = CpuFutures()
         self.let_callbacks_end = self._futures.let_callbacks_end
+        watchers = is_profiling, count_modes, torch.is_grad_enabled
+        super().__init__(self._warm, self._futures.callbacks, COMPLETED, _NO_TIMEOUT, *watchers)
         self._side: SideStream | None = None  # Until the first asynchronous call on the GPU.
         self.timeout = self._monitor.bootstrap.timeout  # For the calls that have none of their own.
         _monitors.add(self._monitor)
@@ -85,33 +82,6 @@ class Runner:
             return CpuWork(outputs, self._monitor, last, self._futures)
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
-
-    def run_if_warm(
-        self, opts: Opts, call: CallKey, tensors: Tensors, outputs: Tensors, counts: Counts = ()
-    ) -> dist.Work | None:
-        """Make a call, if the warm path takes it as it is and the dispatcher need not see it."""
-        if self._futures.callbacks or opts.timeout != NO_OWN_TIMEOUT:
-            return None
-        if is_profiling() or count_modes():
-            return None
-        for output in outputs:
-            if output.requires_grad and torch.is_grad_enabled():
-                return None
-        if not opts.asyncOp or self.is_batching:
-            if not self._warm.run(call, tensors, None, counts):
-                return None
-            self.sequence_number += 1
-            return COMPLETED
-        side = self._side
-        if self._has_gpus and not side:
-            return None
-        handle = self._warm.start(call, tensors, None, None, side.streams if side else None, counts)
-        if not handle:
-            return None
-        self.sequence_number += 1
-        if side and tensors[0].is_cuda:
-            return GpuWork(list(outputs), self._monitor, handle, side, tuple(tensors))
-        return CpuWork(list(outputs), self._monitor, handle, self._futures)
 
     def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
@@ -176,6 +146,20 @@ class Runner:
         """Close at once. Calls that have not ended are broken off."""
         self._comm.leave("aborted its process group", True)
         self._monitor.note_raised()
+
+    def _start_if_warm(
+        self, call: CallKey, tensors: Tensors, outputs: Tensors, counts: Counts
+    ) -> dist.Work | None:
+        """Begin a call for `run_if_warm`."""
+        side = self._side
+        if self._has_gpus and not side:
+            return None
+        handle = self._warm.start(call, tensors, None, None, side.streams if side else None, counts)
+        if not handle:
+            return None
+        if side and tensors[0].is_cuda:
+            return GpuWork(list(outputs), self._monitor, handle, side, tuple(tensors))
+        return CpuWork(list(outputs), self._monitor, handle, self._futures)
 
     def _start(
         self,

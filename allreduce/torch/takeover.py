@@ -5,12 +5,14 @@ Frameworks refuse a name that they do not know, and choose devices by those that
 
 import functools
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from allreduce.torch import compat
+from allreduce.comm import environment
 from allreduce.torch.backend import register
+from allreduce.torch.compat import groups
 from allreduce.torch.process_group import NAME, PipelineGroup
 
 _REPLACED = {dist.Backend.GLOO, dist.Backend.NCCL}
@@ -22,22 +24,27 @@ _MIXED = f"cpu:gloo,cuda:{NAME}"
 def install() -> None:
     """Make every later group ours, if it asks for Gloo, NCCL or the default."""
     register()  # First, and `import allreduce.torch` may not have come so far.
-    compat.wrap_new_group(_replace)
+    groups.wrap_new_group(_replace)
 
 
-def _replace(create: compat.CreateGroup, request: compat.GroupRequest) -> dist.ProcessGroup:
-    backends = compat.backends_in(request.backend)
+def _replace(create: groups.CreateGroup, request: groups.GroupRequest) -> dist.ProcessGroup:
+    backends = groups.backends_in(request.backend)
     if not _REPLACED.issuperset(backends.values()):
         return create(request)
     is_mixed = len(set(backends.values())) > 1 and torch.cuda.is_available()
-    group = create(request._replace(backend=_MIXED if is_mixed else NAME))
+    ours = request._replace(backend=_MIXED if is_mixed else NAME)
+    is_default_timeout = request.timeout == groups.default_timeout(request.backend)
+    if is_default_timeout and (seconds := environment.seconds("ALLREDUCE_TIMEOUT")):
+        ours = ours._replace(timeout=timedelta(seconds=seconds))
+    if dist.Backend.NCCL not in backends.values():
+        ours = ours._replace(backend_options=None)  # PyTorch ignores Gloo's too.
+    group = create(ours)
     if isinstance(group, PipelineGroup):  # Else this rank is no member.
-        compat.rename_backend(group, request.backend)
+        groups.rename_backend(group, request.backend)
         group.backend_name = backends.get("cuda") or backends["cpu"]
         if not dist.is_initialized() and group.rank() == 0:
-            asked = " and ".join(dict.fromkeys(backends.values()))
             sys.stderr.write(
-                f"allreduce: serving torch.distributed in place of {asked}, "
+                f"allreduce: serving torch.distributed in place of {group.backend_name}, "
                 f"on {group.size()} rank{'s' * (group.size() > 1)}\n"
             )
     return group

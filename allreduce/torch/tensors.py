@@ -8,7 +8,7 @@ import torch
 from allreduce import arrays
 from allreduce.comm.overlap import overlaps
 from allreduce.dtypes import DTYPES
-from allreduce.torch import compat
+from allreduce.torch.compat import runtime
 
 Tensors = Sequence[torch.Tensor]
 
@@ -66,7 +66,7 @@ def require_writable(tensor: torch.Tensor) -> None:
 def as_stored(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of the tensor without its lazy conjugation and negation."""
     tensor = tensor.conj() if tensor.is_conj() else tensor
-    return compat.neg_view(tensor) if tensor.is_neg() else tensor
+    return runtime.neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from allreduce.backends.call import CallKey, CollectiveCall
 from allreduce.dtypes import OPS
-from allreduce.torch import compat
+from allreduce.torch.compat import groups
 from allreduce.torch.runner import BoundCall, Counts
 from allreduce.torch.tensors import (
     Tensors,
@@ -49,7 +49,7 @@ class Reduction:
         if reduce_op == dist.ReduceOp.PREMUL_SUM:
             if not is_real_or_complex or dtype.itemsize == 1:
                 raise TypeError(f"PREMUL_SUM needs floats of 16 bits or more, not {dtype}")
-            self.factor = compat.premul_factor(reduce_op)
+            self.factor = groups.premul_factor(reduce_op)
         elif op is None:
             raise ValueError(f"there is no reduction {reduce_op.op}")
         self.divides = op == "avg" and not is_real_or_complex and dtype is not torch.bool

@@ -17,8 +17,8 @@ from allreduce.arrays import PYTORCH, Stream, library_of_type
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.errors import PeerTimeoutError, name_ranks
 from allreduce.fault.monitor import Monitor
-from allreduce.torch import compat
-from allreduce.torch.compat import untraced
+from allreduce.torch.compat import runtime
+from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.futures import CpuFutures
 from allreduce.torch.tensors import Tensors
 
@@ -104,20 +104,20 @@ class SideStream:
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function while this stream, and its GPU, are the current ones."""
-        gpu, stream = compat.current_gpu(), compat.current_stream(self._gpu)
+        gpu, stream = runtime.current_gpu(), runtime.current_stream(self._gpu)
         try:
-            compat.select_stream(self.stream)
+            runtime.select_stream(self.stream)
             return function(*arguments)
         finally:
             try:
-                compat.select_stream(stream)
+                runtime.select_stream(stream)
             finally:  # Also if Ctrl-C comes just then.
                 if gpu != self._gpu:
-                    compat.restore_gpu(gpu)
+                    runtime.restore_gpu(gpu)
 
     def hold(self, tensors: Tensors) -> None:
         """Keep the allocator from reusing these tensors' memory before this stream's work ends."""
-        if compat.current_gpu() != self._gpu:
+        if runtime.current_gpu() != self._gpu:
             self.run(self.hold, tensors)
             return
         for tensor in tensors:

@@ -57,6 +57,7 @@ NB_MODULE(_native, module) {
   bind_executor(module);
   bind_warm_calls(module);
   bind_warm_method(module);
+  bind_warm_torch(module);
 
   nb::module_ op_layout = module.def_submodule("op_layout");
   bind_op_layout(op_layout);

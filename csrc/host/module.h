@@ -19,6 +19,7 @@ void bind_handle(nb::module_& module);
 void bind_executor(nb::module_& module);
 void bind_warm_calls(nb::module_& module);
 void bind_warm_method(nb::module_& module);
+void bind_warm_torch(nb::module_& module);
 void bind_op_layout(nb::module_& module);
 void bind_op_steps(nb::module_& module);
 void bind_warm_ops(nb::module_& module);

@@ -19,7 +19,7 @@ bool is_container(nb::handle tree) {
 }
 
 // They are copied, since a finalizer or another thread may change the container.
-nb::tuple items_of(nb::handle container) {
+nb::tuple children_of(nb::handle container) {
   if (!PyDict_CheckExact(container.ptr())) return nb::tuple(container);
   return nb::tuple(nb::borrow<nb::dict>(container).values());
 }
@@ -56,7 +56,7 @@ bool CallSignature::add(nb::handle tree, int depth) {
   }
   if (!is_container(tree)) return add_leaf(tree);
   if (PyDict_CheckExact(tree.ptr()) && !add_names(tree)) return false;
-  const nb::tuple items = items_of(tree);
+  const nb::tuple items = children_of(tree);
   key.add(items.size());
   for (const nb::handle item : items) {
     if (!add(item, depth + 1)) return false;
@@ -119,7 +119,7 @@ nb::object ResultFiller::filled(nb::handle tree) const {
   const Recursion recursion;
   nb::list items;
   bool has_changed = false;
-  for (const nb::handle item : items_of(tree)) {
+  for (const nb::handle item : children_of(tree)) {
     const nb::object real = filled(item);
     has_changed |= !real.is(item);
     items.append(real);

@@ -11,19 +11,6 @@
 namespace allreduce::host {
 namespace {
 
-bool is_sequence(nb::handle object) {
-  return PyTuple_CheckExact(object.ptr()) || PyList_CheckExact(object.ptr());
-}
-
-// These two are for what `is_sequence`.
-size_t length_of(nb::handle sequence) {
-  return PySequence_Fast_GET_SIZE(sequence.ptr());
-}
-
-nb::object item_of(nb::handle sequence, size_t index) {
-  return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
-}
-
 // The constants of other libraries that name a reduction. They are never freed.
 auto& op_constants = *new std::unordered_set<PyObject*>();
 
@@ -41,10 +28,6 @@ bool is_exchange(const Arguments& arguments) {
 bool is_unique(nb::handle value) {
   return value.is_none() ||
          (PyUnicode_CheckExact(value.ptr()) && PyUnicode_CHECK_INTERNED(value.ptr()));
-}
-
-Items items_of(const nb::tuple& tuple) {
-  return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
 }
 
 // All that a plan may depend on in an address: see `Planner.bind`. The more arrays a call has, the

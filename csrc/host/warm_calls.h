@@ -18,6 +18,23 @@ struct Items {
   PyObject* const* end() const { return first + count; }
 };
 
+inline Items items_of(const nb::tuple& tuple) {
+  return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
+}
+
+inline bool is_sequence(nb::handle object) {
+  return PyTuple_CheckExact(object.ptr()) || PyList_CheckExact(object.ptr());
+}
+
+// These two are for what `is_sequence`.
+inline size_t length_of(nb::handle sequence) {
+  return PySequence_Fast_GET_SIZE(sequence.ptr());
+}
+
+inline nb::object item_of(nb::handle sequence, size_t index) {
+  return nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), index));
+}
+
 // A call as it was given.
 struct Arguments {
   Items call;  // The first fields of a `CollectiveCall`.

@@ -1,5 +1,6 @@
 """Calls of our backend that run beside the caller: works, futures and graphs."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
 from support.frames import frames_of
-from support.ranks import catch, world
+from support.ranks import catch, sleeping_barrier, world
 from support.torch_groups import (
     assert_same,
     finish,
@@ -20,6 +21,7 @@ from support.torch_groups import (
 
 import allreduce
 import allreduce.torch
+from allreduce.torch.futures import MAX_THREADS
 
 pytestmark = pytest.mark.usefixtures("with_torch")
 
@@ -215,3 +217,34 @@ def route_tokens(device, async_op):
 @pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 def test_an_all_to_all_stays_warm_as_its_splits_change(job, device, async_op):
     job(3).run(in_group, route_tokens, device, async_op)
+
+
+def many_futures(device):
+    rank, count = dist.get_rank(), 1000
+    tensors = [torch.full([2], float(index)) for index in range(count)]
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+    before = threading.active_count()
+    if rank == 1:
+        sleeping_barrier()
+    futures = [dist.all_reduce(each, async_op=True).get_future() for each in tensors]
+    if rank == 0:
+        assert not any(future.done() for future in futures)
+        assert threading.active_count() <= before + MAX_THREADS
+        sleeping_barrier()
+    chained = [future.then(lambda done: done.value()[0][0].item()) for future in futures]
+    assert torch.futures.wait_all(chained) == [2 * index for index in range(count)]
+
+    # Receives end in any order, and the last one's future has no thread until it is waited for.
+    tags = range(2 * MAX_THREADS + 2)
+    if rank == 0:
+        futures = [dist.irecv(torch.zeros(1), 1, tag=tag).get_future() for tag in tags]
+    for tag in reversed(tags):
+        if rank == 0:
+            assert futures[tag].wait()[0].item() == tag
+        else:
+            dist.send(torch.full([1], float(tag)), 0, tag=tag)
+        sleeping_barrier()
+
+
+def test_pending_futures_share_a_few_threads(job):
+    job(2).run(in_group, many_futures, "cpu")

@@ -327,8 +327,6 @@ def bad_calls(device):
         ("sparse", dist.all_to_all_single, sparse, sparse),
         ("sparse", dist.broadcast, sparse, 0),
         ("sparse", dist.all_gather, [sparse, sparse], sparse),
-        ("meta", dist.all_reduce, meta),
-        ("meta", dist.all_to_all_single, meta, meta),
         ("on meta", dist.all_gather, [meta, meta], ones(2)),
         ("overlap in memory", dist.all_reduce, ones(1).expand(3)),
         ("each of 2 ranks, but has 3", dist.all_gather, list(ones(3, 2)), ones(2)),

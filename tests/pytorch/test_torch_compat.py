@@ -1,10 +1,9 @@
-"""What the backend assumes of PyTorch: it lies in `compat.py`, which checks it at import."""
+"""What the backend assumes of PyTorch: it lies in `compat/`, which checks it at import."""
 
 import ast
 import importlib
 import importlib.util
 import re
-import runpy
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,12 +16,14 @@ import torch.distributed as dist
 from support.commands import run, write_script
 from support.torch_groups import in_group
 
+import allreduce.torch
 from allreduce.torch import compat
 from allreduce.torch.process_group import PipelineGroup
 
 C10D = "torch.distributed.distributed_c10d"
+before_2_14 = pytest.mark.skipif(torch.__version__ >= "2.14", reason="PyTorch tells of a batch")
 # Private too, though they have no underscore.
-UNMARKED = {"distributed_c10d", "trigger_wait", "f_back", "f_locals"}
+UNMARKED = {"distributed_c10d", "f_back", "f_locals"}
 
 
 @pytest.mark.parametrize("installed", ["2.6.0+cu124", "2.9.0"])
@@ -35,16 +36,24 @@ def test_an_old_pytorch_gets_one_clear_line(tmp_path, installed):
     )
 
 
+def import_again():
+    """Run the checks again, on copies of the modules."""
+    with mock.patch.dict(sys.modules), mock.patch.object(allreduce.torch, "compat"):
+        for name in [name for name in sys.modules if name.startswith(compat.__name__)]:
+            del sys.modules[name]
+        importlib.import_module(compat.__name__)
+
+
 @pytest.mark.parametrize("installed", ["2.9.1", "2.10.0a0+git1a2b3c", "3.0.0.dev20270101+cu130"])
 def test_later_versions_are_taken(installed):
     with mock.patch.object(torch, "__version__", installed):
-        runpy.run_path(compat.__file__)
+        import_again()
 
 
 def import_error():
     """Run the checks again, and return the message with which they fail."""
     with pytest.raises(ImportError) as caught:
-        runpy.run_path(compat.__file__)
+        import_again()
     message = str(caught.value)
     assert f"PyTorch {torch.__version__}" in message
     assert "pip install" in message
@@ -52,23 +61,29 @@ def import_error():
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "told"),
+    ("name", "told"),
     [
-        (C10D, "group", f"variable `group` of `{C10D}.destroy_process_group`"),
-        (C10D, "reqs", f"variable `reqs` of `{C10D}.batch_isend_irecv`"),
-        (C10D, "p2p_op_list", "variable `p2p_op_list`"),
-        ("torch.distributed.algorithms.join", "notify_join_context", "Join.notify_join_context`"),
-        ("torch.distributed._functional_collectives", "trigger_wait", "Tensor.trigger_wait`"),
+        ("group", f"variable `group` of `{C10D}.destroy_process_group`"),
+        ("destroy_process_group", f"function `{C10D}.destroy_process_group`"),
+        pytest.param("reqs", f"variable `reqs` of `{C10D}.batch_isend_irecv`", marks=before_2_14),
+        pytest.param("p2p_op_list", "variable `p2p_op_list`", marks=before_2_14),
     ],
 )
-def test_a_renamed_function_or_local_fails_the_import(tmp_path, module, name, told):
-    loaded = importlib.import_module(module)
+def test_a_renamed_function_or_local_fails_the_import(tmp_path, name, told):
+    loaded = importlib.import_module(C10D)
     edited = tmp_path / "edited.py"
     source = Path(loaded.__file__).read_text(encoding="utf-8")
     edited.write_text(re.sub(rf"\b{name}\b", "renamed", source), encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(module, edited)
+    spec = importlib.util.spec_from_file_location(C10D, edited)
     with mock.patch.object(loaded, "__spec__", spec):
         assert told in import_error()
+
+
+def test_a_renamed_argument_fails_the_import(monkeypatch):
+    def helper(backend, backend_options, timeout, device): ...
+
+    monkeypatch.setattr(f"{C10D}._new_process_group_helper", helper)
+    assert f"argument `device_id` of `{C10D}._new_process_group_helper`" in import_error()
 
 
 @pytest.mark.parametrize(
@@ -81,6 +96,8 @@ def test_a_renamed_function_or_local_fails_the_import(tmp_path, module, name, to
         (dist.ProcessGroup, "_register_backend"),
         (dist.ProcessGroupGloo, "_Options"),
         (torch._C, "_current_graph_task_id"),
+        (torch._C, "_EnablePythonDispatcher"),
+        (dist.Reducer, "_rebuild_buckets"),
         (torch._C._dynamo.eval_frame, "set_code_exec_strategy"),
         (torch.ops._c10d_functional.all_gather_into_tensor_out.default, "_op_dk"),
     ],
@@ -94,36 +111,33 @@ def test_a_missing_attribute_fails_the_import(monkeypatch, owner, name):
 def test_only_a_cuda_build_needs_the_raw_stream(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    runpy.run_path(compat.__file__)
+    import_again()
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     assert "torch._C._cuda_getCurrentRawStream" in import_error()
 
 
 def test_a_program_may_wrap_pytorchs_functions():
     with mock.patch(f"{C10D}.batch_isend_irecv"):
-        runpy.run_path(compat.__file__)
+        import_again()
 
 
 def probe_a_batch(device):
-    """Only GPU tensors are probed in use, so this stands in for the fallback backend."""
+    """Only GPU tensors are probed in use, so this stands in for the group's own step."""
     seen = []
 
-    class Fallback:
-        def point_to_point(self, *_):
-            seen.append(compat.unsent_batch())
-            return mock.Mock()
+    def point_to_point(*_):
+        seen.append(compat.groups.unsent_batch())
+        return mock.Mock()
 
     peer = 1 - dist.get_rank()
     batch = [dist.P2POp(op, torch.ones(1), peer) for op in (dist.isend, dist.irecv)]
-    with (
-        mock.patch.object(dist.group.WORLD, "_fallback", Fallback()),
-        mock.patch.object(PipelineGroup, "supports_coalescing", False),
-    ):
+    with mock.patch.object(PipelineGroup, "_point_to_point", point_to_point):
         dist.batch_isend_irecv(batch)
         dist.isend(torch.ones(1), peer)
     assert seen == [batch, [], None]
 
 
+@before_2_14
 @pytest.mark.usefixtures("with_torch")
 def test_a_send_finds_its_batch(job):
     job(2).run(in_group, probe_a_batch, "cpu")
@@ -162,7 +176,7 @@ def private_names(source, own):
 
 
 def test_no_other_file_touches_what_is_private_to_pytorch():
-    files = set(Path(compat.__file__).parent.glob("*.py")) - {Path(compat.__file__)}
+    files = Path(allreduce.torch.__file__).parent.glob("*.py")
     sources = {file.name: file.read_text() for file in files}
     own = {name for source in sources.values() for name in defined_names(source)}
     found = {name: list(private_names(source, own)) for name, source in sources.items()}

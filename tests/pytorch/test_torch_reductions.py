@@ -153,7 +153,7 @@ def test_unpacking_after_a_failed_call_changes_nothing(rank):
         (Translation.allreduce_many, [floats, floats], Op(Op.SUM)),
         (Translation.allreduce_many, [floats], premul(0.5)),
         (Translation.reduce, [floats], premul(0.5), rank),
-        (Translation.reduce_scatter, [integers], [integers.repeat(3)], average),
+        (Translation.reduce_scatter, integers, integers.repeat(3), average),
     ]
     for collective, *arguments in cases:
         collective(translation := Translation(rank, 3), *arguments)

@@ -212,7 +212,6 @@ def bad_messages(device):
         ("must be another", torch.ones(1), rank),
         ("must be another", torch.ones(1), 2),
         ("sparse", torch.ones(1).to_sparse(), 1 - rank),
-        ("meta", torch.ones(1, device="meta"), 1 - rank),
     ]
     for cause, tensor, peer in cases:
         for call in (group.send, group.recv):

@@ -156,7 +156,7 @@ class Runtime:
 def test_a_rank_that_never_selected_its_gpu_creates_no_other_context():
     runtime, seen = Runtime(), []
     with (
-        mock.patch("allreduce.torch.work.compat", runtime),
+        mock.patch("allreduce.torch.work.runtime", runtime),
         mock.patch.object(torch.accelerator, "device_index", runtime.device_index),
         mock.patch.object(torch, "Stream", runtime.new_stream),
         # Our own events restore the thread's context without creating any.

@@ -29,7 +29,7 @@ def load(builtin, stands_in):
 
     With `stands_in`, ours replaces it under its name.
     """
-    os.environ.update(BACKEND=builtin, WORLD_SIZE=str(world().size))
+    os.environ.update(BACKEND=builtin, WORLD_SIZE=str(world().size), INIT_METHOD="file://")
     if stands_in:
         from allreduce.torch import takeover
 
@@ -77,15 +77,15 @@ def _suite():
 
 @contextlib.contextmanager
 def _as_in_a_new_process(folder):
-    from torch.testing._internal.distributed.distributed_test import Barrier
+    from torch.testing._internal.distributed import distributed_test
 
     for part in ("barrier", "test_dir"):
         Path(folder, part).mkdir(parents=True, exist_ok=True)
-    Barrier.barrier_id = 0
+    distributed_test.Barrier.barrier_id = 0
     torch.manual_seed(0)
-    variables = {"TEMP_DIR": folder, "INIT_METHOD": f"file://{folder}/another_store"}
+    distributed_test.INIT_METHOD = f"file://{folder}/another_store"
     with (
-        mock.patch.dict(os.environ, variables),
+        mock.patch.dict(os.environ, TEMP_DIR=folder),
         mock.patch.object(sys, "excepthook"),
         warnings.catch_warnings(record=True),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
@@ -109,9 +109,9 @@ def _group(case, name, backend):
         timeout=timedelta(seconds=seconds),
     )
     try:
-        world().barrier()  # A test that skips at once must not leave its peers in their set-up.
+        case._barrier()
         yield
-        world().barrier()
+        case._barrier(wait_for=world().size)
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -23,7 +23,7 @@ from allreduce.dtypes import OPS
 from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline
 from allreduce.torch import pipeline
-from allreduce.torch.process_group import NAME
+from allreduce.torch.process_group import NAME, PipelineGroup
 
 
 class TorchContext(TensorContext):
@@ -101,7 +101,9 @@ def open_baseline_group(name: str, context: TorchContext, beside_compute: bool) 
             context.first.nccl_link.fill_shared_gpus()
         blocks = f", at most {cap} blocks" if (cap := os.getenv("NCCL_MAX_CTAS")) else ""
         description += f" (NCCL {nccl_version()}{blocks})"
-    return BaselineGroup(description, dist.new_group(backend=name))
+    if isinstance(group := dist.new_group(backend=name), PipelineGroup):
+        raise SetupError(f"--vs {name} cannot run: ALLREDUCE_TORCH has replaced that backend")
+    return BaselineGroup(description, group)
 
 
 def open_sweep_baseline(name: str, context: BenchContext) -> Baseline:

@@ -50,6 +50,7 @@ class Training:
     steps: int  # In a timing.
     warmups: int
     wire: str | None
+    symmetric: bool  # Whether both backends are asked for their own buffers.
     baseline: str | None  # A backend of PyTorch.
     one_core: bool  # Whether each rank has been held to one.
 
@@ -58,6 +59,7 @@ class Training:
             f"training steps in PyTorch {torch.__version__}",
             context.describe_path(),
             self.wire and f"our wire {self.wire}",
+            self.symmetric and "symmetric buffers",
             self.one_core and "one core a rank",
             not context.on_gpu and f"threads a rank: {torch.get_num_threads()}",
             f"median of {SAMPLES} timings of {self.steps} on the slowest rank",
@@ -127,6 +129,9 @@ def _measure(
         ours.use_wire(training.wire)
     alone = make_trainer(context, model, None)
     theirs = make_trainer(context, model, baseline.group) if baseline else None
+    if training.symmetric:
+        for trainer in filter(None, (ours, theirs)):
+            trainer.use_symmetric_memory()
     average, scales = _average_without_communication(context, ours, model)
     del model
     _release_memory()

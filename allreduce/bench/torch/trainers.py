@@ -16,7 +16,7 @@ from allreduce.bench.torch.context import TorchContext
 from allreduce.bench.torch.experts import Experts, MixtureOfExperts
 from allreduce.bench.torch.models import Model, batch_of
 from allreduce.bench.torch.shapes import Parallelism
-from allreduce.torch import ddp_hook
+from allreduce.torch import ddp_hook, use_symmetric_memory
 
 Tensors = dict[str, torch.Tensor]  # By the names of a model's parameters.
 
@@ -48,6 +48,9 @@ class Trainer:
         """Send the gradients of DDP in a lossy format."""
         state = {"group": self._forward.process_group, "wire": wire}
         self._forward.register_comm_hook(state, ddp_hook)
+
+    def use_symmetric_memory(self) -> None:
+        use_symmetric_memory(self._forward)
 
     def train(self, steps: int) -> float:
         """Take some steps, and return the milliseconds of one. The device is idle at the end."""

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from allreduce.torch import compat
+from allreduce.torch.compat import dispatcher, groups
+from allreduce.torch.compat.dispatcher import is_profiling
 from allreduce.torch.tensors import tensors_in
 from allreduce.torch.work import COMPLETED, Callback
 
@@ -35,11 +36,11 @@ ALLREDUCE = Operator("allreduce", "all_reduce", (_LIST,))
 ALLREDUCE_MANY = Operator("allreduce_coalesced", "all_reduce", (_LIST,))
 REDUCE = Operator("reduce", "reduce", (_LIST,))
 BROADCAST = Operator("broadcast", "broadcast", (_LIST,))
-ALLGATHER = Operator(compat.ALLGATHER_BASE, "all_gather", (_TENSOR, _TENSOR))
+ALLGATHER = Operator(groups.ALLGATHER_BASE, "all_gather", (_TENSOR, _TENSOR))
 ALLGATHER_MANY = Operator("allgather_into_tensor_coalesced", "all_gather", (_LIST, _LIST))
 ALLGATHER_LIST = Operator("allgather", "all_gather", (_LISTS, _LIST))
 ALLGATHER_LISTS = Operator("allgather_coalesced", "all_gather", (_LISTS, _LIST))
-REDUCE_SCATTER = Operator(compat.REDUCE_SCATTER_BASE, "reduce_scatter", (_TENSOR, _TENSOR))
+REDUCE_SCATTER = Operator(groups.REDUCE_SCATTER_BASE, "reduce_scatter", (_TENSOR, _TENSOR))
 REDUCE_SCATTER_MANY = Operator("reduce_scatter_tensor_coalesced", "reduce_scatter", (_LIST, _LIST))
 REDUCE_SCATTER_LIST = Operator("reduce_scatter", "reduce_scatter", (_LIST, _LISTS))
 GATHER = Operator("gather_single", "gather", (_TENSOR, _TENSOR))
@@ -77,20 +78,20 @@ def call(
 ) -> dist.Work | None:
     """Make a call, through the dispatcher if anything looks for it there."""
     tensors = list(tensors_in(operands))
-    is_intercepted = compat.is_intercepted(tensors)
+    is_intercepted = dispatcher.is_intercepted(tensors)
     # Autograd warns of a backward pass through an output. It would also attach one to the graph.
     warns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands[:1]))
-    if not (is_intercepted or warns or compat.is_profiling() or any(x.is_meta for x in tensors)):
+    if not (is_intercepted or warns or is_profiling() or any(x.is_meta for x in tensors)):
         return make(operands, None)
-    compat.override_operators(_kernel)
+    dispatcher.override_operators(_kernel)
     call = _Call((group, twin), operator, make)
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(call))
         if is_intercepted:
-            stack.enter_context(compat.naming_group(group))
-        elif not warns:
+            stack.enter_context(dispatcher.naming_group(group))
+        if not warns and any(x.requires_grad for x in tensors):  # As when nothing looks.
             stack.enter_context(torch.no_grad())
-        stack.enter_context(compat.overridden_operators())
+        stack.enter_context(dispatcher.overridden_operators())
         work = getattr(twin, operator.method)(*map(_nested, operands, operator.operands), *options)
     return call.work if call.is_made else work
 
@@ -101,7 +102,7 @@ def _kernel(group: dist.ProcessGroup, operands: Sequence[Any]) -> dist.Work | No
     if call is None or not any(group is each for each in call.groups):
         return None
     operands = operands[: len(call.operator.operands)]  # PyTorch gives a barrier a tensor.
-    call.work = _profiled(call, operands) if compat.is_profiling() else call.make(operands, None)
+    call.work = _profiled(call, operands) if is_profiling() else call.make(operands, None)
     call.is_made = True
     return call.work or COMPLETED
 
@@ -109,9 +110,9 @@ def _kernel(group: dist.ProcessGroup, operands: Sequence[Any]) -> dist.Work | No
 def _profiled(call: _Call, operands: Sequence[Any]) -> dist.Work | None:
     """Make a call under an event with its sizes, which on a GPU holds the launch of its kernels."""
     inputs = list(tensors_in(operands[-1:])) or list(tensors_in(operands))
-    end = compat.begin_event(f"{call.groups[0].name()}:{call.operator.title}", inputs)
+    end = dispatcher.begin_event(f"{call.groups[0].name()}:{call.operator.title}", inputs)
     if inputs and inputs[0].is_cpu:
-        with compat.hidden_from_profiler():  # Gloo's own events would count its calls twice.
+        with dispatcher.hidden_from_profiler():  # Gloo's own events would count its calls twice.
             return call.make(operands, end)
     try:
         return call.make(operands, None)

@@ -1,0 +1,70 @@
+// The way of a process group's calls into the warm path. It declines those that PyTorch's
+// dispatcher must see, which in Python would take as long as the rest of a small call.
+// `Runner` in allreduce/torch/runner.py derives from it.
+#include "host/module.h"
+#include "host/warm_calls.h"
+
+namespace allreduce::host {
+namespace {
+
+bool is_true(nb::handle value) {
+  return value.is(Py_True) || (!value.is(Py_False) && bool(nb::bool_(value)));
+}
+
+struct WarmTorchCalls {
+  // Whether a call has no timeout of its own, and neither a callback nor PyTorch has a say in it.
+  bool is_plain(nb::handle opts, nb::handle outputs) const {
+    static const nb::handle kTimeout = interned("timeout");
+    static Attribute requires_grad("requires_grad");
+    if (callbacks.size() || !opts.attr(kTimeout).equal(no_timeout)) return false;
+    if (is_true(is_profiling()) || is_true(count_modes()) || !is_sequence(outputs)) return false;
+    for (size_t index = 0; index < length_of(outputs); ++index) {
+      if (is_true(requires_grad.of(item_of(outputs, index))) && is_true(is_grad_enabled())) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const Shared<WarmCalls> warm;
+  const nb::list callbacks;
+  const nb::object completed, no_timeout, is_profiling, count_modes, is_grad_enabled;
+  bool is_batching = false;
+  u64 sequence_number = 0;
+};
+
+nb::object run_if_warm(nb::pointer_and_handle<WarmTorchCalls> self, nb::handle opts,
+                       const nb::tuple& call, nb::handle tensors, nb::handle outputs,
+                       const nb::tuple& counts) {
+  static const nb::handle kIsAsync = interned("asyncOp"), kStart = interned("_start_if_warm");
+  WarmTorchCalls& calls = *self.p;
+  nb::object work = nb::none();
+  if (!is_sequence(tensors) || !calls.is_plain(opts, outputs)) return work;
+  if (!calls.is_batching && is_true(opts.attr(kIsAsync))) {
+    work = self.h.attr(kStart)(call, tensors, outputs, counts);
+  } else if (calls.warm->run(
+                 {items_of(call), items_of(nb::tuple(tensors)), Py_None, items_of(counts)})) {
+    work = calls.completed;
+  }
+  calls.sequence_number += !work.is_none();
+  return work;
+}
+
+void initialize(WarmTorchCalls* self, nb::object warm, nb::list callbacks, nb::object completed,
+                nb::object no_timeout, nb::callable is_profiling, nb::callable count_modes,
+                nb::callable is_grad_enabled) {
+  new (self) WarmTorchCalls{Shared<WarmCalls>(warm), callbacks,   completed,      no_timeout,
+                            is_profiling,            count_modes, is_grad_enabled};
+}
+
+}  // namespace
+
+void bind_warm_torch(nb::module_& module) {
+  nb::class_<WarmTorchCalls>(module, "WarmTorchCalls")
+      .def("__init__", initialize)
+      .def_rw("is_batching", &WarmTorchCalls::is_batching)
+      .def_rw("sequence_number", &WarmTorchCalls::sequence_number)
+      .def("run_if_warm", run_if_warm);
+}
+
+}  // namespace allreduce::host
