@@ -291,3 +291,39 @@ def test_the_flag_starts_no_job_on_a_pytorch_that_we_cannot_serve(tmp_path, torc
     script = write_script(tmp_path, "print('started')")
     outcome = run([*RUN, 2, script], tmp_path, **with_module(tmp_path, "torch", torch))
     assert_fails(outcome, 1, f"--torch cannot run: {cause}")
+
+
+def test_what_a_group_keeps_of_its_request(tmp_path):
+    body = """
+        import datetime, torch, torch.distributed as dist
+
+        def described(group):
+            timeout = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+            names = dist.get_backend(group), dist.get_backend_config(group), group.name()
+            return type(group).__name__, *names, timeout
+
+        dist.init_process_group("gloo", pg_options=dist.ProcessGroupGloo._Options())
+        dist.monitored_barrier()
+        groups = [
+            dist.new_group(timeout=datetime.timedelta(seconds=50)),
+            dist.new_group(backend="nccl"),
+            dist.new_group(backend="cpu:gloo,cuda:nccl"),
+            dist.new_group(backend="allreduce"),
+        ]
+        report(groups=list(map(described, groups)))
+    """
+    command = [*RUN, "2", script_of(tmp_path, body)]
+    outcome = run(command, tmp_path, ALLREDUCE_TIMEOUT="70")
+    assert reports_of_our_job(tmp_path, outcome)[0]["groups"] == [
+        ["PipelineGroup", "gloo", "cpu:gloo,cuda:gloo", "gloo", 50],
+        ["PipelineGroup", "nccl", "cuda:nccl", "nccl", 70],
+        ["PipelineGroup", "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", "nccl", 70],
+        ["PipelineGroup", "allreduce", "cpu:allreduce,cuda:allreduce", "allreduce", 70],
+    ]
+
+
+def test_the_benchmark_refuses_a_baseline_that_has_been_replaced(tmp_path):
+    command = [*ALLREDUCE, "bench", "torch", "-n", "2", "--vs", "gloo", "-e", "1K"]
+    outcome = run(command, tmp_path, ALLREDUCE_TORCH="1")
+    assert outcome.returncode != 0
+    assert "--vs gloo cannot run: ALLREDUCE_TORCH has replaced" in outcome.stderr

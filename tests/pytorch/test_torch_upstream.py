@@ -67,6 +67,8 @@ def test_what_passes_on_pytorchs_own_backend_passes_on_ours(device, part, reques
     request.addfinalizer(theirs.close)
     outcomes = {name: ours.run(name) for name in ours.start()[part::PARTS] if name not in EXEMPT}
     failed = {name: why for name, why in outcomes.items() if why not in (PASSED, SKIPPED)}
-    regressions = [f"{name}: {why}" for name, why in failed.items() if theirs.run(name) == PASSED]
-    assert not regressions, "\n".join(regressions)
-    assert list(outcomes.values()).count(PASSED) >= 20, failed
+    regressions = [name for name in failed if theirs.run(name) == PASSED]
+    passed = list(outcomes.values()).count(PASSED)
+    print(f"{passed} passed", *(f"{name} failed: {why}" for name, why in failed.items()), sep="\n")
+    assert not regressions
+    assert passed >= 20

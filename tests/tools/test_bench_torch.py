@@ -44,9 +44,12 @@ def test_the_sweep(tmp_path, device):
 
 
 @needs_torch
-def test_training_steps(tmp_path, device):
+@pytest.mark.parametrize("flags", [[], pytest.param(["--symmetric"], marks=pytest.mark.slow)])
+def test_training_steps(tmp_path, device, flags):
     models = ["tiny", "fsdp-tiny", "moe-tiny"]
-    table, stored = against_the_baseline(tmp_path, device, "ddp", ",".join(models), *ONE_STEP)
+    command = "ddp", ",".join(models), *ONE_STEP, *flags
+    table, stored = against_the_baseline(tmp_path, device, *command)
+    assert ("symmetric buffers" in stored["method"]) == bool(flags)
     assert (stored["format"], stored["version"], stored["ranks"]) == ("allreduce-ddp", 1, 2)
     # A model that is divided still counts whole.
     assert [row["parameters"] for row in stored["rows"]] == [117_504, 117_504, 182_080]
