@@ -15,6 +15,7 @@ from allreduce.testing import RankError
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_torch")]
 
+FAILED = "failed"
 PARTS = 4  # They can run side by side.
 # These require the wording of Gloo's timeouts.
 EXEMPT = {
@@ -50,9 +51,11 @@ class Suite:
                 outcomes = self.job.run(pytorch_suite.run, name, self.backend, folder)
             except RankError as error:
                 outcomes = [str(error)]
-        if failures := [each for each in outcomes if each not in (PASSED, SKIPPED)]:
-            self.close()
-        return "\n".join(failures) or outcomes[0]
+        print(f"{name} on {self.backend}:", *outcomes)  # pytest shows it if the test fails.
+        if set(outcomes) <= {PASSED, SKIPPED}:
+            return outcomes[0]
+        self.close()
+        return FAILED
 
     def close(self):
         if self.job:
@@ -66,9 +69,6 @@ def test_what_passes_on_pytorchs_own_backend_passes_on_ours(device, part, reques
     request.addfinalizer(ours.close)
     request.addfinalizer(theirs.close)
     outcomes = {name: ours.run(name) for name in ours.start()[part::PARTS] if name not in EXEMPT}
-    failed = {name: why for name, why in outcomes.items() if why not in (PASSED, SKIPPED)}
-    regressions = [name for name in failed if theirs.run(name) == PASSED]
-    passed = list(outcomes.values()).count(PASSED)
-    print(f"{passed} passed", *(f"{name} failed: {why}" for name, why in failed.items()), sep="\n")
-    assert not regressions
-    assert passed >= 20
+    failed = [name for name, outcome in outcomes.items() if outcome == FAILED]
+    assert [name for name in failed if theirs.run(name) == PASSED] == []
+    assert list(outcomes.values()).count(PASSED) >= 20
