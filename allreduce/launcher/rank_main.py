@@ -5,6 +5,7 @@ NumPy nor PyTorch, which the user's script may want to configure first.
 """
 
 import atexit
+import contextlib
 import faulthandler
 import json
 import os
@@ -58,8 +59,10 @@ def _prepare_for_torch() -> None:
 
 def _prepare_abort(status: SystemExit | KeyboardInterrupt | int) -> None:
     """Start MPI, since peers may be waiting for that, and only a started MPI can abort."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        # The script may have closed or replaced it. Its own error must still end the job.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
     # If the peers never start it, that blocks with the GIL held. This timer needs no GIL.
     faulthandler.dump_traceback_later(
         _EXIT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True

@@ -146,10 +146,19 @@ RAISES_WITHOUT_MPI = """
         raise KeyError("weights")
     {}
 """
+RAISES_WITH_OUTPUT_CLOSED = """
+    from mpi4py import MPI
+    report(MPI.COMM_WORLD.rank)
+    if MPI.COMM_WORLD.rank == 1:
+        with open(os.devnull, "w") as sys.stdout:
+            raise KeyError("weights")
+    MPI.COMM_WORLD.Barrier()
+"""
 JOINS_MPI = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
 FAILURES = [
     pytest.param("run", RAISES_WITHOUT_MPI.format(JOINS_MPI), id="run, before MPI"),
     pytest.param("run", RAISES_WITHOUT_MPI.format("time.sleep(100)"), id="run, never MPI"),
+    pytest.param("run", RAISES_WITH_OUTPUT_CLOSED, id="run, output closed"),
     pytest.param("run", RAISES_BESIDE_A_THREAD, id="run, with a thread"),
     pytest.param("mpirun", WITH_A_PIPELINE + RAISES_WHILE_OTHERS_SLEEP, id="others asleep"),
     pytest.param("mpirun", WITH_A_PIPELINE + RAISES_BESIDE_A_POOL, id="a thread pool"),
