@@ -162,14 +162,15 @@ def run_script(
 
     With `for_torch` the ranks get torchrun's variables, and their process groups get our backend.
     """
-    environment = {}
+    flags, environment = ["-P"], {}
     if for_torch:
         _require_torch()
+        flags.append("-u")  # As torchrun: a log must show at once, and survive an abort.
         environment = torch_variables.for_new_job(ranks) | {"ALLREDUCE_TORCH": "1"}
     rank_main = str(Path(__file__).with_name("rank_main.py"))
     # As one argument, because launchers take a lone ":" for the start of another program.
     request = json.dumps({"argv": argv, "is_module": is_module, "for_torch": for_torch})
-    return run_job(ranks, ["-P", rank_main, request], mps=mps, environment=environment)
+    return run_job(ranks, [*flags, rank_main, request], mps=mps, environment=environment)
 
 
 def _require_torch() -> None:

@@ -106,6 +106,7 @@ def test_a_module_sees_a_job_of_torchruns_that_serves_no_store(tmp_path):
 
         dist.init_process_group("gloo")
         assert dist.is_torchelastic_launched()
+        assert sys.stdout.write_through
         assert sum(torch.utils.data.DataLoader(range(5), num_workers=1)) == 10
         code = "import allreduce; print(allreduce.Pipeline().size)"
         child = subprocess.run([sys.executable, "-c", code], capture_output=True)
@@ -115,7 +116,7 @@ def test_a_module_sees_a_job_of_torchruns_that_serves_no_store(tmp_path):
     """
     script_of(tmp_path, body)
     command = ["env", "-u", "OMP_NUM_THREADS", *RUN, 2, "-m", "script", "--lr", "two words"]
-    outcome = run(command, tmp_path, WORLD_SIZE="8")
+    outcome = run(command, tmp_path, WORLD_SIZE="8", PYTHONUNBUFFERED="")
     for rank, report in enumerate(reports_of_our_job(tmp_path, outcome)):
         more = {"ROLE_RANK": str(rank), "ROLE_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         assert report["at_start"].items() >= (usual_variables(rank) | more).items()
