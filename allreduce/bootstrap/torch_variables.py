@@ -57,7 +57,7 @@ def fill_in() -> None:
     if variables := _from_mpirun():
         _set_missing(variables)
         os.environ[_UNSERVED] = _address()
-    elif "SLURM_PTY_PORT" not in os.environ:  # The programs of `srun --pty bash` are no ranks.
+    elif not _is_in_slurm_shell():
         _set_missing(_from_srun())
 
 
@@ -67,6 +67,14 @@ def can_meet_through_mpi(rank: str | None, size: str | None) -> bool:
         return False
     given = _from_mpirun()
     return (rank, size) == (given.get("RANK"), given.get("WORLD_SIZE"))
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether this is a program of `srun --pty bash`, and so no rank.
+
+    The ranks of an `srun` in that shell inherit the variable, but not the terminal.
+    """
+    return "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, range(3)))
 
 
 def _from_mpirun() -> dict[str, str]:

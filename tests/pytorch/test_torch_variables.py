@@ -44,7 +44,6 @@ def added_to(text):
         (f"{SRUN} PMI_RANK=9 PMI_SIZE=11 MASTER_ADDR=head MASTER_PORT=7", OF_SRUN),
         (f"{SRUN} TORCHELASTIC_RUN_ID=none", ""),
         ("SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=4", ""),
-        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=4000", ""),
         ("", ""),
     ],
     ids=[
@@ -55,7 +54,6 @@ def added_to(text):
         "srun with an address",
         "torchrun under srun",
         "a batch script",
-        "an interactive shell",
         "no launcher",
     ],
 )
@@ -69,6 +67,12 @@ def test_what_is_missing_is_added(given, added):
 )
 def test_sruns_address_is_its_first_node(nodes, first):
     assert added_to(f"{SRUN} SLURM_STEP_NODELIST={nodes}")["MASTER_ADDR"] == first
+
+
+@pytest.mark.parametrize("has_terminal", [True, False], ids=["the shell", "its srun"])
+def test_of_an_interactive_shells_programs_only_sruns_are_ranks(has_terminal):
+    with mock.patch("os.isatty", return_value=has_terminal):
+        assert added_to(f"{SRUN} SLURM_PTY_PORT=4000") == ({} if has_terminal else added_to(SRUN))
 
 
 def test_the_steps_of_a_job_have_different_ports():
