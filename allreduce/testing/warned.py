@@ -1,6 +1,7 @@
 """Carries the warnings of a function on the ranks to its caller."""
 
 import contextlib
+import sys
 import traceback
 import warnings
 from collections import defaultdict
@@ -33,8 +34,9 @@ def recording(record: list[RankWarning]) -> Iterator[None]:
         record.append(RankWarning(PackedException.of(warning), file, line, _module_of(file)))
 
     with warnings.catch_warnings():
-        for category in _HIDDEN_BY_DEFAULT:
-            warnings.simplefilter("default", category)
+        if not sys.warnoptions:  # As in pytest, PYTHONWARNINGS wins.
+            for category in _HIDDEN_BY_DEFAULT:
+                warnings.simplefilter("default", category)
         warnings.showwarning = keep  # type: ignore[assignment]
         yield
 

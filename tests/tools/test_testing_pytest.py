@@ -100,6 +100,12 @@ def test_the_callers_filters_decide(job):
         assert ranks.run(warn) == [None, None]
 
 
+def test_the_ranks_own_filters_come_first():
+    variables = {"PYTHONWARNINGS": "error:going away"}
+    with Job(1, environment=variables) as job, pytest.raises(RankError, match="going away"):
+        job.run(warn)
+
+
 # Whole sessions of a user's project.
 
 CONFTEST = """
