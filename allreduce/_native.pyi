@@ -368,9 +368,8 @@ class WarmTorchCalls:
         callbacks: list[Any],
         completed: object,
         no_timeout: object,
-        is_profiling: Callable[[], bool],
-        count_modes: Callable[[], int],
         is_grad_enabled: Callable[[], bool],
+        watchers: tuple[Callable[[], object], ...],
         /,
     ) -> None: ...
     def run_if_warm(

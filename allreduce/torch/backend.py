@@ -22,6 +22,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.options import for_cpu, make_options
 from allreduce.errors import describe_exception
 from allreduce.pipeline import Pipeline, pipeline_on
+from allreduce.torch import operators
 from allreduce.torch.compat import ddp, dispatcher, groups
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.process_group import NAME, MixedGroup, PipelineGroup
@@ -48,6 +49,7 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "cuda"])
     groups.wrap_new_group(_note_request)
     ddp.keep_counts_of_joiners()
+    operators.install()
 
 
 def _note_request(create: groups.CreateGroup, request: groups.GroupRequest) -> dist.ProcessGroup:

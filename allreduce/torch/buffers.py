@@ -45,8 +45,10 @@ class BufferPool:
 
     def allocate(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         tensor = torch.empty(0, dtype=dtype, device=device)
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return tensor.new_empty(count)  # A graph would go on using what we lend to others.
+        is_fake = type(tensor) is not torch.Tensor
+        # A graph would go on using what we lend to others.
+        if is_fake or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return tensor.new_empty(count)
         nbytes = count * dtype.itemsize
         stream = PYTORCH.current_stream(tensor.get_device()) if tensor.is_cuda else None
         size_class = self._classes[nbytes, stream]

@@ -16,10 +16,10 @@ import torch.distributed as dist
 
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.gloo import connect_gloo, disconnect_gloo, gloo_timeout
-from allreduce.bootstrap.waiting import DaemonTask, becomes_true
+from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import name_ranks
-from allreduce.torch.compat import groups
+from allreduce.torch.compat import dispatcher, groups
 from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.gloo_work import (
     COLLECTIVES,
@@ -30,11 +30,14 @@ from allreduce.torch.gloo_work import (
     WorkCompletion,
 )
 from allreduce.torch.matching import MessageMatcher
+from allreduce.torch.nccl_backends import NcclBackends
 from allreduce.torch.runner import ArgumentError, Runner
 from allreduce.torch.tensors import StagedArguments, Tensors, for_nccl, tensors_in
-from allreduce.torch.work import COMPLETED, Callback, SideStream
+from allreduce.torch.work import COMPLETED, Callback, JointWork, SideStream
 
 logger = logging.getLogger("allreduce")
+
+_HeldCall = tuple[Callable[[], object], StagedArguments]  # What starts it, and its tensors.
 
 _THREADS_SECONDS = 1.0  # For the waiters to end, once Gloo's connections are closed.
 
@@ -59,28 +62,28 @@ class FallbackBackend:
         bootstrap = comm.bootstrap
         self._runner = runner
         self._monitor = comm.monitor
-        self._batch: list[tuple[Callable[[], object], StagedArguments]] = []
+        self._batch: dict[int | None, list[_HeldCall]] = {}  # By peer, or None for collectives.
         self._unfinished: list[GlooWork] = []
         self._unlogged: list[dist.Work] = []
-        self._waiters = WaiterPool()
+        self._waiters = WaiterPool(bootstrap.timeout)
         self._streams: dict[tuple[int, int | None], SideStream] = {}
         self._pid = os.getpid()
         self.gloo = connect_gloo(bootstrap, dist.PrefixStore("gloo", store))
         self._matcher = MessageMatcher(self.gloo, self._monitor, self._waiters)
-        self.nccl: dist.ProcessGroupNCCL = None  # Unless all ranks have GPUs.
+        self.nccl: NcclBackends | None = None  # Unless all ranks have GPUs.
         if not comm.topology.ranks_without_gpu and dist.is_nccl_available():
             options = nccl_options or dist.ProcessGroupNCCL.Options()
-            groups.set_timeout(options, timedelta(seconds=bootstrap.timeout))
+            groups.put_timeout_in(options, timedelta(seconds=bootstrap.timeout))
             options.group_name, options.global_ranks_in_group = name, list(global_ranks)
-            nccl_store = dist.PrefixStore("nccl", store)
-            self.nccl = dist.ProcessGroupNCCL(nccl_store, bootstrap.rank, bootstrap.size, options)
+            self.nccl = NcclBackends(dist.PrefixStore("nccl", store), bootstrap.rank, options)
         comm.watchdog.health_checks.append(self)
         exit_policy.watch(self.leave)
 
     def register_with(self, group: dist.ProcessGroup) -> None:
-        groups.register_backends(group, self.gloo, self.nccl)
+        groups.register_backends(group, self.gloo, self.nccl and self.nccl.whole)
 
     def set_timeout(self, seconds: float) -> None:
+        self._waiters.timeout = seconds
         self.gloo.set_timeout(gloo_timeout(seconds))
         if self.nccl:
             self.nccl.set_timeout(timedelta(seconds=seconds))
@@ -96,7 +99,10 @@ class FallbackBackend:
         staged = StagedArguments([[tensor]], writes=True, on_host=True)
         staged.then = then
         self._runner.log_fallback()
-        work = self._call_gloo(functools.partial(self.gloo.allreduce, *staged.arguments), staged)
+        given = dist.AllreduceOptions()
+        given.timeout = opts.timeout
+        start = functools.partial(self.gloo.allreduce, *staged.arguments, given)
+        work = self._call_gloo(start, staged, has_own_timeout=opts.timeout > timedelta(0))
         self._unfinished = [*(each for each in self._unfinished if not each.is_retired()), work]
         return work
 
@@ -111,7 +117,8 @@ class FallbackBackend:
             return self._call_nccl(start, staged, None) if self.nccl else start()
         if _has_future(method, staged) and not self._runner.is_batching:
             work = start()  # Gloo's own, which also serves callers that keep only a C++ half.
-            self._unlogged = [*(each for each in self._unlogged if not each.is_completed()), work]
+            running = (each for each in (*self._unlogged, work) if not each.is_completed())
+            self._unlogged = [each for each in running if not isinstance(each, dispatcher.FakeWork)]
             return work
         return self._call_gloo(start, staged)
 
@@ -149,20 +156,15 @@ class FallbackBackend:
 
     def begin_batch(self) -> None:
         """Hold back NCCL's calls until `end_batch`."""
-        self._batch, self._runner.is_batching = [], True
+        self._batch, self._runner.is_batching = {}, True
 
     def end_batch(self) -> dist.Work:
         """Give NCCL the held calls at once, or two ranks that both begin with a send would hang."""
-        calls, self._batch, self._runner.is_batching = self._batch, [], False
-        if not calls:
-            return COMPLETED
-        groups.start_coalescing(self.nccl)
-        try:
-            for start, _ in calls:
-                start()
-        finally:
-            work = groups.end_coalescing(self.nccl)
-        return self._with_copy_back(work, [staged for _, staged in calls], None)
+        calls, self._batch, self._runner.is_batching = self._batch, {}, False
+        # In this order, no two ranks wait for each other to connect with a third.
+        peers = sorted(calls, key=lambda peer: -1 if peer is None else peer)
+        works = [self._coalesce(peer, calls[peer]) for peer in peers]
+        return JointWork(works) if len(works) > 1 else next(iter(works), COMPLETED)
 
     def close(self) -> None:
         """Shut both backends down, once this rank has left the pipeline."""
@@ -179,7 +181,7 @@ class FallbackBackend:
     def abort(self) -> None:
         self._monitor.bootstrap.keep_for_ever(self.gloo)  # Its end would wait for a stuck call.
         if self.nccl:
-            DaemonTask(self.nccl.abort)
+            self.nccl.abort()
 
     def leave(self, reason: str, hurry: bool) -> None:
         """End Gloo's calls and their threads: one that wakes as Python exits aborts the process."""
@@ -189,9 +191,7 @@ class FallbackBackend:
             return
         try:
             if not hurry:
-                becomes_true(
-                    lambda: monitor.fault() or not self._is_needed(), monitor.bootstrap.timeout
-                )
+                becomes_true(lambda: monitor.fault() or not self._is_needed(), waiters.timeout)
         finally:
             waiters.close()
             self._unfinished, self._unlogged = [], []
@@ -235,9 +235,12 @@ class FallbackBackend:
             if channel.peer is None:
                 raise ArgumentError("NCCL cannot receive from any rank; name the sender")
             staged = _stage(tensors, is_receive)
-            call = getattr(self.nccl, channel.kind)
-            arguments = [for_nccl(*staged.arguments)], channel.peer, channel.tag
-            return self._call_nccl(functools.partial(call, *arguments), staged, channel.peer)
+            backend, peer = self.nccl.whole, channel.peer
+            if self._runner.is_batching:
+                backend, peer = self.nccl.pair_with(peer), int(peer > self._monitor.rank)
+            arguments = [for_nccl(*staged.arguments)], peer, channel.tag
+            start = functools.partial(getattr(backend, channel.kind), *arguments)
+            return self._call_nccl(start, staged, channel.peer)
         self._require_reachable(channel, tensors[0])
         staged = _stage(tensors, is_receive, on_host=True)  # Gloo cannot send from a GPU.
         staged.then = then
@@ -255,7 +258,12 @@ class FallbackBackend:
         if not tensor.is_cpu and not tensor.is_cuda:
             raise ArgumentError(f"tensors on '{tensor.device}' are not supported")
 
-    def _call_gloo(self, collective: Callable[[], dist.Work], staged: StagedArguments) -> GlooWork:
+    def _call_gloo(
+        self,
+        collective: Callable[[], dist.Work],
+        staged: StagedArguments,
+        has_own_timeout: bool = False,
+    ) -> GlooWork:
         def start() -> WorkCompletion:
             return self._waiters.add(COLLECTIVES, functools.partial(finish, collective()))
 
@@ -264,7 +272,9 @@ class FallbackBackend:
                 work.wait(NO_TIMEOUT)
             staged.copy_back()
 
-        work = GlooWork(start, staged.outputs, COLLECTIVES, self._monitor, self._waiters)
+        work = GlooWork(
+            start, staged.outputs, COLLECTIVES, self._monitor, self._waiters, has_own_timeout
+        )
         if self._runner.is_batching:
             work.wait()
         return work
@@ -274,8 +284,19 @@ class FallbackBackend:
     ) -> dist.Work:
         if not self._runner.is_batching:
             return self._with_copy_back(start(), [staged], peer)
-        self._batch.append((start, staged))
+        self._batch.setdefault(peer, []).append((start, staged))
         return COMPLETED
+
+    def _coalesce(self, peer: int | None, calls: Sequence[_HeldCall]) -> dist.Work:
+        assert self.nccl
+        backend = self.nccl.whole if peer is None else self.nccl.pair_with(peer)
+        groups.start_coalescing(backend)
+        try:
+            for start, _ in calls:
+                start()
+        finally:
+            work = groups.end_coalescing(backend)
+        return self._with_copy_back(work, [staged for _, staged in calls], peer)
 
     def _with_copy_back(
         self, work: dist.Work | None, staged_calls: Sequence[StagedArguments], peer: int | None

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +13,22 @@ from allreduce.bootstrap.waiting import DaemonTask, Future, is_on_own_thread
 from allreduce.torch.compat import runtime
 
 MAX_THREADS = 8  # And as many again for the futures that callbacks make.
+_POLL_SECONDS = 0.002
 
 
 class CpuFutures:
     """Makes futures, and keeps track of their callbacks.
 
     A thread waits for each future's work, and runs its callbacks, which may make calls and wait.
-    While all threads are busy, a future gets one in its turn, or when the program waits for it.
+    Receives end in any order, so while all those threads are busy, one more polls the other works.
     """
 
     def __init__(self) -> None:
         self.callbacks: list[Future] = []  # For each future whose callbacks may not have ended.
         self._lock = threading.Lock()
         self._threads = 0
-        self._queued: dict[WorkFuture, None] = {}  # In their order.
+        self._is_polling = False
+        self._queued: dict[WorkFuture, None] = {}  # Those without a thread, in their order.
 
     def of(self, work: dist.Work) -> torch.futures.Future:
         future = WorkFuture(work, self)
@@ -36,22 +39,20 @@ class CpuFutures:
             # DDP reads its futures in C++, so the backward pass must raise the fault for them.
             runtime.call_after_backward(work.wait)
         with self._lock:
+            if self._threads < MAX_THREADS * (1 + is_on_own_thread()):
+                DaemonTask(functools.partial(self._serve, future))
+                self._threads += 1
+                return future
             self._queued[future] = None
-        if self._threads < MAX_THREADS * (1 + is_on_own_thread()):
-            self.start(future)
+            if not self._is_polling:
+                DaemonTask(self._poll)
+                self._is_polling = True
         return future
 
-    def start(self, future: "WorkFuture") -> None:
-        """Give a thread to a future, unless it has had one."""
-        with self._lock:
-            if future in self._queued:
-                DaemonTask(functools.partial(self._serve, future))
-                del self._queued[future]
-                self._threads += 1
-
     def expect_callback(self, outcome: Future) -> None:
-        if not outcome.is_done:
-            self.callbacks[:] = [*(each for each in self.callbacks if not each.is_done), outcome]
+        with self._lock:
+            running = [each for each in (*self.callbacks, outcome) if not each.is_done]
+            self.callbacks[:] = running  # In place, since the warm path has this list.
 
     def let_callbacks_end(self) -> None:
         """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
@@ -66,6 +67,20 @@ class CpuFutures:
                     self._threads -= 1
                     return
                 del self._queued[future := next(iter(self._queued))]
+
+    def _poll(self) -> None:
+        while True:
+            with self._lock:
+                if not (queued := list(self._queued)):
+                    self._is_polling = False
+                    return
+            for future in filter(WorkFuture.has_ended, queued):
+                with self._lock:
+                    if future not in self._queued:
+                        continue
+                    del self._queued[future]
+                future.complete()
+            time.sleep(_POLL_SECONDS)
 
 
 class WorkFuture(torch.futures.Future):  # type: ignore[misc]
@@ -90,9 +105,11 @@ class WorkFuture(torch.futures.Future):  # type: ignore[misc]
 
         self._outcome.fulfil(complete)
 
-    def wait(self) -> Any:
-        self._futures.start(self)
-        return super().wait()
+    def has_ended(self) -> bool:
+        try:
+            return bool(self._work.is_completed())
+        except Exception:  # The work raises it again for whoever reads the future.
+            return True
 
     def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
         self._futures.expect_callback(self._outcome)

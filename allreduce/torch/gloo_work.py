@@ -4,6 +4,7 @@ Gloo tells that a send, a receive or a reduce-scatter has ended only by returnin
 wait that times out closes all its connections. So threads make those waits, with no time limit.
 """
 
+import math
 import queue
 import threading
 import time
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from allreduce.bootstrap.waiting import DaemonTask, polls
+from allreduce.bootstrap.waiting import DaemonTask, becomes_true, polls
 from allreduce.fault.monitor import Monitor
 from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.futures import CpuFutures
@@ -93,7 +94,8 @@ class _Job(NamedTuple):
 class WaiterPool:
     """The threads that wait for Gloo: one for each channel with unfinished works, up to a limit."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout  # The group's. A collective may have changed the monitor's.
         self.is_closed = False
         self.failed: set[WorkChannel] = set()
         self.futures = CpuFutures()
@@ -181,8 +183,10 @@ class GlooWork(BaseWork):
         channel: WorkChannel,
         monitor: Monitor,
         waiters: WaiterPool,
+        has_own_timeout: bool = False,
     ) -> None:
         super().__init__(outputs, monitor)
+        self._has_own_timeout = has_own_timeout
         self._channel = channel
         self._waiters = waiters
         self._has_raised = False
@@ -205,9 +209,11 @@ class GlooWork(BaseWork):
         monitor = self._monitor
         self._waiters.serve(self._channel, None)
         self._require_end_within(timeout)
-        if self._channel == COLLECTIVES:
+        if self._has_own_timeout:  # Gloo keeps that deadline.
+            becomes_true(self._has_ended, math.inf)
+        elif self._channel == COLLECTIVES:
             monitor.wait(self._has_ended)
-        elif not any(self._has_ended() for _ in polls(monitor.bootstrap.timeout)):
+        elif not any(self._has_ended() for _ in polls(self._waiters.timeout)):
             monitor.time_out(self._late_ranks(), _POINT_TO_POINT)
             monitor.check()
         return True

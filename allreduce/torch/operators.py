@@ -16,7 +16,7 @@ import torch.distributed as dist
 from allreduce.torch.compat import dispatcher, groups
 from allreduce.torch.compat.dispatcher import is_profiling
 from allreduce.torch.tensors import tensors_in
-from allreduce.torch.work import COMPLETED, Callback
+from allreduce.torch.work import COMPLETED, BaseWork, Callback
 
 # It takes the operands, and what it must call when they are written, if anything.
 MakeCall = Callable[[Sequence[Any], Callback], dist.Work | None]
@@ -58,9 +58,11 @@ RECV_FROM_ANY = Operator("recv_anysource", "recvAnySource", (_LIST,))
 class _Call:
     """A call on its way through the dispatcher."""
 
-    groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # Ours, and its twin.
+    group: dist.ProcessGroup
+    twin: dist.ProcessGroup
     operator: Operator
     make: MakeCall
+    is_intercepted: bool
     is_made: bool = False  # That on fake or meta tensors never is.
     work: dist.Work | None = None
 
@@ -68,7 +70,11 @@ class _Call:
 _current = ContextVar[_Call | None]("current", default=None)
 
 
-def call(
+def install() -> None:
+    dispatcher.override_operators(_kernel)
+
+
+def dispatch(
     group: dist.ProcessGroup,
     twin: dist.ProcessGroup,
     operator: Operator,
@@ -83,8 +89,7 @@ def call(
     warns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands[:1]))
     if not (is_intercepted or warns or is_profiling() or any(x.is_meta for x in tensors)):
         return make(operands, None)
-    dispatcher.override_operators(_kernel)
-    call = _Call((group, twin), operator, make)
+    call = _Call(group, twin, operator, make, is_intercepted)
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(call))
         if is_intercepted:
@@ -99,19 +104,22 @@ def call(
 def _kernel(group: dist.ProcessGroup, operands: Sequence[Any]) -> dist.Work | None:
     """Make the current call on the tensors that have come out, unless this is another group's."""
     call = _current.get()
-    if call is None or not any(group is each for each in call.groups):
+    if call is None or (group is not call.group and group is not call.twin):
         return None
     operands = operands[: len(call.operator.operands)]  # PyTorch gives a barrier a tensor.
     call.work = _profiled(call, operands) if is_profiling() else call.make(operands, None)
     call.is_made = True
+    if call.is_intercepted and isinstance(call.work, BaseWork):
+        # A mode may keep the work, but only its C++ half, whose `wait` alone would never return.
+        return dispatcher.work_from_future(call.work.get_future())
     return call.work or COMPLETED
 
 
 def _profiled(call: _Call, operands: Sequence[Any]) -> dist.Work | None:
-    """Make a call under an event with its sizes, which on a GPU holds the launch of its kernels."""
+    """Make a call under an event with its sizes, which on a GPU spans the launch of its kernels."""
     inputs = list(tensors_in(operands[-1:])) or list(tensors_in(operands))
-    end = dispatcher.begin_event(f"{call.groups[0].name()}:{call.operator.title}", inputs)
-    if inputs and inputs[0].is_cpu:
+    end = dispatcher.begin_event(f"{call.group.name()}:{call.operator.title}", inputs)
+    if all(each.is_cpu for each in inputs):
         with dispatcher.hidden_from_profiler():  # Gloo's own events would count its calls twice.
             return call.make(operands, end)
     try:

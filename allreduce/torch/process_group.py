@@ -1,6 +1,6 @@
 """The process group, which maps each of PyTorch's collectives to a pipeline or to the fallback."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import AllreduceError
 from allreduce.torch import operators
 from allreduce.torch.buffers import BufferPool, has_heap
-from allreduce.torch.compat import groups
+from allreduce.torch.compat import dispatcher, groups
 from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.gloo_work import WorkChannel
@@ -19,7 +20,7 @@ from allreduce.torch.operators import MakeCall, Operator
 from allreduce.torch.runner import Runner
 from allreduce.torch.tensors import Tensors, tensors_in
 from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
-from allreduce.torch.work import COMPLETED, Callback
+from allreduce.torch.work import Callback
 
 NAME = "allreduce"
 
@@ -211,7 +212,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         if work := self._run_if_warm(opts, ALLTOALL, (tensor, output), (output,), counts):
             return work
         make = self._translated(opts, Translation.alltoall, counts)
-        splits = output_split_sizes, input_split_sizes
+        splits = list(output_split_sizes), list(input_split_sizes)
         return self._dispatch(operators.ALLTOALL, make, [output, tensor], *splits, opts)
 
     # Their older names.
@@ -229,8 +230,8 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         def make(operands: Sequence[Any], then: Callback) -> dist.Work:
             self._fallback.finish_collectives()
             if not opts.asyncOp and 0 < seconds < self.runner.timeout:
-                return self.runner.barrier(False, opts.timeout)  # It gives up, and fails nothing.
-            return self._in_time(opts, lambda: self.runner.barrier(opts.asyncOp, None))
+                return self.runner.barrier(False, opts.timeout, then)  # This fails no group.
+            return self._in_time(opts, lambda: self.runner.barrier(opts.asyncOp, None, then))
 
         return self._dispatch(operators.BARRIER, make, [], opts)
 
@@ -320,8 +321,11 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _dispatch(
         self, operator: Operator, make: MakeCall, operands: Sequence[Any], *options: Any
     ) -> dist.Work:
-        self.runner.sequence_number += 1
-        return operators.call(self, self._twin, operator, make, operands, options)
+        def count_and_make(operands: Sequence[Any], then: Callback) -> dist.Work | None:
+            self.runner.sequence_number += 1
+            return make(operands, then)
+
+        return operators.dispatch(self, self._twin, operator, count_and_make, operands, options)
 
     def _translated(self, opts: Opts, translate: Callable[..., None], *arguments: Any) -> MakeCall:
         """Return what makes a call, as a method of `Translation` translates it."""
@@ -334,21 +338,13 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
                 translate(made, *operands, *arguments)
             except (TypeError, ValueError) as error:
                 runner.reject(str(error))
-            if then:  # It ends a profile's event, which is to be on another thread, as Gloo's.
+            if then and is_async:
                 made.end_with(then)
-            run = functools.partial(
-                runner.run,
-                made.calls,
-                made.outputs,
-                is_async or bool(then),
-                made.unpack,
-                made.counts,
-            )
-            work = self._in_time(opts, run)
-            if is_async:
-                return work
-            work.wait()
-            return COMPLETED
+            parts = made.calls, made.outputs, is_async, made.unpack, made.counts
+            work = self._in_time(opts, lambda: runner.run(*parts))
+            if then and not is_async:
+                DaemonTask(then).wait()  # As Gloo's, a profile's event ends on another thread.
+            return work
 
         return make
 
@@ -388,10 +384,12 @@ def _routed(name: str) -> Callable[..., dist.Work]:
 
     def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> dist.Work:
         tensor = next(tensors_in(arguments), None)
-        if tensor is not None and tensor.device.type == self.other_device:
-            self.runner.sequence_number += 1
+        if tensor is None or tensor.device.type != self.other_device:
+            return getattr(PipelineGroup, name)(self, *arguments, **keywords)
+        self.runner.sequence_number += 1
+        is_intercepted = dispatcher.is_intercepted([tensor])
+        with dispatcher.naming_group(self) if is_intercepted else contextlib.nullcontext():
             return self._fallback.unlogged(self._twin, name, *arguments, **keywords)
-        return getattr(PipelineGroup, name)(self, *arguments, **keywords)
 
     return call
 

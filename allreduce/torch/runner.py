@@ -17,7 +17,7 @@ from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
 from allreduce.pipeline import Pipeline
-from allreduce.torch.compat.dispatcher import count_modes, is_profiling, untraced
+from allreduce.torch.compat.dispatcher import WATCHERS, untraced
 from allreduce.torch.futures import CpuFutures
 from allreduce.torch.tensors import Tensors, as_stored
 from allreduce.torch.work import COMPLETED, Callback, CpuWork, GpuWork, Outputs, SideStream
@@ -48,8 +48,14 @@ class Runner(WarmTorchCalls):
         self._has_gpus = not self._comm.topology.ranks_without_gpu
         self._futures = CpuFutures()
         self.let_callbacks_end = self._futures.let_callbacks_end
-        watchers = is_profiling, count_modes, torch.is_grad_enabled
-        super().__init__(self._warm, self._futures.callbacks, COMPLETED, _NO_TIMEOUT, *watchers)
+        super().__init__(
+            self._warm,
+            self._futures.callbacks,
+            COMPLETED,
+            _NO_TIMEOUT,
+            torch.is_grad_enabled,
+            WATCHERS,
+        )
         self._side: SideStream | None = None  # Until the first asynchronous call on the GPU.
         self.timeout = self._monitor.bootstrap.timeout  # For the calls that have none of their own.
         _monitors.add(self._monitor)
@@ -83,17 +89,20 @@ class Runner(WarmTorchCalls):
         except (TypeError, ValueError) as error:
             raise ArgumentError(self._wrong_gpu(first) or str(error)) from None
 
-    def barrier(self, is_async: bool, timeout: timedelta | None) -> dist.Work:
+    def barrier(self, is_async: bool, timeout: timedelta | None, then: Callback) -> dist.Work:
         """Make a barrier. As with NCCL, the current stream's work comes before it."""
         self.let_callbacks_end()
         comm = self._comm
         if self._has_gpus and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream(comm.device).cuda_stream
             comm.call(lambda: comm.finish_stream(stream))
-        if not is_async and not timeout:
+        if not is_async and not timeout and not then:
             self.pipe.barrier()
             return COMPLETED
-        work = CpuWork([], self._monitor, comm.call(comm.start_barrier), self._futures)
+        last = comm.call(comm.start_barrier)
+        if then:
+            last = comm.call(comm.start_after_calls, then)
+        work = CpuWork([], self._monitor, last, self._futures)
         if not is_async:
             work.wait(timeout)
         return work

@@ -5,6 +5,7 @@ Frameworks refuse a name that they do not know, and choose devices by those that
 
 import functools
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
@@ -36,7 +37,7 @@ def _replace(create: groups.CreateGroup, request: groups.GroupRequest) -> dist.P
     is_default_timeout = request.timeout == groups.default_timeout(request.backend)
     if is_default_timeout and (seconds := environment.seconds("ALLREDUCE_TIMEOUT")):
         ours = ours._replace(timeout=timedelta(seconds=seconds))
-    if dist.Backend.NCCL not in backends.values():
+    if dist.Backend.NCCL not in backends.values() and not isinstance(ours.backend_options, Mapping):
         ours = ours._replace(backend_options=None)  # PyTorch ignores Gloo's too.
     group = create(ours)
     if isinstance(group, PipelineGroup):  # Else this rank is no member.

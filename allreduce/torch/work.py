@@ -5,7 +5,7 @@ Each method of a work raises a fault that is known by then.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
 
@@ -42,6 +42,26 @@ class _CompletedWork(dist.Work):  # type: ignore[misc]
 
 # For every call without `async_op`, which has run or is queued on the caller's own stream.
 COMPLETED = _CompletedWork()
+
+
+@untraced
+class JointWork(dist.Work):  # type: ignore[misc]
+    """Several of NCCL's works as one."""
+
+    def __init__(self, works: Sequence[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._works:
+            work.wait(timeout or timedelta(0))
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
 
 
 @untraced

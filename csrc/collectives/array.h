@@ -430,4 +430,12 @@ class Segments {
   bool contiguous_ = true;
 };
 
+// Whether a contiguous part is this rank's own segment of a contiguous whole, as under FSDP.
+template <class Format>
+INLINE bool is_in_place(const Call& call) {
+  const Array& whole = array_of(call, 1);
+  const u64 offset = call.rank * whole.count * sizeof(typename Format::Bits);
+  return array_of(call).base == whole.base + offset;
+}
+
 }  // namespace allreduce

@@ -99,12 +99,15 @@ INLINE void direct_reduce_scatter(const OfferedArrays<Reduction, View>& wholes) 
 template <class Format, class View>
 INLINE void direct_allgather(const OfferedArrays<Format, View>& wholes) {
   const Channel& channel = wholes.channel;
+  const bool in_place = is_in_place<Format>(channel.call);
   wholes.visit_share(false, [&](u64 first, u32 count, auto view_of) {
     const View part(channel.call, first);
     transfer<Pack>(
         count, [&](u32 index, Pack& pack) { pack = part.load(index); },
         [&](u32 index, const Pack& pack) {
-          for_ranks(channel, [&](int rank) { view_of(rank, channel.rank).store(index, pack); });
+          for_ranks(channel, [&](int rank) {
+            if (rank != channel.rank || !in_place) view_of(rank, channel.rank).store(index, pack);
+          });
         });
   });
 }

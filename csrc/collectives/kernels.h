@@ -110,7 +110,7 @@ INLINE void oneshot(Channel& channel) {
   if constexpr (kCollective == Collective::broadcast) {
     oneshot_broadcast<View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::allgather) {
-    oneshot_allgather<View, Mailbox>(channel);
+    oneshot_allgather<Reduction, View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce) {
     oneshot_reduce<Reduction, View, Mailbox>(channel);
   } else if constexpr (kCollective == Collective::reduce_scatter) {

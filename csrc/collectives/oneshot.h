@@ -68,11 +68,12 @@ INLINE void oneshot_reduce_scatter(Channel& channel) {
   }
 }
 
-template <class View, class Mailbox>
+template <class Format, class View, class Mailbox>
 INLINE void oneshot_allgather(Channel& channel) {
   const Call& call = channel.call;
   const Mailbox mailbox{channel};
   const Segments<View> whole(call);
+  const bool in_place = View::kIsAligned && !Mailbox::kIsLL && is_in_place<Format>(call);
 
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
@@ -86,12 +87,13 @@ INLINE void oneshot_allgather(Channel& channel) {
     const auto load = [&](u32 index, Pack& pack) { pack = part.load(index); };
     const auto send = [&](u32 index, const Pack& pack) {
       mailbox.publish(index, pack);
-      if (stores_on_sending) segment_of(channel.rank).store(index, pack);
+      if (stores_on_sending && !in_place) segment_of(channel.rank).store(index, pack);
     };
     if (!hand_out<Pack>(mailbox, call.slice_units, load, send)) return;
     receive_slices(mailbox, Mail::published, segment_of);
     if (!channel.healthy()) return;
-    if (!stores_on_sending) copy_slice(call.slice_units, part, segment_of(channel.rank));
+    if (!stores_on_sending && !in_place)
+      copy_slice(call.slice_units, part, segment_of(channel.rank));
   }
 }
 

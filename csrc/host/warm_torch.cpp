@@ -17,7 +17,9 @@ struct WarmTorchCalls {
     static const nb::handle kTimeout = interned("timeout");
     static Attribute requires_grad("requires_grad");
     if (callbacks.size() || !opts.attr(kTimeout).equal(no_timeout)) return false;
-    if (is_true(is_profiling()) || is_true(count_modes()) || !is_sequence(outputs)) return false;
+    for (const nb::handle is_watching : items_of(watchers)) {
+      if (is_true(checked(PyObject_CallNoArgs(is_watching.ptr())))) return false;
+    }
     for (size_t index = 0; index < length_of(outputs); ++index) {
       if (is_true(requires_grad.of(item_of(outputs, index))) && is_true(is_grad_enabled())) {
         return false;
@@ -28,7 +30,8 @@ struct WarmTorchCalls {
 
   const Shared<WarmCalls> warm;
   const nb::list callbacks;
-  const nb::object completed, no_timeout, is_profiling, count_modes, is_grad_enabled;
+  const nb::object completed, no_timeout, is_grad_enabled;
+  const nb::tuple watchers;  // Functions that tell whether the profiler, or a mode, is on.
   bool is_batching = false;
   u64 sequence_number = 0;
 };
@@ -39,7 +42,7 @@ nb::object run_if_warm(nb::pointer_and_handle<WarmTorchCalls> self, nb::handle o
   static const nb::handle kIsAsync = interned("asyncOp"), kStart = interned("_start_if_warm");
   WarmTorchCalls& calls = *self.p;
   nb::object work = nb::none();
-  if (!is_sequence(tensors) || !calls.is_plain(opts, outputs)) return work;
+  if (!is_sequence(tensors) || !is_sequence(outputs) || !calls.is_plain(opts, outputs)) return work;
   if (!calls.is_batching && is_true(opts.attr(kIsAsync))) {
     work = self.h.attr(kStart)(call, tensors, outputs, counts);
   } else if (calls.warm->run(
@@ -51,10 +54,9 @@ nb::object run_if_warm(nb::pointer_and_handle<WarmTorchCalls> self, nb::handle o
 }
 
 void initialize(WarmTorchCalls* self, nb::object warm, nb::list callbacks, nb::object completed,
-                nb::object no_timeout, nb::callable is_profiling, nb::callable count_modes,
-                nb::callable is_grad_enabled) {
-  new (self) WarmTorchCalls{Shared<WarmCalls>(warm), callbacks,   completed,      no_timeout,
-                            is_profiling,            count_modes, is_grad_enabled};
+                nb::object no_timeout, nb::callable is_grad_enabled, nb::tuple watchers) {
+  new (self) WarmTorchCalls{Shared<WarmCalls>(warm), callbacks, completed, no_timeout,
+                            is_grad_enabled,         watchers};
 }
 
 }  // namespace

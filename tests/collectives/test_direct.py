@@ -184,3 +184,20 @@ def test_a_rank_that_comes_too_late_leaves_the_arrays_alone():
         cupy.cuda.Device().synchronize()
         catch(PeerTimeoutError, pipe.synchronize)
     assert [np.unique(x.get()).tolist() for x in arrays] == [[2], [2]]
+
+
+def gather_in_place(device):
+    pipe, count = kept_pipe(device), count_for(device)
+    values = np.arange(pipe.size * count, dtype=np.float32).reshape(pipe.size, count)
+    for whole in (pipe.empty(values.shape, "float32"), upload(pipe, values)):
+        for part in (whole[pipe.rank], upload(pipe, values[0]), whole[pipe.rank]):
+            whole[...] = GUARD
+            assign(part, values[pipe.rank])
+            pipe.allgather(part, whole, path="oneshot")
+            pipe.synchronize()
+            assert (download(whole) == values).all()
+
+
+@pytest.mark.smoke
+def test_an_allgather_leaves_out_only_the_copy_of_a_part_onto_itself(job, device):
+    job(3).run(gather_in_place, device)

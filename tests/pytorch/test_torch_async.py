@@ -229,18 +229,18 @@ def many_futures(device):
     futures = [dist.all_reduce(each, async_op=True).get_future() for each in tensors]
     if rank == 0:
         assert not any(future.done() for future in futures)
-        assert threading.active_count() <= before + MAX_THREADS
+        assert threading.active_count() <= before + MAX_THREADS + 1
         sleeping_barrier()
     chained = [future.then(lambda done: done.value()[0][0].item()) for future in futures]
     assert torch.futures.wait_all(chained) == [2 * index for index in range(count)]
 
-    # Receives end in any order, and the last one's future has no thread until it is waited for.
+    # Receives end in any order, and the later ones' futures have no thread of their own.
     tags = range(2 * MAX_THREADS + 2)
     if rank == 0:
         futures = [dist.irecv(torch.zeros(1), 1, tag=tag).get_future() for tag in tags]
     for tag in reversed(tags):
         if rank == 0:
-            assert futures[tag].wait()[0].item() == tag
+            assert futures[tag].then(lambda done: done.value()[0].item()).wait() == tag
         else:
             dist.send(torch.full([1], float(tag)), 0, tag=tag)
         sleeping_barrier()

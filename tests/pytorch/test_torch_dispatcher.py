@@ -2,6 +2,8 @@
 
 import contextlib
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
@@ -9,6 +11,7 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed._tools.fake_collectives  # Before PyTorch 2.13, fake tensors need it.
 from support.torch_groups import assert_same, calls_so_far, finish, in_group, of_all, premul
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor.debug import CommDebugMode
@@ -121,7 +124,8 @@ def profiled_kernels(device):
         dist.barrier()
     (event,) = events_of(profiler, "allreduce:all_reduce")
     assert event.input_shapes == [[512 * 513]]
-    assert (event.device_time_total > 0) == tensor.is_cuda
+    (operator,) = events_of(profiler, "c10d::allreduce_")
+    assert (operator.device_time_total > 0) == tensor.is_cuda
 
 
 def test_ddps_buckets_are_in_a_profile_with_their_kernels(job, device):
@@ -185,9 +189,55 @@ def test_ranks_may_differ_in_what_watches_them(job, device):
     job(2).run(in_group, watched_on_one_rank, device)
 
 
-def without_data(device):
-    import torch.distributed._tools.fake_collectives  # Needed before PyTorch 2.13.
+class Keeper(TorchDispatchMode):
+    """Keeps what a sum returns, as selective checkpointing does, and makes a call of its own."""
 
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
+        self.kept = operator(*arguments, **keywords or {})
+        return self.kept
+
+
+def keep_a_work(device):
+    tensor = torch.ones(3, device=device)
+    with Keeper() as keeper:
+        dist.all_reduce(tensor, async_op=True)
+    dist.Work.unbox(keeper.kept[1]).wait()
+    assert tensor.tolist() == [2] * 3
+
+
+def test_a_mode_may_keep_a_work(job, device):
+    job(2).run(in_group, keep_a_work, device)
+
+
+def subclasses_on_threads(device):
+    def sum_often(group):
+        for _ in range(300):
+            dist.all_reduce(pending := functional.all_reduce(torch.ones(1), "sum", group))
+        return pending.item()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(sum_often, [dist.new_group(), dist.new_group()])) == [4, 4]
+
+
+def test_threads_may_pass_subclasses_to_their_own_groups(job):
+    job(2).run(in_group, subclasses_on_threads, "cpu")
+
+
+def on_a_mixed_groups_other_device(device):
+    with Recorder() as recorder:
+        dist.all_reduce(torch.ones(1))
+    assert recorder.groups == {dist.group.WORLD}
+    with FakeTensorMode():
+        dist.all_reduce(torch.ones(1))
+    assert not dist.group.WORLD._fallback._is_needed(), "or its end would wait for that call"
+
+
+def test_modes_see_a_mixed_group_too(job):
+    job(2).run(in_group, on_a_mixed_groups_other_device, "cpu", backend="cpu:gloo,cuda:allreduce")
+
+
+def without_data(device):
     before = calls_so_far()
     if dist.get_rank() == 0:  # No peer is waited for.
         dist.all_reduce(torch.ones(3, device="meta"))
@@ -195,8 +245,11 @@ def without_data(device):
         with FakeTensorMode():
             fake = torch.ones(3, device=device)
             finish(dist.all_gather_into_tensor(fake.new_empty(6), fake, async_op=True))
+            backend = dist.group.WORLD._get_backend(device)
+            assert len(backend.allocate_tensor(3, dtype=fake.dtype, device=device)) == 3
         dist.broadcast(fake, 1)
     assert calls_so_far() == before
+    assert dist.group.WORLD._get_sequence_number_for_group() == 0
 
 
 def test_meta_and_fake_tensors_are_not_sent(job, device):
@@ -213,6 +266,8 @@ def traced(device):
     graph = make_fx(step)(own)
     assert torch.ops.c10d.allreduce_.default in [node.target for node in graph.graph.nodes]
     assert calls_so_far() == 1
+    with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError, match="to trace"):
+        torch.jit.trace(step, own)  # It would leave the call out. Gloo's refuses too.
 
 
 def test_tracing_records_the_operator(job, device):

@@ -341,3 +341,26 @@ def test_ranks_exit_cleanly_with_calls_that_nobody_answers(tmp_path):
     outcome = run([sys.executable, write_script(tmp_path, text)], tmp_path)
     assert (outcome.stdout.splitlines()[-1:], outcome.returncode) == (["7 0 0"], 0), outcome.stderr
     assert "rank 2: its sends to rank 0 were not received" in outcome.stderr
+
+
+def batch_of_some(device):
+    """With `nccl` this works once the group has made a collective."""
+    rank, received = dist.get_rank(), torch.zeros(2, 6, device=device)
+    dist.all_reduce(torch.ones(1, device=device))
+    own = of_rank(rank).to(device)
+    peers = {0: [0, 2], 2: [0]} if device.type == "cuda" else {0: [2], 2: [0]}
+    batch = [
+        dist.P2POp(op, tensor, peer)
+        for peer in peers.get(rank, [])
+        for op, tensor in [(dist.isend, own), (dist.irecv, received[peer // 2])]
+    ]
+    for work in dist.batch_isend_irecv(batch) if batch else ():
+        work.wait()
+    for peer in peers.get(rank, []):
+        assert_same(received[peer // 2], of_rank(peer))
+    dist.barrier()
+
+
+@pytest.mark.smoke
+def test_a_first_batch_needs_only_its_own_ranks(job, device):
+    job(3).run(in_group, batch_of_some, device)

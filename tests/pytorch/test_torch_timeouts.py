@@ -113,6 +113,32 @@ def test_a_calls_own_timeout_holds_for_it_alone(job, device, async_op):
     job(2).run(give_to_a_call, device, async_op)
 
 
+def beside_gloos_calls(device):
+    rank, tensor = dist.get_rank(), torch.ones(4)
+    opts = dist.AllreduceOptions()
+    opts.timeout = SHORT
+    dist.group.WORLD.allreduce([tensor], opts).wait()
+    time.sleep(LATE_SECONDS * rank)
+    (dist.send if rank else dist.recv)(tensor, 1 - rank)  # It has the group's timeout.
+
+    by_method(SHORT)
+    be_late()
+    opts.timeout = LONG
+    dist.group.WORLD.allreduce([sparse := tensor.to_sparse()], opts).wait()
+    assert sparse.to_dense().tolist() == [4] * 4
+    by_method(LONG)
+    opts.timeout = SHORT
+    if rank == 0:
+        error, seconds = catch(RuntimeError, dist.group.WORLD.allreduce([sparse], opts).wait)
+        assert "Timed out" in str(error)
+        assert seconds < SHORT_TIMEOUT + NOTICE_SECONDS
+    sleeping_barrier()
+
+
+def test_a_sparse_sum_has_its_own_timeout_and_a_receive_the_groups(job):
+    job(2).run(in_group, beside_gloos_calls, "cpu")
+
+
 def lengthen_for_gloo():
     """Gloo has deadlines of its own, which must not come first."""
     status = exit_policy.abort_status

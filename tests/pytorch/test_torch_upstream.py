@@ -17,11 +17,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_torch")]
 
 FAILED = "failed"
 PARTS = 4  # They can run side by side.
-# These require the wording of Gloo's timeouts.
 EXEMPT = {
-    "test_barrier_timeout_full_group",
-    "test_barrier_timeout_global",
-    "test_barrier_timeout_group",
+    "cpu": {
+        # They want Gloo's wording of a timeout.
+        "test_barrier_timeout_full_group",
+        "test_barrier_timeout_global",
+        "test_barrier_timeout_group",
+    },
+    "gpu": {
+        # They want NCCL's name, or its own records in a profile.
+        "test_get_backend",
+        "test_ddp_profiling_execution_trace",
+        "test_ddp_profiling_torch_profiler",
+        # They use only NCCL's and Gloo's own groups, and leave NCCL's hanging.
+        "test_monitored_barrier_allreduce_hang",
+        "test_monitored_barrier_allreduce_hang_wait_all_ranks",
+        # They want a GPU for each rank.
+        "test_ddp_device",
+        "test_ddp_logging_data_gpu",
+    },
 }
 
 
@@ -68,7 +82,8 @@ def test_what_passes_on_pytorchs_own_backend_passes_on_ours(device, part, reques
     ours, theirs = Suite(device, is_ours=True), Suite(device, is_ours=False)
     request.addfinalizer(ours.close)
     request.addfinalizer(theirs.close)
-    outcomes = {name: ours.run(name) for name in ours.start()[part::PARTS] if name not in EXEMPT}
+    names = [name for name in ours.start() if name not in EXEMPT[device]]
+    outcomes = {name: ours.run(name) for name in names[part::PARTS]}
     failed = [name for name, outcome in outcomes.items() if outcome == FAILED]
     assert [name for name in failed if theirs.run(name) == PASSED] == []
     assert list(outcomes.values()).count(PASSED) >= 20

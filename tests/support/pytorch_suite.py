@@ -65,6 +65,7 @@ def _suite():
     common_distributed.skip_if_small_worldsize = unittest.skipIf(world().size < 3, "too few ranks")
     if _shares_gpus():
         _stop_counting_gpus(common_distributed)
+    torch.manual_seed(0)  # The import makes a model that all ranks must agree on.
     from torch.testing._internal.distributed import distributed_test
 
     class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -132,7 +133,7 @@ def _stop_counting_gpus(helpers):
     helpers.skip_if_lt_x_gpu = lambda gpus, **_: needs(gpus)
     helpers.nccl_skip_if_lt_x_gpu = lambda _, gpus: needs(gpus)
     helpers.require_n_gpus_for_nccl_backend = lambda gpus, _: needs(gpus)
-    helpers.init_multigpu_helper = lambda size, _: {rank: [_folded(rank)] for rank in range(size)}
+    helpers.init_multigpu_helper = lambda size, _: {rank: [rank] for rank in range(size)}
 
 
 def _folded(device):

@@ -81,3 +81,8 @@ def _functions_of(module: str) -> dict[str, CodeType]:
 
 VERSION = _numbers(torch.__version__)
 _require_version()  # First, since an old PyTorch lacks much of what follows.
+if not torch.distributed.is_available():
+    raise ImportError(
+        f"allreduce.torch needs torch.distributed, and PyTorch {torch.__version__} was built "
+        "without it; install a build that has it"
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from allreduce.torch.compat.checks import require
-from allreduce.torch.compat.dispatcher import Intercepting
+from allreduce.torch.compat.dispatcher import Intercepting, never_trace
 
 _JOIN = require("torch.distributed.algorithms.join:Join")
 require("torch.distributed.algorithms.join:Join.notify_join_context")
@@ -68,4 +68,5 @@ def _wrap_rebuild_buckets() -> None:
             del _bucket_allocators[reducer]
         return has_rebuilt
 
+    never_trace(rebuild_buckets)
     torch.distributed.Reducer._rebuild_buckets = rebuild_buckets

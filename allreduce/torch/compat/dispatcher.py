@@ -1,7 +1,9 @@
 """PyTorch's dispatcher, profiler and compiler."""
 
+import collections
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -38,7 +40,11 @@ def override_all_gather_out(kernel: Callable[..., torch.Tensor]) -> object:
 # The dispatcher and the profiler.
 
 is_profiling = require("torch:_C._autograd._profiler_enabled")
-count_modes = require("torch:_C._len_torch_dispatch_stack")
+_count_modes = require("torch:_C._len_torch_dispatch_stack")
+_is_tracing = require("torch:_C._is_tracing")  # For TorchScript.
+WATCHERS = is_profiling, _count_modes, _is_tracing
+work_from_future = require("torch:_C._distributed_c10d._create_work_from_future")
+FakeWork = require("torch:_C._distributed_c10d.FakeWork")
 overridden_operators = require("torch:_C._EnablePythonDispatcher")  # A context, for this thread.
 _usual_operators = require("torch:_C._DisablePythonDispatcher")
 _DispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode")
@@ -50,17 +56,18 @@ _begin_record = require("torch:_C._autograd._record_function_with_args_enter")
 _end_record_with = require("torch:ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction")
 _enable_records = require("torch:_C._autograd._enable_record_function")
 require_members("torch:ops.c10d.allreduce_.default", "py_impl", "_schema", "_dispatch_cache")
+_bypasses = collections.Counter[Any]()  # By operator, over all threads.
+_bypass_lock = threading.Lock()
 
 
 def is_intercepted(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a mode, a transform or a subclass would take an operator's call on these tensors."""
     subclassed = (each for each in tensors if type(each) is not torch.Tensor)
-    return bool(count_modes() or _is_transforming()) or any(
+    return bool(_count_modes() or _is_tracing() or _is_transforming()) or any(
         _keys_of(each).has(_PYTHON) for each in subclassed
     )
 
 
-@functools.cache
 def override_operators(
     kernel: Callable[
         [torch.distributed.ProcessGroup, Sequence[Any]], torch.distributed.Work | None
@@ -68,7 +75,9 @@ def override_operators(
 ) -> None:
     """Offer `kernel` the group and operands of each collective within `overridden_operators`."""
 
-    def call(op: Any, key: torch.DispatchKey, position: int, *arguments: Any) -> Any:
+    def call(op: Any, key: torch.DispatchKey, *arguments: Any) -> Any:
+        if (position := _position_of_group(op)) is None:
+            return op._op_dk(key, *arguments)
         group = torch.distributed.ProcessGroup.unbox(arguments[position])
         with _usual_operators():
             work = kernel(group, arguments[:position])
@@ -80,9 +89,11 @@ def override_operators(
     for name in _operator_names():
         if name.startswith("c10d::"):
             op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-            if (position := _position_of_group(op)) is not None:
+            if (
+                op._schema.returns
+            ):  # Those with a work. A monitored barrier has none, and is Gloo's.
                 for key in keys:
-                    op.py_impl(key)(functools.partial(call, op, key, position))
+                    op.py_impl(key)(functools.partial(call, op, key))
 
 
 def naming_group(group: torch.distributed.ProcessGroup) -> AbstractContextManager[object]:
@@ -91,14 +102,25 @@ def naming_group(group: torch.distributed.ProcessGroup) -> AbstractContextManage
     def call(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if (position := _position_of_group(op)) is None:
             return op(*arguments, **keywords)
-        # Within `overridden_operators`, PyTorch's own handler of this key knows of no subclasses.
-        op._dispatch_cache[_PYTHON] = _PYTHON
-        try:
+        with _reaching_subclasses(op):
             return op(*arguments[:position], group.boxed(), *arguments[position + 1 :], **keywords)
-        finally:
-            op._dispatch_cache.pop(_PYTHON, None)
 
     return Intercepting(call)
+
+
+@contextlib.contextmanager
+def _reaching_subclasses(op: Any) -> Iterator[None]:
+    """Bypass the handler that PyTorch has within `overridden_operators`, which knows only modes."""
+    with _bypass_lock:
+        _bypasses[op] += 1
+        op._dispatch_cache[_PYTHON] = _PYTHON
+    try:
+        yield
+    finally:
+        with _bypass_lock:
+            _bypasses[op] -= 1
+            if not _bypasses[op]:
+                op._dispatch_cache.pop(_PYTHON, None)
 
 
 def _position_of_group(op: Any) -> int | None:
@@ -149,6 +171,10 @@ def untraced(kind: Class) -> Class:
     Unlike `torch.compiler.disable`, this costs a call nothing, and does not load the compiler.
     """
     for member in vars(kind).values():
-        if code := getattr(member, "__code__", None):
-            _set_strategy(code, _NEVER_TRACE)
+        if hasattr(member, "__code__"):
+            never_trace(member)
     return kind
+
+
+def never_trace(function: Callable[..., object]) -> None:
+    _set_strategy(function.__code__, _NEVER_TRACE)

@@ -75,7 +75,8 @@ def backends_in(backend: str) -> dict[str, str]:
 def default_timeout(backend: str) -> timedelta:
     """Return the timeout that PyTorch gives a group for which the program names none."""
     is_nccl = backend == torch.distributed.Backend.NCCL
-    return (is_nccl and _NCCL_TIMEOUT) or torch.distributed.default_pg_timeout
+    timeout: timedelta = (is_nccl and _NCCL_TIMEOUT) or torch.distributed.default_pg_timeout
+    return timeout
 
 
 def rename_backend(group: torch.distributed.ProcessGroup, backend: str) -> None:
@@ -182,7 +183,9 @@ def timeout_of(group: torch.distributed.ProcessGroup) -> timedelta | None:
     return backend.options._timeout if hasattr(backend, "options") else None
 
 
-def set_timeout(options: "torch.distributed.ProcessGroupNCCL.Options", timeout: timedelta) -> None:
+def put_timeout_in(
+    options: "torch.distributed.ProcessGroupNCCL.Options", timeout: timedelta
+) -> None:
     options._timeout = timeout
 
 
