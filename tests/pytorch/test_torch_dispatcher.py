@@ -193,6 +193,8 @@ class Keeper(TorchDispatchMode):
     """Keeps what a sum returns, as selective checkpointing does, and makes a call of its own."""
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace != "c10d":
+            return operator(*arguments, **keywords or {})
         dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
         self.kept = operator(*arguments, **keywords or {})
         return self.kept

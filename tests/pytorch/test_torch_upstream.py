@@ -19,7 +19,7 @@ FAILED = "failed"
 PARTS = 4  # They can run side by side.
 EXEMPT = {
     "cpu": {
-        # They want Gloo's wording of a timeout.
+        # They want Gloo's wording of a timeout, and no error on the rank that was late.
         "test_barrier_timeout_full_group",
         "test_barrier_timeout_global",
         "test_barrier_timeout_group",
@@ -32,6 +32,8 @@ EXEMPT = {
         # They use only NCCL's and Gloo's own groups, and leave NCCL's hanging.
         "test_monitored_barrier_allreduce_hang",
         "test_monitored_barrier_allreduce_hang_wait_all_ranks",
+        # Its ranks differ in their calls, and it wants `destroy_process_group` to say nothing.
+        "test_ddp_model_diff_shape_across_ranks",
         # They want a GPU for each rank.
         "test_ddp_device",
         "test_ddp_logging_data_gpu",
