@@ -25,7 +25,8 @@ from allreduce.pipeline import Pipeline, pipeline_on
 from allreduce.torch import operators
 from allreduce.torch.compat import ddp, dispatcher, groups
 from allreduce.torch.fallback import FallbackBackend
-from allreduce.torch.process_group import NAME, MixedGroup, PipelineGroup
+from allreduce.torch.mixed_group import MixedGroup
+from allreduce.torch.process_group import NAME, PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
 from allreduce.torch.runner import Runner
 

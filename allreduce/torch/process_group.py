@@ -1,6 +1,5 @@
 """The process group, which maps each of PyTorch's collectives to a pipeline or to the fallback."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -12,13 +11,13 @@ from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import AllreduceError
 from allreduce.torch import operators
 from allreduce.torch.buffers import BufferPool, has_heap
-from allreduce.torch.compat import dispatcher, groups
+from allreduce.torch.compat import groups
 from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.gloo_work import WorkChannel
 from allreduce.torch.operators import MakeCall, Operator
 from allreduce.torch.runner import Runner
-from allreduce.torch.tensors import Tensors, tensors_in
+from allreduce.torch.tensors import Tensors
 from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
 from allreduce.torch.work import Callback
 
@@ -38,6 +37,7 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     itself dispatches to that backend's Gloo and NCCL whatever this class does not override.
 
     The commonest calls first try the warm path, which takes only what has passed the checks before.
+    Every other goes through `_dispatch`, where PyTorch's profiler and modes can see it.
     """
 
     # It is its own backend, and PyTorch asks these of one.
@@ -377,56 +377,6 @@ class _CpuBackend:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
-
-
-def _routed(name: str) -> Callable[..., dist.Work]:
-    """Return a method of `MixedGroup` that chooses the backend by its first tensor's device."""
-
-    def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> dist.Work:
-        tensor = next(tensors_in(arguments), None)
-        if tensor is None or tensor.device.type != self.other_device:
-            return getattr(PipelineGroup, name)(self, *arguments, **keywords)
-        self.runner.sequence_number += 1
-        is_intercepted = dispatcher.is_intercepted([tensor])
-        with dispatcher.naming_group(self) if is_intercepted else contextlib.nullcontext():
-            return self._fallback.unlogged(self._twin, name, *arguments, **keywords)
-
-    return call
-
-
-@untraced
-class MixedGroup(PipelineGroup):
-    """The group of a backend string such as "cpu:gloo,cuda:allreduce".
-
-    The other device's calls go to PyTorch's backend in an order of their own, on which a thread may
-    count. Sends and receives are PyTorch's on either device, and `barrier` is ours.
-    """
-
-    def __init__(self, other_device: str, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.other_device = other_device
-
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return device.type != self.other_device and super().supports_tensor_alloc(device)
-
-    allreduce = _routed("allreduce")
-    allreduce_coalesced = _routed("allreduce_coalesced")
-    reduce = _routed("reduce")
-    broadcast = _routed("broadcast")
-    allgather = _routed("allgather")
-    allgather_coalesced = _routed("allgather_coalesced")
-    all_gather_single = _allgather_base = _routed(groups.ALLGATHER_BASE)
-    allgather_into_tensor_coalesced = _routed("allgather_into_tensor_coalesced")
-    all_gather_single_coalesced = allgather_into_tensor_coalesced
-    reduce_scatter = _routed("reduce_scatter")
-    reduce_scatter_single = _reduce_scatter_base = _routed(groups.REDUCE_SCATTER_BASE)
-    reduce_scatter_tensor_coalesced = _routed("reduce_scatter_tensor_coalesced")
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
-    gather = _routed("gather")
-    gather_single = gather_into_tensor = _routed("gather_single")
-    scatter = _routed("scatter")
-    alltoall = _routed("alltoall")
-    all_to_all_single = alltoall_base = _routed("alltoall_base")
 
 
 def _paired(firsts: Tensors, seconds: Tensors) -> Tensors:
