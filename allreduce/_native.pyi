@@ -383,6 +383,11 @@ class WarmTorchCalls:
     ) -> Any:
         """Make a call and return its work, or return None if the warm path declines it."""
 
+def make_warm_allreduce(
+    function: Callable[..., Any], options: type, calls: dict[int, tuple[str, str]], /
+) -> Callable[..., Any]:
+    """Return a process group's `allreduce`, which runs `function` unless the call is warm."""
+
 def register_exchange(name: str, /) -> None:
     """Let warm calls of this collective take contiguous arrays of any length."""
 

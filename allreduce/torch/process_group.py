@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from allreduce._native import make_warm_allreduce
 from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import AllreduceError
 from allreduce.torch import operators
@@ -27,6 +28,11 @@ NAME = "allreduce"
 Opts: TypeAlias = Any
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+def _without_frame_if_warm(allreduce: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+    calls = {number: ("allreduce", op) for number, op in PIPELINE_OPS.items()}
+    return make_warm_allreduce(allreduce, dist.AllreduceOptions, calls)
 
 
 @untraced
@@ -64,9 +70,9 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         fallback.register_with(self)
         fallback.register_with(self._twin)
 
+    @_without_frame_if_warm
     def allreduce(self, tensors: Tensors, opts: Opts = None, **short: Any) -> dist.Work:
-        if type(opts) is not dist.AllreduceOptions:
-            opts = full_options(dist.AllreduceOptions, opts, "op", short)
+        opts = full_options(dist.AllreduceOptions, opts, "op", short)
         call = "allreduce", PIPELINE_OPS.get(hash(opts.reduceOp))
         if work := self._run_if_warm(opts, call, tensors, tensors, ()):
             return work

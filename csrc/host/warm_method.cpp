@@ -1,7 +1,8 @@
-// A pipeline's public method that makes a warm call with no Python frame. Any other call goes, as
-// it was given, to the Python function that it wraps. `warm_method` in allreduce/comm/ makes it.
+// Warm methods, and those of pipelines, which `warm_method` in allreduce/comm/ makes.
 //
-// It is a class of Python's C API, since one of nanobind's would be called with a tuple and a dict.
+// Their class is one of Python's C API, since nanobind's would be called with a tuple and a dict.
+#include "host/warm_method.h"
+
 #include <nanobind/stl/vector.h>
 #include <structmember.h>
 
@@ -95,17 +96,15 @@ struct WarmMethod {
   PyObject* attributes;
   PyObject* weak_references;
   PyObject* function;
-  const MethodLayout* layout;
+  const WarmAttempt* attempt;
 };
 
 PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t count,
                       PyObject* keywords) {
   const WarmMethod& method = *reinterpret_cast<WarmMethod*>(self);
-  Values values;
-  if (method.layout->bind(arguments, PyVectorcall_NARGS(count), keywords, values)) {
-    PyObject* const result = for_python([&] { return call_if_warm(*method.layout, values); });
-    if (result || PyErr_Occurred()) return result;
-  }
+  PyObject* const result =
+      for_python([&] { return (*method.attempt)(arguments, PyVectorcall_NARGS(count), keywords); });
+  if (result || PyErr_Occurred()) return result;
   return PyObject_Vectorcall(method.function, arguments, count, keywords);
 }
 
@@ -157,19 +156,26 @@ PyType_Spec spec = {
     Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     slots};
 
-nb::object make_warm_method(nb::callable function, nb::handle layout) {
+nb::object make_warm_method(nb::callable function, nb::handle given) {
+  return warm_method_of(function, [layout = MethodLayout(given)](auto... call) {
+    Values values;
+    return layout.bind(call..., values) ? call_if_warm(layout, values) : nb::object();
+  });
+}
+
+}  // namespace
+
+nb::object warm_method_of(nb::callable function, WarmAttempt attempt) {
   static const nb::handle type = checked(PyType_FromSpec(&spec)).release();
   nb::object made = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
   WarmMethod& method = *reinterpret_cast<WarmMethod*>(made.ptr());
   method.entry = call_method;
   method.function = function.inc_ref().ptr();
-  method.layout = new MethodLayout(layout);
+  method.attempt = new WarmAttempt(std::move(attempt));
   nb::module_::import_("functools").attr("update_wrapper")(made, function);
   made.inc_ref();
   return made;
 }
-
-}  // namespace
 
 void bind_warm_method(nb::module_& module) {
   module.def("make_warm_method", make_warm_method);

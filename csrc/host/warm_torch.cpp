@@ -3,6 +3,7 @@
 // `Runner` in allreduce/torch/runner.py derives from it.
 #include "host/module.h"
 #include "host/warm_calls.h"
+#include "host/warm_method.h"
 
 namespace allreduce::host {
 namespace {
@@ -53,6 +54,21 @@ nb::object run_if_warm(nb::pointer_and_handle<WarmTorchCalls> self, nb::handle o
   return work;
 }
 
+// Wraps a group's `allreduce(tensors, opts)`. `calls` has the call for the hash of each `ReduceOp`.
+nb::object make_warm_allreduce(nb::callable function, nb::type_object options, nb::dict calls) {
+  return warm_method_of(function, [=](PyObject* const* given, size_t count, PyObject* keywords) {
+    static const nb::handle kRunner = interned("runner"), kOp = interned("reduceOp");
+    if (count != 3 || keywords || !nb::handle(given[2]).type().is(options)) return nb::object();
+    const nb::handle group = given[0], tensors = given[1], opts = given[2];
+    const nb::object runner = group.attr(kRunner);
+    const nb::object call = calls.get(nb::int_(nb::hash(opts.attr(kOp))), nb::none());
+    if (call.is_none()) return nb::object();
+    nb::object work = run_if_warm({nb::cast<WarmTorchCalls*>(runner), runner}, opts,
+                                  nb::borrow<nb::tuple>(call), tensors, tensors, nb::tuple());
+    return work.is_none() ? nb::object() : work;
+  });
+}
+
 void initialize(WarmTorchCalls* self, nb::object warm, nb::list callbacks, nb::object completed,
                 nb::object no_timeout, nb::callable is_grad_enabled, nb::tuple watchers) {
   new (self) WarmTorchCalls{Shared<WarmCalls>(warm), callbacks, completed, no_timeout,
@@ -67,6 +83,7 @@ void bind_warm_torch(nb::module_& module) {
       .def_rw("is_batching", &WarmTorchCalls::is_batching)
       .def_rw("sequence_number", &WarmTorchCalls::sequence_number)
       .def("run_if_warm", run_if_warm);
+  module.def("make_warm_allreduce", make_warm_allreduce);
 }
 
 }  // namespace allreduce::host

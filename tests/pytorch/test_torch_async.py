@@ -190,6 +190,8 @@ def repeat_a_call(device):
         (result,) = works.pop().get_future().wait()
         assert result is tensor
     assert tensor.tolist() == [8] * 5
+    assert "PipelineGroup.allreduce" not in frames_of(lambda: dist.all_reduce(tensor))
+    assert "PipelineGroup.allreduce" in frames_of(lambda: dist.all_reduce(tensor[1:]))
 
 
 def test_a_repeated_call_skips_the_checks(job, device):

@@ -11,9 +11,9 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-import torch.distributed._tools.fake_collectives  # Before PyTorch 2.13, fake tensors need it.
 from support.torch_groups import assert_same, calls_so_far, finish, in_group, of_all, premul
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools import fake_collectives  # noqa: F401  # Needed before PyTorch 2.13.
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel

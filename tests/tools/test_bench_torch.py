@@ -113,7 +113,8 @@ def test_each_copy_communicates_in_its_own_group_only(tmp_path):
             trainer.train(steps)
             return collections.Counter(call[:2] for call in calls)
 
-        Runner.run, Runner.run_if_warm = noted, lambda *_: None
+        Runner.run = noted
+        Runner.run_if_warm = Runner._start_if_warm = lambda *_: None
         with open_torch_context({"device": "cpu"}) as context:
             for group in (None, dist.new_group(backend="gloo")):
                 assert not our_calls(context, "fsdp-tiny", group)
@@ -214,7 +215,7 @@ def test_each_check_can_fail(tmp_path):
                 return work
 
             Runner.run = wrong
-            Runner.run_if_warm = lambda *_: None
+            Runner.run_if_warm = Runner._start_if_warm = lambda *_: None
             return main(["bench", *arguments, "--device", "cpu"]), set(reductions)
 
         steps = sys.argv[1:]
@@ -253,7 +254,8 @@ def test_the_checks_of_divided_models_can_fail(tmp_path):
                     outputs[0].data.copy_(outputs[0].flip(0))
                 return work
 
-            Runner.run, Runner.run_if_warm = wrong, lambda *_: None
+            Runner.run = wrong
+            Runner.run_if_warm = Runner._start_if_warm = lambda *_: None
             return main(["bench", "ddp", model, "--device", "cpu", *sys.argv[1:]])
 
         assert bench("fsdp-tiny", "reduce_scatter", lambda number: number == 1) == 1
