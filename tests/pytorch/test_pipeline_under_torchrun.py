@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from support.commands import run, write_script
+from support.commands import printed, run, write_script
 from support.faults import (
     NOTICE_SECONDS,
     SHORT_TIMEOUT,
@@ -217,7 +217,7 @@ def test_rank_0_serves_the_store_for_pipelines_and_process_groups(tmp_path, unse
         print(*totals, total(), "mpi4py" in sys.modules)
     """
     for outcome in run_two_ranks(tmp_path, text, unserved_port):
-        assert (outcome.returncode, outcome.stdout) == (0, "2.0 2.0 2.0 False\n"), outcome
+        assert (outcome.returncode, printed(outcome)) == (0, "2.0 2.0 2.0 False\n"), outcome
 
 
 @pytest.mark.slow
@@ -242,7 +242,7 @@ def test_the_deadline_holds_when_the_node_that_serves_the_store_freezes(tmp_path
             os.kill(server, signal.SIGKILL)
     """
     _, outcome = run_two_ranks(tmp_path, text, unserved_port)
-    assert outcome.stdout == "[0]\n", outcome.stderr
+    assert printed(outcome) == "[0]\n", outcome.stderr
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.commands import ALLREDUCE, TORCHRUN, run, without_mpi, write_script
+from support.commands import ALLREDUCE, TORCHRUN, printed, run, without_mpi, write_script
 from support.job import DEADLINE, ENVIRONMENT, TESTS
 from support.paths import require_torch
 
@@ -84,7 +84,7 @@ def test_a_script_alone_is_a_world_of_one_and_an_unseen_fault_fails_it(tmp_path)
         Communicator.of(allreduce.torch.pipeline()).monitor.fail_because("had a fault")
     """
     outcome = run([sys.executable, write_script(tmp_path, text)], tmp_path, **without_mpi(tmp_path))
-    assert (outcome.stdout, outcome.returncode) == ("1 [1.0, 1.0]\n", 1), outcome.stderr
+    assert (printed(outcome), outcome.returncode) == ("1 [1.0, 1.0]\n", 1), outcome.stderr
     assert "rank 0 had a fault" in outcome.stderr
     assert "Traceback" not in outcome.stderr
 

@@ -13,6 +13,7 @@ from support.commands import (
     ALLREDUCE,
     TORCHRUN,
     assert_fails,
+    printed,
     run,
     with_module,
     without_mpi,
@@ -213,7 +214,7 @@ def group_after(imports, folder, **variables):
     """
     outcome = run([sys.executable, "-c", code], folder, **variables)
     assert outcome.returncode == 0, outcome.stderr
-    return outcome.stdout.split(), our_lines(outcome)
+    return printed(outcome).split(), our_lines(outcome)
 
 
 def test_without_the_variable_nothing_changes(tmp_path):

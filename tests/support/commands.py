@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -52,6 +53,11 @@ def run_script(folder, ranks, text, *arguments):
     """On the CPU, so with no MPS."""
     script = write_script(folder, text)
     return run([*ALLREDUCE, "run", "-n", ranks, "--no-mps", script, *arguments], folder)
+
+
+def printed(outcome):
+    """Return what a program printed, without the lines of the Gloo in PyTorch 2.9."""
+    return re.sub(r"\[Gloo\] Rank \d+ is connected .*\n", "", outcome.stdout)
 
 
 def figures(output):
