@@ -36,9 +36,10 @@ def main(argv: list[str], is_module: bool, for_torch: bool) -> None:
             sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
         else:
-            script = Path(argv[0]).absolute()  # As `__file__` is under Python itself.
-            sys.path.insert(0, str(script.resolve().parent))
-            runpy.run_path(str(script), run_name="__main__")
+            # Under torchrun `__file__` is absolute. runpy then makes `sys.argv[0]` so too.
+            script = str(Path(argv[0]).absolute()) if for_torch else argv[0]
+            sys.path.insert(0, str(Path(script).resolve().parent))
+            runpy.run_path(script, run_name="__main__")
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             status = error if isinstance(error, SystemExit | KeyboardInterrupt) else 1

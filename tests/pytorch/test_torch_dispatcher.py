@@ -313,3 +313,18 @@ def sequence_numbers(device):
 
 def test_the_sequence_number_counts_a_groups_calls(job, device):
     job(2).run(in_group, sequence_numbers, device)
+
+
+def gather_into_one_tensor(device):
+    own = of_all()[dist.get_rank()].to(device)
+    for watcher in (contextlib.nullcontext, profile, Recorder):
+        whole = own.new_zeros(12) if dist.get_rank() == 1 else None
+        with watcher():
+            dist.gather_single(own, whole, dst=1)
+        assert whole is None or whole.tolist() == torch.cat(of_all()).tolist()
+    assert calls_so_far() == 3
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="it is new in PyTorch 2.14")
+def test_gather_single(job, device):
+    job(2).run(in_group, gather_into_one_tensor, device)

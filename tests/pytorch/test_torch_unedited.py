@@ -329,3 +329,9 @@ def test_the_benchmark_refuses_a_baseline_that_has_been_replaced(tmp_path):
     outcome = run(command, tmp_path, ALLREDUCE_TORCH="1")
     assert outcome.returncode != 0
     assert "--vs gloo cannot run: ALLREDUCE_TORCH has replaced" in outcome.stderr
+
+
+def test_a_script_finds_itself_from_another_directory(tmp_path):
+    script = write_script(tmp_path, "import os; os.chdir('/'); print(os.path.abspath(__file__))")
+    outcome = run([*RUN, 1, script.name], tmp_path)
+    assert (outcome.returncode, outcome.stdout) == (0, f"{script}\n")

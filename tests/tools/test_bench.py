@@ -310,7 +310,7 @@ OF_A_MODEL = "--quant --prefill --decode --depth --switches --write-gguf"
 LISTED = {
     "bench": f"{SWEEP} --local -g -G --wire --many --tensors --stream-per-rank --after-write",
     "bench torch": SWEEP,
-    "bench ddp": f"{RANKS} -w --iters --wire --vs --one-core",
+    "bench ddp": f"{RANKS} -w --iters --wire --vs --symmetric --one-core",
     "bench ops": "--device -e -d --iters --json --eager --tensors",
     "bench model": f"{RANKS} {OF_A_MODEL} -d --iters --vs",
     "soak": f"{RANKS} --local --seed -b -e -d -o",

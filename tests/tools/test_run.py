@@ -31,10 +31,10 @@ def test_arguments_reach_the_script_as_they_are(tmp_path):
     assert (outcome.returncode, outcome.stdout) == (0, f"__main__ 3 {arguments}\n")
 
 
-def test_a_script_finds_itself_from_another_directory(tmp_path):
-    script = write_script(tmp_path, "import os; os.chdir('/'); print(os.path.abspath(__file__))")
+def test_a_script_has_the_name_that_it_was_given(tmp_path):
+    script = write_script(tmp_path, "import sys; print(sys.argv[0])")
     outcome = run([*ALLREDUCE, "run", "-n", 1, "--no-mps", script.name], tmp_path)
-    assert (outcome.returncode, outcome.stdout) == (0, f"{script}\n")
+    assert (outcome.returncode, outcome.stdout) == (0, f"{script.name}\n")
 
 
 def test_a_module_runs_as_under_python_m(tmp_path):

@@ -23,7 +23,7 @@ class Rank {
     memcpy(node_.arrays(index), before.data(), before.size());
     Parameter parameter{};
     describe(task, parameter);
-    node_.status(index).timeout_ns = timeout_ns;
+    __atomic_store_n(&node_.status(index).timeout_ns, timeout_ns, __ATOMIC_RELAXED);
     if (task.variant.kernel == Kernel::barrier) return gather_by_copies(task, parameter.call);
     if (task.has_entry_barrier) run_entry_barrier(parameter.call);
     device_.run(task, parameter.call);
