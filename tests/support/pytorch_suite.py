@@ -110,7 +110,7 @@ def _group(case, name, backend):
         timeout=timedelta(seconds=seconds),
     )
     try:
-        case._barrier()
+        world().barrier()  # A test that skips at once must not leave its peers in their set-up.
         yield
         case._barrier(wait_for=world().size)
     finally:
