@@ -23,17 +23,22 @@ class CpuFutures:
     Receives end in any order, so while all those threads are busy, one more polls the other works.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, orders_calls: bool) -> None:
+        """`orders_calls`: whether its owner will `let_callbacks_end` before each call."""
         self.callbacks: list[Future] = []  # For each future whose callbacks may not have ended.
+        self._orders_calls = orders_calls
         self._lock = threading.Lock()
         self._threads = 0
         self._is_polling = False
         self._queued: dict[WorkFuture, None] = {}  # Those without a thread, in their order.
 
     def of(self, work: dist.Work) -> torch.futures.Future:
-        future = WorkFuture(work, self)
-        if work.is_completed():
-            future.complete()
+        is_completed = work.is_completed()
+        future = torch.futures.Future() if is_completed else WorkFuture(work, self)
+        # Python would turn an error in the future itself into a plain RuntimeError.
+        runtime.set_unwrap_func(future, lambda _: work.wait())
+        if is_completed:
+            future.set_result(work.result())
             return future
         if runtime.current_graph_task_id() >= 0:
             # DDP reads its futures in C++, so the backward pass must raise the fault for them.
@@ -50,9 +55,8 @@ class CpuFutures:
         return future
 
     def expect_callback(self, outcome: Future) -> None:
-        with self._lock:
-            running = [each for each in (*self.callbacks, outcome) if not each.is_done]
-            self.callbacks[:] = running  # In place, since the warm path has this list.
+        if self._orders_calls and not outcome.is_done:
+            self.callbacks.append(outcome)
 
     def let_callbacks_end(self) -> None:
         """Wait for the callbacks before a call, or ranks would differ in their order of calls."""
@@ -84,26 +88,24 @@ class CpuFutures:
 
 
 class WorkFuture(torch.futures.Future):  # type: ignore[misc]
-    """The future of a work."""
+    """The future of a work that has yet to end."""
 
     def __init__(self, work: dist.Work, futures: CpuFutures) -> None:
         super().__init__()
         self._work = work
         self._futures = futures
         self._outcome = Future()
-        # Python would turn an error in the future itself into a plain RuntimeError.
-        runtime.set_unwrap_func(self, lambda _: work.wait())
 
     def complete(self) -> None:
         """Wait for the work, and run the callbacks."""
 
-        def complete() -> None:
+        def wait_and_set() -> None:
             try:
                 self._work.wait()
             finally:  # Whoever reads the future waits again, and so gets what this wait raised.
                 self.set_result(self._work.result())
 
-        self._outcome.fulfil(complete)
+        self._outcome.fulfil(wait_and_set)
 
     def has_ended(self) -> bool:
         try:

@@ -98,7 +98,7 @@ class WaiterPool:
         self.timeout = timeout  # The group's. A collective may have changed the monitor's.
         self.is_closed = False
         self.failed: set[WorkChannel] = set()
-        self.futures = CpuFutures()
+        self.futures = CpuFutures(orders_calls=False)
         self._lock = threading.Lock()
         self._queues: dict[WorkChannel, deque[_Job]] = {}
         self._served: set[WorkChannel] = set()

@@ -46,7 +46,7 @@ class Runner(WarmTorchCalls):
         self._comm = Communicator.of(pipe)
         self._warm, self._monitor = self._comm.warm, self._comm.monitor
         self._has_gpus = not self._comm.topology.ranks_without_gpu
-        self._futures = CpuFutures()
+        self._futures = CpuFutures(orders_calls=True)
         self.let_callbacks_end = self._futures.let_callbacks_end
         super().__init__(
             self._warm,

@@ -10,10 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from allreduce.torch.compat.checks import (
-    require,
-    require_members,
-)
+from allreduce.torch.compat.checks import require, require_members
 
 Class = TypeVar("Class", bound=type)
 
@@ -89,9 +86,8 @@ def override_operators(
     for name in _operator_names():
         if name.startswith("c10d::"):
             op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-            if (
-                op._schema.returns
-            ):  # Those with a work. A monitored barrier has none, and is Gloo's.
+            # Only those that return a work. A monitored barrier does not, and is Gloo's.
+            if op._schema.returns:
                 for key in keys:
                     op.py_impl(key)(functools.partial(call, op, key))
 
