@@ -139,7 +139,9 @@ class BenchContext:
 
 def describe_hardware(context: BenchContext) -> str:
     topology, gpu = context.topology, context.first.gpu
-    spread = f" on {topology.node_count} nodes" if topology.node_count > 1 else ""
+    is_simulated = len({member.machine for member in topology.members}) < topology.node_count
+    nodes = "simulated nodes" if is_simulated else "nodes"
+    spread = f" on {topology.node_count} {nodes}" if topology.node_count > 1 else ""
     if context.is_local:
         spread = ", in one process"
     if gpu is None:

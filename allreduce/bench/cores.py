@@ -24,9 +24,8 @@ def hold_to_one_core() -> None:
 def require_own_cores(context: BenchContext) -> None:
     """Raise SetupError if two ranks were held to the same core. Collective."""
     cores = context.gather(min(os.sched_getaffinity(0)))
-    # Nodes that are simulated on one host share its cores.
-    hosts = [member.node.partition("/")[0] for member in context.topology.members]
-    places = list(zip(hosts, cores, strict=True))
+    machines = [member.machine for member in context.topology.members]
+    places = list(zip(machines, cores, strict=True))
     if sharers := [rank for rank, place in enumerate(places) if places.count(place) > 1]:
         raise SetupError(
             f"--one-core needs a core for each rank, but {name_ranks(sharers)} would share; "

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from allreduce.bench.context import BenchContext
 from allreduce.bootstrap.mpi import MpiBootstrap
-from allreduce.bootstrap.world import launcher_and_size
+from allreduce.bootstrap.world import NO_MPI, launcher_and_size
 from allreduce.comm.options import make_options
 from allreduce.devices import discovery
 from allreduce.errors import ModelError, SetupError
@@ -22,7 +22,7 @@ NO_MPI_NOTE = "no MPI is installed, so the ranks run in this one process, as wit
 
 
 class RankCountError(Exception):
-    """The ranks that were asked for are not those that the user's launcher started."""
+    """The ranks that were asked for cannot be had, as under a launcher that started others."""
 
 
 class ToldByRankZeroError(Exception):
@@ -36,6 +36,7 @@ class RankRequest:
     count: int | None = None  # None takes the launcher's, or one for each GPU.
     local: bool = False  # Whether all are to run in this process.
     is_restarted: bool = False  # Whether this process is a rank that the command itself started.
+    nodes: int = 1  # How many to simulate.
 
     def launcher(self) -> tuple[str, int] | None:
         """Return the launcher whose rank this is, and its job's size. One rank joins no job."""
@@ -55,7 +56,9 @@ class Ranks:
     def find(cls, request: RankRequest) -> "Ranks":
         """Decide where the ranks run. Call this before anything starts CUDA."""
         launcher, started = request.launcher() or (None, 0)
-        if request.local:
+        if request.nodes > 1 and not request.is_restarted:
+            _require_own_job(request, launcher if started > 1 else None)
+        elif request.local:
             if started > 1:
                 raise RankCountError(f"--local is one process, but {launcher} started {started}")
         elif request.is_restarted or started > 1 or (started == 1 and request.count in (None, 1)):
@@ -69,7 +72,7 @@ class Ranks:
         if is_local:
             # Ranks on one GPU need a queue each. CUDA reads this once we count the GPUs.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-        count = request.count or max(2, len(discovery.visible_gpus()))
+        count = request.count or max(2, request.nodes, len(discovery.visible_gpus()))
         return cls("local" if is_local else "starter", count, lacks_mpi)
 
     @contextlib.contextmanager
@@ -141,6 +144,19 @@ class Ranks:
             kind = TensorContext
         with self.open_pipeline(on_cpu, **options) as pipe:
             yield kind(pipe)
+
+
+def _require_own_job(request: RankRequest, launcher: str | None) -> None:
+    """Refuse to simulate nodes, unless the command can start a process for each rank."""
+    if request.local:
+        raise RankCountError("--nodes needs a process for each rank, and --local is one process")
+    if launcher:
+        raise RankCountError(
+            f"--nodes is for ranks that the command starts, but {launcher} started these; "
+            "give each its ALLREDUCE_NODE_NAME"
+        )
+    if find_library() is None:
+        raise RankCountError(f"--nodes cannot run: {NO_MPI}")
 
 
 def _require_gpu_tensors(context: BenchContext) -> None:

@@ -11,35 +11,38 @@ import socket
 from collections.abc import Iterator, Sequence
 
 from allreduce.bootstrap.base import Bootstrap
-from allreduce.bootstrap.processes import user_at
-from allreduce.bootstrap.topology import node_name
+from allreduce.bootstrap.processes import boot_id, user_at
 from allreduce.errors import SetupError, name_ranks
 
 _MAX_CONNECTIONS = 4096
 _MESSAGE_BYTES = 64
 
 
-def find_nodes(bootstrap: Bootstrap, own_name: str) -> list[str]:
-    """Return the name of each rank's node. Collective.
+def find_nodes(bootstrap: Bootstrap, node_name: str = "") -> list[str]:
+    """Return each rank's node, as in `Member`. Collective.
 
-    A node is the ranks of a machine that can hand each other a descriptor. That is found by trying,
-    so it holds whatever namespaces and users the ranks have. `own_name` is our `node_name()`.
+    A node is the ranks of a machine that have one `node_name`, and can hand each other a
+    descriptor. That is found by trying, so it holds whatever namespaces and users the ranks have.
     """
-    machine = own_name.rpartition("/")[2]
+    machine = bootstrap.all_or_none(boot_id)
     if bootstrap.in_one_process or bootstrap.size == 1:
         return [machine] * bootstrap.size
     with contextlib.ExitStack() as stack:
         listener = bootstrap.all_or_none(lambda: _listen(stack))
-        told = bootstrap.gather((machine, listener.getsockname().hex()))[: bootstrap.rank]
-        near = [(rank, address) for rank, (name, address) in enumerate(told) if name == machine]
+        own = f"{machine}/{node_name}"
+        told = bootstrap.gather((own, listener.getsockname().hex()))[: bootstrap.rank]
+        near = [(rank, address) for rank, (name, address) in enumerate(told) if name == own]
         reached = (rank for rank, address in near if _can_reach(address))
         first = bootstrap.all_or_none(lambda: next(reached, bootstrap.rank))
         return bootstrap.gather(f"{machine}/{first}")
 
 
 def is_on_one_node(bootstrap: Bootstrap) -> bool:
-    """Whether all ranks share a node, and so also a loopback interface. Collective."""
-    return len(set(find_nodes(bootstrap, node_name()))) == 1
+    """Whether all ranks share a node, and so also a loopback interface. Collective.
+
+    Simulated nodes count as one here, so that they open no port to the network.
+    """
+    return len(set(find_nodes(bootstrap))) == 1
 
 
 @contextlib.contextmanager

@@ -2,14 +2,15 @@
 
 import logging
 import os
+import socket
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.descriptors import find_nodes
-from allreduce.bootstrap.processes import Process, birth_of, pid_namespace
-from allreduce.bootstrap.topology import Member, Topology, node_name
+from allreduce.bootstrap.processes import Process, birth_of, boot_id, pid_namespace
+from allreduce.bootstrap.topology import Member, Topology
 from allreduce.bootstrap.world import launcher_local_rank
 from allreduce.devices import discovery, layout, links
 from allreduce.errors import SetupError, list_by_rank, name_ranks
@@ -38,15 +39,13 @@ class _GpuLinks(NamedTuple):
     pci_path: Sequence[str] = ()
 
 
-def introduce(bootstrap: Bootstrap) -> list[Process]:
+def introduce(bootstrap: Bootstrap, node_name: str) -> list[Process]:
     """Return every rank's process. Collective.
 
-    Ranks of different builds would misread each other's memory, so they are an error.
+    Ranks of different builds would misread each other's memory, so they are an error. Those of
+    different `node_name`s count as different nodes.
     """
-    build, name, namespace = bootstrap.all_or_none(
-        lambda: (layout.build_id(), node_name(), pid_namespace())
-    )
-    own = _Introduction(build, name.partition("/")[0], os.getpid(), namespace)
+    own = bootstrap.all_or_none(lambda: _introduce_self(node_name))
     told = [_Introduction(*each) for each in bootstrap.gather(own)]
     builds = {rank: f"build {each.build}" for rank, each in enumerate(told)}
     if others := [rank for rank, build in builds.items() if build != builds[0]]:
@@ -55,7 +54,7 @@ def introduce(bootstrap: Bootstrap) -> list[Process]:
             "Install the same one for all.",
             others,
         )
-    nodes = find_nodes(bootstrap, name)
+    nodes, namespace = find_nodes(bootstrap, node_name), own.pid_namespace
 
     def describe(node: str, peer: _Introduction) -> Process:
         is_seen = node == nodes[bootstrap.rank] and namespace and peer.pid_namespace == namespace
@@ -65,6 +64,16 @@ def introduce(bootstrap: Bootstrap) -> list[Process]:
     return bootstrap.all_or_none(
         lambda: [describe(node, each) for node, each in zip(nodes, told, strict=True)]
     )
+
+
+def _introduce_self(node_name: str) -> _Introduction:
+    host = socket.gethostname()
+    if node_name:
+        # NCCL reads this once, when any library of the process first connects. It trusts equal
+        # values to share memory, so ours includes what NCCL would go by without it.
+        os.environ.setdefault("NCCL_HOSTID", f"{host}/{boot_id()}/{node_name}")
+        host = f"{node_name} of {host}"
+    return _Introduction(layout.build_id(), host, os.getpid(), pid_namespace())
 
 
 def assign_devices(

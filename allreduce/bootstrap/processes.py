@@ -38,6 +38,11 @@ class Process(NamedTuple):
             return False
 
 
+def boot_id() -> str:
+    """Name this machine. Its containers have the same name, whatever their host names are."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+
+
 def pid_namespace() -> str | None:
     """Name this process's PID namespace, unless its `/proc` numbers the processes of another."""
     is_own = Path("/proc/self").readlink().name == str(os.getpid())

@@ -2,11 +2,9 @@
 
 import itertools
 import math
-import socket
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 # "same" is one GPU; "pcie" has peer access, and "host" only the node's memory.
@@ -17,12 +15,17 @@ Link = Literal["same", "nvlink", "pcie", "host", "network"]
 class Member:
     """Where one rank runs."""
 
-    node: str
+    node: str  # "boot id/first rank"
     gpu: str | None = None  # A UUID: an index means different GPUs in different processes.
     nvlinked: tuple[str, ...] = ()  # The GPUs that it reaches over NVLink.
     unreachable: tuple[str, ...] = ()  # The GPUs of its node to which it has no peer access.
     socket: int | None = None  # The processor that its GPU hangs on, where Linux tells.
     pci_path: tuple[str, ...] = ()  # The bridges down to its GPU, from the host bridge on.
+
+    @property
+    def machine(self) -> str:
+        """Containers and simulated nodes of one machine have the same, and share its cores."""
+        return self.node.partition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -122,9 +125,3 @@ class Topology:
         one, other = self.members[first], self.members[second]
         hops = zip((one.socket, *one.pci_path), (other.socket, *other.pci_path), strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], hops)))
-
-
-def node_name() -> str:
-    """Return "host/boot id". Containers of one machine may differ in the first, but no more."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
-    return f"{socket.gethostname()}/{boot}"

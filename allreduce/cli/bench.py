@@ -8,6 +8,7 @@ examples:
   allreduce bench -n 2 --collective all -b 16K -e 16K --iters 2000 --vs nccl
   allreduce bench -n 2 -b 8K -e 256M -d bf16 -G 1 --after-write --vs best
   allreduce bench -n 4 --collective alltoall,gather -b 32 -e 64M -G 1 --vs nccl
+  allreduce bench -n 4 --nodes 2 -b 16K -e 256M -d float,bf16 --vs nccl
   allreduce bench -g 8 -b 8 -e 128M -f 2
   mpirun -n 16 allreduce bench --json sixteen.json
 
@@ -77,7 +78,7 @@ def _apply_ranks_per_process(flags: argparse.Namespace) -> None:
     launcher, started = launcher_and_size() or (None, 0)
     if flags.ngpus == 1 and not flags.local:
         if not (launcher or flags.ranks):
-            flags.ranks = 1
+            flags.ranks = flags.nodes
         return
     if flags.ngpus > 1 and started > 1:
         raise UsageError(

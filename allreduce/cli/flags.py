@@ -215,10 +215,22 @@ def add_launch_flags(parser: argparse.ArgumentParser, *, ranks_required: bool) -
         help="how many ranks to start on this machine",
     )
     parser.add_argument(
+        "--nodes",
+        type=at_least(1),
+        default=1,
+        metavar="K",
+        help="divide those ranks among K simulated nodes, which share no memory",
+    )
+    parser.add_argument(
         "--no-mps",
         action="store_true",
         help="start no MPS daemon when ranks share a GPU; they then take turns, slowly",
     )
+
+
+def require_ranks_for_nodes(flags: argparse.Namespace) -> None:
+    if flags.ranks and flags.ranks < flags.nodes:
+        raise UsageError(f"--nodes {flags.nodes} needs a rank for each, but -n is {flags.ranks}")
 
 
 def add_size_range_flags(parser: argparse.ArgumentParser, first: str, last: str) -> None:

@@ -79,6 +79,7 @@ def _unfit_for_ops(flags: argparse.Namespace) -> dict[str, object]:
     return {
         **{flag: flag != "--iters" for flag in noted(flags)},
         "-n": flags.ranks,
+        "--nodes": flags.nodes > 1,
         "--no-mps": flags.no_mps,
         "--local": flags.local,
         "-b": flags.minbytes is not None,

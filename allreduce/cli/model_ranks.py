@@ -30,13 +30,14 @@ _SECONDS_A_LINE = 3.0
 def find_model_ranks(flags: argparse.Namespace) -> tuple[Ranks, dict[str, Any]]:
     """Return the ranks and their pipeline's arguments. Without -n or a launcher there is one."""
     given, options = read_options(path=flags.path, transport=flags.transport)
-    is_alone = flags.ranks in (None, 1) and not rank_request(flags).launcher()
+    request = rank_request(flags)
+    is_alone = (request.count or request.nodes) == 1 and not request.launcher()
     ranks = Ranks("rank", 1) if is_alone else find_ranks(flags)
     if flags.as_rank:  # On Ctrl-C the starter ends them all, and none should report a lost peer.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     settle_device(flags, options, {"the path nccl": options.path == "nccl"})
     if ranks.lacks_mpi:
-        raise UsageError(f"-n {flags.ranks} cannot run: {NO_MPI}")
+        raise UsageError(f"-n {ranks.count} cannot run: {NO_MPI}")
     if ranks.role == "starter":  # Or each rank's BLAS would spin on every core.
         cores = len(os.sched_getaffinity(0))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks.count)))

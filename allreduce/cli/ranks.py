@@ -9,7 +9,13 @@ from typing import Any
 
 from allreduce.backends.select import PATHS
 from allreduce.bench.ranks import RankCountError, RankRequest, Ranks, ToldByRankZeroError
-from allreduce.cli.flags import IN_JSON, UsageError, add_launch_flags, as_usage_error
+from allreduce.cli.flags import (
+    IN_JSON,
+    UsageError,
+    add_launch_flags,
+    as_usage_error,
+    require_ranks_for_nodes,
+)
 from allreduce.comm.options import Options, make_options
 from allreduce.devices import discovery
 from allreduce.launcher.job import run_job
@@ -45,7 +51,10 @@ def is_on_terminal(flags: argparse.Namespace) -> bool:
 
 
 def rank_request(flags: argparse.Namespace) -> RankRequest:
-    return RankRequest(flags.ranks, flags.local, is_restarted=bool(flags.as_rank))
+    require_ranks_for_nodes(flags)
+    return RankRequest(
+        flags.ranks, flags.local, is_restarted=bool(flags.as_rank), nodes=flags.nodes
+    )
 
 
 def find_ranks(flags: argparse.Namespace) -> Ranks:
@@ -85,7 +94,7 @@ def start_job(
         words.append(f"--device={device}")
     arguments = ["-m", "allreduce", IN_JSON, json.dumps(words, ensure_ascii=False)]
     mps = not flags.no_mps and (device or flags.device) != "cpu"
-    return run_job(ranks.count, arguments, mps=mps, seconds=seconds)
+    return run_job(ranks.count, arguments, mps=mps, nodes=flags.nodes, seconds=seconds)
 
 
 def read_options(**flags: object) -> tuple[dict[str, Any], Options]:

@@ -9,7 +9,7 @@ import importlib.machinery
 import importlib.util
 from pathlib import Path
 
-from allreduce.cli.flags import UsageError, add_launch_flags
+from allreduce.cli.flags import UsageError, add_launch_flags, require_ranks_for_nodes
 from allreduce.launcher.job import run_script
 
 
@@ -37,12 +37,18 @@ def execute(flags: argparse.Namespace) -> int:
     if not command:
         kind = "module" if flags.module else "script"
         raise UsageError(f"name the {kind} to run (see `allreduce run --help`)")
+    require_ranks_for_nodes(flags)
     if flags.module:
         _require_module(command[0])
     else:
         _require_script(command[0])
     return run_script(
-        flags.ranks, command, mps=not flags.no_mps, is_module=flags.module, for_torch=flags.torch
+        flags.ranks,
+        command,
+        mps=not flags.no_mps,
+        nodes=flags.nodes,
+        is_module=flags.module,
+        for_torch=flags.torch,
     )
 
 

@@ -41,6 +41,7 @@ class Options:
     # What CPU arrays get. A GPU's setting in the environment leaves a GPU pipeline's CPU calls be.
     cpu_path: str
     cpu_transport: str
+    node_name: str = ""  # Ranks whose names differ count as different nodes.
     has_entry_barriers: bool = False  # See `entry_barrier` in kernels.h. Alike on all ranks.
 
     def __post_init__(self) -> None:
@@ -113,6 +114,7 @@ def make_options(
         pull,
         cpu_path,
         cpu_transport,
+        node_name=environment.read("ALLREDUCE_NODE_NAME"),
     )
 
 

@@ -108,7 +108,8 @@ class RankResources(Lifecycle):
         bootstrap = self.bootstrap
         self.cpu = bootstrap.all_or_none(Cpu)
         checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
-        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, introduce(bootstrap)), bootstrap)
+        processes = introduce(bootstrap, self.options.node_name)
+        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, processes), bootstrap)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes

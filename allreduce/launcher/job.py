@@ -19,6 +19,7 @@ from allreduce.errors import SetupError
 from allreduce.launcher import supervisor
 from allreduce.launcher.mpirun import find_launcher
 from allreduce.launcher.mps import mps_if_sharing
+from allreduce.launcher.nodes import NCCL_ON_LOOPBACK, node_names, variables_of_node
 
 _TERMINAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _STOP_SECONDS = 5
@@ -51,6 +52,7 @@ class LaunchedJob:
         size: How many ranks to start.
         command: What each rank runs.
         mps: Run a private MPS daemon if there are more ranks than GPUs.
+        nodes: How many nodes to simulate, or the name of each rank's.
         environment: Variables for the ranks, on top of this process's own.
         output: A file for all that the job prints. The job then has no terminal, so Ctrl-C reaches
             only this process. By default it shares this process's terminal and standard streams.
@@ -62,6 +64,7 @@ class LaunchedJob:
         command: Sequence[str],
         *,
         mps: bool,
+        nodes: int | Sequence[str] = 1,
         environment: Mapping[str, str] | None = None,
         output: IO[bytes] | None = None,
     ) -> None:
@@ -69,8 +72,12 @@ class LaunchedJob:
         self._size = size
         self._rank_supervisors: list[WatchedProcess] = []
         self._mpi_files = supervisor.MpiFiles()
-        launcher = find_launcher()
+        names, launcher = node_names(nodes, size), find_launcher()
         variables = environment_for_new_job() | launcher.environment()
+        own_variables: list[dict[str, str]] = [{}] * size
+        if names:
+            variables = NCCL_ON_LOOPBACK | variables
+            own_variables = list(map(variables_of_node, names))
         # Launchers handle these even where `nohup` or a script's `&` has them ignored.
         ignores_terminal = signal.SIG_IGN in map(signal.getsignal, _TERMINAL_SIGNALS)
         with contextlib.ExitStack() as stack:
@@ -78,7 +85,7 @@ class LaunchedJob:
                 variables |= stack.enter_context(mps_if_sharing(size))
             try:
                 self._supervisor = subprocess.Popen(
-                    supervisor.job_command([*launcher.command(size), *command]),
+                    supervisor.job_command(launcher.command_with(own_variables, command)),
                     env={**variables, **(environment or {})},
                     stdin=None if output is None else subprocess.DEVNULL,
                     stdout=output,
@@ -141,6 +148,7 @@ def run_job(
     python_arguments: Sequence[str],
     *,
     mps: bool,
+    nodes: int = 1,
     seconds: float | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
@@ -149,14 +157,14 @@ def run_job(
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_cleanly)
     command = [sys.executable, *python_arguments]
-    with LaunchedJob(ranks, command, mps=mps, environment=environment) as job:
+    with LaunchedJob(ranks, command, mps=mps, nodes=nodes, environment=environment) as job:
         if (status := job.wait(seconds)) is None:
             raise SetupError(f"the ranks did not end within {seconds:g} s")
     return supervisor.shell_exit_code(status)
 
 
 def run_script(
-    ranks: int, argv: Sequence[str], *, mps: bool, is_module: bool, for_torch: bool
+    ranks: int, argv: Sequence[str], *, mps: bool, nodes: int, is_module: bool, for_torch: bool
 ) -> int:
     """Run a script on every rank, ending the job if one fails, and return the job's exit code.
 
@@ -170,7 +178,9 @@ def run_script(
     rank_main = str(Path(__file__).with_name("rank_main.py"))
     # As one argument, because launchers take a lone ":" for the start of another program.
     request = json.dumps({"argv": argv, "is_module": is_module, "for_torch": for_torch})
-    return run_job(ranks, [*flags, rank_main, request], mps=mps, environment=environment)
+    return run_job(
+        ranks, [*flags, rank_main, request], mps=mps, nodes=nodes, environment=environment
+    )
 
 
 def _require_torch() -> None:

@@ -1,11 +1,12 @@
 """Finds the launcher that belongs to mpi4py's MPI library. Another MPI's would start lone ranks."""
 
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,19 @@ class Launcher:
         # Open MPI refuses more ranks than cores, and binds a rank and all its threads to one.
         flags = ["--oversubscribe", "--bind-to", "none"] if self.is_open_mpi else []
         return [self.program, *flags, "-n", str(ranks)]
+
+    def command_with(
+        self, variables: Sequence[Mapping[str, str]], program: Sequence[str]
+    ) -> list[str]:
+        """Return the command that runs a program on as many ranks, each with its own variables."""
+        words: list[str] = []
+        for own, ranks in itertools.groupby(variables):
+            count = len(list(ranks))
+            words += [":", "-n", str(count)] if words else self.command(count)
+            for name, value in own.items():
+                words += ["-x", f"{name}={value}"] if self.is_open_mpi else ["-env", name, value]
+            words += program
+        return words
 
     def environment(self) -> dict[str, str]:
         if self.is_open_mpi and os.geteuid() == 0:

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from allreduce.devices import discovery
@@ -31,6 +31,7 @@ class Job:
 
     Args:
         ranks: How many processes to start.
+        nodes: How many nodes to simulate, or the name of each rank's node.
         deadline: The seconds that each function may take.
         environment: Variables for the ranks, on top of this process's own.
         mps: Run a private MPS daemon if there are more ranks than GPUs.
@@ -40,6 +41,7 @@ class Job:
         self,
         ranks: int,
         *,
+        nodes: int | Sequence[str] = 1,
         deadline: float = DEFAULT_DEADLINE,
         environment: Mapping[str, str] | None = None,
         mps: bool = True,
@@ -48,7 +50,7 @@ class Job:
         self._deadline = _checked_deadline(deadline)
         self._is_marked_unhealthy = False
         with contextlib.ExitStack() as stack:
-            self._ranks = ConnectedRanks(stack, self._size, environment or {}, mps)
+            self._ranks = ConnectedRanks(stack, self._size, nodes, environment or {}, mps)
             # A job that is never closed ends when it is collected, or at exit.
             self._end = weakref.finalize(self, _close_in_owner, stack.pop_all(), os.getpid())
 
@@ -170,6 +172,7 @@ def run_on_ranks(
     ranks: int,
     /,
     *arguments: *Arguments,
+    nodes: int | Sequence[str] = 1,
     deadline: float = DEFAULT_DEADLINE,
     environment: Mapping[str, str] | None = None,
     mps: bool = True,
@@ -184,7 +187,7 @@ def run_on_ranks(
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
     mps = mps and options.get("device") != "cpu"
-    with Job(ranks, deadline=deadline, environment=environment, mps=mps) as job:
+    with Job(ranks, nodes=nodes, deadline=deadline, environment=environment, mps=mps) as job:
         return job.run_with_pipeline(function, *arguments, **options)
 
 

@@ -1,9 +1,10 @@
 """Keeps jobs up between tests, because starting one takes longer than most tests do."""
 
 import contextlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from allreduce.launcher.nodes import node_names
 from allreduce.testing.job import DEFAULT_DEADLINE, Job, checked_ranks
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -22,13 +23,14 @@ class JobPool(Generic[AnyJob]):
         self,
         ranks: int,
         *,
+        nodes: int | Sequence[str] = 1,
         deadline: float = DEFAULT_DEADLINE,
         environment: Mapping[str, str] | None = None,
         mps: bool = True,
     ) -> AnyJob:
         """Return a healthy job as `Job` would start it: an earlier one, if there is one."""
         ranks, variables = checked_ranks(ranks), dict(environment or {})
-        key = (ranks, deadline, frozenset(variables.items()), mps)
+        key = (ranks, node_names(nodes, ranks), deadline, frozenset(variables.items()), mps)
         if key in self._jobs and not self._jobs[key].is_healthy:
             self._jobs.pop(key).close()
         if key in self._jobs:
@@ -36,7 +38,9 @@ class JobPool(Generic[AnyJob]):
         else:
             self._make_room(ranks)
             # Each has its own MPS daemon: one whose client was killed can stall its other clients.
-            job = self._job_type(ranks, deadline=deadline, environment=variables, mps=mps)
+            job = self._job_type(
+                ranks, nodes=nodes, deadline=deadline, environment=variables, mps=mps
+            )
         self._jobs[key] = job
         return job
 

@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +49,12 @@ class ConnectedRanks:
     """Ranks that run worker.py, and a connection to each. They end when `stack` closes."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, size: int, environment: Mapping[str, str], mps: bool
+        self,
+        stack: contextlib.ExitStack,
+        size: int,
+        nodes: int | Sequence[str],
+        environment: Mapping[str, str],
+        mps: bool,
     ) -> None:
         self._links: dict[int, socket.socket] = {}
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="allreduce-job-"))
@@ -61,7 +66,7 @@ class ConnectedRanks:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind(str(self.files.socket))
             listener.listen(size)
-            self._job = stack.enter_context(self._launch(size, environment, mps))
+            self._job = stack.enter_context(self._launch(size, nodes, environment, mps))
             self._accept_all(stack, listener, size)
         self.pids = {rank: process.pid for rank, process in self._job.ranks.items()}
 
@@ -99,7 +104,9 @@ class ConnectedRanks:
             process.send_signal(signal.SIGCONT)
         self._job.wait_for_ranks(_QUIT_SECONDS)
 
-    def _launch(self, size: int, environment: Mapping[str, str], mps: bool) -> LaunchedJob:
+    def _launch(
+        self, size: int, nodes: int | Sequence[str], environment: Mapping[str, str], mps: bool
+    ) -> LaunchedJob:
         variables = {name: os.getenv(name, value) for name, value in _DEFAULT_VARIABLES.items()}
         variables.update(environment)
         # So that the ranks import the same `allreduce` as this process.
@@ -110,7 +117,9 @@ class ConnectedRanks:
         worker += ["coverage"] if measuring.current_settings() else []
         command = supervisor.rank_command(self.files.socket, self.files.output, worker)
         with self.files.output.open("ab") as output:
-            return LaunchedJob(size, command, mps=mps, environment=variables, output=output)
+            return LaunchedJob(
+                size, command, mps=mps, nodes=nodes, environment=variables, output=output
+            )
 
     def _accept_all(self, stack: contextlib.ExitStack, listener: socket.socket, size: int) -> None:
         unnamed: list[socket.socket] = []

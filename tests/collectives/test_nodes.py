@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from support.collective_checks import (
@@ -22,10 +21,8 @@ from allreduce.backends.nccl_link import Marks
 from allreduce.comm.communicator import Communicator
 
 
-def become_hosts(hosts, folder):
+def log_nccl(folder):
     """Before this process first uses NCCL, which reads these once."""
-    mock.patch("allreduce.bootstrap.placement.node_name", return_value=hosts[world().rank]).start()
-    os.environ["NCCL_HOSTID"] = hosts[world().rank]
     os.environ["NCCL_DEBUG"] = "INFO"
     os.environ["NCCL_DEBUG_FILE"] = str(Path(folder, f"{world().rank}.log"))
 
@@ -41,8 +38,8 @@ def become_hosts(hosts, folder):
 def cluster(request, tmp_path_factory):
     """The job, its device, and the folder of NCCL's logs."""
     (device, hosts), folder = request.param, tmp_path_factory.mktemp("nccl")
-    with Job(len(hosts), mps=device == "gpu") as job:
-        job.run(become_hosts, hosts, folder)
+    with Job(len(hosts), nodes=hosts, mps=device == "gpu") as job:
+        job.run(log_nccl, folder)
         yield job, device, folder
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import reference
 from support.exercises import Exercise, comes_out_right
-from support.faults import logged_warnings
+from support.faults import logged_warnings, on_nodes
 from support.ranks import (
     Case,
     can_run,
@@ -27,10 +27,8 @@ from allreduce.transport.workspace import Workspace
 
 
 def on_two_nodes():
-    """Unequal ones, with three ranks. NCCL is not told."""
-    return mock.patch(
-        "allreduce.bootstrap.placement.node_name", return_value=f"node {world().rank % 2}"
-    )
+    """Unequal ones, with three ranks."""
+    return on_nodes("aba")
 
 
 def dropping_writes(*transports):

@@ -135,7 +135,7 @@ def test_a_rank_on_another_node_is_named(kind, expected):
     assert outcomes.pop(2) == (DIED if kind == "death" else None)
     for found, message, ranks, seconds in outcomes:
         assert (found, ranks) == (expected, [2])
-        assert f"rank 2: process {job.pids[2]} on south" in message
+        assert f"rank 2: process {job.pids[2]} on south of {HOST}" in message
         assert "3. allreduce sum float32[7]" in last_calls(message, 2)
         assert seconds < NOTICE_SECONDS + 1
 

@@ -224,10 +224,9 @@ def test_rank_0_serves_the_store_for_pipelines_and_process_groups(tmp_path, unse
 def test_the_deadline_holds_when_the_node_that_serves_the_store_freezes(tmp_path, unserved_port):
     text = """
         import os, signal, time, allreduce, numpy
-        from allreduce.bootstrap import placement
         from allreduce.comm.communicator import Communicator
 
-        placement.node_name = lambda: os.environ["RANK"]
+        os.environ["ALLREDUCE_NODE_NAME"] = os.environ["RANK"]
         pipe = allreduce.Pipeline(device="cpu")
         server = pipe.broadcast(numpy.array([os.getpid()]))[0]
         if pipe.rank == 0:

@@ -188,7 +188,7 @@ def test_a_group_listens_only_on_loopback_and_leaves_nothing(job):
 def store_between_nodes():
     with (
         mock.patch.object(rendezvous, "_mpi_store", None),
-        mock.patch("allreduce.bootstrap.descriptors.node_name", return_value=str(world().rank)),
+        mock.patch("allreduce.bootstrap.descriptors.boot_id", return_value=str(world().rank)),
         mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
         default_group("cpu", "mpi") as device,
     ):

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import os
+import socket
 import threading
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
+from allreduce.bootstrap.processes import boot_id
 from allreduce.comm.communicator import Communicator
 from support.ranks import open_pipe, reduce_now, upload, world
 
@@ -43,8 +45,12 @@ def keep_calling(pipe, array):
 
 
 def on_nodes(names):
-    """Make the next pipeline take each rank to be on the node of that name. NCCL is not told."""
-    return mock.patch("allreduce.bootstrap.placement.node_name", return_value=names[world().rank])
+    """Put each rank of the next pipeline on the node of that name.
+
+    NCCL reads its variable once, and the job serves other tests. So it gets what it takes itself.
+    """
+    host = socket.gethostname() + boot_id()
+    return mock.patch.dict(os.environ, ALLREDUCE_NODE_NAME=names[world().rank], NCCL_HOSTID=host)
 
 
 @contextlib.contextmanager

@@ -25,9 +25,9 @@ ENVIRONMENT = {
 class Job(testing.Job):
     """A job of the suite. By default it has no MPS, which a killed client can upset."""
 
-    def __init__(self, size, environment=None, *, deadline=DEADLINE, mps=False):
+    def __init__(self, size, environment=None, *, nodes=1, deadline=DEADLINE, mps=False):
         environment = ENVIRONMENT | (environment or {})
-        super().__init__(size, deadline=deadline, environment=environment, mps=mps)
+        super().__init__(size, nodes=nodes, deadline=deadline, environment=environment, mps=mps)
         self.pids = self._ranks.pids
 
     def run(self, function, /, *arguments, may_die=(), **keywords):

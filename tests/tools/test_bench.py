@@ -304,7 +304,7 @@ def test_g_under_a_launcher_must_be_1(tmp_path, capsys, monkeypatch):
     assert_refused(capsys, ["bench", "-g", "4"], "started 2; start 8 processes, and use -g 1")
 
 
-RANKS = "-n --no-mps --device --path --transport --json"
+RANKS = "-n --nodes --no-mps --device --path --transport --json"
 SWEEP = f"{RANKS} -b -e -f -d -o -w --iters -c --empty --vs --collective"
 OF_A_MODEL = "--quant --prefill --decode --depth --switches --write-gguf"
 LISTED = {

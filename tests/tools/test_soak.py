@@ -13,8 +13,9 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.commands import ALLREDUCE, assert_refused, run, write_script
+from support.faults import on_nodes
 from support.job import ENVIRONMENT
-from support.ranks import open_pipe, world
+from support.ranks import open_pipe
 
 from allreduce import LocalPipeline
 from allreduce.arrays import ArrayInfo
@@ -73,7 +74,7 @@ def test_large_calls_in_either_direction(job, device, direction):
 
 
 def soak_on_two_nodes():
-    with mock.patch("allreduce.bootstrap.placement.node_name", return_value=f"node {world().rank}"):
+    with on_nodes("ab"):
         return soak_on_ranks("cpu", Soak(SUMS, (0, 1 << 20), calls=500))
 
 

@@ -71,7 +71,8 @@ def open_torch_context(options: Mapping[str, Any]) -> Iterator[TorchContext]:
         context = TorchContext(pipe)
         if context.on_gpu:
             torch.cuda.set_device(context.device)
-        _share_cores(len(context.topology.neighbours_of(context.rank)))
+        machines = [member.machine for member in context.topology.members]
+        _share_cores(machines.count(machines[context.rank]))
         yield context
         # Not after an error: PyTorch's own backends could then wait for a rank that has gone.
         pipe.barrier()
@@ -79,7 +80,7 @@ def open_torch_context(options: Mapping[str, Any]) -> Iterator[TorchContext]:
 
 
 def _share_cores(ranks: int) -> None:
-    """Divide the cores among a node's ranks, each of which would start a thread for every core."""
+    """Divide the cores among a machine's ranks, which would each start a thread for each."""
     share = max(1, len(os.sched_getaffinity(0)) // ranks)
     torch.set_num_threads(min(share, torch.get_num_threads()))
 

@@ -30,7 +30,16 @@ _BUILDS = {
 }
 
 _PREFIX = "ALLREDUCE_"
-_NAMES = ("PATH", "TRANSPORT", "TIMEOUT", "REPRODUCIBLE", "MAX_BLOCKS", "LOG", "CACHE_DIR")
+_NAMES = (
+    "PATH",
+    "TRANSPORT",
+    "TIMEOUT",
+    "REPRODUCIBLE",
+    "MAX_BLOCKS",
+    "LOG",
+    "CACHE_DIR",
+    "NODE_NAME",
+)
 _KNOWN = (*(_PREFIX + name for name in _NAMES), tuning.VARIABLE)
 _NO_FILE = f"{os.devnull}/none"
 

@@ -156,7 +156,7 @@ def link_matrix(topology: Topology) -> str:
 
 
 def _describe_device(rank: Communicator) -> str:
-    host = rank.topology.members[rank.bootstrap.rank].node.partition("/")[0]
+    host = rank.monitor.control.processes[rank.bootstrap.rank].host
     if (gpu := rank.gpu) is None:
         return f"{host}, CPU"
     node = links.numa_node_of(gpu.bus_id)
