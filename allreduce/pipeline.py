@@ -98,7 +98,7 @@ class Pipeline(PipelineBase):
         """Replace `x` with its reduction over all ranks, and return it.
 
         With `out`, that gets the result and is returned. So is the result for a scalar. A `wire`
-        of "bf16" or "q8_0" sends fewer bytes, and loses precision.
+        of "bf16", "q8_0" or "q4" sends fewer bytes, and loses precision.
         """
         if isinstance(x, scalars.SCALARS):
             return self._scalar(x, op, out, wire, path, stream)  # type: ignore[no-any-return]

@@ -50,6 +50,12 @@ WIRES = {
             block=Coding(elements=32, nbytes=34, ll_bytes=80, granule=32),
             packs_a_unit=8,
         ),
+        WireFormat(
+            "q4",
+            ("float32", "float16", "bfloat16"),
+            block=Coding(elements=32, nbytes=18, ll_bytes=48, granule=32),
+            packs_a_unit=8,
+        ),
     )
 }
 LOSSY_WIRES = tuple(name for name, row in WIRES.items() if row is not EXACT)

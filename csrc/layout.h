@@ -62,7 +62,7 @@ enum class DType : u8 {
   float8_e5m2,
   kEnd
 };
-enum class Wire : u8 { exact, bf16, q8_0, kEnd };
+enum class Wire : u8 { exact, bf16, q8_0, q4, kEnd };
 
 // What a header announces: a collective, or another call that all ranks must make in order.
 enum class CallKind : u8 {

@@ -1,8 +1,8 @@
 """Test patterns, and the arrays that are filled from them and checked after a collective.
 
 A pattern is random values, mostly small integers, whose reduction is exact in any order. So one
-check, bit for bit, serves every path, and only the q8_0 wire and a norm need a tolerance. The test
-suite is what checks rounding.
+check, bit for bit, serves every path, and only wires of blocks and a norm need a tolerance. The
+test suite is what checks rounding.
 """
 
 import contextlib
@@ -46,6 +46,8 @@ _FACTORS: dict[str, Sequence[Any]] = {
 ALIGNMENT = 512  # That of CuPy's allocator.
 # Half a step of a block's scale, which is rounded up to BF16, over its largest value.
 _Q8_ERROR = 1.02 / 254
+# The worst case of q4 would let anything pass. This is ten standard deviations for uniform values.
+_Q4_ERROR = 10 * 0.097 / math.sqrt(3)
 
 
 def bound_for(ranks: int) -> int:
@@ -103,12 +105,15 @@ def bits_of(values: HostArray, dtype: np.dtype[Any]) -> HostArray:
     return values.astype(dtype).view(bits_dtype(dtype))
 
 
-def wire_error(ranks: int, by_ring: bool) -> float:
+def wire_error(wire: str, ranks: int, by_ring: bool) -> float:
     """Return the largest error of a lossy wire, over the largest result that the inputs could make.
 
     The inputs together, and the result, are each rounded once; a ring's partial sums too.
     """
-    return (2 + (ranks / 2 if by_ring else 0)) * _Q8_ERROR  # That of bf16 is a little less.
+    roundings = 2 + (ranks / 2 if by_ring else 0)
+    if wire == "q4":
+        return math.sqrt(roundings) * _Q4_ERROR
+    return roundings * _Q8_ERROR  # That of bf16 is a little less.
 
 
 @dataclass(frozen=True)
@@ -260,8 +265,8 @@ class PatternArrays:
             expected = expect(patterns, rank, part)
             if wire == "bf16":
                 expected = Expected(expected.values.astype(numpy_dtype("bfloat16")))
-            elif wire == "q8_0":
-                expected = Expected(expected.values, absolute_error=self._q8_error(op, path))
+            elif wire:
+                expected = Expected(expected.values, absolute_error=self._error_of(wire, op, path))
             with self._device_of(bits):
                 if expected.relative_error or expected.absolute_error:
                     wrong += self._count_far(bits, expected)
@@ -294,10 +299,12 @@ class PatternArrays:
     def _device_of(self, array: Array) -> contextlib.AbstractContextManager[object]:
         return array.device if self._context.on_gpu else contextlib.nullcontext()
 
-    def _q8_error(self, op: str, path: str) -> float:
+    def _error_of(self, wire: str, op: str, path: str) -> float:
         ranks = self._context.size
         largest = bound_for(ranks) * (1 if op == "avg" else ranks)
-        error = wire_error(ranks, by_ring=path == "ring")
+        error = wire_error(wire, ranks, by_ring=path == "ring")
+        if wire == "q4":  # Its error follows the sum's norm, and the patterns are independent.
+            error /= math.sqrt(ranks)
         return largest * (error + float(float_limits(self._dtype).eps) / 2)
 
     def _count_far(self, bits: Array, expected: Expected) -> int:

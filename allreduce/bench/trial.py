@@ -18,6 +18,7 @@ from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_cycle, i
 from allreduce.bench.writes import bind_writes
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
+from allreduce.wires import WIRES
 
 USUAL_LIST = 8
 
@@ -229,10 +230,10 @@ class Trial:
         return self.context.bind(name, operands, *arguments, stream=streams, **keywords)
 
     def _would_time_inf(self) -> bool:
-        """Whether repeated sums would reach inf, which q8_0 alone encodes more slowly."""
+        """Whether repeated sums would reach inf, which the wires of blocks encode otherwise."""
         calls = self.iterations * (self.method.graph_launches + 1) + 1
         bits = 8 + calls * math.log2(self.context.size)
-        is_growing = self.method.wire == "q8_0" and self.op == "sum"
+        is_growing = WIRES[self.method.wire or "exact"].block is not None and self.op == "sum"
         return is_growing and bits >= float_limits(numpy_dtype(self.dtype)).maxexp
 
     def _fill(self, step: PatternArrays, seed: int | None) -> None:

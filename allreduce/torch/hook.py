@@ -29,7 +29,7 @@ def ddp_hook(
 
     `state` is None, the model's process group, or a dict with any of these keys:
         group: The model's process group; by default the world.
-        wire: "bf16" or "q8_0", to send fewer bytes and lose precision.
+        wire: "bf16", "q8_0" or "q4", to send fewer bytes and lose precision.
         path: In place of the pipeline's.
     """
     options = dict(state) if isinstance(state, Mapping) else {"group": state}

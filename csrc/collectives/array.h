@@ -196,8 +196,10 @@ class StridedView {
   INLINE u32 whole_units() const { return whole_chunks_; }
   INLINE UncheckedView unchecked() const { return {reinterpret_cast<Pack*>(chunks_)}; }
 
-  INLINE Unit load(u32 index) const {
-    return Format::encode(is_whole(index) ? load_whole(index) : load_scattered(index));
+  INLINE Unit load(u32 index) const { return Format::encode(load_chunk(index)); }
+
+  INLINE typename Format::Chunk load_chunk(u32 index) const {
+    return is_whole(index) ? load_whole(index) : load_scattered(index);
   }
 
   INLINE void store(u32 index, const Unit& unit) const {
@@ -295,9 +297,11 @@ class ListView : StridedView<Format> {
   INLINE ListView(const Call& call, u64 first, u32 shift = 0)
       : ListView(call, first, &member_at(call, first), shift) {}
 
-  INLINE Unit load(u32 index) const {
-    return Format::encode(this->is_whole(index) ? this->load_whole(index)
-                                                : load_elsewhere(call_, first_ + index, shift_));
+  INLINE Unit load(u32 index) const { return Format::encode(load_chunk(index)); }
+
+  INLINE typename Format::Chunk load_chunk(u32 index) const {
+    return this->is_whole(index) ? this->load_whole(index)
+                                 : load_elsewhere(call_, first_ + index, shift_);
   }
 
   INLINE void store(u32 index, const Unit& unit) const {
@@ -348,6 +352,7 @@ struct Transit {
   View target;
 
   INLINE auto load(u32 index) const { return source.load(index); }
+  INLINE auto load_chunk(u32 index) const { return source.load_chunk(index); }
 
   template <class Unit>
   INLINE void store(u32 index, const Unit& unit) const {

@@ -18,8 +18,9 @@ struct Slot {
 
 template <class Unit>
 constexpr u32 kUnitBytes = sizeof(Unit);
-template <>
-constexpr u32 kUnitBytes<Block> = kQ8Bytes;
+template <int kBits>
+constexpr u32 kUnitBytes<Block<kBits>> = sizeof(Block<kBits>::codes) + sizeof(u16);
+static_assert(kUnitBytes<Block<8>> == kQ8Bytes);
 
 INLINE void load_unit(Slot slot, u32 index, Pack& pack) {
   pack = load_slot(slot.at<Pack>(index));
@@ -29,30 +30,40 @@ INLINE void store_unit(Slot slot, u32 index, const Pack& pack) {
   store_slot(slot.at<Pack>(index), pack);
 }
 
-// A warp's blocks lie together: their first lines, their second lines, and then their bounds. So
+// A warp's blocks lie together: their first lines, any second lines, and then their bounds. So
 // neighbouring threads touch neighbouring bytes, and none is padding.
+template <int kBits>
 struct BlockAddresses {
+  static constexpr int kLines = sizeof(Block<kBits>::codes) / sizeof(Line);
   Line* lines;
   u16* bound;
 
   INLINE BlockAddresses(Slot slot, u32 index) {
-    const u32 member = index % kWarpSize, warp_offset = (index - member) * kQ8Bytes;
+    const u32 member = index % kWarpSize, warp_offset = (index - member) * kUnitBytes<Block<kBits>>;
     lines = slot.at<Line>(member, warp_offset);
-    bound = slot.at<u16>(member, warp_offset + kWarpSize * kQ8Elements);
+    bound = slot.at<u16>(member, warp_offset + kWarpSize * kLines * sizeof(Line));
   }
 };
 
-INLINE void load_unit(Slot slot, u32 index, Block& block) {
-  const BlockAddresses at(slot, index);
-  const Several<Line, 2> lines{{read<Line>(at.lines), read<Line>(at.lines + kWarpSize)}};
+template <int kBits>
+INLINE void load_unit(Slot slot, u32 index, Block<kBits>& block) {
+  const BlockAddresses<kBits> at(slot, index);
+  Several<Line, BlockAddresses<kBits>::kLines> lines;
+  ALWAYS_UNROLL
+  for (int i = 0; i < at.kLines; ++i) {
+    lines[i] = read<Line>(at.lines + i * kWarpSize);
+  }
   block = {bit_cast<decltype(block.codes)>(lines), read<u16>(at.bound)};
 }
 
-INLINE void store_unit(Slot slot, u32 index, const Block& block) {
-  const BlockAddresses at(slot, index);
-  const auto lines = bit_cast<Several<Line, 2>>(block.codes);
-  write(at.lines, lines[0]);
-  write(at.lines + kWarpSize, lines[1]);
+template <int kBits>
+INLINE void store_unit(Slot slot, u32 index, const Block<kBits>& block) {
+  const BlockAddresses<kBits> at(slot, index);
+  const auto lines = bit_cast<Several<Line, BlockAddresses<kBits>::kLines>>(block.codes);
+  ALWAYS_UNROLL
+  for (int i = 0; i < at.kLines; ++i) {
+    write(at.lines + i * kWarpSize, lines[i]);
+  }
   write(at.bound, u16(block.bound));
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/row_group.h"
+#include "quant/hadamard.h"
 
 namespace allreduce::ops {
 
@@ -20,16 +21,6 @@ struct Fwht : Kernel {
 
   using Shared = float[kSpansWarps ? kWarps * kPacks : 1][kWarpSize];
   using Held = Floats<kPacks * kPack>;
-
-  static INLINE void butterflies_in_thread(Held& held, int distance) {
-    UNROLL
-    for (int i = 0; i < kPacks * kPack; ++i) {
-      if (i & distance) continue;
-      const float low = held[i], high = held[i | distance];
-      held[i] = low + high;
-      held[i | distance] = low - high;
-    }
-  }
 
   static INLINE void butterflies_in_warp(Held& held, int distance) {
     const float sign = threadIdx.x & distance ? -1 : 1;
@@ -86,14 +77,14 @@ struct Fwht : Kernel {
     UNROLL
     for (int distance = 1; distance < kColumns && distance < kTile; distance *= 2) {
       if (distance < kPack) {
-        butterflies_in_thread(held, distance);
+        butterflies(held, distance);
       } else if (distance < kLine) {
         butterflies_in_warp(held, distance / kPack);
       } else if (distance < kLine * kPacks) {
-        butterflies_in_thread(held, distance / kWarpSize);
+        butterflies(held, distance / kWarpSize);
       } else {
         if (distance == kLine * kPacks) deal_lines(held);
-        butterflies_in_thread(held, distance / kWarpSize / kWarps);
+        butterflies(held, distance / kWarpSize / kWarps);
       }
     }
 

@@ -15,7 +15,7 @@
 #define INLINE_ON_GPU OUTLINE
 #define UNROLL
 #define NO_UNROLL
-#define ALWAYS_UNROLL _Pragma("GCC unroll 8")
+#define ALWAYS_UNROLL _Pragma("GCC unroll 32")
 #define FOR_PARTS(part) ALWAYS_UNROLL for (int part = 0; part < kParts; ++part)
 
 #include "platform/bits.h"

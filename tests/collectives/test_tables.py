@@ -103,7 +103,7 @@ def check_syntax(sources):
         [
             ("reduce_scatterv,\n  kEnd", "this collective has no one-shot kernel"),
             ("float8_e5m2,\n  kEnd", "Format<"),
-            ("q8_0, kEnd", "WireDTypes<"),
+            ("q4, kEnd", "WireDTypes<"),
         ],
         "Format<",
     ),

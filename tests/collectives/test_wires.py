@@ -10,7 +10,7 @@ from support.ranks import Case, catch, kept_pipe, open_pipe, reduce_now, upload
 
 from allreduce import MismatchError
 
-FORMATS = [("bf16", "float32"), ("q8_0", "float32")]
+FORMATS = [("bf16", "float32"), ("q8_0", "float32"), ("q4", "float32")]
 
 
 @every_path_and_transport
@@ -22,10 +22,62 @@ def test_sizes(job, device, path, wire, dtype, ranks, op):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("path", ["auto", "mpi"])
-def test_q8_0_takes_16_bit_floats(job, device, path, dtype):
+@pytest.mark.parametrize("wire", ["q8_0", "q4"])
+def test_blocks_take_16_bit_floats(job, device, wire, path, dtype):
     run_on_path(
-        job(3), reduce_sizes_on_wire, device, path, "q8_0", reference.numpy_dtype(dtype), "avg"
+        job(3), reduce_sizes_on_wire, device, path, wire, reference.numpy_dtype(dtype), "avg"
     )
+
+
+def reduce_at_every_scale(pipe, path):
+    generator, shape = np.random.default_rng(4), (pipe.size, 1 << 13)
+    normal = generator.standard_normal(shape).clip(-3, 3) / pipe.size
+    heavy = generator.standard_t(3, shape)
+    kinds = [
+        (normal, [1e-38, 1e-30, 1e-19, 1, 1e30, 1e38]),
+        (heavy, [1e-38, 1, 1e35]),
+        (generator.standard_cauchy(shape), [1e-38, 1e30]),
+        (normal * (generator.random(shape) < 0.03), [1]),
+        (normal[:, :1000:25], [1]),  # A block and a short one.
+    ]
+    for values, scales in kinds:
+        for scale in scales:
+            inputs = list((values * scale).astype(np.float32))
+            result = reduce_on_wire(Case(pipe, inputs), "q4", "sum", path)
+            assert wires.relative_error(result, inputs) < 0.16, scale
+
+
+def test_q4_is_within_16_percent_at_any_scale(job, device):
+    run_on_path(job(3), reduce_at_every_scale, device, "auto")
+
+
+def reduce_plain_blocks(pipe, path):
+    values = np.concatenate([np.zeros(32), np.full(32, 3), np.eye(32).ravel()], dtype=np.float32)
+    result = reduce_on_wire(Case(pipe, [values] * pipe.size), "q4", "avg", path)
+    np.testing.assert_allclose(result, values, rtol=0.01, atol=1e-6)
+    assert result[:32].tobytes() == bytes(128)
+
+
+def test_q4_keeps_blocks_that_are_zero_constant_or_one_hot(job, device):
+    run_on_path(job(3), reduce_plain_blocks, device, "auto")
+
+
+def reduce_specials_as_q4(pipe, path):
+    inputs = [np.ones(200, np.float32) for _ in range(pipe.size)]
+    inputs[0][[3, 40, 100, 199]] = np.inf, np.nan, np.inf, -np.inf
+    inputs[1][[4, 41, 100]] = -np.inf
+    inputs[2][[3, 5]] = np.inf
+    result = reduce_on_wire(Case(pipe, inputs), "q4", "sum", path)
+    with np.errstate(all="ignore"):
+        expected = sum(inputs)
+    is_spoilt = np.isin(np.arange(200) // 32, [0, 1, 3, 6])
+    expected[is_spoilt & np.isfinite(expected)] = np.nan
+    np.testing.assert_allclose(result, expected, rtol=0.02)
+
+
+@every_path_and_transport
+def test_q4_keeps_inf_and_nan_in_place_and_spoils_only_their_blocks(job, device, path):
+    run_on_path(job(3), reduce_specials_as_q4, device, path)
 
 
 def reduce_extremes(pipe, path, wire):
@@ -67,7 +119,7 @@ def reduce_list_on_wire(pipe, path, wire):
         assert reference.same_bits(case.result(), wires.reduce(wire, case.inputs)).all()
 
 
-@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
+@pytest.mark.parametrize("wire", ["bf16", "q8_0", "q4"])
 @pytest.mark.parametrize("path", ["auto", "mpi"])
 def test_each_array_of_a_list_has_its_own_blocks(job, device, path, wire):
     run_on_path(job(3), reduce_list_on_wire, device, path, wire)

@@ -88,6 +88,10 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
             KernelSpec(kernel, dtype, "avg", 2, wire=wire),
             KernelSpec("reduce_staged", dtype, wire=wire),
         ]
+    specs += [
+        KernelSpec("twoshot_simple", ranks=2, wire="q4", pinned=True),
+        KernelSpec("oneshot_ll", "float16", "avg", 3, wire="q4", one_pass_lanes=384),
+    ]
     for collective in ("broadcast", "allgather", "reduce_scatter", "reduce"):
         for kernel in ("oneshot_ll", "oneshot_simple", "ring"):
             specs.append(KernelSpec(kernel, ranks=3, collective=collective))
@@ -114,7 +118,10 @@ def test_a_covering_subset_compiles_for_other_gpus(architecture):
         {"dtype": dtype, "op": op} for dtype, op in REDUCTIONS[:6] + REDUCTIONS[-4:]
     )
     specs += local_specs([("bfloat16", "avg"), ("float32", "avg")])
-    assert_compile([*specs, KernelSpec("stage", "float16", wire="q8_0")], architecture)
+    assert_compile(
+        [*specs, *(KernelSpec("stage", "float16", wire=wire) for wire in ("q8_0", "q4"))],
+        architecture,
+    )
 
 
 @pytest.mark.parametrize("architecture", [75, 90])

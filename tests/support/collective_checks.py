@@ -155,7 +155,7 @@ def reduce_lists(pipe, path):
 # Lossy wire formats.
 
 # A little above what docs/numerics.md gives for normal values.
-RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01}
+RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01, "q4": 0.17}
 
 
 def reduce_on_wire(case, wire, op, path):

@@ -99,6 +99,7 @@ def locally(capsys, *arguments, code=0):
         ("--many 3 --vs calls --path mpi", "allreduce_many of 3 arrays"),
         ("-n 3 --wire bf16 -o avg --vs exact", "wire bf16"),
         ("-n 5 --wire q8_0 -d bf16 -o sum,avg --path ring -b 64K", "wire q8_0"),
+        ("-n 3 --wire q4 -d f32,f16 -o sum,avg -b 256K -e 256K", "wire q4"),
     ],
 )
 def test_in_one_process(capsys, device, arguments, told):
@@ -107,14 +108,14 @@ def test_in_one_process(capsys, device, arguments, told):
     assert {row[7] for row in rows} == {"0"}
 
 
-@pytest.mark.parametrize("wire", ["bf16", "q8_0"])
-@pytest.mark.parametrize("error", [4, float("nan")])
-def test_a_lossy_wire_is_still_verified(capsys, monkeypatch, device, wire, error):
+@pytest.mark.parametrize(("wire", "error"), [("bf16", 4), ("q8_0", 4), ("q4", 200)])
+@pytest.mark.parametrize("factor", [1, float("nan")])
+def test_a_lossy_wire_is_still_verified(capsys, monkeypatch, device, wire, error, factor):
     right = LocalPipeline.allreduce_many
 
     def wrong(pipe, lists, *arguments, **keywords):
         right(pipe, lists, *arguments, **keywords)
-        lists[1][1][-1:] += error
+        lists[1][1][-1:] += error * factor
 
     monkeypatch.setattr(LocalPipeline, "allreduce_many", wrong)
     arguments = ("--device", device, "--wire", wire, "--many", "2", "-e", "1K")

@@ -188,7 +188,7 @@ def _count_wrong_gradients(
     wire: str | None,
 ) -> int:
     """Count our gradients, of all ranks, that are not those of every reference. Collective."""
-    error = ours.rounding + (wire_error(context.size, by_ring=True) if wire else 0)
+    error = ours.rounding + (wire_error(wire, context.size, by_ring=True) if wire else 0)
     wrong = 0
     for name, gradient in ours.gradients().items():
         # Asking for the near ones makes a NaN wrong.
