@@ -1,5 +1,6 @@
 """The table of collectives. docs/contributing.md shows how to add one."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ class Operand(NamedTuple):
     name: str  # As in the public method.
     access: Literal["read", "write", "write if root", "write unless root"]
     is_whole: bool = False  # Whether it holds a part for each rank, and not just one.
-    is_sent: bool = True  # Or else only the epilogue on this rank takes it.
+    is_sent: bool = True  # Or else it stays on this rank, as an epilogue's arrays and feedback do.
     counts: str = ""  # In an exchange, the argument that gives its entries for each rank.
     is_roots_only: bool = False  # Whether the other ranks have none. It comes last.
 
@@ -29,6 +30,7 @@ class Collective:
     reduces: bool = False
     is_allreduce: bool = False  # Whether it runs the kernels of allreduce.
     is_list: bool = False  # Whether it takes any number of its one operand.
+    has_norm: bool = False  # Whether an RMS norm follows the exchange, as its epilogue.
     with_counts: str | None = None  # The row that stands for it when counts are given.
 
     @functools.cached_property
@@ -53,11 +55,6 @@ class Collective:
     def source_and_target(self) -> tuple[int, int]:
         """The indices of `x` and `out`, for a collective that has both."""
         return (0, 1) if self.operands[0].access == "read" else (1, 0)
-
-    @functools.cached_property
-    def has_norm(self) -> bool:
-        """Whether an RMS norm follows the exchange, as its epilogue."""
-        return not all(operand.is_sent for operand in self.operands)
 
     @functools.cached_property
     def written(self) -> Mapping[bool, Sequence[bool]]:
@@ -134,6 +131,7 @@ COLLECTIVES = {
             "{array} in rows of {detail.norm_columns}",
             reduces=True,
             is_allreduce=True,
+            has_norm=True,
         ),
         Collective(
             "broadcast",
@@ -210,4 +208,11 @@ COLLECTIVES = {
             reduces=True,
         ),
     )
+}
+
+_FEEDBACK = Operand("feedback", "write", is_sent=False)
+# The rows of an allreduce that has feedback, by the index of that among its arrays.
+WITH_FEEDBACK = {
+    len(sent): dataclasses.replace(COLLECTIVES["allreduce"], operands=(*sent, _FEEDBACK))
+    for sent in ([Operand("x", "write")], [*COLLECTIVES["allreduce"].operands])
 }

@@ -60,7 +60,7 @@ class LocalPipeline(PipelineBase):
     def devices(self) -> tuple[int | str, ...]:
         return tuple(comm.device for comm in self._ranks.communicators)
 
-    @warm_method("out", "arrays")
+    @warm_method("out", "arrays", "feedback")
     def allreduce(
         self,
         arrays: Iterable[Array],
@@ -68,6 +68,7 @@ class LocalPipeline(PipelineBase):
         *,
         out: Iterable[Array] | None = None,
         wire: str | None = None,
+        feedback: Iterable[Array] | None = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Sequence[Array]:
@@ -79,20 +80,21 @@ class LocalPipeline(PipelineBase):
         if any(isinstance(x, scalars.SCALARS) for x in given):
             if not all(isinstance(x, scalars.SCALARS) for x in given):
                 raise TypeError("if one rank has a scalar, every rank must")
-            results = [scalars.as_array(x, op, self.size, out) for x in given]
+            results = [scalars.as_array(x, op, self.size, out, feedback) for x in given]
             self._collective(scalars.call_key(op, path, wire), stream, [results])
             return list(map(scalars.as_scalar, results, given))
-        outs = out if out is None else self._one_a_rank(out, "out")
-        self._collective(("allreduce", op, path, wire), stream, [outs, given])
+        outs, feedback = self._optional(out, "out"), self._optional(feedback, "feedback")
+        self._collective(("allreduce", op, path, wire), stream, [outs, given, feedback])
         return given if outs is None else outs
 
-    @warm_method("arrays")
+    @warm_method("out", "arrays", "feedback")
     def allreduce_async(
         self,
         arrays: Iterable[Array],
         op: OpLike = "sum",
         *,
         wire: str | None = None,
+        feedback: Iterable[Array] | None = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Handle:
@@ -102,7 +104,7 @@ class LocalPipeline(PipelineBase):
         current stream of each of their GPUs after the call.
         """
         call = "allreduce", op, path, wire
-        operands = (self._one_a_rank(arrays, "arrays"),)
+        operands = None, self._one_a_rank(arrays, "arrays"), self._optional(feedback, "feedback")
         return self._ranks.call(
             self._ranks.start, call, operands, self._each_or_all(stream, "stream")
         )
@@ -338,6 +340,9 @@ class LocalPipeline(PipelineBase):
         if len(each) != self.size:
             raise ValueError(f"{name} must hold one for each of {self.size} ranks, not {len(each)}")
         return each
+
+    def _optional(self, values: Any, name: str) -> Sequence[Any] | None:
+        return None if values is None else self._one_a_rank(values, name)
 
     def _each_or_all(self, value: Any, name: str) -> Sequence[Any]:
         is_list = isinstance(value, list | tuple)

@@ -84,7 +84,7 @@ class Pipeline(PipelineBase):
         """This rank's GPU index, or "cpu"."""
         return self._comm.device
 
-    @warm_method("out", "x")
+    @warm_method("out", "x", "feedback")
     def allreduce(
         self,
         x: Given,
@@ -92,17 +92,19 @@ class Pipeline(PipelineBase):
         *,
         out: Array = None,
         wire: str | None = None,
+        feedback: Array = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Given:
         """Replace `x` with its reduction over all ranks, and return it.
 
         With `out`, that gets the result and is returned. So is the result for a scalar. A `wire`
-        of "bf16", "q8_0" or "q4" sends fewer bytes, and loses precision.
+        of "bf16", "q8_0" or "q4" sends fewer bytes, and loses precision. `feedback` is a float32
+        array of `x`'s shape, zero at first, that carries what was lost into the next call.
         """
         if isinstance(x, scalars.SCALARS):
-            return self._scalar(x, op, out, wire, path, stream)  # type: ignore[no-any-return]
-        self._collective(("allreduce", op, path, wire), (out, x), stream)
+            return self._scalar(x, op, out, feedback, wire, path, stream)  # type: ignore[no-any-return]
+        self._collective(("allreduce", op, path, wire), (out, x, feedback), stream)
         return x if out is None else out
 
     def allreduce_many(
@@ -117,21 +119,23 @@ class Pipeline(PipelineBase):
         """Allreduce several arrays, in one launch for each dtype, and return them."""
         return self._collective(("allreduce_many", op, path, wire), arrays, stream)
 
-    @warm_method("x")
+    @warm_method("out", "x", "feedback")
     def allreduce_async(
         self,
         x: Array,
         op: OpLike = "sum",
         *,
         wire: str | None = None,
+        feedback: Array = None,
         path: str | None = None,
         stream: StreamLike = None,
     ) -> Handle:
         """Begin an allreduce on the pipeline's own stream or thread, after what `stream` holds.
 
-        Leave `x` alone until the handle's `wait()`.
+        Leave `x` and `feedback` alone until the handle's `wait()`.
         """
-        return self._comm.call(self._comm.start, ("allreduce", op, path, wire), (x,), stream)
+        call = "allreduce", op, path, wire
+        return self._comm.call(self._comm.start, call, (None, x, feedback), stream)
 
     @warm_method("x", "residual", "weight")
     def allreduce_rmsnorm(
@@ -310,10 +314,17 @@ class Pipeline(PipelineBase):
         return self._comm.call(self._comm.collective, call, arrays, stream, counts)
 
     def _scalar(
-        self, x: Any, op: OpLike, out: Array, wire: str | None, path: str | None, stream: StreamLike
+        self,
+        x: Any,
+        op: OpLike,
+        out: Array,
+        feedback: Array,
+        wire: str | None,
+        path: str | None,
+        stream: StreamLike,
     ) -> Any:
         try:
-            array = scalars.as_array(x, op, self._comm.size, out)
+            array = scalars.as_array(x, op, self._comm.size, out, feedback)
         except (TypeError, ValueError) as error:
             self._comm.call(self._comm.reject, error)
         self._collective(scalars.call_key(op, path, wire), (array,), stream)

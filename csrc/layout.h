@@ -145,6 +145,7 @@ enum class Kernel : u8 {
 // What else ranks must agree on. The kind of call, or its collective, says which member is in use.
 union Detail {
   u32 root;          // Of a collective that has one.
+  u32 has_feedback;  // Of allreduce.
   u32 norm_columns;  // Of allreduce_rmsnorm.
   u32 digest;        // Of a list's launches, or of a replayed graph.
 };
@@ -327,9 +328,12 @@ struct Call {
   u32 hop;  // For `accumulate`: how many ranks have added to the sum.
 
   u16 array_count;
-  // A GPU's kernels are compiled for these two.
+  // A GPU's kernels are compiled for these three.
   Op op;
-  u8 source_array;  // Of an allreduce: 1 if its result goes to another array, which is then first.
+  u8 source_array;   // Of an allreduce: 1 if its result goes to another array, which is then first.
+  u8 has_feedback;   // The last array is then its feedback.
+  u8 shares_result;  // Every rank encodes the same result, and feeds back a share of what that
+                     // drops.
 
   // For the norm after a sum.
   u64 columns;

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import allreduce.torch  # noqa: F401  # Registers the backend.
+import allreduce.torch  # Registers the backend.
 
 BYTES, CONTEXT, WIDTH, HEADS, LAYERS = 256, 64, 128, 4, 2
 
@@ -50,6 +50,7 @@ def read_flags() -> argparse.Namespace:
     parser.add_argument("--batch", type=positive, default=16, help="passages a rank and step (16)")
     parser.add_argument("--every", type=positive, default=25, help="steps between saves (25)")
     parser.add_argument("--checkpoint", type=Path, default="train_ddp.pt", help="(train_ddp.pt)")
+    parser.add_argument("--wire", choices=("bf16", "q8_0", "q4"), help="compress, with feedback")
     return parser.parse_args()
 
 
@@ -72,6 +73,13 @@ def load(file: Path) -> Any:
     found = [torch.load(file, map_location="cpu") if is_there else None]
     dist.broadcast_object_list(found)
     return found[0]
+
+
+def gather_feedback(network: nn.Module) -> list[Any]:
+    """Each rank has its own."""
+    feedback = [None] * dist.get_world_size()
+    dist.all_gather_object(feedback, allreduce.torch.feedback_state_dict(network))
+    return feedback
 
 
 def save(state: dict[str, Any], file: Path) -> None:
@@ -97,9 +105,14 @@ def train(flags: argparse.Namespace, device: torch.device) -> None:
     if state := load(flags.checkpoint):
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])
+        if feedback := state.get("feedback"):
+            own = feedback[dist.get_rank() % len(feedback)]  # The job may have grown.
+            allreduce.torch.load_feedback_state_dict(network, own)
         done = state["step"]
         show(f"resuming from {flags.checkpoint}, after step {done} of {flags.steps}")
     model = DistributedDataParallel(network)
+    if flags.wire:
+        model.register_comm_hook({"wire": flags.wire, "feedback": True}, allreduce.torch.ddp_hook)
 
     for step in range(done + 1, flags.steps + 1):
         passages = draw_passages(text, flags.batch, step).to(device)
@@ -113,6 +126,8 @@ def train(flags: argparse.Namespace, device: torch.device) -> None:
             mean = loss.detach()
             dist.all_reduce(mean, dist.ReduceOp.AVG)
             state = {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
+            if flags.wire:
+                state["feedback"] = gather_feedback(network)
             save(state | {"step": step}, flags.checkpoint)
             show(f"step {step:4}  loss {mean.item():.4f}")
 

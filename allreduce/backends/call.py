@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from allreduce.arrays import ArrayInfo, ceil_div
-from allreduce.collectives import COLLECTIVES, Collective
+from allreduce.collectives import COLLECTIVES, WITH_FEEDBACK, Collective
 from allreduce.devices import layout
 from allreduce.devices.base import SEGMENT_KERNELS, KernelSpec
 from allreduce.devices.parameter import Parameter
@@ -52,6 +52,7 @@ class CollectiveCall(NamedTuple):
     variant: str = ""  # What else a layer above needs the ranks to agree on.
 
     arrays: tuple[ArrayInfo, ...] = ()  # Of one launch: a long or mixed list is cut into several.
+    feedback_index: int = 0  # Which of them is the feedback, if it has any. That comes last.
     part_count: int = 0  # The elements of one rank's part, or of the list.
     norm_columns: int = 0
     list_digest: int = 0  # Of all the list's launches, so that the first catches any difference.
@@ -67,6 +68,8 @@ class CollectiveCall(NamedTuple):
 
     @property
     def row(self) -> Collective:
+        if self.has_feedback:
+            return WITH_FEEDBACK[self.feedback_index]
         try:
             return COLLECTIVES[self.collective]
         except KeyError:
@@ -77,7 +80,7 @@ class CollectiveCall(NamedTuple):
 
     @property
     def sent(self) -> tuple[ArrayInfo, ...]:
-        """The arrays that are exchanged. Those of an epilogue follow them."""
+        """The arrays that are exchanged. Feedback, or those of an epilogue, follow them."""
         operand = self.row.operand
         return tuple(array for index, array in enumerate(self.arrays) if operand(index).is_sent)
 
@@ -98,6 +101,10 @@ class CollectiveCall(NamedTuple):
         return self.wire_format is EXACT
 
     @property
+    def has_feedback(self) -> bool:
+        return self.feedback_index > 0
+
+    @property
     def keeps_rank_order(self) -> bool:
         """Whether the ranks' values must be added in rank order."""
         return self.reproducible and self.row.reduces
@@ -111,7 +118,7 @@ class CollectiveCall(NamedTuple):
 
     @property
     def is_out_of_place(self) -> bool:
-        return self.collective == "allreduce" and len(self.arrays) > 1
+        return self.collective == "allreduce" and len(self.sent) > 1
 
     @property
     def source_and_target(self) -> tuple[int, int]:
@@ -140,6 +147,8 @@ class CollectiveCall(NamedTuple):
             detail = layout.Detail(digest=self.list_digest)
         elif self.is_compiled and self.row.is_allreduce:
             collective = "allreduce"  # Peers may have fused the norm otherwise, or not at all.
+        elif self.has_feedback:
+            detail = layout.Detail(has_feedback=True)
         elif self.norm_columns:
             detail = layout.Detail(norm_columns=self.norm_columns % (1 << 32))
         return collective_header(
@@ -159,9 +168,9 @@ class CollectiveCall(NamedTuple):
         )
 
     def parameter(self, template: layout.Struct, coding: Coding, pairs: int = 1) -> Parameter:
-        """Return a kernel's parameter for the sent arrays. `template` is a `Call` to copy.
+        """Return a kernel's parameter for the sent arrays and any feedback.
 
-        An exchange's has room for so many `pairs`.
+        `template` is a `Call` to copy. An exchange's has room for so many `pairs`.
         """
         dtype = DTYPES[self.dtype]
         words = dtype.itemsize // dtype.word_bytes
@@ -171,6 +180,11 @@ class CollectiveCall(NamedTuple):
         elif self.row.is_list:
             starts = itertools.accumulate(self._units_of_each(coding), initial=0)
             parameter = Parameter(template, sent, starts=list(starts))
+        elif self.has_feedback:
+            parameter = Parameter(
+                template, self.arrays, part_count=self.part_count, has_feedback=True
+            )
+            parameter.call.shares_result = self.choice.path == "oneshot"
         else:
             parameter = Parameter(template, sent, part_count=self.part_count * words)
         parameter.call.op = layout.Op[dtype.kernel_op(self.op)]

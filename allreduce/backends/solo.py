@@ -26,7 +26,9 @@ class SoloBackend(Backend):
             copy = kernels.launch("copy_segment", Chunk(0, _UNITS_A_LAUNCH), sent_to=0)
             steps: Steps = [Repeat([copy], None, _UNITS_A_LAUNCH)]
         else:
-            in_order = call._replace(wire=None, arrays=tuple(call.arrays[i] for i in order))
+            in_order = call._replace(
+                wire=None, feedback_index=0, arrays=tuple(call.arrays[i] for i in order)
+            )
             kernels = StagingKernels(in_order, device, layout.Call(ranks=1))
             steps = kernels.over_all_units("copy")
         return Plan(steps, kernels.parameter, order, host_counted_bytes=call.nbytes)

@@ -107,7 +107,8 @@ class StagingKernels:
 
     def _load(self, kernel: str) -> Launch:
         if kernel not in self._launches:
-            view = "strided" if kernel == "reduce_staged" else self.parameter.view
+            takes_no_array = kernel == "reduce_staged" and not self._call.has_feedback
+            view = "strided" if takes_no_array else self.parameter.view
             spec, device = self._call.kernel_spec(kernel, view), self._device
             needed = self.units // device.thread_group_size(spec) + 1
             blocks = (
@@ -277,7 +278,8 @@ class StagedCollective:
     def _scatter_and_reduce(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         own = self._own_slice(carrier, chunk)
         yield from carrier.all_to_all(self._bytes(chunk))
-        yield self._launch("reduce_staged", carrier, chunk, buffer=carrier.incoming, own=own)
+        part = Chunk(chunk.offset + self._rank * chunk.units, chunk.units)
+        yield self._launch("reduce_staged", carrier, part, buffer=carrier.incoming, own=own)
 
     def _gather_results(self, carrier: Carrier, chunk: Chunk) -> Iterator[Step]:
         yield from carrier.allgather(self._bytes(chunk))

@@ -52,7 +52,8 @@ def choose_tiling(call: CollectiveCall, device: Device, geometry: Geometry) -> T
     # An empty array still takes a round, in which the headers are compared.
     units = max(1, ceil_div(call.units(coding), slices_per_tile))
     fits_one_round = call.on_gpu and units <= geometry.blocks * slot_units
-    if fits_one_round and kernel in LL_KERNELS:
+    # A kernel of one pass loads before it has opened its channel, too soon to renew any feedback.
+    if fits_one_round and kernel in LL_KERNELS and not call.has_feedback:
         blocks = min(geometry.blocks, ceil_div(units, min(slot_units, _MIN_UNITS_A_THREAD_GROUP)))
         slice_units = round_up(ceil_div(units, blocks), granule)
         lanes, most = (one_pass_lanes(each, geometry.ranks) for each in (slice_units, slot_units))

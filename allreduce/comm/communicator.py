@@ -130,10 +130,11 @@ class Communicator(RankResources):
             bound = self._bind(operands.checked_call(key, self.size, counts), given, stream, counts)
         except Exception as error:
             raise self.executor.reject(error) from None
+        result = next(array for array in given if array is not None)
         if bound.prepared.gpu is None:
-            handle = self.executor.start_on_cpu(bound, given[0], then)
+            handle = self.executor.start_on_cpu(bound, result, then)
         else:
-            handle = self.executor.start_on_gpu(bound, given[0], streams)
+            handle = self.executor.start_on_gpu(bound, result, streams)
         self._remember(key, given, bound, counts)
         return foreign.releasing(handle, [bound], self.monitor)
 
@@ -201,6 +202,7 @@ class Communicator(RankResources):
     def _bind(
         self, call: CollectiveCall, given: Sequence[Any], stream: StreamLike, counts: GivenCounts
     ) -> RankCall:
+        call = operands.with_feedback(call, given)
         members = operands.without_absent(call, given, self.rank)
         members, stream = foreign.adopt(members, stream, self.gpu)
         prepared, addresses, library, _, exchange = self.planner.bind(call, members, counts)

@@ -21,7 +21,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.counts import GivenCounts
 from allreduce.comm.executor import MPI_IS_NOT_CAPTURED, Executor, RankCall
 from allreduce.comm.lifecycle import Lifecycle
-from allreduce.comm.operands import checked_call, require_known, without_absent
+from allreduce.comm.operands import checked_call, require_known, with_feedback, without_absent
 from allreduce.comm.options import Options
 from allreduce.comm.overlap import overlaps
 from allreduce.comm.planner import Binding
@@ -107,13 +107,13 @@ class LocalRanks(Lifecycle):
 
     def start(self, key: CallKey, operands: Operands, streams: Sequence[StreamLike]) -> Handle:
         """Begin an allreduce that runs beside the caller's work, through `call`."""
-        calls = self._bind_all(key, operands, streams)
+        calls, result = self._bind_all(key, operands, streams), operands[1]
         if calls[0].prepared.blocks_host:
             self._run_on_threads(calls)
             self.on_all(Communicator.synchronize)
-            return Handle(self._monitor, operands[0])
+            return Handle(self._monitor, result)
         self._wait_for_turn(calls, calls)
-        handle = self.communicators[0].call(_native.start, calls, operands[0], None)
+        handle = self.communicators[0].call(_native.start, calls, result, None)
         self.warm.remember(key, operands, calls)
         return foreign.releasing(handle, calls, self._monitor)
 
@@ -142,7 +142,7 @@ class LocalRanks(Lifecycle):
     ) -> list[RankCall]:
         """Check a call, and return each rank's part in it. Empty lists have none."""
         ranks = self.communicators
-        call = checked_call(key, len(ranks), counts)
+        call = with_feedback(checked_call(key, len(ranks), counts), operands)
         present = _arrays_by_rank(call, operands)
         if not any(present.values()):
             require_known(call)
@@ -277,14 +277,17 @@ class LocalRanks(Lifecycle):
 
 def _arrays_by_rank(call: CollectiveCall, operands: Operands) -> dict[int, Sequence[Array]]:
     """Return the arrays of the ranks that have any. Only an allreduce can do without a rank's."""
-    if call.collective == "allreduce" and (len(operands) == 1 or operands[0] is None):
-        present: dict[int, Sequence[Array]] = {
-            rank: (x,) for rank, x in enumerate(operands[-1]) if x is not None
-        }
-    elif call.row.is_list:
+    if call.collective == "allreduce":
+        operands = without_absent(call, operands, 0)
+    if call.row.is_list:
         present = {rank: each for rank, each in enumerate(operands[0]) if each is not None}
-    elif call.collective == "allreduce" and any(out is None for out in operands[0]):
-        raise TypeError("out must hold an array for every rank, not None")
+    elif call.collective == "allreduce" and len(operands) == 1:
+        present = {rank: (x,) for rank, x in enumerate(operands[0]) if x is not None}
+    elif call.collective == "allreduce":
+        for operand, each in zip(call.row.operands, operands, strict=True):
+            if any(array is None for array in each):
+                raise TypeError(f"{operand.name} must hold an array for every rank, not None")
+        present = dict(enumerate(zip(*operands, strict=True)))
     else:
         by_rank = enumerate(zip(*operands, strict=True))
         present = {rank: without_absent(call, each, rank) for rank, each in by_rank}

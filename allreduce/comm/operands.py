@@ -16,7 +16,7 @@ from allreduce.comm.counts import GivenCounts
 from allreduce.comm.options import require_choice
 from allreduce.comm.overlap import is_segment, overlaps
 from allreduce.dtypes import DTYPES, OPS
-from allreduce.wires import LOSSY_WIRES, wire_for
+from allreduce.wires import EXACT, LOSSY_WIRES, wire_for
 
 _MAX_AXES = 64  # NumPy's limit, and CuPy's.
 _NORM_DTYPES = ("float32", "float16", "bfloat16")
@@ -83,13 +83,20 @@ def op_name(op: Any) -> Any:
     raise TypeError(f"op must be one of {', '.join(names)} of {library.__name__}, not {op!r}")
 
 
+def with_feedback(call: CollectiveCall, given: Sequence[Any]) -> CollectiveCall:
+    """Return a call that knows of its feedback, which an allreduce is given after `out` and `x`."""
+    if call.collective != "allreduce" or len(given) < 3 or given[2] is None:
+        return call
+    return call._replace(feedback_index=1 if given[0] is None else 2)
+
+
 def without_absent(call: CollectiveCall, given: Sequence[Any], rank: int) -> Sequence[Array]:
     """Return a rank's arrays, without those that are optional and None, or only the root's."""
     row = call.row
     if row.has_norm and given[-1] is None:
         return given[:2]
-    if call.collective == "allreduce" and len(given) > 1 and given[0] is None:
-        return given[1:]
+    if call.collective == "allreduce" and len(given) > 1:
+        return given[int(given[0] is None) : 3 if call.has_feedback else 2]
     if not row.operands[-1].is_roots_only:
         return given
     if rank == call.root and given[-1] is None:
@@ -125,6 +132,24 @@ def require_valid(call: CollectiveCall, arrays: Sequence[ArrayInfo]) -> None:
         raise TypeError(", but ".join(f"{name} is {x.opaque or x.dtype}" for name, x in sent))
 
 
+def require_feedback(
+    call: CollectiveCall, arrays: Sequence[ArrayInfo], shapes: Sequence[Sequence[int]]
+) -> None:
+    """Check the feedback of an allreduce, which follows its `x`."""
+    *_, x, feedback = arrays
+    if call.wire is None:
+        raise ValueError(f"feedback needs a lossy wire: pass one of {', '.join(LOSSY_WIRES)}")
+    if wire_for(call.wire, x.dtype) is EXACT:
+        raise ValueError(
+            f"feedback needs a lossy wire, but '{call.wire}' carries {x.dtype} exactly"
+        )
+    if feedback.dtype != "float32":
+        raise TypeError(f"feedback must be float32, not {feedback.dtype}")
+    wanted, given = map(list, shapes[-2:])
+    if given != wanted:
+        raise ValueError(f"feedback must have the shape {wanted} of x, not {given}")
+
+
 def norm_columns(
     call: CollectiveCall, arrays: Sequence[ArrayInfo], shapes: Sequence[Sequence[int]]
 ) -> int:
@@ -153,7 +178,11 @@ def require_apart(
         if call.row.is_list:
             raise ValueError(f"arrays {first} and {second} of the list share memory")
         one, other = call.row.operands[first], call.row.operands[second]
-        if call.collective == "allreduce" and is_segment(arrays[0], arrays[1], addresses, 0):
+        if (
+            call.collective == "allreduce"
+            and other.is_sent
+            and is_segment(arrays[0], arrays[1], addresses, 0)
+        ):
             continue
         if one.is_whole or not other.is_whole:
             raise ValueError(f"{one.name} and {other.name} share memory")

@@ -177,9 +177,11 @@ class Planner:
             for index, meta in enumerate(metas)
         ]
         operands.require_valid(call, described)
+        shapes = (TensorMeta(*meta).shape for meta in metas if isinstance(meta, tuple))
+        if call.has_feedback:
+            operands.require_feedback(call, described, list(shapes))
         if call.row.has_norm:
-            shapes = [TensorMeta(*meta).shape for meta in metas if isinstance(meta, tuple)]
-            call = call._replace(norm_columns=operands.norm_columns(call, described, shapes))
+            call = call._replace(norm_columns=operands.norm_columns(call, described, list(shapes)))
         return call, described
 
     def _cut(
@@ -225,7 +227,8 @@ class Planner:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("rank %d: %s: %s", self._rank, in_words(call.header()), call.choice)
         plan = self.backends[backend_for(call, self._resources.topology)].plan(call)
-        taken = plan.operands or range(len(batch if plan.has_epilogue else call.sent))
+        takes_all = plan.has_epilogue or call.has_feedback
+        taken = plan.operands or range(len(batch if takes_all else call.sent))
         indices = [batch[index] for index in taken]
         yield dataclasses.replace(plan, operands=None if indices == [*range(total)] else indices)
         if call.row.has_norm and call.part_count and not plan.has_epilogue:

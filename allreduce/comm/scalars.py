@@ -20,10 +20,14 @@ def call_key(op: OpLike, path: str | None, wire: str | None) -> CallKey:
     return ("allreduce", op, path, wire) if path else ("allreduce", op, path, wire, *_BOOKKEEPING)
 
 
-def as_array(scalar: Any, op: OpLike, ranks: int, out: object = None) -> HostArray:
+def as_array(
+    scalar: Any, op: OpLike, ranks: int, out: object = None, feedback: object = None
+) -> HostArray:
     """Return the array that is reduced for a scalar. Python's follow Python's arithmetic."""
     if out is not None:
         raise TypeError("the result for a scalar is returned, so it takes no `out`")
+    if feedback is not None:
+        raise TypeError("a scalar takes no `feedback`; pass an array")
     if not isinstance(scalar, int):
         return np.array(scalar)
     op = op_name(op)

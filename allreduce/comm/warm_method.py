@@ -35,6 +35,7 @@ def warm_method(*operands: str, returns: str | None = None) -> Callable[[Method]
     The method is named after its collective, with "_async" if it returns a handle. Its body must
     make the call whose key has the `CollectiveCall`'s fields up to the last that is a setting.
     Its result is the first of its `operands` that is not None, unless `returns` names another.
+    An operand that is no parameter of the method is None.
     """
 
     def decorate(function: Method) -> Method:
@@ -53,13 +54,14 @@ def _layout_of(
     settings = parameters.keys() - operands
     last = max(index for index, field in enumerate(plain_call._fields) if field in settings)
     fields = plain_call._fields[: last + 1]
-    constants = [field for field in fields if field not in parameters]
+    constants = {field: getattr(plain_call, field) for field in fields} | dict.fromkeys(operands)
+    constants = {name: value for name, value in constants.items() if name not in parameters}
     index_of = [*parameters, *constants].index
     return MethodLayout(
         names=tuple(parameters),
         positional=function.__code__.co_argcount,
         required=len(parameters) - len(defaults),
-        defaults=(*defaults, *(getattr(plain_call, field) for field in constants)),
+        defaults=(*defaults, *constants.values()),
         call=list(map(index_of, fields)),
         operands=list(map(index_of, operands)),
         counts=[index_of(name) for name in parameters if name.endswith("counts")],

@@ -87,6 +87,7 @@ def _macros(spec: KernelSpec) -> dict[str, Any]:
         "PINNED": int(spec.pinned),
         "PULLS": int(spec.pulls),
         "OUT_OF_PLACE": int(spec.out_of_place),
+        "FEEDBACK": int(spec.view == "feedback"),
         "HAS_L2_POLICY": int(spec.kernel != "ring"),  # It only slows a ring.
         "ONE_PASS": int(is_one_pass),
         "VIEW": VIEWS[spec.view].name,

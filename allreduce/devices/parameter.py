@@ -31,6 +31,7 @@ VIEWS = {
     "dense rows": KernelView("DenseView", 3 * _ARRAY_BYTES),
     "flat": KernelView("StridedView", 2 * _ARRAY_BYTES + _AXIS_BYTES),
     "strided": KernelView("StridedView", 2 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
+    "feedback": KernelView("StridedView", 3 * (_ARRAY_BYTES + MAX_AXES * _AXIS_BYTES)),
     "list": KernelView("ListView", 4096 - _CALL_BYTES),
     "long list": KernelView("ListView", 32760 - _CALL_BYTES),
 }
@@ -50,15 +51,17 @@ class Parameter(_native.Parameter):
         starts: Sequence[int] | None = None,
         part_count: int = 0,
         pairs: int = 0,
+        has_feedback: bool = False,
     ) -> None:
         """`template` is a `Call` to copy.
 
         With `starts`, the arrays are a list, and begin at those units. Without, each is one part of
-        `part_count` elements, or has such a segment for each rank.
+        `part_count` elements, or has such a segment for each rank. Feedback comes last.
         """
         axes, offsets = _pool_axes(arrays)
         entries_bytes = len(arrays) * _ARRAY_BYTES + pairs * PAIR_BYTES
-        self.view = "strided" if starts is None else _list_view(entries_bytes + len(axes))
+        plain_view = "feedback" if has_feedback else "strided"
+        self.view = plain_view if starts is None else _list_view(entries_bytes + len(axes))
         entries = (
             layout.Array(
                 count=part_count if starts is None else array.count,
@@ -72,7 +75,7 @@ class Parameter(_native.Parameter):
         content = b"".join([bytes(template), *map(bytes, entries), bytes(pairs * PAIR_BYTES), axes])
         nbytes = _CALL_BYTES + VIEWS[self.view].array_bytes + pairs * PAIR_BYTES
         super().__init__(content.ljust(nbytes, b"\0"))
-        self.call.array_count = len(arrays)
+        self.call.array_count, self.call.has_feedback = len(arrays), has_feedback
 
 
 def _list_view(array_bytes: int) -> str:

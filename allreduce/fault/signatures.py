@@ -172,5 +172,7 @@ def _describe(signature: layout.Struct) -> str:
         route += f" ({layout.Motion(signature.motion).name.replace('_', ' ')})"
     if signature.wire:
         route += f", as {WIRES[layout.Wire(signature.wire).name].name}"
+    if row.name == "allreduce" and detail.has_feedback:
+        route += " with feedback"
     arguments = row.description.format(op=op, array=array, detail=detail)
     return f"{row.name} {arguments} on the {device}, by {route}"

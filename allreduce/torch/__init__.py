@@ -11,9 +11,16 @@ from allreduce.torch import compat as _compat  # noqa: F401  # Next, since it ch
 # isort: split
 from allreduce.torch import rendezvous as _rendezvous
 from allreduce.torch.backend import register as _register
+from allreduce.torch.feedback import feedback_state_dict, load_feedback_state_dict
 from allreduce.torch.hook import ddp_hook, pipeline, use_symmetric_memory
 
-__all__ = ["ddp_hook", "pipeline", "use_symmetric_memory"]
+__all__ = [
+    "ddp_hook",
+    "feedback_state_dict",
+    "load_feedback_state_dict",
+    "pipeline",
+    "use_symmetric_memory",
+]
 
 _register()
 _rendezvous.install()

@@ -14,6 +14,7 @@ from allreduce.pipeline import Pipeline
 from allreduce.torch.backend import GroupMembers, open_pipeline, seconds_of
 from allreduce.torch.buffers import BucketArena
 from allreduce.torch.compat import ddp, groups
+from allreduce.torch.feedback import feedback_of
 from allreduce.torch.process_group import PipelineGroup
 from allreduce.torch.runner import Runner
 
@@ -30,15 +31,22 @@ def ddp_hook(
     `state` is None, the model's process group, or a dict with any of these keys:
         group: The model's process group; by default the world.
         wire: "bf16", "q8_0" or "q4", to send fewer bytes and lose precision.
+        feedback: Whether to carry what the wire drops into the next step. By default only for "q4".
         path: In place of the pipeline's.
     """
     options = dict(state) if isinstance(state, Mapping) else {"group": state}
     group, wire, path = (options.pop(name, None) for name in ("group", "wire", "path"))
+    has_feedback = options.pop("feedback", wire == "q4")
     if options:
-        raise TypeError(f"ddp_hook has no option {next(iter(options))!r}; it has group, wire, path")
+        raise TypeError(
+            f"ddp_hook has no option {next(iter(options))!r}; it has group, wire, feedback, path"
+        )
+    if not isinstance(has_feedback, bool):
+        raise TypeError(f"feedback must be True or False, not {type(has_feedback).__name__}")
     gradients = bucket.buffer()
     runner = _runner_of(group, {"device": gradients.device})
-    calls = [(("allreduce", "avg", path, wire), (gradients,))]
+    tensors = (None, gradients, feedback_of(bucket)) if has_feedback else (gradients,)
+    calls = [(("allreduce", "avg", path, wire), tensors)]
     return runner.run(calls, gradients, is_async=True).get_future()
 
 

@@ -71,7 +71,8 @@ class Runner(WarmTorchCalls):
         """Make some calls on one device, and then `unpack`. The work holds `outputs`."""
         if self._futures.callbacks:
             self.let_callbacks_end()
-        first = calls[0][1][0]
+        given = calls[0][1]
+        first = given[given[0] is None]  # The hook's call has no `out`.
         try:
             if not is_async:
                 for call, tensors in calls:

@@ -202,13 +202,17 @@ INLINE void run_collective(const Call& call) {
     if (!channel.healthy()) withdraw_offer(channel, last_step);
   } else {
     // A kernel of one pass opens its channel in `hand_out`.
-    if (kIsOnePass || channel.open()) staged<kKernel, kCollective, Reduction, View>(channel);
+    const bool is_open = kIsOnePass || channel.open();
+    // Feedback changes as the first data leaves, so the headers cannot be compared beside that.
+    if (is_open && (!feeds_back<Reduction>(call) || channel.agree</*kAcquires=*/true>()))
+      staged<kKernel, kCollective, Reduction, View>(channel);
     channel.close();
   }
 }
 
-template <Kernel kKernel, Collective kCollective, class Reduction, class View>
+template <Kernel kKernel, Collective kCollective, class Reduction, class Arrays>
 INLINE void run(const Call& call) {
+  using View = typename Choose<Reduction::kIsExact, Arrays, WithFeedback<Reduction, Arrays>>::Type;
   if constexpr (kKernel == Kernel::barrier) {
     barrier(call);
   } else if constexpr (kKernel == Kernel::stage) {

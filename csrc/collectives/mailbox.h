@@ -11,6 +11,7 @@
 #pragma once
 
 #include "collectives/channel.h"
+#include "collectives/feedback.h"
 #include "collectives/slots.h"
 #include "collectives/transfer.h"
 
@@ -295,30 +296,35 @@ INLINE void receive_slices(const Mailbox& mailbox, Mail mail, ViewFor view_for) 
 }
 
 // Reduces the slices that peers have delivered with this rank's, of which `own(index)` gives a
-// unit, and passes each unit of the result to `finish(index, unit)`.
+// unit, and passes each unit of the result to `finish(index, unit)`. Only feedback needs to know
+// the slice's `first` unit.
 template <class Reduction, class Mailbox, class Own, class Finish>
-INLINE void reduce_delivered(const Mailbox& mailbox, Mail mail, Own own, Finish finish) {
+INLINE void reduce_delivered(const Mailbox& mailbox, Mail mail, Own own, Finish finish,
+                             u64 first = 0) {
   using Unit = typename Reduction::Unit;
   struct Operands {
     Unit own;
     PeerUnits<Unit> received;
   };
   const Channel& channel = mailbox.channel;
+  const SumEncoder<Reduction> encoder{channel.call, first};
+  const bool may_load_beyond = !kIsOnePass && !feeds_back<Reduction>(channel.call);
   transfer<Operands, Mailbox::unroll(kRankCapacity)>(
       mailbox.receive_count(),
       [&](u32 index, Operands& operands) {
-        if (!kIsOnePass || index < channel.call.slice_units) operands.own = own(index);
+        if (may_load_beyond || index < channel.call.slice_units) operands.own = own(index);
         mailbox.receive(mail, index, operands.received);
       },
       [&](u32 index, const Operands& operands) {
         if (!mailbox.intact(index)) return;
         // Each index is a constant once this is unrolled, so the units stay in registers.
-        finish(index, Reduction::in_rank_order(channel.call, [&](int rank) {
-                 Unit unit = operands.own;
-                 if (rank < kPeerCapacity && rank < channel.rank) unit = operands.received[rank];
-                 if (rank > 0 && rank > channel.rank) unit = operands.received[rank - 1];
-                 return unit;
-               }));
+        const auto total = Reduction::total_in_rank_order(channel.call, [&](int rank) {
+          Unit unit = operands.own;
+          if (rank < kPeerCapacity && rank < channel.rank) unit = operands.received[rank];
+          if (rank > 0 && rank > channel.rank) unit = operands.received[rank - 1];
+          return unit;
+        });
+        finish(index, encoder.result(index, total));
       });
 }
 

@@ -14,12 +14,17 @@ INLINE void oneshot_allreduce(Channel& channel) {
   const Mailbox mailbox{channel};
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
-    const View tile(call, channel.tile(round, 1));
+    const u64 first = channel.tile(round, 1);
+    const View tile(call, first);
     const Rereadable<View> own(tile, call.slice_units);
-    if (!publish_slice(mailbox, call.slice_units, own)) return;
+    if constexpr (Reduction::kIsExact || kIsOnePass) {
+      if (!publish_slice(mailbox, call.slice_units, own)) return;
+    } else {
+      if (!publish_slice(mailbox, call.slice_units, Preview<View>{tile})) return;
+    }
     reduce_delivered<Reduction>(
         mailbox, Mail::published, [&](u32 index) { return own.load(index); },
-        [&](u32 index, const Unit& result) { tile.store(index, result); });
+        [&](u32 index, const Unit& result) { tile.store(index, result); }, first);
   }
 }
 

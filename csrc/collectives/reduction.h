@@ -8,6 +8,7 @@ namespace allreduce {
 template <DType kDType, Wire kWire>
 struct Reduction : Format<kDType, kWire> {
   using Base = Format<kDType, kWire>;
+  using ForFloat32 = Format<DType::float32, kWire>;
   using Bits = typename Base::Bits;
   using Number = typename Base::Number;
   using Total = typename Base::Total;
@@ -42,13 +43,18 @@ struct Reduction : Format<kDType, kWire> {
 
   // ((x0 + x1) + x2) + ..., where `unit_of(r)` is xr. It starts from x0, not 0, to keep -0.0.
   template <class UnitOf>
-  static INLINE Unit in_rank_order(const Call& call, UnitOf unit_of) {
+  static INLINE Total total_in_rank_order(const Call& call, UnitOf unit_of) {
     Total total = Base::widen(unit_of(0));
     UNROLL
     for (int rank = 1; rank < rank_count(call); ++rank) {
       total = combine(call, total, unit_of(rank));
     }
-    return finish(call, total);
+    return total;
+  }
+
+  template <class UnitOf>
+  static INLINE Unit in_rank_order(const Call& call, UnitOf unit_of) {
+    return finish(call, total_in_rank_order(call, unit_of));
   }
 
   static INLINE Partial first_partial(const Unit& unit) {

@@ -5,6 +5,7 @@
 
 #include "collectives/array.h"
 #include "collectives/channel.h"
+#include "collectives/feedback.h"
 #include "collectives/slots.h"
 #include "collectives/transfer.h"
 
@@ -80,13 +81,16 @@ INLINE void start_sum(const RingLink& link, const View& view) {
 }
 
 // Adds a slice to the partial sum that has come, and passes that on, or to `finish(index, unit)`.
+// Only feedback needs to know the slice's `first` unit.
 template <class Reduction, class View, class Finish>
-INLINE void add_to_sum(const RingLink& link, const View& view, bool is_last, Finish finish) {
+INLINE void add_to_sum(const RingLink& link, const View& view, bool is_last, Finish finish,
+                       u64 first = 0) {
   struct Operands {
     typename Reduction::Partial partial;
     typename Reduction::Unit own;
   };
   const Call& call = link.channel.call;
+  const SumEncoder<Reduction> encoder{call, first};
   transfer<Operands>(
       call.slice_units,
       [&](u32 index, Operands& operands) {
@@ -96,23 +100,26 @@ INLINE void add_to_sum(const RingLink& link, const View& view, bool is_last, Fin
       [&](u32 index, const Operands& operands) {
         const auto total =
             Reduction::combine(call, Reduction::from_partial(operands.partial), operands.own);
-        if (!is_last) return link.send(index, Reduction::to_partial(total));
-        finish(index, Reduction::finish(call, total));
+        if (!is_last) return link.send(index, encoder.partial(index, total));
+        finish(index, encoder.result(index, total));
       });
 }
 
 // Sends `slice` on its way, and adds this rank's part to each slice that comes by. The last of
 // them, the one after `slice`, goes to `finish(view, index, unit)`.
 template <class Reduction, class ViewOf, class Finish>
-INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish finish) {
+INLINE bool reduce_round_ring(RingLink& link, int slice, ViewOf view_of, Finish finish,
+                              u64 first_of_tile = 0) {
   start_sum<Reduction>(link, view_of(slice));
   NO_UNROLL
   for (int hops_left = link.channel.ranks() - 2; hops_left >= 0; --hops_left) {
     if (!link.hop()) return false;
     slice = link.before(slice);
     const auto view = view_of(slice);
-    add_to_sum<Reduction>(link, view, hops_left == 0,
-                          [&](u32 index, const auto& result) { finish(view, index, result); });
+    add_to_sum<Reduction>(
+        link, view, hops_left == 0,
+        [&](u32 index, const auto& result) { finish(view, index, result); },
+        first_of_tile + slice * link.channel.call.slice_units);
   }
   return true;
 }
@@ -144,13 +151,14 @@ INLINE void ring_allreduce(Channel& channel) {
 
   NO_UNROLL
   for (u32 round = 0; round < call.rounds; ++round) {
-    const View tile(call, channel.tile(round, channel.ranks()));
+    const u64 first = channel.tile(round, channel.ranks());
+    const View tile(call, first);
     const auto view_of = [&](int slice) { return SliceOf<View>{tile, slice * call.slice_units}; };
     const auto finish = [&](const auto& view, u32 index, const Unit& result) {
       link.send(index, result);
       view.store(index, result);
     };
-    if (!reduce_round_ring<Reduction>(link, link.own_position, view_of, finish)) return;
+    if (!reduce_round_ring<Reduction>(link, link.own_position, view_of, finish, first)) return;
     if (!gather_round_ring<Unit>(link, link.after(link.own_position), view_of)) return;
   }
   link.close();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "collectives/array.h"
+#include "collectives/feedback.h"
 #include "collectives/mark.h"
 #include "collectives/slots.h"
 #include "collectives/wait.h"
@@ -85,12 +86,14 @@ template <class Reduction>
 INLINE void reduce_staged(const Call& call) {
   using Unit = typename Reduction::Unit;
   const Slot own{call.own, 0};
+  const SumEncoder<Reduction> encoder{call, call.offset};
   for_staged_units(call, [&](u32 index) {
-    store_unit(own, index, Reduction::in_rank_order(call, [&](u32 rank) {
-                 Unit unit;
-                 load_unit(rank == call.rank ? own : staged_slice<Unit>(call, rank), index, unit);
-                 return unit;
-               }));
+    const auto total = Reduction::total_in_rank_order(call, [&](u32 rank) {
+      Unit unit;
+      load_unit(rank == call.rank ? own : staged_slice<Unit>(call, rank), index, unit);
+      return unit;
+    });
+    store_unit(own, index, encoder.result(index, total));
   });
 }
 
@@ -99,6 +102,7 @@ template <class Reduction, class View>
 INLINE void accumulate(const Call& call) {
   const View view(call, call.offset);
   const Slot first = staged_slice<Pack>(call, 0), second = staged_slice<Pack>(call, 1);
+  const SumEncoder<Reduction> encoder{call, call.offset};
   for_staged_units(call, [&](u32 index) {
     const auto own = view.load(index);
     auto partial = Reduction::first_partial(own);
@@ -106,9 +110,9 @@ INLINE void accumulate(const Call& call) {
       load_partial(first, second, index, partial);
       const auto total = Reduction::combine(call, Reduction::from_partial(partial), own);
       if (call.hop == call.ranks - 1) {
-        return store_unit({call.own, 0}, index, Reduction::finish(call, total));
+        return store_unit({call.own, 0}, index, encoder.result(index, total));
       }
-      partial = Reduction::to_partial(total);
+      partial = encoder.partial(index, total);
     }
     store_partial(first, second, index, partial);
   });

@@ -8,7 +8,7 @@
 namespace allreduce {
 
 template <bool kHasRoot, class Reduction, class Mailbox, class View>
-INLINE bool twoshot_tile(const Mailbox& mailbox, const View& tile) {
+INLINE bool twoshot_tile(const Mailbox& mailbox, const View& tile, u64 first) {
   using Unit = typename Reduction::Unit;
   const Channel& channel = mailbox.channel;
   const u32 slice_units = channel.call.slice_units;
@@ -23,7 +23,8 @@ INLINE bool twoshot_tile(const Mailbox& mailbox, const View& tile) {
       [&](u32 index, const Unit& result) {
         if (!kHasRoot) mailbox.reply(index, result);
         keeps_result ? own.store(index, result) : mailbox.send(root, index, result);
-      });
+      },
+      first + own.first);
   if (!mailbox.deliver()) return false;
   if (keeps_result) receive_slices(mailbox, kHasRoot ? Mail::sent : Mail::replied, slice_of);
   return true;
@@ -35,15 +36,16 @@ INLINE void twoshot(Channel& channel) {
   const Mailbox mailbox{channel};
   NO_UNROLL
   for (u32 round = 0; round < channel.rounds(); ++round) {
-    const View tile(channel.call, channel.tile(round, channel.ranks()));
+    const u64 first = channel.tile(round, channel.ranks());
+    const View tile(channel.call, first);
     // Only an array's last tile need pay, in registers, for the look at where it ends.
     if constexpr (View::kIsAligned && !Mailbox::kIsLL) {
       if (tile.is_whole(channel.ranks() * channel.call.slice_units - 1)) {
-        if (twoshot_tile<kHasRoot, Reduction>(mailbox, tile.unchecked())) continue;
+        if (twoshot_tile<kHasRoot, Reduction>(mailbox, tile.unchecked(), first)) continue;
         return;
       }
     }
-    if (!twoshot_tile<kHasRoot, Reduction>(mailbox, tile)) return;
+    if (!twoshot_tile<kHasRoot, Reduction>(mailbox, tile, first)) return;
   }
 }
 

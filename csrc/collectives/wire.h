@@ -35,6 +35,10 @@ constexpr float kRounder = 0x1.8p23f;
 
 using BlockValues = Several<float, kBlockElements>;
 
+INLINE bool is_finite(float value) {
+  return magnitude(value) < kInfinityBits;
+}
+
 // A code of `kBits` for each value, and 16 bits for the magnitude that the largest code stands for.
 template <int kBits>
 struct Block {
@@ -205,10 +209,6 @@ constexpr int kWords = sizeof(Block<4>::codes) / sizeof(u32);
 // The Rudin-Shapiro sequence, a bit for each minus. With these signs a constant block has one
 // magnitude and zeros once it is rotated, and so loses nothing to its codes.
 constexpr u32 kSigns = 0x4748B848;
-
-INLINE bool is_finite(float value) {
-  return magnitude(value) < kInfinityBits;
-}
 
 INLINE bool are_finite(const BlockValues& values) {
   return largest_magnitude(values) < kInfinityBits;

@@ -38,6 +38,7 @@ void bind_enums(nb::module_& module) {
 void bind_header(nb::module_& module) {
   StructClass<Detail>(module, "Detail")
       .field("root", &Detail::root)
+      .field("has_feedback", &Detail::has_feedback)
       .field("norm_columns", &Detail::norm_columns)
       .field("digest", &Detail::digest);
   StructClass<Signature>(module, "Signature")
@@ -91,6 +92,8 @@ void bind_parameter(nb::module_& module) {
       .field("array_count", &Call::array_count)
       .field("op", &Call::op)
       .field("source_array", &Call::source_array)
+      .field("has_feedback", &Call::has_feedback)
+      .field("shares_result", &Call::shares_result)
       .field("columns", &Call::columns)
       .field("eps", &Call::eps)
       .field("channels", &Call::channels)

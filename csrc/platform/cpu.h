@@ -50,6 +50,10 @@ INLINE u32 source_array(const Call& call) {
   return call.source_array;
 }
 
+INLINE bool has_feedback(const Call& call) {
+  return call.has_feedback;
+}
+
 constexpr bool kIsOnePass = false;
 
 INLINE u32 thread_group_size() {

@@ -35,6 +35,10 @@ INLINE u32 source_array(const Call&) {
   return ALLREDUCE_OUT_OF_PLACE;
 }
 
+INLINE bool has_feedback(const Call&) {
+  return ALLREDUCE_FEEDBACK;
+}
+
 // A small call is bound by the instructions that one warp runs. So it has a kernel with no loops,
 // for one round and at most one unit a thread. A block is then one thread group, of any size.
 constexpr bool kIsOnePass = ALLREDUCE_ONE_PASS;

@@ -90,6 +90,8 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
         ]
     specs += [
         KernelSpec("twoshot_simple", ranks=2, wire="q4", pinned=True),
+        KernelSpec("ring", ranks=3, view="feedback", wire="bf16", out_of_place=True),
+        KernelSpec("reduce_staged", "bfloat16", "avg", view="feedback", wire="q4"),
         KernelSpec("oneshot_ll", "float16", "avg", 3, wire="q4", one_pass_lanes=384),
     ]
     for collective in ("broadcast", "allgather", "reduce_scatter", "reduce"):

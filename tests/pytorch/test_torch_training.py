@@ -110,12 +110,55 @@ def lossy_hooks(device):
         gradients({"wire": "q2"})
     with pytest.raises(TypeError, match="no option 'wires'"):
         gradients({"wires": "bf16"})
+    with pytest.raises(TypeError, match="feedback must be True or False, not str"):
+        gradients({"wire": "q4", "feedback": "no"})
+    with pytest.raises(ValueError, match="feedback needs a lossy wire"):
+        gradients({"feedback": True})
     with pytest.raises(TypeError, match="must be a process group, not str"):
         gradients("bf16")
 
 
 def test_the_hooks_options(job, device):
     job(2).run(in_group, lossy_hooks, device)
+
+
+def with_q4(device, **buckets):
+    network = Network(device)
+    weight = network.layers[2].weight
+    weight.data = weight.data.t().contiguous().t()  # Its gradient lies transposed in the bucket.
+    model = DDP(network, **buckets)
+    model.register_comm_hook({"wire": "q4"}, allreduce.torch.ddp_hook)
+    return model
+
+
+def carry_feedback(device):
+    """The gradients that were delivered, and the feedback, add up to the exact ones."""
+    alone, model = Network(device), with_q4(device, **SMALL_BUCKETS)
+    delivered = {name: 0 for name, _ in alone.named_parameters()}
+    for step in range(6):  # Each model's second step has new buckets.
+        if step == 3:
+            saved = allreduce.torch.feedback_state_dict(model)
+            model = with_q4(device, bucket_cap_mb=0.0001)
+            allreduce.torch.load_feedback_state_dict(model.module, saved)
+        model.zero_grad()
+        loss_on(model, *own_batch(step, device)).backward()
+        loss_on(alone, *batch(step, device)).backward()
+        for name, parameter in model.module.named_parameters():
+            delivered[name] += parameter.grad
+    feedback = allreduce.torch.feedback_state_dict(model)
+    for name, parameter in alone.named_parameters():
+        owed = sum(world().allgather(feedback[name])).to(device) / dist.get_world_size()
+        assert owed.abs().max() > 1e-4
+        assert_close(delivered[name] + owed, parameter.grad)
+
+    for bad, cause in [("layers.9.bias", "no such parameter"), ("layers.0.bias", r"shape \[35\]")]:
+        with pytest.raises(ValueError, match=cause):
+            allreduce.torch.load_feedback_state_dict(model, {bad: torch.zeros(3)})
+    assert_same(allreduce.torch.feedback_state_dict(model), feedback)
+
+
+def test_the_hooks_feedback_survives_new_buckets_and_a_checkpoint(job, device):
+    job(2).run(in_group, carry_feedback, device)
 
 
 def bits_with_buckets(device, megabytes):

@@ -192,6 +192,7 @@ EXERCISES = {
         Exercise("allreduce", "ring", SMALL, memory="misaligned"),
         Exercise("allreduce", "oneshot", SMALL, wire="bf16"),
         Exercise("allreduce", "twoshot", SMALL, wire="q8_0"),
+        Exercise("allreduce", "twoshot", LARGE, wire="q4"),
         Exercise("allreduce_many", "twoshot", SMALL),
         Exercise("broadcast", "ring", LARGE),
         Exercise("allgather", "ring", SMALL),
