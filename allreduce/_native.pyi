@@ -170,7 +170,7 @@ class HostStep(Step):
 
 @final
 class Fork(Step):
-    def __init__(self, streams: SideStreams, last_barrier: Event, /) -> None: ...
+    def __init__(self, streams: SideStreams, last_barrier: Event | None = None) -> None: ...
 
 @final
 class Join(Step):

@@ -94,11 +94,17 @@ class Collective:
         return part
 
 
-_ALL_ALGORITHMS = {"oneshot": "oneshot", "twoshot": "twoshot", "ring": "ring"}
+# Ranks that are all one group have only the lower level of `hierarchical`.
+_ALL_ALGORITHMS = {
+    "oneshot": "oneshot",
+    "twoshot": "twoshot",
+    "ring": "ring",
+    "hierarchical": "twoshot",
+}
 # These collectives are each one half of a two-shot allreduce, which is one shot.
-_HALVES = {"oneshot": "oneshot", "twoshot": "oneshot", "ring": "ring"}
+_HALVES = dict.fromkeys(_ALL_ALGORITHMS, "oneshot") | {"ring": "ring"}
 # In an exchange no two ranks want the same bytes, or their counts differ. A detour gains nothing.
-_EXCHANGE = dict.fromkeys(_ALL_ALGORITHMS, "exchange")
+_EXCHANGE = dict.fromkeys(("oneshot", "twoshot", "ring"), "exchange")
 
 COLLECTIVES = {
     row.name: row

@@ -67,8 +67,10 @@ constexpr CpuKernel entry_if_any() {
   constexpr bool kIsForNccl =
       kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide || kKernel == Kernel::divide;
   constexpr bool kCopies = kKernel == Kernel::copy || is_for_segments(kKernel);
-  constexpr bool kOnlyMoves =
-      kKernel == Kernel::stage || kKernel == Kernel::unstage || kCopies || !reduces(kCollective);
+  constexpr bool kStages = kKernel == Kernel::stage || kKernel == Kernel::unstage ||
+                           kKernel == Kernel::deal || kKernel == Kernel::hand_on ||
+                           kKernel == Kernel::collect;
+  constexpr bool kOnlyMoves = kStages || kCopies || !reduces(kCollective);
   constexpr bool kTakesWires = kCollective == Collective::allreduce && !kCopies;
   // Bytes that are only moved travel as unsigned integers.
   constexpr bool kTakesFormat = kWire == Wire::exact
@@ -76,6 +78,8 @@ constexpr CpuKernel entry_if_any() {
                                     : kTakesWires && WireDTypes<kWire>::template kHas<kDType>;
   if constexpr (kKernel == Kernel::barrier) {
     return barrier;
+  } else if constexpr (kKernel == Kernel::group_barrier) {
+    return group_barrier;
   } else if constexpr (kKernel == Kernel::probe) {
     return probe;
   } else if constexpr (kKernel == Kernel::mark) {

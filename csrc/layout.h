@@ -19,6 +19,7 @@ constexpr int kChannelStretches = 8;  // For `Trade` in rmsnorm.h.
 constexpr int kQ8Elements = 32;
 constexpr int kQ8Bytes = 34;
 constexpr int kHeaderWords = 8;
+constexpr int kEnvelopeBytes = 128;
 constexpr int kEpochBits = 30;
 constexpr int kLogEntries = 4096;
 constexpr int kNoteBytes = 3072;
@@ -96,21 +97,21 @@ enum class Op : u8 {
   complex_prod
 };
 
-enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi };
+enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi, hierarchical };
 enum class Target : u8 { cpu, gpu };
 enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, spoilt, aborted };
 
 // What a rank's notes tell: the pipeline's fault, why the rank left, and an argument error.
 enum class Topic : u8 { verdict, departure, argument_error };
 
-// How the nccl path adds: as NCCL does, in F32, or with our own kernel in rank order.
+// How the nccl and hierarchical paths add: as NCCL does, in F32, or in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
 
 // How our paths move a large call's bytes between the ranks.
 enum class Motion : u8 { pushed, pulled, copy_engines };
 
 // What the kernel `barrier` is: one of the three in a call that the copy engines carry, the entry
-// barrier of another kernel, or that of an NCCL call.
+// barrier of another kernel, or that of an NCCL call. `group_barrier` is one of the first three.
 enum class Phase : u8 { opening, transfer, closing, entry, nccl };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
@@ -136,6 +137,12 @@ enum class Kernel : u8 {
   stage_segment,
   unstage_segment,
   copy_segment,
+  group_barrier,
+  deal,
+  combine_members,
+  combine_groups,
+  hand_on,
+  collect,
   probe,
   mark,
   ping,
@@ -253,6 +260,56 @@ struct ChannelHead {
   u64 echoes[kMaxRanks];  // What `probe` read back from each rank.
 };
 
+// Where a rank stands in a hierarchical call.
+struct Place {
+  u16 group;
+  u8 member;
+  u8 members;  // Of its group.
+};
+
+struct Range {
+  u16 first;
+  u16 count;
+};
+
+// What follows the channel of a group's workspace. Then come the microseconds for which its rank
+// has waited for each rank of the job, as u64, and then its boxes.
+struct GroupHead {
+  u64 entered_ns;
+  u32 spent_us[kMaxRanks];  // By each member, in the last call.
+};
+
+// The start of every message between groups.
+struct Envelope {
+  Signature signature;
+  u64 vote;  // The count of the sender's calls, or 0 if it has failed.
+  u32 spent_us[kMaxRanks];
+};
+
+// The shape of a hierarchical call, as one rank sees it: see collectives/hierarchy.h.
+struct Hierarchy {
+  const Place* places;  // Of every rank of the job.
+  GroupHead* head;
+  u32 message_bytes;  // From one message to the next.
+  u32 pieces;         // Of a slice, as it is dealt.
+  u16 groups;
+  u16 group;
+  u16 members;
+  u16 rails;
+  // Whose arrays count: in a broadcast only the root's.
+  Range adding_members;
+  Range adding_groups;
+};
+
+// A call that a device has begun, and that waits in another library. The watchdog times it.
+struct RunningCall {
+  u64 since_ns;  // By the device's clock. 0 if there is none.
+  u64 number;    // Its sequence number, as in `Call`.
+  // These two are for a hierarchical call, whose replay can be told from another only by them.
+  u64 kernel_call;
+  Signature signature;
+};
+
 // Why a kernel gave up.
 struct Report {
   Fault fault;
@@ -273,13 +330,12 @@ struct Note {
 // One rank's part of the node's control block, which lies in shared host memory.
 struct Status {
   u32 departed;
-  u32 lifeline;       // Becomes kOwnerDied the moment that the process dies.
-  u64 awake_ns;       // How long the host has run, for its GPU's deadlines.
-  u64 timeout_ns;     // It lies here so that it can change, for the calls in a graph too.
-  u64 nccl_entered;   // The GPU's clock when the running NCCL call began, or 0.
-  u64 nccl_number;    // That call's sequence number.
-  Report reports[2];  // By Target.
-  Note notes[3];      // By Topic.
+  u32 lifeline;            // Becomes kOwnerDied the moment that the process dies.
+  u64 awake_ns;            // How long the host has run, for its GPU's deadlines.
+  u64 timeout_ns;          // It lies here so that it can change, for the calls in a graph too.
+  RunningCall running[2];  // By Target.
+  Report reports[2];       // By Target.
+  Note notes[3];           // By Topic.
 };
 
 // A call in the flight recorder: its sequence number and its `Header`.
@@ -315,6 +371,8 @@ struct Call {
   u64 offers[kMaxRanks];  // The address at which each rank can use our array, or 0: see offers.h.
   u32* abort;
   Status* statuses;
+  // For each rank of the call, its local rank XOR that rank. Only a group's are not 0.
+  u16 local_ranks[kMaxRanks];
   u64 probe_token;  // What `probe` or `ping` writes.
 
   // The staging kernels work on `units` units, from unit `offset` of the array, and on `buffer`.
@@ -325,7 +383,8 @@ struct Call {
   u32 units;
   u32 buffer_units;  // From one slice of the buffer to the next.
   u32 segments;
-  u32 hop;  // For `accumulate`: how many ranks have added to the sum.
+  u32 hop;  // How many ranks have added to the sum of `accumulate`, or how many trades are past.
+  Hierarchy hierarchy;
 
   u16 array_count;
   // A GPU's kernels are compiled for these three.

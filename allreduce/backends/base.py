@@ -11,6 +11,7 @@ from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu
+from allreduce.fault.monitor import Monitor
 from allreduce.transport.table import OpenTransports
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class Resources(Protocol):
     """The part of a communicator that backends see."""
 
     bootstrap: Bootstrap
+    monitor: Monitor
     topology: Topology
     cpu: Cpu
     gpu: "Gpu | None"

@@ -13,8 +13,12 @@ from allreduce.dtypes import DTYPES
 from allreduce.fault.signatures import collective_header
 from allreduce.wires import EXACT, Coding, WireFormat, wire_for
 
-_MOVERS = ("stage", "unstage", "copy", *SEGMENT_KERNELS)  # They never look at a value.
-_ON_TARGET = ("unstage", "unstage_wide", "divide", "copy", "reduce_staged")  # They never read `x`.
+# The kernels that never look at a value, and those that never read `x`.
+_MOVERS = ("stage", "unstage", "copy", "deal", "hand_on", "collect", *SEGMENT_KERNELS)
+_ON_TARGET = (
+    *("unstage", "unstage_wide", "divide", "copy", "reduce_staged"),
+    *("combine_members", "combine_groups", "hand_on", "collect"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Choice:
     reason: str
     copy_engines: bool = False  # Whether they move the bytes of the pinned transport, or a kernel.
     pulls: bool = False  # Whether a large call may read its peers' memory, in place of writing it.
+    uses_host: bool = False  # Whether MPI or Gloo moves bytes, which no CUDA graph can capture.
 
 
 # The first fields of a `CollectiveCall`, as given. Warm calls take only a plain tuple.

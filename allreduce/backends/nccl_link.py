@@ -9,12 +9,12 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
-from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, becomes_true
+from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, Stopwatch, becomes_true
 from allreduce.devices import layout
 from allreduce.devices.base import Device, Grid, KernelSpec
 from allreduce.devices.discovery import advise_install
@@ -23,7 +23,7 @@ from allreduce.devices.parameter import Parameter
 from allreduce.dtypes import DTYPES
 from allreduce.errors import PeerLostError, SetupError
 from allreduce.fault.control_block import STATUSES_OFFSET
-from allreduce.fault.diagnosis import name_call
+from allreduce.fault.disputes import name_call
 from allreduce.fault.monitor import Monitor
 from allreduce.interrupts import deliver_interrupt, made_once
 from allreduce.transport.geometry import resident_blocks
@@ -86,18 +86,6 @@ class NcclSetupError(SetupError):
     """NCCL could not connect. Every rank raises it in the same call, with no array touched."""
 
 
-class _Stopwatch:
-    """Tells the watchdog for how long a number has been the same, and not 0."""
-
-    def __init__(self) -> None:
-        self._number, self._clock = 0, AwakeClock()
-
-    def seconds_at(self, number: int) -> float:
-        if not number or number != self._number:
-            self._number, self._clock = number, AwakeClock()
-        return self._clock.read()
-
-
 class Marks:
     """The kernels of `mark.h`, by which NCCL's calls are timed and counted, in replays too."""
 
@@ -136,10 +124,12 @@ class NcclLink(_native.NcclLink):
         control: int,
         sharers: int,
         blocks: int,
+        rail: Collection[int],
     ) -> None:
         """`control` is the control block's address on the GPU.
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
+        `rail` is the ranks that this one sends to on the hierarchical path.
         """
         super().__init__(monitor)
         bootstrap = monitor.bootstrap
@@ -153,8 +143,9 @@ class NcclLink(_native.NcclLink):
         self._control = control
         self._sharers = sharers
         self._blocks = blocks
+        self._rail = rail
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
-        self._host_time, self._gpu_time = _Stopwatch(), _Stopwatch()
+        self._host_time, self._gpu_time = Stopwatch(), Stopwatch()
         self._opening: DaemonTask | None = None
         self._teardown: DaemonTask | None = None
         self._teardown_lock = threading.Lock()
@@ -199,9 +190,9 @@ class NcclLink(_native.NcclLink):
         except nccl_module().NcclError as error:
             monitor.look_for_deaths()
             advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
-            monitor.declare(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
-        status = control.status(control.local_rank)
-        on_gpu = self._gpu_time.seconds_at(entered := status.nccl_entered)
+            monitor.suspect(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
+        running = control.status(control.local_rank).running[layout.Target.gpu]
+        on_gpu = self._gpu_time.seconds_at(entered := running.since_ns)
         on_host = self._host_time.seconds_at(loan := self._loan)
         if max(on_gpu, on_host) > self._bootstrap.timeout:
             inside = (
@@ -209,8 +200,12 @@ class NcclLink(_native.NcclLink):
                 if loan
                 else "GPU was inside an NCCL kernel, and its host was not inside NCCL"
             )
-            call = name_call(status.nccl_number, "an nccl call") if entered else None
-            monitor.time_out(self._absentees(), call, f"Rank {self.rank}'s {inside}.\n")
+            call = name_call(running.number, "an nccl call") if entered else None
+            hint = f"Rank {self.rank}'s {inside}.\n"
+            if self.spans_nodes and call and running.kernel_call:
+                monitor.suspect(monitor.diagnosis.timeout((), call, hint))
+            else:
+                monitor.time_out(monitor.diagnosis.absentees(layout.Target.gpu), call, hint)
 
     def abort(self) -> None:
         self._begin_teardown("abort")
@@ -219,16 +214,6 @@ class NcclLink(_native.NcclLink):
         self._begin_teardown("abort" if self._failure or self._monitor.fault() else "destroy")
         if self._teardown and not becomes_true(self._teardown.is_done, _TEARDOWN_SECONDS):
             logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
-
-    def _absentees(self) -> list[int]:
-        """Return the ranks of this node that are stopped, or whose GPU is not in an NCCL call."""
-        control = self._monitor.control
-        return [
-            rank
-            for local_rank, rank in enumerate(control.ranks)
-            if rank != self.rank
-            and (control.is_stopped(local_rank) or not control.status(local_rank).nccl_entered)
-        ]
 
     def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
         assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
@@ -297,7 +282,7 @@ class NcclLink(_native.NcclLink):
         """
         byte, scratch = nccl_dtype("uint8"), self.scratch.address
         start, own = Address(scratch), Address(scratch + self.rank)
-        peers = set(range(self.ranks)) - {self.rank} if self.ranks <= MAX_RANKS else ()
+        peers = set(range(self.ranks)) - {self.rank} if self.ranks <= MAX_RANKS else self._rail
         groups = (
             [NcclCall(NcclMethod.allreduce, start, start, 1, byte, op=nccl_op("sum"))],
             [NcclCall(NcclMethod.allgather, own, start, 1, byte)],

@@ -68,7 +68,10 @@ def plan_epilogue(call: CollectiveCall, resources: Resources) -> Plan:
     if rows > _MAX_ROWS:
         raise ValueError(f"x has {rows:,} rows, which is more than a GPU launches")
     # The states of the GPU's workspace, if it has one, tell the kernel whether the sum failed.
-    workspace = resources.transports.gpu_workspace
+    transports = resources.transports
+    workspace = transports.gpu_workspace
+    if call.choice.path == "hierarchical":
+        workspace = transports.group_workspaces.get(call.choice.transport or "", workspace)
     parameter = parameter_of(call, layout.Call(states=workspace.states.address if workspace else 0))
     gpu = resources.device_for(on_gpu=True)
     spec = with_norm(KernelSpec("rmsnorm", call.dtype), call, parameter)

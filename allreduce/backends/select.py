@@ -1,6 +1,7 @@
 """Chooses a call's path: a pure function of call and topology, so all ranks choose alike."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from allreduce.arrays import ArrayInfo
@@ -8,6 +9,7 @@ from allreduce.backends.base import Backend
 from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.backends.copy_engine import COPY_ENGINE_BYTES, CopyEngineBackend
 from allreduce.backends.exchange import ExchangeBackend
+from allreduce.backends.hierarchical import HierarchicalBackend
 from allreduce.backends.kernels import KernelBackend
 from allreduce.backends.mpi import MpiBackend
 from allreduce.backends.nccl import NcclBackend, nccl_arithmetic
@@ -20,6 +22,7 @@ from allreduce.transport.table import TRANSPORTS
 
 BACKENDS: Sequence[type[Backend]] = (
     SoloBackend,
+    HierarchicalBackend,
     KernelBackend,
     ExchangeBackend,
     CopyEngineBackend,
@@ -27,7 +30,7 @@ BACKENDS: Sequence[type[Backend]] = (
     MpiBackend,
 )
 OUR_PATHS = ("oneshot", "twoshot", "ring")
-PATHS = ("auto", *OUR_PATHS, "nccl", "mpi")
+PATHS = ("auto", *OUR_PATHS, "hierarchical", "nccl", "mpi")
 
 # Above this, NCCL is trusted to drive the links between GPUs better: ours are not measured there.
 NCCL_FLOAT32_BYTES = 4 << 20
@@ -39,6 +42,8 @@ PAIR_ONESHOT_BYTES = 2 << 20
 REDUCE_ONESHOT_FACTOR = 6
 # A chain gives the root of a reduce less to do, which repays its hops in a call this large.
 REDUCE_RING_BYTES, REDUCE_RING_RANKS = 32 << 20, 5
+# A carrier sends a message to every other group. Beyond this many, NCCL's trees send far fewer.
+MAX_GROUPS_FOR_GPUS = 16
 
 
 class Algorithm(NamedTuple):
@@ -71,16 +76,24 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
         if topology.nccl_problem:
             raise SetupError(f"path 'nccl' cannot run: {topology.nccl_problem}")
     if call.path in ("nccl", "mpi"):
-        return Choice(call.path, None, "it was asked for")
+        return Choice(call.path, None, "it was asked for", uses_host=call.path == "mpi")
+    if call.path == "hierarchical":
+        if call.row.is_exchange:
+            raise ValueError(
+                f"{call.collective} cannot take path 'hierarchical': no two ranks want the same "
+                "bytes, so a detour gains nothing; use 'auto'"
+            )
+        if len(topology.groups(call.on_gpu)) > 1:
+            return _choose_in_groups(call, topology, "it was asked for")
 
     transport, obstacles = _choose_transport(call, topology)
     if transport is None:
-        return _fall_back(call, topology, ", and ".join(obstacles))
+        return _choose_without_transport(call, topology, tuning or {}, ", and ".join(obstacles))
     require_order(call.path, call.keeps_rank_order)
     ranking = _tuned_ranking(call, transport, tuning or {})
     tuned = next((each for each in ranking if _is_allowed(each.path, call, topology)), None)
     pulls = _pulls(call, topology, transport, ranking)
-    if call.path in OUR_PATHS:
+    if call.path and call.path != "auto":
         path, reason = call.path, "it was asked for"
     elif tuned and call.row.is_allreduce:
         path, reason = tuned.path, "the tuning table found it quickest"
@@ -88,8 +101,12 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
         path, reason = _choose_by_size(call, topology, transport, pulls)
     if obstacles:
         reason += f"; through {transport.name} memory, since {obstacles[0]}"
+    if path == "hierarchical":
+        is_one_group = len(topology.groups(call.on_gpu)) == 1
+        alone = Choice(path, transport.name, f"{reason}, and all ranks are one group", pulls=pulls)
+        return alone if is_one_group else _choose_in_groups(call, topology, reason)
     if path not in OUR_PATHS:
-        return Choice(path, None, reason)
+        return Choice(path, None, reason, uses_host=path == "mpi")
     is_wanted = call.wants_copy_engines and call.wire_bytes >= COPY_ENGINE_BYTES
     by_engines = Choice(
         path, transport.name, reason, is_wanted or bool(tuned and tuned.copy_engines)
@@ -120,7 +137,7 @@ def require_order(path: str | None, reproducible: bool) -> None:
 
 
 def _choose_transport(
-    call: CollectiveCall, topology: Topology
+    call: CollectiveCall, topology: Topology, in_groups: bool = False
 ) -> tuple[Transport | None, list[str]]:
     """Return the first transport that works, if any does, and why those before it do not."""
     candidates = [
@@ -133,7 +150,9 @@ def _choose_transport(
         raise ValueError(f"transport '{call.transport}' cannot carry an array on the {device}")
     obstacles: list[str] = []
     for transport in candidates:
-        obstacle = transport.obstacle(topology)
+        obstacle = (
+            transport.obstacle_in_groups(topology) if in_groups else transport.obstacle(topology)
+        )
         if obstacle is None:
             return transport, obstacles
         if obstacle not in obstacles:
@@ -141,17 +160,50 @@ def _choose_transport(
     return None, obstacles
 
 
-def _fall_back(call: CollectiveCall, topology: Topology, obstacle: str) -> Choice:
-    """Choose a library, since our kernels cannot run."""
+def _choose_without_transport(
+    call: CollectiveCall, topology: Topology, tuning: Tuning, obstacle: str
+) -> Choice:
+    """Choose among two levels and the libraries, since no kernel of ours reaches all ranks."""
     if call.path != "auto":
         raise SetupError(f"path '{call.path}' cannot run: {obstacle}")
+    if _may_take_groups(call, topology):
+        in_groups = _choose_in_groups(call, topology, obstacle)
+        ranking = _tuned_ranking(call, TRANSPORTS[in_groups.transport or ""], tuning)
+        tuned = next(
+            (each.path for each in ranking if _is_allowed(each.path, call, topology)), None
+        )
+        if tuned and call.row.is_allreduce:
+            reason = "the tuning table found it quickest"
+            library = Choice(tuned, None, reason, uses_host=tuned == "mpi")
+            return replace(in_groups, reason=reason) if tuned == "hierarchical" else library
+        is_large_job = len(topology.groups(call.on_gpu)) > MAX_GROUPS_FOR_GPUS
+        if not (is_large_job and _nccl_may_replace_ours(call, topology)):
+            return in_groups
     if call.transport != "auto":
         raise SetupError(f"transport '{call.transport}' cannot run: {obstacle}")
     if not call.on_gpu:
-        return Choice("mpi", None, obstacle)
+        return Choice("mpi", None, obstacle, uses_host=True)
     if topology.nccl_problem:
-        return Choice("mpi", None, f"{obstacle}, and {topology.nccl_problem}")
+        return Choice("mpi", None, f"{obstacle}, and {topology.nccl_problem}", uses_host=True)
     return Choice("nccl", None, obstacle)
+
+
+def _choose_in_groups(call: CollectiveCall, topology: Topology, reason: str) -> Choice:
+    transport, obstacles = _choose_transport(call, topology, in_groups=True)
+    if transport is None:
+        raise SetupError(f"path 'hierarchical' cannot run: {', and '.join(obstacles)}")
+    if call.on_gpu and topology.nccl_problem:
+        reason += f"; through the host, since {topology.nccl_problem}"
+    # Where no link lies between a group's ranks, or all are as far, a result is written once.
+    pulls = not call.on_gpu or topology.is_one_gpu if call.wants_pull is None else call.wants_pull
+    uses_host = not call.on_gpu or topology.nccl_problem is not None
+    return Choice(
+        "hierarchical",
+        transport.name,
+        reason,
+        pulls=pulls or transport.is_pinned,
+        uses_host=uses_host,
+    )
 
 
 def _tuned_ranking(
@@ -180,11 +232,18 @@ def _pulls(
 def _is_allowed(path: str, call: CollectiveCall, topology: Topology) -> bool:
     if call.path != "auto":
         return path == call.path
+    if path == "hierarchical":
+        return _may_take_groups(call, topology)
     if path == "nccl":
         return _nccl_may_replace_ours(call, topology)
     if path == "mpi":  # It cannot be captured.
         return call.transport == "auto" and not call.on_gpu
     return path != "ring" or _may_take_ring(call)
+
+
+def _may_take_groups(call: CollectiveCall, topology: Topology) -> bool:
+    has_groups = len(topology.groups(call.on_gpu)) > 1 and not call.row.is_exchange
+    return has_groups and _choose_transport(call, topology, in_groups=True)[0] is not None
 
 
 def _may_take_ring(call: CollectiveCall) -> bool:

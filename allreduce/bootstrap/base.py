@@ -22,6 +22,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # Nor at exit, where f
 
 # Begins to gather every rank's bytes into the rows of an array. Returns a test of whether it ended.
 AsyncAllgather = Callable[[bytes, HostArray], Callable[[], bool]]
+# Each is a peer, and a buffer that keeps its memory alive.
+Transfers = Sequence[tuple[int, memoryview]]
 
 
 class Bootstrap(ABC):
@@ -135,6 +137,17 @@ class NetworkBootstrap(Bootstrap):
         """Open a connection of its own for allgathers that do not block. Collective.
 
         They never pair with another rank's exchanges, even if the ranks make different calls.
+        """
+
+    @abstractmethod
+    def connect_for_transfers(self) -> None:
+        """Do all that `start_transfers` needs of the other ranks. Collective."""
+
+    @abstractmethod
+    def start_transfers(self, sends: Transfers, receives: Transfers) -> Callable[[], bool]:
+        """Begin to send and receive, and return a test of whether all has ended.
+
+        The messages of two ranks pair in order, and one may be shorter than its receive.
         """
 
     @abstractmethod

@@ -46,10 +46,12 @@ def is_on_one_node(bootstrap: Bootstrap) -> bool:
 
 
 @contextlib.contextmanager
-def exchange_descriptors(bootstrap: Bootstrap, own: int) -> Iterator[list[int]]:
-    """Yield every rank's descriptor, and close those of the peers afterwards. Collective."""
+def exchange_descriptors(
+    bootstrap: Bootstrap, own: int, members: Sequence[int]
+) -> Iterator[list[int]]:
+    """Yield the descriptors of this rank's group, and close the peers' afterwards. Collective."""
     with contextlib.ExitStack() as stack:
-        yield _exchange(bootstrap, own, range(bootstrap.size), range(bootstrap.size), stack)
+        yield _exchange(bootstrap, own, members, members, stack)
 
 
 @contextlib.contextmanager

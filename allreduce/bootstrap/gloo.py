@@ -17,6 +17,8 @@ from allreduce.bootstrap.descriptors import is_on_one_node
 from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import SetupError
 
+NO_TIMEOUT = timedelta(days=3650)
+
 _GRACE_SECONDS = 2.0  # Our deadline comes before Gloo's, because our error names the rank.
 _LOOPBACK = "127.0.0.1"
 _UNUSED_TAG = 0x7A11_0000

@@ -80,6 +80,7 @@ class LivenessProbe(ABC):
         self._rank = rank
         self._peers = [peer for peer in range(size) if peer != rank]
         self._failure = failure
+        self._heard: dict[int, Note] = {}
 
     def has_begun(self, waited_seconds: float) -> bool:
         """Whether a waiting rank must join a probe. Only a slow wait looks for peers' notes."""
@@ -100,19 +101,24 @@ class LivenessProbe(ABC):
         """Send our note and listen. Return the ranks at fault, and the notes of all that answer."""
         note = note | {"waited": waited_seconds, "broken_link": self.broken_link}
         self.answer(note)
-        heard = {self._rank: note}
+        heard = self.listen(_ANSWER_SECONDS) | {self._rank: note}
+        return set(self._peers).difference(heard) or _latecomers(heard), heard
 
-        def listen() -> bool:
+    def listen(self, seconds: float) -> dict[int, Note]:
+        """Return the peers' notes, once all have come or the time is up."""
+        heard = self._heard
+
+        def has_heard_all() -> bool:
             for peer in self._peers:
                 if peer not in heard and (text := self._receive(peer)):
                     heard[peer] = decode_note(text)
-            return len(heard) > len(self._peers)
+            return len(heard) == len(self._peers)
 
         try:
-            becomes_true(listen, _ANSWER_SECONDS)
+            becomes_true(has_heard_all, seconds)
         except self._failure as error:
             logger.warning("cannot hear from all peers after a fault: %s", error)
-        return set(self._peers).difference(heard) or _latecomers(heard), heard
+        return dict(heard)
 
     @abstractmethod
     def _has_any_note(self) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
+from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap, Transfers
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi_comms import (
     MpiBuffer,
@@ -94,6 +94,13 @@ class MpiBootstrap(NetworkBootstrap):
             return copy.post(MpiCollective("allgather", rows.nbytes), rows)
 
         return start
+
+    def connect_for_transfers(self) -> None:
+        if not self._is_proven:
+            self._prove()
+
+    def start_transfers(self, sends: Transfers, receives: Transfers) -> Callable[[], bool]:
+        return self._copies[0].transfer(sends, receives)
 
     def split(self, members: Sequence[int]) -> "MpiBootstrap | None":
         if self.comm is not None:

@@ -5,6 +5,7 @@ any later time, and its messages would reach the next communicator that is given
 So after a fault a copy is kept until its ranks set up again, and can finish what was begun.
 """
 
+import functools
 import itertools
 import sys
 import threading
@@ -14,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, assert_never
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.base import Bootstrap, Transfers
 from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
 
@@ -26,6 +27,7 @@ MpiBuffer: TypeAlias = memoryview | bytearray | HostArray | tuple[Any, ...]
 # At set-up the communicator is the user's. A message of theirs must have this tag and a note's
 # length to pass for one.
 _NOTE_TAG = 31_249
+_DATA_TAG = 0
 _SEND_SECONDS = 0.1
 _CATCH_UP_SECONDS = 1.0
 _REMEMBERED_COLLECTIVES = 8  # Only the root of a broadcast can be more than one ahead.
@@ -63,6 +65,7 @@ class _CommState(TypedDict):
     is_closed: bool
     has_sent_notes: bool
     posted: list[tuple[int, MpiCollective]]
+    unanswered: int | None  # Its sends less its receives, or None if one of them has not ended.
 
 
 class MpiLivenessProbe(LivenessProbe):
@@ -114,6 +117,9 @@ class PrivateComm:
         self.name: str | None = None  # The same on all its ranks, once they have agreed on one.
         self.liveness_probe = MpiLivenessProbe(comm)
         self._posted: deque[_Posted] = deque()
+        self._sends: list[MPI.Request] = []  # This and the next are of the last transfer.
+        self._receives: list[MPI.Request] = []
+        self._unanswered = 0  # Of those before.
         self._senders: list[int] | None = None  # Of notes; known once the ranks have caught up.
         with _comms_lock:
             _comms.append(self)
@@ -140,6 +146,20 @@ class PrivateComm:
         posted.extend(map(tuple.__new__, [_Posted], fields))
         return posted[-1].request.Test
 
+    def transfer(self, sends: Transfers, receives: Transfers) -> Callable[[], bool]:
+        """Begin sends and receives, once the last have ended. Return a test of their end."""
+        self._unanswered += len(self._sends) - len(self._receives)
+        self._sends, self._receives = [], []
+        for requests, begin, transfers in (
+            (self._receives, self.comm.Irecv, receives),
+            (self._sends, self.comm.Isend, sends),
+        ):
+            # As in `post`, each call and its record are one step.
+            requests.extend(
+                itertools.starmap(begin, [(each, peer, _DATA_TAG) for peer, each in transfers])
+            )
+        return functools.partial(mpi().Request.Testall, self._receives + self._sends)
+
     def close(self, is_in_step: bool) -> None:
         """Free the copy if no message can be on its way, and else leave it to `free_leftovers`."""
         self.liveness_probe.is_closed = True
@@ -153,16 +173,20 @@ class PrivateComm:
         return self._posted[-1].number if self._posted else 0
 
     def _has_ended(self) -> bool:
-        return bool(mpi().Request.Testall([each.request for each in self._posted]))
+        collectives = [each.request for each in self._posted]
+        return bool(mpi().Request.Testall(collectives + self._receives + self._sends))
 
     def _state(self) -> _CommState:
         is_closed = self.liveness_probe.is_closed
         posted = self._posted if is_closed else ()
+        unanswered = self._unanswered + len(self._sends) - len(self._receives)
+        is_still = is_closed and mpi().Request.Testall(self._receives + self._sends)
         return {
             "rank": self.comm.rank,
             "is_closed": is_closed,
             "has_sent_notes": bool(self.liveness_probe.sends),
             "posted": [(each.number, each.collective) for each in posted],
+            "unanswered": unanswered if is_still else None,
         }
 
     def _catch_up(self, states: Sequence[_CommState]) -> None:
@@ -174,6 +198,9 @@ class PrivateComm:
         can_match = len(by_number) == len(begun) and all(map(by_number.__contains__, missing))
         # The counts of an alltoallv are not remembered, so a copy that stopped in one is kept.
         can_match = can_match and all(by_number[each].name != "alltoallv" for each in missing)
+        # So is one with a message that nobody will receive, or a receive that nobody will answer.
+        counts = [state["unanswered"] for state in states]
+        can_match = can_match and None not in counts and not sum(filter(None, counts))
         has_stray_notes = senders and len(states) < self.comm.size
         if can_match and not has_stray_notes and all(state["is_closed"] for state in states):
             for collective in map(by_number.__getitem__, missing):

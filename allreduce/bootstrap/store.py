@@ -13,16 +13,17 @@ import torch
 import torch.distributed as dist
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap
+from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap, Transfers
 from allreduce.bootstrap.bounded_store import BoundedStore
-from allreduce.bootstrap.gloo import connect_gloo, gloo_timeout
+from allreduce.bootstrap.gloo import NO_TIMEOUT, connect_gloo, disconnect_gloo, gloo_timeout
 from allreduce.bootstrap.liveness import LivenessProbe
-from allreduce.bootstrap.waiting import becomes_true
+from allreduce.bootstrap.waiting import Worker, becomes_true
 from allreduce.errors import SetupError, name_ranks
 
 logger = logging.getLogger("allreduce")
 
 _LOOK_SECONDS = 0.1  # Between two looks for a liveness probe, since all ranks share one store.
+_NAP_SECONDS = 0.001
 
 
 def fresh_part_of(
@@ -79,6 +80,7 @@ class StoreBootstrap(NetworkBootstrap):
         self._store = store
         self._numbers = itertools.count()
         self._allgathers: list[dist.Work] = []  # The async ones that may not have ended.
+        self._waiter: Worker | None = None  # For transfers.
         self._probe = _StoreLivenessProbe(dist.PrefixStore("liveness", store), rank, size)
         self.liveness_probe = self._set_up_probe = self._probe
 
@@ -92,6 +94,7 @@ class StoreBootstrap(NetworkBootstrap):
 
     def open_async_allgather(self) -> AsyncAllgather:
         self._async_gloo = gloo = connect_gloo(self, dist.PrefixStore("async", self._store))
+        gloo.set_timeout(NO_TIMEOUT)  # Peers may join one only at their next barrier, hours later.
 
         def start(own: bytes, rows: HostArray) -> Callable[[], bool]:
             work = gloo.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
@@ -100,6 +103,29 @@ class StoreBootstrap(NetworkBootstrap):
             return functools.partial(self._has_ended, work, gloo)
 
         return start
+
+    def connect_for_transfers(self) -> None:
+        self._gloo  # noqa: B018
+        self._waiter = self._waiter or Worker()
+
+    def start_transfers(self, sends: Transfers, receives: Transfers) -> Callable[[], bool]:
+        """Gloo tells that a send or a receive has ended only by returning from a wait."""
+        gloo, waiter, probe = self._gloo, self._waiter, self._probe
+        assert waiter is not None
+
+        def transfer() -> None:
+            works = [gloo.recv([_tensor(buffer)], peer, 0) for peer, buffer in receives]
+            works += [gloo.send([_tensor(buffer)], peer, 0) for peer, buffer in sends]
+            for work in works:
+                work.wait(NO_TIMEOUT)
+
+        def has_ended() -> bool:
+            if future.error:  # It names an address at best. The probe finds the rank.
+                probe.broken_link = str(future.error)
+            return future.wait(_NAP_SECONDS) and not future.error
+
+        future = waiter.submit(transfer)
+        return has_ended
 
     def split(self, members: Sequence[int]) -> "StoreBootstrap | None":
         number = next(self._numbers)
@@ -136,11 +162,16 @@ class StoreBootstrap(NetworkBootstrap):
 
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)
-        for gloo in filter(None, map(vars(self).get, ("_gloo", "_async_gloo"))):
+        if gloo := vars(self).get("_gloo"):
             gloo.set_timeout(gloo_timeout(seconds))
 
     def close(self) -> None:
         super().close()
+        if self._waiter:
+            if not self._waiter.wait(0):
+                disconnect_gloo(self._gloo)  # That ends its wait.
+            self._waiter.stop()
+            self._waiter = None
         if not all(work.is_completed() for work in self._allgathers):
             self.keep_for_ever(self._async_gloo)  # Its end would wait for them.
         # These hold sockets, and the program may hold its closed pipeline for long.

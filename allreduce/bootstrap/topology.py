@@ -1,11 +1,15 @@
 """Where the ranks run, as plain data, so that machines we lack can be described."""
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from allreduce.bootstrap.groups import Groups
+from allreduce.devices.layout import MAX_RANKS
 
 # "same" is one GPU; "pcie" has peer access, and "host" only the node's memory.
 Link = Literal["same", "nvlink", "pcie", "host", "network"]
@@ -94,6 +98,13 @@ class Topology:
         # NCCL warns that capturing several of its ranks in one process may deadlock.
         return self.nccl_problem is None and self.size > 1 and not self.in_one_process
 
+    def groups(self, on_gpu: bool) -> Groups:
+        """Return the groups of the hierarchical path, for arrays on the GPU or on the CPU."""
+        return self._gpu_groups if on_gpu else self._cpu_groups
+
+    def among(self, ranks: Sequence[int]) -> "Topology":
+        return replace(self, members=tuple(self.members[rank] for rank in ranks))
+
     def without_transport(self, transport: str, problem: str) -> "Topology":
         return replace(self, transport_problems={**self.transport_problems, transport: problem})
 
@@ -118,6 +129,48 @@ class Topology:
     def pairs_joined_by(self, link: Link) -> list[tuple[int, int]]:
         pairs = itertools.combinations(range(self.size), 2)
         return [pair for pair in pairs if self.link(*pair) == link]
+
+    @functools.cached_property
+    def _cpu_groups(self) -> Groups:
+        return self._in_groups(self._parts(lambda rank: self.members[rank].node))
+
+    @functools.cached_property
+    def _gpu_groups(self) -> Groups:
+        """The nodes, or else the one node's islands: each would send between nodes for itself."""
+        if self.node_count > 1 or self.ranks_without_gpu:
+            return self._cpu_groups
+        ranks = range(self.size)
+
+        def island(*links: Link) -> Callable[[int], int]:
+            return lambda rank: next(each for each in ranks if self.link(rank, each) in links)
+
+        def processor(rank: int) -> int | None:
+            return self.members[rank].socket if crosses_sockets else None
+
+        crosses_sockets = self.crosses_sockets
+        for name_of in (island("same", "nvlink"), processor, island("same", "nvlink", "pcie")):
+            if len(parts := self._parts(name_of)) > 1 and min(map(len, parts)) > 1:
+                return self._in_groups(parts)
+        return self._cpu_groups
+
+    def _parts(self, name_of: Callable[[int], object]) -> list[list[int]]:
+        parts: dict[object, list[int]] = {}
+        for rank in range(self.size):
+            parts.setdefault(name_of(rank), []).append(rank)
+        return list(parts.values())
+
+    def _in_groups(self, parts: Sequence[Sequence[int]]) -> Groups:
+        """Cut those that are too large for our kernels evenly. A process has nothing to send by."""
+        if self.in_one_process:
+            return Groups([range(self.size)])
+        counts = ((part, math.ceil(len(part) / MAX_RANKS)) for part in parts)
+        return Groups(
+            [
+                part[nth * len(part) // count : (nth + 1) * len(part) // count]
+                for part, count in counts
+                for nth in range(count)
+            ]
+        )
 
     def _closeness(self, first: int, second: int) -> float:
         if self.link(first, second) in ("same", "nvlink"):

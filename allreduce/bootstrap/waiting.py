@@ -42,6 +42,18 @@ class AwakeClock:
         return self._seconds
 
 
+class Stopwatch:
+    """Tells one who looks now and then for how long a number has been the same, and not 0."""
+
+    def __init__(self) -> None:
+        self._number, self._clock = 0, AwakeClock()
+
+    def seconds_at(self, number: int) -> float:
+        if not number or number != self._number:
+            self._number, self._clock = number, AwakeClock()
+        return self._clock.read()
+
+
 def polls(seconds: float) -> Iterator[float]:
     """Yield the time so far: at once, then after each short pause, and last after `seconds`."""
     yield 0.0

@@ -67,14 +67,16 @@ class Communicator(RankResources):
         """Add up the counters of the host and of each device. This waits for no call."""
         owned = types.SimpleNamespace(**vars(self))  # Another thread may close it meanwhile.
         self.require_open()
-        host, waited, nccl = owned.executor.host_counters, owned.monitor.waited_seconds, owned._nccl
-        states = [
-            (each.device, each.states.address) for each in owned.transports.workspaces.values()
-        ]
+        workspaces, nccl = owned.transports.all_workspaces, owned._nccl
+        states = [(each.device, each.states.address) for each in workspaces]
         if nccl and nccl.is_connected:
             states.append((nccl.gpu, nccl.marks.state))
+        counters = [guarded(read_counters, *each) for each in states]
+        waits = [guarded(each.waited_seconds) for each in workspaces]
         return add_up(
-            [host, *(guarded(read_counters, *each) for each in states)], waited, self.rank
+            [owned.executor.host_counters, *counters],
+            [owned.monitor.waited_seconds, *waits],
+            self.rank,
         )
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> Result:

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-MPI_IS_NOT_CAPTURED = "the mpi path cannot be captured in a CUDA graph"
+MPI_IS_NOT_CAPTURED = (
+    "the mpi path cannot be captured in a CUDA graph, nor can any call that MPI carries"
+)
 
 
 class CallRejectedError(Exception):

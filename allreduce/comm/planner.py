@@ -147,7 +147,7 @@ class Planner:
             digest = _digest(described, launches)
             launches = [launch._replace(list_digest=digest) for launch in launches]
         # NCCL's launches come first, so that no array has been touched if it cannot connect.
-        ordered = sorted(zip(launches, batches, strict=True), key=lambda x: not _is_nccl(x[0]))
+        ordered = sorted(zip(launches, batches, strict=True), key=lambda x: not _may_connect(x[0]))
         with self._own_shortage():
             plans = [
                 plan for launch, batch in ordered for plan in self._plan(launch, batch, len(metas))
@@ -209,6 +209,8 @@ class Planner:
         call = call._replace(arrays=batch)
         path = call.path or (options.path if call.on_gpu else options.cpu_path)
         transport = options.transport if call.on_gpu else options.cpu_transport
+        if call.row.is_exchange and path == "hierarchical" and not call.path:
+            path = "auto"  # As a pipeline's, that path is for the collectives that have two levels.
         if call.is_bookkeeping:
             path, transport = for_cpu(path), for_cpu(transport)
         call = call._replace(
@@ -251,8 +253,8 @@ def _inspect(array: Array, writes: bool = True) -> tuple[int, PlainMeta]:
     return arrays.library_of(array).inspect(array, writes)
 
 
-def _is_nccl(call: CollectiveCall) -> bool:
-    return call.choice.path == "nccl"
+def _may_connect(call: CollectiveCall) -> bool:
+    return call.choice.path in ("nccl", "hierarchical")
 
 
 def _batches(call: CollectiveCall, described: Sequence[ArrayInfo]) -> list[list[int]]:
@@ -278,7 +280,7 @@ def _digest(described: Sequence[ArrayInfo], launches: Sequence[CollectiveCall]) 
             call.choice.path,
             call.choice.copy_engines,
             call.choice.pulls,
-            _is_nccl(call) and nccl_arithmetic(call),
+            call.choice.path == "nccl" and nccl_arithmetic(call),
         )
         for call in launches
     ]

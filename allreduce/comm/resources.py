@@ -23,12 +23,9 @@ from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu
 from allreduce.errors import AllreduceError, SetupError, describe_exception
 from allreduce.fault.control_block import ControlBlock, HostClock
-from allreduce.fault.flight_recorder import (
-    FlightRecorder,
-    NetworkFlightRecorder,
-    NodeFlightRecorder,
-)
+from allreduce.fault.flight_recorder import FlightRecorder, NodeFlightRecorder
 from allreduce.fault.monitor import Monitor
+from allreduce.fault.network_recorder import NetworkFlightRecorder
 from allreduce.fault.watchdog import Watchdog
 from allreduce.transport.base import Setting
 from allreduce.transport.geometry import (
@@ -164,7 +161,8 @@ class RankResources(Lifecycle):
         usual = MAX_BLOCKS if self.has_entry_barriers and sharers > 1 else DEFAULT_MAX_BLOCKS
         blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks or usual)
         setting = self._setting(self._pinned_control.address, blocks)
-        self._nccl = NcclLink(self.monitor, gpu, setting.control, sharers, setting.max_blocks)
+        rail = self.topology.groups(on_gpu=True).peers_on_rail(self.rank).values()
+        self._nccl = NcclLink(self.monitor, gpu, setting.control, sharers, setting.max_blocks, rail)
         self.watchdog.health_checks.append(self._nccl)
         self.topology = self.transports.open_for_gpu(setting, self.options.transport)
         control.gpu_compares_nccl = self.transports.gpu_workspace is not None

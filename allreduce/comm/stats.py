@@ -18,12 +18,9 @@ class Stats:
     wait_seconds: tuple[float, ...]  # For each rank: how long this one waited for it to come.
 
 
-def add_up(counters: Sequence[layout.Struct], waited_on_host: HostArray, rank: int) -> Stats:
-    """Add up some `Counters`, and the seconds for which the host has waited for each rank."""
-    waits = waited_on_host.copy()
-    for each in counters:
-        nanoseconds = np.array(each.waited_ns[: len(waits)])
-        waits[: len(nanoseconds)] += nanoseconds / 1e9
+def add_up(counters: Sequence[layout.Struct], waited: Sequence[HostArray], rank: int) -> Stats:
+    """Add up some `Counters`, and the seconds that the host and kernels waited for each rank."""
+    waits = np.sum(waited, axis=0)
     waits[rank] = 0  # A kernel waits for its own header to land, too.
     calls, nbytes = sum(each.calls for each in counters), sum(each.bytes for each in counters)
     return Stats(calls, nbytes, tuple(waits.tolist()))

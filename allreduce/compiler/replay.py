@@ -70,10 +70,12 @@ class Replayer:
             return False
         if action.collective is None:
             return True
+        if action.collective.prepared.blocks_host:
+            return False
         if action.collective.prepared.connections:
             # All ranks must capture NCCL's calls together, so it must not be for an address.
             return len(self._ranks) == 1 and self._movable.isdisjoint(action.buffers)
-        return not action.collective.prepared.blocks_host
+        return True
 
     def _leave_out_what_moved(self, table: Table) -> None:
         """Run eagerly what has moved: it will again, and a launch costs far less than a capture."""

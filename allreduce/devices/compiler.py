@@ -21,7 +21,7 @@ _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
 def thread_group_size(spec: KernelSpec) -> int:
-    if spec.kernel in ("barrier", "ping"):
+    if spec.kernel in ("barrier", "group_barrier", "ping"):
         return WARP_SIZE
     if spec.one_pass_lanes:
         return spec.one_pass_lanes

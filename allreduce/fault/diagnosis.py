@@ -18,6 +18,7 @@ from allreduce.bootstrap.waiting import becomes_true
 from allreduce.devices import layout
 from allreduce.errors import (
     AllreduceError,
+    MismatchError,
     PeerLostError,
     PeerTimeoutError,
     SetupError,
@@ -25,8 +26,9 @@ from allreduce.errors import (
     name_ranks,
     ranks_by_text,
 )
-from allreduce.fault import signatures
+from allreduce.fault import disputes, signatures
 from allreduce.fault.control_block import ControlBlock, KernelReport
+from allreduce.fault.disputes import CallId, name_call
 
 _CALLS_SHOWN = 3
 _MAX_PROCESSES_SHOWN = 8
@@ -35,11 +37,6 @@ _REPORT_SECONDS = 0.2
 _COUNTS_SECONDS = 1.0
 _ONE_ORDER = "All ranks must call their pipelines, and replay their graphs, in one order."
 _IN_THE_WAY = f"It has queued that call, but other work on its GPU is in the way. {_ONE_ORDER}\n"
-
-
-def name_call(number: int, otherwise: str) -> str:
-    """Name a call by its sequence number. A graph's replay has none, and is named `otherwise`."""
-    return f"call {number}" if number else f"a graph's replay ({otherwise})"
 
 
 class _KernelFault(NamedTuple):
@@ -127,6 +124,18 @@ class Diagnosis:
             return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
         return signatures.mismatch(f"call {number}", headers, in_time=in_time)
 
+    def dispute(self, call: CallId, told: Iterable[Note] = ()) -> AllreduceError | None:
+        """Return the error for ranks that differ on a call, on this node or in a probe's notes."""
+        found = disputes.signatures_told(told, call, self._bootstrap.size)
+        found = dict(sorted((found | disputes.signatures_on_node(self._control, call)).items()))
+        if len(set(found.values())) < 2:
+            return None
+        return (
+            self.mismatch(call.number, found)
+            if call.number
+            else signatures.mismatch(str(call), found)
+        )
+
     def timeout(self, ranks: Collection[int], activity: str, hint: str = "") -> PeerTimeoutError:
         """Return the error for ranks that missed the deadline. They may be unknown."""
         advice = (
@@ -154,14 +163,24 @@ class Diagnosis:
         possible = [each for each in near if not far or control.last_call(each) <= own]
         return [*self._ranks(stopped or behind or possible), *far]
 
+    def absentees(self, target: int) -> list[int]:
+        """Return the ranks of this node that are stopped, or whose device is in no call."""
+        control = self._control
+        return [
+            rank
+            for local_rank, rank in enumerate(control.ranks)
+            if control.is_stopped(local_rank)
+            or not control.status(local_rank).running[target].since_ns
+        ]
+
     def _ranks(self, local_ranks: Iterable[int]) -> list[int]:
         return [self._control.ranks[local_rank] for local_rank in local_ranks]
 
     def _verdict(self) -> AllreduceError | None:
         control = self._control
         told = (control.note(local_rank, "verdict") for local_rank in control.local_ranks)
-        errors = (error_in_note(note, self._bootstrap.size) for note in told)
-        return next(filter(None, errors), None)
+        errors = filter(None, (error_in_note(note, self._bootstrap.size) for note in told))
+        return min(errors, key=lambda error: not error.ranks, default=None)
 
     def _cause(self) -> _KernelFault | None:
         """Return the fault of a kernel that did not just follow an abort."""
@@ -171,12 +190,14 @@ class Diagnosis:
         return None
 
     def _of_reports(self) -> AllreduceError:
-        """Explain the kernels' reports. Our kernels run on one node, so local ranks are ranks."""
+        """Explain the kernels' reports. Outside a group, a kernel's ranks are local ranks."""
         control = self._control
         if (cause := self._cause()) is None:
             return AllreduceError("the control block was overwritten; look for a stray pointer")
         rank, report = cause.local_rank, cause.report
         call = name_call(report.number, f"kernel call {report.kernel_call}")
+        if error := self._of_group(cause):
+            return error
         reports = control.reports()
         missing = {
             peer
@@ -202,12 +223,36 @@ class Diagnosis:
                     "or made a different call\nSee the other nodes' errors, and restart the job."
                 )
             case "interrupted":
-                return self.breakdown(rank, "was interrupted", call)
+                return self.breakdown(control.ranks[rank], "was interrupted", call)
+        rank = control.ranks[rank]
         return AllreduceError(
             f"two calls ran at once on rank {rank}, one of them {call}\nOrder graph replays with "
             "each other, and with eager calls, by using one stream or events.",
             [rank],
         )
+
+    def _of_group(self, cause: _KernelFault) -> AllreduceError | None:
+        """Explain a hierarchical call's, where the rank at fault may be in any group.
+
+        If that can be on another node, the error names nobody, and the monitor asks there.
+        """
+        control, report = self._control, cause.report
+        running = disputes.running_call(control, cause.local_rank)
+        if running is None or not running.id.is_same(CallId(report.number, report.kernel_call)):
+            return None
+        call, is_whole_job = running.id, len(control.ranks) == self._bootstrap.size
+        if cause.fault in ("mismatch", "spoilt") and is_whole_job and (error := self.dispute(call)):
+            return error
+        match cause.fault:
+            case "mismatch":
+                return unexplained_mismatch(call)
+            case "timeout":
+                target = layout.Signature.from_bytes(running.signature).target
+                return self.timeout(self.absentees(target) if is_whole_job else (), str(call))
+            case "departed":
+                departed = filter(control.has_departed, control.local_ranks)
+                return self.deaths() or self.departure(departed, str(call))
+        return None
 
     def _reported_counts(self, signature: bytes) -> signatures.PairBytes:
         """Return the counts of an exchange. Every rank's kernel has begun it, and soon reports."""
@@ -235,6 +280,12 @@ class Diagnosis:
         control = self._control
         number = control.find_mismatch(1, control.common_calls(), with_gpu_kernels=True)
         return self.mismatch(number, control.headers(number)) if number else None
+
+
+def unexplained_mismatch(call: CallId) -> MismatchError:
+    return MismatchError(
+        f"ranks disagree on {call}\nEvery rank must make the same calls in the same order."
+    )
 
 
 def with_evidence(

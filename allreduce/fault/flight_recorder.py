@@ -1,30 +1,15 @@
 """The flight recorder: a log of each rank's eager calls, by which hosts find that they disagree."""
 
-import struct
-import time
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from allreduce._native import Exchange
-from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import NetworkBootstrap
-from allreduce.bootstrap.waiting import becomes_true
 from allreduce.devices import layout
-from allreduce.errors import MismatchError, PeerLostError, SetupError, name_ranks
+from allreduce.errors import SetupError
 from allreduce.fault import signatures
 from allreduce.fault.monitor import Monitor
-from allreduce.fault.signatures import HEADER_BYTES, SIGNATURE_BYTES
+from allreduce.fault.signatures import CLOSE, LEFT, REFUSED, SIGNATURE_BYTES
 
-_REFUSED = signatures.make_header("rejected")
-_CLOSE = signatures.make_header("close")
-_LEFT = signatures.make_header("left")
-_DIGEST_BYTES = 8
-_UNTIMED_SECONDS = 50e-6
-_RELAY_SECONDS = 1.0
 _MAX_UNRECONCILED = 256  # Well within the length of a log.
 
 
@@ -85,7 +70,7 @@ class FlightRecorder(ABC):
                 and reason.ranks == [self._monitor.rank],
             }
             self._control.write_note("argument_error", note)
-        self.argument_errors.append(self._post(_REFUSED))
+        self.argument_errors.append(self._post(REFUSED))
 
     def reconcile(self) -> None:
         """Check that all ranks had argument errors where we did: else we are a call apart."""
@@ -101,13 +86,16 @@ class FlightRecorder(ABC):
         """Declare a fault if a peer has left before a call that we have made.
 
         The watchdog calls this. Kernels notice a departed peer, but MPI and NCCL would wait for it.
+        So would a hierarchical call for a rank of another group that makes a different one.
         """
         control, monitor = self._control, self._monitor
         for local_rank in filter(control.has_departed, control.local_ranks):
             number = control.last_call(local_rank)
-            number += control.header(local_rank, number) != _LEFT
-            if control.header(control.local_rank, number) not in (None, _CLOSE, _LEFT, _REFUSED):
+            number += control.header(local_rank, number) != LEFT
+            if control.header(control.local_rank, number) not in (None, CLOSE, LEFT, REFUSED):
                 monitor.declare(monitor.diagnosis.departure([local_rank], f"call {number}"))
+        if (stalled := monitor.stalled_call()) and monitor.diagnosis.dispute(stalled.id):
+            monitor.dispute(stalled.id)
 
     @abstractmethod
     def leave(self, seconds: float) -> None:
@@ -142,7 +130,7 @@ class NodeFlightRecorder(FlightRecorder):
 
     def close(self) -> None:
         self.reconcile()
-        number = self._post(_CLOSE)
+        number = self._post(CLOSE)
 
         def awaited() -> list[int]:
             # A rank that has left already is as good as one that closes.
@@ -181,82 +169,3 @@ class NodeFlightRecorder(FlightRecorder):
         if not self._checks:
             self.audit()
             self._monitor.check()
-
-
-class _PendingPost(NamedTuple):
-    """An allgather of posts that has begun."""
-
-    has_ended: Callable[[], bool]
-    own: bytes
-    rows: HostArray  # Every rank's post, once it has ended.
-
-
-class NetworkFlightRecorder(FlightRecorder):
-    """The flight recorder of ranks on several nodes. Creating it is collective.
-
-    Ranks post their headers by an allgather, which only a barrier waits for. A post also has a
-    digest of the unchecked calls so far, and tells how long its rank waited at the last barrier.
-    Whoever waited less came that much later, which needs no common clock.
-    """
-
-    def __init__(self, monitor: Monitor, bootstrap: NetworkBootstrap) -> None:
-        super().__init__(monitor)
-        self._bootstrap = bootstrap
-        self._start_allgather = bootstrap.open_async_allgather()
-        self._waited_seconds = 0.0
-        self._digest = 0
-        self._pending: dict[int, _PendingPost] = {}
-        self._is_closed = False
-
-    def pass_unchecked(self, header: bytes) -> int:
-        self._digest = zlib.crc32(header[:SIGNATURE_BYTES], self._digest)
-        return self.log(header)
-
-    def close(self) -> None:
-        if self._bootstrap.is_running():
-            self.barrier(_CLOSE)
-        self._is_closed = True
-
-    def leave(self, seconds: float) -> None:
-        if not self._is_closed and self._bootstrap.is_running() and not self._monitor.fault():
-            self._post(_LEFT)
-        tests = [pending.has_ended for pending in self._pending.values()]
-        if self._bootstrap.is_running():
-            becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
-
-    def _post(self, header: bytes) -> int:
-        number = self.log(header)
-        post = header + struct.pack("Qd", self._digest, self._waited_seconds)
-        posts = np.empty((self._bootstrap.size, len(post)), np.uint8)
-        self._pending[number] = _PendingPost(self._start_allgather(post, posts), post, posts)
-        return number
-
-    def _collect(self, number: int) -> dict[int, bytes]:
-        has_ended, post, posts = self._pending[number]
-        start = time.monotonic()
-        try:
-            self._monitor.wait(has_ended, f"call {number}")
-        except (MismatchError, PeerLostError):
-            # A neighbour got the result first. Other nodes may get theirs only through us.
-            becomes_true(has_ended, _RELAY_SECONDS)
-            raise
-        del self._pending[number]
-        if self._waited_seconds > _UNTIMED_SECONDS:
-            waits = posts.view(np.float64)[:, -1]
-            self._monitor.waited_seconds += np.fmax(waits[self._bootstrap.rank] - waits, 0)
-        self._waited_seconds = time.monotonic() - start
-        own, compared = post[:HEADER_BYTES], HEADER_BYTES + _DIGEST_BYTES
-        if posts[:, :compared].tobytes() == post[:compared] * self._bootstrap.size:
-            return {self._bootstrap.rank: own}  # Much quicker, with a thousand ranks.
-        headers = {rank: row[:HEADER_BYTES].tobytes() for rank, row in enumerate(posts)}
-        left = [rank for rank, header in headers.items() if header == _LEFT]
-        if left and own != _CLOSE:
-            message = f"{name_ranks(left)} left before call {number}. Look for why in its output."
-            self._monitor.declare(PeerLostError(message, left))
-            self._monitor.check()
-        stayed = [rank for rank in headers if rank not in left]
-        digests = {rank: posts[rank, HEADER_BYTES:compared].tobytes() for rank in stayed}
-        if len(set(digests.values())) > 1:
-            self._monitor.declare(signatures.unchecked_mismatch(number, digests))
-            self._monitor.check()
-        return {rank: headers[rank] for rank in stayed}

@@ -6,21 +6,31 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.base import Bootstrap, NetworkBootstrap
 from allreduce.bootstrap.liveness import (
     Note,
     error_in_note,
     note_of_error,
 )
 from allreduce.bootstrap.processes import own_pid
-from allreduce.bootstrap.waiting import is_on_own_thread, polls
-from allreduce.errors import AllreduceError, MismatchError, PeerTimeoutError, describe_exception
-from allreduce.fault import diagnosis
+from allreduce.bootstrap.waiting import Stopwatch, is_on_own_thread, polls
+from allreduce.errors import (
+    AllreduceError,
+    MismatchError,
+    PeerLostError,
+    PeerTimeoutError,
+    describe_exception,
+)
+from allreduce.fault import diagnosis, disputes
 from allreduce.fault.control_block import ControlBlock
 from allreduce.fault.diagnosis import Diagnosis
+from allreduce.fault.disputes import CallId, RunningCall
 from allreduce.interrupts import deliver_interrupt, uninterrupted
 
 logger = logging.getLogger("allreduce")
+
+# A hierarchical call that has run for so long has *stalled*, and the hosts look into it.
+STALL_SECONDS = 0.25
 
 
 class Monitor:
@@ -28,6 +38,9 @@ class Monitor:
 
     Any thread may `declare` one, which sets the node's abort word and so ends every rank's waits.
     `check` raises it. After set-up, the host waits for its peers through `wait`.
+
+    Between nodes an error that names no rank is only a *guess*. It aborts the node too, but a
+    liveness probe then looks for the true fault.
     """
 
     def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
@@ -44,6 +57,11 @@ class Monitor:
         self._verdict: Note = {}  # The fault as it is told to peers, without the evidence.
         self._fault: AllreduceError | None = None
         self._lock = threading.RLock()
+        self._probing = threading.Lock()
+        self._disputed: CallId | None = None  # A call on which this rank has seen another differ.
+        self._stopwatch, self._stalled_seconds = Stopwatch(), 0.0
+        # What a host that waits must do for the watchdog, where no thread may use the bootstrap.
+        self.while_waiting: Callable[[], None] | None = None
         self.set_timeout(bootstrap.timeout)
 
     def set_timeout(self, seconds: float) -> None:
@@ -54,8 +72,52 @@ class Monitor:
     def fault(self) -> AllreduceError | None:
         """Return the fault, if there is one. It is logged when first seen."""
         if self._fault is None and self.control.is_aborted():
-            uninterrupted(self._adopt, None)
+            if self.may_use_bootstrap() and (guess := self._guess()):
+                self._probe_liveness(None, self._stalled_seconds, guess)
+            else:
+                uninterrupted(self._adopt, None)
         return self._fault
+
+    def notice_abort(self) -> None:
+        """Do for the program what it cannot, since it may be waiting for its GPU.
+
+        The watchdog calls this. It does not speak for a rank that is in no call: that may be the
+        late one, which is known by its silence.
+        """
+        if (
+            disputes.running_call(self.control, self.control.local_rank)
+            and self.may_use_bootstrap()
+        ):
+            self.fault()
+            self.tell_other_nodes()
+        elif not self._guess():
+            self.fault()
+
+    def may_use_bootstrap(self) -> bool:
+        """Whether this thread may talk to other nodes now."""
+        bootstrap, control = self.bootstrap, self.control
+        return (
+            self.spans_nodes
+            and isinstance(bootstrap, NetworkBootstrap)
+            and bootstrap.is_running()
+            and not control.has_departed(control.local_rank)
+            and (not is_on_own_thread() or bootstrap.allows_threads())
+        )
+
+    def stalled_call(self) -> RunningCall | None:
+        """Return this rank's hierarchical call, if those who keep asking have long seen it run."""
+        running = disputes.running_call(self.control, self.control.local_rank)
+        self._stalled_seconds = self._stopwatch.seconds_at(running.since_ns if running else 0)
+        return running if self._stalled_seconds > STALL_SECONDS else None
+
+    def join_liveness_probe(self) -> None:
+        """Answer for a stalled call, if another rank has begun one."""
+        if self._is_probed(self._stalled_seconds):
+            self._probe_liveness(None, self._stalled_seconds)
+
+    @property
+    def has_probed(self) -> bool:
+        return bool(self._heard)
 
     def check(self) -> None:
         """Raise the fault, if there is one."""
@@ -87,6 +149,19 @@ class Monitor:
         """Fail the pipeline on every rank of the node, unless it has failed already."""
         if self._fault is None:
             uninterrupted(self._adopt, error)
+
+    def suspect(self, guess: AllreduceError) -> None:
+        """Declare a fault that names no rank. Between nodes, that is only a guess."""
+        if not self.spans_nodes:
+            self.declare(guess)
+        elif not self.control.is_aborted():
+            uninterrupted(self.control.abort, note_of_error(guess))
+
+    def dispute(self, call: CallId) -> None:
+        """Fail the pipeline, since ranks have been seen to differ on a call."""
+        self._disputed = call
+        error = None if self.spans_nodes else self.diagnosis.dispute(call)
+        self.suspect(error or diagnosis.unexplained_mismatch(call))
 
     def fail_because(self, reason: str, activity: str | None = None) -> None:
         """Fail the pipeline for a reason of this rank's own, such as "raised KeyError"."""
@@ -122,6 +197,7 @@ class Monitor:
                 return
             self.check()
             deliver_interrupt(elapsed)
+            self._stand_in_for_watchdog()
             if awaited is None:
                 if self._is_probed(elapsed):
                     break
@@ -146,6 +222,7 @@ class Monitor:
             if self.fault() or is_done():
                 return True
             deliver_interrupt(elapsed)
+            self._stand_in_for_watchdog()
             if self.spans_nodes and self._is_probed(elapsed):
                 self._probe_liveness(None, elapsed)
         return False
@@ -169,35 +246,75 @@ class Monitor:
         return is_peer_stuck or not self.was_raised
 
     def _name(self, activity: str | None) -> str:
-        return activity or f"call {self.control.last_call(self.control.local_rank)}"
+        control = self.control
+        running = disputes.running_call(control, control.local_rank)
+        return activity or (
+            str(running.id) if running else f"call {control.last_call(control.local_rank)}"
+        )
+
+    def _stand_in_for_watchdog(self) -> None:
+        if self.while_waiting:
+            self.while_waiting()
+
+    def _guess(self) -> AllreduceError | None:
+        """Return why the node was aborted, if that is only a guess."""
+        error = self.diagnosis.of_abort() if self.spans_nodes else None
+        is_of_peer = isinstance(error, MismatchError | PeerLostError | PeerTimeoutError)
+        return error if error and is_of_peer and not error.ranks else None
 
     def _is_probed(self, elapsed: float) -> bool:
         return self._liveness_probe is not None and self._liveness_probe.has_begun(elapsed)
 
-    def _probe_liveness(self, activity: str | None, waited_seconds: float) -> None:
+    def _probe_liveness(
+        self, activity: str | None, waited_seconds: float, guess: AllreduceError | None = None
+    ) -> None:
         """Run the liveness probe, and declare the best explanation that it gives."""
-        size = self.bootstrap.size
-        absent = set(range(size)) - {self.rank}
-        if self._liveness_probe:
-            note = diagnosis.for_other_nodes(self.control)
-            absent, self._heard = self._liveness_probe.run(note, waited_seconds)
-        for note in self._heard.values():
-            verdict = error_in_note(note, size)
-            # A timeout that names nobody can be bettered.
-            if verdict and (verdict.ranks or not isinstance(verdict, PeerTimeoutError)):
-                self.declare(verdict)
-        self.look_for_deaths()
-        for note in self._heard.values():
-            if cause := note.get("broken_link"):
-                self.declare(self.diagnosis.broken_link(absent, self._name(activity), str(cause)))
-        self.time_out(absent, activity)
+        with self._probing:
+            if self._fault is not None:
+                return
+            absent = set(range(self.bootstrap.size)) - {self.rank}
+            if probe := self._liveness_probe:
+                note = diagnosis.for_other_nodes(self.control) | (
+                    note_of_error(guess) if guess else {}
+                )
+                if call := self._call_in_doubt(probe.listen(0)):
+                    note |= disputes.note_of_signatures(self.control, call)
+                absent, self._heard = probe.run(note, waited_seconds)
+            if error := self._explanation(absent, self._name(activity)):
+                self.declare(error)
+            else:
+                self.time_out(absent, activity)
+
+    def _call_in_doubt(self, heard: dict[int, Note]) -> CallId | None:
+        calls = self._disputed, disputes.earliest_in_doubt(self.control, heard.values())
+        return min(filter(None, calls), default=None)
+
+    def _explanation(self, absent: set[int], activity: str) -> AllreduceError | None:
+        """Return what the probe's notes show, unless that is just that some ranks are late."""
+        notes, call = self._heard.values(), self._call_in_doubt(self._heard)
+        told = list(filter(None, (error_in_note(note, self.bootstrap.size) for note in notes)))
+        verdict = next((error for error in told if error.ranks), None)
+        if (
+            error := verdict
+            or (call and self.diagnosis.dispute(call, notes))
+            or self.diagnosis.deaths()
+        ):
+            return error
+        breaks = [str(cause) for note in notes if (cause := note.get("broken_link"))]
+        if absent - self._heard.keys():
+            breaks += [
+                str(each).partition("\n")[0] for each in told if isinstance(each, PeerLostError)
+            ]
+        if breaks:
+            return self.diagnosis.broken_link(absent, activity, breaks[0])
+        return next((error for error in told if not isinstance(error, PeerTimeoutError)), None)
 
     def _adopt(self, error: AllreduceError | None) -> None:
         """Make an error this rank's fault, and abort the node. An earlier abort's comes first."""
         with self._lock:
             if self._fault is not None:
                 return
-            if error is None or self.control.is_aborted():
+            if error is None or (self.control.is_aborted() and not self._guess()):
                 error = self.diagnosis.of_abort()
             self._verdict = note_of_error(error)
             self.control.abort(self._verdict)

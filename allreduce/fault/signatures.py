@@ -29,6 +29,9 @@ def make_header(
     return bytes(layout.Header(signature=signature, hint=hint))
 
 
+REFUSED, CLOSE, LEFT = map(make_header, ("rejected", "close", "left"))
+
+
 def empty_header(count: int, dtype: str, on_gpu: bool) -> bytes:
     signature = layout.Signature(
         count=count, kind=layout.CallKind.empty, dtype=layout.DType[dtype], target=_target(on_gpu)

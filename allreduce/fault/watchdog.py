@@ -65,7 +65,8 @@ class StragglerWarning:
 class Watchdog:
     """A rank's thread that looks for deaths, audits the logs, and runs the health checks.
 
-    It holds the rank's lifeline, and never calls CUDA or MPI. After a fault it aborts the health
+    It holds the rank's lifeline, and never calls CUDA. Other nodes it calls only about a
+    hierarchical call that has stalled, and without blocking. After a fault it aborts the health
     checks' work, and ends.
     """
 
@@ -89,7 +90,7 @@ class Watchdog:
             self._watch()
 
     def _watch(self) -> None:
-        while not self._monitor.fault():
+        while not self._monitor.control.is_aborted():
             if self._stopping.wait(_PERIOD_SECONDS):
                 return
             try:
@@ -98,8 +99,11 @@ class Watchdog:
                 rank = self._monitor.rank
                 message = f"the watchdog of rank {rank} failed: {error!r}"
                 self._monitor.declare(AllreduceError(message, [rank]))
-        for health_check in self.health_checks:
-            health_check.abort()
+        try:
+            self._monitor.notice_abort()
+        finally:
+            for health_check in self.health_checks:
+                health_check.abort()
 
     def _inspect(self) -> None:
         self._monitor.look_for_deaths()

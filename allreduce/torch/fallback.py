@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.bootstrap.exit_policy import exit_policy
-from allreduce.bootstrap.gloo import connect_gloo, disconnect_gloo, gloo_timeout
+from allreduce.bootstrap.gloo import NO_TIMEOUT, connect_gloo, disconnect_gloo, gloo_timeout
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import name_ranks
@@ -23,7 +23,6 @@ from allreduce.torch.compat import dispatcher, groups
 from allreduce.torch.compat.dispatcher import untraced
 from allreduce.torch.gloo_work import (
     COLLECTIVES,
-    NO_TIMEOUT,
     GlooWork,
     WaiterPool,
     WorkChannel,

@@ -25,7 +25,6 @@ from allreduce.torch.work import BaseWork, Outputs
 MAX_UNPOLLED_THREADS = 16  # For works that the program has neither polled nor awaited.
 MAX_POLLED_THREADS = 256
 MAX_IDLE_THREADS = 4  # Starting one takes longer than a small send.
-NO_TIMEOUT = timedelta(days=3650)
 
 _POLL_SECONDS = 0.01  # Between two checks for a fault.
 _GRACE_SECONDS = 0.5  # For what a rank sent just before it left.

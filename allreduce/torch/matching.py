@@ -14,9 +14,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from allreduce.bootstrap.gloo import NO_TIMEOUT
 from allreduce.errors import MismatchError
 from allreduce.fault.monitor import Monitor
-from allreduce.torch.gloo_work import NO_TIMEOUT, WaiterPool, WorkChannel, WorkCompletion
+from allreduce.torch.gloo_work import WaiterPool, WorkChannel, WorkCompletion
 from allreduce.torch.tensors import StagedArguments
 
 # Gloo's tags, which are apart from the small ones that it uses itself. Each message has its own.

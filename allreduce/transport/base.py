@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.processes import Process
 from allreduce.bootstrap.topology import Topology
+from allreduce.devices.base import Allocator
 from allreduce.devices.cpu import Cpu
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.transport.symmetric import SymmetricHeap
@@ -36,6 +37,7 @@ class Transport(ABC):
 
     name: str
     on_gpu: bool
+    is_pinned = False  # Whether it is host memory that a GPU uses.
 
     def obstacle(self, topology: Topology) -> str | None:
         """Say why our kernels cannot run over it, if they cannot. A pure function."""
@@ -45,6 +47,18 @@ class Transport(ABC):
             return f"the node has {topology.size} ranks, and our kernels take at most {MAX_RANKS}"
         return self._missing_link(topology) or topology.transport_problems.get(self.name)
 
+    def obstacle_in_groups(self, topology: Topology) -> str | None:
+        """The same for the hierarchical path, of which each group has a workspace of its own."""
+        groups = topology.groups(self.on_gpu).members
+        obstacles = (self.obstacle(topology.among(members)) for members in groups)
+        return topology.transport_problems.get(self.name_in_groups) or next(
+            filter(None, obstacles), None
+        )
+
+    @property
+    def name_in_groups(self) -> str:
+        return f"groups' {self.name}"
+
     def drawback(self, topology: Topology) -> str | None:
         """Say why `auto` should open the next transport although this one would work."""
         return None
@@ -52,6 +66,10 @@ class Transport(ABC):
     @abstractmethod
     def oneshot_bytes(self, topology: Topology) -> int:
         """One-shot wins while a rank sends no more than this to all its peers together."""
+
+    @abstractmethod
+    def allocator(self, setting: Setting) -> Allocator:
+        """Return what allocates this kind of memory."""
 
     @abstractmethod
     def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap | None]:

@@ -148,6 +148,24 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
     )
 
 
+def group_geometry(members: int, staging_bytes: int, is_pinned: bool) -> Geometry:
+    """Return that of a group of the hierarchical path, whose one channel needs no slots."""
+    return Geometry(
+        members,
+        blocks=1,
+        thread_groups_per_block=1,
+        ll_slice_bytes=0,
+        twoshot_slice_bytes=0,
+        ring_slice_bytes=0,
+        exchange_slice_bytes=0,
+        even_exchange_slice_bytes=0,
+        oneshot_ll_bytes=0,
+        twoshot_ll_bytes=0,
+        is_pinned=is_pinned,
+        staging_bytes=staging_bytes,
+    )
+
+
 def resident_blocks(multiprocessors: int, ranks_per_gpu: int, most: int) -> int:
     """Return a rank's blocks: those that wait for each other must all be running at once."""
     return min(most, _power_of_two_below(max(1, multiprocessors // ranks_per_gpu)))

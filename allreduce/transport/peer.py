@@ -3,6 +3,7 @@
 import os
 
 from allreduce.bootstrap.topology import Topology
+from allreduce.devices.base import Allocator
 from allreduce.errors import name_ranks
 from allreduce.transport.base import PCIE_ONESHOT_BYTES, Setting, Transport
 from allreduce.transport.geometry import gpu_geometry
@@ -26,14 +27,17 @@ class PeerTransport(Transport):
     def oneshot_bytes(self, topology: Topology) -> int:
         return PCIE_ONESHOT_BYTES if topology.pairs_joined_by("pcie") else NVLINK_ONESHOT_BYTES
 
-    def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:
+    def allocator(self, setting: Setting) -> Allocator:
         from allreduce.devices.shareable import ShareableGpu
 
+        assert setting.gpu is not None
+        return setting.gpu if setting.bootstrap.in_one_process else ShareableGpu(setting.gpu)
+
+    def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:
         bootstrap, topology, gpu = setting.bootstrap, setting.topology, setting.gpu
         assert gpu is not None
         geometry = gpu_geometry(bootstrap.size, topology.ranks_per_gpu, setting.max_blocks)
-        allocator = gpu if bootstrap.in_one_process else ShareableGpu(gpu)
-        ring = topology.ring_order
+        allocator, ring = self.allocator(setting), topology.ring_order
         try:
             workspace = Workspace(bootstrap, gpu, allocator, geometry, setting.control, ring)
         except ProofError:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import links
+from allreduce.devices.base import Allocator
 from allreduce.devices.cpu import Cpu
 from allreduce.transport.base import PCIE_ONESHOT_BYTES, Setting, Transport
 from allreduce.transport.geometry import pinned_geometry
@@ -19,16 +20,20 @@ class PinnedTransport(Transport):
 
     name = "pinned"
     on_gpu = True
+    is_pinned = True
 
     def oneshot_bytes(self, topology: Topology) -> int:
         return PCIE_ONESHOT_BYTES
 
+    def allocator(self, setting: Setting) -> Allocator:
+        assert setting.gpu is not None
+        return _PinnedAllocator(setting.cpu, setting.gpu)
+
     def open(self, setting: Setting) -> tuple[Workspace, None]:
         bootstrap, gpu = setting.bootstrap, setting.gpu
         assert gpu is not None
-        allocator = _PinnedAllocator(setting.cpu, gpu)
         geometry = pinned_geometry(bootstrap.size, setting.max_blocks)
-        return Workspace(bootstrap, gpu, allocator, geometry, setting.control), None
+        return Workspace(bootstrap, gpu, self.allocator(setting), geometry, setting.control), None
 
 
 class _PinnedAllocator:

@@ -5,6 +5,7 @@ import os
 
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import host_memory, layout
+from allreduce.devices.base import Allocator
 from allreduce.transport.base import Setting, Transport
 from allreduce.transport.geometry import cpu_geometry
 from allreduce.transport.symmetric import SymmetricHeap
@@ -21,6 +22,9 @@ class SharedTransport(Transport):
 
     def oneshot_bytes(self, topology: Topology) -> int:
         return 2048
+
+    def allocator(self, setting: Setting) -> Allocator:
+        return setting.cpu
 
     def open(self, setting: Setting) -> tuple[Workspace, SymmetricHeap]:
         bootstrap, cpu = setting.bootstrap, setting.cpu

@@ -3,6 +3,9 @@
 import secrets
 from collections.abc import Sequence
 
+import numpy as np
+
+from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import Bootstrap
 from allreduce.devices import layout
 from allreduce.devices.base import Allocator, Device, Grid, KernelSpec
@@ -36,17 +39,20 @@ class Workspace:
         geometry: Geometry,
         control: int,
         ring_order: Sequence[int] = (),
+        members: Sequence[int] = (),
     ) -> None:
         """Collective. `control` is the control block's address, as the device sees it.
 
-        `ring_order` lists the ranks round the ring, if that is not in rank order.
+        `ring_order` lists the ranks round the ring, if that is not in rank order. `members` are
+        those that share it, if not all do.
         """
         self.device = device
         self.geometry = geometry
+        self.members = members or range(bootstrap.size)
         self._bootstrap = bootstrap
         self._control = control
         self._ring_order = sum((rank ^ at) << 4 * at for at, rank in enumerate(ring_order))
-        self.region = Region(bootstrap, allocator, geometry.workspace_bytes)
+        self.region = Region(bootstrap, allocator, geometry.workspace_bytes, members)
         self.states = self.region.own
         if geometry.is_pinned:
             self.states = bootstrap.all_or_none(lambda: device.allocate(geometry.states_bytes))
@@ -58,8 +64,8 @@ class Workspace:
         """Return a `Call` with all that does not depend on the array."""
         geometry = self.geometry
         call = layout.Call(
-            rank=self._bootstrap.rank,
-            ranks=self._bootstrap.size,
+            rank=self.members.index(self._bootstrap.rank),
+            ranks=len(self.members),
             ll_slot_packs=geometry.ll_slice_bytes // self.device.pack_bytes,
             simple_slot_packs=geometry.simple_slot_bytes // self.device.pack_bytes,
             channel_bytes=geometry.channel_bytes,
@@ -72,6 +78,13 @@ class Workspace:
         )
         call.workspaces = self.region.addresses
         return call
+
+    def waited_seconds(self) -> HostArray:
+        """Return how long the kernels have waited for each rank of the job."""
+        nanoseconds = read_counters(self.device, self.states.address).waited_ns
+        waits = np.zeros(self._bootstrap.size)
+        waits[self.members] = np.array(nanoseconds[: len(self.members)]) / 1e9
+        return waits
 
     def _clear(self) -> None:
         self.device.clear(self.states.address, self.geometry.states_bytes)
@@ -94,8 +107,9 @@ class Workspace:
 
     def _read_probes(self, tokens: list[int]) -> None:
         raw = self.device.read(self.region.own.address, layout.ChannelHead.SIZE)
-        head, ranks = layout.ChannelHead.from_bytes(raw), range(len(tokens))
-        if silent := [rank for rank in ranks if head.probes[rank] != tokens[rank]]:
+        head, own = layout.ChannelHead.from_bytes(raw), tokens[self._bootstrap.rank]
+        members = list(enumerate(self.members))
+        if silent := [rank for index, rank in members if head.probes[index] != tokens[rank]]:
             raise SetupError(f"writes from {name_ranks(silent)} did not arrive")
-        if unread := [rank for rank in ranks if head.echoes[rank] != tokens[self._bootstrap.rank]]:
+        if unread := [rank for index, rank in members if head.echoes[index] != own]:
             raise SetupError(f"what was written to {name_ranks(unread)} could not be read back")

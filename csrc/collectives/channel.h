@@ -40,29 +40,34 @@ INLINE bool has_stamp(u64 word, u64 step) {
 // The report of a channel that has failed, unless another channel, or kernel, knew it first.
 INLINE Report* unwritten_report(const Call& call) {
   if (load_word(workspace_failure(call)) >> 32 != thread_group_index()) return nullptr;
-  Report& report = call.statuses[call.rank].reports[int(call.header.signature.target)];
+  Report& report = status_of(call, call.rank).reports[int(call.header.signature.target)];
   return load_acquire(reinterpret_cast<u32*>(&report.fault)) ? nullptr : &report;
+}
+
+// Completes a report, if there is one to write, and aborts the node.
+INLINE void publish_fault(const Call& call, Report* report) {
+  if (!report) return;
+  report->missing = u32(load_word(&channel_state(call)->missing));
+  report->number = call.number;
+  report->kernel_call = load_word(&channel_state(call)->counters.calls) + 1;
+  store_release(reinterpret_cast<u32*>(&report->fault), u32(load_word(workspace_failure(call))));
+  store_release(call.abort, u32{1});
 }
 
 // Tells the host why this channel failed. A wait that was aborted reports too: that clears this
 // rank of the delay, and shows whom it was waiting for.
 COLD void report_fault(const Call& call, u32 parity) {
-  Report* const unwritten = unwritten_report(call);
-  if (!unwritten) return;
-  Report& report = *unwritten;
-  report.missing = u32(load_word(&channel_state(call)->missing));
-  report.number = call.number;
-  report.kernel_call = load_word(&channel_state(call)->counters.calls) + 1;
+  Report* const report = unwritten_report(call);
+  if (!report) return;
   NO_UNROLL
   for (u32 i = 0; i < call.ranks * kSignatureWords; ++i) {
     const int peer = i / kSignatureWords;
     const ChannelHead* head =
         channel_head(call, owner_rank(call, peer, call.rank), thread_group_index());
     const u32 word = load_word(&head->headers[parity][peer][i % kSignatureWords]);
-    write(reinterpret_cast<u32*>(report.signatures) + i, word);
+    write(reinterpret_cast<u32*>(report->signatures) + i, word);
   }
-  store_release(reinterpret_cast<u32*>(&report.fault), u32(load_word(workspace_failure(call))));
-  store_release(call.abort, u32{1});
+  publish_fault(call, report);
 }
 
 // What a kernel posts after its signature: nothing; where the reader finds its array (offers.h); or

@@ -3,6 +3,7 @@
 
 #include "collectives/direct.h"
 #include "collectives/exchange.h"
+#include "collectives/hierarchy.h"
 #include "collectives/mark.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
@@ -239,6 +240,18 @@ INLINE void run(const Call& call) {
     copy_segment<Reduction>(call);
   } else if constexpr (kKernel == Kernel::exchange) {
     exchange<reduces(kCollective), Reduction>(call);
+  } else if constexpr (kKernel == Kernel::group_barrier) {
+    group_barrier(call);
+  } else if constexpr (kKernel == Kernel::deal) {
+    deal<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::combine_members) {
+    combine_members<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::combine_groups) {
+    combine_groups<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::hand_on) {
+    hand_on<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::collect) {
+    collect<Reduction>(call);
   } else if constexpr (kKernel == Kernel::probe) {
     probe(call);
   } else if constexpr (kKernel == Kernel::mark) {

@@ -29,16 +29,16 @@ INLINE void count_votes(const Call& call) {
   store_release(call.abort, u32{1});
 }
 
-// By `nccl_entered` the watchdog times the call, without calling CUDA.
+// By this the watchdog times the call, without calling CUDA.
 INLINE void enter_nccl(const Call& call) {
-  Status& status = call.statuses[call.rank];
-  store_word(&status.nccl_number, call.number);
-  store_word(&status.nccl_entered, clock_ns());
+  RunningCall& running = call.statuses[call.rank].running[int(Target::gpu)];
+  store_word(&running.number, call.number);
+  store_word(&running.since_ns, clock_ns());
 }
 
 INLINE void leave_nccl(const Call& call) {
   count_call(call, call.states->counters);
-  store_word(&call.statuses[call.rank].nccl_entered, 0);
+  store_word(&call.statuses[call.rank].running[int(Target::gpu)].since_ns, 0);
 }
 
 INLINE void mark(const Call& call) {

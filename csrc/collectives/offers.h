@@ -67,7 +67,7 @@ INLINE bool may_use_our_array(const Channel& channel, int peer, u64 last_step) {
   const Flag& flag = channel.head(channel.rank)->flags[peer];
   const Offer offer = channel.offer_from(peer);
   return offer.has_come && offer.address && !load_acquire(&flag.has_withdrawn) &&
-         load_acquire(&flag.step) < last_step && !is_gone(channel.call.statuses[peer]);
+         load_acquire(&flag.step) < last_step && !is_gone(status_of(channel.call, peer));
 }
 
 // For a channel that has failed and is closed. Once the kernel ends, the caller may free the array.

@@ -10,6 +10,7 @@ struct Reduction : Format<kDType, kWire> {
   using Base = Format<kDType, kWire>;
   using ForFloat32 = Format<DType::float32, kWire>;
   using Bits = typename Base::Bits;
+  using Chunk = typename Base::Chunk;
   using Number = typename Base::Number;
   using Total = typename Base::Total;
   using Unit = typename Base::Unit;
@@ -19,7 +20,10 @@ struct Reduction : Format<kDType, kWire> {
   static constexpr bool kIsFloat = Number(0.5) != 0;
 
   static INLINE Total combine(const Call& call, const Total& total, const Unit& unit) {
-    const Total next = Base::widen(unit);
+    return combine_totals(call, total, Base::widen(unit));
+  }
+
+  static INLINE Total combine_totals(const Call& call, const Total& total, const Total& next) {
     Total combined;
     ALWAYS_UNROLL
     for (int i = 0; i < kWidth; ++i) {
@@ -28,7 +32,24 @@ struct Reduction : Format<kDType, kWire> {
     return combined;
   }
 
-  static INLINE Unit finish(const Call& call, Total total) {
+  // A chunk's own values as a total, and back. No wire's encoding comes between.
+  static INLINE Total total_of(const Chunk& chunk) {
+    if constexpr (Base::kIsExact) {
+      return Base::widen(chunk);
+    } else {
+      return Base::total_of(chunk);
+    }
+  }
+
+  static INLINE Chunk chunk_of(const Total& total) {
+    if constexpr (Base::kIsExact) {
+      return Base::narrow(total);
+    } else {
+      return Base::chunk_of(total);
+    }
+  }
+
+  static INLINE Total averaged(const Call& call, Total total) {
     if constexpr (kIsFloat) {
       if (op_of(call) == Op::avg) {
         const Number ranks = rank_count(call);
@@ -38,7 +59,11 @@ struct Reduction : Format<kDType, kWire> {
         }
       }
     }
-    return Base::narrow(total);
+    return total;
+  }
+
+  static INLINE Unit finish(const Call& call, const Total& total) {
+    return Base::narrow(averaged(call, total));
   }
 
   // ((x0 + x1) + x2) + ..., where `unit_of(r)` is xr. It starts from x0, not 0, to keep -0.0.

@@ -105,7 +105,7 @@ class SingleCopy {
     u64* const progress = &channel_.head(channel_.rank)->state.pieces_read;
     const auto still_lends = [&] {
       return !load_acquire(&flag_from(peer).has_withdrawn) &&
-             !is_gone(channel_.call.statuses[peer]);
+             !is_gone(status_of(channel_.call, peer));
     };
     if (!still_lends()) return false;
     for (u64 done = 0; done < loan.bytes; done += kSingleCopyPieceBytes) {

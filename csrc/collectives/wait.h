@@ -16,6 +16,10 @@ INLINE ChannelState* channel_state(const Call& call, u32 channel = thread_group_
   return reinterpret_cast<ChannelState*>(workspace + channel * call.channel_bytes);
 }
 
+INLINE Status& status_of(const Call& call, u32 rank) {
+  return call.statuses[rank ^ call.local_ranks[rank]];
+}
+
 INLINE u64* workspace_failure(const Call& call) {
   return &call.states->failure;
 }
@@ -40,10 +44,10 @@ COLD Fault reason_to_stop(const Call& call, u32 missing, u64 since_ns) {
   if (load_word(workspace_failure(call)) || load_acquire(call.abort)) return Fault::aborted;
   NO_UNROLL
   for (u32 peer = 0; peer < call.ranks; ++peer) {
-    if ((missing >> peer & 1) && is_gone(call.statuses[peer])) return Fault::departed;
+    if ((missing >> peer & 1) && is_gone(status_of(call, peer))) return Fault::departed;
   }
   if (interrupted()) return Fault::interrupted;
-  const Status& own = call.statuses[call.rank];
+  const Status& own = status_of(call, call.rank);
   return awake_ns(own) - since_ns > load_word(&own.timeout_ns) ? Fault::timeout : Fault::none;
 }
 
@@ -55,7 +59,7 @@ struct WaitState {
 };
 
 COLD WaitState check_wait(const Call& call, u32 missing, WaitState last) {
-  const u64 since_ns = last.since_ns ? last.since_ns : awake_ns(call.statuses[call.rank]);
+  const u64 since_ns = last.since_ns ? last.since_ns : awake_ns(status_of(call, call.rank));
   const Fault fault = reason_to_stop(call, missing, since_ns);
   if (fault == Fault::none) return {since_ns};
   // It takes one more poll in vain, since a peer may deliver and then leave.

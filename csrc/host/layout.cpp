@@ -12,6 +12,7 @@ void bind_constants(nb::module_& module) {
   module.attr("MAX_CPU_THREAD_GROUPS") = kMaxCpuThreadGroups;
   module.attr("WARP_SIZE") = kWarpSize;
   module.attr("HEADER_WORDS") = kHeaderWords;
+  module.attr("ENVELOPE_BYTES") = kEnvelopeBytes;
   module.attr("CHANNEL_STRETCHES") = kChannelStretches;
   module.attr("Q8_ELEMENTS") = kQ8Elements;
   module.attr("Q8_BYTES") = kQ8Bytes;
@@ -64,6 +65,26 @@ void bind_header(nb::module_& module) {
       .field("hint", &Header::hint);
 }
 
+void bind_hierarchy(nb::module_& module) {
+  StructClass<Place>(module, "Place")
+      .field("group", &Place::group)
+      .field("member", &Place::member)
+      .field("members", &Place::members);
+  StructClass<Range>(module, "Range").field("first", &Range::first).field("count", &Range::count);
+  StructClass<GroupHead>(module, "GroupHead");
+  StructClass<Hierarchy>(module, "Hierarchy")
+      .field("places", &Hierarchy::places)
+      .field("head", &Hierarchy::head)
+      .field("message_bytes", &Hierarchy::message_bytes)
+      .field("pieces", &Hierarchy::pieces)
+      .field("groups", &Hierarchy::groups)
+      .field("group", &Hierarchy::group)
+      .field("members", &Hierarchy::members)
+      .field("rails", &Hierarchy::rails)
+      .field("adding_members", &Hierarchy::adding_members)
+      .field("adding_groups", &Hierarchy::adding_groups);
+}
+
 void bind_parameter(nb::module_& module) {
   StructClass<Axis>(module, "Axis").field("extent", &Axis::extent).field("stride", &Axis::stride);
   StructClass<Array>(module, "Array")
@@ -88,6 +109,8 @@ void bind_parameter(nb::module_& module) {
       .field("offers", &Call::offers)
       .field("abort", &Call::abort)
       .field("statuses", &Call::statuses)
+      .field("local_ranks", &Call::local_ranks)
+      .field("hierarchy", &Call::hierarchy)
       .field("probe_token", &Call::probe_token)
       .field("array_count", &Call::array_count)
       .field("op", &Call::op)
@@ -122,10 +145,14 @@ void bind_shared_state(nb::module_& module) {
       .field("signatures", &Report::signatures)
       .field("sent_bytes", &Report::sent_bytes)
       .field("expected_bytes", &Report::expected_bytes);
+  StructClass<RunningCall>(module, "RunningCall")
+      .field("since_ns", &RunningCall::since_ns)
+      .field("number", &RunningCall::number)
+      .field("kernel_call", &RunningCall::kernel_call)
+      .field("signature", &RunningCall::signature);
   StructClass<Status>(module, "Status")
       .field("timeout_ns", &Status::timeout_ns)
-      .field("nccl_entered", &Status::nccl_entered)
-      .field("nccl_number", &Status::nccl_number)
+      .field("running", &Status::running)
       .field("reports", &Status::reports);
 }
 
@@ -135,6 +162,7 @@ void bind_layout(nb::module_& module) {
   bind_constants(module);
   bind_enums(module);
   bind_header(module);
+  bind_hierarchy(module);
   bind_parameter(module);
   bind_shared_state(module);
 }

@@ -78,17 +78,18 @@ struct HostStep : Step {
 
 // Adds side streams to the frame's, ordered after the call's own.
 struct Fork : Step {
-  Fork(SideStreams& streams, const Event& last_barrier)
+  Fork(SideStreams& streams, const Event* last_barrier)
       : streams(streams), last_barrier(last_barrier) {}
 
   void run(Frame& frame) const override {
     const std::vector<Stream>& sides = streams.fork(frame.streams[0], streams);
+    frame.streams.resize(1);
     frame.streams.insert(frame.streams.end(), sides.begin(), sides.end());
-    last_barrier.record(frame.streams[0]);
+    if (last_barrier) last_barrier->record(frame.streams[0]);
   }
 
   SideStreams& streams;
-  const Event& last_barrier;
+  const Event* const last_barrier;  // That of a plan with `TransferBarrier`s.
 };
 
 // Orders the call's own stream after those that were forked.
@@ -257,13 +258,16 @@ void bind_plans(nb::module_& module) {
       .def_ro("stream", &LaunchKernel::stream);
   nb::class_<HostStep, Step>(module, "HostStep").def(nb::init<nb::callable>());
   nb::class_<Fork, Step>(module, "Fork")
-      .def(nb::init<SideStreams&, const Event&>(), KeepsFirst(), KeepsSecond());
+      .def(nb::init<SideStreams&, const Event*>(), "streams"_a, "last_barrier"_a = nb::none(),
+           KeepsFirst(), KeepsSecond());
   nb::class_<Join, Step>(module, "Join").def(nb::init<const SideStreams&>(), KeepsFirst());
   nb::class_<Copy, Step>(module, "Copy")
       .def(nb::init<u64, u64, u64, u32>(), "target"_a, "source"_a, "nbytes"_a, "stream"_a);
   nb::class_<TransferBarrier, Step>(module, "TransferBarrier")
       .def(nb::init<const LaunchKernel&, const Event&>(), KeepsFirst(), KeepsSecond());
-  nb::class_<Connection>(module, "Connection").def_rw("is_connected", &Connection::is_connected);
+  nb::class_<Connection>(module, "Connection")
+      .def(nb::init<>())
+      .def_rw("is_connected", &Connection::is_connected);
   nb::class_<PreparedCall>(module, "PreparedCall", nb::is_weak_referenceable())
       .def(nb::init<nb::iterable, nb::str, bool, std::vector<bool>, const std::vector<u64>&,
                     nb::handle>(),

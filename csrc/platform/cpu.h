@@ -290,12 +290,14 @@ INLINE u16 narrow_float16(float value) {
   return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
 }
 
+// The floats keep their order, as they do below: a node without F16C may be sent them.
 INLINE Widened widen_float16(const Pack& pack) {
   Widened wide;
   FOR_PARTS (i) {
     const __m256i halves = bit_cast<__m256i>(pack.parts[i]);
-    wide[0].parts[i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    wide[1].parts[i] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    auto* const floats = &wide[2 * i / kParts].parts[2 * i % kParts];
+    floats[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    floats[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
   }
   return wide;
 }
@@ -303,8 +305,9 @@ INLINE Widened widen_float16(const Pack& pack) {
 INLINE Pack narrow_float16(const Widened& wide) {
   Pack pack;
   FOR_PARTS (i) {
-    const __m128i low = _mm256_cvtps_ph(wide[0].parts[i], _MM_FROUND_TO_NEAREST_INT);
-    const __m128i high = _mm256_cvtps_ph(wide[1].parts[i], _MM_FROUND_TO_NEAREST_INT);
+    const auto* const floats = &wide[2 * i / kParts].parts[2 * i % kParts];
+    const __m128i low = _mm256_cvtps_ph(floats[0], _MM_FROUND_TO_NEAREST_INT);
+    const __m128i high = _mm256_cvtps_ph(floats[1], _MM_FROUND_TO_NEAREST_INT);
     pack.parts[i] = bit_cast<Pack::Simd>(_mm256_set_m128i(high, low));
   }
   return pack;

@@ -53,7 +53,7 @@ def reduce_in_rank_order(device):
 def test_reproducible_gives_the_bits_of_rank_order(cluster):
     job, device, folder = cluster
     ((path, nodes, *_),) = set(job.run(reduce_in_rank_order, device))
-    assert (path, nodes) == (("mpi", 2) if device == "cpu" else ("nccl", 3))
+    assert (path, nodes) == ("hierarchical", 2 if device == "cpu" else 3)
     if device == "gpu":
         assert "via NET/Socket" in (folder / "0.log").read_text()
 
@@ -61,20 +61,20 @@ def test_reproducible_gives_the_bits_of_rank_order(cluster):
 def make_every_call(device):
     pipe = kept_pipe(device)
     path = "nccl" if device == "gpu" else "mpi"
-    broadcast_sizes(pipe, "auto", "float16")
-    allgather_sizes(pipe, "auto", "uint8")
-    reduce_scatter_sizes(pipe, "auto", "bfloat16")
+    broadcast_sizes(pipe, path, "float16")
+    allgather_sizes(pipe, path, "uint8")
+    reduce_scatter_sizes(pipe, path, "int32")
     reduce_to_roots(pipe, path)
     for collective in EXCHANGES:
         exchange_sizes(pipe, "auto", collective)
     reduce_lists(pipe, path)
-    reduce_sizes_on_wire(pipe, "auto", "q8_0", "float32", "sum")
+    reduce_sizes_on_wire(pipe, path, "q8_0", "float32", "sum")
     case = Case.random(pipe, 100_000, "int64")
     pipe.allreduce_async(case.array).wait()
     return case.check()
 
 
-def test_every_collective(cluster):
+def test_every_collective_by_a_library_alone(cluster):
     job, device, _ = cluster
     assert len(set(job.run(make_every_call, device))) == 1
 

@@ -65,6 +65,7 @@ FOUR_CONSUMER = linked("0123", peer_access=False)
 SHARED = machine("0000")
 TWO_NODES = machine("01234567", "aaaabbbb")
 UNEQUAL_NODES = machine("01234", "aaaab")
+CLUSTER = machine(list(map(str, range(1024))), [str(rank // 8) for rank in range(1024)])
 NO_PEER = machine("01", transport_problems={"peer": "writes were dropped"})
 NO_PINNED = linked(
     "01", peer_access=False, transport_problems={"pinned": "memory cannot be locked"}
@@ -110,9 +111,28 @@ EIGHT_SHARED = machine("0" * 8)
         (TWO_SOCKETS, call_of(LARGE, "bfloat16", True), "nccl", None, "PCIe"),
         (TWO_SOCKETS, call_of(LARGE, "bfloat16", True, transport="peer"), "ring", "peer", "PCIe"),
         (TWO_SOCKETS, call_of(8, "bfloat16", True), "oneshot", "peer", "small"),
-        (TWO_NODES, call_of(8, "float32", True), "nccl", None, "spans 2 nodes"),
-        (TWO_NODES, call_of(8, "float32", False), "mpi", None, "spans 2 nodes"),
-        (UNEQUAL_NODES, call_of(8, "bfloat16", True), "nccl", None, "spans 2 nodes"),
+        (TWO_NODES, call_of(8, "float32", True), "hierarchical", "peer", "spans 2 nodes"),
+        (TWO_NODES, call_of(8, "float32", False), "hierarchical", "shared", "spans 2 nodes"),
+        (TWO_NODES, call_of(8, "float32", True, transport="pinned"), "hierarchical", "pinned", "2"),
+        (TWO_NODES, call_of(8, "uint8", True, collective="alltoall"), "nccl", None, "2 nodes"),
+        (TWO_NODES, call_of(8, "uint8", False, collective="alltoall"), "mpi", None, "2 nodes"),
+        (UNEQUAL_NODES, call_of(8, "bfloat16", True), "hierarchical", "peer", "spans 2 nodes"),
+        (CLUSTER, call_of(LARGE, "float32", True), "nccl", None, "spans 128 nodes"),
+        (CLUSTER, call_of(LARGE, "float32", True, wire="q4"), "hierarchical", "peer", "128"),
+        (
+            NVLINK_PAIRS,
+            call_of(8, "uint8", True, path="hierarchical"),
+            "hierarchical",
+            "peer",
+            "ask",
+        ),
+        (
+            DISTINCT,
+            call_of(8, "uint8", True, path="hierarchical"),
+            "hierarchical",
+            "peer",
+            "one group",
+        ),
         (NVSWITCH, call_of(16384, "float32", True), "oneshot", "peer", "small"),
         (NVSWITCH, call_of(LARGE, "float32", True, wire="q8_0"), "twoshot", "peer", "large"),
         (NVSWITCH, call_of(LARGE, "uint8", True, collective="allgather"), "nccl", None, "large"),
@@ -136,13 +156,29 @@ EIGHT_SHARED = machine("0" * 8)
         (NO_PINNED, call_of(8, "float32", True), "nccl", None, "access, and memory cannot be"),
         (NO_PEER, call_of(8, "float32", False), "oneshot", "shared", "small"),
         (NOTHING, call_of(8, "float32", True), "mpi", None, "dropped, and locked, and missing"),
-        (CROWDED, call_of(8, "float32", False), "mpi", None, "at most 16"),
+        (CROWDED, call_of(8, "float32", False), "hierarchical", "shared", "at most 16"),
     ],
 )
 def test_choices(topology, call, path, transport, reason):
     choice = choose_path(call, topology)
     assert (choice.path, choice.transport) == (path, transport)
     assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("topology", "groups"),
+    [
+        (machine("01234", "abbab"), [[0, 3], [1, 2, 4]]),
+        (linked("0123", ["02", "13"]), [[0, 2], [1, 3]]),
+        (TWO_SOCKETS, [[0, 1], [2, 3]]),
+        (CROWDED, [list(range(8)), list(range(8, 17))]),
+        (linked("012", ["01"]), [[0, 1, 2]]),
+        (linked("0123", ["01", "23"], in_one_process=True), [[0, 1, 2, 3]]),
+        *((each, [[0, 1, 2, 3]]) for each in (PCIE, DISTINCT, SHARED, FOUR_CONSUMER)),
+    ],
+)
+def test_groups_are_the_nodes_or_else_one_nodes_islands(topology, groups):
+    assert list(map(list, topology.groups(on_gpu=True).members)) == groups
 
 
 def test_pinned_memory_is_preferred_only_across_sockets_and_without_nccl():
@@ -177,7 +213,12 @@ def test_the_ring_leaves_each_part_of_a_machine_once(topology, order):
         (NO_PEER, call_of(8, "float32", True, transport="peer"), SetupError, "dropped"),
         (CONSUMER, call_of(8, "float32", True, transport="peer"), SetupError, "no peer access"),
         (NO_PINNED, call_of(8, "float32", True, transport="pinned"), SetupError, "locked"),
-        (TWO_NODES, call_of(8, "float32", True, transport="pinned"), SetupError, "spans 2"),
+        (
+            TWO_NODES,
+            call_of(8, "uint8", True, collective="gather", transport="peer"),
+            SetupError,
+            "2",
+        ),
         (NO_NCCL, call_of(8, "float32", True, path="nccl"), SetupError, "NCCL is missing"),
         (DISTINCT, call_of(8, "float32", True, transport="shared"), ValueError, "cannot carry"),
         (machine(["0", None]), call_of(8, "float32", True), SetupError, "rank 1 has none"),

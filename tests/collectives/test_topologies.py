@@ -72,13 +72,13 @@ def span_nodes(device, options):
         array = upload(pipe, np.ones(8))
         assert "spans 2 nodes" in pipe.explain(array).reason
         assert "spans 2 nodes" in str(catch(SetupError, pipe.allreduce, array, path="ring")[0])
-        return check_promises(pipe), device == "gpu" and can_run(pipe, "nccl")
+        with reference.in_groups(range(3) if options.get("reproducible") else "aba"):
+            return check_promises(pipe)
 
 
 @pytest.mark.parametrize("options", [{}, {"reproducible": True}, {"check": False}], ids=str)
 def test_a_job_on_two_nodes(job, device, options):
-    for path, has_nccl in job(3).run(span_nodes, device, options):
-        assert path == ("nccl" if has_nccl else "mpi")
+    assert job(3).run(span_nodes, device, options) == ["hierarchical"] * 3
 
 
 def disagree_across_nodes(device, skips):

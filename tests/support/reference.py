@@ -1,5 +1,6 @@
 """Inputs, and the right results, in plain NumPy. This uses nothing of the package."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,6 +13,7 @@ FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 COMPLEX = ("complex64", "complex128")
 RARER_DTYPES = ("bool", "int8", "int16", "uint16", "uint32", "uint64", *COMPLEX, *FLOAT8)
 _STOCK = 1 << 16
+_groups = []
 
 
 def ops_for(dtype):
@@ -65,7 +67,20 @@ def _stock_of_floats(dtype):
     return values.astype(numpy_dtype(dtype))
 
 
-def reduce_in_order(inputs, op):
+@contextlib.contextmanager
+def in_groups(names):
+    """Inside, `assert_reduced` expects the order of two levels. `names` gives each rank's group."""
+    _groups[:] = [
+        [r for r, own in enumerate(names) if own == name] for name in dict.fromkeys(names)
+    ]
+    try:
+        yield
+    finally:
+        _groups.clear()
+
+
+def reduce_in_order(inputs, op, groups=()):
+    """With `groups`, each adds up its own ranks first, and rounds nothing."""
     dtype = inputs[0].dtype
     is_narrow = dtype.name in ("float16", "bfloat16", *FLOAT8)
     wide = [each.astype(np.float32) if is_narrow else each for each in inputs]
@@ -83,7 +98,8 @@ def reduce_in_order(inputs, op):
         "lxor": np.logical_xor,
     }[op]
     with np.errstate(all="ignore"):
-        total = functools.reduce(combine, wide)
+        sums = [functools.reduce(combine, [wide[rank] for rank in group]) for group in groups]
+        total = functools.reduce(combine, sums or wide)
         if op == "avg" and dtype.kind == "c":
             total = _complex(total.real / len(inputs), total.imag / len(inputs))
         elif op == "avg":
@@ -105,7 +121,10 @@ def same_bits(left, right):
 
 def assert_reduced(result, inputs, op="sum", path="auto"):
     """Check the promise of a path: rank order, some ring order, or NCCL's own rounding."""
-    expected = reduce_in_order(inputs, op)
+    # Groups too small to gain by a partial sum in F32 send their ranks' own values.
+    is_unsummed = result.dtype.name in FLOAT8 and max(map(len, _groups), default=0) < 4
+    has_levels = path in ("auto", "hierarchical") and not is_unsummed
+    expected = reduce_in_order(inputs, op, _groups if has_levels else ())
     assert result.shape == expected.shape
     right = same_bits(result, expected)
     if path == "ring":

@@ -1,0 +1,132 @@
+// How the groups of a hierarchical call keep in step, and check each other. hierarchy.h has the
+// kernels that move its data.
+//
+// The members of a group compare their headers in a barrier. Between groups every message begins
+// with an `Envelope`, so that check costs no message of its own.
+#pragma once
+
+#include "collectives/channel.h"
+
+namespace allreduce {
+
+static_assert(sizeof(Envelope) <= kEnvelopeBytes);
+
+// Where a member has what lies at this address of our own workspace.
+template <class Value>
+INLINE Value* at_member(const Call& call, u32 member, Value* own) {
+  const u64 offset = reinterpret_cast<const u8*>(own) - call.workspaces[call.rank];
+  return reinterpret_cast<Value*>(call.workspaces[member] + offset);
+}
+
+INLINE RunningCall& running_call(const Call& call) {
+  return status_of(call, call.rank).running[int(call.header.signature.target)];
+}
+
+// Counted from 1, with the replays of graphs.
+INLINE u64 kernel_call(const Call& call) {
+  return load_word(&call.states->counters.calls) + 1;
+}
+
+// Tells the hosts which call this is. If it stalls or fails, they ask the other groups about it.
+INLINE void enter_groups(const Call& call) {
+  const auto signature = bit_cast<Several<u64, 3>>(call.header.signature);
+  RunningCall& running = running_call(call);
+  for (int i = 0; i < 3; ++i) {
+    store_word(reinterpret_cast<u64*>(&running.signature) + i, signature[i]);
+  }
+  store_word(&running.number, call.number);
+  store_word(&running.kernel_call, kernel_call(call));
+  const u64 now_ns = clock_ns();
+  store_word(&running.since_ns, now_ns);
+  call.hierarchy.head->entered_ns = now_ns;
+}
+
+INLINE void leave_groups(const Call& call) {
+  GroupHead* const head = call.hierarchy.head;
+  const u32 spent_us = (clock_ns() - head->entered_ns) / 1000;
+  NO_UNROLL
+  for (int member = 0; member < rank_count(call); ++member) {
+    at_member(call, member, head)->spent_us[call.rank] = spent_us;
+  }
+  store_word(&running_call(call).since_ns, 0);
+  store_word(&running_call(call).kernel_call, 0);
+}
+
+// The only kernel of such a call that waits. The channel stays claimed from the first to the last.
+INLINE void group_barrier(const Call& call) {
+  Channel channel(call);
+  const bool is_first = call.phase == Phase::opening, is_last = call.phase == Phase::closing;
+  if (is_first && lane() == 0 && !has_failed(call)) enter_groups(call);
+  if (is_first ? channel.open() && channel.agree() : channel.resume()) channel.barrier();
+  is_last ? channel.close() : channel.suspend();
+  if (is_last && lane() == 0 && channel.healthy()) leave_groups(call);
+}
+
+// The messages of one trade, each in a place of its own: one from every group, and then one for
+// every group. What a rank has for its own group lies with those that come in.
+struct Messages {
+  const Call& call;
+  u8* first;
+
+  INLINE u8* from(u32 group) const { return first + u64{group} * call.hierarchy.message_bytes; }
+
+  INLINE u8* to(u32 group) const {
+    return from(group == call.hierarchy.group ? group : call.hierarchy.groups + group);
+  }
+};
+
+// A rank that has failed withholds its vote, since an aborted transfer may have left it anything.
+INLINE void seal(const Call& call, u8* message) {
+  Envelope& envelope = *reinterpret_cast<Envelope*>(message);
+  envelope.signature = call.header.signature;
+  envelope.vote = has_failed(call) ? 0 : kernel_call(call);
+  UNROLL
+  for (int member = 0; member < kMaxRanks; ++member) {
+    envelope.spent_us[member] = call.hierarchy.head->spent_us[member];
+  }
+}
+
+INLINE bool is_vouched_for(const Call& call, const u8* message) {
+  const Envelope& envelope = *reinterpret_cast<const Envelope*>(message);
+  const auto theirs = bit_cast<Several<u64, 3>>(envelope.signature);
+  const auto ours = bit_cast<Several<u64, 3>>(call.header.signature);
+  return theirs[0] == ours[0] && theirs[1] == ours[1] && theirs[2] == ours[2] &&
+         envelope.vote == kernel_call(call);
+}
+
+// All ranks end a call together, so one that spent less time in it came that much later. That needs
+// no common clock. A carrier also keeps the accounts of the members that carry nothing.
+INLINE void count_waits(const Call& call, const Messages& messages) {
+  constexpr i32 kUntimedUs = 50;
+  const Hierarchy& hierarchy = call.hierarchy;
+  NO_UNROLL
+  for (u32 rank = lane(); rank < call.ranks; rank += kThreadGroupSize) {
+    const Place place = hierarchy.places[rank];
+    if (place.group == hierarchy.group) continue;
+    const auto* envelope = reinterpret_cast<const Envelope*>(messages.from(place.group));
+    NO_UNROLL
+    for (u32 member = call.rank; member < hierarchy.members; member += hierarchy.rails) {
+      const i32 waited_us = hierarchy.head->spent_us[member] - envelope->spent_us[place.member];
+      u64* const waits = reinterpret_cast<u64*>(at_member(call, member, hierarchy.head) + 1);
+      if (waited_us > kUntimedUs) waits[rank] += waited_us;
+    }
+  }
+}
+
+// Fails the workspace unless every group has vouched for this very call. The next barrier then ends
+// in a fault on all members, and no array is written. A whole thread group calls it.
+INLINE void check_envelopes(const Call& call, const Messages& messages) {
+  bool is_sound = lane() != 0 || !load_acquire(call.abort);
+  NO_UNROLL
+  for (u32 group = lane(); group < call.hierarchy.groups; group += kThreadGroupSize) {
+    is_sound &= group == call.hierarchy.group || is_vouched_for(call, messages.from(group));
+  }
+  if (!thread_group_all(is_sound) && lane() == 0) {
+    record_fault(call, load_acquire(call.abort) ? Fault::aborted : Fault::spoilt, 0);
+    publish_fault(call, unwritten_report(call));
+  }
+  if (call.hop == 0 && call.offset == 0 && call.units) count_waits(call, messages);
+  thread_group_sync();
+}
+
+}  // namespace allreduce

@@ -1,0 +1,205 @@
+"""A hierarchical call checks itself without the hosts, and its faults still name their ranks."""
+
+import contextlib
+import os
+import signal
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+from support import reference
+from support.faults import NOTICE_SECONDS, set_timeout
+from support.groups import PATH, job_for, layouts, open_grouped
+from support.job import DIED, Job
+from support.ranks import Case, capture, catch, download, new_stream, sleeping_barrier, upload
+
+from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
+from allreduce.backends.call import CollectiveCall
+from allreduce.bootstrap.mpi import MpiBootstrap
+from allreduce.comm.communicator import Communicator
+from allreduce.fault.monitor import STALL_SECONDS
+
+LARGE = 3_000_000
+
+
+def connected_pipe(device, layout, **options):
+    """The hosts compare the first call, for which they connect anyway. The next is call 2."""
+    pipe = open_grouped(device, layout, path=PATH, **options)
+    pipe.allreduce(upload(pipe, np.ones(8, np.float32)))
+    pipe.synchronize()
+    return pipe
+
+
+def compile_for(pipe, array, op="sum"):
+    Communicator.of(pipe).planner.bind(CollectiveCall("allreduce", op), [array])
+
+
+def finish(pipe, array):
+    """As a program does that waits for its GPU in CUDA, where only the watchdog can help it."""
+    download(array)
+    pipe.synchronize()
+
+
+def refuse(pipe, array):
+    catch(ValueError, pipe.allreduce, array, "no such op")
+    pipe.barrier()
+
+
+# What the odd ranks do in place of a sum of 1000 floats: their count, call, and words for it.
+ODDITIES = {
+    "op": (1000, lambda pipe, x: pipe.allreduce(x, "max"), "max float32[1000]"),
+    "smaller": (8, lambda pipe, x: pipe.allreduce(x), "float32[8]"),
+    "larger": (LARGE, lambda pipe, x: pipe.allreduce(x), f"float32[{LARGE}]"),
+    "collective": (1000, lambda pipe, x: pipe.broadcast(x, 3), "from rank 3"),
+    "path": (1000, lambda pipe, x: pipe.allreduce(x, path="mpi"), "by mpi"),
+    "barrier": (1000, lambda pipe, x: pipe.barrier(), "barrier"),
+    "refusal": (1000, refuse, "refused for its arguments"),
+}
+
+
+def disagree(device, layout, odd_ranks, oddity, allows_threads=True):
+    with mock.patch.object(MpiBootstrap, "allows_threads", return_value=allows_threads):
+        pipe = connected_pipe(device, layout)
+        count, call, _ = ODDITIES[oddity]
+        if pipe.rank not in odd_ranks:
+            count, call = 1000, type(pipe).allreduce
+        case = Case(pipe, [np.ones(count, np.float32)] * pipe.size)
+        for op in ("sum", "max"):
+            compile_for(pipe, case.array, op)
+        sleeping_barrier()
+        time.sleep(0.1 * (pipe.rank in odd_ranks))  # An error can list only the ranks that came.
+        error, seconds = catch(
+            MismatchError, lambda: (call(pipe, case.array), finish(pipe, case.array))
+        )
+        pipe.close()
+    case.assert_untouched()
+    return str(error), error.ranks, seconds
+
+
+def assert_named(outcomes, odd_ranks, words):
+    for message, ranks, seconds in outcomes:
+        headline, usual, odd, *_ = message.splitlines()
+        assert headline == "ranks disagree on call 2", message
+        assert "allreduce sum float32[1000]" in usual, message
+        assert words in odd, message
+        # With no majority, all are named.
+        assert ranks == (odd_ranks if len(odd_ranks) == 1 else [0, 1, 2, 3]), message
+        assert seconds < NOTICE_SECONDS + 1
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+@layouts("cpu abac", "cpu aabb", "cpu AABB", "gpu aabb")
+def test_every_rank_names_the_odd_one_and_keeps_its_array(job, device, layout, oddity):
+    outcomes = job_for(job, device, layout).run(disagree, device, layout, [3], oddity)
+    assert_named(outcomes, [3], ODDITIES[oddity][2])
+
+
+@pytest.mark.parametrize("oddity", ["op", "smaller", "larger", "barrier"])
+@layouts("cpu aabb", "cpu AABB", "gpu aabb", "gpu AABB")
+def test_groups_that_each_agree_within_find_that_they_differ(job, device, layout, oddity):
+    outcomes = job_for(job, device, layout).run(disagree, device, layout, [2, 3], oddity)
+    assert_named(outcomes, [2, 3], ODDITIES[oddity][2])
+
+
+@pytest.mark.parametrize("oddity", ["larger", "barrier"])
+def test_a_waiting_host_stands_in_for_a_watchdog_that_may_not_use_mpi(job, oddity):
+    outcomes = job(4).run(disagree, "cpu", "aabb", [2, 3], oddity, allows_threads=False)
+    assert_named(outcomes, [2, 3], ODDITIES[oddity][2])
+
+
+def replay_another_graph(device, layout):
+    pipe = connected_pipe(device, layout)
+    cases = [Case.random(pipe, count) for count in (1000, LARGE)]
+    stream = new_stream()
+    graphs = [capture(stream, lambda case=case: pipe.allreduce(case.array)) for case in cases]
+    sleeping_barrier()
+    graphs[pipe.rank // 2].launch(stream)
+    stream.synchronize()
+    error, _ = catch(MismatchError, pipe.synchronize)
+    del graphs
+    pipe.close()
+    cases[pipe.rank // 2].assert_untouched()
+    return str(error)
+
+
+@layouts("gpu aabb", "gpu AABB")
+def test_groups_that_replay_different_graphs_are_told_so(job, device, layout):
+    for message in job_for(job, device, layout).run(replay_another_graph, device, layout):
+        assert "ranks disagree on a graph's replay (kernel call 2)" in message
+        assert f"ranks 2-3: allreduce sum float32[{LARGE}]" in message
+
+
+def straggle(device, layout):
+    """Each stall leaves a post behind, which only the next barrier answers."""
+    with connected_pipe(device, layout) as pipe, reference.in_groups(layout):
+        before = pipe.stats().wait_seconds
+        for _ in range(2):
+            case = Case.random(pipe, 1000)
+            sleeping_barrier()
+            time.sleep(3 * STALL_SECONDS * (pipe.rank == 1))
+            case.reduce(path=PATH)
+            for _ in range(2):
+                catch(ValueError, pipe.allreduce, case.array, "no such op")
+            Case.random(pipe, 1000).reduce(path=PATH)
+        return np.subtract(pipe.stats().wait_seconds, before)
+
+
+@layouts("cpu abaa", "gpu aba")
+def test_a_late_rank_is_no_fault_and_shows_in_the_stats_of_every_node(job, device, layout):
+    waits = job_for(job, device, layout).run(straggle, device, layout)
+    assert waits.pop(1).max() < 2 * STALL_SECONDS
+    for row in waits:
+        assert row[1] > 4 * STALL_SECONDS
+        assert row[1] > 2 * np.delete(row, 1).max()
+
+
+def count_what_the_hosts_do(device, layout):
+    with connected_pipe(device, layout) as pipe:
+        x = upload(pipe, np.zeros(1000, np.float32))
+        pipe.allreduce(x)
+        recorder = Communicator.of(pipe)._flight_recorder
+        with mock.patch.object(recorder, "barrier") as barrier:
+            sleeping_barrier()
+            if pipe.rank == 0 and device == "gpu":  # Its peers can begin only once it has returned.
+                pipe.allreduce(x)
+            sleeping_barrier()
+            if pipe.rank > 0 or device == "cpu":
+                pipe.allreduce(x)
+        pipe.synchronize()
+        return barrier.call_count
+
+
+@layouts("cpu aabb", "gpu aabb")
+def test_no_host_waits_for_another_to_compare_a_call(job, device, layout):
+    assert job_for(job, device, layout).run(count_what_the_hosts_do, device, layout) == [0] * 4
+
+
+def lose_rank_two(device, layout, how):
+    pipe = connected_pipe(device, layout)
+    x = upload(pipe, np.ones(LARGE, np.float32))
+    pipe.allreduce(x, "max")
+    set_timeout(pipe, 1 if how == "sleeps" else 60)
+    if pipe.rank == 2:
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        with contextlib.suppress(KeyError, AllreduceError), pipe:
+            time.sleep(3.5 * (how == "sleeps"))
+            raise KeyError
+        return None
+    error, seconds = catch(AllreduceError, lambda: (pipe.allreduce(x, "max"), finish(pipe, x)))
+    pipe.close()
+    return type(error), error.ranks, seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["sleeps", "dies", "raises"])
+@layouts("cpu abbb", "cpu ABBA", "gpu abb")
+def test_a_rank_that_is_late_dead_or_gone_is_named_in_every_group(device, layout, how):
+    with Job(len(layout), nodes=list(layout) if device == "gpu" else 1) as job:
+        outcomes = job.run(lose_rank_two, device, layout, how, may_die=[2])
+        job.is_healthy = False
+    assert outcomes.pop(2) == (DIED if how == "dies" else None)
+    for kind, ranks, seconds in outcomes:
+        assert (kind, ranks) == (PeerTimeoutError if how == "sleeps" else PeerLostError, [2])
+        assert seconds < NOTICE_SECONDS + 1 + (how == "sleeps")
