@@ -63,6 +63,10 @@ def test_the_example_learns_under_mpirun_and_resumes_under_torchrun(tmp_path, de
     assert losses[1] > 5
     assert losses[40] < 3.2
 
+    compressed = run([*command[:-1], "q4.pt", "--wire", "q4"], tmp_path, **variables)
+    assert compressed.returncode == 0, compressed.stderr
+    assert 0 < abs(losses_in(compressed.stdout)[60] / losses[60] - 1) < 0.02
+
     command = [*TORCHRUN, "--max-restarts", 1, "--monitor-interval", 0.5, *EXAMPLE]
     code, output = run_and_kill_rank_1(command, tmp_path, variables | without_mpi(tmp_path))
     assert code == 0, output
