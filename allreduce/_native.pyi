@@ -158,6 +158,7 @@ class LaunchKernel(Step):
         segments: int = 0,
         segmented_array: int = 0,
         hop: int = 0,
+        turn: int = 0,
         phase: int = 0,
         mark: int = 0,
         sent_to: int | None = None,

@@ -40,8 +40,8 @@ class Pipeline(PipelineBase):
         comm: An mpi4py communicator. By default all ranks that mpirun or torchrun started, or
             without a launcher a world of one.
         device: A GPU index or "cpu". By default GPU `local rank % GPUs`, else the CPU.
-        path: "auto", "oneshot", "twoshot", "ring", "nccl" or "mpi". By default ALLREDUCE_PATH,
-            or "auto".
+        path: "auto", "oneshot", "twoshot", "ring", "hierarchical", "nccl" or "mpi". By default
+            ALLREDUCE_PATH, or "auto".
         transport: "auto"; or "peer" or "pinned" (GPU) or "shared" (CPU), to forbid any fallback.
             By default ALLREDUCE_TRANSPORT, or "auto".
         timeout: The seconds after which any wait for a peer fails. By default ALLREDUCE_TIMEOUT,

@@ -61,11 +61,12 @@ constexpr bool is_for_segments(Kernel kernel) {
          kernel == Kernel::copy_segment;
 }
 
-// Null for what makes no sense, and for the staging kernels that only the nccl path uses.
+// Null for what makes no sense, and for the kernels that only GPUs use.
 template <Kernel kKernel, Collective kCollective, DType kDType, Wire kWire>
 constexpr CpuKernel entry_if_any() {
-  constexpr bool kIsForNccl =
-      kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide || kKernel == Kernel::divide;
+  constexpr bool kIsForGpus = kKernel == Kernel::stage_wide || kKernel == Kernel::unstage_wide ||
+                              kKernel == Kernel::divide || kKernel == Kernel::before_trade ||
+                              kKernel == Kernel::after_trade;
   constexpr bool kCopies = kKernel == Kernel::copy || is_for_segments(kKernel);
   constexpr bool kStages = kKernel == Kernel::stage || kKernel == Kernel::unstage ||
                            kKernel == Kernel::deal || kKernel == Kernel::hand_on ||
@@ -86,7 +87,7 @@ constexpr CpuKernel entry_if_any() {
     return mark;
   } else if constexpr (kKernel == Kernel::ping) {
     return ping;
-  } else if constexpr (kTakesFormat && !kIsForNccl) {
+  } else if constexpr (kTakesFormat && !kIsForGpus) {
     return entry<kKernel, kCollective, kDType, kWire>;
   } else {
     return nullptr;

@@ -143,6 +143,8 @@ enum class Kernel : u8 {
   combine_groups,
   hand_on,
   collect,
+  before_trade,
+  after_trade,
   probe,
   mark,
   ping,
@@ -290,12 +292,17 @@ struct Envelope {
 struct Hierarchy {
   const Place* places;  // Of every rank of the job.
   GroupHead* head;
+  u8* boxes;
+  u8* messages;
+  u32 box_bytes;
   u32 message_bytes;  // From one message to the next.
+  u32 ranks;          // Of the job. Those of the `Call` are the group's.
   u32 pieces;         // Of a slice, as it is dealt.
   u16 groups;
   u16 group;
-  u16 members;
   u16 rails;
+  u8 deals;  // Whether this rank's array is read, and whether it is written.
+  u8 collects;
   // Whose arrays count: in a broadcast only the root's.
   Range adding_members;
   Range adding_groups;
@@ -383,7 +390,8 @@ struct Call {
   u32 units;
   u32 buffer_units;  // From one slice of the buffer to the next.
   u32 segments;
-  u32 hop;  // How many ranks have added to the sum of `accumulate`, or how many trades are past.
+  u32 hop;   // For `accumulate`: how many ranks have added to the sum.
+  u32 turn;  // For a hierarchical call: which of two sets of buffers its chunk takes.
   Hierarchy hierarchy;
 
   u16 array_count;

@@ -17,7 +17,7 @@ from allreduce.wires import EXACT, Coding, WireFormat, wire_for
 _MOVERS = ("stage", "unstage", "copy", "deal", "hand_on", "collect", *SEGMENT_KERNELS)
 _ON_TARGET = (
     *("unstage", "unstage_wide", "divide", "copy", "reduce_staged"),
-    *("combine_members", "combine_groups", "hand_on", "collect"),
+    *("combine_members", "combine_groups", "hand_on", "collect", "after_trade"),
 )
 
 

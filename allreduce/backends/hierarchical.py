@@ -5,7 +5,7 @@ the trades between groups. In each *tick* every stage works on another chunk, so
 groups are busy while the kernels run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from allreduce._native import Launch, LaunchKernel, Step
@@ -13,17 +13,17 @@ from allreduce.arrays import ceil_div
 from allreduce.backends.base import Backend, Resources
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan, Repeat, Steps
-from allreduce.backends.rails import HostRail, Message, NcclRail, Rail
-from allreduce.backends.route import Room, Route
+from allreduce.backends.rails import HostRail, Kernels, Message, NcclRail, Rail
+from allreduce.backends.route import Route
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
-from allreduce.devices.base import Grid, KernelSpec
-from allreduce.devices.parameter import Parameter
+from allreduce.devices.base import GROUP_BARRIER_KERNELS, Grid, KernelSpec
 from allreduce.interrupts import uninterrupted
 from allreduce.transport.group import GroupWorkspace
 
 _MAX_BLOCKS = 128
-_ON_ARRAYS = ("deal", "collect")
+_MAX_FUSED_BYTES = 32 << 10  # See `before_trade` in hierarchy.h.
+_ON_BUFFERS = ("combine_members", "combine_groups", "hand_on")
 
 
 class HierarchicalBackend(Backend):
@@ -57,11 +57,18 @@ class HierarchicalBackend(Backend):
         return self._rails[workspace, kind]
 
 
-class _Stage(NamedTuple):
-    """A kernel, or with None the transfer of a trade."""
+class _Swap(NamedTuple):
+    """What a gateway sends one peer in a trade, and what it receives from it."""
 
-    kernel: str | None
-    trade: int = 0  # The one whose messages it reads, writes or moves.
+    sent: Message
+    received: Message
+
+
+class _Stage(NamedTuple):
+    """A kernel, or else the transfer of a trade."""
+
+    kernel: str = ""
+    trade: int = 0
 
 
 class _Schedule:
@@ -73,136 +80,160 @@ class _Schedule:
         self._call, self._workspace, self._rail = call, workspace, rail
         groups, device = workspace.groups, workspace.device
         coding = call.coding(device.pack_bytes)
-        room = Room(workspace.box_bytes, rail.message_bytes, device.lockstep_lanes)
-        self._route = route = Route(call, groups, coding, room)
+        self._route = route = Route(call, groups, coding, workspace.room)
+        self._busiest_units = route.chunk_units * (len(groups.places) if call.row.has_whole else 1)
         self._peers = groups.peers_on_rail(rank)
         self._pulls = call.choice.pulls and call.collective != "reduce_scatter"
-        self._uses_pdl = call.uses_pdl and route.chunks == 1
+        self._launches: dict[str, Launch] = {}
         self.header = call.header(
             arithmetic="ordered" if route.is_ordered else "widened", pulls=self._pulls
         )
         template = workspace.new_hierarchical_call()
         template.header, template.bytes = layout.Header.from_bytes(self.header), call.nbytes
-        spec = KernelSpec(
-            "group_barrier", ranks=template.ranks, view="dense", pinned=workspace.geometry.is_pinned
-        )
-        self._barrier = device.prepare(spec, Grid(1, 1), Parameter(template).call, self._uses_pdl)
-        template.ranks = len(groups.places)
-        self._describe(template.hierarchy)
+        self._describe(template.hierarchy, is_root=rank == call.root)
         self.parameter = call.parameter(template, coding)
 
-        self._stages = [_Stage("deal"), _Stage("combine_members"), _Stage(None)]
-        self._stages.append(
-            _Stage("hand_on" if call.collective == "allgather" else "combine_groups")
-        )
-        if route.trades == 2:
-            self._stages += [_Stage(None, 1), _Stage("hand_on", 1)]
-        self._stages.append(_Stage("collect"))
-        # Every rank loads all, so that a call with another root has none to compile.
-        self._launches = {kernel: self._load(kernel) for kernel, _ in self._stages if kernel}
-        is_root = rank == call.root
-        self._takes_part = {
-            "deal": is_root or call.collective != "broadcast",
-            "collect": any(call.row.written[is_root]),
-        }
+        after_terms = "hand_on" if call.collective == "allgather" else "combine_groups"
+        replying = [_Stage(trade=1), _Stage("hand_on")] if route.trades == 2 else []
+        self._stages = [
+            *(_Stage("deal"), _Stage("combine_members"), _Stage(trade=0), _Stage(after_terms)),
+            *(*replying, _Stage("collect")),
+        ]
 
     def steps(self) -> Steps:
         """Return the steps of all ticks. While every stage is busy, two ticks serve for all."""
-        route, filling = self._route, len(self._stages) - 1
-        times = max(0, route.chunks - filling) // 2
+        call, route, filling = self._call, self._route, len(self._stages) - 1
+        is_small = self._busiest_units * layout.GPU_PACK_BYTES <= _MAX_FUSED_BYTES
+        if call.on_gpu and call.is_exact and is_small and route.trades == route.chunks == 1:
+            before, after = (
+                self._launch("before_trade", "opening"),
+                self._launch("after_trade", "closing"),
+            )
+            return [before, *self._transfer([self._trade(0, 0, route)]), after]
 
         def ticks(start: int, end: int) -> list[Step]:
             return [step for tick in range(start, end) for step in self._tick(tick)]
 
+        for kernel in filter(None, (stage.kernel for stage in self._stages)):
+            self._load(kernel)  # So that a call with another root has none to compile.
+        times = max(0, route.chunks - filling) // 2
         return [
+            *(self._agreement() if call.has_feedback else ()),
             *ticks(0, filling),
             *([Repeat(ticks(filling, filling + 2), times, 2 * route.chunk_units)] if times else []),
             *ticks(filling + 2 * times, filling + route.chunks),
         ]
 
-    def _describe(self, hierarchy: layout.Struct) -> None:
-        hierarchy.message_bytes, hierarchy.pieces = self._rail.message_bytes, self._route.pieces
-        hierarchy.adding_members.count = hierarchy.members
-        hierarchy.adding_groups.count = hierarchy.groups
-        if self._call.collective == "broadcast":
-            group, member = self._workspace.groups.places[self._call.root]
+    def _describe(self, hierarchy: layout.Struct, is_root: bool) -> None:
+        call, groups = self._call, self._workspace.groups
+        hierarchy.messages, hierarchy.pieces = self._rail.address, self._route.pieces
+        hierarchy.deals = int(is_root or call.collective != "broadcast")
+        hierarchy.collects = int(any(call.row.written[is_root]))
+        hierarchy.adding_members = layout.Range(count=groups.sizes[hierarchy.group])
+        hierarchy.adding_groups = layout.Range(count=len(groups))
+        if call.collective == "broadcast":
+            group, member = groups.places[call.root]
             hierarchy.adding_members = layout.Range(
                 first=member, count=int(group == hierarchy.group)
             )
             hierarchy.adding_groups = layout.Range(first=group, count=1)
 
+    def _agreement(self) -> Iterator[Step]:
+        """Trade bare envelopes first, since feedback changes as soon as any data leaves."""
+        yield self._launch("group_barrier", "opening")
+        if self._peers:
+            yield LaunchKernel(self._load("combine_members"))
+            yield from self._transfer([self._trade(0, 0, None)])
+            yield LaunchKernel(self._load("combine_groups"))
+        yield self._launch("group_barrier", "transfer")
+
     def _tick(self, tick: int) -> Iterator[Step]:
         """Later stages go first, since each frees the place that an earlier one fills next."""
-        chunks = range(self._route.chunks)
+        chunks, hierarchy = range(self._route.chunks), self.parameter.call.hierarchy
+        takes_part = {"deal": hierarchy.deals, "collect": hierarchy.collects}
         busy = [
-            (stage, tick - nth) for nth, stage in enumerate(self._stages) if tick - nth in chunks
+            (stage, tick - nth)
+            for nth, stage in reversed(list(enumerate(self._stages)))
+            if tick - nth in chunks and takes_part.get(stage.kernel, self._peers)
         ]
-        own = [
-            each
-            for each in reversed(busy)
-            if self._takes_part.get(each[0].kernel or "", self._peers)
+        trades = [
+            self._trade(each.trade, chunk, self._route) for each, chunk in busy if not each.kernel
         ]
-
-        def kernels(stream: int) -> list[Step]:
-            return [self._launch(stage, chunk, stream) for stage, chunk in own if stage.kernel]
-
-        trades = [self._trade(stage.trade, chunk) for stage, chunk in own if not stage.kernel]
-        if trades:
-            sent, received = zip(*(pair for each in trades for pair in each), strict=True)
-            yield from self._rail.transfer(sent, received, kernels)
-        else:
-            yield from kernels(0)
+        yield from self._transfer(
+            trades,
+            lambda stream: [
+                self._launch(each.kernel, chunk=chunk, stream=stream)
+                for each, chunk in busy
+                if each.kernel
+            ],
+        )
         # The barrier follows the transfer, so that all that waits has one order on every rank.
-        last_filling = tick - (len(self._stages) - 2)
-        if tick in chunks or last_filling in chunks:
-            phase = "closing" if last_filling == chunks[-1] else "transfer" if tick else "opening"
-            yield LaunchKernel(self._barrier, is_collective=True, phase=layout.Phase[phase])
+        handed_on = tick - (len(self._stages) - 2)
+        if handed_on == chunks[-1]:
+            yield self._launch("group_barrier", "closing")
+        elif tick in chunks or handed_on in chunks:
+            is_first = tick == 0 and not self._call.has_feedback
+            yield self._launch("group_barrier", "opening" if is_first else "transfer")
 
-    def _trade(self, trade: int, chunk: int) -> Iterator[tuple[Message, Message]]:
-        """Yield what is sent to each other group, and what is received from it."""
-        route, rail, own = self._route, self._rail, self._workspace.place.group
-        first, is_alike_for_all = rail.messages(trade, chunk), trade == 1 or route.pieces == 1
-        for group, peer in self._peers.items():
-            outgoing = own if is_alike_for_all else len(self._workspace.groups) + group
-            yield (
-                Message(
-                    peer,
-                    first + outgoing * rail.message_bytes,
-                    route.message_bytes(trade, own, group),
-                ),
-                Message(
-                    peer, first + group * rail.message_bytes, route.message_bytes(trade, group, own)
-                ),
+    def _transfer(
+        self, trades: Sequence[Sequence[_Swap]], beside: Kernels = lambda _: []
+    ) -> list[Step]:
+        swaps = [swap for trade in trades for swap in trade]
+        if not swaps:
+            return beside(0)
+        return self._rail.transfer(
+            [each.sent for each in swaps], [each.received for each in swaps], beside
+        )
+
+    def _trade(self, trade: int, chunk: int, route: Route | None) -> list[_Swap]:
+        """Return what is swapped with each other group. Without a route, that is no data."""
+        rail, own, groups = self._rail, self._workspace.place.group, len(self._workspace.groups)
+        first, is_alike_for_all = rail.messages(trade, chunk), trade == 1 or self._route.pieces == 1
+
+        def message(peer: int, place: int, sender: int, receiver: int) -> Message:
+            nbytes = (
+                route.message_bytes(trade, sender, receiver) if route else layout.ENVELOPE_BYTES
             )
+            return Message(peer, first + place * rail.message_bytes, nbytes)
 
-    def _launch(self, stage: _Stage, chunk: int, stream: int) -> Step:
-        route, workspace, kernel = self._route, self._workspace, stage.kernel or ""
-        dealt, results = workspace.dealt_boxes[chunk % 2], workspace.result_boxes[chunk % 2]
-        terms, replies = (self._rail.messages(trade, chunk) for trade in (0, 1))
-        source, target = {
-            "deal": (0, dealt),
-            "combine_members": (dealt, terms),
-            "combine_groups": (terms, replies if route.trades == 2 else results),
-            "hand_on": (replies if stage.trade else terms, results),
-            "collect": (results, 0),
-        }[kernel]
+        return [
+            _Swap(
+                sent=message(peer, own if is_alike_for_all else groups + group, own, group),
+                received=message(peer, group, group, own),
+            )
+            for group, peer in self._peers.items()
+        ]
+
+    def _launch(
+        self, kernel: str, phase: str = "transfer", chunk: int = 0, stream: int = 0
+    ) -> Step:
         return LaunchKernel(
-            self._launches[kernel],
+            self._load(kernel),
             stream=stream,
-            offset=chunk * route.chunk_units,
-            units=route.piece_units,
-            buffer=source,
-            own=target,
-            hop=stage.trade,
+            is_collective=kernel in GROUP_BARRIER_KERNELS,
+            offset=chunk * self._route.chunk_units,
+            units=self._route.piece_units,
+            turn=chunk % 2,
+            phase=layout.Phase[phase],
         )
 
     def _load(self, kernel: str) -> Launch:
-        device, view = (
-            self._workspace.device,
-            self.parameter.view if kernel in _ON_ARRAYS else "dense",
-        )
-        spec = self._call.kernel_spec(kernel, view)._replace(pulls=self._pulls)
-        parts = len(self._workspace.groups.places) if self._call.row.has_whole else 1
-        blocks = ceil_div(self._route.chunk_units * parts, device.thread_group_size(spec))
-        grid = Grid(max(1, min(_MAX_BLOCKS, blocks)), 1)
-        return device.prepare(spec, grid, self.parameter.call, self._uses_pdl)
+        if kernel not in self._launches:
+            call, route, workspace = self._call, self._route, self._workspace
+            takes_arrays = kernel not in _ON_BUFFERS or call.has_feedback
+            spec = call.kernel_spec(kernel, self.parameter.view if takes_arrays else "dense")
+            spec, blocks = spec._replace(pulls=self._pulls), 1
+            if kernel == "group_barrier":
+                spec = KernelSpec(kernel, view="dense")
+            if kernel in GROUP_BARRIER_KERNELS:
+                spec = spec._replace(
+                    ranks=len(workspace.members), pinned=workspace.geometry.is_pinned
+                )
+            else:
+                lanes = workspace.device.thread_group_size(spec)
+                blocks = min(_MAX_BLOCKS, ceil_div(self._busiest_units or 1, lanes))
+            uses_pdl = call.uses_pdl and route.chunks == 1
+            self._launches[kernel] = workspace.device.prepare(
+                spec, Grid(blocks, 1), self.parameter.call, uses_pdl
+            )
+        return self._launches[kernel]

@@ -23,11 +23,8 @@ from allreduce.backends.base import Resources
 from allreduce.backends.nccl_link import nccl_dtype
 from allreduce.backends.plan import Connection
 from allreduce.bootstrap.base import NetworkBootstrap
-from allreduce.devices import layout
 from allreduce.transport.group import GroupWorkspace
 
-_GPU_TRADE_BYTES = 8 << 20
-_CPU_TRADE_BYTES = 1 << 20
 # Two chunks take turns. Each has a place for every group's message in and out, and for its reply.
 _TURNS, _PLACES_A_GROUP = 2, 3
 
@@ -44,19 +41,14 @@ class Message(NamedTuple):
 
 
 class Rail(ABC):
-    """A carrier's buffer for messages, and the library that sends them along its rail."""
+    """A gateway's buffer for messages, and the library that sends them along its rail."""
 
     address: int
     connection: Connection
     blocks_host: bool
 
     def __init__(self, workspace: GroupWorkspace) -> None:
-        groups, device = workspace.groups, workspace.device
-        usual = (_CPU_TRADE_BYTES if device.gpu is None else _GPU_TRADE_BYTES) // len(groups)
-        # In rank order, a reduce-scatter sends a warp's packs from each member to each member.
-        granule = layout.WARP_SIZE * layout.GPU_PACK_BYTES
-        least = max(groups.sizes) * max(16 << 10, max(groups.sizes) * granule)
-        self.message_bytes = layout.ENVELOPE_BYTES + max(least, usual - usual % granule)
+        groups, self.message_bytes = workspace.groups, workspace.room.message_bytes
         self._group_count = len(groups)
         self._nbytes = _TURNS * _PLACES_A_GROUP * len(groups) * self.message_bytes
 

@@ -4,25 +4,17 @@ It is a pure function of what all ranks know. `csrc/collectives/hierarchy.h` exp
 """
 
 import math
-from typing import NamedTuple
 
 from allreduce.arrays import ceil_div, round_up
 from allreduce.backends.call import CollectiveCall
 from allreduce.bootstrap.groups import Groups
 from allreduce.devices import layout
 from allreduce.dtypes import DTYPES
+from allreduce.transport.geometry import Room
 from allreduce.wires import Coding
 
-# A carrier sends so much more, if that saves it a second trade: about what one's latency is worth.
+# A gateway sends so much more, if that saves it a second trade: about what one's latency is worth.
 _BYTES_A_TRADE = 32 << 10
-
-
-class Room(NamedTuple):
-    """What a chunk must fit into."""
-
-    box_bytes: int
-    message_bytes: int  # With its envelope.
-    lockstep_lanes: int
 
 
 class Route:
@@ -53,9 +45,10 @@ class Route:
         )
 
         boxed = largest * (len(groups.places) if call.row.has_whole else self.pieces)
+        dealt_itemsize = DTYPES["float32" if call.has_feedback else call.dtype].itemsize
         sent = most_terms * (largest if is_scattered else 1)
         most_units = min(
-            room.box_bytes // (boxed * coding.elements * dtype.itemsize),
+            room.box_bytes // (boxed * coding.elements * dealt_itemsize),
             (room.message_bytes - layout.ENVELOPE_BYTES) // (sent * self._term_bytes),
         )
         granule = math.lcm(room.lockstep_lanes, coding.granule)
@@ -66,7 +59,7 @@ class Route:
         self.chunk_units = across * self.piece_units
 
     def message_bytes(self, trade: int, sender: int, receiver: int) -> int:
-        """Return what a carrier of one group sends its like in another for each chunk."""
+        """Return what a gateway of one group sends its like in another for each chunk."""
         collective, sizes = self._call.collective, self._groups.sizes
         piece_bytes = self.piece_units * (self._unit_bytes if trade else self._term_bytes)
         pieces = sizes[sender] if self.is_ordered and trade == 0 else 1

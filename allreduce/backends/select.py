@@ -42,7 +42,7 @@ PAIR_ONESHOT_BYTES = 2 << 20
 REDUCE_ONESHOT_FACTOR = 6
 # A chain gives the root of a reduce less to do, which repays its hops in a call this large.
 REDUCE_RING_BYTES, REDUCE_RING_RANKS = 32 << 20, 5
-# A carrier sends a message to every other group. Beyond this many, NCCL's trees send far fewer.
+# A gateway sends a message to every other group. Beyond this many, NCCL's trees send far fewer.
 MAX_GROUPS_FOR_GPUS = 16
 
 

@@ -40,6 +40,10 @@ class Floor:
     def __init__(self, context: BenchContext) -> None:
         if (transport := context.default_choice().transport) != "peer":
             raise SetupError(f"it needs the peer transport, and this is {transport or 'none'}")
+        if "peer" not in context.first.transports.workspaces:
+            raise SetupError(
+                f"it needs one kernel for all ranks: {context.default_choice().reason}"
+            )
         self._pings = [Ping(rank.transports.workspaces["peer"]) for rank in context.ranks]
 
     def timer(self, trial: Trial) -> Timer:

@@ -123,8 +123,8 @@ def run_sweep(
 
     If this process `prints`, it shows the table, with `note` in its heading.
     """
-    if context.default_choice().path == "mpi" and sweep.method.graph_launches:
-        raise SetupError("-G cannot run: only the mpi path works here, and no graph can capture it")
+    if context.default_choice().uses_host and sweep.method.graph_launches:
+        raise SetupError("-G cannot run: MPI carries the calls here, and no graph can capture it")
     cases = list(dict.fromkeys(case.fitted(context.size) for case in sweep.cases))
     room = max(
         room_for(case.layouts(context.size, sweep.method.many), case.dtype) for case in cases

@@ -14,8 +14,8 @@ class Place(NamedTuple):
 class Groups:
     """The ranks, cut into groups within which our kernels can run.
 
-    The first members of each group are its *carriers*, which alone send between groups. Like
-    carriers of all groups form a *rail*. There are as many rails as the smallest group has members:
+    The first members of each group are its *gateways*, which alone send between groups. Like
+    gateways of all groups form a *rail*. There are as many rails as the smallest group has members:
     more would not help, since that group must carry as much as any other.
     """
 
@@ -34,7 +34,7 @@ class Groups:
         return len(self.members)
 
     def peers_on_rail(self, rank: int) -> dict[int, int]:
-        """Return a rank's like carrier in each other group, or nobody if it is no carrier."""
+        """Return a rank's like gateway in each other group, or nobody if it is no gateway."""
         own, member = self.places[rank]
         groups = enumerate(self.members if member < self.rails else ())
         return {group: ranks[member] for group, ranks in groups if group != own}

@@ -7,6 +7,8 @@ from allreduce._native import Launch
 from allreduce.devices.layout import Struct
 
 LL_KERNELS = ("oneshot_ll", "twoshot_ll")
+FUSED_GROUP_KERNELS = ("before_trade", "after_trade")
+GROUP_BARRIER_KERNELS = ("group_barrier", *FUSED_GROUP_KERNELS)
 SEGMENT_KERNELS = ("stage_segment", "unstage_segment", "copy_segment")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from allreduce.devices import cache
-from allreduce.devices.base import LL_KERNELS, KernelSpec, OpKernel
+from allreduce.devices.base import FUSED_GROUP_KERNELS, LL_KERNELS, KernelSpec, OpKernel
 from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import SOURCES, WARP_SIZE
 from allreduce.devices.parameter import PAIR_BYTES, VIEWS
@@ -17,6 +17,7 @@ from allreduce.wires import WIRES
 
 THREAD_GROUPS_PER_BLOCK = 2
 MAX_BLOCK_THREADS = 1024
+_LONE_KERNELS = ("exchange", *FUSED_GROUP_KERNELS)  # A block of theirs is one thread group.
 _PACKS_IN_FLIGHT_A_BLOCK = 4096  # More would spill registers.
 
 
@@ -25,7 +26,7 @@ def thread_group_size(spec: KernelSpec) -> int:
         return WARP_SIZE
     if spec.one_pass_lanes:
         return spec.one_pass_lanes
-    if spec.kernel == "exchange":  # Its block is one thread group, as in a kernel of one pass.
+    if spec.kernel in _LONE_KERNELS:
         return MAX_BLOCK_THREADS
     # Two lines from every peer, or a block of values, take a thread twice the registers.
     return 256 if spec.kernel in LL_KERNELS or WIRES[spec.wire].block else 512
@@ -74,7 +75,7 @@ def _build(name: str, entry: str, macros: dict[str, Any], architecture: int, *mo
 
 def _macros(spec: KernelSpec) -> dict[str, Any]:
     is_one_pass = bool(spec.one_pass_lanes)
-    is_lone = is_one_pass or spec.kernel == "exchange"
+    is_lone = is_one_pass or spec.kernel in _LONE_KERNELS
     block_size = thread_group_size(spec) * (1 if is_lone else THREAD_GROUPS_PER_BLOCK)
     in_flight = _PACKS_IN_FLIGHT_A_BLOCK // block_size // WIRES[spec.wire].packs_a_unit
     return {

@@ -301,13 +301,16 @@ class Monitor:
         ):
             return error
         breaks = [str(cause) for note in notes if (cause := note.get("broken_link"))]
+        # A rank that timed out withholds its vote and aborts NCCL, which others take for a loss.
+        if any(isinstance(each, PeerTimeoutError) for each in told):
+            told = [each for each in told if isinstance(each, MismatchError)]
         if absent - self._heard.keys():
             breaks += [
                 str(each).partition("\n")[0] for each in told if isinstance(each, PeerLostError)
             ]
         if breaks:
             return self.diagnosis.broken_link(absent, activity, breaks[0])
-        return next((error for error in told if not isinstance(error, PeerTimeoutError)), None)
+        return next(iter(told), None)
 
     def _adopt(self, error: AllreduceError | None) -> None:
         """Make an error this rank's fault, and abort the node. An earlier abort's comes first."""

@@ -1,7 +1,9 @@
 """How many channels a workspace has, and how large their slots are. Sizes are from H100 sweeps."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from allreduce.bootstrap.groups import Groups
 from allreduce.devices import layout
 from allreduce.devices.compiler import THREAD_GROUPS_PER_BLOCK
 
@@ -26,6 +28,10 @@ _STATE_BYTES: int = layout.ChannelState.SIZE
 _PINNED_SLICE_BYTES = 256 * layout.Q8_BYTES
 _PINNED_SLICES = 256  # In flight, over all of a rank's channels and peers.
 _PINNED_CHANNELS_BYTES = 48 * _MIB
+# For the hierarchical path: a box, and the messages that a gateway gets in one trade.
+_GPU_BOX_BYTES, _CPU_BOX_BYTES = 16 * _MIB, 2 * _MIB
+_GPU_TRADE_BYTES, _CPU_TRADE_BYTES = 8 * _MIB, _MIB
+_MIN_BLOCKS_BYTES = 4 * _KIB  # A warp's blocks of a lossy wire, before they are encoded.
 
 
 @dataclass(frozen=True)
@@ -146,6 +152,27 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
         is_pinned=True,
         staging_bytes=72 * _MIB,
     )
+
+
+class Room(NamedTuple):
+    """What a chunk of a hierarchical call must fit into."""
+
+    box_bytes: int
+    message_bytes: int  # With its envelope.
+    lockstep_lanes: int
+
+
+def room_for(groups: Groups, on_gpu: bool) -> Room:
+    """It grows only in a job so large that the smallest pieces of all its ranks would not fit."""
+    members, packs = max(groups.sizes), _GPU_SLOT_UNIT_BYTES
+    box, trade = (
+        (_GPU_BOX_BYTES, _GPU_TRADE_BYTES) if on_gpu else (_CPU_BOX_BYTES, _CPU_TRADE_BYTES)
+    )
+    box = max(box, members * len(groups.places) * packs, members * len(groups) * _MIN_BLOCKS_BYTES)
+    message = max(
+        trade // len(groups) // packs * packs, members * max(members * packs, _MIN_BLOCKS_BYTES)
+    )
+    return Room(box, layout.ENVELOPE_BYTES + message, layout.WARP_SIZE if on_gpu else 1)
 
 
 def group_geometry(members: int, staging_bytes: int, is_pinned: bool) -> Geometry:

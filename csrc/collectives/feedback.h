@@ -14,9 +14,6 @@ INLINE bool feeds_back(const Call& call) {
   return !Reduction::kIsExact && has_feedback(call);
 }
 
-// Whether a total is on its way to the result, or is what `Reduction::finish` made that of.
-enum class Sum { partial, whole };
-
 // A call's feedback, which is its last array, from its unit `first` on. It is loaded and stored as
 // the totals of a lossy wire. Nothing may be stored before the ranks have compared their calls.
 template <class Reduction>
@@ -51,9 +48,17 @@ struct Feedback {
     return unit;
   }
 
-  // Adds what was dropped when a sum became this unit.
-  INLINE_ON_GPU void add_dropped(u32 index, Sum sum, const Total& total, const Unit& unit) const {
-    const float ranks = sum == Sum::whole ? rank_count(call) : 1;
+  // Returns this rank's values and their feedback, which another rank is to encode.
+  INLINE_ON_GPU Total hand_over(u32 index, const Total& values) const {
+    const Total total = plus(values, 1, load(index));
+    if (!has_failed(call)) view().store(index, Values{});
+    return total;
+  }
+
+  // Adds what was dropped when a sum became this unit: a partial one, or a result of so many
+  // `ranks`.
+  INLINE_ON_GPU void add_dropped(u32 index, const Total& total, const Unit& unit,
+                                 float ranks = 1) const {
     const Total dropped = plus(total, op_of(call) == Op::avg ? -ranks : -1, Reduction::widen(unit));
     store(index, plus(load(index), call.shares_result ? 1 / ranks : 1, dropped));
   }
@@ -117,18 +122,19 @@ struct SumEncoder {
   u64 first;
 
   INLINE auto partial(u32 index, const Total& total) const {
-    return fed_back(index, Sum::partial, total, Reduction::to_partial(total));
+    return fed_back(index, total, Reduction::to_partial(total), 1);
   }
 
   INLINE auto result(u32 index, const Total& total) const {
-    return fed_back(index, Sum::whole, total, Reduction::finish(call, total));
+    return fed_back(index, total, Reduction::finish(call, total), rank_count(call));
   }
 
  private:
   template <class Unit>
-  INLINE Unit fed_back(u32 index, Sum sum, const Total& total, const Unit& unit) const {
+  INLINE Unit fed_back(u32 index, const Total& total, const Unit& unit, int ranks) const {
     if constexpr (!Reduction::kIsExact) {
-      if (has_feedback(call)) Feedback<Reduction>{call, first}.add_dropped(index, sum, total, unit);
+      if (has_feedback(call))
+        Feedback<Reduction>{call, first}.add_dropped(index, total, unit, ranks);
     }
     return unit;
   }

@@ -52,21 +52,33 @@ INLINE void leave_groups(const Call& call) {
   store_word(&running_call(call).kernel_call, 0);
 }
 
-// The only kernel of such a call that waits. The channel stays claimed from the first to the last.
+// The only wait of such a call's kernels. The channel stays claimed from the first to the last.
 INLINE void group_barrier(const Call& call) {
   Channel channel(call);
   const bool is_first = call.phase == Phase::opening, is_last = call.phase == Phase::closing;
-  if (is_first && lane() == 0 && !has_failed(call)) enter_groups(call);
-  if (is_first ? channel.open() && channel.agree() : channel.resume()) channel.barrier();
+  if (is_first ? channel.open() : channel.resume()) {
+    channel.signal(0, channel.ranks());
+    // Only now, or the signal's fence would wait for these writes to reach the host.
+    if (is_first && control_lane() == 0) enter_groups(call);
+    if (channel.agree()) channel.await(0, channel.ranks());
+  }
   is_last ? channel.close() : channel.suspend();
-  if (is_last && lane() == 0 && channel.healthy()) leave_groups(call);
+  if (is_last && control_lane() == 0 && channel.healthy()) leave_groups(call);
 }
 
-// The messages of one trade, each in a place of its own: one from every group, and then one for
-// every group. What a rank has for its own group lies with those that come in.
+// A chunk's first trade is of terms, and any second of results.
+enum class TradeOf { terms, results };
+
+// The messages of one trade, each in a place of its own: one from every group, and then for terms
+// one to every group. What a rank has for its own group lies with those that come in.
+// allreduce/backends/rails.py finds them in the same way.
 struct Messages {
   const Call& call;
   u8* first;
+
+  INLINE Messages(const Call& call, TradeOf trade) : call(call), first(call.hierarchy.messages) {
+    first = from((3 * call.turn + 2 * u32(trade)) * call.hierarchy.groups);
+  }
 
   INLINE u8* from(u32 group) const { return first + u64{group} * call.hierarchy.message_bytes; }
 
@@ -95,17 +107,17 @@ INLINE bool is_vouched_for(const Call& call, const u8* message) {
 }
 
 // All ranks end a call together, so one that spent less time in it came that much later. That needs
-// no common clock. A carrier also keeps the accounts of the members that carry nothing.
+// no common clock. A gateway also keeps the accounts of the members that carry nothing.
 INLINE void count_waits(const Call& call, const Messages& messages) {
   constexpr i32 kUntimedUs = 50;
   const Hierarchy& hierarchy = call.hierarchy;
   NO_UNROLL
-  for (u32 rank = lane(); rank < call.ranks; rank += kThreadGroupSize) {
+  for (u32 rank = lane(); rank < hierarchy.ranks; rank += kThreadGroupSize) {
     const Place place = hierarchy.places[rank];
     if (place.group == hierarchy.group) continue;
     const auto* envelope = reinterpret_cast<const Envelope*>(messages.from(place.group));
     NO_UNROLL
-    for (u32 member = call.rank; member < hierarchy.members; member += hierarchy.rails) {
+    for (u32 member = call.rank; member < call.ranks; member += hierarchy.rails) {
       const i32 waited_us = hierarchy.head->spent_us[member] - envelope->spent_us[place.member];
       u64* const waits = reinterpret_cast<u64*>(at_member(call, member, hierarchy.head) + 1);
       if (waited_us > kUntimedUs) waits[rank] += waited_us;
@@ -114,19 +126,17 @@ INLINE void count_waits(const Call& call, const Messages& messages) {
 }
 
 // Fails the workspace unless every group has vouched for this very call. The next barrier then ends
-// in a fault on all members, and no array is written. A whole thread group calls it.
-INLINE void check_envelopes(const Call& call, const Messages& messages) {
-  bool is_sound = lane() != 0 || !load_acquire(call.abort);
+// in a fault on all members, and no array is written. One thread group calls it.
+INLINE void check_envelopes(const Call& call, TradeOf trade) {
+  const Messages messages(call, trade);
   NO_UNROLL
-  for (u32 group = lane(); group < call.hierarchy.groups; group += kThreadGroupSize) {
-    is_sound &= group == call.hierarchy.group || is_vouched_for(call, messages.from(group));
-  }
-  if (!thread_group_all(is_sound) && lane() == 0) {
+  for (u32 group = control_lane(); group < call.hierarchy.groups; group += kThreadGroupSize) {
+    const bool is_own = group == call.hierarchy.group;
+    if (is_own ? !load_acquire(call.abort) : is_vouched_for(call, messages.from(group))) continue;
     record_fault(call, load_acquire(call.abort) ? Fault::aborted : Fault::spoilt, 0);
     publish_fault(call, unwritten_report(call));
   }
-  if (call.hop == 0 && call.offset == 0 && call.units) count_waits(call, messages);
-  thread_group_sync();
+  if (trade == TradeOf::terms && call.offset == 0 && call.units) count_waits(call, messages);
 }
 
 }  // namespace allreduce

@@ -1,21 +1,21 @@
 // The local work of a hierarchical call, whose bytes NCCL or MPI moves between groups of ranks.
-// allreduce/backends/hierarchical.py plans it. No kernel here waits.
+// allreduce/backends/hierarchical.py plans it.
 //
-// The first members of each group are its *carriers*, and like carriers of all groups form a
+// The first members of each group are its *gateways*, and like gateways of all groups form a
 // *rail*. A chunk has a slice for each rail, and a slice has *pieces* of `call.units` units. It
 // goes:
 //
-//   deal              array -> the carriers' boxes
+//   deal              array -> the gateways' boxes
 //   combine_members   box -> messages                    then the rails trade those
 //   combine_groups    messages -> a message, or boxes    and perhaps trade again
 //   hand_on           messages -> the members' boxes
 //   collect           box -> array
 //
-// A kernel reads `call.buffer` and writes `call.own`. `call.rank` is a rank's place in its group,
-// and `call.ranks` counts the whole job.
+// `call.rank` and `call.ranks` are those of the group.
 #pragma once
 
 #include "collectives/array.h"
+#include "collectives/feedback.h"
 #include "collectives/groups.h"
 
 namespace allreduce {
@@ -91,10 +91,15 @@ struct Content {
     return Reduction::widen(load(piece, index));
   }
 
-  INLINE void store_sum(u32 piece, u32 index, const Total& total) const {
-    if constexpr (Reduction::kIsExact)
-      return Pieces<Total>{first, units}.store(piece, index, total);
-    store(piece, index, Reduction::narrow(total));
+  // On a lossy wire, what that drops goes to the feedback, if the call has any.
+  INLINE void store_sum(u32 piece, u32 index, const Total& total,
+                        Feedback<Reduction> feedback) const {
+    if constexpr (Reduction::kIsExact) {
+      Pieces<Total>{first, units}.store(piece, index, total);
+    } else {
+      const bool keeps = has_feedback(feedback.call);
+      store(piece, index, keeps ? feedback.encode(index, total) : Reduction::narrow(total));
+    }
   }
 };
 
@@ -125,56 +130,92 @@ INLINE void for_chunk(const Call& call, u32 array, u32 pieces, bool is_whole, Vi
   });
 }
 
-// A carrier's box gets its slice from each member.
-template <class Format>
+INLINE bool is_collective(const Call& call, Collective collective) {
+  return call.header.signature.collective == collective;
+}
+
+INLINE bool is_ordered(const Call& call) {
+  return call.header.signature.arithmetic == Arithmetic::ordered;
+}
+
+enum class Box { dealt, results };
+
+template <class Value>
+INLINE Pieces<Value> box_of(const Call& call, u32 member, Box box) {
+  u8* const own = call.hierarchy.boxes + (2 * u32(box) + call.turn) * call.hierarchy.box_bytes;
+  return {at_member(call, member, own), call.units};
+}
+
+// A gateway's box gets its slice from each member, and with it that member's feedback.
+template <class Reduction>
 INLINE void deal(const Call& call) {
-  const u32 pieces = call.hierarchy.pieces;
-  const bool is_whole = call.header.signature.collective == Collective::reduce_scatter;
+  using Chunk = typename Reduction::Chunk;
   const auto send = [&](u32 rail, u32 piece, u32 index, const auto& view, u32 unit) {
-    const Pieces<typename Format::Chunk> box{at_member(call, rail, call.own), call.units};
-    box.store(call.rank * pieces + piece, index, view.load(unit));
+    const u32 place = call.rank * call.hierarchy.pieces + piece;
+    if constexpr (!Reduction::kIsExact) {
+      if (has_feedback(call)) {
+        const Feedback<Reduction> feedback{call, call.offset};
+        const auto total = feedback.hand_over(unit, Reduction::total_of(view.load(unit)));
+        return box_of<typename Reduction::Total>(call, rail, Box::dealt).store(place, index, total);
+      }
+    }
+    box_of<Chunk>(call, rail, Box::dealt).store(place, index, view.load(unit));
   };
-  for_chunk<Format>(call, source_array(call), pieces, is_whole, send);
+  const bool is_whole = is_collective(call, Collective::reduce_scatter);
+  for_chunk<Reduction>(call, source_array(call), call.hierarchy.pieces, is_whole, send);
 }
 
 // Who reduces a piece of a slice: a rank's group, one group, or every group for itself.
 INLINE Place owner_of(const Call& call, u32 piece) {
   const Hierarchy& hierarchy = call.hierarchy;
-  if (call.header.signature.collective == Collective::reduce_scatter)
-    return hierarchy.places[piece];
+  if (is_collective(call, Collective::reduce_scatter)) return hierarchy.places[piece];
   return {u16(hierarchy.pieces > 1 ? piece : hierarchy.group), 0, 1};
+}
+
+// The feedback of one piece of this gateway's slice.
+template <class Reduction>
+INLINE Feedback<Reduction> feedback_of(const Call& call, u32 piece) {
+  return {call, call.offset + (call.rank * call.hierarchy.pieces + piece) * call.units};
 }
 
 // Adds up the members' pieces, unrounded. Where rank order must be kept, it lines them up instead.
 template <class Reduction>
 INLINE void combine_members(const Call& call) {
+  using Total = typename Reduction::Total;
   const Hierarchy& hierarchy = call.hierarchy;
-  const Pieces<typename Reduction::Chunk> box{call.buffer, call.units};
-  const Messages messages{call, call.own};
+  const Messages messages(call, TradeOf::terms);
   const Range members = hierarchy.adding_members;
+  const auto chunks = box_of<typename Reduction::Chunk>(call, call.rank, Box::dealt);
+
   for_pieces(call, members.count ? hierarchy.pieces : 0, [&](u32 piece, u32 index) {
     const Place owner = owner_of(call, piece);
     const Content<Reduction> content(call, messages.to(owner.group));
-    const auto chunk_of = [&](u32 nth) {
-      return box.load((members.first + nth) * hierarchy.pieces + piece, index);
+    const auto place_of = [&](u32 nth) { return (members.first + nth) * hierarchy.pieces + piece; };
+    const auto total_of = [&](u32 nth) {
+      const Pieces<Total> totals{chunks.first, call.units};
+      if (feeds_back<Reduction>(call)) return totals.load(place_of(nth), index);
+      return Reduction::total_of(chunks.load(place_of(nth), index));
     };
-    if (call.header.signature.arithmetic == Arithmetic::ordered) {
-      NO_UNROLL
-      for (u32 nth = 0; nth < members.count; ++nth) {
-        content.store(nth * owner.members + owner.member, index, Reduction::encode(chunk_of(nth)));
-      }
-      return;
-    }
-    auto total = Reduction::total_of(chunk_of(0));
+    Total total;
     NO_UNROLL
-    for (u32 nth = 1; nth < members.count; ++nth) {
-      total = Reduction::combine_totals(call, total, Reduction::total_of(chunk_of(nth)));
+    for (u32 nth = 0; nth < members.count; ++nth) {
+      const u32 term = is_ordered(call) ? nth * owner.members + owner.member : owner.member;
+      if constexpr (Reduction::kIsExact) {
+        if (is_ordered(call)) {
+          content.store(term, index, chunks.load(place_of(nth), index));
+          continue;
+        }
+      }
+      const Total next = total_of(nth);
+      total = nth == 0 || is_ordered(call) ? next : Reduction::combine_totals(call, total, next);
+      if (is_ordered(call) || nth + 1 == members.count) {
+        content.store_sum(term, index, total, feedback_of<Reduction>(call, piece));
+      }
     }
-    content.store_sum(owner.member, index, total);
   });
   if (thread_group_index() != 0) return;
   NO_UNROLL
-  for (u32 group = lane(); group < hierarchy.groups; group += kThreadGroupSize) {
+  for (u32 group = control_lane(); group < hierarchy.groups; group += kThreadGroupSize) {
     seal(call, messages.to(group));
   }
 }
@@ -182,82 +223,116 @@ INLINE void combine_members(const Call& call) {
 // Gives a result to all members: it goes into the box of each, or they pull it out of ours.
 template <class Chunk>
 INLINE void publish_result(const Call& call, u32 piece, u32 index, const Chunk& chunk) {
-  if (pulls(call)) return Pieces<Chunk>{call.own, call.units}.store(piece, index, chunk);
+  if (pulls(call)) return box_of<Chunk>(call, call.rank, Box::results).store(piece, index, chunk);
   NO_UNROLL
-  for (u32 member = 0; member < call.hierarchy.members; ++member) {
-    Pieces<Chunk>{at_member(call, member, call.own), call.units}.store(piece, index, chunk);
+  for (int member = 0; member < rank_count(call); ++member) {
+    box_of<Chunk>(call, member, Box::results).store(piece, index, chunk);
   }
 }
 
-// Finishes the pieces that this carrier owns.
+// Adds up the groups' terms of one unit, of the `owned` pieces that this gateway finishes.
+template <class Reduction>
+INLINE auto total_of_terms(const Call& call, u32 owned, u32 piece, u32 index) {
+  const Hierarchy& hierarchy = call.hierarchy;
+  const Messages messages(call, TradeOf::terms);
+  const auto term = [&](u32 nth) {
+    if (!is_ordered(call)) {
+      const u32 group = hierarchy.adding_groups.first + nth;
+      return Content<Reduction>(call, messages.from(group)).load_sum(piece, index);
+    }
+    const Place place = hierarchy.places[nth];
+    const Content<Reduction> content(call, messages.from(place.group));
+    return Reduction::widen(content.load(place.member * owned + piece, index));
+  };
+  const u32 terms = is_ordered(call) ? hierarchy.ranks : hierarchy.adding_groups.count;
+  auto total = term(0);
+  NO_UNROLL
+  for (u32 nth = 1; nth < terms; ++nth) {
+    total = Reduction::combine_totals(call, total, term(nth));
+  }
+  return total;
+}
+
+// Finishes this gateway's pieces, for the other groups or for its own members.
 template <class Reduction>
 INLINE void combine_groups(const Call& call) {
   using Chunk = typename Reduction::Chunk;
   const Hierarchy& hierarchy = call.hierarchy;
-  const Messages messages{call, call.buffer};
-  const bool scatters = call.header.signature.collective == Collective::reduce_scatter;
-  const bool is_ordered = call.header.signature.arithmetic == Arithmetic::ordered;
+  const bool scatters = is_collective(call, Collective::reduce_scatter);
   const bool trades_results = !scatters && hierarchy.pieces > 1;
-  const u32 owned = scatters ? hierarchy.members : 1;
-  u8* const reply = Messages{call, call.own}.from(hierarchy.group);
+  const u32 owned = scatters ? call.ranks : 1;
+  u8* const reply = Messages(call, TradeOf::results).from(hierarchy.group);
+  if (thread_group_index() == 0) check_envelopes(call, TradeOf::terms);
 
   for_pieces(call, owned, [&](u32 piece, u32 index) {
-    const auto term = [&](u32 nth) {
-      if (!is_ordered) {
-        const u32 group = hierarchy.adding_groups.first + nth;
-        return Content<Reduction>(call, messages.from(group)).load_sum(piece, index);
-      }
-      const Place place = hierarchy.places[nth];
-      const Content<Reduction> content(call, messages.from(place.group));
-      return Reduction::widen(content.load(place.member * owned + piece, index));
-    };
-    auto total = term(0);
-    NO_UNROLL
-    for (u32 nth = 1; nth < (is_ordered ? call.ranks : hierarchy.adding_groups.count); ++nth) {
-      total = Reduction::combine_totals(call, total, term(nth));
-    }
-    total = Reduction::averaged(call, total);
+    const auto total = total_of_terms<Reduction>(call, owned, piece, index);
+    const auto result = Reduction::averaged(call, total, hierarchy.ranks);
     if (trades_results) {
-      return Content<Reduction>(call, reply).store(0, index, Reduction::narrow(total));
+      const auto unit = Reduction::narrow(result);
+      if constexpr (!Reduction::kIsExact) {
+        const auto feedback = feedback_of<Reduction>(call, hierarchy.group);
+        if (has_feedback(call)) feedback.add_dropped(index, total, unit, hierarchy.ranks);
+      }
+      return Content<Reduction>(call, reply).store(0, index, unit);
     }
-    const Chunk result = Reduction::chunk_of(total);
-    if (!scatters) return publish_result(call, call.rank, index, result);
-    Pieces<Chunk>{at_member(call, piece, call.own), call.units}.store(call.rank, index, result);
+    const Chunk chunk = Reduction::chunk_of(result);
+    if (!scatters) return publish_result(call, call.rank, index, chunk);
+    box_of<Chunk>(call, piece, Box::results).store(call.rank, index, chunk);
   });
   if (thread_group_index() != 0) return;
-  check_envelopes(call, messages);
-  if (trades_results && lane() == 0) seal(call, reply);
+  thread_group_sync();  // Any fault has been recorded by now.
+  if (trades_results && control_lane() == 0) seal(call, reply);
 }
 
 // Gives the members the pieces that all groups have sent: results, or the parts of an allgather.
 template <class Format>
 INLINE void hand_on(const Call& call) {
-  const Messages messages{call, call.buffer};
-  const bool gathers = call.header.signature.collective == Collective::allgather;
-  const u32 pieces = gathers ? call.ranks : call.hierarchy.groups;
+  const bool gathers = is_collective(call, Collective::allgather);
+  const TradeOf trade = gathers ? TradeOf::terms : TradeOf::results;
+  const Messages messages(call, trade);
+  const u32 pieces = gathers ? call.hierarchy.ranks : call.hierarchy.groups;
+  if (thread_group_index() == 0) check_envelopes(call, trade);
   for_pieces(call, pieces, [&](u32 piece, u32 index) {
     const Place place = gathers ? call.hierarchy.places[piece] : Place{u16(piece), 0, 1};
     const auto unit = Content<Format>(call, messages.from(place.group)).load(place.member, index);
     publish_result(call, call.rank * pieces + piece, index, Format::decode(unit));
   });
-  if (thread_group_index() == 0) check_envelopes(call, messages);
 }
 
 // The only kernel that writes the array, and so the one that spares it after a fault.
 template <class Format>
 INLINE void collect(const Call& call) {
   if (has_failed(call)) return;
-  const Collective collective = call.header.signature.collective;
-  const bool is_whole = collective == Collective::allgather;
-  const u32 pieces = is_whole                                   ? call.ranks
-                     : collective == Collective::reduce_scatter ? 1
-                                                                : call.hierarchy.pieces;
+  const bool is_whole = is_collective(call, Collective::allgather);
+  const u32 dealt = is_collective(call, Collective::reduce_scatter) ? 1 : call.hierarchy.pieces;
+  const u32 pieces = is_whole ? call.hierarchy.ranks : dealt;
   const auto receive = [&](u32 rail, u32 piece, u32 index, const auto& view, u32 unit) {
-    u8* const box = pulls(call) ? at_member(call, rail, call.buffer) : call.buffer;
-    view.store(unit,
-               Pieces<typename Format::Chunk>{box, call.units}.load(rail * pieces + piece, index));
+    const auto box =
+        box_of<typename Format::Chunk>(call, pulls(call) ? rail : call.rank, Box::results);
+    view.store(unit, box.load(rail * pieces + piece, index));
   };
   for_chunk<Format>(call, 0, pieces, is_whole, receive);
+}
+
+// A small call on a GPU is bound by its launches. So one thread group does all that comes before
+// its one trade, and one all that follows.
+
+template <class Reduction>
+INLINE void before_trade(const Call& call) {
+  if (call.hierarchy.deals) deal<Reduction>(call);
+  group_barrier(call);
+  if (call.rank < call.hierarchy.rails) combine_members<Reduction>(call);
+}
+
+template <class Reduction>
+INLINE void after_trade(const Call& call) {
+  if (call.rank < call.hierarchy.rails) {
+    const bool gathers = is_collective(call, Collective::allgather);
+    gathers ? hand_on<Reduction>(call) : combine_groups<Reduction>(call);
+  }
+  thread_group_sync();
+  group_barrier(call);
+  if (call.hierarchy.collects) collect<Reduction>(call);
 }
 
 }  // namespace allreduce

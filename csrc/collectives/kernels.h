@@ -252,6 +252,10 @@ INLINE void run(const Call& call) {
     hand_on<Reduction>(call);
   } else if constexpr (kKernel == Kernel::collect) {
     collect<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::before_trade) {
+    before_trade<Reduction>(call);
+  } else if constexpr (kKernel == Kernel::after_trade) {
+    after_trade<Reduction>(call);
   } else if constexpr (kKernel == Kernel::probe) {
     probe(call);
   } else if constexpr (kKernel == Kernel::mark) {

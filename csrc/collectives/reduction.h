@@ -49,10 +49,10 @@ struct Reduction : Format<kDType, kWire> {
     }
   }
 
-  static INLINE Total averaged(const Call& call, Total total) {
+  static INLINE Total averaged(const Call& call, Total total, int count) {
     if constexpr (kIsFloat) {
       if (op_of(call) == Op::avg) {
-        const Number ranks = rank_count(call);
+        const Number ranks = count;
         ALWAYS_UNROLL
         for (int i = 0; i < kWidth; ++i) {
           total[i] = elementwise([ranks](auto sum) { return sum / ranks; }, total[i]);
@@ -63,7 +63,7 @@ struct Reduction : Format<kDType, kWire> {
   }
 
   static INLINE Unit finish(const Call& call, const Total& total) {
-    return Base::narrow(averaged(call, total));
+    return Base::narrow(averaged(call, total, rank_count(call)));
   }
 
   // ((x0 + x1) + x2) + ..., where `unit_of(r)` is xr. It starts from x0, not 0, to keep -0.0.

@@ -75,12 +75,17 @@ void bind_hierarchy(nb::module_& module) {
   StructClass<Hierarchy>(module, "Hierarchy")
       .field("places", &Hierarchy::places)
       .field("head", &Hierarchy::head)
+      .field("boxes", &Hierarchy::boxes)
+      .field("messages", &Hierarchy::messages)
+      .field("box_bytes", &Hierarchy::box_bytes)
       .field("message_bytes", &Hierarchy::message_bytes)
+      .field("ranks", &Hierarchy::ranks)
       .field("pieces", &Hierarchy::pieces)
       .field("groups", &Hierarchy::groups)
       .field("group", &Hierarchy::group)
-      .field("members", &Hierarchy::members)
       .field("rails", &Hierarchy::rails)
+      .field("deals", &Hierarchy::deals)
+      .field("collects", &Hierarchy::collects)
       .field("adding_members", &Hierarchy::adding_members)
       .field("adding_groups", &Hierarchy::adding_groups);
 }

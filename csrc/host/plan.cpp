@@ -22,6 +22,7 @@ struct LaunchFields {
   u32 segments;
   u8 segmented_array;
   u32 hop;
+  u32 turn;
   Phase phase;
   Mark mark;
   // In an exchange, the kernel takes only what there is of the segment for, or from, this rank.
@@ -44,6 +45,7 @@ struct LaunchKernel : Step {
     call.segments = fields.segments;
     call.segmented_array = fields.segmented_array;
     call.hop = fields.hop;
+    call.turn = fields.turn;
     call.phase = fields.phase;
     call.mark = fields.mark;
     launch.run(frame.streams.at(stream));
@@ -243,15 +245,15 @@ void bind_plans(nb::module_& module) {
       .def(
           "__init__",
           [](LaunchKernel* self, const Launch& launch, u32 stream, bool is_collective, u64 offset,
-             u32 units, u64 buffer, u64 own, u32 segments, u8 segmented_array, u32 hop, u8 phase,
-             u8 mark, std::optional<u32> sent_to, std::optional<u32> received_from) {
+             u32 units, u64 buffer, u64 own, u32 segments, u8 segmented_array, u32 hop, u32 turn,
+             u8 phase, u8 mark, std::optional<u32> sent_to, std::optional<u32> received_from) {
             new (self) LaunchKernel(launch, stream, is_collective,
                                     {offset, units, buffer, own, segments, segmented_array, hop,
-                                     Phase(phase), Mark(mark), sent_to, received_from});
+                                     turn, Phase(phase), Mark(mark), sent_to, received_from});
           },
           "launch"_a, nb::kw_only(), "stream"_a = 0, "is_collective"_a = false, "offset"_a = 0,
           "units"_a = 0, "buffer"_a = 0, "own"_a = 0, "segments"_a = 0, "segmented_array"_a = 0,
-          "hop"_a = 0, "phase"_a = 0, "mark"_a = 0, "sent_to"_a = nb::none(),
+          "hop"_a = 0, "turn"_a = 0, "phase"_a = 0, "mark"_a = 0, "sent_to"_a = nb::none(),
           "received_from"_a = nb::none(), KeepsFirst())
       .def_prop_ro(
           "launch", [](const LaunchKernel& self) { return &self.launch; }, nb::rv_policy::reference)

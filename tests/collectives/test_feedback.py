@@ -1,10 +1,12 @@
 """`feedback=`: what a lossy wire drops is kept, whole and finite, for the next call."""
 
 import functools
+import hashlib
 
 import numpy as np
 import pytest
 from support import reference, wires
+from support.groups import PATH, grouped_pipe, job_for, layouts, open_grouped
 from support.paths import every_path_and_transport, run_on_path, skip_without_nccl
 from support.ranks import (
     Case,
@@ -79,7 +81,7 @@ def keep_what_is_dropped(pipe, path, wire):
         assert np.linalg.norm(new) <= SHARES[wire] * np.linalg.norm(total(inputs))
         if has_out:
             x.assert_untouched()
-        if path != "ring" and dtype == "float32":
+        if path not in ("ring", PATH) and dtype == "float32":
             zeros, x = upload(pipe, np.zeros(count, np.float32)), Case(pipe, inputs)
             reduce_now(pipe, x.array, op, feedback=zeros, wire=wire, path=path)
             assert np.array_equal(x.result(), wires.reduce(wire, inputs, op))
@@ -114,8 +116,22 @@ def test_inf_and_nan_reach_the_result_but_not_the_next_call(job, device, path, w
     run_on_path(job(3), overflow_once, device, path, wire)
 
 
-def disagree(device, path, on_feedback):
-    with open_pipe(device) as pipe:
+def in_groups(device, layout, wire, reproducible):
+    pipe = grouped_pipe(device, layout, reproducible)
+    overflow_once(pipe, PATH, wire)
+    return hashlib.sha256(b"".join(keep_what_is_dropped(pipe, PATH, wire))).hexdigest()
+
+
+@layouts("cpu abab", "cpu abacb", "gpu abab", "gpu aba")
+@pytest.mark.parametrize(("wire", "reproducible"), [("q4", False), ("q4", True), ("bf16", False)])
+def test_both_hold_between_groups(job, device, layout, wire, reproducible):
+    digests = job_for(job, device, layout).run(in_groups, device, layout, wire, reproducible)
+    assert len(set(digests)) == 1
+
+
+def disagree(device, path, on_feedback, layout=None):
+    with open_grouped(device, layout) if layout else open_pipe(device) as pipe:
+        reduce_now(pipe, upload(pipe, np.ones(1)), path=path)  # Hosts compare the first call.
         count = 40_000 + (0 if on_feedback else 32 * pipe.rank)
         x, feedback = (Case(pipe, normal(pipe, [count])) for _ in range(2))
         given = None if on_feedback and pipe.rank else feedback.array
@@ -135,6 +151,12 @@ def test_a_mismatch_leaves_the_feedback_untouched(job, device, path):
 
 def test_ranks_must_agree_on_having_feedback(job, device):
     job(2).run(disagree, device, "auto", True)
+
+
+@layouts("cpu ab", "gpu ab")
+@pytest.mark.parametrize("on_feedback", [False, True])
+def test_a_mismatch_between_groups_leaves_it_untouched_too(job, device, layout, on_feedback):
+    job_for(job, device, layout).run(disagree, device, PATH, on_feedback, layout)
 
 
 def repeat_a_call(pipe, method):

@@ -163,6 +163,7 @@ def normalize_and_overlap(device, layout):
     pipe = grouped_pipe(device, layout)
     x, residual = (upload(pipe, np.full((3, 64), value, np.float32)) for value in (pipe.rank, 2))
     pipe.allreduce_rmsnorm(x, residual, None, eps=0)
+    pipe.synchronize()
     before = pipe.stats()
     cases = [Case.random(pipe, count) for count in (10, 200_000, 10)]
     for handle in [pipe.allreduce_async(case.array) for case in cases]:

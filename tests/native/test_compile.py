@@ -8,7 +8,7 @@ from support import kernels, reference
 
 from allreduce import SetupError
 from allreduce.devices import compiler
-from allreduce.devices.base import SEGMENT_KERNELS, KernelSpec
+from allreduce.devices.base import FUSED_GROUP_KERNELS, SEGMENT_KERNELS, KernelSpec
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc extra")
 
@@ -38,6 +38,13 @@ def local_specs(reductions):
         KernelSpec("copy", "uint32"),
         *(KernelSpec(kernel, "uint16") for kernel in SEGMENT_KERNELS),
         EXCHANGE,
+        KernelSpec("group_barrier", ranks=1),
+        *(KernelSpec(kernel, "uint16") for kernel in ("deal", "hand_on", "collect")),
+        *(
+            KernelSpec(kernel, "bfloat16", "avg")
+            for kernel in ("combine_members", "combine_groups")
+        ),
+        *(KernelSpec(kernel, ranks=2, pinned=True) for kernel in FUSED_GROUP_KERNELS),
     ]
     for dtype, op in reductions:
         specs += [KernelSpec(kernel, dtype) for kernel in ("stage", "unstage")]
@@ -92,6 +99,8 @@ def test_every_kernel_and_every_variant_compiles_for_hopper():
         KernelSpec("twoshot_simple", ranks=2, wire="q4", pinned=True),
         KernelSpec("ring", ranks=3, view="feedback", wire="bf16", out_of_place=True),
         KernelSpec("reduce_staged", "bfloat16", "avg", view="feedback", wire="q4"),
+        KernelSpec("deal", view="feedback", wire="bf16"),
+        KernelSpec("combine_groups", view="feedback", wire="bf16"),
         KernelSpec("oneshot_ll", "float16", "avg", 3, wire="q4", one_pass_lanes=384),
     ]
     for collective in ("broadcast", "allgather", "reduce_scatter", "reduce"):

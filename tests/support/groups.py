@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 
-from allreduce.backends import rails
 from allreduce.bootstrap.groups import Groups
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm import resources
+from allreduce.transport import geometry
 from support.faults import on_nodes
 from support.paths import skip_without_nccl
 from support.ranks import open_pipe
@@ -69,7 +69,5 @@ def open_grouped(device, layout, **options):
 @functools.cache
 def grouped_pipe(device, layout, reproducible=False):
     """A pipeline that serves many tests. Its messages are small, so that calls have many chunks."""
-    pipe = open_grouped(device, layout, reproducible=reproducible)
-    with mock.patch.multiple(rails, _CPU_TRADE_BYTES=128 << 10, _GPU_TRADE_BYTES=512 << 10):
-        pipe.allreduce(pipe.empty(1, "float32"), "max", path=PATH)
-    return pipe
+    with mock.patch.multiple(geometry, _CPU_TRADE_BYTES=128 << 10, _GPU_TRADE_BYTES=512 << 10):
+        return open_grouped(device, layout, reproducible=reproducible)

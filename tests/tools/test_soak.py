@@ -81,7 +81,7 @@ def soak_on_two_nodes():
 def test_several_nodes_agree_on_a_seed_and_take_the_paths_that_can_run(job):
     first, second = job(2).run(soak_on_two_nodes)
     assert first == second
-    assert (first.wrong, set(first.by_path)) == (0, {"auto", "mpi"})
+    assert (first.wrong, set(first.by_path)) == (0, {"auto", "hierarchical", "mpi"})
 
 
 def test_the_command(tmp_path, device):

@@ -102,7 +102,11 @@ def draw_kinds(
 
     A reduction is a dtype and an op. None is taken twice before all have been taken.
     """
-    pairs = list(itertools.product(COLLECTIVES, paths))
+    pairs = [
+        (collective, path)
+        for collective, path in itertools.product(COLLECTIVES, paths)
+        if path != "hierarchical" or not COLLECTIVES[collective].is_exchange
+    ]
     deck = generator.sample(reductions, len(reductions))
     for_reducers, for_movers = itertools.cycle(deck), itertools.cycle(deck)
     kinds = []
@@ -184,8 +188,14 @@ def find_paths(context: BenchContext) -> tuple[list[str], str | None]:
     if path != "auto":
         return [path], None
     paths = ["auto"]
-    if context.default_choice().transport:
+    choice, transports = context.default_choice(), context.first.transports
+    if choice.transport in transports.workspaces or context.size == 1:
         paths += [path for path in OUR_PATHS if path != "ring" or not options.reproducible]
+    if any(
+        (each.device.gpu is not None) == context.on_gpu
+        for each in transports.group_workspaces.values()
+    ):
+        paths.append("hierarchical")
     if options.transport != "auto":  # The other paths would go round it.
         return paths, None
     if not context.on_gpu:

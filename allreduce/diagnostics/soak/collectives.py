@@ -49,6 +49,10 @@ class SoakCollective(NamedTuple):
     def has_unequal_counts(self) -> bool:
         return "counts" in self.keywords or "send_counts" in self.keywords
 
+    @property
+    def is_exchange(self) -> bool:
+        return self.has_unequal_counts or self.method in ("alltoall", "gather", "scatter")
+
 
 def rows_of(counts: Counts) -> list[Counts]:
     """Return the counts of pairs as a row for each sender."""

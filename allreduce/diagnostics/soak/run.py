@@ -111,8 +111,8 @@ class BatchRunner:
         self._symmetric = Arena(context, patterns, capacity, symmetric=True)
         self._delays = RandomDelays(context, seed)
         self._side_stream = _side_stream(context) if context.on_gpu else None
-        falls_back_to_mpi = context.default_choice().path == "mpi"
-        self._never_captured = ("mpi", "auto") if falls_back_to_mpi else ("mpi",)
+        falls_back_to_mpi = context.default_choice().uses_host
+        self._never_captured = ("mpi", "auto", "hierarchical") if falls_back_to_mpi else ("mpi",)
 
     def run(self, batches: Iterable[Sequence[SoakCall]]) -> Generator[BatchOutcome, None, None]:
         """Yield the outcome of each batch, and of each replay of one."""
