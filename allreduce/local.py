@@ -1,6 +1,7 @@
 """`LocalPipeline`: every rank in one process."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from allreduce.arrays import Array, StreamLike
 from allreduce.backends.call import CallKey, Choice, CollectiveCall
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.comm import foreign, scalars
+from allreduce.comm.calibration import calibrate
 from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
@@ -308,15 +310,16 @@ class LocalPipeline(PipelineBase):
         )
         self._communicators = self._ranks.communicators
         self._warm_calls = self._ranks.warm
+        if transport := self._communicators[0].uncalibrated:
+            calibrate(self, transport, functools.partial(_open_on, self.devices))
 
     def _split(self, groups: Iterable[Sequence[int]]) -> "list[LocalPipeline | None]":
         """Open a pipeline for every group of ranks, or for none."""
         children: list[LocalPipeline | None] = [None] * self.size
         with contextlib.ExitStack() as opened:
             for members in groups:
-                child = LocalPipeline.__new__(LocalPipeline)
                 ranks = [self._ranks.communicators[rank] for rank in members]
-                child._open([comm.device for comm in ranks], inherited_options(ranks[0]))
+                child = _open_on([comm.device for comm in ranks], inherited_options(ranks[0]))
                 opened.callback(child.close)
                 for rank in members:
                     children[rank] = child
@@ -347,3 +350,9 @@ class LocalPipeline(PipelineBase):
     def _each_or_all(self, value: Any, name: str) -> Sequence[Any]:
         is_list = isinstance(value, list | tuple)
         return self._one_a_rank(value, name) if is_list else [value] * self.size
+
+
+def _open_on(devices: Sequence[int | str], options: Options) -> LocalPipeline:
+    pipe = LocalPipeline.__new__(LocalPipeline)
+    pipe._open(devices, options)
+    return pipe

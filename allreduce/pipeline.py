@@ -13,11 +13,12 @@ from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
 from allreduce.bootstrap.torchrun import join_torch_job
 from allreduce.bootstrap.world import find_communicator
 from allreduce.comm import scalars
+from allreduce.comm.calibration import calibrate
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
-from allreduce.comm.split import split_communicator
+from allreduce.comm.split import Place, open_part, split_communicator
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike, OpLike
@@ -304,6 +305,13 @@ class Pipeline(PipelineBase):
         self._lifecycle = self._comm = exit_policy.set_up(self, create, shield)
         self._communicators = (self._comm,)
         self._warm_calls = self._comm.warm
+        if self._comm.uncalibrated:
+            calibrate(self, self._comm.uncalibrated, self._open_scratch)
+
+    def _open_scratch(self, options: Options) -> "Pipeline":
+        scratch = open_part(self._comm, Place(0, self.rank), pipeline_on, options)
+        assert scratch is not None
+        return scratch
 
     def _collective(
         self, call: CallKey, arrays: Any, stream: StreamLike, *counts: Counts

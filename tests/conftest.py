@@ -11,6 +11,7 @@ if len(os.sched_getaffinity(0)) <= 4:  # There, the pools of NumPy and PyTorch s
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A file that cannot exist, so that the developer's own tuning changes no choice.
 os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
+os.environ["ALLREDUCE_CALIBRATE"] = "0"  # Nor does a measurement, which would take seconds too.
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -47,7 +47,7 @@ MAX_GROUPS_FOR_GPUS = 16
 
 
 class Algorithm(NamedTuple):
-    """A path, and what moves its bytes. `allreduce tune` ranks these."""
+    """A path, and what moves its bytes. A tuning table ranks these."""
 
     path: str
     copy_engines: bool = False
@@ -61,7 +61,7 @@ class Band(NamedTuple):
     ranking: tuple[Algorithm, ...]  # The quickest first: a call may not be allowed to take it.
 
 
-# What `allreduce tune` found: bands by rising size, for each transport and for two dtypes.
+# What was measured: bands by rising size, for each transport and for two dtypes.
 # "bfloat16" stands for those that ring and nccl widen, and "float32" for all others.
 Tuning = Mapping[tuple[str, str], Sequence[Band]]
 
@@ -115,11 +115,20 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
     return by_engines if has_engines else Choice(path, transport.name, reason, pulls=pulls)
 
 
-def choose_for_small_call(on_gpu: bool, path: str, transport: str, topology: Topology) -> Choice:
+def choose_for_small_call(
+    on_gpu: bool, path: str, transport: str, topology: Topology, tuning: Tuning | None = None
+) -> Choice:
     """Return the way of the smallest allreduce, which shows whether the options can be met."""
-    empty = ArrayInfo(0 if on_gpu else None, "float32", 0, ((0, 4),), 0)
-    call = CollectiveCall("allreduce", path=path, arrays=(empty,), transport=transport)
-    return choose_path(call, topology)
+    return choose_path(_small_call(on_gpu, path, transport), topology, tuning)
+
+
+def tuned_transport(on_gpu: bool, topology: Topology) -> str | None:
+    """Return the transport under which a device's tuning table stands, if any of ours works."""
+    call = _small_call(on_gpu, "auto", "auto")
+    transport = _choose_transport(call, topology)[0]
+    if transport is None and _may_take_groups(call, topology):
+        transport = _choose_transport(call, topology, in_groups=True)[0]
+    return transport.name if transport else None
 
 
 def backend_for(call: CollectiveCall, topology: Topology) -> type[Backend]:
@@ -134,6 +143,11 @@ def require_order(path: str | None, reproducible: bool) -> None:
     """Refuse a path that cannot add in rank order, if that is required."""
     if reproducible and path == "ring":
         raise ValueError("path 'ring' adds in ring order, which reproducible=True forbids")
+
+
+def _small_call(on_gpu: bool, path: str, transport: str) -> CollectiveCall:
+    empty = ArrayInfo(0 if on_gpu else None, "float32", 0, ((0, 4),), 0)
+    return CollectiveCall("allreduce", path=path, arrays=(empty,), transport=transport)
 
 
 def _choose_transport(
@@ -169,10 +183,10 @@ def _choose_without_transport(
     if _may_take_groups(call, topology):
         in_groups = _choose_in_groups(call, topology, obstacle)
         ranking = _tuned_ranking(call, TRANSPORTS[in_groups.transport or ""], tuning)
-        tuned = next(
-            (each.path for each in ranking if _is_allowed(each.path, call, topology)), None
-        )
-        if tuned and call.row.is_allreduce:
+        paths = (each.path for each in ranking if each.path not in OUR_PATHS)
+        tuned = next((path for path in paths if _is_allowed(path, call, topology)), None)
+        # Only two levels keep a lossy wire to the slow hop, and no table has timed one.
+        if tuned and call.row.is_allreduce and call.is_exact:
             reason = "the tuning table found it quickest"
             library = Choice(tuned, None, reason, uses_host=tuned == "mpi")
             return replace(in_groups, reason=reason) if tuned == "hierarchical" else library

@@ -21,11 +21,11 @@ from allreduce.bench.patterns import PatternArrays, RankBytes
 from allreduce.bench.rivals import limits
 from allreduce.bench.rivals.base import Rival, verified_timers
 from allreduce.bench.rivals.nccl import NcclSymmetric
-from allreduce.bench.samples import Timer
 from allreduce.bench.timers import BoundCall, GpuClock, in_cycle, in_turn
 from allreduce.bench.trial import Trial, TrialCase
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.samples import Timer
 from allreduce.devices import links
 from allreduce.errors import SetupError
 

@@ -22,8 +22,8 @@ from allreduce.bench.report import (
     json_key,
     spread_columns,
 )
-from allreduce.bench.samples import Timing
 from allreduce.bench.sweep import SweepRow
+from allreduce.comm.samples import Timing
 from allreduce.devices.files import read_at_most
 
 _MAX_MEBIBYTES = 16  # Some 60,000 rows.

@@ -13,9 +13,9 @@ from allreduce.arrays import Array
 from allreduce.backends.call import Choice
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.select import choose_for_small_call
-from allreduce.bench.samples import Timer, Timing, race
 from allreduce.bench.timers import BoundCall, Clock, Loop, open_clock
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.samples import Timer, Timing, race
 from allreduce.comm.tuning import processor_name
 from allreduce.local import LocalPipeline
 from allreduce.pipeline import Pipeline

@@ -8,9 +8,9 @@ import itertools
 
 from allreduce.arrays import Stream, round_up
 from allreduce.bench.context import BenchContext
-from allreduce.bench.samples import Timer
 from allreduce.bench.timers import GpuClock, in_turn
 from allreduce.bench.trial import Trial
+from allreduce.comm.samples import Timer
 from allreduce.devices.base import Grid, KernelSpec
 from allreduce.devices.parameter import Parameter
 from allreduce.errors import SetupError

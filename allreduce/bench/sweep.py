@@ -24,10 +24,10 @@ from allreduce.bench.report import (
     spread_cells,
     spread_columns,
 )
-from allreduce.bench.samples import MIN_TIME, SAMPLES
 from allreduce.bench.skew import STEPS
 from allreduce.bench.trial import ScalarTrial, Trial, TrialCase, TrialMethod
-from allreduce.comm.tuning import name_of
+from allreduce.comm.samples import MIN_TIME, SAMPLES
+from allreduce.comm.tuning import has_calibrated, name_of
 from allreduce.errors import SetupError
 
 _COLUMNS = (
@@ -42,6 +42,8 @@ _COLUMNS = (
     Column("path", 10),
 )
 _QUICKEST = Column("quickest", 40)
+# NCCL reads its variables once, and a baseline changes some of them in its favour.
+_CALIBRATED = "calibration started NCCL without a baseline's settings; run again to be fair"
 _NO_OP = "none"  # As nccl-tests calls the op of a collective that reduces nothing.
 
 
@@ -145,8 +147,9 @@ def run_sweep(
         )
         table = _table(sweep, baseline)
         notes = baseline.notes if baseline else ()
-        comments = report.title(), report.method, note, report.ratio_note(), *notes, SPREAD_NOTE
-        show(table.heading(*comments))
+        caveat = _CALIBRATED if baseline and context.on_gpu and has_calibrated() else None
+        comments = report.title(), report.method, note, caveat, report.ratio_note(), *notes
+        show(table.heading(*comments, SPREAD_NOTE))
         told = len(notes)
         with bar:
             task = bar.add_task("measuring", total=len(cases))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from allreduce.bench.samples import Timer
+from allreduce.comm.samples import Timer
 
 if TYPE_CHECKING:
     import cupy

@@ -13,9 +13,9 @@ from allreduce.backends.call import Choice, CollectiveCall
 from allreduce.bench.collectives import SCALAR, TIMED_COLLECTIVES, TimedCollective
 from allreduce.bench.context import BenchContext
 from allreduce.bench.patterns import ArrayLayout, PatternArrays
-from allreduce.bench.samples import Timer, Timing
 from allreduce.bench.timers import BoundCall, Clock, GpuClock, Loop, in_cycle, in_turn
 from allreduce.bench.writes import bind_writes
+from allreduce.comm.samples import Timer, Timing
 from allreduce.devices.parameter import MAX_LISTED_ARRAYS
 from allreduce.dtypes import ITEMSIZES, float_limits, numpy_dtype
 from allreduce.wires import WIRES

@@ -1,11 +1,12 @@
 """Time every path and size on this machine, and save the crossovers for `auto`.
 
-The table serves jobs with the same hardware and number of ranks, started the same way. Where the
-built-in choice is within the noise of the quickest, the built-in rule stays.
+The table serves jobs with the same hardware, nodes and number of ranks, started the same way. It
+replaces the one that the first pipeline measures in a few seconds.
 
 examples:
   allreduce tune -n 4
   allreduce tune -n 4 --transport pinned --device gpu
+  allreduce tune -n 4 --check
 """
 
 import argparse
@@ -18,7 +19,7 @@ from allreduce.cli.ranks import (
     run_on_ranks,
     settle_device,
 )
-from allreduce.diagnostics.tune import run_tuner, tuning_file_problem
+from allreduce.diagnostics.tune import check_auto, run_tuner, tuning_file_problem
 from allreduce.transport.table import TRANSPORT_CHOICES
 
 _ITEM_BYTES = 4  # Of the widest type that is timed.
@@ -33,6 +34,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=TRANSPORT_CHOICES,
         help="(ALLREDUCE_TRANSPORT, or auto)",
     )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="only show how far `auto` is behind the quickest path, also between the sizes",
+    )
 
 
 def execute(flags: argparse.Namespace) -> int:
@@ -42,11 +48,11 @@ def execute(flags: argparse.Namespace) -> int:
     if ranks.count == 1:
         raise UsageError("there is nothing to tune for one rank; use -n 2 or more")
     settle_device(flags, options, {})
-    if ranks.role != "rank" and (problem := tuning_file_problem()):
+    if ranks.role != "rank" and not flags.check and (problem := tuning_file_problem()):
         raise UsageError(problem)
 
     def work() -> int:
-        run_tuner(ranks, flags.device, options.transport, sizes)
+        (check_auto if flags.check else run_tuner)(ranks, flags.device, options.transport, sizes)
         return 0
 
     return run_on_ranks(flags, ranks, work)

@@ -46,7 +46,8 @@ class Communicator(RankResources):
     through this class, and through nothing else. They get it with `of`. The interface is:
 
     - `rank`, `size` and `device`, and while it is open `options`, `topology`, `bootstrap`, `cpu`,
-      `gpu`, `monitor`, `watchdog`, `transports`, `nccl_link`, `planner` and `executor`;
+      `gpu`, `monitor`, `watchdog`, `transports`, `nccl_link`, `planner`, `executor` and
+      `uncalibrated`;
     - `warm`, which makes a collective like one before natively, or else declines it;
     - `call`, through which `synchronize`, `finish_stream`, the calls below it and the executor's
       methods are made;

@@ -32,6 +32,11 @@ def switch(name: str) -> bool | None:
     return word in _ON if word else None
 
 
+def switch_or(name: str, word: str) -> bool | str | None:
+    """Read a switch that has a third position."""
+    return word if choice(name, (*_ON, *_OFF, word)) == word else switch(name)
+
+
 def seconds(name: str) -> float | None:
     if not (text := read(name)):
         return None

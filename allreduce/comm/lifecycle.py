@@ -96,6 +96,8 @@ class PipelineBase:
 
     _lifecycle: Lifecycle
     _communicators: Sequence[Any]  # For `Communicator.of`, which lies above this file.
+    allreduce: Callable[..., Any]
+    synchronize: Callable[..., None]
 
     def close(self) -> None:
         """Finish queued calls, wait for the other ranks, and free everything.

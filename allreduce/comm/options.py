@@ -43,6 +43,8 @@ class Options:
     cpu_transport: str
     node_name: str = ""  # Ranks whose names differ count as different nodes.
     has_entry_barriers: bool = False  # See `entry_barrier` in kernels.h. Alike on all ranks.
+    calibrate: bool | str = True  # As `ALLREDUCE_CALIBRATE` has it: on, off or "force".
+    is_scratch: bool = False  # Whether the pipeline is calibration's own. Alike on all ranks.
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):
@@ -61,6 +63,13 @@ class Options:
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         require_order(self.path, self.reproducible)
+
+    def allows_calibration(self, topology: Topology) -> bool:
+        """Whether to measure a topology. The built-in rule is known to suit one GPU or CPU."""
+        if self.is_scratch or not self.calibrate or (self.path, self.transport) != ("auto", "auto"):
+            return False
+        has_links = not topology.ranks_without_gpu and not topology.is_one_gpu
+        return has_links or topology.node_count > 1 or self.calibrate == "force"
 
     def require_feasible(self, topology: Topology, rank: int) -> Choice:
         """Raise now, and not at the first call, if the path or the transport cannot run.
@@ -101,6 +110,7 @@ def make_options(
     max_blocks = environment.count("ALLREDUCE_MAX_BLOCKS", MAX_BLOCKS)
     copy_engines = bool(environment.switch("ALLREDUCE_COPY_ENGINES"))
     pull = environment.switch("ALLREDUCE_PULL")
+    calibrate = environment.switch_or("ALLREDUCE_CALIBRATE", "force")
     environment.set_up_log()
     return Options(
         device,
@@ -115,6 +125,7 @@ def make_options(
         cpu_path,
         cpu_transport,
         node_name=environment.read("ALLREDUCE_NODE_NAME"),
+        calibrate=True if calibrate is None else calibrate,
     )
 
 

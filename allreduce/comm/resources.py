@@ -18,7 +18,7 @@ from allreduce.comm.executor import Executor
 from allreduce.comm.lifecycle import HURRY_SECONDS, Lifecycle
 from allreduce.comm.options import Options
 from allreduce.comm.planner import Planner
-from allreduce.comm.tuning import agree_on_tuning
+from allreduce.comm.tuning import agree_on_tuning, find_uncalibrated
 from allreduce.devices.base import Device
 from allreduce.devices.cpu import Cpu
 from allreduce.errors import AllreduceError, SetupError, describe_exception
@@ -142,7 +142,11 @@ class RankResources(Lifecycle):
         device = self.gpu.name if self.gpu else "the CPU"
         carrier = choice.transport or f"{choice.path}, since {choice.reason}"
         logger.info("rank %d of %d is on %s, over %s", self.rank, self.size, device, carrier)
-        self.planner = Planner(self, options, agree_on_tuning(self))
+        tuning = {} if options.is_scratch else agree_on_tuning(self)
+        self.planner = Planner(self, options, tuning)
+        may_calibrate = all(bootstrap.gather(options.allows_calibration(self.topology)))
+        # The transport that a new pipeline is to measure, if any.
+        self.uncalibrated = find_uncalibrated(self.topology, tuning) if may_calibrate else None
 
     def _set_up_gpu(self, gpu: "Gpu") -> None:
         bootstrap, control = self.bootstrap, self.monitor.control

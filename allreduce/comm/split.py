@@ -62,7 +62,19 @@ def split_communicator(
     with parent.executor.nvtx_range("split"):
         parent.synchronize()
         parent.executor.barrier(_SPLIT)
-    options = inherited_options(parent)
+    try:
+        return open_part(parent, place, open_child, inherited_options(parent))
+    except SetupError as error:
+        raise CallRejectedError(error) from None  # On every rank, so they are still in step.
+
+
+def open_part(
+    parent: Communicator,
+    place: Place,
+    open_child: Callable[[Bootstrap, Options], Child],
+    options: Options,
+) -> Child | None:
+    """Collective. Open the pipeline of the ranks with this one's color. The parent logs no call."""
     opened: list[Child] = []
 
     def set_up() -> None:
@@ -76,8 +88,6 @@ def split_communicator(
     except BaseException as error:
         for child in opened:
             Communicator.of(child).leave(describe_exception(error), True)
-        if isinstance(error, SetupError):
-            raise CallRejectedError(error) from None  # On every rank, so they are still in step.
         raise
     return opened[0] if opened else None
 

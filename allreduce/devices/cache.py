@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from allreduce.devices.files import cache_folder, open_at_once, replace_whole
+from allreduce.devices.files import cache_folder, open_at_once, replace_whole, try_lock
 
 logger = logging.getLogger("allreduce")
 
@@ -112,21 +112,13 @@ def _compilation_lock(lock: Path) -> Iterator[None]:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, descriptor)
             stack.callback(_remove_lock, lock)
-            if not _try_lock(descriptor, fcntl.LOCK_EX):
+            if not try_lock(descriptor, fcntl.LOCK_EX):
                 end = time.monotonic() + _WAIT_SECONDS
-                while not _try_lock(descriptor, fcntl.LOCK_SH) and time.monotonic() < end:
+                while not try_lock(descriptor, fcntl.LOCK_SH) and time.monotonic() < end:
                     time.sleep(_POLL_SECONDS)
         except OSError as error:
             logger.debug("compiling without a lock: %s", error)
         yield
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _remove_lock(lock: Path) -> None:

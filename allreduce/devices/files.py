@@ -1,6 +1,7 @@
 """Where the package's files lie: what the build put in it, and what it keeps between runs."""
 
 import contextlib
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -53,6 +54,15 @@ def replace_whole(file: Path, content: bytes) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    """Take a lock of `flock` if it is free. Raises OSError where the file system has none."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:

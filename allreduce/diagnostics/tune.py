@@ -1,38 +1,38 @@
 """The tuner: times every algorithm that `auto` could take, and saves where each is the quickest."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 
-from allreduce.backends.select import Algorithm, Band, Tuning
+from allreduce.backends.select import Band
 from allreduce.bench.context import BenchContext, describe_hardware
 from allreduce.bench.ranks import NO_MPI_NOTE, Ranks
 from allreduce.bench.report import SPREAD_NOTE, Column, Show, TextTable
-from allreduce.bench.samples import SAMPLES, Timer, Timing
-from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.comm import tuning
-from allreduce.comm.tuning import ALGORITHMS, TUNED_DTYPES, TuningFileError, name_of
-from allreduce.diagnostics.rankings import Race, Times, Verdict, find_bands, is_hopeless, judge
+from allreduce.comm.racer import Effort, Racer
+from allreduce.comm.rankings import Race, find_bands
+from allreduce.comm.samples import SAMPLES
+from allreduce.comm.tuning import TUNED_DTYPES, TuningFileError, name_of
 from allreduce.errors import SetupError
 
-_TIMING_US = 2000
-_MIN_ITERATIONS = 2
-_MAX_ITERATIONS = 20
-_GRAPH_LAUNCHES = 2
+_EFFORT = Effort(SAMPLES, round_us=20_000)
 _NOT_IN_ONE_PROCESS = "`auto` does not take it for a LocalPipeline"
 
 
 def run_tuner(ranks: Ranks, device: str, transport: str, sizes: Sequence[int]) -> None:
     """Tune a device's transport; with "auto", the GPU's and then the CPU's. Collective."""
-    if ranks.lacks_mpi:
-        print(f"# {NO_MPI_NOTE}")
-    open_context = functools.partial(ranks.open_context, path="auto", reproducible=False)
-    with open_context(device, transport=transport) as context:
-        _tune(context, sizes)
-    if context.on_gpu and device != "gpu":
-        with open_context("cpu", transport="auto") as context:
-            _tune(context, sizes)
+    os.environ["ALLREDUCE_CALIBRATE"] = "0"  # Its table is about to be replaced.
+    on_gpu = _run(_tune, ranks, device, transport, sizes)
+    if on_gpu and device != "gpu":
+        _run(_tune, ranks, "cpu", "auto", sizes)
+
+
+def check_auto(ranks: Ranks, device: str, transport: str, sizes: Sequence[int]) -> None:
+    """Show how far `auto` is behind the quickest algorithm, and save nothing. Collective."""
+    # A calibration times powers of two, and `auto` must be right between those too.
+    between = (size * 11 // 8 // 4 * 4 for size in sizes[:-1])
+    _run(_check, ranks, device, transport, sorted({*sizes, *between}))
 
 
 def tuning_file_problem() -> str | None:
@@ -44,38 +44,79 @@ def tuning_file_problem() -> str | None:
     return None
 
 
-def _tune(context: BenchContext, sizes: Sequence[int]) -> None:
-    def show(text: str) -> None:
-        if context.leads:
-            print(text, flush=True)
-
-    _raise_on_all(context, tuning_file_problem() if context.leads else None)
+def open_racer(context: BenchContext, max_size: int, effort: Effort) -> tuple[Racer, str | None]:
+    """Return a racer of a pipeline's algorithms, and why NCCL is not among them. Collective."""
     if 0 < len(context.topology.ranks_without_gpu) < context.size:
-        raise SetupError("only some ranks have a GPU; --device cpu tunes CPU arrays alone")
-    tuner = Tuner(context)
-    columns = (Column(name_of(algorithm), 16) for algorithm in tuner.algorithms)
-    text = TextTable(Column("size (B)", 12), Column("type", 11), *columns)
-    calls = "graph replay" if context.on_gpu else "eager calls"
+        raise SetupError("only some ranks have a GPU; --device cpu times CPU arrays alone")
+    problem = None
+    if context.on_gpu and context.is_local:
+        problem = _NOT_IN_ONE_PROCESS
+    elif context.on_gpu and (problem := context.connect_nccl()):
+        context.first.planner.give_up_nccl(SetupError(problem))
+    return Racer(context.pipe, max_size, effort), problem
+
+
+def _run(
+    work: Callable[[BenchContext, Sequence[int], Show], None],
+    ranks: Ranks,
+    device: str,
+    transport: str,
+    sizes: Sequence[int],
+) -> bool:
+    """Do some work on a new pipeline, and return whether that was on GPUs."""
+    if ranks.lacks_mpi:
+        print(f"# {NO_MPI_NOTE}")
+    with ranks.open_context(
+        device, path="auto", transport=transport, reproducible=False
+    ) as context:
+        work(context, sizes, functools.partial(print, flush=True) if context.leads else _drop)
+    return context.on_gpu
+
+
+def _drop(text: str) -> None:
+    """Show nothing: rank 0 speaks for the job."""
+
+
+def _tune(context: BenchContext, sizes: Sequence[int], show: Show) -> None:
+    _raise_on_all(context, tuning_file_problem() if context.leads else None)
+    racer, text = _begin(context, sizes, show)
+    for dtype, size, race in itertools.chain(racer.measure(sizes), racer.refine()):
+        show(text.line((size, dtype, *_cells(racer, race))))
+    table = {dtype: find_bands(racer.races(dtype)) for dtype in TUNED_DTYPES}
+    for dtype, bands in table.items():
+        show(f"# {dtype}: {_describe_winners(bands)}")
+    _raise_on_all(context, _save(context, racer.transport, table, show) if context.leads else None)
+
+
+def _check(context: BenchContext, sizes: Sequence[int], show: Show) -> None:
+    racer, text = _begin(context, sizes, show, Column("auto", 13), Column("behind", 8))
+    lags = []
+    for dtype, size, race in racer.measure(sizes):
+        chosen = racer.chosen(dtype, size)
+        lags.append((lag := race.lag(chosen) - 1, size, dtype))
+        show(text.line((size, dtype, *_cells(racer, race), name_of(chosen), f"{lag:.1%}")))
+    source = "its table" if racer.has_table else "the built-in rule"
+    worst, size, dtype = max(lags)
+    show(
+        f"# by {source}, `auto` is {sum(lag for lag, _, _ in lags) / len(lags):.1%} behind the "
+        f"quickest on average, and {worst:.1%} at worst, at {size} B of {dtype}"
+    )
+
+
+def _begin(
+    context: BenchContext, sizes: Sequence[int], show: Show, *more: Column
+) -> tuple[Racer, TextTable]:
+    racer, nccl_problem = open_racer(context, max(sizes), _EFFORT)
+    columns = (Column(name_of(algorithm), 16) for algorithm in racer.algorithms)
+    text = TextTable(Column("size (B)", 12), Column("type", 11), *columns, *more)
     heading = text.heading(
         f"allreduce tune: {context.size} ranks on {describe_hardware(context)}",
-        f"transport {tuner.transport}, {calls}, microseconds a call",
-        tuner.nccl_problem and f"nccl is skipped: {tuner.nccl_problem}",
+        f"transport {racer.transport}, eager calls, microseconds a call",
+        nccl_problem and f"nccl is skipped: {nccl_problem}",
         SPREAD_NOTE,
     )
     show(heading)
-    measured: dict[str, dict[int, Race]] = {dtype: {} for dtype in TUNED_DTYPES}
-    for case, race in tuner.measure(sizes):
-        measured[case.dtype][case.size] = race
-        cells = (_cell(race.times.get(algorithm)) for algorithm in tuner.algorithms)
-        show(text.line((case.size, case.dtype, *cells)))
-    table = {}
-    for dtype, races in measured.items():
-        verdicts = judge(races)
-        table[dtype] = find_bands({size: each.ranking for size, each in verdicts.items()})
-        for line in _describe_ties(verdicts):
-            show(f"# {dtype} {line}")
-        show(f"# {dtype}: {_describe_winners(table[dtype])}")
-    _raise_on_all(context, _save(context, tuner.transport, table, show) if context.leads else None)
+    return racer, text
 
 
 def _save(context: BenchContext, transport: str, table: tuning.Table, show: Show) -> str | None:
@@ -95,23 +136,9 @@ def _raise_on_all(context: BenchContext, problem_of_rank_0: str | None) -> None:
         raise SetupError(problem)
 
 
-def _cell(timing: Timing | None) -> str:
-    return f"{timing.median:.2f}±{timing.spread:.1%}" if timing else "-"
-
-
-def _describe_ties(verdicts: Mapping[int, Verdict]) -> Iterator[str]:
-    def describe(size: int) -> str | None:
-        ranking, tied = verdicts[size]
-        if not tied:
-            return None
-        names = ", ".join(map(name_of, tied))
-        if not ranking:
-            return f"{names} are within the noise, so the built-in rule stays"
-        return f"{names} are within the noise, but beat the built-in choice"
-
-    for text, run in itertools.groupby(verdicts, describe):
-        if text:
-            yield f"at {', '.join(map(str, run))} B: {text}"
+def _cells(racer: Racer, race: Race) -> Iterator[str]:
+    for timing in map(race.times.get, racer.algorithms):
+        yield f"{timing.median:.2f}±{timing.spread:.1%}" if timing else "-"
 
 
 def _describe_winners(bands: Sequence[Band]) -> str:
@@ -119,86 +146,3 @@ def _describe_winners(bands: Sequence[Band]) -> str:
         f"{name_of(best[0]) if best else 'the built-in rule'} from {next(run).from_bytes} B"
         for best, run in itertools.groupby(bands, lambda band: band.ranking[:1])
     )
-
-
-class Tuner:
-    """Times the algorithms of a pipeline's transport.
-
-    Its methods are collective, and leave the pipeline fit only to be closed.
-    """
-
-    def __init__(self, context: BenchContext) -> None:
-        choice = context.default_choice()
-        if choice.transport is None:
-            raise SetupError(f"there is nothing to tune: {choice.reason}")
-        self._context = context
-        self.transport = choice.transport
-        self.algorithms = list(ALGORITHMS[self.transport])
-        self.nccl_problem = None
-        if context.on_gpu:
-            self.nccl_problem = _NOT_IN_ONE_PROCESS if context.is_local else context.connect_nccl()
-        if self.nccl_problem:
-            self.algorithms.remove(Algorithm("nccl"))
-        # A named transport rules out nccl and mpi, but the table also serves those who name none.
-        for rank in context.ranks:
-            rank.planner.options = dataclasses.replace(
-                rank.options, transport="auto", cpu_transport="auto", pull=None
-            )
-
-    def measure(self, sizes: Sequence[int]) -> Iterator[tuple[TrialCase, Race]]:
-        """Yield the times for each dtype and size. Raises SetupError for a wrong result."""
-        launches = _GRAPH_LAUNCHES if self._context.on_gpu else 0
-        with self._context.clock() as clock:
-            memory = self._context.allocate(max(sizes))
-            for dtype in TUNED_DTYPES:
-                algorithms, earlier, iterations = self.algorithms, None, _MAX_ITERATIONS
-                for size in sizes:
-                    case = TrialCase(dtype, "sum", size)
-                    method = TrialMethod(iterations, warmups=1, graph_launches=launches)
-                    trial = Trial(self._context, clock, method, memory, case)
-                    built_in = self._retune(trial, {})
-                    times = self._race(trial, algorithms)
-                    yield case, Race(times, built_in)
-                    algorithms = [
-                        algorithm
-                        for algorithm in algorithms
-                        if not (earlier and is_hopeless(algorithm, size, times, earlier))
-                    ]
-                    earlier = times
-                    iterations = int(_TIMING_US / min(times.values()).median)
-                    iterations = min(_MAX_ITERATIONS, max(_MIN_ITERATIONS, iterations))
-
-    def _race(self, trial: Trial, algorithms: Sequence[Algorithm]) -> Times:
-        timers = []
-        for algorithm in algorithms:
-            self._force(trial, algorithm)
-            if wrong := trial.count_wrong(1):
-                raise SetupError(
-                    f"{name_of(algorithm)} got {wrong} elements of {trial.size} bytes "
-                    f"of {trial.dtype} wrong, so its table is not saved; run `allreduce doctor`"
-                )
-            timers.append(
-                functools.partial(self._time, trial, algorithm, trial.timer(trial.loop(None)))
-            )
-        return dict(zip(algorithms, trial.race(timers, SAMPLES), strict=True))
-
-    def _time(self, trial: Trial, algorithm: Algorithm, timer: Timer) -> float:
-        self._force(trial, algorithm)
-        return timer()
-
-    def _force(self, trial: Trial, algorithm: Algorithm) -> None:
-        """Make `auto` take an algorithm, through the tuning table.
-
-        By name, nccl would not widen 16-bit floats as it does under `auto`.
-        """
-        band = Band(0, (algorithm, *self.algorithms))
-        taken = self._retune(trial, {(self.transport, trial.dtype): [band]})
-        assert taken == algorithm, taken
-
-    def _retune(self, trial: Trial, table: Tuning) -> Algorithm:
-        """Have `auto` choose by a table, and return what it then takes."""
-        for rank in self._context.ranks:
-            rank.planner.retune(table)
-        choice = trial.explain()
-        taken = Algorithm(choice.path, choice.copy_engines, choice.pulls)
-        return taken if taken in ALGORITHMS[self.transport] else taken._replace(pulls=False)

@@ -20,9 +20,9 @@ from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.bench import ranks
 from allreduce.bench.baselines import pcie_floor_seconds
 from allreduce.bench.context import BenchContext
-from allreduce.bench.samples import Timing, race
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.cli import flags, main
+from allreduce.comm.samples import Timing, race
 from allreduce.launcher.mpirun import find_launcher
 
 SHORT = ["-b", "1K", "-e", "64KiB", "-f", "8", "--iters", "2"]

@@ -19,12 +19,12 @@ from allreduce.bench.baselines import Baseline
 from allreduce.bench.context import BenchContext
 from allreduce.bench.floor import Ping
 from allreduce.bench.rivals.base import RivalCall, verified_timers
-from allreduce.bench.samples import Timing
 from allreduce.bench.timers import CpuClock, in_turn
 from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.cli import main
 from allreduce.cli import sweep as sweep_command
 from allreduce.comm.communicator import Communicator
+from allreduce.comm.samples import Timing
 
 
 @pytest.mark.parametrize(

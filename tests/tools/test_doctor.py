@@ -1,21 +1,26 @@
 """`allreduce doctor`, on this machine and on broken ones."""
 
 import dataclasses
+import getpass
+import json
 import os
 import re
+import socket
 import sys
 
 import pytest
-from support.commands import ALLREDUCE, run
+from support.commands import ALLREDUCE, run, write_script
 
 from allreduce import LocalPipeline, SetupError
 from allreduce.bench import ranks
+from allreduce.bootstrap.processes import boot_id
 from allreduce.bootstrap.topology import Member, Topology
 from allreduce.cli import main
 from allreduce.devices import discovery
-from allreduce.diagnostics.doctor import installation, pipelines
+from allreduce.diagnostics.doctor import installation, pipelines, timings
 from allreduce.diagnostics.doctor.findings import Findings
 from allreduce.diagnostics.doctor.pipelines import PipelineChecks, link_matrix
+from allreduce.diagnostics.doctor.report import anonymous, describe_topology
 from allreduce.transport.table import OpenTransports
 from allreduce.transport.workspace import Workspace
 
@@ -147,14 +152,15 @@ def test_what_the_hardware_rules_out_is_a_note(capsys, monkeypatch):
     assert link_matrix(apart).splitlines()[1].split() == ["0", "-", "same", "host", "network"]
 
 
-def test_a_stuck_check_ends_the_process(capsys, monkeypatch):
+def test_a_stuck_check_ends_the_process(capsys, monkeypatch, tmp_path):
     read, write = os.pipe()
     monkeypatch.setattr(os, "_exit", lambda code: os.write(write, bytes([code])))
-    with Findings(0.01).checking("the driver", "restart it"):
+    with Findings(0.01, tmp_path / "report").checking("the driver", "restart it"):
         assert os.read(read, 1) == b"\1"
     os.close(read)
     os.close(write)
     assert "FAIL  the driver: stuck" in capsys.readouterr().out
+    assert "the driver: stuck" in (tmp_path / "report").read_text()
 
 
 def test_a_job_that_never_starts_is_ended(tmp_path):
@@ -169,3 +175,110 @@ def test_bad_flags_are_usage_errors(capsys, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     assert main(["doctor", "--local"]) == 2
     assert "--local is one process" in capsys.readouterr().err
+    assert main(["doctor", "--report", os.devnull]) == 2
+    assert "needs a plain file" in capsys.readouterr().err
+
+
+# The report
+
+UUID = "GPU-5f3c1a2e-77b0-4c1d-9e2f-0123456789ab"
+SHORT_DOCTOR = (
+    "import sys; from allreduce.cli import main; from allreduce.diagnostics.doctor import timings; "
+    "timings.SIZES[1:] = []; sys.exit(main(sys.argv[1:]))"
+)
+
+
+def read_report(file, *secrets):
+    text = file.read_text()
+    for secret in (*secrets, str(file.parent), socket.gethostname(), getpass.getuser()):
+        assert not re.search(rf"(?<!\w){re.escape(secret)}(?!\w)", text), text
+    report = json.loads(text)
+    assert (report["format"], report["version"]) == ("allreduce-doctor", 1)
+    return report
+
+
+def test_a_report_of_two_nodes(tmp_path, device):
+    script = write_script(tmp_path, SHORT_DOCTOR)
+    job = [*ALLREDUCE, "run", "-n", 3, "--nodes", 2, *["--no-mps"] * (device == "cpu"), script]
+    file = tmp_path / "report.json"
+    outcome = run([*job, "doctor", "--device", device, "--report", file], tmp_path)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    report = read_report(file, "node0", "node1", boot_id())
+    assert [rank["node"] for rank in report["topology"]["ranks"]] == [0, 0, 1]
+    assert report["topology"]["links"][2] == "network network -"
+    assert {"Python", "allreduce", "MPI"} <= report["versions"].keys()
+    assert {"hierarchical", "mpi"} <= set(report["verified"])
+    assert not report["failures"]
+    library = "nccl" if device == "gpu" else "mpi"
+    if report["baseline"] or device == "cpu":  # An old NCCL cannot share a GPU.
+        assert {"hierarchical", library, "auto", "baseline"} == report["timings"][0]["times"].keys()
+
+
+def test_a_report_has_the_findings_of_the_command_and_of_its_ranks(capsys, monkeypatch, tmp_path):
+    def job_that_crashes_at_last(flags, ranks, **settings):
+        assert main(["doctor", "--local", "--device", "cpu", "--report", str(file)]) == 0
+        return 9
+
+    file = tmp_path / "report.json"
+    monkeypatch.setattr(timings, "SIZES", [1024])
+    monkeypatch.setattr("allreduce.cli.doctor.start_job", job_that_crashes_at_last)
+    monkeypatch.setenv("ALLREDUCE_TIMEOUT", "soon")
+    doctor(capsys, 1, "-n", "2", "--device", "cpu", "--report", str(file))
+    report = read_report(file)
+    assert [text.split()[0] for text in report["failures"]] == ["ALLREDUCE_TIMEOUT=soon:", "the"]
+    assert "shared, ring" in report["verified"]
+    assert [row["times"].keys() for row in report["timings"]] == [{*OURS, "mpi"}] * 2
+
+
+def test_a_report_names_nobody_in_its_errors_or_variables(capsys, monkeypatch, tmp_path):
+    def fail(*arguments):
+        raise OSError(f"{getpass.getuser()} lost {UUID} of {socket.gethostname()} in west wing")
+
+    monkeypatch.setattr(Workspace, "_write_probes", fail)
+    (tmp_path / "tuning.json").write_text("{")
+    variables = {"TUNING_FILE": tmp_path / "tuning.json", "NODE_NAME": "west wing", "TIMEOUT": 9}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"ALLREDUCE_{name}", str(value))
+    monkeypatch.setenv("NCCL_COMM_ID", "headnode:29500")
+    file = tmp_path / "report.json"
+    assert UUID in doctor(capsys, 1, "--local", "--device", "cpu", "--report", str(file))
+    report = read_report(file, UUID, "west wing", "headnode")
+    assert "<name> lost <uuid> of <name> in <name>" in report["failures"][0]
+    assert any("the tuning file <path> is damaged" in note for note in report["notes"])
+    assert report["variables"]["ALLREDUCE_TIMEOUT"] == "9"
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("rank 1: no memory (on far-away)", "rank 1: no memory (on <host>)"),
+        ("rank 1: process 77 on n1 of far", "rank 1: process 77 on <host>"),
+        ("ranks 0-20: on far", "ranks 0-20: on <host>"),
+        ("the store at far:29500, or far.lab.example", "the store at <host>:29500, or <host>"),
+        ("ssh bob@far failed", "ssh <host> failed"),
+        (
+            "connect to [192.0.2.7]:80, [2001:db8::7]:80",
+            "connect to [<address>]:80, [<address>]:80",
+        ),
+        ("0000:3b:00.0 has 02:42:ac:11:00:02", "<address> has <address>"),
+        ("open '/home/bob/x': no ~bob/y or /u/Ada L/z.", "open '<path>': no <path> or <path>."),
+        ("DGX7 and ada_dgx7, not adapter 3", "<name> and <name>_<name>, not adapter 3"),
+        (f"CUDA_VISIBLE_DEVICES='{UUID},GPU-5f3c'", "CUDA_VISIBLE_DEVICES='<uuid>,<uuid>'"),
+        ("NCCL 2.28.9 is on GPU 0: 5 GB/s", "NCCL 2.28.9 is on GPU 0: 5 GB/s"),
+    ],
+)
+def test_what_a_text_loses(text, told):
+    assert anonymous(text, ["dgx7.lab.example", "ada", "/u/Ada L", "3", ""]) == told
+
+
+def test_a_topology_is_told_by_numbers():
+    members = [Member(f"boot/{i // 2}", f"GPU-{i}", pci_path=(f"0000:{i % 2}",)) for i in range(4)]
+    told = describe_topology(Topology(tuple(members)), "", ["H100"] * 4)
+    assert told["ranks"][3] == {
+        "node": 1,
+        "gpu": 3,
+        "device": "H100",
+        "socket": None,
+        "bridges": [1],
+    }
+    assert told["links"][0] == "- pcie network network"

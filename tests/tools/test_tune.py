@@ -10,12 +10,11 @@ from support.job import TESTS
 
 from allreduce import LocalPipeline, Pipeline
 from allreduce.backends.select import Algorithm, Band
-from allreduce.bench.samples import Timing
-from allreduce.bench.trial import Trial
 from allreduce.cli import main
-from allreduce.comm import tuning
+from allreduce.comm import racer, tuning
+from allreduce.comm.rankings import Race, contenders, doubtful_sizes, find_bands, judge
+from allreduce.comm.samples import Timing
 from allreduce.comm.tuning import ALGORITHMS, read_entries, save_entry
-from allreduce.diagnostics.rankings import Race, find_bands, is_hopeless, judge
 
 STORED = TESTS / "data" / "tuning-v1.json"
 SHORT = ["-b", "1K", "-e", "8K", "-f", "8"]
@@ -47,13 +46,14 @@ def tune(*arguments):
 
 def measures(monkeypatch, *medians):
     """Have oneshot, twoshot, ring and mpi take these times, with a spread of 10%."""
-    monkeypatch.setattr(Trial, "race", lambda *_: [Timing(median, 0.1) for median in medians])
+    timings = [Timing(median, 0.1) for median in medians]
+    monkeypatch.setattr(racer, "race", lambda *arguments, **keywords: timings)
 
 
 def test_the_stored_sample_opens():
     (_, cpu), (key, gpu) = read_entries(STORED).items()
     assert cpu["float32"][2] == Band(65537, ())
-    assert key == (4, "pinned", "Sample GPU", "6 host", 1, "processes", 32)
+    assert key == (4, "pinned", "Sample GPU", "6 host", 1, "processes", 32, "")
     assert gpu["float32"][1].ranking[0] == Algorithm("twoshot", copy_engines=True)
 
 
@@ -95,7 +95,7 @@ DAMAGE = {
     "too deep": "[" * 100_000,
     "a list": "[]",
     "another format": sample().replace("allreduce-tuning", "allreduce-bench"),
-    "a newer version": sample().replace('"version": 1', '"version": 2'),
+    "a newer version": sample().replace('"version": 1', '"version": 3'),
     "a wrong type": sample(ranks="2"),
     "no bands": sample(bfloat16=None),
     "a size of true": sample(float32=[band(True, "ring")]),
@@ -158,17 +158,20 @@ def test_tuning_again_keeps_the_other_entries(file, monkeypatch):
         assert tuned == [True, True, False]
 
 
-def test_a_ranking_within_the_noise_is_not_saved(file, monkeypatch, capsys):
-    untuned = choices(8, 1024, 8192)
-    measures(monkeypatch, 10.5, 10.4, 10, 40)
-    assert tune("-n", "2") == 0
+def test_the_check_shows_how_far_auto_is_behind_and_saves_nothing(file, monkeypatch, capsys):
+    measures(monkeypatch, 12, 15, 10, 40)
+    assert tune("-n", "2", "--check") == 0
     output = capsys.readouterr().out
-    assert "10.50±10.0%" in output
-    tie = "oneshot, twoshot, ring are within the noise, so the built-in rule stays"
-    assert f"# float32 at 1024, 8192 B: {tie}" in output
-    (table,) = read_entries(file).values()
-    assert table == {"float32": [Band(0, ())], "bfloat16": [Band(0, ())]}
-    assert choices(8, 1024, 8192) == untuned
+    rows = [line.split() for line in output.splitlines() if "bfloat16 " in line]
+    assert [(row[0], *row[-2:]) for row in rows] == [
+        ("1024", "oneshot", "20.0%"),
+        ("1408", "oneshot", "20.0%"),
+        ("8192", "twoshot", "50.0%"),
+    ]
+    assert "by the built-in rule, `auto` is 30.0% behind" in output
+    assert not file.exists()
+    assert tune("-n", "2") == tune("-n", "2", "--check") == 0
+    assert "by its table, `auto` is 0.0% behind" in capsys.readouterr().out
 
 
 def test_a_damaged_file_is_kept_and_a_newer_one_refused(file, capsys):
@@ -183,7 +186,7 @@ def test_a_damaged_file_is_kept_and_a_newer_one_refused(file, capsys):
     file.write_text(DAMAGE["a newer version"])
     assert tune() == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert "format version 2" in line
+    assert "format version 3" in line
     assert file.read_text() == DAMAGE["a newer version"]
 
 
@@ -195,7 +198,7 @@ def test_what_cannot_be_tuned_is_refused_at_once(capsys):
 def test_a_wrong_result_saves_nothing(file, monkeypatch, capsys):
     monkeypatch.setattr(LocalPipeline, "allreduce", lambda *arguments, **keywords: None)
     assert tune() == 1
-    assert "oneshot got" in capsys.readouterr().err
+    assert "oneshot got a sum of 1024 bytes of float32 wrong" in capsys.readouterr().err
     assert not file.exists()
 
 
@@ -207,6 +210,17 @@ def test_tuning_a_job(file, tmp_path, device):
     keys = list(read_entries(file))
     assert [key.transport == "shared" for key in keys] == [False] * (device == "gpu") + [True]
     assert keys[-1].mode == "processes"
+
+
+def test_tuning_two_nodes(file, tmp_path, device):
+    flags = ["-n", 3, "--nodes", 2, "--device", device, "-b", "1K", "-e", "1K"]
+    outcome = run([*ALLREDUCE, "tune", *flags], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    ((key, table),) = read_entries(file).items()
+    assert "2 loopback" in key.links
+    assert key.groups == "1 x 2, 1 x 1"
+    paths = {each.path for each in table["float32"][0].ranking}
+    assert paths == {"hierarchical", "mpi"} or "nccl" in outcome.stdout
 
 
 @pytest.mark.gpu
@@ -229,60 +243,72 @@ def test_both_algorithms_of_the_pinned_transport_are_tuned(file, monkeypatch):
     measures(monkeypatch, 60, 50, 40, 30, 20, 10)
     assert tune("-n", "2", "--device", "gpu", "--transport", "pinned") == 0
     (table,) = read_entries(file).values()
-    assert [Algorithm("nccl"), *table["bfloat16"][0].ranking] == ALGORITHMS["pinned"][::-1]
+    assert list(table["bfloat16"][0].ranking) == ALGORITHMS["pinned"][5::-1]
     gpus = cupy.cuda.runtime.getDeviceCount()
     with LocalPipeline([0, 1 % gpus], transport="pinned") as pipe:
         assert pipe.explain(cupy.empty(256, "float32")).reason == TUNED
 
 
-def times_of(*medians, spread=0):
-    timings = (Timing(median, spread) for median in medians)
-    return dict(zip((ONE, TWO, RING), timings, strict=False))
-
-
-def bands_of(first, *rows, spread=0):
-    races = {first << i: Race(times_of(*row, spread=spread), ONE) for i, row in enumerate(rows)}
-    return find_bands({size: verdict.ranking for size, verdict in judge(races).items()})
+def races_of(first, *rows, spread=0, built_in=ONE):
+    """Each row has the times of oneshot, twoshot and ring, at twice the size of the row before."""
+    timings = ([Timing(median, spread) for median in row] for row in rows)
+    return {
+        first << index: Race(dict(zip((ONE, TWO, RING), row, strict=False)), built_in)
+        for index, row in enumerate(timings)
+    }
 
 
 @pytest.mark.parametrize(
-    ("medians", "built_in", "ranking", "tied"),
+    ("medians", "built_in", "ranking"),
     [
-        ((20, 10, 30), ONE, (TWO, ONE, RING), ()),
-        ((10, 11, 30), ONE, (), (ONE, TWO)),
-        ((11, 10, 30), ONE, (), (ONE, TWO)),
+        ((20, 10, 30), ONE, (TWO, ONE, RING)),
+        ((11, 10, 30), ONE, (ONE, TWO, RING)),
+        ((10, 11, 30), TWO, (TWO, ONE, RING)),
         # Both beat the built-in choice, and which of them was the quicker makes no difference.
-        ((10, 11, 30), RING, (ONE, TWO, RING), (ONE, TWO)),
-        ((11, 10, 30), RING, (ONE, TWO, RING), (ONE, TWO)),
-        ((10, 31, 30), ONE, (ONE, TWO, RING), ()),
+        ((10, 11, 30), RING, (ONE, TWO, RING)),
+        ((11, 10, 30), RING, (ONE, TWO, RING)),
+        ((10, 31, 30), ONE, (ONE, TWO, RING)),
     ],
 )
-def test_noise_decides_no_order(medians, built_in, ranking, tied):
-    assert judge({1024: Race(times_of(*medians, spread=0.2), built_in)}) == {1024: (ranking, tied)}
+def test_noise_decides_no_order(medians, built_in, ranking):
+    assert judge(races_of(1024, medians, spread=0.2, built_in=built_in)) == {1024: ranking}
 
 
-def test_the_built_in_rule_stays_only_at_the_noisy_sizes():
-    bands = bands_of(1024, (10, 20), (20, 21), (80, 40), spread=0.2)
-    assert bands == [Band(0, (ONE, TWO)), Band(1448, ()), Band(2896, (TWO, ONE)), Band(4097, ())]
+def test_a_lead_within_the_noise_counts_if_a_neighbour_bears_it_out():
+    races = races_of(1024, (11, 10), (10, 11), (11, 10), (11, 10), spread=0.2)
+    assert [ranking[0] for ranking in judge(races).values()] == [ONE, ONE, TWO, TWO]
 
 
 def test_a_small_lead_makes_no_band():
-    bands = bands_of(1024, (10, 10.2), (10.3, 10), (11, 10), (10, 10.1), (10.2, 10))
-    assert bands == [Band(0, (ONE, TWO)), Band(16385, ())]
+    bands = find_bands(races_of(1024, (10, 10.2), (10.2, 10), (10.2, 10), (10, 10.1)))
+    assert bands == [Band(0, (ONE, TWO)), Band(8193, ())]
 
 
-def test_a_crossover_lies_between_two_sizes():
-    bands = bands_of(16 << 20, (10, 12, 40), (22, 20), (44, 40))
+def test_a_crossover_lies_where_the_times_cross():
+    bands = find_bands(races_of(16 << 20, (10, 11, 40), (23, 20), (44, 40)))
     assert bands == [
         Band(0, ()),
         Band(16 << 20, (ONE, TWO, RING)),
-        Band(23_726_566, (TWO, ONE, RING)),
+        Band(20 << 20, (TWO, ONE, RING)),
     ]
+
+
+@pytest.mark.parametrize(("last", "has_end"), [((11, 12), True), ((200, 300), False)])
+def test_a_table_has_no_end_only_if_bandwidth_decides_at_its_last_size(last, has_end):
+    races = races_of(1024, (10, 12), last)
+    assert (find_bands(races, may_extend=True)[-1] == Band(2049, ())) == has_end
+    assert find_bands(races)[-1] == Band(2049, ())
+
+
+def test_only_a_costly_crossover_is_looked_at_more_closely():
+    assert doubtful_sizes(races_of(1024, (10, 12), (30, 20), (60, 40)), 1.5) == {1408: 0.5}
+    assert doubtful_sizes(races_of(1024, (10, 12), (30, 20)), 2) == {}
+    assert doubtful_sizes(races_of(1024, (10, 10.4), (20.8, 20)), 1.5) == {}
 
 
 @pytest.mark.parametrize(
     ("size", "earlier", "is_dropped"), [(8 << 20, 3, True), (8 << 20, 6, False), (1024, 3, False)]
 )
 def test_only_a_hopeless_algorithm_is_dropped(size, earlier, is_dropped):
-    assert is_hopeless(ONE, size, times_of(8, 2), times_of(earlier, 1)) == is_dropped
-    assert not is_hopeless(ONE, size, times_of(8, 2, spread=1.5), times_of(earlier, 1))
+    assert (contenders(races_of(size // 2, (earlier, 1), (8, 2))) == [TWO]) == is_dropped
+    assert ONE in contenders(races_of(size // 2, (earlier, 1), (8, 2), spread=1.5))

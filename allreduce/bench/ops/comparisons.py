@@ -14,8 +14,8 @@ from allreduce.bench.context import BenchContext
 from allreduce.bench.ops.cases import COMPARISONS, shrunk
 from allreduce.bench.ops.workloads import EPS, OperandMaker, OperandSpec, is_close, on_host
 from allreduce.bench.report import Column, TextTable, check_cell, spread_cells, spread_columns
-from allreduce.bench.samples import SAMPLES, Timing, race
 from allreduce.bench.timers import BoundCall, Clock, GpuClock, in_turn
+from allreduce.comm.samples import SAMPLES, Timing, race
 from allreduce.dtypes import numpy_dtype
 from allreduce.pipeline import Pipeline
 from allreduce.quant import FORMATS

@@ -42,9 +42,9 @@ from allreduce.bench.report import (
     spread_cells,
     spread_columns,
 )
-from allreduce.bench.samples import SAMPLES, Timer, race
 from allreduce.bench.timers import BoundCall, Clock, GpuClock, in_turn, open_clock
 from allreduce.bootstrap.world import launcher_and_size
+from allreduce.comm.samples import SAMPLES, Timer, race
 from allreduce.comm.tuning import processor_name
 from allreduce.errors import SetupError
 from allreduce.launcher.job import run_job

@@ -3,9 +3,9 @@
 from typing import NamedTuple, Protocol
 
 from allreduce.arrays import Array
-from allreduce.bench.samples import Timer
 from allreduce.bench.timers import BoundCall, in_turn
 from allreduce.bench.trial import Trial
+from allreduce.comm.samples import Timer
 from allreduce.errors import SetupError
 
 _POISON = 0xFF  # A NaN in every float type.

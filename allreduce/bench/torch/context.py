@@ -15,10 +15,10 @@ from allreduce.backends.nccl_link import nccl_version
 from allreduce.bench.baselines import Baseline
 from allreduce.bench.collectives import ASYNC_OP
 from allreduce.bench.context import BenchContext
-from allreduce.bench.samples import Timer
 from allreduce.bench.timers import BoundCall, Loop, in_turn
 from allreduce.bench.torch.tensors import TensorContext, tensor_over
 from allreduce.bench.trial import Trial
+from allreduce.comm.samples import Timer
 from allreduce.dtypes import OPS
 from allreduce.errors import SetupError
 from allreduce.pipeline import Pipeline

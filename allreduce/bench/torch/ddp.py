@@ -23,11 +23,11 @@ from allreduce.bench.report import (
     spread_cells,
     spread_columns,
 )
-from allreduce.bench.samples import SAMPLES
 from allreduce.bench.torch.context import BaselineGroup, TorchContext, open_baseline_group
 from allreduce.bench.torch.models import Model, build_model
 from allreduce.bench.torch.shapes import MODELS
 from allreduce.bench.torch.trainers import TRAINERS, Tensors, Trainer
+from allreduce.comm.samples import SAMPLES
 
 _SETTLING_STEPS = 2  # In these DDP rebuilds its buckets, and the optimizer makes its state.
 

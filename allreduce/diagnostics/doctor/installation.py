@@ -39,6 +39,7 @@ _NAMES = (
     "LOG",
     "CACHE_DIR",
     "NODE_NAME",
+    "CALIBRATE",
 )
 _KNOWN = (*(_PREFIX + name for name in _NAMES), tuning.VARIABLE)
 _NO_FILE = f"{os.devnull}/none"
@@ -46,14 +47,21 @@ _NO_FILE = f"{os.devnull}/none"
 
 def check_versions(findings: Findings) -> None:
     findings.ok(f"Python {platform.python_version()} on {platform.platform()}")
-    versions = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    findings.ok(", ".join(f"{name} {found.version}" for name, found in versions.items() if found))
+    # A kernel's full release may name whoever built it.
+    linux = re.split(r"[^\d.]", platform.release())[0]
+    findings.report.versions |= {
+        "Python": platform.python_version(),
+        "Linux": f"{linux} on {platform.machine()}",
+    }
+    packages = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    _show_versions(findings, {name: found.version for name, found in packages.items() if found})
     with findings.checking("MPI", _GET_MPI):
         if mpi := sys.modules.get("mpi4py.MPI"):
             vendor, version = mpi.get_vendor()
-            findings.ok(f"MPI: {vendor} {'.'.join(map(str, version))}")
+            _show_versions(findings, {"MPI": f"{vendor} {'.'.join(map(str, version))}"})
         elif found := find_library():
-            findings.ok(f"MPI: {found[0]} ({found[1]})")
+            findings.ok(f"MPI {found[0]} ({found[1]})")
+            findings.report.versions["MPI"] = found[0]
         else:
             findings.note(
                 "no MPI library: the ranks must be in one process (LocalPipeline)", _GET_MPI
@@ -75,23 +83,28 @@ def check_gpus(findings: Findings, required: bool) -> bool:
         findings.fail(f"the GPUs cannot be used: {missing.partition(';')[0]}", install)
         return False
     with findings.checking("CUDA's libraries", f"remove any other build of CuPy, then: {install}"):
-        findings.ok(_cuda_versions())
+        _show_versions(findings, _cuda_versions())
         if nccl_problem(1):
             findings.note(
                 "NCCL is not installed; between nodes, GPU arrays then go by MPI", install
             )
         else:
-            findings.ok(f"NCCL {nccl_version()}")
+            _show_versions(findings, {"NCCL": nccl_version()})
     return findings.last_error is None
 
 
-def _cuda_versions() -> str:
+def _show_versions(findings: Findings, versions: dict[str, str]) -> None:
+    findings.ok(", ".join(f"{name} {version}" for name, version in versions.items()))
+    findings.report.versions |= versions
+
+
+def _cuda_versions() -> dict[str, str]:
     import cupy
     from cuda.bindings import driver, nvrtc
 
     major, minor = divmod(driver.cuDriverGetVersion()[1] // 10, 100)
     compiler = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
-    return f"driver for CUDA {major}.{minor}, NVRTC {compiler}, CuPy {cupy.__version__}"
+    return {"driver for CUDA": f"{major}.{minor}", "NVRTC": compiler, "CuPy": cupy.__version__}
 
 
 def check_clashes(findings: Findings) -> None:

@@ -1,6 +1,8 @@
 """Opens a pipeline on each transport and path, and verifies its sums. Every process runs this."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +14,12 @@ from allreduce.bench.trial import Trial, TrialCase, TrialMethod
 from allreduce.bootstrap.topology import Topology
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.options import make_options
+from allreduce.comm.tuning import processor_name, tuned_transports
 from allreduce.devices import discovery, links
 from allreduce.devices.layout import MAX_RANKS
+from allreduce.diagnostics.doctor import timings
 from allreduce.diagnostics.doctor.findings import Findings
+from allreduce.diagnostics.doctor.report import describe_topology
 from allreduce.errors import SetupError, list_by_rank, name_ranks
 from allreduce.transport.table import GPU_TRANSPORTS, TRANSPORTS
 
@@ -28,9 +33,11 @@ _REMEDIES = {
     "peer": "turn off PCIe ACS and the IOMMU, and let each rank see all GPUs; "
     "until then set ALLREDUCE_TRANSPORT=pinned",
     "pinned": "raise the limit on locked memory (`ulimit -l`), or free some of the host's",
+    "hierarchical": "see whether the other paths fail too; until then set ALLREDUCE_PATH to one",
     "mpi": "test MPI by itself: `mpiexec -n 2 python -m mpi4py.bench helloworld`",
     "nccl": "NCCL_DEBUG=WARN shows why; until then name a transport, so that `auto` never takes it",
     "variables": "change or unset ALLREDUCE_PATH and ALLREDUCE_TRANSPORT",
+    "timings": "send the report all the same",
 }
 
 
@@ -43,8 +50,9 @@ class PipelineChecks:
         self._topology: Topology | None = None
         self._is_in_lockstep = True
 
-    def run(self, on_gpu: bool) -> None:
+    def run(self, on_gpu: bool, with_timings: bool) -> None:
         findings = self._findings
+        os.environ["ALLREDUCE_CALIBRATE"] = "0"  # The doctor leaves the machine as it found it.
         findings.say("Ranks")
         self._attempt("set-up", not on_gpu, self._describe, _AUTO)
         if on_gpu and self._topology is None and self._ranks.role == "local":
@@ -66,6 +74,8 @@ class PipelineChecks:
             else:
                 options = _AUTO | {"transport": transport}
                 self._verify(transport, transport == "shared", OUR_PATHS, options)
+        if len(topology.groups(not on_cpu)) > 1:
+            self._verify("hierarchical", on_cpu, [None], _AUTO | {"path": "hierarchical"})
         self._verify("mpi", on_cpu, [None], _AUTO | {"path": "mpi"})
         if on_cpu:
             findings.note("nccl: it needs a GPU on every rank")
@@ -77,16 +87,25 @@ class PipelineChecks:
         chosen = make_options()
         if (chosen.path, chosen.transport) != ("auto", "auto"):
             self._verify("variables", on_cpu or chosen.transport == "shared", [None], {})
+        if with_timings:
+            findings.say("Timings")
+            work = functools.partial(timings.add_timings, findings)
+            self._attempt("timings", on_cpu, work, _AUTO, timings.EXTRA_SECONDS)
 
     def _attempt(
-        self, name: str, on_cpu: bool, work: Callable[[BenchContext], None], options: dict[str, Any]
+        self,
+        name: str,
+        on_cpu: bool,
+        work: Callable[[BenchContext], None],
+        options: dict[str, Any],
+        extra_seconds: float = 0,
     ) -> None:
         findings = self._findings
         if not self._is_in_lockstep:
             findings.note(f"{name}: not tried, since the ranks have lost each other")
             return
         with (
-            findings.checking(name, _REMEDIES[name]),
+            findings.checking(name, _REMEDIES[name], extra_seconds),
             self._ranks.open_pipeline(on_cpu, timeout=findings.seconds, **options) as pipe,
         ):
             work(BenchContext(pipe))
@@ -111,6 +130,7 @@ class PipelineChecks:
                         self._findings.fail(f"{label}: {wrong} wrong elements", _REMEDIES[name])
                     else:
                         self._findings.ok(f"{label}: sum verified")
+                        self._findings.report.verified.append(label)
 
         self._attempt(name, on_cpu, work, options)
 
@@ -121,6 +141,7 @@ class PipelineChecks:
         devices = [device for of_process in gathered for device in of_process]
         findings.say(_indented(list_by_rank(dict(enumerate(devices))), 6))
         findings.say(_indented(link_matrix(topology), 8))
+        self._report_topology(context)
         for rank, failures in enumerate(context.gather(findings.failures)):
             findings.adopt(rank, failures)
         if 0 < len(topology.ranks_without_gpu) < context.size:
@@ -135,13 +156,21 @@ class PipelineChecks:
                 "ranks that share a GPU take turns of milliseconds",
                 "start them with `allreduce run`, which needs nvidia-cuda-mps-control for MPS",
             )
-        for transport in first.transports.workspaces:
+        for transport in tuned_transports(topology):
             if (transport, "float32") in first.planner.tuning:
                 findings.ok(f"{transport}: `auto` follows the tuning file")
             else:
                 tune = f"allreduce tune -n {context.size}{' --local' if context.is_local else ''}"
                 findings.note(f"{transport}: `auto` follows the built-in rule", f"run `{tune}`")
         self._topology = topology
+
+    def _report_topology(self, context: BenchContext) -> None:
+        report = self._findings.report
+        own = [rank.gpu.name if rank.gpu else processor_name() for rank in context.ranks]
+        models = (model for of_process in context.gather(own) for model in of_process)
+        report.topology = describe_topology(context.topology, describe_hardware(context), models)
+        for process in context.first.monitor.control.processes:
+            report.names.update(process.host.split(" of "))
 
 
 def link_matrix(topology: Topology) -> str:

@@ -1,0 +1,114 @@
+"""Measures a machine for which `auto` has no table, when the first pipeline is created on it.
+
+The calls are made on a *scratch pipeline* of the same ranks. So the program's own keeps no trace of
+them in its counters, logs or memory, and no failure of theirs can break it.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+import logging
+import sys
+from collections.abc import Callable
+
+from allreduce.backends.nccl_link import NcclSetupError
+from allreduce.comm import tuning
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.lifecycle import PipelineBase
+from allreduce.comm.options import Options
+from allreduce.comm.racer import Effort, Racer, among_processes
+from allreduce.comm.rankings import find_bands
+from allreduce.comm.split import inherited_options
+from allreduce.comm.tuning import TUNED_DTYPES, Key, Table, TuningFileError
+from allreduce.errors import AllreduceError, SetupError, in_one_line
+
+logger = logging.getLogger("allreduce")
+
+# It leaves a second of the five that are promised for the last call, and for saving.
+EFFORT = Effort(samples=5, round_us=5000, seconds=4.0)
+_FIRST_BYTES = 1 << 10
+_LAST_GPU_BYTES, _LAST_CPU_BYTES = 256 << 20, 64 << 20
+_NO_TABLE: Table = dict.fromkeys(TUNED_DTYPES, ())
+
+OpenScratch = Callable[[Options], PipelineBase]  # Collective.
+
+
+def calibrate(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> None:
+    """Collective. Give a new pipeline a table for a transport. If this raises, that has left."""
+    comm = Communicator.of(pipe)
+    processes = among_processes(comm)
+    with contextlib.ExitStack() as on_error:
+        on_error.enter_context(pipe)
+        try:
+            own_key = tuning.key_for(comm, transport) if comm.rank == 0 else None
+            key = Key(*processes.gather(own_key)[0])
+            table = _measure_or_warn(pipe, transport, open_scratch)
+        except AllreduceError as error:  # A rank was lost.
+            raise SetupError(f"set-up failed: {error}", error.ranks) from error
+        tuning.remember(key, table)
+        if table is _NO_TABLE:
+            gc.collect()  # The error's traceback is a cycle, which holds the scratch memory.
+        elif comm.rank == 0:
+            _save(key, table)
+        added = {(transport, dtype): bands for dtype, bands in table.items()}
+        for rank in Communicator.all_of(pipe):
+            rank.planner.retune({**rank.planner.tuning, **added})
+        on_error.pop_all()
+
+
+def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> Table:
+    comm = Communicator.of(pipe)
+    processes = among_processes(comm)
+    # It is no warning, and yet the user should see why the start takes longer.
+    if comm.rank == 0 and logger.isEnabledFor(logging.WARNING):
+        print(
+            f"allreduce: measuring these {comm.size} ranks once, to choose the quickest paths "
+            "(ALLREDUCE_CALIBRATE=0 turns this off)",
+            file=sys.stderr,
+            flush=True,
+        )
+    table, problem = _NO_TABLE, None
+    try:
+        options = dataclasses.replace(inherited_options(comm), check=True, is_scratch=True)
+        with open_scratch(options) as scratch:
+            table = _measure(scratch, transport)
+    except NcclSetupError as error:
+        comm.planner.give_up_nccl(error)  # That warns. Or else the first call would, once more.
+    except Exception as error:
+        is_ours = isinstance(error, AllreduceError)
+        problem = in_one_line(error).removeprefix("set-up failed; ") if is_ours else repr(error)
+    if problem := next(filter(None, processes.gather(problem)), None):
+        if comm.rank == 0:
+            logger.warning("calibration failed, so `auto` keeps its built-in rule: %s", problem)
+        return _NO_TABLE
+    return table
+
+
+def _measure(scratch: PipelineBase, transport: str) -> Table:
+    on_cpu = Communicator.of(scratch).topology.ranks_without_gpu
+    last = _LAST_CPU_BYTES if on_cpu else _LAST_GPU_BYTES
+    sizes = [_FIRST_BYTES << shift for shift in range((last // _FIRST_BYTES).bit_length())]
+    racer = Racer(scratch, last, EFFORT)
+    if racer.transport != transport:
+        raise SetupError(f"the {transport} transport could not be opened a second time")
+    # The most telling come first, since the time may run out.
+    stages = (
+        racer.measure(sizes[::2]),
+        racer.refine(closeness=1.5),
+        racer.measure(sizes[1::2]),
+        racer.refine(),
+    )
+    for dtype, size, race in itertools.chain(*stages):
+        times = {tuning.name_of(each): round(time, 1) for each, (time, _) in race.times.items()}
+        logger.debug("calibration: %d B of %s take, in us: %s", size, dtype, times)
+    return {dtype: find_bands(racer.races(dtype), may_extend=True) for dtype in TUNED_DTYPES}
+
+
+def _save(key: Key, table: Table) -> None:
+    try:
+        # Another job may have been quicker, or have been the tuner, which knows better.
+        if backup := tuning.save_entry(tuning.tuning_path(), key, table, replaces=False):
+            logger.warning("the damaged tuning file is now %s", backup)
+    except TuningFileError as error:
+        logger.warning("the calibration will be repeated by the next job: %s", error)
