@@ -29,7 +29,7 @@ import allreduce
 from allreduce import MismatchError, PeerLostError, SetupError
 from allreduce.bootstrap import mpi_comms
 from allreduce.bootstrap.waiting import becomes_true
-from allreduce.fault import flight_recorder
+from allreduce.fault import network_recorder
 
 PACKAGE = str(Path(allreduce.__file__).parent)
 RANKS = 2
@@ -210,7 +210,7 @@ def raise_at_every_line(kind, device, call, every=1, repeats=False):
     tried.update(lines)
     # Between nodes each fault would take two seconds, in case a third rank needs our messages.
     hurry = mock.patch.multiple(
-        flight_recorder, becomes_true=lambda condition, seconds: condition()
+        network_recorder, becomes_true=lambda condition, seconds: condition()
     )
     with leaving_nothing(ranks), hurry:
         kinds = [KeyboardInterrupt, AlarmError]
