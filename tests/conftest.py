@@ -119,6 +119,15 @@ def job_pool():
         yield pool
 
 
+@pytest.fixture(scope="module", autouse=True)
+def pause_idle_jobs(job_pool):
+    """On a few cores, the jobs that earlier files started would slow all later ones."""
+    yield
+    if why_no_gpu():
+        for each in job_pool._jobs.values():
+            each.pause()
+
+
 @pytest.fixture
 def job(request, job_pool):
     """`job(n)` is a running job of n ranks, with GPUs if the test is marked for them."""

@@ -28,13 +28,14 @@ FILES = [
     "faults/test_interrupts.py::test_ctrl_c_ends_a_wait_for_peers_that_never_come",
     "faults/test_faults.py::test_a_forked_child_cannot_call_or_wait_in_its_parents_place",
 ]
+FAULT = Mutation("host/arrays.cpp", "axis < PyArray_NDIM(array)", "axis <= PyArray_NDIM(array)")
 
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     if reason := asan.why_missing():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    return asan.SanitizedPackage.build(tmp_path_factory.mktemp("sanitized"))
+    return asan.SanitizedPackage.build(tmp_path_factory.mktemp("sanitized"), apart=FAULT.file)
 
 
 def test_the_sanitizers_find_nothing(package, tmp_path):
@@ -48,8 +49,7 @@ def test_the_sanitizers_find_nothing(package, tmp_path):
 
 
 def test_a_read_past_an_arrays_strides_is_found_on_a_rank(package, tmp_path):
-    fault = Mutation("host/arrays.cpp", "axis < PyArray_NDIM(array)", "axis <= PyArray_NDIM(array)")
-    faulty = package.with_fault(tmp_path, fault)
+    faulty = package.with_fault(tmp_path, FAULT)
     # The ranks start as those of the tests do.
     script = """
         import numpy as np, allreduce.testing

@@ -1,5 +1,6 @@
 """PyTorch's own distributed tests: each that passes on its backend must pass on ours."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -54,14 +55,15 @@ class Suite:
         self.job = None
 
     def start(self):
-        """Return the names of the tests."""
-        shared_gpu = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "8"}
-        self.job = Job(2, shared_gpu, mps=True) if self.on_gpu else Job(3)
-        return self.job.run(pytorch_suite.load, self.builtin, self.stands_in)[0]
+        """Start the job unless it runs, and return the names of the tests."""
+        if not self.job:
+            shared_gpu = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "8"}
+            self.job = Job(2, shared_gpu, mps=True) if self.on_gpu else Job(3)
+            self._names = self.job.run(pytorch_suite.load, self.builtin, self.stands_in)[0]
+        return self._names
 
     def run(self, name):
-        if not self.job:
-            self.start()
+        self.start()
         with tempfile.TemporaryDirectory() as folder:
             try:
                 outcomes = self.job.run(pytorch_suite.run, name, self.backend, folder)
@@ -79,11 +81,17 @@ class Suite:
         self.job = None
 
 
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def suites(request):
+    """The device, and its suites. The parts share them, since a rank takes seconds to load one."""
+    ours, theirs = Suite(request.param, is_ours=True), Suite(request.param, is_ours=False)
+    with contextlib.closing(ours), contextlib.closing(theirs):
+        yield request.param, ours, theirs
+
+
 @pytest.mark.parametrize("part", range(PARTS))
-def test_what_passes_on_pytorchs_own_backend_passes_on_ours(device, part, request):
-    ours, theirs = Suite(device, is_ours=True), Suite(device, is_ours=False)
-    request.addfinalizer(ours.close)
-    request.addfinalizer(theirs.close)
+def test_what_passes_on_pytorchs_own_backend_passes_on_ours(suites, part):
+    device, ours, theirs = suites
     names = [name for name in ours.start() if name not in EXEMPT[device]]
     outcomes = {name: ours.run(name) for name in names[part::PARTS]}
     failed = [name for name, outcome in outcomes.items() if outcome == FAILED]

@@ -40,12 +40,15 @@ class SanitizedPackage:
         _run_compiler(folder, *_SANITIZERS, "-shared", *objects.values(), "-o", self.module)
 
     @classmethod
-    def build(cls, folder):
-        sources = sorted((installed("csrc") / "host").glob("*.cpp"))
-        return cls(folder, _compile(folder, [_nanobind() / "src/nb_combined.cpp", *sources]))
+    def build(cls, folder, apart):
+        """All files but the one `apart` are one unit, so that their headers are parsed once."""
+        apart, unit = installed("csrc") / apart, folder / "unit.cpp"
+        others = sorted(set(apart.parent.glob("*.cpp")) - {apart})
+        unit.write_text("".join(f'#include "{source}"\n' for source in others))
+        return cls(folder, _compile(folder, [unit, _nanobind() / "src/nb_combined.cpp", apart]))
 
     def with_fault(self, folder, mutation):
-        """Return another copy, in which one `.cpp` file is changed."""
+        """Return another copy, in which the file that was built apart is changed."""
         source = copy_sources(folder, mutation) / mutation.file
         return SanitizedPackage(folder, self._objects | _compile(folder, [source]))
 

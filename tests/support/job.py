@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 from pathlib import Path
 
 from allreduce import testing
@@ -29,6 +30,7 @@ class Job(testing.Job):
         environment = ENVIRONMENT | (environment or {})
         super().__init__(size, nodes=nodes, deadline=deadline, environment=environment, mps=mps)
         self.pids = self._ranks.pids
+        self.processes = self._ranks._job.ranks.values()
 
     def run(self, function, /, *arguments, may_die=(), **keywords):
         """Return each rank's result, or DIED for a rank in `may_die` that did."""
@@ -42,7 +44,24 @@ class PooledJob(Job):
 
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
+        self._is_paused = False
         self.run(_freeze_at_exit)
+
+    def pause(self):
+        """Stop the ranks until the next call. All their watchdogs take a fifth of a core."""
+        self._is_paused = True
+        self._signal_ranks(signal.SIGSTOP)
+
+    def _call(self, *arguments):
+        __tracebackhide__ = True
+        if self._is_paused:
+            self._is_paused = False
+            self._signal_ranks(signal.SIGCONT)
+        return super()._call(*arguments)
+
+    def _signal_ranks(self, number):
+        for rank in self.processes:
+            rank.send_signal(number)
 
 
 def _freeze_at_exit():

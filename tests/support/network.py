@@ -43,7 +43,7 @@ class NetworkJob(Job):
     def ends_by_itself(self):
         """Let the ranks exit as a script's would, and return whether they all did."""
         self._ranks.quit()
-        return not any(rank.is_alive() for rank in self._ranks._job.ranks.values())
+        return not any(rank.is_alive() for rank in self.processes)
 
 
 # What a rank of such a job can call.

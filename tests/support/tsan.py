@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from support.commands import CXX, run
+from support.job import DEADLINE
 
 _COMPILER = [*CXX, "-fsanitize=thread", "-pthread"]
 _FLAGS = ["-std=c++17", "-O1", "-g1", "-Wall", "-Wextra", "-Wno-psabi"]
@@ -23,7 +24,8 @@ def why_missing(folder):
 
 
 def build(output, *arguments):
-    outcome = run([*_COMPILER, *_FLAGS, *arguments, "-o", output], output.parent)
+    command = [*_COMPILER, *_FLAGS, *arguments, "-o", output]
+    outcome = run(command, output.parent, deadline=5 * DEADLINE)
     assert outcome.returncode == 0, outcome.stderr
     return output
 
