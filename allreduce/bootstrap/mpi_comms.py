@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import Bootstrap, Transfers
-from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe
+from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe, decode_note
 from allreduce.bootstrap.waiting import becomes_true
 
 if TYPE_CHECKING:
@@ -89,7 +89,11 @@ class MpiLivenessProbe(LivenessProbe):
     def _send(self, note: bytes) -> None:
         if self.is_closed or mpi().Is_finalized():
             return
-        messages = [(note.ljust(NOTE_BYTES), peer, _NOTE_TAG) for peer in self._peers]
+        # Over TCP, an MPI may crash or hang in a send to a process that has died.
+        told = (each.get("dead") for each in (decode_note(note), *self.listen(0).values()))
+        dead = [rank for ranks in told if isinstance(ranks, list) for rank in ranks]
+        living = (peer for peer in self._peers if peer not in dead)
+        messages = [(note.ljust(NOTE_BYTES), peer, _NOTE_TAG) for peer in living]
         self.sends.extend(itertools.starmap(self._comm.Isend, messages))
         becomes_true(lambda: mpi().Request.Testall(self.sends), _SEND_SECONDS)
 

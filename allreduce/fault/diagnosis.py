@@ -311,7 +311,8 @@ def with_evidence(
 
 def for_other_nodes(control: ControlBlock) -> Note:
     """Return a note of the whole node's last calls: a rank at fault cannot send its own."""
-    return {"calls": list(ranks_by_text(_calls_on_node(control)).items())}
+    dead = [control.ranks[each] for each in control.local_ranks if control.has_died(each)]
+    return {"calls": list(ranks_by_text(_calls_on_node(control)).items()), "dead": dead}
 
 
 def _whereabouts(

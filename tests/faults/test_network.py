@@ -1,15 +1,19 @@
 """Nodes that are network namespaces, joined by a real link, which may be slow or be cut."""
 
 import json
+import os
+import signal
 import subprocess
 import threading
 
 import numpy as np
 import pytest
+from support import reference
 from support.collective_checks import allgather_sizes, broadcast_sizes, reduce_scatter_sizes
 from support.commands import ALLREDUCE, run
 from support.faults import keep_calling, set_timeout
-from support.job import DEADLINE
+from support.job import DEADLINE, DIED
+from support.marks import slow_except
 from support.network import SLOW_LINK, NetworkJob, cut_links, sent_by_node, slow_link
 from support.ranks import Case, catch, kept_pipe, open_pipe, sleeping_barrier, world
 
@@ -17,8 +21,9 @@ from allreduce import AllreduceError, PeerLostError, PeerTimeoutError
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.launcher.job import WatchedProcess
+from allreduce.launcher.mpirun import find_launcher
 
-PATHS = ["mpi"]
+PATHS = ["mpi", "hierarchical"]
 MIB = 1 << 20
 
 
@@ -41,11 +46,12 @@ def test_we_and_mpi_find_the_same_nodes(network):
 
 def make_calls(path):
     pipe = kept_pipe("cpu")
-    broadcast_sizes(pipe, path, "float16")
-    allgather_sizes(pipe, path, "uint8")
-    reduce_scatter_sizes(pipe, path, "bfloat16")
     cases = [Case.random(pipe, 1001, "bfloat16"), Case.random(pipe, 1_200_001)]
-    return tuple(case.reduce(path=path) for case in cases)
+    with reference.in_groups("aabb"):
+        broadcast_sizes(pipe, path, "float16")
+        allgather_sizes(pipe, path, "uint8")
+        reduce_scatter_sizes(pipe, path, "bfloat16")
+        return tuple(case.reduce(path=path) for case in cases)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -64,7 +70,7 @@ def arrays_sent(path):
     return (sent_by_node() - before).nbytes / x.nbytes
 
 
-@pytest.mark.parametrize(("path", "least", "most"), [("mpi", 1.5, 2.2)])
+@pytest.mark.parametrize(("path", "least", "most"), [("mpi", 1.5, 2.2), ("hierarchical", 1, 1.1)])
 def test_the_bytes_that_leave_a_node(network, path, least, most):
     sent = network.run(arrays_sent, path)
     assert least <= min(sent) <= max(sent) < most
@@ -107,7 +113,7 @@ def break_in_mid_call(path, breaker, action):
     return error
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", slow_except(PATHS, "hierarchical"))
 def test_each_side_of_a_partition_names_the_other_and_the_job_ends(path):
     with NetworkJob([2, 2], "1gbit") as job:
         errors = job.run(break_in_mid_call, path, 0, cut_links)
@@ -115,6 +121,23 @@ def test_each_side_of_a_partition_names_the_other_and_the_job_ends(path):
     assert [error.ranks for error in errors] == [[2, 3], [2, 3], [0, 1], [0, 1]], errors
     assert all(isinstance(error, PeerTimeoutError | PeerLostError) for error in errors)
     assert f"process {job.pids[2]} on node1" in str(errors[0])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", PATHS)
+def test_a_death_beyond_the_link_is_named(path):
+    if path == "hierarchical" and not find_launcher().is_open_mpi:
+        pytest.skip("the report of a stall is sent to the dead rank too, and MPICH crashes on that")
+    with NetworkJob([2, 2], "1gbit") as job:
+        *errors, last = job.run(break_in_mid_call, path, 3, die, may_die=[3])
+        assert job.ends_by_itself()
+    assert last == DIED
+    assert [(type(error), error.ranks) for error in errors] == [(PeerLostError, [3])] * 3, errors
+    assert f"process {job.pids[3]} on node1" in str(errors[0])
 
 
 @pytest.mark.slow
