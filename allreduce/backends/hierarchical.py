@@ -13,7 +13,7 @@ from allreduce.arrays import ceil_div
 from allreduce.backends.base import Backend, Resources
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan, Repeat, Steps
-from allreduce.backends.rails import HostRail, Kernels, Message, NcclRail, Rail
+from allreduce.backends.rails import HostRail, Kernels, NcclRail, Rail, Swap
 from allreduce.backends.route import Route
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
@@ -57,13 +57,6 @@ class HierarchicalBackend(Backend):
         return self._rails[workspace, kind]
 
 
-class _Swap(NamedTuple):
-    """What a gateway sends one peer in a trade, and what it receives from it."""
-
-    sent: Message
-    received: Message
-
-
 class _Stage(NamedTuple):
     """A kernel, or else the transfer of a trade."""
 
@@ -82,7 +75,6 @@ class _Schedule:
         coding = call.coding(device.pack_bytes)
         self._route = route = Route(call, groups, coding, workspace.room)
         self._busiest_units = route.chunk_units * (len(groups.places) if call.row.has_whole else 1)
-        self._peers = groups.peers_on_rail(rank)
         self._pulls = call.choice.pulls and call.collective != "reduce_scatter"
         self._launches: dict[str, Launch] = {}
         self.header = call.header(
@@ -109,7 +101,7 @@ class _Schedule:
                 self._launch("before_trade", "opening"),
                 self._launch("after_trade", "closing"),
             )
-            return [before, *self._transfer([self._trade(0, 0, route)]), after]
+            return [before, *self._transfer(self._rail.swaps(route, trade=0, chunk=0)), after]
 
         def ticks(start: int, end: int) -> list[Step]:
             return [step for tick in range(start, end) for step in self._tick(tick)]
@@ -126,7 +118,10 @@ class _Schedule:
 
     def _describe(self, hierarchy: layout.Struct, is_root: bool) -> None:
         call, groups = self._call, self._workspace.groups
-        hierarchy.messages, hierarchy.pieces = self._rail.address, self._route.pieces
+        route, rail = self._route, self._rail
+        hierarchy.messages, hierarchy.trade_bytes = rail.address, rail.trade_bytes
+        hierarchy.message_strides = [rail.stride(route, trade) for trade in range(route.trades)]
+        hierarchy.pieces = route.pieces
         hierarchy.deals = int(is_root or call.collective != "broadcast")
         hierarchy.collects = int(any(call.row.written[is_root]))
         hierarchy.adding_members = layout.Range(count=groups.sizes[hierarchy.group])
@@ -141,9 +136,9 @@ class _Schedule:
     def _agreement(self) -> Iterator[Step]:
         """Trade bare envelopes first, since feedback changes as soon as any data leaves."""
         yield self._launch("group_barrier", "opening")
-        if self._peers:
+        if swaps := self._rail.swaps(self._route, trade=0, chunk=0):
             yield LaunchKernel(self._load("combine_members"))
-            yield from self._transfer([self._trade(0, 0, None)])
+            yield from self._transfer([swap.without_data() for swap in swaps])
             yield LaunchKernel(self._load("combine_groups"))
         yield self._launch("group_barrier", "transfer")
 
@@ -154,13 +149,16 @@ class _Schedule:
         busy = [
             (stage, tick - nth)
             for nth, stage in reversed(list(enumerate(self._stages)))
-            if tick - nth in chunks and takes_part.get(stage.kernel, self._peers)
+            if tick - nth in chunks and takes_part.get(stage.kernel, self._rail.peers)
         ]
-        trades = [
-            self._trade(each.trade, chunk, self._route) for each, chunk in busy if not each.kernel
+        swaps = [
+            swap
+            for stage, chunk in busy
+            if not stage.kernel
+            for swap in self._rail.swaps(self._route, stage.trade, chunk)
         ]
         yield from self._transfer(
-            trades,
+            swaps,
             lambda stream: [
                 self._launch(each.kernel, chunk=chunk, stream=stream)
                 for each, chunk in busy
@@ -175,34 +173,8 @@ class _Schedule:
             is_first = tick == 0 and not self._call.has_feedback
             yield self._launch("group_barrier", "opening" if is_first else "transfer")
 
-    def _transfer(
-        self, trades: Sequence[Sequence[_Swap]], beside: Kernels = lambda _: []
-    ) -> list[Step]:
-        swaps = [swap for trade in trades for swap in trade]
-        if not swaps:
-            return beside(0)
-        return self._rail.transfer(
-            [each.sent for each in swaps], [each.received for each in swaps], beside
-        )
-
-    def _trade(self, trade: int, chunk: int, route: Route | None) -> list[_Swap]:
-        """Return what is swapped with each other group. Without a route, that is no data."""
-        rail, own, groups = self._rail, self._workspace.place.group, len(self._workspace.groups)
-        first, is_alike_for_all = rail.messages(trade, chunk), trade == 1 or self._route.pieces == 1
-
-        def message(peer: int, place: int, sender: int, receiver: int) -> Message:
-            nbytes = (
-                route.message_bytes(trade, sender, receiver) if route else layout.ENVELOPE_BYTES
-            )
-            return Message(peer, first + place * rail.message_bytes, nbytes)
-
-        return [
-            _Swap(
-                sent=message(peer, own if is_alike_for_all else groups + group, own, group),
-                received=message(peer, group, group, own),
-            )
-            for group, peer in self._peers.items()
-        ]
+    def _transfer(self, swaps: Sequence[Swap], beside: Kernels = lambda _: []) -> list[Step]:
+        return self._rail.transfer(swaps, beside) if swaps else beside(0)
 
     def _launch(
         self, kernel: str, phase: str = "transfer", chunk: int = 0, stream: int = 0

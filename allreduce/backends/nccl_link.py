@@ -9,11 +9,12 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
+from allreduce.bootstrap.groups import Groups
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, Stopwatch, becomes_true
 from allreduce.devices import layout
 from allreduce.devices.base import Device, Grid, KernelSpec
@@ -124,12 +125,12 @@ class NcclLink(_native.NcclLink):
         control: int,
         sharers: int,
         blocks: int,
-        rail: Collection[int],
+        groups: Groups,
     ) -> None:
         """`control` is the control block's address on the GPU.
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
-        `rail` is the ranks that this one sends to on the hierarchical path.
+        `groups` are those of the hierarchical path.
         """
         super().__init__(monitor)
         bootstrap = monitor.bootstrap
@@ -137,17 +138,18 @@ class NcclLink(_native.NcclLink):
         self.rank = bootstrap.rank
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
-        self.comm: NcclCommunicator = None
+        self._comms: list[NcclCommunicator] = []  # Of all ranks, and then perhaps of a pair.
         self._bootstrap = bootstrap
         self._monitor = monitor
         self._control = control
         self._sharers = sharers
         self._blocks = blocks
-        self._rail = rail
+        self._groups = groups
+        self._rail = list(groups.peers_on_rail(self.rank).values())
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
         self._host_time, self._gpu_time = Stopwatch(), Stopwatch()
         self._opening: DaemonTask | None = None
-        self._teardown: DaemonTask | None = None
+        self._teardowns: list[DaemonTask] = []  # For each of them, once that has begun.
         self._teardown_lock = threading.Lock()
         if sharers > 1:
             # NCCL reads these once, when any library of the process first connects.
@@ -155,6 +157,11 @@ class NcclLink(_native.NcclLink):
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # Multicast needs a GPU for each rank.
             # Ranks that wait must leave room for a late one's matrix products, or it never comes.
             self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
+
+    @property
+    def comm(self) -> NcclCommunicator:
+        """NCCL's communicator of all ranks, or None until that is open."""
+        return self._comms[0] if self._comms else None
 
     @property
     def may_hold_gpu(self) -> bool:
@@ -186,7 +193,8 @@ class NcclLink(_native.NcclLink):
             return
         monitor, control = self._monitor, self._monitor.control
         try:
-            self.comm.check_async_error()
+            for comm in self._comms:
+                comm.check_async_error()
         except nccl_module().NcclError as error:
             monitor.look_for_deaths()
             advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
@@ -212,7 +220,9 @@ class NcclLink(_native.NcclLink):
 
     def close(self) -> None:
         self._begin_teardown("abort" if self._failure or self._monitor.fault() else "destroy")
-        if self._teardown and not becomes_true(self._teardown.is_done, _TEARDOWN_SECONDS):
+        if not becomes_true(
+            lambda: all(each.is_done() for each in self._teardowns), _TEARDOWN_SECONDS
+        ):
             logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
 
     def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
@@ -234,8 +244,10 @@ class NcclLink(_native.NcclLink):
     def _connect(self) -> None:
         try:
             self._bootstrap.all_or_none(self.allocate)
-            identity = self._bootstrap.gather(self._bootstrap.all_or_none(self._new_identity))[0]
-            self._run_on_all(lambda: self._open(bytes.fromhex(identity)))
+            self._handle = self._open_among(range(self.ranks))
+            if len(self._groups) == 2:
+                pair = sorted([self.rank, *self._rail], key=self._groups.places.__getitem__)
+                self._pair_handle = self._open_among(pair if self._rail else ())
             self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
         except SetupError as error:
             self._monitor.check()
@@ -265,15 +277,22 @@ class NcclLink(_native.NcclLink):
         while not all(bootstrap.gather(bootstrap.all_or_none(has_ended))):
             deliver_interrupt(clock.read())
 
-    def _new_identity(self) -> str | None:
-        return nccl_module().get_unique_id().hex() if self._bootstrap.rank == 0 else None
+    def _open_among(self, ranks: Sequence[int]) -> int:
+        """Collective. Open a communicator of these ranks, if any, and return its handle or 0."""
 
-    def _open(self, identity: bytes) -> None:
-        with self.gpu.context.aside():
-            self.comm = nccl_module().NcclCommunicator(self.ranks, identity, self._bootstrap.rank)
-        self._handle = self.comm.comm
-        if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
-            self.abort()
+        def new_identity() -> str | None:
+            return nccl_module().get_unique_id().hex() if self.rank in ranks[:1] else None
+
+        def open_it() -> None:
+            identity, own = bytes.fromhex(identities[ranks[0]]), ranks.index(self.rank)
+            with self.gpu.context.aside():
+                self._comms.append(nccl_module().NcclCommunicator(len(ranks), identity, own))
+            if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
+                self.abort()
+
+        identities = self._bootstrap.gather(self._bootstrap.all_or_none(new_identity))
+        self._run_on_all(open_it if ranks else lambda: None)
+        return self._comms[-1].comm if ranks else 0
 
     def _warm_up(self, stream: int) -> None:
         """Make each kind of call once, since NCCL connects at the first, which blocks the host.
@@ -292,20 +311,22 @@ class NcclLink(_native.NcclLink):
                 for method in (NcclMethod.send, NcclMethod.receive)
             ],
         )
-        for calls in groups:
+        swap = [NcclCall(NcclMethod.swap, Address(scratch + 2), start, 1, byte)]
+        for calls in (*groups, swap) if self._pair_handle else groups:
             NcclCalls(self, calls).run((), stream)
 
     def _begin_teardown(self, method: str) -> None:
-        def tear_down() -> None:
+        """Each communicator gets a thread, since one's abort may wait for another's kernel."""
+
+        def tear_down(comm: NcclCommunicator) -> None:
             # A call that does not return in time is stuck inside NCCL, and needs the abort.
             self._wait_until_unused(_CALL_SECONDS)
             with self.gpu.context.aside():
-                getattr(self.comm, method)()
+                getattr(comm, method)()
 
         with self._teardown_lock:
-            if self.comm is None or self._teardown is not None:
-                return
-            try:
-                self._teardown = DaemonTask(tear_down)
-            except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.comm))  # Collecting could block.
+            for comm in self._comms[len(self._teardowns) :]:
+                try:
+                    self._teardowns.append(DaemonTask(functools.partial(tear_down, comm)))
+                except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(comm))  # Collecting could block.

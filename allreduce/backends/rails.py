@@ -22,22 +22,37 @@ from allreduce.arrays import Buffer
 from allreduce.backends.base import Resources
 from allreduce.backends.nccl_link import nccl_dtype
 from allreduce.backends.plan import Connection
+from allreduce.backends.route import Route
 from allreduce.bootstrap.base import NetworkBootstrap
+from allreduce.devices import layout
 from allreduce.transport.group import GroupWorkspace
 
-# Two chunks take turns. Each has a place for every group's message in and out, and for its reply.
-_TURNS, _PLACES_A_GROUP = 2, 3
+# Two chunks take turns, and each may have two trades.
+_TURNS = _TRADES = 2
+# NCCL's allgather moves larger steps than its send, which from here on repays its latency.
+_MIN_ALLGATHER_BYTES = 128 << 10
 
 # The kernels that run beside a transfer, given the index of their stream.
 Kernels = Callable[[int], list[Step]]
 
 
 class Message(NamedTuple):
-    """What goes to a peer, or comes from it."""
-
-    peer: int
     address: int
     nbytes: int
+
+
+class Swap(NamedTuple):
+    """What a gateway sends one peer in a trade, and what it receives from it."""
+
+    peer: int
+    sent: Message
+    received: Message
+
+    def without_data(self) -> "Swap":
+        sent, received = (
+            Message(each.address, layout.ENVELOPE_BYTES) for each in (self.sent, self.received)
+        )
+        return Swap(self.peer, sent, received)
 
 
 class Rail(ABC):
@@ -47,48 +62,84 @@ class Rail(ABC):
     connection: Connection
     blocks_host: bool
 
-    def __init__(self, workspace: GroupWorkspace) -> None:
-        groups, self.message_bytes = workspace.groups, workspace.room.message_bytes
-        self._group_count = len(groups)
-        self._nbytes = _TURNS * _PLACES_A_GROUP * len(groups) * self.message_bytes
+    def __init__(self, resources: Resources, workspace: GroupWorkspace) -> None:
+        self._groups, self._group = workspace.groups, workspace.place.group
+        self.peers = self._groups.peers_on_rail(resources.bootstrap.rank)
+        self._message_bytes = workspace.room.message_bytes
+        self.trade_bytes = 2 * len(self._groups) * self._message_bytes
+        self._nbytes = _TURNS * _TRADES * self.trade_bytes
 
-    def messages(self, trade: int, turn: int) -> int:
-        """Return the address of a trade's `Messages`, as `csrc/collectives/groups.h` has them."""
-        places = (turn % _TURNS * _PLACES_A_GROUP + 2 * trade) * self._group_count
-        return self.address + places * self.message_bytes
+    def stride(self, route: Route, trade: int) -> int:
+        """Return the bytes from one of a trade's messages to the next."""
+        return self._message_bytes
+
+    def swaps(self, route: Route, trade: int, chunk: int) -> list[Swap]:
+        """Return one trade's messages, where `Messages` in `csrc/collectives/groups.h` has them."""
+        first = self.address + (chunk % _TURNS * _TRADES + trade) * self.trade_bytes
+        stride, own, outgoing = self.stride(route, trade), self._group, len(self._groups)
+        is_alike_for_all = trade == 1 or route.pieces == 1
+        return [
+            Swap(
+                peer,
+                Message(
+                    first + (outgoing + (own if is_alike_for_all else group)) * stride,
+                    route.message_bytes(trade, own, group),
+                ),
+                Message(first + group * stride, route.message_bytes(trade, group, own)),
+            )
+            for group, peer in self.peers.items()
+        ]
 
     @abstractmethod
-    def transfer(
-        self, sent: Sequence[Message], received: Sequence[Message], beside: Kernels
-    ) -> list[Step]:
+    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
         """Return the steps that move some messages, and run kernels meanwhile."""
 
 
 class NcclRail(Rail):
-    """Grouped sends and receives on the call's stream, with the kernels on a second."""
+    """NCCL's calls on the call's stream, with the kernels on a second."""
 
     blocks_host = False
 
     def __init__(self, resources: Resources, workspace: GroupWorkspace) -> None:
-        super().__init__(workspace)
+        super().__init__(resources, workspace)
         self.connection = self._link = link = resources.nccl_link
         self._memory = link.gpu.allocate(self._nbytes)
         self.address = self._memory.address
         self._streams = SideStreams(link.gpu.context.handle, 1)
 
-    def transfer(
-        self, sent: Sequence[Message], received: Sequence[Message], beside: Kernels
-    ) -> list[Step]:
-        byte = nccl_dtype("uint8")
-        calls = [
-            NcclCall(method, Address(address), Address(address), nbytes, byte, peer=peer)
-            for method, messages in ((NcclMethod.send, sent), (NcclMethod.receive, received))
-            for peer, address, nbytes in messages
-        ]
-        group = NcclCalls(self._link, calls)
+    def stride(self, route: Route, trade: int) -> int:
+        """An allgather leaves no gap between its ranks' messages."""
+        there, back = route.message_bytes(trade, 0, 1), route.message_bytes(trade, 1, 0)
+        return there if there == back and len(self._groups) == 2 else self._message_bytes
+
+    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
+        is_even = len(self._groups) == 2 and all(
+            each.sent.nbytes == each.received.nbytes for each in swaps
+        )
+        is_large = max(each.sent.nbytes for each in swaps) >= _MIN_ALLGATHER_BYTES
+        calls_for = self._as_allgather if is_even and is_large else _as_send_and_receive
+        group = NcclCalls(self._link, [call for swap in swaps for call in calls_for(swap)])
         if kernels := beside(1):
             return [Fork(self._streams), group, *kernels, Join(self._streams)]
         return [group]
+
+    def _as_allgather(self, swap: Swap) -> list[NcclCall]:
+        _, sent, received = swap
+        both = Address(received.address - (1 - self._group) * received.nbytes)
+        return [
+            NcclCall(NcclMethod.swap, Address(sent.address), both, sent.nbytes, nccl_dtype("uint8"))
+        ]
+
+
+def _as_send_and_receive(swap: Swap) -> list[NcclCall]:
+    byte, moves = (
+        nccl_dtype("uint8"),
+        {NcclMethod.send: swap.sent, NcclMethod.receive: swap.received},
+    )
+    return [
+        NcclCall(method, Address(address), Address(address), nbytes, byte, peer=swap.peer)
+        for method, (address, nbytes) in moves.items()
+    ]
 
 
 class HostRail(Rail):
@@ -97,7 +148,7 @@ class HostRail(Rail):
     blocks_host = True
 
     def __init__(self, resources: Resources, workspace: GroupWorkspace) -> None:
-        super().__init__(workspace)
+        super().__init__(resources, workspace)
         bootstrap, gpu = resources.bootstrap, resources.gpu
         assert isinstance(bootstrap, NetworkBootstrap), "the ranks of one process are one group"
         self.connection = _HostConnection(bootstrap)
@@ -113,13 +164,13 @@ class HostRail(Rail):
             self._finish_kernels = [HostStep(lambda _, stream: resources.finish_stream(stream))]
         self._check = resources.monitor.check
 
-    def transfer(
-        self, sent: Sequence[Message], received: Sequence[Message], beside: Kernels
-    ) -> list[Step]:
+    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
         bootstrap, check = self._bootstrap, self._check
-        sends = [(each.peer, self._view(each.address, each.nbytes)) for each in sent]
+        sends = [(peer, self._view(*sent)) for peer, sent, _ in swaps]
         # A rank that disagrees may send more than we expect, and its envelope must still arrive.
-        receives = [(each.peer, self._view(each.address, self.message_bytes)) for each in received]
+        receives = [
+            (peer, self._view(each.address, self._message_bytes)) for peer, _, each in swaps
+        ]
         running: list[Callable[[], bool]] = []
 
         def start(*_: object) -> None:

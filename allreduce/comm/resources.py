@@ -165,8 +165,10 @@ class RankResources(Lifecycle):
         usual = MAX_BLOCKS if self.has_entry_barriers and sharers > 1 else DEFAULT_MAX_BLOCKS
         blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks or usual)
         setting = self._setting(self._pinned_control.address, blocks)
-        rail = self.topology.groups(on_gpu=True).peers_on_rail(self.rank).values()
-        self._nccl = NcclLink(self.monitor, gpu, setting.control, sharers, setting.max_blocks, rail)
+        groups = self.topology.groups(on_gpu=True)
+        self._nccl = NcclLink(
+            self.monitor, gpu, setting.control, sharers, setting.max_blocks, groups
+        )
         self.watchdog.health_checks.append(self._nccl)
         self.topology = self.transports.open_for_gpu(setting, self.options.transport)
         control.gpu_compares_nccl = self.transports.gpu_workspace is not None

@@ -61,7 +61,9 @@ class Diagnosis:
         """
         if verdict := self._verdict():
             return verdict
-        if (cause := self._cause()) and cause.fault == "timeout":
+        if (cause := self._cause()) and (error := self._of_group(cause)):
+            return error
+        if cause and cause.fault == "timeout":
             time.sleep(_REPORT_SECONDS)
         return self._verdict() or self._of_reports()
 
@@ -196,8 +198,6 @@ class Diagnosis:
             return AllreduceError("the control block was overwritten; look for a stray pointer")
         rank, report = cause.local_rank, cause.report
         call = name_call(report.number, f"kernel call {report.kernel_call}")
-        if error := self._of_group(cause):
-            return error
         reports = control.reports()
         missing = {
             peer

@@ -72,8 +72,8 @@ class Monitor:
     def fault(self) -> AllreduceError | None:
         """Return the fault, if there is one. It is logged when first seen."""
         if self._fault is None and self.control.is_aborted():
-            if self.may_use_bootstrap() and (guess := self._guess()):
-                self._probe_liveness(None, self._stalled_seconds, guess)
+            if self.may_use_bootstrap() and self._guess():
+                self._probe_liveness(None, self._stalled_seconds)
             else:
                 uninterrupted(self._adopt, None)
         return self._fault
@@ -258,25 +258,25 @@ class Monitor:
 
     def _guess(self) -> AllreduceError | None:
         """Return why the node was aborted, if that is only a guess."""
-        error = self.diagnosis.of_abort() if self.spans_nodes else None
+        error = (
+            self.diagnosis.of_abort() if self.spans_nodes and self.control.is_aborted() else None
+        )
         is_of_peer = isinstance(error, MismatchError | PeerLostError | PeerTimeoutError)
         return error if error and is_of_peer and not error.ranks else None
 
     def _is_probed(self, elapsed: float) -> bool:
         return self._liveness_probe is not None and self._liveness_probe.has_begun(elapsed)
 
-    def _probe_liveness(
-        self, activity: str | None, waited_seconds: float, guess: AllreduceError | None = None
-    ) -> None:
+    def _probe_liveness(self, activity: str | None, waited_seconds: float) -> None:
         """Run the liveness probe, and declare the best explanation that it gives."""
         with self._probing:
             if self._fault is not None:
                 return
             absent = set(range(self.bootstrap.size)) - {self.rank}
             if probe := self._liveness_probe:
-                note = diagnosis.for_other_nodes(self.control) | (
-                    note_of_error(guess) if guess else {}
-                )
+                note = diagnosis.for_other_nodes(self.control)
+                if guess := self._guess():
+                    note |= note_of_error(guess)
                 if call := self._call_in_doubt(probe.listen(0)):
                     note |= disputes.note_of_signatures(self.control, call)
                 absent, self._heard = probe.run(note, waited_seconds)

@@ -49,7 +49,6 @@ class GroupWorkspace(Workspace):
             head=self._head,
             boxes=self._boxes,
             box_bytes=self.room.box_bytes,
-            message_bytes=self.room.message_bytes,
             ranks=len(self.groups.places),
             groups=len(self.groups),
             group=self.place.group,

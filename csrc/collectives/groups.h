@@ -69,21 +69,23 @@ INLINE void group_barrier(const Call& call) {
 // A chunk's first trade is of terms, and any second of results.
 enum class TradeOf { terms, results };
 
-// The messages of one trade, each in a place of its own: one from every group, and then for terms
-// one to every group. What a rank has for its own group lies with those that come in.
-// allreduce/backends/rails.py finds them in the same way.
+// The messages of one trade, each in a place of its own: one from every group, and then one to
+// every group. allreduce/backends/rails.py finds them in the same way.
 struct Messages {
-  const Call& call;
+  const Hierarchy& hierarchy;
   u8* first;
+  u32 stride;
 
-  INLINE Messages(const Call& call, TradeOf trade) : call(call), first(call.hierarchy.messages) {
-    first = from((3 * call.turn + 2 * u32(trade)) * call.hierarchy.groups);
-  }
+  INLINE Messages(const Call& call, TradeOf trade)
+      : hierarchy(call.hierarchy),
+        first(hierarchy.messages + (2 * call.turn + u32(trade)) * hierarchy.trade_bytes),
+        stride(hierarchy.message_strides[u32(trade)]) {}
 
-  INLINE u8* from(u32 group) const { return first + u64{group} * call.hierarchy.message_bytes; }
+  INLINE u8* to(u32 group) const { return first + u64{hierarchy.groups + group} * stride; }
 
-  INLINE u8* to(u32 group) const {
-    return from(group == call.hierarchy.group ? group : call.hierarchy.groups + group);
+  // What a rank has for its own group stays where it is.
+  INLINE u8* from(u32 group) const {
+    return group == hierarchy.group ? to(group) : first + u64{group} * stride;
   }
 };
 

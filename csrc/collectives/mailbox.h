@@ -312,6 +312,7 @@ INLINE void reduce_delivered(const Mailbox& mailbox, Mail mail, Own own, Finish 
   transfer<Operands, Mailbox::unroll(kRankCapacity)>(
       mailbox.receive_count(),
       [&](u32 index, Operands& operands) {
+        if constexpr (!Reduction::kIsExact) operands.own = {};
         if (may_load_beyond || index < channel.call.slice_units) operands.own = own(index);
         mailbox.receive(mail, index, operands.received);
       },

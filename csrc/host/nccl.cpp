@@ -63,6 +63,7 @@ struct NcclLink : Connection {
 
   const Health health;
   Comm comm = 0;
+  Comm pair_comm = 0;  // Of this rank and its one peer, if the hierarchical path has two groups.
   std::timed_mutex in_use;
   u64 loans = 0;
   std::atomic<u64> loan = 0;  // The number of the host's call that is inside NCCL, if one is.
@@ -103,6 +104,7 @@ enum class NcclMethod {
   reduce_scatter,
   broadcast,
   allgather,
+  swap,  // An allgather of the pair.
   send,
   receive,
   // These two take what there is of an exchange's segment at the frame's offset, as bytes.
@@ -111,7 +113,8 @@ enum class NcclMethod {
 };
 
 struct NcclCall {
-  int run(Comm comm, const Frame& frame) const {
+  int run(const NcclLink& link, const Frame& frame) const {
+    const Comm comm = link.comm;
     const u64 from = source.in(frame), to = target.in(frame);
     const Stream stream = frame.streams[0];
     switch (method) {
@@ -125,6 +128,8 @@ struct NcclCall {
         return nccl().broadcast(from, to, count, dtype, peer, comm, stream);
       case NcclMethod::allgather:
         return nccl().allgather(from, to, count, dtype, comm, stream);
+      case NcclMethod::swap:
+        return nccl().allgather(from, to, count, dtype, link.pair_comm, stream);
       case NcclMethod::send:
         return nccl().send(from, count, dtype, peer, comm, stream);
       case NcclMethod::receive:
@@ -193,7 +198,7 @@ class NcclCalls : public Step {
 
   int make_calls(const Frame& frame) const {
     for (const NcclCall& call : calls_) {
-      if (const int status = call.run(link_.comm, frame)) return status;
+      if (const int status = call.run(link_, frame)) return status;
     }
     return 0;
   }
@@ -208,6 +213,7 @@ void bind_nccl(nb::module_& module) {
   nb::class_<NcclLink, Connection>(module, "NcclLink")
       .def(nb::init<nb::handle>())
       .def_rw("_handle", &NcclLink::comm)
+      .def_rw("_pair_handle", &NcclLink::pair_comm)
       .def_prop_ro("_loan", [](const NcclLink& self) { return self.loan.load(); })
       .def("_wait_until_unused", &NcclLink::wait_until_unused);
   nb::class_<Address>(module, "Address")
@@ -219,6 +225,7 @@ void bind_nccl(nb::module_& module) {
       .value("reduce_scatter", NcclMethod::reduce_scatter)
       .value("broadcast", NcclMethod::broadcast)
       .value("allgather", NcclMethod::allgather)
+      .value("swap", NcclMethod::swap)
       .value("send", NcclMethod::send)
       .value("receive", NcclMethod::receive)
       .value("send_segment", NcclMethod::send_segment)
