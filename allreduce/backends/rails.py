@@ -30,7 +30,7 @@ from allreduce.transport.group import GroupWorkspace
 # Two chunks take turns, and each may have two trades.
 _TURNS = _TRADES = 2
 # NCCL's allgather moves larger steps than its send, which from here on repays its latency.
-_MIN_ALLGATHER_BYTES = 128 << 10
+_MIN_ALLGATHER_BYTES = 256 << 10
 
 # The kernels that run beside a transfer, given the index of their stream.
 Kernels = Callable[[int], list[Step]]

@@ -149,7 +149,9 @@ class Ranks:
 def _require_own_job(request: RankRequest, launcher: str | None) -> None:
     """Refuse to simulate nodes, unless the command can start a process for each rank."""
     if request.local:
-        raise RankCountError("--nodes needs a process for each rank, and --local is one process")
+        raise RankCountError(
+            "--nodes needs a process for each rank, and --local is one process, as is -g above 1"
+        )
     if launcher:
         raise RankCountError(
             f"--nodes is for ranks that the command starts, but {launcher} started these; "

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from allreduce.torch.compat.ddp import uncompiled
+
 
 class _Kept(NamedTuple):
     """A parameter's feedback, and once the hook has seen it, that of its whole bucket."""
@@ -50,6 +52,8 @@ def feedback_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def load_feedback_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
     """Replace this rank's feedback with one from `feedback_state_dict`. What that lacks is zero."""
     parameters = _named_parameters(model)
+    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
+        raise TypeError("state must be one rank's dict of tensors, as `feedback_state_dict` gives")
     for name, saved in state.items():
         if name not in parameters:
             raise ValueError(f"the feedback is for {name!r}, but the model has no such parameter")
@@ -64,8 +68,9 @@ def load_feedback_state_dict(model: torch.nn.Module, state: Mapping[str, torch.T
 
 
 def _named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    module = model.module if isinstance(model, DistributedDataParallel) else model
-    return dict(module.named_parameters())
+    """Name them as the model does without DDP and `torch.compile`, which wrap it in any order."""
+    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(model)
+    return dict(model.named_parameters()) if inner is model else _named_parameters(inner)
 
 
 def _as_real(parameter: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,8 @@ def ddp_hook(
     if not isinstance(has_feedback, bool):
         raise TypeError(f"feedback must be True or False, not {type(has_feedback).__name__}")
     gradients = bucket.buffer()
+    if wire == "bf16" and gradients.dtype == torch.bfloat16:  # Other buckets may be F32.
+        has_feedback = False
     runner = _runner_of(group, {"device": gradients.device})
     tensors = (None, gradients, feedback_of(bucket)) if has_feedback else (gradients,)
     calls = [(("allreduce", "avg", path, wire), tensors)]

@@ -24,9 +24,7 @@ struct Feedback {
   const Call& call;
   u64 first;
 
-  INLINE_ON_GPU Total load(u32 index) const {
-    return Floats::total_of(bit_cast<typename Floats::Chunk>(view().load(index)));
-  }
+  INLINE_ON_GPU Total load(u32 index) const { return Floats::total_of(view().load(index)); }
 
   // It stores 0 for inf and NaN, which would else spoil every later call.
   INLINE_ON_GPU void store(u32 index, const Total& total) const {
@@ -36,7 +34,7 @@ struct Feedback {
     for (int i = 0; i < kElements; ++i) {
       values[i] = is_finite(values[i]) ? values[i] : 0;
     }
-    view().store(index, values);
+    view().store(index, bit_cast<typename Floats::Chunk>(values));
   }
 
   // Encodes this rank's values and their feedback. With `keeps`, what that drops replaces the
@@ -51,7 +49,7 @@ struct Feedback {
   // Returns this rank's values and their feedback, which another rank is to encode.
   INLINE_ON_GPU Total hand_over(u32 index, const Total& values) const {
     const Total total = plus(values, 1, load(index));
-    if (!has_failed(call)) view().store(index, Values{});
+    if (!has_failed(call)) view().store(index, {});
     return total;
   }
 
@@ -59,8 +57,9 @@ struct Feedback {
   // `ranks`.
   INLINE_ON_GPU void add_dropped(u32 index, const Total& total, const Unit& unit,
                                  float ranks = 1) const {
-    const Total dropped = plus(total, op_of(call) == Op::avg ? -ranks : -1, Reduction::widen(unit));
-    store(index, plus(load(index), call.shares_result ? 1 / ranks : 1, dropped));
+    const float divisor = op_of(call) == Op::avg ? ranks : 1;
+    const float share = call.shares_result ? 1 / ranks : 1;
+    store(index, plus(load(index), share, plus(total, -divisor, Reduction::widen(unit))));
   }
 
  private:
@@ -68,17 +67,9 @@ struct Feedback {
   static constexpr int kElements = sizeof(Total) / sizeof(float);
   using Values = Several<float, kElements>;
 
-  struct Unencoded {
-    using Bits = u32;
-    using Chunk = Values;
-    using Unit = Values;
-    static constexpr bool kIsExact = false;  // Its chunk is no pack.
-
-    static INLINE Values encode(const Values& values) { return values; }
-    static INLINE Values decode(const Values& values) { return values; }
-  };
-
-  INLINE StridedView<Unencoded> view() const { return {call, first, call.array_count - 1u}; }
+  INLINE StridedView<Unencoded<Floats>> view() const {
+    return {call, first, call.array_count - 1u};
+  }
 
   static INLINE Total plus(Total total, float factor, const Total& other) {
     ALWAYS_UNROLL

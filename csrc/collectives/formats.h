@@ -153,6 +153,15 @@ struct Format<DType::float8_e4m3fn> : Float8Format<3, 0x7F> {};  // It overflows
 template <>
 struct Format<DType::float8_e5m2> : Float8Format<2, 0x7C> {};  // It overflows to inf.
 
+// For a view that gives an array's chunks as they are.
+template <class Format>
+struct Unencoded : Format {
+  using Unit = typename Format::Chunk;
+
+  static INLINE Unit encode(const Unit& chunk) { return chunk; }
+  static INLINE const Unit& decode(const Unit& chunk) { return chunk; }
+};
+
 // The others borrow the kernels of their `computes_as` in allreduce/dtypes.py.
 INLINE constexpr bool has_own_kernels(DType dtype) {
   return dtype != DType::bool_ && dtype != DType::int8 && dtype != DType::int16 &&

@@ -97,23 +97,15 @@ struct Content {
     if constexpr (Reduction::kIsExact) {
       Pieces<Total>{first, units}.store(piece, index, total);
     } else {
-      const bool keeps = has_feedback(feedback.call);
-      store(piece, index, keeps ? feedback.encode(index, total) : Reduction::narrow(total));
+      const Unit unit = Reduction::narrow(total);
+      if (has_feedback(feedback.call)) feedback.add_dropped(index, total, unit);
+      store(piece, index, unit);
     }
   }
 };
 
-// Within a group the array's own elements travel, whatever the wire.
-template <class Format>
-struct Unencoded : Format {
-  using Unit = typename Format::Chunk;
-
-  static INLINE Unit encode(const Unit& chunk) { return chunk; }
-  static INLINE const Unit& decode(const Unit& chunk) { return chunk; }
-};
-
 // Calls `visit(rail, piece, index, view, unit)` for a chunk of an array. The pieces of a whole are
-// those of its segments, one for each rank.
+// those of its segments, one for each rank. Within a group its elements travel unencoded.
 template <class Format, class Visit>
 INLINE void for_chunk(const Call& call, u32 array, u32 pieces, bool is_whole, Visit visit) {
   const ListView<Unencoded<Format>> flat(call, call.offset, array);

@@ -32,6 +32,7 @@ from support.warm import (
 )
 
 from allreduce import MismatchError
+from allreduce.comm.communicator import Communicator
 from allreduce.wires import LOSSY_WIRES
 
 # The most that the feedback's norm may be of the sum's. A ring of 3 needs it.
@@ -81,7 +82,8 @@ def keep_what_is_dropped(pipe, path, wire):
         assert np.linalg.norm(new) <= SHARES[wire] * np.linalg.norm(total(inputs))
         if has_out:
             x.assert_untouched()
-        if path not in ("ring", PATH) and dtype == "float32":
+        is_in_rank_order = path not in ("ring", PATH) or Communicator.of(pipe).options.reproducible
+        if is_in_rank_order and dtype == "float32":
             zeros, x = upload(pipe, np.zeros(count, np.float32)), Case(pipe, inputs)
             reduce_now(pipe, x.array, op, feedback=zeros, wire=wire, path=path)
             assert np.array_equal(x.result(), wires.reduce(wire, inputs, op))

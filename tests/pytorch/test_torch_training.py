@@ -154,7 +154,11 @@ def carry_feedback(device):
     for bad, cause in [("layers.9.bias", "no such parameter"), ("layers.0.bias", r"shape \[35\]")]:
         with pytest.raises(ValueError, match=cause):
             allreduce.torch.load_feedback_state_dict(model, {bad: torch.zeros(3)})
+    for bad in ([feedback], {name: each.numpy() for name, each in feedback.items()}):
+        with pytest.raises(TypeError, match="one rank's dict of tensors"):
+            allreduce.torch.load_feedback_state_dict(model, bad)
     assert_same(allreduce.torch.feedback_state_dict(model), feedback)
+    assert_same(allreduce.torch.feedback_state_dict(torch.compile(model)), feedback)
 
 
 def test_the_hooks_feedback_survives_new_buckets_and_a_checkpoint(job, device):

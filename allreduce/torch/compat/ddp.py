@@ -70,3 +70,8 @@ def _wrap_rebuild_buckets() -> None:
 
     never_trace(rebuild_buckets)
     torch.distributed.Reducer._rebuild_buckets = rebuild_buckets
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """Return what `torch.compile` has wrapped, or else the model itself."""
+    return getattr(model, "_orig_mod", model)
