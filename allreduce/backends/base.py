@@ -28,6 +28,7 @@ class Resources(Protocol):
     gpu: "Gpu | None"
     transports: OpenTransports
     has_entry_barriers: bool
+    notices_stalls: bool  # As in `FlightRecorder`.
 
     @property
     def nccl_link(self) -> NcclLink: ...

@@ -13,7 +13,7 @@ from allreduce.arrays import ceil_div
 from allreduce.backends.base import Backend, Resources
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan, Repeat, Steps
-from allreduce.backends.rails import HostRail, Kernels, NcclRail, Rail, Swap
+from allreduce.backends.rails import HostRail, Kernels, NcclRail, Rail, Transfer
 from allreduce.backends.route import Route
 from allreduce.bootstrap.topology import Topology
 from allreduce.devices import layout
@@ -27,7 +27,7 @@ _ON_BUFFERS = ("combine_members", "combine_groups", "hand_on")
 
 
 class HierarchicalBackend(Backend):
-    """Runs a collective in two levels. No host compares it: its signature travels with its data."""
+    """Runs a collective in two levels. Its signature travels with its data."""
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
@@ -46,7 +46,7 @@ class HierarchicalBackend(Backend):
             schedule.steps(),
             schedule.parameter,
             header=schedule.header,
-            compares_headers=True,
+            compares_headers=resources.notices_stalls,
             connection=rail.connection,
             blocks_host=rail.blocks_host,
         )
@@ -101,7 +101,7 @@ class _Schedule:
                 self._launch("before_trade", "opening"),
                 self._launch("after_trade", "closing"),
             )
-            return [before, *self._transfer(self._rail.swaps(route, trade=0, chunk=0)), after]
+            return [before, *self._transfer(self._rail.transfers(route, trade=0, chunk=0)), after]
 
         def ticks(start: int, end: int) -> list[Step]:
             return [step for tick in range(start, end) for step in self._tick(tick)]
@@ -136,9 +136,9 @@ class _Schedule:
     def _agreement(self) -> Iterator[Step]:
         """Trade bare envelopes first, since feedback changes as soon as any data leaves."""
         yield self._launch("group_barrier", "opening")
-        if swaps := self._rail.swaps(self._route, trade=0, chunk=0):
+        if transfers := self._rail.transfers(self._route, trade=0, chunk=0):
             yield LaunchKernel(self._load("combine_members"))
-            yield from self._transfer([swap.without_data() for swap in swaps])
+            yield from self._transfer([transfer.without_data() for transfer in transfers])
             yield LaunchKernel(self._load("combine_groups"))
         yield self._launch("group_barrier", "transfer")
 
@@ -146,19 +146,20 @@ class _Schedule:
         """Later stages go first, since each frees the place that an earlier one fills next."""
         chunks, hierarchy = range(self._route.chunks), self.parameter.call.hierarchy
         takes_part = {"deal": hierarchy.deals, "collect": hierarchy.collects}
+        is_gateway = bool(self._rail.peers)
         busy = [
             (stage, tick - nth)
             for nth, stage in reversed(list(enumerate(self._stages)))
-            if tick - nth in chunks and takes_part.get(stage.kernel, self._rail.peers)
+            if tick - nth in chunks and takes_part.get(stage.kernel, is_gateway)
         ]
-        swaps = [
-            swap
+        transfers = [
+            transfer
             for stage, chunk in busy
             if not stage.kernel
-            for swap in self._rail.swaps(self._route, stage.trade, chunk)
+            for transfer in self._rail.transfers(self._route, stage.trade, chunk)
         ]
         yield from self._transfer(
-            swaps,
+            transfers,
             lambda stream: [
                 self._launch(each.kernel, chunk=chunk, stream=stream)
                 for each, chunk in busy
@@ -173,8 +174,10 @@ class _Schedule:
             is_first = tick == 0 and not self._call.has_feedback
             yield self._launch("group_barrier", "opening" if is_first else "transfer")
 
-    def _transfer(self, swaps: Sequence[Swap], beside: Kernels = lambda _: []) -> list[Step]:
-        return self._rail.transfer(swaps, beside) if swaps else beside(0)
+    def _transfer(
+        self, transfers: Sequence[Transfer], beside: Kernels = lambda _: []
+    ) -> list[Step]:
+        return self._rail.steps(transfers, beside) if transfers else beside(0)
 
     def _launch(
         self, kernel: str, phase: str = "transfer", chunk: int = 0, stream: int = 0

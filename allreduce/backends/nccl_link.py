@@ -311,8 +311,8 @@ class NcclLink(_native.NcclLink):
                 for method in (NcclMethod.send, NcclMethod.receive)
             ],
         )
-        swap = [NcclCall(NcclMethod.swap, Address(scratch + 2), start, 1, byte)]
-        for calls in (*groups, swap) if self._pair_handle else groups:
+        of_pair = [NcclCall(NcclMethod.pair_allgather, Address(scratch + 2), start, 1, byte)]
+        for calls in (*groups, of_pair) if self._pair_handle else groups:
             NcclCalls(self, calls).run((), stream)
 
     def _begin_teardown(self, method: str) -> None:

@@ -41,18 +41,18 @@ class Message(NamedTuple):
     nbytes: int
 
 
-class Swap(NamedTuple):
+class Transfer(NamedTuple):
     """What a gateway sends one peer in a trade, and what it receives from it."""
 
     peer: int
     sent: Message
     received: Message
 
-    def without_data(self) -> "Swap":
+    def without_data(self) -> "Transfer":
         sent, received = (
             Message(each.address, layout.ENVELOPE_BYTES) for each in (self.sent, self.received)
         )
-        return Swap(self.peer, sent, received)
+        return Transfer(self.peer, sent, received)
 
 
 class Rail(ABC):
@@ -73,13 +73,13 @@ class Rail(ABC):
         """Return the bytes from one of a trade's messages to the next."""
         return self._message_bytes
 
-    def swaps(self, route: Route, trade: int, chunk: int) -> list[Swap]:
+    def transfers(self, route: Route, trade: int, chunk: int) -> list[Transfer]:
         """Return one trade's messages, where `Messages` in `csrc/collectives/groups.h` has them."""
         first = self.address + (chunk % _TURNS * _TRADES + trade) * self.trade_bytes
         stride, own, outgoing = self.stride(route, trade), self._group, len(self._groups)
         is_alike_for_all = trade == 1 or route.pieces == 1
         return [
-            Swap(
+            Transfer(
                 peer,
                 Message(
                     first + (outgoing + (own if is_alike_for_all else group)) * stride,
@@ -91,7 +91,7 @@ class Rail(ABC):
         ]
 
     @abstractmethod
-    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
+    def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
         """Return the steps that move some messages, and run kernels meanwhile."""
 
 
@@ -112,32 +112,40 @@ class NcclRail(Rail):
         there, back = route.message_bytes(trade, 0, 1), route.message_bytes(trade, 1, 0)
         return there if there == back and len(self._groups) == 2 else self._message_bytes
 
-    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
+    def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
         is_even = len(self._groups) == 2 and all(
-            each.sent.nbytes == each.received.nbytes for each in swaps
+            each.sent.nbytes == each.received.nbytes for each in transfers
         )
-        is_large = max(each.sent.nbytes for each in swaps) >= _MIN_ALLGATHER_BYTES
+        is_large = max(each.sent.nbytes for each in transfers) >= _MIN_ALLGATHER_BYTES
         calls_for = self._as_allgather if is_even and is_large else _as_send_and_receive
-        group = NcclCalls(self._link, [call for swap in swaps for call in calls_for(swap)])
+        group = NcclCalls(
+            self._link, [call for transfer in transfers for call in calls_for(transfer)]
+        )
         if kernels := beside(1):
             return [Fork(self._streams), group, *kernels, Join(self._streams)]
         return [group]
 
-    def _as_allgather(self, swap: Swap) -> list[NcclCall]:
-        _, sent, received = swap
+    def _as_allgather(self, transfer: Transfer) -> list[NcclCall]:
+        _, sent, received = transfer
         both = Address(received.address - (1 - self._group) * received.nbytes)
         return [
-            NcclCall(NcclMethod.swap, Address(sent.address), both, sent.nbytes, nccl_dtype("uint8"))
+            NcclCall(
+                NcclMethod.pair_allgather,
+                Address(sent.address),
+                both,
+                sent.nbytes,
+                nccl_dtype("uint8"),
+            )
         ]
 
 
-def _as_send_and_receive(swap: Swap) -> list[NcclCall]:
+def _as_send_and_receive(transfer: Transfer) -> list[NcclCall]:
     byte, moves = (
         nccl_dtype("uint8"),
-        {NcclMethod.send: swap.sent, NcclMethod.receive: swap.received},
+        {NcclMethod.send: transfer.sent, NcclMethod.receive: transfer.received},
     )
     return [
-        NcclCall(method, Address(address), Address(address), nbytes, byte, peer=swap.peer)
+        NcclCall(method, Address(address), Address(address), nbytes, byte, peer=transfer.peer)
         for method, (address, nbytes) in moves.items()
     ]
 
@@ -164,12 +172,12 @@ class HostRail(Rail):
             self._finish_kernels = [HostStep(lambda _, stream: resources.finish_stream(stream))]
         self._check = resources.monitor.check
 
-    def transfer(self, swaps: Sequence[Swap], beside: Kernels) -> list[Step]:
+    def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
         bootstrap, check = self._bootstrap, self._check
-        sends = [(peer, self._view(*sent)) for peer, sent, _ in swaps]
+        sends = [(peer, self._view(*sent)) for peer, sent, _ in transfers]
         # A rank that disagrees may send more than we expect, and its envelope must still arrive.
         receives = [
-            (peer, self._view(each.address, self._message_bytes)) for peer, _, each in swaps
+            (peer, self._view(each.address, self._message_bytes)) for peer, _, each in transfers
         ]
         running: list[Callable[[], bool]] = []
 

@@ -4,8 +4,8 @@ import ctypes
 import json
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.exit_policy import exit_policy
@@ -24,6 +24,18 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # Nor at exit, where f
 AsyncAllgather = Callable[[bytes, HostArray], Callable[[], bool]]
 # Each is a peer, and a buffer that keeps its memory alive.
 Transfers = Sequence[tuple[int, memoryview]]
+
+
+class Bulletins(Protocol):
+    """A few bytes of fixed length that each of some ranks has for the others. Nothing blocks."""
+
+    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
+        """Replace this rank's. Unless it is urgent, that may take further calls, after a `read`."""
+
+    def read(self) -> Mapping[int, bytes]:
+        """Return the latest of each peer that has put one up."""
+
+    def close(self) -> None: ...
 
 
 class Bootstrap(ABC):
@@ -138,6 +150,10 @@ class NetworkBootstrap(Bootstrap):
 
         They never pair with another rank's exchanges, even if the ranks make different calls.
         """
+
+    @abstractmethod
+    def open_bulletins(self, peers: Sequence[int]) -> Bulletins:
+        """Return this rank's means of trading bulletins with some peers, or with none."""
 
     @abstractmethod
     def connect_for_transfers(self) -> None:

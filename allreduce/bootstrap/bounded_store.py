@@ -28,6 +28,10 @@ class BoundedStore:
     def get(self, key: str) -> bytes:
         return self._request(self._store.get, key) or b""
 
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        """Return the values of keys that exist, or none."""
+        return self._request(self._store.multi_get, keys) or []
+
     def set(self, key: str, value: bytes | str) -> None:
         self._request(self._store.set, key, value)
 

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap, Transfers
+from allreduce.bootstrap.base import AsyncAllgather, Bulletins, NetworkBootstrap, Transfers
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi_comms import (
     MpiBuffer,
+    MpiBulletins,
     MpiCollective,
     MpiLivenessProbe,
     PrivateComm,
@@ -94,6 +95,9 @@ class MpiBootstrap(NetworkBootstrap):
             return copy.post(MpiCollective("allgather", rows.nbytes), rows)
 
         return start
+
+    def open_bulletins(self, peers: Sequence[int]) -> Bulletins:
+        return MpiBulletins(self._copies[0], peers)
 
     def connect_for_transfers(self) -> None:
         if not self._is_proven:

@@ -27,7 +27,7 @@ MpiBuffer: TypeAlias = memoryview | bytearray | HostArray | tuple[Any, ...]
 # At set-up the communicator is the user's. A message of theirs must have this tag and a note's
 # length to pass for one.
 _NOTE_TAG = 31_249
-_DATA_TAG = 0
+_DATA_TAG, _BULLETIN_TAG = 0, 1
 _SEND_SECONDS = 0.1
 _CATCH_UP_SECONDS = 1.0
 _REMEMBERED_COLLECTIVES = 8  # Only the root of a broadcast can be more than one ahead.
@@ -229,6 +229,42 @@ class PrivateComm:
         _comms.remove(self)
         self._posted.clear()
         self.comm.Free()
+
+
+class MpiBulletins:
+    """Bulletins as messages. Each begins with its copy's name, since one may outlast the copy."""
+
+    def __init__(self, copy: PrivateComm, peers: Sequence[int]) -> None:
+        self._comm, self._name, self._peers = copy.comm, str(copy.name).encode(), peers
+        self._sent: dict[int, bytes] = {}
+        self._latest: dict[int, bytes] = {}
+        # A peer that is always the late one never reads, and they must not pile up there.
+        self._unanswered: set[int] = set()
+
+    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
+        self.read()
+        due = [
+            peer
+            for peer in self._peers
+            if self._sent.get(peer) != bulletin and (is_urgent or peer not in self._unanswered)
+        ]
+        sends = [self._comm.Isend(self._name + bulletin, peer, _BULLETIN_TAG) for peer in due]
+        self._sent |= dict.fromkeys(due, bulletin)
+        self._unanswered.update(due)
+        if not becomes_true(lambda: mpi().Request.Testall(sends), _SEND_SECONDS):
+            Bootstrap.keep_for_ever(sends)
+
+    def read(self) -> dict[int, bytes]:
+        status = mpi().Status()
+        while self._peers and (found := self._comm.Improbe(tag=_BULLETIN_TAG, status=status)):
+            found.Recv(message := bytearray(status.count))
+            if message.startswith(self._name):
+                self._latest[status.source] = bytes(message.removeprefix(self._name))
+                self._unanswered.discard(status.source)
+        return self._latest
+
+    def close(self) -> None:
+        self.read()
 
 
 def free_leftovers(comm: "MPI.Intracomm", gather: Callable[[Any], list[Any]]) -> None:

@@ -1,5 +1,6 @@
 """The bootstrap over a PyTorch store, as under torchrun."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import AsyncAllgather, NetworkBootstrap, Transfers
+from allreduce.bootstrap.base import AsyncAllgather, Bulletins, NetworkBootstrap, Transfers
 from allreduce.bootstrap.bounded_store import BoundedStore
 from allreduce.bootstrap.gloo import NO_TIMEOUT, connect_gloo, disconnect_gloo, gloo_timeout
 from allreduce.bootstrap.liveness import LivenessProbe
@@ -94,7 +95,6 @@ class StoreBootstrap(NetworkBootstrap):
 
     def open_async_allgather(self) -> AsyncAllgather:
         self._async_gloo = gloo = connect_gloo(self, dist.PrefixStore("async", self._store))
-        gloo.set_timeout(NO_TIMEOUT)  # Peers may join one only at their next barrier, hours later.
 
         def start(own: bytes, rows: HostArray) -> Callable[[], bool]:
             work = gloo.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
@@ -103,6 +103,12 @@ class StoreBootstrap(NetworkBootstrap):
             return functools.partial(self._has_ended, work, gloo)
 
         return start
+
+    def open_bulletins(self, peers: Sequence[int]) -> Bulletins:
+        store = dist.PrefixStore("bulletins", self._store)
+        if peers:  # Set-up has many gathers yet, so all keys exist before any is read.
+            store.set(str(self.rank), "")
+        return _StoreBulletins(store, self.rank, peers)
 
     def connect_for_transfers(self) -> None:
         self._gloo  # noqa: B018
@@ -162,7 +168,7 @@ class StoreBootstrap(NetworkBootstrap):
 
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)
-        if gloo := vars(self).get("_gloo"):
+        for gloo in filter(None, map(vars(self).get, ("_gloo", "_async_gloo"))):
             gloo.set_timeout(gloo_timeout(seconds))
 
     def close(self) -> None:
@@ -202,6 +208,29 @@ class StoreBootstrap(NetworkBootstrap):
             self._probe.broken_link = str(error)
             return False
         return True
+
+
+class _StoreBulletins:
+    """Bulletins as keys of the store. If that is gone, the liveness probe says so."""
+
+    def __init__(self, store: dist.Store, rank: int, peers: Sequence[int]) -> None:
+        self._store = BoundedStore(store) if peers else None
+        self._key, self._peers, self._own = str(rank), peers, b""
+
+    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
+        if self._store and bulletin != self._own:
+            self._own = bulletin
+            with contextlib.suppress(RuntimeError):
+                self._store.set(self._key, bulletin)
+
+    def read(self) -> dict[int, bytes]:
+        with contextlib.suppress(RuntimeError):
+            found = self._store.multi_get(list(map(str, self._peers))) if self._store else []
+            return {peer: each for peer, each in zip(self._peers, found, strict=False) if each}
+        return {}
+
+    def close(self) -> None:
+        self._store = None
 
 
 class _StoreLivenessProbe(LivenessProbe):

@@ -112,6 +112,7 @@ class RankResources(Lifecycle):
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes
             else NodeFlightRecorder(self.monitor, checks)
         )
+        self.notices_stalls = self._flight_recorder.notices_stalls
         self.watchdog = Watchdog(self.monitor, self._flight_recorder)
         self.executor = Executor(self.monitor, self._flight_recorder, checks)
 

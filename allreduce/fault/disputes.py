@@ -6,7 +6,7 @@ from the control block, and between nodes from the notes of a liveness probe.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from allreduce.bootstrap.liveness import Note, valid_ranks
@@ -59,8 +59,8 @@ def running_call(control: ControlBlock, local_rank: int) -> RunningCall | None:
 def signature_of(control: ControlBlock, local_rank: int, call: CallId) -> bytes | None:
     """Return what a rank has made of a call, if it has come to it. One that left made nothing."""
     running = running_call(control, local_rank)
-    if running and running.id.is_same(call):
-        return running.signature
+    if running and running.id.is_same(call) and not (running.id.number and call.number):
+        return running.signature  # A replay is in no log.
     header = control.header(local_rank, call.number) if call.number else None
     return header[:SIGNATURE_BYTES] if header and header != LEFT else None
 
@@ -76,8 +76,11 @@ def earliest_in_doubt(control: ControlBlock, notes: Iterable[Note]) -> CallId | 
     return min([*calls, *filter(None, map(_call_in, notes))], default=None)
 
 
-def note_of_signatures(control: ControlBlock, call: CallId) -> Note:
-    texts = {rank: each.hex() for rank, each in signatures_on_node(control, call).items()}
+def note_of_signatures(control: ControlBlock, call: CallId, told: Mapping[int, bytes]) -> Note:
+    """Return a note of the node's signatures for a call, and of those that it was `told`."""
+    texts = {
+        rank: each.hex() for rank, each in {**told, **signatures_on_node(control, call)}.items()
+    }
     return {"call": list(call), "signatures": list(ranks_by_text(texts).items())}
 
 

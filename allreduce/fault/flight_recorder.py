@@ -7,6 +7,7 @@ from allreduce._native import Exchange
 from allreduce.devices import layout
 from allreduce.errors import SetupError
 from allreduce.fault import signatures
+from allreduce.fault.disputes import CallId
 from allreduce.fault.monitor import Monitor
 from allreduce.fault.signatures import CLOSE, LEFT, REFUSED, SIGNATURE_BYTES
 
@@ -32,6 +33,8 @@ class FlightRecorder(ABC):
         self._control = monitor.control
         self.argument_errors: list[int] = []  # The sequence numbers of those not yet reconciled.
         self.log = monitor.control.log
+        self.notices_stalls = True  # Whether watchdogs can find out why a hierarchical call stalls.
+        self._doubted: CallId | None = None
 
     def barrier(self, header: bytes) -> LoggedCall:
         """Log a call, and wait until every rank has logged the same."""
@@ -94,8 +97,11 @@ class FlightRecorder(ABC):
             number += control.header(local_rank, number) != LEFT
             if control.header(control.local_rank, number) not in (None, CLOSE, LEFT, REFUSED):
                 monitor.declare(monitor.diagnosis.departure([local_rank], f"call {number}"))
-        if (stalled := monitor.stalled_call()) and monitor.diagnosis.dispute(stalled.id):
-            monitor.dispute(stalled.id)
+        stalled = monitor.stalled_call()
+        doubted = stalled.id if stalled and monitor.diagnosis.dispute(stalled.id) else None
+        if doubted and doubted == self._doubted:  # One look may catch a GPU as it writes its call.
+            monitor.dispute(doubted)
+        self._doubted = doubted
 
     @abstractmethod
     def leave(self, seconds: float) -> None:

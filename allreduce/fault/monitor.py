@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -59,9 +59,8 @@ class Monitor:
         self._lock = threading.RLock()
         self._probing = threading.Lock()
         self._disputed: CallId | None = None  # A call on which this rank has seen another differ.
+        self._told: Mapping[int, bytes] = {}  # What it knows of other nodes' signatures for that.
         self._stopwatch, self._stalled_seconds = Stopwatch(), 0.0
-        # What a host that waits must do for the watchdog, where no thread may use the bootstrap.
-        self.while_waiting: Callable[[], None] | None = None
         self.set_timeout(bootstrap.timeout)
 
     def set_timeout(self, seconds: float) -> None:
@@ -72,7 +71,7 @@ class Monitor:
     def fault(self) -> AllreduceError | None:
         """Return the fault, if there is one. It is logged when first seen."""
         if self._fault is None and self.control.is_aborted():
-            if self.may_use_bootstrap() and self._guess():
+            if self._may_use_bootstrap() and self._guess():
                 self._probe_liveness(None, self._stalled_seconds)
             else:
                 uninterrupted(self._adopt, None)
@@ -86,14 +85,14 @@ class Monitor:
         """
         if (
             disputes.running_call(self.control, self.control.local_rank)
-            and self.may_use_bootstrap()
+            and self._may_use_bootstrap()
         ):
             self.fault()
             self.tell_other_nodes()
         elif not self._guess():
             self.fault()
 
-    def may_use_bootstrap(self) -> bool:
+    def _may_use_bootstrap(self) -> bool:
         """Whether this thread may talk to other nodes now."""
         bootstrap, control = self.bootstrap, self.control
         return (
@@ -157,9 +156,9 @@ class Monitor:
         elif not self.control.is_aborted():
             uninterrupted(self.control.abort, note_of_error(guess))
 
-    def dispute(self, call: CallId) -> None:
+    def dispute(self, call: CallId, told: Mapping[int, bytes] | None = None) -> None:
         """Fail the pipeline, since ranks have been seen to differ on a call."""
-        self._disputed = call
+        self._disputed, self._told = call, told or {}
         error = None if self.spans_nodes else self.diagnosis.dispute(call)
         self.suspect(error or diagnosis.unexplained_mismatch(call))
 
@@ -197,7 +196,6 @@ class Monitor:
                 return
             self.check()
             deliver_interrupt(elapsed)
-            self._stand_in_for_watchdog()
             if awaited is None:
                 if self._is_probed(elapsed):
                     break
@@ -222,7 +220,6 @@ class Monitor:
             if self.fault() or is_done():
                 return True
             deliver_interrupt(elapsed)
-            self._stand_in_for_watchdog()
             if self.spans_nodes and self._is_probed(elapsed):
                 self._probe_liveness(None, elapsed)
         return False
@@ -252,10 +249,6 @@ class Monitor:
             str(running.id) if running else f"call {control.last_call(control.local_rank)}"
         )
 
-    def _stand_in_for_watchdog(self) -> None:
-        if self.while_waiting:
-            self.while_waiting()
-
     def _guess(self) -> AllreduceError | None:
         """Return why the node was aborted, if that is only a guess."""
         error = (
@@ -278,7 +271,8 @@ class Monitor:
                 if guess := self._guess():
                     note |= note_of_error(guess)
                 if call := self._call_in_doubt(probe.listen(0)):
-                    note |= disputes.note_of_signatures(self.control, call)
+                    told = self._told if call == self._disputed else {}
+                    note |= disputes.note_of_signatures(self.control, call, told)
                 absent, self._heard = probe.run(note, waited_seconds)
             if error := self._explanation(absent, self._name(activity)):
                 self.declare(error)
@@ -294,23 +288,19 @@ class Monitor:
         notes, call = self._heard.values(), self._call_in_doubt(self._heard)
         told = list(filter(None, (error_in_note(note, self.bootstrap.size) for note in notes)))
         verdict = next((error for error in told if error.ranks), None)
-        if (
-            error := verdict
-            or (call and self.diagnosis.dispute(call, notes))
-            or self.diagnosis.deaths()
-        ):
+        mismatch = call and self.diagnosis.dispute(call, notes)
+        if error := verdict or mismatch or self.diagnosis.deaths():
             return error
-        breaks = [str(cause) for note in notes if (cause := note.get("broken_link"))]
         # A rank that timed out withholds its vote and aborts NCCL, which others take for a loss.
-        if any(isinstance(each, PeerTimeoutError) for each in told):
-            told = [each for each in told if isinstance(each, MismatchError)]
+        has_timeout = any(isinstance(each, PeerTimeoutError) for each in told)
+        losses = [each for each in told if isinstance(each, PeerLostError) and not has_timeout]
+        breaks = [str(cause) for note in notes if (cause := note.get("broken_link"))]
         if absent - self._heard.keys():
-            breaks += [
-                str(each).partition("\n")[0] for each in told if isinstance(each, PeerLostError)
-            ]
+            breaks += [str(each).partition("\n")[0] for each in losses]
         if breaks:
             return self.diagnosis.broken_link(absent, activity, breaks[0])
-        return next(iter(told), None)
+        unexplained = [each for each in told if isinstance(each, MismatchError)]
+        return next(iter(unexplained + losses), None)
 
     def _adopt(self, error: AllreduceError | None) -> None:
         """Make an error this rank's fault, and abort the node. An earlier abort's comes first."""

@@ -104,7 +104,7 @@ enum class NcclMethod {
   reduce_scatter,
   broadcast,
   allgather,
-  swap,  // An allgather of the pair.
+  pair_allgather,
   send,
   receive,
   // These two take what there is of an exchange's segment at the frame's offset, as bytes.
@@ -128,7 +128,7 @@ struct NcclCall {
         return nccl().broadcast(from, to, count, dtype, peer, comm, stream);
       case NcclMethod::allgather:
         return nccl().allgather(from, to, count, dtype, comm, stream);
-      case NcclMethod::swap:
+      case NcclMethod::pair_allgather:
         return nccl().allgather(from, to, count, dtype, link.pair_comm, stream);
       case NcclMethod::send:
         return nccl().send(from, count, dtype, peer, comm, stream);
@@ -225,7 +225,7 @@ void bind_nccl(nb::module_& module) {
       .value("reduce_scatter", NcclMethod::reduce_scatter)
       .value("broadcast", NcclMethod::broadcast)
       .value("allgather", NcclMethod::allgather)
-      .value("swap", NcclMethod::swap)
+      .value("pair_allgather", NcclMethod::pair_allgather)
       .value("send", NcclMethod::send)
       .value("receive", NcclMethod::receive)
       .value("send_segment", NcclMethod::send_segment)

@@ -103,9 +103,46 @@ def test_groups_that_each_agree_within_find_that_they_differ(job, device, layout
 
 
 @pytest.mark.parametrize("oddity", ["larger", "barrier"])
-def test_a_waiting_host_stands_in_for_a_watchdog_that_may_not_use_mpi(job, oddity):
-    outcomes = job(4).run(disagree, "cpu", "aabb", [2, 3], oddity, allows_threads=False)
-    assert_named(outcomes, [2, 3], ODDITIES[oddity][2])
+def test_the_hosts_compare_the_calls_if_watchdogs_may_not_use_mpi(job, oddity):
+    outcomes = job(4).run(disagree, "cpu", "aaab", [3], oddity, allows_threads=False)
+    assert_named(outcomes, [3], ODDITIES[oddity][2])
+
+
+def go_astray_after_a_stall(how):
+    """Rank 2 is alone on its node, and does not come back to its pipeline."""
+    pipe, x = connected_pipe("cpu", "aab"), np.ones(8)
+    time.sleep(2 * STALL_SECONDS * (pipe.rank == 1))
+    pipe.allreduce(x)
+    error = None
+    if pipe.rank < 2:
+        error, seconds = catch(AllreduceError, pipe.allreduce, x)
+        assert seconds < NOTICE_SECONDS + 1
+    elif how == "refuses":
+        catch(ValueError, pipe.allreduce, x, "no such op")
+    else:
+        Communicator.of(pipe).leave("exited", False)
+    sleeping_barrier()
+    with contextlib.suppress(MismatchError):
+        pipe.close()
+    return error and (type(error), error.ranks)
+
+
+@pytest.mark.parametrize(("how", "kind"), [("refuses", MismatchError), ("leaves", PeerLostError)])
+def test_a_rank_that_answers_no_probe_is_named_by_its_bulletin(job, how, kind):
+    assert job(3).run(go_astray_after_a_stall, how) == [(kind, [2]), (kind, [2]), None]
+
+
+def leave_after_a_stall_and_an_argument_error():
+    pipe, x = connected_pipe("cpu", "ab"), np.ones(8)
+    time.sleep(2 * STALL_SECONDS * pipe.rank)
+    pipe.allreduce(x)
+    catch(ValueError, pipe.allreduce, x, "no such op")
+    Communicator.of(pipe).leave("exited", False) if pipe.rank else pipe.close()
+    return x.tolist()
+
+
+def test_a_stall_leaves_nothing_behind_that_could_fail_a_right_program(job):
+    assert job(2).run(leave_after_a_stall_and_an_argument_error) == [[2] * 8] * 2
 
 
 def replay_another_graph(device, layout):
@@ -131,7 +168,6 @@ def test_groups_that_replay_different_graphs_are_told_so(job, device, layout):
 
 
 def straggle(device, layout):
-    """Each stall leaves a post behind, which only the next barrier answers."""
     with connected_pipe(device, layout) as pipe, reference.in_groups(layout):
         before = pipe.stats().wait_seconds
         for _ in range(2):
