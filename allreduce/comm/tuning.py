@@ -284,7 +284,9 @@ def _own_records(comm: Resources) -> list[dict[str, Any]]:
         entries = {}
     entries = _calibrated | entries
     keys = [key_for(comm, transport) for transport in tuned_transports(comm.topology) if entries]
-    return [_record(key, entries[key]) for key in keys if key in entries]
+    # An entry of version 1 knows of no groups, and still serves the machine that it was made on.
+    found = {key: entries.get(key) or entries.get(key._replace(groups="")) for key in keys}
+    return [_record(key, table) for key, table in found.items() if table]
 
 
 def _record(key: Key, table: Table) -> dict[str, Any]:

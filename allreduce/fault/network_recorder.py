@@ -79,8 +79,11 @@ class NetworkFlightRecorder(FlightRecorder):
         if not (self.notices_stalls and self._bootstrap.is_running()):
             return
         if stalled:
-            self._compare_bulletins(stalled.id, stalled.signature)
             monitor.join_liveness_probe()
+        if self._control.is_aborted():  # Some MPIs crash in a send to a rank that has died.
+            return
+        if stalled:
+            self._compare_bulletins(stalled.id, stalled.signature)
         elif is_held_up and (header := self._control.header(self._control.local_rank, collected)):
             self._compare_bulletins(CallId(collected), header[:SIGNATURE_BYTES])
         else:

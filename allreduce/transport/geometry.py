@@ -30,7 +30,7 @@ _PINNED_SLICES = 256  # In flight, over all of a rank's channels and peers.
 _PINNED_CHANNELS_BYTES = 48 * _MIB
 # For the hierarchical path: a box, and the messages that a gateway gets in one trade.
 _GPU_BOX_BYTES, _CPU_BOX_BYTES = 16 * _MIB, 2 * _MIB
-_GPU_TRADE_BYTES, _CPU_TRADE_BYTES = 8 * _MIB, _MIB
+_GPU_TRADE_BYTES, _CPU_TRADE_BYTES = 8 * _MIB, 512 * _KIB
 _MIN_BLOCKS_BYTES = 4 * _KIB  # A warp's blocks of a lossy wire, before they are encoded.
 
 

@@ -16,9 +16,10 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.faults import assert_no_more_held, held_resources, logged_warnings, on_nodes
+from support.groups import on_islands
 from support.job import DIED, TESTS, Job
 from support.paths import skip_without_nccl
-from support.ranks import Case, catch, open_pipe, world
+from support.ranks import Case, can_run, catch, open_pipe, world
 
 from allreduce import LocalPipeline, MismatchError, Pipeline, SetupError
 from allreduce.backends.select import Algorithm, Band
@@ -63,8 +64,9 @@ def local_reason(**options):
 def first_and_second_pipeline(file, device, nodes, switch):
     open_it = functools.partial(open_pipe, device)
     with on_nodes(nodes):
-        with open_it():  # What a process sets up only once is no trace of the calibration.
-            pass
+        with open_it() as pipe:  # What a process sets up only once is no trace of the calibration.
+            if device == "gpu" and can_run(pipe, "nccl"):
+                Case.random(pipe, 1).reduce(path="nccl")
         gc.collect()
         with open_it():
             usual = held_resources(device)
@@ -91,6 +93,20 @@ def test_a_job_measures_once(job, file, device, nodes, switch):
     (key,) = read_entries(file)
     assert key.groups == ("" if switch else "1 x 2, 1 x 1")
     assert json.loads(file.read_text())["version"] == (1 if switch else 2)
+
+
+def explain_on_islands(file):
+    with calibrating(file, "force") as told:
+        with open_pipe("cpu") as pipe:
+            pipe.barrier()
+        tuning._calibrated.clear()
+        with on_islands("ABAB"), open_pipe("cpu") as pipe:
+            return pipe.explain(np.ones(200)).reason, told.getvalue().count(MEASURING)
+
+
+def test_an_entry_of_version_1_still_serves_a_machine_with_islands(job, file):
+    assert job(4).run(explain_on_islands, file) == [(TUNED, lines) for lines in (1, 0, 0, 0)]
+    assert json.loads(file.read_text())["version"] == 1
 
 
 def disagree_at_once(file):

@@ -21,7 +21,6 @@ from allreduce import AllreduceError, PeerLostError, PeerTimeoutError
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.launcher.job import WatchedProcess
-from allreduce.launcher.mpirun import find_launcher
 
 PATHS = ["mpi", "hierarchical"]
 MIB = 1 << 20
@@ -130,8 +129,6 @@ def die():
 @pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_a_death_beyond_the_link_is_named(path):
-    if path == "hierarchical" and not find_launcher().is_open_mpi:
-        pytest.skip("the report of a stall is sent to the dead rank too, and MPICH crashes on that")
     with NetworkJob([2, 2], "1gbit") as job:
         *errors, last = job.run(break_in_mid_call, path, 3, die, may_die=[3])
         assert job.ends_by_itself()
