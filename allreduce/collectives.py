@@ -43,6 +43,10 @@ class Collective:
         """Whether each pair of ranks has its own count, which is an argument of the plan."""
         return bool(self.counts)
 
+    @property
+    def has_two_levels(self) -> bool:
+        return "hierarchical" in self.algorithms
+
     @functools.cached_property
     def has_root(self) -> bool:
         return any(each.is_roots_only or each.access.endswith("root") for each in self.operands)

@@ -78,11 +78,8 @@ def choose_path(call: CollectiveCall, topology: Topology, tuning: Tuning | None 
     if call.path in ("nccl", "mpi"):
         return Choice(call.path, None, "it was asked for", uses_host=call.path == "mpi")
     if call.path == "hierarchical":
-        if call.row.is_exchange:
-            raise ValueError(
-                f"{call.collective} cannot take path 'hierarchical': no two ranks want the same "
-                "bytes, so a detour gains nothing; use 'auto'"
-            )
+        if not call.row.has_two_levels:
+            raise ValueError(f"{call.collective} cannot take path 'hierarchical'; use 'auto'")
         if len(topology.groups(call.on_gpu)) > 1:
             return _choose_in_groups(call, topology, "it was asked for")
 
@@ -256,7 +253,7 @@ def _is_allowed(path: str, call: CollectiveCall, topology: Topology) -> bool:
 
 
 def _may_take_groups(call: CollectiveCall, topology: Topology) -> bool:
-    has_groups = len(topology.groups(call.on_gpu)) > 1 and not call.row.is_exchange
+    has_groups = len(topology.groups(call.on_gpu)) > 1 and call.row.has_two_levels
     return has_groups and _choose_transport(call, topology, in_groups=True)[0] is not None
 
 

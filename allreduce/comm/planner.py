@@ -209,7 +209,7 @@ class Planner:
         call = call._replace(arrays=batch)
         path = call.path or (options.path if call.on_gpu else options.cpu_path)
         transport = options.transport if call.on_gpu else options.cpu_transport
-        if call.row.is_exchange and path == "hierarchical" and not call.path:
+        if path == "hierarchical" and not (call.path or call.row.has_two_levels):
             path = "auto"  # As a pipeline's, that path is for the collectives that have two levels.
         if call.is_bookkeeping:
             path, transport = for_cpu(path), for_cpu(transport)

@@ -19,6 +19,7 @@ from support.collective_checks import (
 )
 from support.faults import logged_warnings
 from support.groups import PATH, grouped_pipe, job_for, layouts, open_grouped
+from support.job import Job
 from support.ranks import (
     Case,
     assign,
@@ -230,6 +231,19 @@ def exchange(device, layout):
 
 def test_an_exchange_refuses_the_path_unless_it_is_only_the_pipelines(job):
     assert job(4).run(exchange, "cpu", "aabb") == [[0, 1, 2, 3]] * 4
+
+
+def reduce_on_a_crowded_node():
+    pipe = kept_pipe("cpu")
+    with reference.in_groups("a" * 8 + "b" * 9):
+        (case := Case.random(pipe, 50_001, "bfloat16")).reduce()
+    return pipe.explain(case.array).path
+
+
+@pytest.mark.slow
+def test_a_node_of_more_than_16_ranks_is_several_groups():
+    with Job(17) as crowded:
+        assert crowded.run(reduce_on_a_crowded_node) == [PATH] * 17
 
 
 def reduce_in_one_group(device):

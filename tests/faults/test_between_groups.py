@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import reference
-from support.faults import NOTICE_SECONDS, set_timeout
+from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.groups import PATH, job_for, layouts, open_grouped
 from support.job import DIED, Job
 from support.ranks import Case, capture, catch, download, new_stream, sleeping_barrier, upload
@@ -106,6 +106,27 @@ def test_groups_that_each_agree_within_find_that_they_differ(job, device, layout
 def test_the_hosts_compare_the_calls_if_watchdogs_may_not_use_mpi(job, oddity):
     outcomes = job(4).run(disagree, "cpu", "aaab", [3], oddity, allows_threads=False)
     assert_named(outcomes, [3], ODDITIES[oddity][2])
+
+
+def disagree_through_gloo(oddity):
+    from support.torch_groups import default_group
+
+    import allreduce.torch
+
+    with on_nodes("aab"), default_group("cpu", "store"):
+        pipe = allreduce.torch.pipeline()
+        pipe.allreduce(np.ones(8))
+        count, call, _ = ODDITIES[oddity] if pipe.rank == 2 else (1000, type(pipe).allreduce, "")
+        x = np.ones(count, np.float32)
+        error, seconds = catch(MismatchError, call, pipe, x)
+    return error.ranks, set(x), seconds < NOTICE_SECONDS + 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("with_torch")
+@pytest.mark.parametrize("oddity", ["larger", "barrier"])
+def test_the_same_holds_with_gloo_and_a_store(job, oddity):
+    assert job(3).run(disagree_through_gloo, oddity) == [([2], {1}, True)] * 3
 
 
 def go_astray_after_a_stall(how):
