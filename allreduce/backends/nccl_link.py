@@ -283,16 +283,16 @@ class NcclLink(_native.NcclLink):
         def new_identity() -> str | None:
             return nccl_module().get_unique_id().hex() if self.rank in ranks[:1] else None
 
-        def open_it() -> None:
-            identity, own = bytes.fromhex(identities[ranks[0]]), ranks.index(self.rank)
-            with self.gpu.context.aside():
-                self._comms.append(nccl_module().NcclCommunicator(len(ranks), identity, own))
-            if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
-                self.abort()
-
         identities = self._bootstrap.gather(self._bootstrap.all_or_none(new_identity))
-        self._run_on_all(open_it if ranks else lambda: None)
+        self._run_on_all(lambda: self._open(ranks, identities[ranks[0]]) if ranks else None)
         return self._comms[-1].comm if ranks else 0
+
+    def _open(self, ranks: Sequence[int], identity: str) -> None:
+        arguments = len(ranks), bytes.fromhex(identity), ranks.index(self.rank)
+        with self.gpu.context.aside():
+            self._comms.append(nccl_module().NcclCommunicator(*arguments))
+        if self._failure or self._monitor.fault():  # Whoever gave up found nothing to abort.
+            self.abort()
 
     def _warm_up(self, stream: int) -> None:
         """Make each kind of call once, since NCCL connects at the first, which blocks the host.

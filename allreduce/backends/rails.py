@@ -47,12 +47,13 @@ class Transfer(NamedTuple):
     peer: int
     sent: Message
     received: Message
+    stride: int  # As `Rail.stride` gives it.
 
     def without_data(self) -> "Transfer":
         sent, received = (
             Message(each.address, layout.ENVELOPE_BYTES) for each in (self.sent, self.received)
         )
-        return Transfer(self.peer, sent, received)
+        return self._replace(sent=sent, received=received)
 
 
 class Rail(ABC):
@@ -86,6 +87,7 @@ class Rail(ABC):
                     route.message_bytes(trade, own, group),
                 ),
                 Message(first + group * stride, route.message_bytes(trade, group, own)),
+                stride,
             )
             for group, peer in self.peers.items()
         ]
@@ -109,15 +111,16 @@ class NcclRail(Rail):
 
     def stride(self, route: Route, trade: int) -> int:
         """An allgather leaves no gap between its ranks' messages."""
-        there, back = route.message_bytes(trade, 0, 1), route.message_bytes(trade, 1, 0)
-        return there if there == back and len(self._groups) == 2 else self._message_bytes
+        tight = route.common_message_bytes(trade) if len(self._groups) == 2 else None
+        return tight or self._message_bytes
 
     def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
-        is_even = len(self._groups) == 2 and all(
-            each.sent.nbytes == each.received.nbytes for each in transfers
+        is_tight = all(
+            each.stride == each.sent.nbytes == each.received.nbytes for each in transfers
         )
         is_large = max(each.sent.nbytes for each in transfers) >= _MIN_ALLGATHER_BYTES
-        calls_for = self._as_allgather if is_even and is_large else _as_send_and_receive
+        is_allgather = len(self._groups) == 2 and is_tight and is_large
+        calls_for = self._as_allgather if is_allgather else _as_send_and_receive
         group = NcclCalls(
             self._link, [call for transfer in transfers for call in calls_for(transfer)]
         )
@@ -126,7 +129,7 @@ class NcclRail(Rail):
         return [group]
 
     def _as_allgather(self, transfer: Transfer) -> list[NcclCall]:
-        _, sent, received = transfer
+        sent, received = transfer.sent, transfer.received
         both = Address(received.address - (1 - self._group) * received.nbytes)
         return [
             NcclCall(
@@ -174,10 +177,10 @@ class HostRail(Rail):
 
     def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
         bootstrap, check = self._bootstrap, self._check
-        sends = [(peer, self._view(*sent)) for peer, sent, _ in transfers]
+        sends = [(each.peer, self._view(*each.sent)) for each in transfers]
         # A rank that disagrees may send more than we expect, and its envelope must still arrive.
         receives = [
-            (peer, self._view(each.address, self._message_bytes)) for peer, _, each in transfers
+            (each.peer, self._view(each.received.address, each.stride)) for each in transfers
         ]
         running: list[Callable[[], bool]] = []
 

@@ -237,6 +237,7 @@ class RankResources(Lifecycle):
         self.executor.stop_worker()
         self.watchdog.stop()
         monitor.tell_other_nodes()
+        monitor.control.write_note("departure", {"text": reason})
         self._flight_recorder.leave(HURRY_SECONDS)
         if self._end_gpu_work():
             self.transports.detach()
@@ -245,7 +246,7 @@ class RankResources(Lifecycle):
             self.bootstrap.keep_for_ever(dict(vars(self)))
         if self._host_clock:
             self._host_clock.stop()
-        monitor.control.depart(reason)
+        monitor.control.depart()
         if monitor.ends_job() and not self.bootstrap.in_one_process:
             if monitor.was_raised:
                 exit_policy.abort_job_at_exit()

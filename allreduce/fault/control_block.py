@@ -61,9 +61,8 @@ class ControlBlock(_native.ControlBlock):
         self.write_note("verdict", verdict)
         self._set_aborted()
 
-    def depart(self, reason: str) -> None:
-        """Tell peers that this rank will make no more calls."""
-        self.write_note("departure", {"text": reason})
+    def depart(self) -> None:
+        """Tell peers that this rank's calls have ended for good. Its note says why."""
         self._set_departed()
 
     @contextlib.contextmanager

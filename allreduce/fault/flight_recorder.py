@@ -92,7 +92,7 @@ class FlightRecorder(ABC):
         So would a hierarchical call for a rank of another group that makes a different one.
         """
         control, monitor = self._control, self._monitor
-        for local_rank in filter(control.has_departed, control.local_ranks):
+        for local_rank in filter(self._has_left, control.local_ranks):
             number = control.last_call(local_rank)
             number += control.header(local_rank, number) != LEFT
             if control.header(control.local_rank, number) not in (None, CLOSE, LEFT, REFUSED):
@@ -106,6 +106,12 @@ class FlightRecorder(ABC):
     @abstractmethod
     def leave(self, seconds: float) -> None:
         """Let peers know of a rank that goes without `close`, within `seconds`."""
+
+    def _has_left(self, local_rank: int) -> bool:
+        """Between nodes a rank logs that, which may be seconds before it has closed NCCL."""
+        control = self._control
+        last = control.header(local_rank, control.last_call(local_rank))
+        return last == LEFT or control.has_departed(local_rank)
 
     def _post(self, header: bytes) -> int:
         """Log a call that will be collected."""
