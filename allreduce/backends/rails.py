@@ -143,10 +143,8 @@ class NcclRail(Rail):
 
 
 def _as_send_and_receive(transfer: Transfer) -> list[NcclCall]:
-    byte, moves = (
-        nccl_dtype("uint8"),
-        {NcclMethod.send: transfer.sent, NcclMethod.receive: transfer.received},
-    )
+    byte = nccl_dtype("uint8")
+    moves = {NcclMethod.send: transfer.sent, NcclMethod.receive: transfer.received}
     return [
         NcclCall(method, Address(address), Address(address), nbytes, byte, peer=transfer.peer)
         for method, (address, nbytes) in moves.items()
