@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, assert_never
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 MpiBuffer: TypeAlias = memoryview | bytearray | HostArray | tuple[Any, ...]
+_Method: TypeAlias = Literal["Isend", "Irecv"]
+_Way: TypeAlias = tuple[_Method, int]  # With the peer's rank.
 
 # At set-up the communicator is the user's. A message of theirs must have this tag and a note's
 # length to pass for one.
@@ -65,7 +67,9 @@ class _CommState(TypedDict):
     is_closed: bool
     has_sent_notes: bool
     posted: list[tuple[int, MpiCollective]]
-    unanswered: int | None  # Its sends less its receives, or None if one of them has not ended.
+    sends: list[int]  # How many it has begun to each rank.
+    receives: list[int]
+    longest_send: int
 
 
 class MpiLivenessProbe(LivenessProbe):
@@ -121,9 +125,9 @@ class PrivateComm:
         self.name: str | None = None  # The same on all its ranks, once they have agreed on one.
         self.liveness_probe = MpiLivenessProbe(comm)
         self._posted: deque[_Posted] = deque()
-        self._sends: list[MPI.Request] = []  # This and the next are of the last transfer.
-        self._receives: list[MPI.Request] = []
-        self._unanswered = 0  # Of those before.
+        self._messages: list[tuple[_Way, MPI.Request]] = []  # Those that may not have ended.
+        self._ended = Counter[_Way]()
+        self._longest_send = 0
         self._senders: list[int] | None = None  # Of notes; known once the ranks have caught up.
         with _comms_lock:
             _comms.append(self)
@@ -152,17 +156,11 @@ class PrivateComm:
 
     def transfer(self, sends: Transfers, receives: Transfers) -> Callable[[], bool]:
         """Begin sends and receives, once the last have ended. Return a test of their end."""
-        self._unanswered += len(self._sends) - len(self._receives)
-        self._sends, self._receives = [], []
-        for requests, begin, transfers in (
-            (self._receives, self.comm.Irecv, receives),
-            (self._sends, self.comm.Isend, sends),
-        ):
-            # As in `post`, each call and its record are one step.
-            requests.extend(
-                itertools.starmap(begin, [(each, peer, _DATA_TAG) for peer, each in transfers])
-            )
-        return functools.partial(mpi().Request.Testall, self._receives + self._sends)
+        self._ended, self._messages = self._count_messages(), []
+        self._longest_send = max([self._longest_send, *(each.nbytes for _, each in sends)])
+        self._begin("Irecv", receives)
+        self._begin("Isend", sends)
+        return functools.partial(mpi().Request.Testall, [request for _, request in self._messages])
 
     def close(self, is_in_step: bool) -> None:
         """Free the copy if no message can be on its way, and else leave it to `free_leftovers`."""
@@ -176,21 +174,31 @@ class PrivateComm:
     def _count(self) -> int:
         return self._posted[-1].number if self._posted else 0
 
+    def _begin(self, method: _Method, transfers: Transfers) -> None:
+        arguments = [(buffer, peer, _DATA_TAG) for peer, buffer in transfers]
+        requests = itertools.starmap(getattr(self.comm, method), arguments)
+        # As in `post`, each call and its record are one step.
+        self._messages.extend(zip([(method, peer) for peer, _ in transfers], requests, strict=True))
+
+    def _count_messages(self) -> Counter[_Way]:
+        return self._ended + Counter(way for way, _ in self._messages)
+
     def _has_ended(self) -> bool:
         collectives = [each.request for each in self._posted]
-        return bool(mpi().Request.Testall(collectives + self._receives + self._sends))
+        return bool(mpi().Request.Testall(collectives + [each for _, each in self._messages]))
 
     def _state(self) -> _CommState:
         is_closed = self.liveness_probe.is_closed
         posted = self._posted if is_closed else ()
-        unanswered = self._unanswered + len(self._sends) - len(self._receives)
-        is_still = is_closed and mpi().Request.Testall(self._receives + self._sends)
+        counts, peers = self._count_messages(), range(self.comm.size if is_closed else 0)
         return {
             "rank": self.comm.rank,
             "is_closed": is_closed,
             "has_sent_notes": bool(self.liveness_probe.sends),
             "posted": [(each.number, each.collective) for each in posted],
-            "unanswered": unanswered if is_still else None,
+            "sends": [counts["Isend", peer] for peer in peers],
+            "receives": [counts["Irecv", peer] for peer in peers],
+            "longest_send": self._longest_send,
         }
 
     def _catch_up(self, states: Sequence[_CommState]) -> None:
@@ -202,15 +210,22 @@ class PrivateComm:
         can_match = len(by_number) == len(begun) and all(map(by_number.__contains__, missing))
         # The counts of an alltoallv are not remembered, so a copy that stopped in one is kept.
         can_match = can_match and all(by_number[each].name != "alltoallv" for each in missing)
-        # So is one with a message that nobody will receive, or a receive that nobody will answer.
-        counts = [state["unanswered"] for state in states]
-        can_match = can_match and None not in counts and not sum(filter(None, counts))
         has_stray_notes = senders and len(states) < self.comm.size
         if can_match and not has_stray_notes and all(state["is_closed"] for state in states):
             for collective in map(by_number.__getitem__, missing):
                 count = 2 if collective.name == "alltoall" else 1
                 self.post(collective, *(bytearray(collective.nbytes) for _ in range(count)))
+            for state in states:
+                self._answer_messages(state)
             self._senders = senders
+
+    def _answer_messages(self, state: _CommState) -> None:
+        """Receive what a peer has sent in vain, and end its receives with empty messages."""
+        peer, rank, counts = state["rank"], self.comm.rank, self._count_messages()
+        for _ in range(counts["Irecv", peer], state["sends"][rank]):
+            self._begin("Irecv", [(peer, memoryview(bytearray(state["longest_send"])))])
+        for _ in range(counts["Isend", peer], state["receives"][rank]):
+            self._begin("Isend", [(peer, memoryview(b""))])
 
     def _is_quiet(self) -> bool:
         senders = self._senders
@@ -228,6 +243,7 @@ class PrivateComm:
     def _free(self) -> None:
         _comms.remove(self)
         self._posted.clear()
+        self._messages.clear()
         self.comm.Free()
 
 

@@ -60,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--eager", action="store_true", help="on a GPU, time calls from Python and not a graph")
     add("--tensors", action="store_true", help="pass our ops PyTorch tensors")
     add_json_flag(parser)
-    parser.set_defaults(ranks=None, local=False, transport=None)
+    parser.set_defaults(ranks=None, nodes=1, local=False, transport=None)
 
 
 def execute(flags: argparse.Namespace, command: str = "bench ops") -> int:

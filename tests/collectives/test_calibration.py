@@ -101,7 +101,7 @@ def explain_on_islands(file):
             pipe.barrier()
         tuning._calibrated.clear()
         with on_islands("ABAB"), open_pipe("cpu") as pipe:
-            return pipe.explain(np.ones(200)).reason, told.getvalue().count(MEASURING)
+            return pipe.explain(np.ones(100)).reason, told.getvalue().count(MEASURING)
 
 
 def test_an_entry_of_version_1_still_serves_a_machine_with_islands(job, file):

@@ -31,6 +31,7 @@ from support.ranks import (
     workspace_of,
     world,
 )
+from support.reference import in_groups
 
 import allreduce
 from allreduce import MismatchError, PeerLostError, PeerTimeoutError, SetupError, testing
@@ -176,7 +177,7 @@ def test_bad_arguments_leave_the_pipeline_usable(job):
 
 
 def make_another_call(device, other, nodes):
-    with on_nodes(nodes), open_pipe(device) as pipe:
+    with on_nodes(nodes), in_groups(nodes), open_pipe(device) as pipe:
         Case.random(pipe, 8).reduce()  # It may compile.
         case = Case.random(pipe, 8)
 

@@ -19,7 +19,7 @@ from allreduce.dtypes import ITEMSIZES
 from allreduce.transport.geometry import room_for
 
 MIB = 1 << 20
-COUNT = 9 << 17  # It needs no padding, for 2 or 3 nodes.
+COUNT = 9 << 16  # It needs almost no padding, for 2 or 3 nodes.
 
 
 def count_traffic(names, collective, count, dtype, options):

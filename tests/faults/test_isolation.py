@@ -73,7 +73,7 @@ def exchange_pipes(meddle):
     os.write(inlet, bytes([bootstrap.rank]))
     before = open_files()
     try:
-        with meddle(), descriptors.exchange_descriptors(bootstrap, own) as received:
+        with meddle(), descriptors.exchange_descriptors(bootstrap, own, [0, 1]) as received:
             return os.read(received[1 - bootstrap.rank], 1)[0]
     except SetupError as error:
         return str(error)

@@ -34,7 +34,7 @@ SUMS = """
             time.sleep(0.25)  # A watchdog that took its peer for dead would say so by now.
             pipe.barrier()
             choice = pipe.explain(x)
-            return choice.transport or choice.reason
+            return choice.reason if choice.path == "hierarchical" else choice.transport
 
     if "setuid" in setting_apart:  # Load all, while the files can still be read.
         sum_on_every_path()

@@ -17,6 +17,7 @@ from support.faults import (
     on_nodes,
 )
 from support.ranks import Case, catch, open_pipe, sleeping_barrier, world
+from support.reference import in_groups
 
 import allreduce
 from allreduce import SetupError
@@ -119,7 +120,8 @@ def test_a_pipeline_outlives_a_process_group(job, port, backend):
 def span_nodes():
     before = measure("cpu")
     with on_nodes("aba"), open_pipe("cpu") as pipe, pipe.split(pipe.rank // 2) as part:
-        digests, nodes = use(pipe), Communicator.of(pipe).topology.node_count
+        with in_groups("aba"):
+            digests, nodes = use(pipe), Communicator.of(pipe).topology.node_count
         pipe.close()
         Case.random(part, 1001).reduce()
         nodes = [nodes, Communicator.of(part).topology.node_count]

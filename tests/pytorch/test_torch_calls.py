@@ -190,7 +190,7 @@ def test_large_calls(job, device, transport):
 def between_nodes(device, bootstrap, async_op):
     for calls in (reductions, movements, unequal_parts):
         with on_nodes("aab"), default_group(device, bootstrap) as torch_device:
-            assert allreduce.torch.pipeline().explain(torch.ones(1)).path == "mpi"
+            assert allreduce.torch.pipeline().explain(torch.ones(1)).path == "hierarchical"
             calls(torch_device, async_op)
     with on_nodes("abc"), default_group(device, bootstrap) as torch_device:
         # Rounded at each hop, these would give 256. There are several chunks of them.

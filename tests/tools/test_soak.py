@@ -1,6 +1,7 @@
 """`allreduce bench --soak`, and many random calls in a row."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -125,8 +126,11 @@ def test_the_cpu_draws_every_reduction_and_a_gpu_few_kinds():
         for count in (_CPU_KINDS, _GPU_KINDS)
     )
     assert {(kind.dtype, kind.op) for kind in on_cpu} >= set(EVERY_REDUCTION)
-    assert len({(kind.collective, kind.path) for kind in on_gpu}) == len(COLLECTIVES) * len(PATHS)
-    assert len(on_gpu) <= 100
+    undrawn = set(itertools.product(COLLECTIVES, PATHS)) - {(k.collective, k.path) for k in on_gpu}
+    assert undrawn == {
+        (name, "hierarchical") for name, row in COLLECTIVES.items() if row.is_exchange
+    }
+    assert len(on_gpu) <= len(COLLECTIVES) * len(PATHS)
 
 
 def test_unequal_counts_have_zeros_and_keep_to_the_size():
