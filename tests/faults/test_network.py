@@ -1,8 +1,6 @@
 """Nodes that are network namespaces, joined by a real link, which may be slow or be cut."""
 
 import json
-import os
-import signal
 import subprocess
 import threading
 
@@ -12,12 +10,13 @@ from support import reference
 from support.collective_checks import allgather_sizes, broadcast_sizes, reduce_scatter_sizes
 from support.commands import ALLREDUCE, run
 from support.faults import keep_calling, set_timeout
-from support.job import DEADLINE, DIED
+from support.job import DEADLINE, DIED, Job
 from support.marks import slow_except
 from support.network import SLOW_LINK, NetworkJob, cut_links, sent_by_node, slow_link
 from support.ranks import Case, catch, kept_pipe, open_pipe, sleeping_barrier, world
 
 from allreduce import AllreduceError, PeerLostError, PeerTimeoutError
+from allreduce.bootstrap.mpi_comms import MpiLivenessProbe
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm.communicator import Communicator
 from allreduce.launcher.job import WatchedProcess
@@ -123,7 +122,8 @@ def test_each_side_of_a_partition_names_the_other_and_the_job_ends(path):
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    """It first stands still, until its peers wait for it: MPICH may crash in a send to the dead."""
+    subprocess.run(["sh", "-c", "kill -STOP $PPID; sleep 0.5; kill -KILL $PPID"], check=True)
 
 
 @pytest.mark.slow
@@ -135,6 +135,23 @@ def test_a_death_beyond_the_link_is_named(path):
     assert last == DIED
     assert [(type(error), error.ranks) for error in errors] == [(PeerLostError, [3])] * 3, errors
     assert f"process {job.pids[3]} on node1" in str(errors[0])
+
+
+def hear_of_a_death_at_second_hand():
+    """Rank 2's note has reached only rank 0. Return how many notes this rank sends."""
+    probe, rank = MpiLivenessProbe(world().Dup()), world().rank
+    if rank == 2:
+        probe._peers = [0]
+        probe.answer({"dead": [3]})
+    elif rank < 2:
+        assert becomes_true(lambda: probe.has_begun(waited_seconds=1), DEADLINE)
+        probe.answer({})
+    return len(probe.sends)
+
+
+def test_no_note_is_sent_to_a_rank_that_another_node_has_seen_die():
+    with Job(4) as job:
+        assert job.run(hear_of_a_death_at_second_hand) == [2, 2, 1, 0]
 
 
 @pytest.mark.slow
