@@ -13,6 +13,7 @@ from support.exercises import (
     comes_out_right,
     fill_the_kernel_cache,
 )
+from support.groups import open_grouped
 from support.op_cases import CASES
 from support.op_harness import CuPy, check_call, expect_of_gpu
 from support.op_plans import classes_and_formats, covering, plan_of
@@ -38,6 +39,9 @@ COLLECTIVES = (
 THROUGH_NCCL = [
     *(Exercise(collective, "nccl", LARGE) for collective in COLLECTIVES),
     Exercise("allreduce", "nccl", SMALL, wire="q8_0"),
+]
+ON_TWO_ISLANDS = [
+    Exercise("allreduce", "hierarchical", count, "bfloat16") for count in (SMALL, LARGE)
 ]
 
 
@@ -66,6 +70,8 @@ def make_every_call():
                 Case.random(pipe, SMALL, dtype).reduce("avg", "nccl")
             for rows in (2, 2000):
                 normalise(pipe, rows)
+        with open_grouped("gpu", "AAB") as pipe:
+            assert [each for each in ON_TWO_ISLANDS if not comes_out_right(pipe, each)] == []
         with open_pipe("gpu", MPI.COMM_SELF) as pipe:
             assert comes_out_right(pipe, Exercise("allgather", "auto", SMALL))
     return transports, {call.args[0].kernel for call in cubin.call_args_list}
