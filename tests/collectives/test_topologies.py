@@ -156,6 +156,8 @@ def lose_large_messages():
         return post(comm, collective, *buffers)
 
     with open_pipe("cpu") as pipe, mock.patch.object(PrivateComm, "post", post_elsewhere):
+        # What earlier tests' faults have left may have made a message of the set-up large.
+        Communicator.of(pipe).bootstrap._is_proven = False
         case = Case.random(pipe, 100_000)
         error, _ = catch(SetupError, case.reduce, path="mpi")
         case.assert_untouched()
