@@ -15,7 +15,7 @@ os.environ["ALLREDUCE_CALIBRATE"] = "0"  # Nor does a measurement, which would t
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import chaos, kernels, reference
+from support import chaos, kernels, reference, seeds
 from support.job import DEADLINE, PooledJob
 from support.paths import NO_NCCL, require_torch
 
@@ -77,6 +77,7 @@ def why_no_gpu():
 
 
 def pytest_runtest_setup(item):
+    seeds.start_test(item.nodeid)
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
     marker = next(filter(item.get_closest_marker, ["huge", "slow"]), None)

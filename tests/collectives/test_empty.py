@@ -12,11 +12,11 @@ from support.ranks import (
     catch,
     download,
     kept_pipe,
-    next_seed,
     open_pipe,
     reduce_now,
     upload,
 )
+from support.seeds import next_seed
 
 import allreduce
 from allreduce.comm.communicator import Communicator

@@ -15,12 +15,12 @@ from support.ranks import (
     download,
     kept_pipe,
     new_stream,
-    next_seed,
     open_pipe,
     reduce_now,
     upload,
     world,
 )
+from support.seeds import next_seed
 from support.warm import (
     both_kinds,
     cases_of,

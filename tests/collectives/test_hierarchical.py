@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support import reference, wires
 from support.collective_checks import (
-    RELATIVE_ERRORS,
     allgather_sizes,
     broadcast_sizes,
     reduce_constants,
@@ -137,7 +136,7 @@ def reduce_on_wire(device, layout, wire, dtype):
         assert result[40] == np.inf
         assert np.isnan(result[90])
         error = wires.relative_error(result[128:], [each[128:] for each in inputs], "avg")
-        assert 0 < error < RELATIVE_ERRORS[wire]
+        assert 0 < error < wires.error_bound(wire, pipe.size, PATH)
         results.append(result.tobytes())
 
     # What cancels within a group is never encoded, and so leaves no error behind.

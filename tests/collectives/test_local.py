@@ -14,7 +14,8 @@ from support import pinned, reference, wires
 from support.commands import run, write_script
 from support.job import ENVIRONMENT
 from support.paths import NO_NCCL, OURS, every_path, on_devices, require_torch
-from support.ranks import Case, download, next_seed
+from support.ranks import Case, download
+from support.seeds import next_seed
 
 from allreduce import LocalPipeline, PeerLostError, SetupError, testing
 from allreduce.bootstrap.waiting import Worker

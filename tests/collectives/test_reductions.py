@@ -7,7 +7,8 @@ from support.collective_checks import reduce_to_roots
 from support.exchanges import laid_out
 from support.marks import slow_except
 from support.paths import every_path, every_path_and_transport, on_devices, run_on_path
-from support.ranks import Case, catch, next_seed, open_pipe, upload
+from support.ranks import Case, catch, open_pipe, upload
+from support.seeds import next_seed
 
 from allreduce import LocalPipeline, MismatchError, Pipeline, testing
 from allreduce.comm.communicator import Communicator

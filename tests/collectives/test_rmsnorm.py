@@ -17,11 +17,11 @@ from support.ranks import (
     download,
     kept_pipe,
     new_stream,
-    next_seed,
     offset_in_state,
     open_pipe,
     upload,
 )
+from support.seeds import next_seed
 
 from allreduce import LocalPipeline, MismatchError
 

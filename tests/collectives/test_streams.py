@@ -18,12 +18,12 @@ from support.ranks import (
     download,
     kept_pipe,
     new_stream,
-    next_seed,
     open_pipe,
     sleeping_barrier,
     upload,
     world,
 )
+from support.seeds import next_seed
 
 from allreduce import AllreduceError, MismatchError, PeerTimeoutError
 from allreduce.backends.nccl_link import NcclLink

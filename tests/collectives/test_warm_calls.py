@@ -10,7 +10,8 @@ import pytest
 from support import reference
 from support.frames import frames_of
 from support.paths import on_devices, require_torch, skip_without_nccl
-from support.ranks import download, new_stream, next_seed, upload
+from support.ranks import download, new_stream, upload
+from support.seeds import next_seed
 from support.warm import (
     COUNT,
     as_operand,

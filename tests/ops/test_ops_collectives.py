@@ -8,7 +8,8 @@ from support import reference
 from support.op_arrays import blank, place, rotate
 from support.op_bounds import assert_same
 from support.op_harness import Call, PyTorch, library_on, out_for, run
-from support.ranks import capture, catch, kept_pipe, new_stream, next_seed, open_pipe
+from support.ranks import capture, catch, kept_pipe, new_stream, open_pipe
+from support.seeds import next_seed
 
 from allreduce import MismatchError, ops
 

@@ -15,12 +15,12 @@ from support.ranks import (
     Case,
     channel_states,
     download,
-    next_seed,
     offset_in_state,
     open_pipe,
     reduce_now,
     upload,
 )
+from support.seeds import next_seed
 
 # Values and layouts.
 
@@ -154,15 +154,11 @@ def reduce_lists(pipe, path):
 
 # Lossy wire formats.
 
-# A little above what docs/numerics.md gives for normal values.
-RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01, "q4": 0.17}
-
 
 def reduce_on_wire(case, wire, op, path):
     reduce_now(case.pipe, case.array, op, wire=wire, path=path)
     result = case.result()
-    if path != "ring":
-        assert reference.same_bits(result, wires.reduce(wire, case.inputs, op)).all()
+    wires.assert_reduced(result, wire, case.inputs, op, path)
     return result
 
 
@@ -175,7 +171,8 @@ def reduce_sizes_on_wire(pipe, path, wire, dtype, op):
         strided = {"view": lambda flat: flat[::-2], "length": 2 * count} if pipe.rank == 1 else {}
         result = reduce_on_wire(Case(pipe, inputs, **strided), wire, op, path)
         if count >= 1000:
-            assert 0 < wires.relative_error(result, inputs, op) < RELATIVE_ERRORS[wire]
+            error = wires.relative_error(result, inputs, op)
+            assert 0 < error < wires.error_bound(wire, pipe.size, path)
         results.append(result.tobytes())
     return results
 

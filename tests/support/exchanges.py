@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from support import reference
-from support.ranks import Case, next_seed
+from support.ranks import Case
+from support.seeds import next_seed
 
 EXCHANGES = ("alltoall", "gather", "scatter", "allgather", "reduce_scatter")
 

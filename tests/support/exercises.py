@@ -14,7 +14,8 @@ from allreduce.backends.call import CollectiveCall
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.operands import without_absent
 from support import kernels, pinned, reference, wires
-from support.ranks import assign, download, force_direction, next_seed, upload
+from support.ranks import assign, download, force_direction, upload
+from support.seeds import next_seed
 
 ROOT = 1
 # How far into its allocation an array begins, and its stride, in elements.

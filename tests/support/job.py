@@ -8,6 +8,7 @@ from pathlib import Path
 
 from allreduce import testing
 from allreduce.testing import shipping
+from support import seeds
 
 TESTS = Path(__file__).parents[1]
 DEADLINE = int(os.environ.get("TEST_DEADLINE", "120"))  # Seconds, for anything a test starts.
@@ -45,6 +46,7 @@ class PooledJob(Job):
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
         self._is_paused = False
+        self._test = None
         self.run(_freeze_at_exit)
 
     def pause(self):
@@ -57,6 +59,9 @@ class PooledJob(Job):
         if self._is_paused:
             self._is_paused = False
             self._signal_ranks(signal.SIGCONT)
+        if self._test != seeds.current_test:
+            self._test = seeds.current_test
+            self.run(seeds.start_test, self._test)
         return super()._call(*arguments)
 
     def _signal_ranks(self, number):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import time
 from unittest import mock
 
@@ -17,14 +16,9 @@ from allreduce.comm.communicator import Communicator
 from allreduce.devices import layout
 from support import pinned, reference
 from support.job import DEADLINE
+from support.seeds import next_seed
 
 GUARD = 64  # Elements on each side: a whole number of packs, so the array stays aligned.
-_seeds = itertools.count()
-
-
-def next_seed():
-    """Return a seed that is fresh for each call, and the same on every rank."""
-    return next(_seeds)
 
 
 def world():

@@ -9,7 +9,8 @@ import pytest
 from allreduce import LocalPipeline, testing
 from support import reference
 from support.frames import frames_of
-from support.ranks import Case, next_seed, open_pipe, upload
+from support.ranks import Case, open_pipe, upload
+from support.seeds import next_seed
 
 RANKS = 2
 COUNT = 256

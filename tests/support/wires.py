@@ -1,11 +1,16 @@
 """The lossy wire formats in plain NumPy, from their description in the docs."""
 
+import functools
+import math
+
 import ml_dtypes
 import numpy as np
 
 from support import reference
 
 HADAMARD_SIGNS = np.float32([(-1) ** (i & i >> 1).bit_count() for i in range(32)])
+# What docs/numerics.md gives for normal values, plus 7 or more standard deviations of 1,000 values.
+_RELATIVE_ERRORS = {"bf16": 0.003, "q8_0": 0.01, "q4": 0.17}
 
 
 def blocks_of(values):
@@ -41,12 +46,6 @@ def in_four_bits(blocks):
     return np.where(are_finite(blocks), codes * (bound * np.float32(1 / 7)), specials)
 
 
-def reduce_as_q4(inputs, op):
-    sent = [in_four_bits(rotated(blocks_of(each.astype(np.float32)))) for each in inputs]
-    result = rotated_back(in_four_bits(reference.reduce_in_order(sent, op)))
-    return result.reshape(-1)[: inputs[0].size].reshape(inputs[0].shape)
-
-
 def through(wire, values):
     """What float32 values become on a wire that does not rotate them."""
     if wire == "bf16":
@@ -64,12 +63,42 @@ def through(wire, values):
     return decoded.reshape(-1)[: values.size].reshape(values.shape)
 
 
-def reduce(wire, inputs, op="sum"):
+def _encoded_sum(encode, inputs, op, rounds_every_hop):
+    sent = [encode(each) for each in inputs]
+    while rounds_every_hop and len(sent) > 2:
+        sent[:2] = [encode(sent[0] + sent[1])]
+    total = reference.reduce_in_order(sent, "sum")
+    return encode(total / np.float32(len(inputs)) if op == "avg" else total)
+
+
+def reduce(wire, inputs, op="sum", rounds_every_hop=False):
+    first, values = inputs[0], [each.astype(np.float32) for each in inputs]
     with np.errstate(all="ignore"):
         if wire == "q4":
-            return reduce_as_q4(inputs, op).astype(inputs[0].dtype)
-        sent = [through(wire, each.astype(np.float32)) for each in inputs]
-        return through(wire, reference.reduce_in_order(sent, op)).astype(inputs[0].dtype)
+            blocks = [rotated(blocks_of(each)) for each in values]
+            total = rotated_back(_encoded_sum(in_four_bits, blocks, op, rounds_every_hop))
+        else:
+            total = _encoded_sum(functools.partial(through, wire), values, op, rounds_every_hop)
+        return total.reshape(-1)[: first.size].reshape(first.shape).astype(first.dtype)
+
+
+def assert_reduced(result, wire, inputs, op, path):
+    """Check the bits of rank order. In a ring, each slice's sum starts at some rank."""
+    is_ring, right = path == "ring", np.zeros(result.shape, bool)
+    for first in range(len(inputs) if is_ring else 1):
+        expected = reduce(wire, inputs[first:] + inputs[:first], op, rounds_every_hop=is_ring)
+        right |= reference.same_bits(result, expected)
+    assert right.all(), f"{np.count_nonzero(~right)} of {right.size} are wrong, as {wire} by {path}"
+
+
+def error_bound(wire, ranks, path):
+    """The relative error that the sum of a thousand or more normal values stays below.
+
+    A rounding's variance grows with the number of inputs in what it rounds. All paths round the
+    inputs and the result, and a ring also its partial sums of 2 to R - 1 inputs.
+    """
+    partial_sums = sum(range(2, ranks)) if path == "ring" else 0
+    return _RELATIVE_ERRORS[wire] * math.sqrt(1 + partial_sums / (2 * ranks))
 
 
 def relative_error(result, inputs, op="sum"):
