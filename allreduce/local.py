@@ -17,7 +17,7 @@ from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.local_ranks import LocalRanks
 from allreduce.comm.operands import listed
 from allreduce.comm.options import DEFAULT, Options, make_options
-from allreduce.comm.split import checked_place, groups_of, inherited_options
+from allreduce.comm.split import checked_color_and_key, groups_of, inherited_options
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike, OpLike
@@ -270,8 +270,8 @@ class LocalPipeline(PipelineBase):
     ) -> "list[LocalPipeline | None]":
         """Return each rank's new pipeline, as `Pipeline.split` does. Ranks of a color share one."""
         keys = [0] * self.size if keys is None else self._one_a_rank(keys, "keys")
-        places = list(map(checked_place, self._one_a_rank(colors, "colors"), keys))
-        return self._ranks.call(self._split, groups_of(places).values())
+        given = list(map(checked_color_and_key, self._one_a_rank(colors, "colors"), keys))
+        return self._ranks.call(self._split, groups_of(given).values())
 
     def synchronize(self) -> None:
         """Block until the queued calls have ended, and raise their fault."""

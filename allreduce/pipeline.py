@@ -18,7 +18,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
-from allreduce.comm.split import Place, open_part, split_communicator
+from allreduce.comm.split import ColorAndKey, open_part, split_communicator
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike, OpLike
@@ -309,7 +309,7 @@ class Pipeline(PipelineBase):
             calibrate(self, self._comm.uncalibrated, self._open_scratch)
 
     def _open_scratch(self, options: Options) -> "Pipeline":
-        scratch = open_part(self._comm, Place(0, self.rank), pipeline_on, options)
+        scratch = open_part(self._comm, ColorAndKey(0, self.rank), pipeline_on, options)
         assert scratch is not None
         return scratch
 

@@ -73,7 +73,7 @@ class _Schedule:
         self._call, self._workspace, self._rail = call, workspace, rail
         groups, device = workspace.groups, workspace.device
         coding = call.coding(device.pack_bytes)
-        self._route = route = Route(call, groups, coding, workspace.room)
+        self._route = route = Route(call, groups, coding, workspace.capacity)
         self._busiest_units = route.chunk_units * (len(groups.places) if call.row.has_whole else 1)
         self._pulls = call.choice.pulls and call.collective != "reduce_scatter"
         self._launches: dict[str, Launch] = {}

@@ -66,7 +66,7 @@ class Rail(ABC):
     def __init__(self, resources: Resources, workspace: GroupWorkspace) -> None:
         self._groups, self._group = workspace.groups, workspace.place.group
         self.peers = self._groups.peers_on_rail(resources.bootstrap.rank)
-        self._message_bytes = workspace.room.message_bytes
+        self._message_bytes = workspace.capacity.message_bytes
         self.trade_bytes = 2 * len(self._groups) * self._message_bytes
         self._nbytes = _TURNS * _TRADES * self.trade_bytes
 

@@ -11,7 +11,7 @@ from allreduce.backends.call import CollectiveCall
 from allreduce.bootstrap.groups import Groups
 from allreduce.devices import layout
 from allreduce.dtypes import DTYPES
-from allreduce.transport.geometry import Room
+from allreduce.transport.geometry import Capacity
 from allreduce.wires import Coding
 
 # A gateway sends so much more, if that saves it a second trade: about what one's latency is worth.
@@ -26,7 +26,9 @@ class Route:
     hands the results round.
     """
 
-    def __init__(self, call: CollectiveCall, groups: Groups, coding: Coding, room: Room) -> None:
+    def __init__(
+        self, call: CollectiveCall, groups: Groups, coding: Coding, capacity: Capacity
+    ) -> None:
         self._call, self._groups, self._unit_bytes = call, groups, coding.nbytes
         self._root_group = groups.places[call.root].group
         dtype, largest = DTYPES[call.dtype], max(groups.sizes)
@@ -49,10 +51,10 @@ class Route:
         dealt_itemsize = DTYPES["float32" if call.has_feedback else call.dtype].itemsize
         sent = most_terms * (largest if is_scattered else 1)
         most_units = min(
-            room.box_bytes // (boxed * coding.elements * dealt_itemsize),
-            (room.message_bytes - layout.ENVELOPE_BYTES) // (sent * self._term_bytes),
+            capacity.box_bytes // (boxed * coding.elements * dealt_itemsize),
+            (capacity.message_bytes - layout.ENVELOPE_BYTES) // (sent * self._term_bytes),
         )
-        granule = math.lcm(room.lockstep_lanes, coding.granule)
+        granule = math.lcm(capacity.lockstep_lanes, coding.granule)
         across = groups.rails * (1 if is_scattered else self.pieces)
         # An empty array still takes a chunk, with which its signature travels.
         self.chunks = max(1, ceil_div(units, across * (most_units - most_units % granule)))

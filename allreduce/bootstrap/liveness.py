@@ -93,7 +93,7 @@ class LivenessProbe(ABC):
             return
         self.has_answered = True
         try:
-            self._send(encode_note(note, NOTE_BYTES))
+            self._send(note)
         except self._failure as error:
             logger.warning("cannot tell all peers of a fault: %s", error)
 
@@ -125,8 +125,8 @@ class LivenessProbe(ABC):
         """Whether any peer has sent a note. This never blocks."""
 
     @abstractmethod
-    def _send(self, note: bytes) -> None:
-        """Send a note to every peer."""
+    def _send(self, note: Note) -> None:
+        """Send a note to every peer, in at most `NOTE_BYTES`."""
 
     @abstractmethod
     def _receive(self, peer: int) -> bytes | None:

@@ -16,13 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import Bootstrap, Transfers
-from allreduce.bootstrap.liveness import (
-    NOTE_BYTES,
-    LivenessProbe,
-    decode_note,
-    encode_note,
-    valid_ranks,
-)
+from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe, Note, encode_note, valid_ranks
 from allreduce.bootstrap.waiting import becomes_true
 
 if TYPE_CHECKING:
@@ -96,16 +90,15 @@ class MpiLivenessProbe(LivenessProbe):
     def _has_any_note(self) -> bool:
         return not mpi().Is_finalized() and self._has_note_from(mpi().ANY_SOURCE)
 
-    def _send(self, note: bytes) -> None:
+    def _send(self, note: Note) -> None:
         if self.is_closed or mpi().Is_finalized():
             return
         # Over TCP, an MPI may crash or hang in a send to a process that has died.
         # Our note may overtake the one that told us of a death, so it passes that on.
-        own = decode_note(note)
-        told = [each.get("dead") for each in (own, *self.listen(0).values())]
+        told = [each.get("dead") for each in (note, *self.listen(0).values())]
         named = [rank for ranks in told if isinstance(ranks, list) for rank in ranks]
         dead = set(valid_ranks(named, self._comm.size))
-        text = encode_note(own | {"dead": sorted(dead)}, NOTE_BYTES).ljust(NOTE_BYTES)
+        text = encode_note(note | {"dead": sorted(dead)}, NOTE_BYTES).ljust(NOTE_BYTES)
         messages = [(text, peer, _NOTE_TAG) for peer in self._peers if peer not in dead]
         self.sends.extend(itertools.starmap(self._comm.Isend, messages))
         becomes_true(lambda: mpi().Request.Testall(self.sends), _SEND_SECONDS)

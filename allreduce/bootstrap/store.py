@@ -17,7 +17,7 @@ from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import AsyncAllgather, Bulletins, NetworkBootstrap, Transfers
 from allreduce.bootstrap.bounded_store import BoundedStore
 from allreduce.bootstrap.gloo import NO_TIMEOUT, connect_gloo, disconnect_gloo, gloo_timeout
-from allreduce.bootstrap.liveness import LivenessProbe
+from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe, Note, encode_note
 from allreduce.bootstrap.waiting import Worker, becomes_true
 from allreduce.errors import SetupError, name_ranks
 
@@ -252,8 +252,8 @@ class _StoreLivenessProbe(LivenessProbe):
             self._next_look = float("inf")
             return False
 
-    def _send(self, note: bytes) -> None:
-        self._store.set(str(self._rank), note)
+    def _send(self, note: Note) -> None:
+        self._store.set(str(self._rank), encode_note(note, NOTE_BYTES))
         self._store.set("begun", "yes")
 
     def _receive(self, peer: int) -> bytes | None:

@@ -46,9 +46,14 @@ class Topology:
     def size(self) -> int:
         return len(self.members)
 
+    @functools.cached_property
+    def nodes(self) -> list[list[int]]:
+        """The ranks of each node."""
+        return self._parts(lambda rank: self.members[rank].node)
+
     @property
     def node_count(self) -> int:
-        return len({member.node for member in self.members})
+        return len(self.nodes)
 
     @property
     def ranks_without_gpu(self) -> list[int]:
@@ -132,7 +137,7 @@ class Topology:
 
     @functools.cached_property
     def _cpu_groups(self) -> Groups:
-        return self._in_groups(self._parts(lambda rank: self.members[rank].node))
+        return self._in_groups(self.nodes)
 
     @functools.cached_property
     def _gpu_groups(self) -> Groups:

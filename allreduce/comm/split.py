@@ -18,26 +18,26 @@ Child = TypeVar("Child", bound=PipelineBase)
 _SPLIT = make_header("split")
 
 
-class Place(NamedTuple):
+class ColorAndKey(NamedTuple):
     """The arguments of one rank's `split`."""
 
     color: int | None
     key: int
 
 
-def checked_place(color: Any, key: Any) -> Place:
+def checked_color_and_key(color: Any, key: Any) -> ColorAndKey:
     if color is not None:
         color = _integer(color, "color must be an integer or None")
         if color < 0:
             raise ValueError(f"color must not be negative, but is {color}; None joins no pipeline")
-    return Place(color, _integer(key, "key must be an integer"))
+    return ColorAndKey(color, _integer(key, "key must be an integer"))
 
 
-def groups_of(places: Sequence[Place]) -> dict[int | None, list[int]]:
+def groups_of(given: Sequence[ColorAndKey]) -> dict[int | None, list[int]]:
     """Return the ranks of each color, in their new order. None has no group."""
     groups: dict[int | None, list[int]] = {}
-    for rank in sorted(range(len(places)), key=lambda rank: places[rank].key):
-        groups.setdefault(places[rank].color, []).append(rank)
+    for rank in sorted(range(len(given)), key=lambda rank: given[rank].key):
+        groups.setdefault(given[rank].color, []).append(rank)
     groups.pop(None, None)
     return groups
 
@@ -56,21 +56,21 @@ def split_communicator(
 ) -> Child | None:
     """Make a rank's `split`, through `parent.call`. The pipelines of all colors open, or none."""
     try:
-        place = checked_place(color, key)
+        own = checked_color_and_key(color, key)
     except Exception as error:
         raise parent.executor.reject(error) from None
     with parent.executor.nvtx_range("split"):
         parent.synchronize()
         parent.executor.barrier(_SPLIT)
     try:
-        return open_part(parent, place, open_child, inherited_options(parent))
+        return open_part(parent, own, open_child, inherited_options(parent))
     except SetupError as error:
         raise CallRejectedError(error) from None  # On every rank, so they are still in step.
 
 
 def open_part(
     parent: Communicator,
-    place: Place,
+    own: ColorAndKey,
     open_child: Callable[[Bootstrap, Options], Child],
     options: Options,
 ) -> Child | None:
@@ -78,7 +78,7 @@ def open_part(
     opened: list[Child] = []
 
     def set_up() -> None:
-        bootstrap = _split_bootstrap(parent, place)
+        bootstrap = _split_bootstrap(parent, own)
         parent.bootstrap.all_or_none(
             lambda: opened.append(open_child(bootstrap, options)) if bootstrap else None
         )
@@ -92,10 +92,10 @@ def open_part(
     return opened[0] if opened else None
 
 
-def _split_bootstrap(parent: Communicator, own: Place) -> Bootstrap | None:
+def _split_bootstrap(parent: Communicator, own: ColorAndKey) -> Bootstrap | None:
     whole = parent.bootstrap
     assert isinstance(whole, NetworkBootstrap), "a LocalPipeline splits its list of devices"
-    members = groups_of([Place(*each) for each in whole.gather(own)]).get(own.color, [])
+    members = groups_of([ColorAndKey(*each) for each in whole.gather(own)]).get(own.color, [])
     if (part := whole.split(members)) is None:
         return None
     known_as = whole.global_ranks or range(whole.size)

@@ -264,14 +264,12 @@ def _entries_to_keep(path: Path) -> dict[Key, Table] | None:
 
 def _count_links(topology: Topology, on_gpu: bool) -> str:
     """Only the pairs within a node are looked at: a large job has too many others."""
-    nodes: dict[str, list[int]] = {}
-    for rank, member in enumerate(topology.members):
-        nodes.setdefault(member.node, []).append(rank)
-    pairs = (pair for ranks in nodes.values() for pair in itertools.combinations(ranks, 2))
+    nodes = topology.nodes
+    pairs = (pair for ranks in nodes for pair in itertools.combinations(ranks, 2))
     counts = Counter[str](itertools.starmap(topology.link, pairs) if on_gpu else ())
     if len(nodes) > 1:
         is_simulated = len({member.machine for member in topology.members}) == 1
-        within = sum(math.comb(len(ranks), 2) for ranks in nodes.values())
+        within = sum(math.comb(len(ranks), 2) for ranks in nodes)
         counts["loopback" if is_simulated else "network"] = math.comb(topology.size, 2) - within
     return ", ".join(f"{counts[link]} {link}" for link in sorted(counts))
 

@@ -154,7 +154,7 @@ def pinned_geometry(ranks: int, blocks: int) -> Geometry:
     )
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a chunk of a hierarchical call must fit into."""
 
     box_bytes: int
@@ -162,7 +162,7 @@ class Room(NamedTuple):
     lockstep_lanes: int
 
 
-def room_for(groups: Groups, on_gpu: bool) -> Room:
+def chunk_capacity(groups: Groups, on_gpu: bool) -> Capacity:
     """It grows only in a job so large that the smallest pieces of all its ranks would not fit."""
     members, packs = max(groups.sizes), _GPU_SLOT_UNIT_BYTES
     box, trade = (
@@ -172,7 +172,7 @@ def room_for(groups: Groups, on_gpu: bool) -> Room:
     message = max(
         trade // len(groups) // packs * packs, members * max(members * packs, _MIN_BLOCKS_BYTES)
     )
-    return Room(box, layout.ENVELOPE_BYTES + message, layout.WARP_SIZE if on_gpu else 1)
+    return Capacity(box, layout.ENVELOPE_BYTES + message, layout.WARP_SIZE if on_gpu else 1)
 
 
 def group_geometry(members: int, staging_bytes: int, is_pinned: bool) -> Geometry:

@@ -6,7 +6,7 @@ from allreduce.arrays import HostArray, round_up
 from allreduce.bootstrap.groups import Groups
 from allreduce.devices import layout
 from allreduce.transport.base import Setting, Transport
-from allreduce.transport.geometry import group_geometry, room_for
+from allreduce.transport.geometry import chunk_capacity, group_geometry
 from allreduce.transport.workspace import Workspace
 
 _BOXES = 4
@@ -26,18 +26,17 @@ class GroupWorkspace(Workspace):
         allocator = transport.allocator(setting)
         self.groups = groups = setting.topology.groups(on_gpu)
         self.place = groups.places[bootstrap.rank]
-        self.room = room_for(groups, on_gpu)
+        self.capacity = chunk_capacity(groups, on_gpu)
         head_bytes = round_up(layout.GroupHead.SIZE + 8 * bootstrap.size, _ALIGNMENT)
         members = groups.members[self.place.group]
         geometry = group_geometry(
-            len(members), head_bytes + _BOXES * self.room.box_bytes, transport.is_pinned
+            len(members), head_bytes + _BOXES * self.capacity.box_bytes, transport.is_pinned
         )
         super().__init__(bootstrap, device, allocator, geometry, setting.control, members=members)
 
         self._head = self.region.own.address + geometry.channels_bytes
         self._boxes = self._head + head_bytes
-        node = setting.processes[bootstrap.rank].node
-        on_node = [rank for rank, process in enumerate(setting.processes) if process.node == node]
+        on_node = setting.topology.neighbours_of(bootstrap.rank)
         self._local_ranks = [index ^ on_node.index(rank) for index, rank in enumerate(members)]
         bootstrap.all_or_none(lambda: self._fill(groups, head_bytes))
 
@@ -48,7 +47,7 @@ class GroupWorkspace(Workspace):
             places=self._places.address,
             head=self._head,
             boxes=self._boxes,
-            box_bytes=self.room.box_bytes,
+            box_bytes=self.capacity.box_bytes,
             ranks=len(self.groups.places),
             groups=len(self.groups),
             group=self.place.group,

@@ -285,7 +285,7 @@ def before(owner, name, action):
 
 
 STEPS = {
-    "the call": (split, "checked_place"),
+    "the call": (split, "checked_color_and_key"),
     "MPI's split": (MpiBootstrap, "_split_comm"),
     "set-up": (Communicator, "_set_up_fault_detection"),
 }

@@ -16,7 +16,7 @@ from allreduce.bootstrap.groups import Groups
 from allreduce.comm.communicator import Communicator
 from allreduce.devices import layout
 from allreduce.dtypes import ITEMSIZES
-from allreduce.transport.geometry import room_for
+from allreduce.transport.geometry import chunk_capacity
 
 MIB = 1 << 20
 COUNT = 9 << 16  # It needs almost no padding, for 2 or 3 nodes.
@@ -83,7 +83,7 @@ def route_of(nodes, members, collective, count, dtype, options, on_gpu):
     )
     call = call._replace(part_count=count // (nodes * members if call.row.has_whole else 1))
     coding = call.coding(layout.GPU_PACK_BYTES if on_gpu else layout.CPU_PACK_BYTES)
-    return Route(call, groups, coding, room_for(groups, on_gpu))
+    return Route(call, groups, coding, chunk_capacity(groups, on_gpu))
 
 
 def test_messages_have_no_common_size_if_a_group_keeps_a_larger_one():
@@ -92,7 +92,7 @@ def test_messages_have_no_common_size_if_a_group_keeps_a_larger_one():
     call = CollectiveCall("reduce_scatter", arrays=(array,), part_count=32, reproducible=True)
     for members, expected in (([[0, 2], [1]], None), ([[0, 2], [1, 3]], 128 + 4 * 512)):
         groups = Groups(members)
-        route = Route(call, groups, call.coding(16), room_for(groups, on_gpu=True))
+        route = Route(call, groups, call.coding(16), chunk_capacity(groups, on_gpu=True))
         assert route.message_bytes(0, 0, 1) == route.message_bytes(0, 1, 0)
         assert route.common_message_bytes(0) == expected
 
