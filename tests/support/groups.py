@@ -66,8 +66,13 @@ def open_grouped(device, layout, **options):
         return open_pipe(device, **options)
 
 
+def small_chunks():
+    """Give the next pipeline small messages, so that its calls have many chunks."""
+    return mock.patch.multiple(geometry, _CPU_TRADE_BYTES=128 << 10, _GPU_TRADE_BYTES=512 << 10)
+
+
 @functools.cache
 def grouped_pipe(device, layout, reproducible=False):
-    """A pipeline that serves many tests. Its messages are small, so that calls have many chunks."""
-    with mock.patch.multiple(geometry, _CPU_TRADE_BYTES=128 << 10, _GPU_TRADE_BYTES=512 << 10):
+    """A pipeline that serves many tests."""
+    with small_chunks():
         return open_grouped(device, layout, reproducible=reproducible)
