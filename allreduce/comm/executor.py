@@ -263,12 +263,16 @@ class Executor(_native.Executor):
             try:
                 for connection in prepared.connections:
                     connection.raise_earlier_failure()  # Peers may know, and log another header.
+                self._refuse_blocking_capture(call)
                 return issue([call])
             except NcclSetupError as error:
-                prepared = prepared.replan_without_nccl(error)
-        if prepared.blocks_host and prepared.gpu is not None and call.is_capturing():
+                call = call._replace(prepared=prepared.replan_without_nccl(error))
+        self._refuse_blocking_capture(call)
+        return issue([call])
+
+    def _refuse_blocking_capture(self, call: RankCall) -> None:
+        if call.prepared.blocks_host and call.prepared.gpu is not None and call.is_capturing():
             raise self.reject(ValueError(MPI_IS_NOT_CAPTURED))
-        return issue([call._replace(prepared=prepared)])
 
     def _compare_on_host(self, header: bytes, plan: Plan, exchange: Exchange | None) -> LoggedCall:
         """Log a plan whose kernels will not compare the headers. Native code calls this."""

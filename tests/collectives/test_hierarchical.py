@@ -1,5 +1,6 @@
 """The hierarchical path gives the right bits, however the ranks are grouped."""
 
+import functools
 import hashlib
 
 import numpy as np
@@ -208,10 +209,11 @@ def go_without_nccl(device, layout):
     with open_grouped(device, layout) as pipe, logged_warnings(), reference.in_groups(layout):
         Communicator.of(pipe).planner.give_up_nccl(SetupError("NCCL is gone"))
         for count in (100, 3_000_001):
-            (case := Case.random(pipe, count, "bfloat16")).reduce()
-        stream = new_stream()
-        error, _ = catch(ValueError, capture, stream, lambda: pipe.allreduce(case.array))
-        assert "cannot be captured" in str(error)
+            case = Case.random(pipe, count, "bfloat16")
+            call = functools.partial(pipe.allreduce, case.array)
+            # The first is refused before the hosts have connected, and the second after.
+            assert "cannot be captured" in str(catch(ValueError, capture, new_stream(), call)[0])
+            case.reduce()
         return pipe.explain(case.array).path
 
 
