@@ -22,18 +22,22 @@ class BoundedStore:
         self._overdue: DaemonTask | None = None
 
     def check(self, keys: Sequence[str]) -> bool:
-        is_stuck = self._overdue is not None and not self._overdue.is_done()
-        return not is_stuck and bool(self._request(self._store.check, keys))
+        return bool(self._read(self._store.check, keys))
 
     def get(self, key: str) -> bytes:
-        return self._request(self._store.get, key) or b""
+        return self._read(self._store.get, key) or b""
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         """Return the values of keys that exist, or none."""
-        return self._request(self._store.multi_get, keys) or []
+        return self._read(self._store.multi_get, keys) or []
 
     def set(self, key: str, value: bytes | str) -> None:
         self._request(self._store.set, key, value)
+
+    def _read(self, method: Callable[..., Any], *arguments: object) -> Any:
+        """Reads are repeated, so none is begun while a request is overdue: each holds a thread."""
+        is_stuck = self._overdue is not None and not self._overdue.is_done()
+        return None if is_stuck else self._request(method, *arguments)
 
     def _request(self, method: Callable[..., Any], *arguments: object) -> Any:
         """Return the answer, or None if it is late. The request then goes on by itself."""
