@@ -78,7 +78,7 @@ class _Schedule:
         self._pulls = call.choice.pulls and call.collective != "reduce_scatter"
         self._launches: dict[str, Launch] = {}
         self.header = call.header(
-            arithmetic="ordered" if route.is_ordered else "widened", pulls=self._pulls
+            arithmetic="ordered" if route.is_ordered else "native", pulls=self._pulls
         )
         template = workspace.new_hierarchical_call()
         template.header, template.bytes = layout.Header.from_bytes(self.header), call.nbytes

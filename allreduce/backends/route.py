@@ -43,9 +43,8 @@ class Route:
         slice_units = ceil_div(units, groups.rails)
         self.trades = 2 if self._is_worth_a_second_trade(slice_units, most_terms) else 1
         is_scattered = call.collective == "reduce_scatter"
-        self.pieces = (
-            len(groups.places) if is_scattered else 1 + (len(groups) - 1) * (self.trades - 1)
-        )
+        adding_groups = len(groups) if self.trades == 2 else 1
+        self.pieces = len(groups.places) if is_scattered else adding_groups
 
         boxed = largest * (len(groups.places) if call.row.has_whole else self.pieces)
         dealt_itemsize = DTYPES["float32" if call.has_feedback else call.dtype].itemsize

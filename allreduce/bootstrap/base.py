@@ -35,7 +35,11 @@ class Bulletins(Protocol):
     def read(self) -> Mapping[int, bytes]:
         """Return the latest of each peer that has put one up."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Put up no more. This may send to every peer, so none may be known to have died."""
+
+    def has_drained(self) -> bool:
+        """Whether no bulletin can still be on its way to this rank or from it."""
 
 
 class Bootstrap(ABC):

@@ -15,7 +15,6 @@ from allreduce.bootstrap.base import AsyncAllgather, Bulletins, NetworkBootstrap
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi_comms import (
     MpiBuffer,
-    MpiBulletins,
     MpiCollective,
     MpiLivenessProbe,
     PrivateComm,
@@ -97,7 +96,9 @@ class MpiBootstrap(NetworkBootstrap):
         return start
 
     def open_bulletins(self, peers: Sequence[int]) -> Bulletins:
-        return MpiBulletins(self._copies[0], peers)
+        bulletins = self._copies[0].bulletins
+        bulletins.peers.update(peers)
+        return bulletins
 
     def connect_for_transfers(self) -> None:
         if not self._is_proven:

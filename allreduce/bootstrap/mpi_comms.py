@@ -1,7 +1,8 @@
 """Our private copies of MPI communicators, and how they are freed after a fault.
 
 MPI cannot cancel a collective. One that only some ranks have begun may write into its buffers at
-any later time, and its messages would reach the next communicator that is given the same context.
+any later time. Its messages, or any others that were not received, would reach the next
+communicator that is given the same context, which may be the program's own.
 So after a fault a copy is kept until its ranks set up again, and can finish what was begun.
 """
 
@@ -66,6 +67,7 @@ class _CommState(TypedDict):
     rank: int
     is_closed: bool
     has_sent_notes: bool
+    bulletin_peers: list[int]
     posted: list[tuple[int, MpiCollective]]
     sends: list[int]  # How many it has begun to each rank.
     receives: list[int]
@@ -119,6 +121,48 @@ class MpiLivenessProbe(LivenessProbe):
         return bool(self._comm.Iprobe(source, _NOTE_TAG, status) and status.count == NOTE_BYTES)
 
 
+class MpiBulletins:
+    """Bulletins as messages. An empty one is a rank's last, so its peers can tell that all came."""
+
+    def __init__(self, comm: "MPI.Intracomm") -> None:
+        self.peers: set[int] = set()
+        self._comm = comm
+        self._sends: list[MPI.Request] = []  # Those that may not have ended.
+        self._sent: dict[int, bytes] = {}
+        self._latest: dict[int, bytes] = {}
+        # A peer that is always the late one never reads, and they must not pile up there.
+        self._unanswered: set[int] = set()
+        self._closed_peers: set[int] = set()
+
+    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
+        self.read()
+        for peer in self.peers:
+            if self._sent.get(peer) != bulletin and (is_urgent or peer not in self._unanswered):
+                self._sends.append(self._comm.Isend(bulletin, peer, _BULLETIN_TAG))
+                self._sent[peer] = bulletin
+                self._unanswered.add(peer)
+        if becomes_true(lambda: mpi().Request.Testall(self._sends), _SEND_SECONDS):
+            self._sends.clear()
+
+    def read(self) -> dict[int, bytes]:
+        status = mpi().Status()
+        while self.peers and (found := self._comm.Improbe(tag=_BULLETIN_TAG, status=status)):
+            found.Recv(bulletin := bytearray(status.count))
+            if bulletin:
+                self._latest[status.source] = bytes(bulletin)
+                self._unanswered.discard(status.source)
+            else:
+                self._closed_peers.add(status.source)
+        return self._latest
+
+    def close(self) -> None:
+        self.put_up(b"", is_urgent=True)
+
+    def has_drained(self) -> bool:
+        self.read()
+        return self._closed_peers == self.peers and bool(mpi().Request.Testall(self._sends))
+
+
 class PrivateComm:
     """A copy of a communicator, which keeps its requests, and through them their buffers."""
 
@@ -126,6 +170,7 @@ class PrivateComm:
         self.comm = comm
         self.name: str | None = None  # The same on all its ranks, once they have agreed on one.
         self.liveness_probe = MpiLivenessProbe(comm)
+        self.bulletins = MpiBulletins(comm)
         self._posted: deque[_Posted] = deque()
         self._messages: list[tuple[_Way, MPI.Request]] = []  # Those that may not have ended.
         self._ended = Counter[_Way]()
@@ -187,7 +232,8 @@ class PrivateComm:
 
     def _has_ended(self) -> bool:
         collectives = [each.request for each in self._posted]
-        return bool(mpi().Request.Testall(collectives + [each for _, each in self._messages]))
+        requests = collectives + [each for _, each in self._messages]
+        return self.bulletins.has_drained() and bool(mpi().Request.Testall(requests))
 
     def _state(self) -> _CommState:
         is_closed = self.liveness_probe.is_closed
@@ -197,6 +243,7 @@ class PrivateComm:
             "rank": self.comm.rank,
             "is_closed": is_closed,
             "has_sent_notes": bool(self.liveness_probe.sends),
+            "bulletin_peers": sorted(self.bulletins.peers),
             "posted": [(each.number, each.collective) for each in posted],
             "sends": [counts["Isend", peer] for peer in peers],
             "receives": [counts["Irecv", peer] for peer in peers],
@@ -219,6 +266,9 @@ class PrivateComm:
                 self.post(collective, *(bytearray(collective.nbytes) for _ in range(count)))
             for state in states:
                 self._answer_messages(state)
+                if self.comm.rank in state["bulletin_peers"]:  # Our set-up may have broken off.
+                    self.bulletins.peers.add(state["rank"])
+            self.bulletins.close()
             self._senders = senders
 
     def _answer_messages(self, state: _CommState) -> None:
@@ -247,42 +297,6 @@ class PrivateComm:
         self._posted.clear()
         self._messages.clear()
         self.comm.Free()
-
-
-class MpiBulletins:
-    """Bulletins as messages. Each begins with its copy's name, since one may outlast the copy."""
-
-    def __init__(self, copy: PrivateComm, peers: Sequence[int]) -> None:
-        self._comm, self._name, self._peers = copy.comm, str(copy.name).encode(), peers
-        self._sent: dict[int, bytes] = {}
-        self._latest: dict[int, bytes] = {}
-        # A peer that is always the late one never reads, and they must not pile up there.
-        self._unanswered: set[int] = set()
-
-    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
-        self.read()
-        due = [
-            peer
-            for peer in self._peers
-            if self._sent.get(peer) != bulletin and (is_urgent or peer not in self._unanswered)
-        ]
-        sends = [self._comm.Isend(self._name + bulletin, peer, _BULLETIN_TAG) for peer in due]
-        self._sent |= dict.fromkeys(due, bulletin)
-        self._unanswered.update(due)
-        if not becomes_true(lambda: mpi().Request.Testall(sends), _SEND_SECONDS):
-            Bootstrap.keep_for_ever(sends)
-
-    def read(self) -> dict[int, bytes]:
-        status = mpi().Status()
-        while self._peers and (found := self._comm.Improbe(tag=_BULLETIN_TAG, status=status)):
-            found.Recv(message := bytearray(status.count))
-            if message.startswith(self._name):
-                self._latest[status.source] = bytes(message.removeprefix(self._name))
-                self._unanswered.discard(status.source)
-        return self._latest
-
-    def close(self) -> None:
-        self.read()
 
 
 def free_leftovers(comm: "MPI.Intracomm", gather: Callable[[Any], list[Any]]) -> None:

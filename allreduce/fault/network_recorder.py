@@ -20,7 +20,7 @@ from allreduce.fault.signatures import CLOSE, HEADER_BYTES, LEFT, REFUSED, SIGNA
 
 _POST = struct.Struct(f"{HEADER_BYTES}sQQd")  # A header, its number, the digest, and the last wait.
 _COMPARED_BYTES = _POST.size - 8
-_BULLETIN = struct.Struct(f"{SIGNATURE_BYTES}sQQ")  # A signature, and the `CallId` of its call.
+_BULLETIN = struct.Struct(f"{SIGNATURE_BYTES}sQQQ?")
 _UNTIMED_SECONDS = 50e-6
 _RELAY_SECONDS = 1.0
 
@@ -31,6 +31,16 @@ class _PendingPost(NamedTuple):
     has_ended: Callable[[], bool]
     own: bytes
     rows: HostArray  # Every rank's post, once it has ended.
+
+
+class _Bulletin(NamedTuple):
+    """Some calls in a row that have one signature, and whether their rank has left after them."""
+
+    signature: bytes
+    number: int  # With the next, the `CallId` of the first.
+    kernel_call: int = 0
+    calls: int = 1
+    has_left: bool = False
 
 
 class NetworkFlightRecorder(FlightRecorder):
@@ -53,7 +63,6 @@ class NetworkFlightRecorder(FlightRecorder):
         self._pending: dict[int, _PendingPost] = {}
         self._is_closed = False
         self._collected, self._stopwatch = 0, Stopwatch()  # The barrier that the host waits at.
-        self._announced_refusal = 0
         self.notices_stalls = all(bootstrap.gather(bootstrap.allows_threads()))
         processes = reversed(list(enumerate(monitor.control.processes)))
         firsts = set({process.node: rank for rank, process in processes}.values())
@@ -86,19 +95,21 @@ class NetworkFlightRecorder(FlightRecorder):
             self._compare_bulletins(stalled.id, stalled.signature)
         elif is_held_up and (header := self._control.header(self._control.local_rank, collected)):
             self._compare_bulletins(CallId(collected), header[:SIGNATURE_BYTES])
-        else:
-            self._announce_refusal()
+        elif refused := self.argument_errors.copy():  # The program may never call again.
+            self._put_up(_Bulletin(REFUSED, refused[0], calls=len(refused)), is_urgent=True)
 
     def leave(self, seconds: float) -> None:
         if not self._bootstrap.is_running():
             return
-        if not self._is_closed and not self._monitor.fault():
-            number = self._post(LEFT)
-            self._announce_refusal()
-            if not self.argument_errors:  # Or else peers must first hear of that.
-                self._bulletins.put_up(_BULLETIN.pack(LEFT, number, 0), is_urgent=True)
-        self._bulletins.close()
+        has_failed = self._monitor.fault()
+        if not (has_failed or self._is_closed):
+            refusals = len(self.argument_errors)
+            first = self._post(LEFT) - refusals
+            self._put_up(_Bulletin(REFUSED, first, calls=refusals, has_left=True), is_urgent=True)
         tests = [pending.has_ended for pending in self._pending.values()]
+        if not has_failed:
+            self._bulletins.close()
+            tests.append(self._bulletins.has_drained)
         if not self._monitor.has_probed:
             becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
 
@@ -146,25 +157,23 @@ class NetworkFlightRecorder(FlightRecorder):
         finally:
             self._collected = 0
 
-    def _announce_refusal(self) -> None:
-        """The program may never come back to its pipeline after an argument error."""
-        for number in self.argument_errors[:1]:
-            if number != self._announced_refusal:
-                self._announced_refusal = number
-                self._bulletins.put_up(_BULLETIN.pack(REFUSED, number, 0), is_urgent=True)
+    def _put_up(self, bulletin: _Bulletin, is_urgent: bool) -> None:
+        self._bulletins.put_up(_BULLETIN.pack(*bulletin), is_urgent)
 
     def _compare_bulletins(self, waiting: CallId, signature: bytes) -> None:
         control, told = self._control, self._bulletins.read()
-        self._bulletins.put_up(_BULLETIN.pack(signature, *waiting), is_urgent=False)
-        for rank, bulletin in told.items():
-            theirs, *call_id = _BULLETIN.unpack(bulletin)
-            call = CallId(*call_id)
-            own = disputes.signature_of(control, control.local_rank, call)
-            if LEFT.startswith(theirs):
-                if call.number <= waiting.number and not CLOSE.startswith(signature):
-                    self._declare_left({rank}, call.number)
-            elif own and own != theirs:
-                self._monitor.dispute(call, {rank: theirs})
+        self._put_up(_Bulletin(signature, *waiting), is_urgent=False)
+        for rank, packed in told.items():
+            theirs = _Bulletin(*_BULLETIN.unpack(packed))
+            end = theirs.number + theirs.calls
+            for number in range(theirs.number, end):
+                call = CallId(number, theirs.kernel_call)
+                own = disputes.signature_of(control, control.local_rank, call)
+                if own and own != theirs.signature:
+                    self._monitor.dispute(call, {rank: theirs.signature})
+                    return
+            if theirs.has_left and end <= waiting.number and not CLOSE.startswith(signature):
+                self._declare_left({rank}, end)
 
     def _declare_left(self, ranks: set[int], number: int) -> None:
         message = f"{name_ranks(ranks)} left before call {number}. Look for why in its output."

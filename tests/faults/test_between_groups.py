@@ -12,10 +12,21 @@ from support import reference
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.groups import PATH, job_for, layouts, open_grouped
 from support.job import DIED, Job
-from support.ranks import Case, capture, catch, download, new_stream, sleeping_barrier, upload
+from support.ranks import (
+    Case,
+    capture,
+    catch,
+    download,
+    new_stream,
+    open_pipe,
+    sleeping_barrier,
+    upload,
+    world,
+)
 
 from allreduce import AllreduceError, MismatchError, PeerLostError, PeerTimeoutError
 from allreduce.backends.call import CollectiveCall
+from allreduce.bootstrap import mpi_comms
 from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.comm.communicator import Communicator
 from allreduce.fault.monitor import STALL_SECONDS
@@ -129,11 +140,13 @@ def test_the_same_holds_with_gloo_and_a_store(job, oddity):
     assert job(3).run(disagree_through_gloo, oddity) == [([2], {1}, True)] * 3
 
 
-def go_astray_after_a_stall(how):
+def go_astray_after_a_stall(how, shared_refusals):
     """Rank 2 is alone on its node, and does not come back to its pipeline."""
     pipe, x = connected_pipe("cpu", "aab"), np.ones(8)
     time.sleep(2 * STALL_SECONDS * (pipe.rank == 1))
     pipe.allreduce(x)
+    for _ in range(shared_refusals):
+        catch(ValueError, pipe.allreduce, x, "no such op")
     error = None
     if pipe.rank < 2:
         error, seconds = catch(AllreduceError, pipe.allreduce, x)
@@ -149,8 +162,10 @@ def go_astray_after_a_stall(how):
 
 
 @pytest.mark.parametrize(("how", "kind"), [("refuses", MismatchError), ("leaves", PeerLostError)])
-def test_a_rank_that_answers_no_probe_is_named_by_its_bulletin(job, how, kind):
-    assert job(3).run(go_astray_after_a_stall, how) == [(kind, [2]), (kind, [2]), None]
+@pytest.mark.parametrize("shared_refusals", [0, 2])
+def test_a_rank_that_answers_no_probe_is_named_by_its_bulletin(job, how, kind, shared_refusals):
+    outcomes = job(3).run(go_astray_after_a_stall, how, shared_refusals)
+    assert outcomes == [(kind, [2]), (kind, [2]), None]
 
 
 def leave_after_a_stall_and_an_argument_error():
@@ -164,6 +179,47 @@ def leave_after_a_stall_and_an_argument_error():
 
 def test_a_stall_leaves_nothing_behind_that_could_fail_a_right_program(job):
     assert job(2).run(leave_after_a_stall_and_an_argument_error) == [[2] * 8] * 2
+
+
+def close_late(pipe):
+    time.sleep(3 * STALL_SECONDS * pipe.rank)
+
+
+def raise_in_turn(pipe):
+    close_late(pipe)
+    raise KeyError
+
+
+def raise_on_one(pipe):
+    if pipe.rank:
+        raise_in_turn(pipe)
+
+
+def disagree_late(pipe):
+    close_late(pipe)
+    pipe.barrier() if pipe.rank else pipe.allreduce(np.ones(8))
+
+
+def count_strays(ending):
+    """Count the messages on the program's next communicators, and the copies that we hold."""
+    connected_pipe("cpu", "ab").close()  # Each set-up frees the copies that faults have left.
+    copies = len(mpi_comms._comms)
+    with contextlib.suppress(KeyError, MismatchError), connected_pipe("cpu", "ab") as pipe:
+        ending(pipe)
+    sleeping_barrier()
+    if ending is not close_late:
+        open_pipe("cpu").close()
+    strays, own = 0, [world().Dup() for _ in range(4)]  # MPI gives them our freed contexts.
+    for comm in own:
+        comm.Barrier()
+        strays += comm.Iprobe()
+        comm.Free()
+    return strays, len(mpi_comms._comms) - copies
+
+
+@pytest.mark.parametrize("ending", [close_late, raise_in_turn, raise_on_one, disagree_late])
+def test_no_bulletin_reaches_a_communicator_of_the_programs(job, ending):
+    assert job(2).run(count_strays, ending) == [(0, 0)] * 2
 
 
 def replay_another_graph(device, layout):
