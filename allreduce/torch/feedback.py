@@ -62,9 +62,13 @@ def load_feedback_state_dict(model: torch.nn.Module, state: Mapping[str, torch.T
                 f"the feedback for {name!r} must have the shape {[*shape]}, not {[*saved.shape]}"
             )
     for name, parameter in parameters.items():
-        _kept.pop(parameter, None)
-        if name in state:
+        kept = _kept.get(parameter)
+        if kept and kept.members:  # In place, since its bucket may be shared with other modules.
+            kept.own.copy_(state[name].detach()) if name in state else kept.own.zero_()
+        elif name in state:
             _kept[parameter] = _Kept(state[name].detach().clone())
+        else:
+            _kept.pop(parameter, None)
 
 
 def _named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -165,6 +165,28 @@ def test_the_hooks_feedback_survives_new_buckets_and_a_checkpoint(job, device):
     job(2).run(in_group, carry_feedback, device)
 
 
+def clear_the_feedback_of_one_layer(device, index):
+    """It shares its bucket with the other layers."""
+    model = with_q4(device)
+    for step in range(3):
+        if step == 2:
+            allreduce.torch.load_feedback_state_dict(model.module.layers[index], {})
+            before = allreduce.torch.feedback_state_dict(model)
+        model.zero_grad()
+        loss_on(model, *own_batch(step, device)).backward()
+    alone, after = Network(device), allreduce.torch.feedback_state_dict(model)
+    loss_on(alone, *batch(2, device)).backward()
+    for name, parameter in alone.named_parameters():
+        assert before[name].any() != name.startswith(f"layers.{index}.")
+        repaid = sum(world().allgather(before[name] - after[name])) / dist.get_world_size()
+        assert_close(model.module.get_parameter(name).grad - repaid.to(device), parameter.grad)
+
+
+@pytest.mark.parametrize("index", [0, 2])
+def test_the_feedback_of_a_part_of_the_model_can_be_replaced(job, device, index):
+    job(2).run(in_group, clear_the_feedback_of_one_layer, device, index)
+
+
 def bits_with_buckets(device, megabytes):
     model = DDP(Network(device), bucket_cap_mb=megabytes)
     weights = train(model, device, own_batch, steps=10)[2]
