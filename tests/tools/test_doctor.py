@@ -7,9 +7,11 @@ import os
 import re
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 from support.commands import ALLREDUCE, run, write_script
+from support.job import TESTS
 
 from allreduce import LocalPipeline, SetupError
 from allreduce.bench import ranks
@@ -75,6 +77,11 @@ def test_a_gpu_without_a_working_cupy(capsys, monkeypatch, missing):
     output = doctor(capsys, 1, "--local")
     assert "pip install 'allreduce[cuda1" in output
     assert "shared, ring: sum verified" in output
+
+
+def test_every_variable_of_the_manual_is_known():
+    manual = (TESTS.parent / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"ALLREDUCE_[A-Z_]+", manual)) == set(installation._KNOWN)
 
 
 def test_each_bad_variable_is_named_and_the_checks_go_on(capsys, monkeypatch):
@@ -230,19 +237,23 @@ def test_a_report_has_the_findings_of_the_command_and_of_its_ranks(capsys, monke
     assert [row["times"].keys() for row in report["timings"]] == [{*OURS, "mpi"}] * 2
 
 
-def test_a_report_names_nobody_in_its_errors_or_variables(capsys, monkeypatch, tmp_path):
+@pytest.mark.parametrize("folder", ["{}/plans", "plans/of bob"])
+def test_a_report_names_nobody_in_its_errors_or_variables(capsys, monkeypatch, tmp_path, folder):
     def fail(*arguments):
         raise OSError(f"{getpass.getuser()} lost {UUID} of {socket.gethostname()} in west wing")
 
     monkeypatch.setattr(Workspace, "_write_probes", fail)
-    (tmp_path / "tuning.json").write_text("{")
-    variables = {"TUNING_FILE": tmp_path / "tuning.json", "NODE_NAME": "west wing", "TIMEOUT": 9}
+    monkeypatch.chdir(tmp_path)
+    damaged = Path(folder.format(tmp_path), "tuning.json")
+    damaged.parent.mkdir(parents=True)
+    damaged.write_text("{")
+    variables = {"TUNING_FILE": damaged, "NODE_NAME": "west wing", "TIMEOUT": 9}
     for name, value in variables.items():
         monkeypatch.setenv(f"ALLREDUCE_{name}", str(value))
     monkeypatch.setenv("NCCL_COMM_ID", "headnode:29500")
     file = tmp_path / "report.json"
     assert UUID in doctor(capsys, 1, "--local", "--device", "cpu", "--report", str(file))
-    report = read_report(file, UUID, "west wing", "headnode")
+    report = read_report(file, UUID, "west wing", "headnode", "plans", "bob")
     assert "<name> lost <uuid> of <name> in <name>" in report["failures"][0]
     assert any("the tuning file <path> is damaged" in note for note in report["notes"])
     assert report["variables"]["ALLREDUCE_TIMEOUT"] == "9"

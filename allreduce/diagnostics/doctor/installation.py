@@ -40,6 +40,9 @@ _NAMES = (
     "CACHE_DIR",
     "NODE_NAME",
     "CALIBRATE",
+    "COPY_ENGINES",
+    "PULL",
+    "TORCH",
 )
 _KNOWN = (*(_PREFIX + name for name in _NAMES), tuning.VARIABLE)
 _NO_FILE = f"{os.devnull}/none"

@@ -26,6 +26,7 @@ FORMAT, VERSION = "allreduce-doctor", 1
 
 _MAX_LINKED_RANKS = 64  # The matrix of links grows with their square.
 _NAMING_VARIABLES = ("ALLREDUCE_NODE_NAME", "NCCL_HOSTID", "MASTER_ADDR", "USER", "LOGNAME")
+_PATH_VARIABLES = ("HOME", "XDG_CACHE_HOME", "ALLREDUCE_CACHE_DIR", "ALLREDUCE_TUNING_FILE")
 _HARMLESS_WORDS = (*PATHS, *TRANSPORT_CHOICES, "true", "false", "yes", "no", "on", "off", "force")
 _PATTERNS = {
     "<uuid>": r"\b(?:GPU|MIG)-[0-9a-f-]+\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
@@ -73,8 +74,9 @@ class Report:
 
 
 def own_names() -> list[str]:
-    """Return what this process's host and user are called, and its home."""
-    names = [socket.gethostname(), os.getenv("HOME", ""), *map(environment.read, _NAMING_VARIABLES)]
+    """Return what this process's host and user are called, and the paths that it was given."""
+    names = [socket.gethostname(), *map(environment.read, _NAMING_VARIABLES)]
+    names += [str(Path(path)) for path in map(environment.read, _PATH_VARIABLES) if path]
     with contextlib.suppress(KeyError):  # A container's user may have no entry.
         user = pwd.getpwuid(os.getuid())
         names += [user.pw_name, user.pw_dir]
@@ -83,8 +85,8 @@ def own_names() -> list[str]:
 
 def anonymous(text: str, names: Collection[str]) -> str:
     """Replace these names in a text, and all that looks like a host, path, address or UUID."""
-    for home in (name for name in names if " " in name and name.startswith("/")):
-        text = text.replace(home, "/home")  # Or the path would seem to end at its space.
+    for path in sorted((name for name in names if "/" in name[1:]), key=len, reverse=True):
+        text = text.replace(path, "/path")  # The pattern would miss a relative one, or a space.
     for mask, pattern in _PATTERNS.items():
         text = re.sub(pattern, mask, text, flags=re.IGNORECASE)
     words = {word for name in names for word in (name, name.partition(".")[0])}
