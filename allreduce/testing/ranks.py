@@ -28,8 +28,11 @@ _LAST_ANSWER_SECONDS = 2
 _STACK_SECONDS = 0.3
 _QUIT_SECONDS = 10
 
-# All ranks are on this machine, so NCCL can stay on loopback; and they share its cores.
-_DEFAULT_VARIABLES = {"NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+_DEFAULT_VARIABLES = {
+    "NCCL_SOCKET_IFNAME": "lo",  # All ranks are on this machine,
+    "OMP_NUM_THREADS": "1",  # and share its cores.
+    "ALLREDUCE_CALIBRATE": "0",  # A test must not write the user's table, nor depend on a timing.
+}
 
 # How long the others get after a failure, since they may be waiting for the failed rank. Longer if
 # the cause has yet to be heard of.

@@ -117,6 +117,13 @@ def test_each_ranks_failure_is_told_and_nothing_is_left():
     assert caught.value.ranks == [0, 1]
 
 
+def test_a_job_on_several_nodes_does_not_calibrate_unless_asked(monkeypatch, tmp_path):
+    monkeypatch.delenv("ALLREDUCE_CALIBRATE")
+    monkeypatch.setenv("ALLREDUCE_TUNING_FILE", str(tmp_path / "tuning.json"))
+    assert run_on_ranks(lambda pipe: pipe.allreduce(1), 2, nodes=2, device="cpu") == [2, 2]
+    assert not list(tmp_path.iterdir())
+
+
 def test_calls_and_answers_touch_no_file_and_leak_no_descriptor(job):
     def count_descriptors():
         return len(list(Path("/proc/self/fd").iterdir()))
