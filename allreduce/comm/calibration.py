@@ -11,6 +11,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.comm import tuning
@@ -29,9 +30,15 @@ logger = logging.getLogger("allreduce")
 EFFORT = Effort(samples=5, round_us=5000, seconds=4.0)
 _FIRST_BYTES = 1 << 10
 _LAST_GPU_BYTES, _LAST_CPU_BYTES = 256 << 20, 64 << 20
-_NO_TABLE: Table = dict.fromkeys(TUNED_DTYPES, ())
 
 OpenScratch = Callable[[Options], PipelineBase]  # Collective.
+
+
+class _Problem(NamedTuple):
+    """Why one rank's measuring ended."""
+
+    may_be_a_peers: bool
+    text: str
 
 
 def calibrate(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> None:
@@ -46,18 +53,19 @@ def calibrate(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> 
             table = _measure_or_warn(pipe, transport, open_scratch)
         except AllreduceError as error:  # A rank was lost.
             raise SetupError(f"set-up failed: {error}", error.ranks) from error
-        tuning.remember(key, table)
-        if table is _NO_TABLE:
+        if table is None:
+            table = dict.fromkeys(TUNED_DTYPES, ())  # So that this process does not try again.
             gc.collect()  # The error's traceback is a cycle, which holds the scratch memory.
         elif comm.rank == 0:
             _save(key, table)
+        tuning.remember(key, table)
         added = {(transport, dtype): bands for dtype, bands in table.items()}
         for rank in Communicator.all_of(pipe):
             rank.planner.retune({**rank.planner.tuning, **added})
         on_error.pop_all()
 
 
-def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> Table:
+def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> Table | None:
     comm = Communicator.of(pipe)
     processes = among_processes(comm)
     # It is no warning, and yet the user should see why the start takes longer.
@@ -68,21 +76,33 @@ def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScrat
             file=sys.stderr,
             flush=True,
         )
-    table, problem = _NO_TABLE, None
+    table, problem = None, None
     try:
         options = dataclasses.replace(inherited_options(comm), check=True, is_scratch=True)
         with open_scratch(options) as scratch:
-            table = _measure(scratch, transport)
+            table = _measure_or_fail(scratch, transport)
     except NcclSetupError as error:
         comm.planner.give_up_nccl(error)  # That warns. Or else the first call would, once more.
+    except AllreduceError as error:
+        problem = _Problem(True, in_one_line(error).removeprefix("set-up failed; "))
     except Exception as error:
-        is_ours = isinstance(error, AllreduceError)
-        problem = in_one_line(error).removeprefix("set-up failed; ") if is_ours else repr(error)
-    if problem := next(filter(None, processes.gather(problem)), None):
+        problem = _Problem(False, f"rank {comm.rank} raised {error!r}")
+    if problems := [_Problem(*each) for each in processes.gather(problem) if each]:
         if comm.rank == 0:
-            logger.warning("calibration failed, so `auto` keeps its built-in rule: %s", problem)
-        return _NO_TABLE
+            cause = min(problems, key=lambda each: each.may_be_a_peers).text
+            logger.warning("calibration failed, so `auto` keeps its built-in rule: %s", cause)
+        return None
     return table
+
+
+def _measure_or_fail(scratch: PipelineBase, transport: str) -> Table:
+    try:
+        return _measure(scratch, transport)
+    except NcclSetupError:  # All ranks have it, and must each see it as that.
+        raise
+    except Exception as error:  # Perhaps only this rank has it, and peers would wait.
+        Communicator.of(scratch).monitor.fail_with(error)
+        raise
 
 
 def _measure(scratch: PipelineBase, transport: str) -> Table:
@@ -102,6 +122,8 @@ def _measure(scratch: PipelineBase, transport: str) -> Table:
     for dtype, size, race in itertools.chain(*stages):
         times = {tuning.name_of(each): round(time, 1) for each, (time, _) in race.times.items()}
         logger.debug("calibration: %d B of %s take, in us: %s", size, dtype, times)
+    if not all(map(racer.races, TUNED_DTYPES)):  # Saving that would keep later jobs from trying.
+        raise SetupError(f"the first size could not be timed within {EFFORT.seconds:g} s")
     return {dtype: find_bands(racer.races(dtype), may_extend=True) for dtype in TUNED_DTYPES}
 
 

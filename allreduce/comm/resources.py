@@ -106,7 +106,8 @@ class RankResources(Lifecycle):
         self.cpu = bootstrap.all_or_none(Cpu)
         checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
         processes = introduce(bootstrap, self.options.node_name)
-        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, processes), bootstrap)
+        log_level = logging.DEBUG if self.options.is_scratch else logging.ERROR
+        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, processes), bootstrap, log_level)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes
@@ -247,7 +248,8 @@ class RankResources(Lifecycle):
         if self._host_clock:
             self._host_clock.stop()
         monitor.control.depart()
-        if monitor.ends_job() and not self.bootstrap.in_one_process:
+        # After a fault in calibration, the program's own pipeline finds out if a peer is stuck.
+        if monitor.ends_job() and not (self.bootstrap.in_one_process or self.options.is_scratch):
             if monitor.was_raised:
                 exit_policy.abort_job_at_exit()
             else:

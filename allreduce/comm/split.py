@@ -16,6 +16,8 @@ from allreduce.fault.signatures import make_header
 Child = TypeVar("Child", bound=PipelineBase)
 
 _SPLIT = make_header("split")
+# The other colors' ranks wait for a part that calibrates, which may first compile and connect.
+_MIN_TIMEOUT_TO_CALIBRATE = 60.0
 
 
 class ColorAndKey(NamedTuple):
@@ -62,8 +64,11 @@ def split_communicator(
     with parent.executor.nvtx_range("split"):
         parent.synchronize()
         parent.executor.barrier(_SPLIT)
+    options = inherited_options(parent)
+    if parent.bootstrap.timeout < _MIN_TIMEOUT_TO_CALIBRATE:
+        options = dataclasses.replace(options, calibrate=False)
     try:
-        return open_part(parent, own, open_child, inherited_options(parent))
+        return open_part(parent, own, open_child, options)
     except SetupError as error:
         raise CallRejectedError(error) from None  # On every rank, so they are still in step.
 

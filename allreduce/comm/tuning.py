@@ -39,6 +39,7 @@ VARIABLE = "ALLREDUCE_TUNING_FILE"
 TUNED_DTYPES = ("float32", "bfloat16")
 
 _MAX_MEBIBYTES = 4  # An entry takes a few KiB.
+_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _LOCK_SECONDS = 2.0  # A writer holds the lock for milliseconds.
 
 _PUSHED, _PULLED = Algorithm("twoshot"), Algorithm("twoshot", pulls=True)
@@ -213,9 +214,15 @@ def require_writable(path: Path) -> None:
 
 
 def save_entry(path: Path, key: Key, table: Table, *, replaces: bool = True) -> Path | None:
-    """Add a table, or replace one. Return where a damaged file was moved, if it was one."""
+    """Add a table. Return where a damaged file was moved, if it was one.
+
+    Only with `replaces` does it replace a table, or a file that is write-protected.
+    """
     _entries_to_keep(path)  # No lock is made beside what is no file of ours.
     try:
+        mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+        if not replaces and mode is not None and not mode & _WRITE_BITS:  # Renaming would work.
+            raise TuningFileError(f"the tuning file {path} is write-protected")
         with _locked(path.resolve()):
             entries, backup = _entries_to_keep(path), None
             path = path.resolve()  # A link to a shared file stays one.
@@ -224,6 +231,8 @@ def save_entry(path: Path, key: Key, table: Table, *, replaces: bool = True) -> 
                 entries, backup = {}, path.rename(next(each for each in names if not each.exists()))
             if replaces or key not in entries:
                 replace_whole(path, _document(entries | {key: table}))
+                if mode is not None:
+                    path.chmod(mode)
     except OSError as error:
         raise TuningFileError(f"cannot write the tuning file {path}: {error.strerror}") from None
     return backup

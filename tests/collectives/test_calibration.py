@@ -17,13 +17,15 @@ import numpy as np
 import pytest
 from support.faults import assert_no_more_held, held_resources, logged_warnings, on_nodes
 from support.groups import on_islands
-from support.job import DIED, TESTS, Job
+from support.job import DEADLINE, DIED, TESTS, Job
 from support.paths import skip_without_nccl
 from support.ranks import Case, can_run, catch, open_pipe, world
 
 from allreduce import LocalPipeline, MismatchError, Pipeline, SetupError
 from allreduce.backends.select import Algorithm, Band
+from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.topology import Member, Topology
+from allreduce.bootstrap.waiting import becomes_true
 from allreduce.comm import calibration, racer, tuning
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.options import make_options
@@ -137,8 +139,8 @@ def test_one_rank_that_does_not_want_it_is_enough(job, file, switches, paths):
     assert job(2).run(open_unlike, file, switches, paths) == [(2, "")] * 2
 
 
-def split_twice(file):
-    with calibrating(file) as told, open_pipe("cpu") as pipe:
+def split_twice(file, timeout):
+    with calibrating(file) as told, open_pipe("cpu", timeout=timeout) as pipe:
         for key in (pipe.rank, -pipe.rank):
             with pipe.split(pipe.rank // 2, key) as part:
                 assert part.allreduce(1) == part.size
@@ -146,7 +148,11 @@ def split_twice(file):
 
 
 def test_the_parts_of_a_split_are_a_topology_of_their_own(job):
-    assert job(3).run(split_twice, f"{os.devnull}/none") == [2, 0, 0]
+    assert job(3).run(split_twice, f"{os.devnull}/none", 60) == [2, 0, 0]
+
+
+def test_no_part_is_measured_if_the_other_ranks_could_time_out_meanwhile(job):
+    assert job(3).run(split_twice, f"{os.devnull}/none", 59) == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -234,15 +240,27 @@ def test_a_table_that_cannot_be_saved_serves_the_process(caplog):
     assert "cannot write the tuning file" in record.getMessage()
 
 
-def fail_on_rank_1(file, flaw):
+@pytest.mark.parametrize(("mode", "entries"), [(0o444, 2), (0o664, 3)])
+def test_a_file_keeps_its_mode_and_is_left_alone_if_write_protected(file, caplog, mode, entries):
+    file.parent.mkdir()
+    file.write_bytes(STORED.read_bytes())
+    file.chmod(mode)
+    with calibrating(file):
+        assert local_reason() == TUNED
+    assert (file.stat().st_mode & 0o777, len(read_entries(file))) == (mode, entries)
+    assert ("is write-protected" in caplog.text) == (mode == 0o444)
+
+
+def fail_on_rank_1(file, flaw, nodes):
     right, spoil = Racer._bind, lambda case: case.arrays[0][-1:].fill(0)
     flaws = {
         "no memory": mock.patch.object(Racer, "_allocate", side_effect=MemoryError("no memory")),
+        "in mid-race": mock.patch.object(Racer, "_time", side_effect=MemoryError("in mid-race")),
         "wrong": mock.patch.object(
             Racer, "_bind", lambda self, case: lambda: (right(self, case)(), spoil(case))
         ),
     }
-    with calibrating(file) as told, logged_warnings() as warnings:
+    with calibrating(file) as told, on_nodes(nodes), logged_warnings() as warnings:
         gc.collect()
         before = held_resources("cpu")
         with flaws[flaw] if world().rank else contextlib.nullcontext():
@@ -252,16 +270,41 @@ def fail_on_rank_1(file, flaw):
                     case.reduce()
                     assert pipe.explain(case.array).reason != TUNED
         assert_no_more_held(before, held_resources("cpu"))
-        return told.getvalue().count(MEASURING), [each[0][0] % each[0][1:] for each in warnings]
+        return told.getvalue().splitlines(), [each[0][0] % each[0][1:] for each in warnings]
 
 
-@pytest.mark.parametrize("flaw", ["no memory", "wrong"])
-def test_a_failure_leaves_the_built_in_rule_with_one_warning(job, file, flaw):
-    (lines, (warning,)), other = job(2).run(fail_on_rank_1, file, flaw)
-    assert (lines, other) == (1, (0, []))
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+@pytest.mark.parametrize("flaw", ["no memory", "in mid-race", "wrong"])
+def test_a_failure_leaves_the_built_in_rule_with_one_warning(job, file, flaw, nodes):
+    ((line,), (warning,)), other = job(2).run(fail_on_rank_1, file, flaw, nodes)
+    assert line.startswith(MEASURING)
+    assert other == ([], [])
     assert "keeps its built-in rule" in warning
     assert flaw in warning
     assert not file.exists()
+
+
+def stall_on_rank_1(file):
+    def stall(self, *arguments):
+        monitor = self._ranks[0].monitor
+        if world().rank:
+            assert becomes_true(monitor.fault, DEADLINE)
+        else:
+            monitor.set_timeout(0.1)
+        self._pipe.barrier()
+
+    with (
+        calibrating(file),
+        logged_warnings() as warnings,
+        mock.patch.object(exit_policy, "abort_status", 0),
+        mock.patch.object(Racer, "_race", stall),
+        open_pipe("cpu") as pipe,
+    ):
+        return pipe.allreduce(1), len(warnings), exit_policy.abort_status
+
+
+def test_a_timeout_that_the_job_outlives_does_not_abort_it_at_exit(job, file):
+    assert job(2).run(stall_on_rank_1, file) == [(2, 1, 0), (2, 0, 0)]
 
 
 def test_a_failure_frees_the_arrays_at_once(file):
@@ -333,10 +376,12 @@ def test_auto_is_within_5_percent_after_5_seconds(file, slowdown):
 
 
 @pytest.mark.parametrize("cliff", [0, 100_000])
-def test_a_link_that_suddenly_stalls_ends_the_calibration(file, cliff):
+def test_a_link_that_suddenly_stalls_ends_the_calibration(file, caplog, cliff):
     seconds, _ = calibrate_model(file, lambda path, size: 900_000 if size > cliff else 10)
     assert 4 < seconds < 5
-    assert read_entries(file)
+    # With no size timed, the next job must try again.
+    assert file.exists() == (cliff > 0)
+    assert ("could not be timed within 4 s" in caplog.text) == (cliff == 0)
 
 
 def give_up_on_rank_1(file):
