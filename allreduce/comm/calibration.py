@@ -53,6 +53,9 @@ def calibrate(pipe: PipelineBase, transport: str, open_scratch: OpenScratch) -> 
             table = _measure_or_warn(pipe, transport, open_scratch)
         except AllreduceError as error:  # A rank was lost.
             raise SetupError(f"set-up failed: {error}", error.ranks) from error
+        except BaseException as error:  # An interrupt, after which peers would wait.
+            comm.monitor.fail_with(error)
+            raise
         if table is None:
             table = dict.fromkeys(TUNED_DTYPES, ())  # So that this process does not try again.
             gc.collect()  # The error's traceback is a cycle, which holds the scratch memory.
@@ -100,7 +103,7 @@ def _measure_or_fail(scratch: PipelineBase, transport: str) -> Table:
         return _measure(scratch, transport)
     except NcclSetupError:  # All ranks have it, and must each see it as that.
         raise
-    except Exception as error:  # Perhaps only this rank has it, and peers would wait.
+    except BaseException as error:  # Perhaps only this rank has it, and peers would wait.
         Communicator.of(scratch).monitor.fail_with(error)
         raise
 

@@ -231,7 +231,7 @@ def save_entry(path: Path, key: Key, table: Table, *, replaces: bool = True) -> 
                 entries, backup = {}, path.rename(next(each for each in names if not each.exists()))
             if replaces or key not in entries:
                 replace_whole(path, _document(entries | {key: table}))
-                if mode is not None:
+                if mode and mode != stat.S_IMODE(path.stat().st_mode):
                     path.chmod(mode)
     except OSError as error:
         raise TuningFileError(f"cannot write the tuning file {path}: {error.strerror}") from None

@@ -260,6 +260,8 @@ def fail_on_rank_1(file, flaw, nodes):
             Racer, "_bind", lambda self, case: lambda: (right(self, case)(), spoil(case))
         ),
     }
+    gc.collect()
+    open_pipe("cpu").close()  # It lets go of the pipelines that earlier tests have dropped.
     with calibrating(file) as told, on_nodes(nodes), logged_warnings() as warnings:
         gc.collect()
         before = held_resources("cpu")
@@ -398,6 +400,22 @@ def give_up_on_rank_1(file):
 
 def test_all_ranks_stop_when_the_time_of_one_is_up(job, file):
     assert job(2).run(give_up_on_rank_1, file) == [(2, False)] * 2
+
+
+def interrupt_rank_1(file, nodes):
+    interrupt = mock.patch.object(Racer, "_time", side_effect=KeyboardInterrupt)
+    with (
+        calibrating(file),
+        on_nodes(nodes),
+        interrupt if world().rank else contextlib.nullcontext(),
+    ):
+        error, _ = catch(KeyboardInterrupt if world().rank else SetupError, open_pipe, "cpu")
+    return str(error)
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_peers_are_told_of_an_interrupt(job, file, nodes):
+    assert "rank 1 raised KeyboardInterrupt" in job(2).run(interrupt_rank_1, file, nodes)[0]
 
 
 def die_while_measuring(file):

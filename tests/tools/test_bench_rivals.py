@@ -346,7 +346,9 @@ def wait_for_kernels(pipe):
 
 @pytest.mark.parametrize("pings", [1, 9])
 def test_a_ping_of_the_floor_waits_for_its_peer(job, device, pings):
-    assert job(2).run(ping_in_turn, device, pings)[0] == [1]
+    ranks = job(2)
+    assert ranks.run(ping_in_turn, device, pings)[0] == [1]
+    ranks.is_healthy = False  # They keep a pipeline that has timed out.
 
 
 @pytest.mark.gpu
