@@ -177,6 +177,9 @@ class NetworkBootstrap(Bootstrap):
         Each rank lists the group that it is in, or nobody, and then gets None.
         """
 
+    def finish_at_exit(self) -> None:
+        """If the process must wait for its peers at exit, have it move our allgathers on then."""
+
     def is_running(self) -> bool:
         """Whether messages can still be sent: the program may have shut down their library."""
         return True

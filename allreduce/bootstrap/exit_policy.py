@@ -43,6 +43,7 @@ class ExitPolicy:
 
     def __init__(self) -> None:
         self.abort_status = 0  # The exit code with which the job is aborted, if not 0.
+        self.before_finalizing: Callable[[], None] | None = None  # Called at an orderly exit.
         self._open: dict[Leave, Callable[[], bool]] = {}  # Each with its `is_dropped`.
         self._owner: int | None = None  # The process that installed the hooks.
         self._has_unseen_fault = False
@@ -152,6 +153,8 @@ class ExitPolicy:
                     os._exit(self.abort_status)
             elif self.abort_status or error:
                 self._abort_job()
+            elif self.before_finalizing and _is_mpi_running():
+                self.before_finalizing()
 
     def _abort_job(self) -> None:
         from mpi4py import run

@@ -85,7 +85,7 @@ class LivenessProbe(ABC):
     def has_begun(self, waited_seconds: float) -> bool:
         """Whether a waiting rank must join a probe. Only a slow wait looks for peers' notes."""
         is_slow = waited_seconds > _SLOW_WAIT_SECONDS
-        return self.broken_link is not None or (is_slow and self._has_any_note())
+        return self.broken_link is not None or (is_slow and self.has_any_note())
 
     def answer(self, note: Note) -> None:
         """Send a note to every peer, unless this rank has sent one."""
@@ -121,7 +121,7 @@ class LivenessProbe(ABC):
         return dict(heard)
 
     @abstractmethod
-    def _has_any_note(self) -> bool:
+    def has_any_note(self) -> bool:
         """Whether any peer has sent a note. This never blocks."""
 
     @abstractmethod

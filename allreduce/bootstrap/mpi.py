@@ -18,6 +18,7 @@ from allreduce.bootstrap.mpi_comms import (
     MpiCollective,
     MpiLivenessProbe,
     PrivateComm,
+    finish_leftovers,
     free_leftovers,
     mpi,
 )
@@ -147,6 +148,11 @@ class MpiBootstrap(NetworkBootstrap):
 
     def is_running(self) -> bool:
         return not mpi().Is_finalized()
+
+    def finish_at_exit(self) -> None:
+        for copy in self._copies:
+            copy.exit_seconds = self.timeout
+        exit_policy.before_finalizing = finish_leftovers
 
     def close(self) -> None:
         super().close()

@@ -89,7 +89,7 @@ class MpiLivenessProbe(LivenessProbe):
         has_all = all([self._receive(peer) for peer in senders if peer != self._rank])  # noqa: C419
         return bool(mpi().Request.Testall(self.sends)) and has_all
 
-    def _has_any_note(self) -> bool:
+    def has_any_note(self) -> bool:
         return not mpi().Is_finalized() and self._has_note_from(mpi().ANY_SOURCE)
 
     def _send(self, note: Note) -> None:
@@ -169,6 +169,7 @@ class PrivateComm:
     def __init__(self, comm: "MPI.Intracomm") -> None:
         self.comm = comm
         self.name: str | None = None  # The same on all its ranks, once they have agreed on one.
+        self.exit_seconds = 0.0  # How long `finish_leftovers` waits for its collectives.
         self.liveness_probe = MpiLivenessProbe(comm)
         self.bulletins = MpiBulletins(comm)
         self._posted: deque[_Posted] = deque()
@@ -211,10 +212,11 @@ class PrivateComm:
 
     def close(self, is_in_step: bool) -> None:
         """Free the copy if no message can be on its way, and else leave it to `free_leftovers`."""
-        self.liveness_probe.is_closed = True
+        probe = self.liveness_probe
+        probe.is_closed = True
         if mpi().Is_finalized():
             return
-        if self._has_ended() and is_in_step and not self.liveness_probe.has_answered:
+        if self._has_ended() and is_in_step and not (probe.has_answered or probe.has_any_note()):
             with _comms_lock:
                 self._free()
 
@@ -231,9 +233,11 @@ class PrivateComm:
         return self._ended + Counter(way for way, _ in self._messages)
 
     def _has_ended(self) -> bool:
+        return self.bulletins.has_drained() and self._have_requests_ended()
+
+    def _have_requests_ended(self) -> bool:
         collectives = [each.request for each in self._posted]
-        requests = collectives + [each for _, each in self._messages]
-        return self.bulletins.has_drained() and bool(mpi().Request.Testall(requests))
+        return bool(mpi().Request.Testall(collectives + [each for _, each in self._messages]))
 
     def _state(self) -> _CommState:
         is_closed = self.liveness_probe.is_closed
@@ -314,3 +318,19 @@ def free_leftovers(comm: "MPI.Intracomm", gather: Callable[[Any], list[Any]]) ->
         for each in _comms.copy():
             if each._is_quiet():
                 each._free()
+
+
+def finish_leftovers() -> None:
+    """Before MPI is finalised, move on the collectives that later ranks have yet to join.
+
+    `MPI_Finalize` waits for those ranks too, but does nothing for them. A note ends the wait: its
+    sender has failed, and will not join.
+    """
+    left = [each for each in _comms if each.exit_seconds]
+
+    def is_over(has_ended: Callable[[PrivateComm], bool]) -> bool:
+        return all(map(has_ended, left)) or any(each.liveness_probe.has_any_note() for each in left)
+
+    seconds = max((each.exit_seconds for each in left), default=0)
+    if becomes_true(lambda: is_over(PrivateComm._have_requests_ended), seconds):
+        becomes_true(lambda: is_over(PrivateComm._has_ended), _CATCH_UP_SECONDS)

@@ -244,7 +244,7 @@ class _StoreLivenessProbe(LivenessProbe):
         self._store = BoundedStore(store)
         self._next_look = 0.0
 
-    def _has_any_note(self) -> bool:
+    def has_any_note(self) -> bool:
         if time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + _LOOK_SECONDS

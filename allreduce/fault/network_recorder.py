@@ -106,6 +106,8 @@ class NetworkFlightRecorder(FlightRecorder):
             refusals = len(self.argument_errors)
             first = self._post(LEFT) - refusals
             self._put_up(_Bulletin(REFUSED, first, calls=refusals, has_left=True), is_urgent=True)
+            if not refusals:  # Else peers may have a mismatch, and post nothing more.
+                self._bootstrap.finish_at_exit()
         tests = [pending.has_ended for pending in self._pending.values()]
         if not has_failed:
             self._bulletins.close()

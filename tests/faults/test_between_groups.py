@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import reference
+from support.commands import run_script
 from support.faults import NOTICE_SECONDS, on_nodes, set_timeout
 from support.groups import PATH, job_for, layouts, open_grouped
 from support.job import DIED, Job
@@ -202,24 +203,61 @@ def disagree_late(pipe):
 
 def count_strays(ending):
     """Count the messages on the program's next communicators, and the copies that we hold."""
-    connected_pipe("cpu", "ab").close()  # Each set-up frees the copies that faults have left.
-    copies = len(mpi_comms._comms)
+    copies = set(mpi_comms._comms)
     with contextlib.suppress(KeyError, MismatchError), connected_pipe("cpu", "ab") as pipe:
         ending(pipe)
     sleeping_barrier()
     if ending is not close_late:
-        open_pipe("cpu").close()
+        open_pipe("cpu").close()  # Each set-up frees the copies that faults have left.
     strays, own = 0, [world().Dup() for _ in range(4)]  # MPI gives them our freed contexts.
     for comm in own:
         comm.Barrier()
         strays += comm.Iprobe()
         comm.Free()
-    return strays, len(mpi_comms._comms) - copies
+    return strays, len(set(mpi_comms._comms) - copies)
 
 
 @pytest.mark.parametrize("ending", [close_late, raise_in_turn, raise_on_one, disagree_late])
 def test_no_bulletin_reaches_a_communicator_of_the_programs(job, ending):
     assert job(2).run(count_strays, ending) == [(0, 0)] * 2
+
+
+def close_after_a_peer_gave_up(allows_threads):
+    copies = set(mpi_comms._comms)
+    with mock.patch.object(MpiBootstrap, "allows_threads", return_value=allows_threads):
+        pipe = connected_pipe("cpu", "aab")
+        set_timeout(pipe, 0.2 if pipe.rank == 2 else 60)
+        if pipe.rank == 2:
+            catch(PeerTimeoutError, pipe.close)
+        sleeping_barrier()
+        with contextlib.suppress(PeerTimeoutError):  # The barrier may end before they read of that.
+            pipe.close()
+    open_pipe("cpu").close()
+    return len(set(mpi_comms._comms) - copies)
+
+
+@pytest.mark.parametrize("allows_threads", [False, True])
+def test_a_rank_that_closes_too_late_leaves_no_note_unread(doomed_job, allows_threads):
+    ranks = doomed_job(3)
+    assert ranks.run(close_after_a_peer_gave_up, allows_threads) == [0] * 3
+    ranks.is_healthy = False
+
+
+def test_a_rank_that_exits_still_helps_later_ones_to_close(tmp_path):
+    script = """
+        import os, time, allreduce
+        from mpi4py import MPI
+
+        rank = MPI.COMM_WORLD.rank
+        os.environ["ALLREDUCE_NODE_NAME"] = str(rank)
+        pipe = allreduce.Pipeline(device="cpu", timeout=20)
+        assert pipe.allreduce(1) == 3
+        if rank > 0:
+            time.sleep(2 * (rank == 1))
+            pipe.close()
+    """
+    outcome = run_script(tmp_path, 3, script)
+    assert outcome.returncode == 0, outcome.stderr
 
 
 def replay_another_graph(device, layout):
