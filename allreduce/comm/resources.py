@@ -106,8 +106,8 @@ class RankResources(Lifecycle):
         self.cpu = bootstrap.all_or_none(Cpu)
         checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
         processes = introduce(bootstrap, self.options.node_name)
-        log_level = logging.DEBUG if self.options.is_scratch else logging.ERROR
-        self.monitor = Monitor(ControlBlock(bootstrap, self.cpu, processes), bootstrap, log_level)
+        control = ControlBlock(bootstrap, self.cpu, processes)
+        self.monitor = Monitor(control, bootstrap, is_quiet=self.options.is_scratch)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes

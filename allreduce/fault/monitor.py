@@ -43,7 +43,7 @@ class Monitor:
     liveness probe then looks for the true fault.
     """
 
-    def __init__(self, control: ControlBlock, bootstrap: Bootstrap, log_level: int) -> None:
+    def __init__(self, control: ControlBlock, bootstrap: Bootstrap, is_quiet: bool) -> None:
         self.control = control
         self.bootstrap = bootstrap
         self.rank = bootstrap.rank
@@ -51,7 +51,7 @@ class Monitor:
         self.spans_nodes = len(control.ranks) < bootstrap.size
         self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
-        self._log_level = log_level  # Of the fault.
+        self._is_quiet = is_quiet  # Whether its fault is no news to the user, as in calibration.
         self._pid = own_pid()
         self._liveness_probe = bootstrap.liveness_probe
         self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
@@ -315,4 +315,5 @@ class Monitor:
             self._fault = diagnosis.with_evidence(
                 error, self.control, self._heard, self.bootstrap.global_ranks
             )
-        logger.log(self._log_level, "rank %d: %s: %s", self.rank, type(error).__name__, self._fault)
+        log = logger.debug if self._is_quiet else logger.error
+        log("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

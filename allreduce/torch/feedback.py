@@ -64,7 +64,7 @@ def load_feedback_state_dict(model: torch.nn.Module, state: Mapping[str, torch.T
     for name, parameter in parameters.items():
         kept = _kept.get(parameter)
         if kept and kept.members:  # In place, since its bucket may be shared with other modules.
-            kept.own.copy_(state[name].detach()) if name in state else kept.own.zero_()
+            kept.own.copy_(state.get(name, torch.zeros(())).detach())
         elif name in state:
             _kept[parameter] = _Kept(state[name].detach().clone())
         else:
