@@ -382,7 +382,7 @@ def test_a_link_that_suddenly_stalls_ends_the_calibration(file, caplog, cliff):
     seconds, _ = calibrate_model(file, lambda path, size: 900_000 if size > cliff else 10)
     assert 4 < seconds < 5
     # With no size timed, the next job must try again.
-    assert file.exists() == (cliff > 0)
+    assert bool(read_entries(file)) == file.exists() == (cliff > 0)
     assert ("could not be timed within 4 s" in caplog.text) == (cliff == 0)
 
 
