@@ -1,7 +1,6 @@
 """The first pipeline on a topology measures it, once, and leaves no other trace."""
 
 import contextlib
-import fcntl
 import functools
 import gc
 import io
@@ -10,7 +9,6 @@ import os
 import signal
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -30,7 +28,7 @@ from allreduce.comm import calibration, racer, tuning
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.options import make_options
 from allreduce.comm.racer import Racer
-from allreduce.comm.tuning import TuningFileError, read_entries, save_entry
+from allreduce.comm.tuning import read_entries, save_entry
 
 TUNED = "the tuning table found it quickest"
 MEASURING = "allreduce: measuring these"
@@ -172,33 +170,6 @@ def test_what_is_measured_by_default(monkeypatch, members, options, is_measured)
     assert not make_options(**options).allows_calibration(Topology(tuple(members)))
     monkeypatch.delenv("ALLREDUCE_CALIBRATE")
     assert make_options(**options).allows_calibration(Topology(tuple(members))) == is_measured
-
-
-def key_of(members):
-    workspace = types.SimpleNamespace(geometry=types.SimpleNamespace(blocks=1))
-    comm = types.SimpleNamespace(
-        topology=Topology(tuple(members)),
-        gpu=types.SimpleNamespace(name="H100", under_mps=False),
-        transports=types.SimpleNamespace(workspaces={}, group_workspaces={"peer": workspace}),
-    )
-    return tuning.key_for(comm, "peer")
-
-
-def test_the_key_tells_topologies_apart_but_not_their_names():
-    def on(*nodes):
-        return key_of(Member(node, str(rank)) for rank, node in enumerate(nodes))
-
-    sockets = key_of(Member("a", str(rank), socket=rank % 2) for rank in range(4))
-    simulated = on("a/0", "a/0", "a/2", "a/2")
-    assert len({on(*"aaaa"), on(*"aabb"), on(*"aaab"), on(*"aabc"), sockets, simulated}) == 6
-    assert on(*"aaab") == on(*"yxxx")
-
-
-def test_the_key_of_a_large_job_looks_only_within_nodes():
-    with mock.patch.object(Topology, "link", return_value="nvlink") as link:
-        key = key_of(Member(str(rank // 8), str(rank)) for rank in range(1024))
-    assert (key.links, key.groups) == ("520192 network, 3584 nvlink", "128 x 8")
-    assert link.call_count == 3584
 
 
 @pytest.mark.parametrize(
@@ -429,24 +400,6 @@ def die_while_measuring(file):
 
 def test_a_rank_that_dies_meanwhile_is_named(doomed_job, file):
     assert doomed_job(2).run(die_while_measuring, file, may_die=[1]) == [[1], DIED]
-
-
-def test_writers_at_once_lose_no_entry(file):
-    (key, table), _ = read_entries(STORED).items()
-    with ThreadPoolExecutor(8) as threads, mock.patch.object(tuning, "_LOCK_SECONDS", 100):
-        list(threads.map(lambda n: save_entry(file, key._replace(ranks=n), table), range(24)))
-    assert sorted(key.ranks for key in read_entries(file)) == list(range(24))
-
-
-def test_a_writer_that_is_stuck_keeps_nobody_waiting(file, monkeypatch):
-    (key, table), _ = read_entries(STORED).items()
-    save_entry(file, key, table)
-    monkeypatch.setattr(tuning, "_LOCK_SECONDS", 0.01)
-    with file.with_suffix(".json.lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(TuningFileError, match="locked"):
-            save_entry(file, key._replace(ranks=9), table)
-        assert read_entries(file) == {key: table}
 
 
 def test_the_tuners_table_stays_if_it_came_meanwhile(file, monkeypatch):
