@@ -237,11 +237,7 @@ class StridedView {
     } else if constexpr (Format::kIsExact) {
       store_streaming(address, chunk);
     } else {
-      const auto packs = bit_cast<Several<Pack, kPacks>>(chunk);
-      ALWAYS_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        store_streaming(address + i * sizeof(Pack), packs[i]);
-      }
+      store_packs(address, bit_cast<Several<Pack, kPacks>>(chunk));
     }
   }
 

@@ -46,6 +46,11 @@ struct Block {
   u32 bound;
 };
 
+template <class Unit>
+constexpr bool kIsBlock = false;
+template <int kBits>
+constexpr bool kIsBlock<Block<kBits>> = true;
+
 // What the formats of blocks have in common.
 template <DType kDType, int kBits>
 struct BlockFormat {

@@ -142,6 +142,14 @@ INLINE void store_streaming(void* address, const Pack& pack) {
     write(static_cast<u8*>(address) + i * kSimdBytes, pack.parts[i]);
 }
 
+template <int kCount>
+INLINE void store_packs(u8* address, const Several<Pack, kCount>& packs) {
+  ALWAYS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    store_streaming(address + i * sizeof(Pack), packs[i]);
+  }
+}
+
 // A slot's lines come from another core's cache, and the processor itself asks for too few at once.
 INLINE Pack load_slot(const Pack* address) {
   constexpr int kAheadBytes = 2048, kCacheLineBytes = 64;

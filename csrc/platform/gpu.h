@@ -152,6 +152,41 @@ INLINE void store_streaming(void* address, const Pack& pack) {
                "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
 }
 
+// An even thread ends with its own and the next thread's `first`, and that one with their `second`.
+template <class Word>
+INLINE void transpose_in_pairs(Word& first, Word& second) {
+  const bool is_odd = lane() % 2;
+  const Word traded = __shfl_xor_sync(~0u, is_odd ? first : second, 1);
+  first = is_odd ? traded : first;
+  second = is_odd ? second : traded;
+}
+
+// Stores a thread's consecutive packs. A sector of memory holds two, and half of one is slow to
+// write. So where a whole warp stores, each two threads fill their sectors together.
+template <int kCount>
+INLINE void store_packs(u8* address, Several<Pack, kCount> packs) {
+  static_assert(kCount % 2 == 0);
+  const bool is_paired = !kIsOnePass && __activemask() == ~0u;
+  u64 even = reinterpret_cast<u64>(address), odd = even + sizeof(Pack);
+  if (is_paired) {
+    transpose_in_pairs(even, odd);
+    UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      UNROLL
+      for (int word = 0; word < 4; ++word) {
+        transpose_in_pairs(packs[i][word], packs[i + 1][word]);
+      }
+    }
+    __syncwarp();  // This and the next keep the stores in order with the neighbour's own accesses.
+  }
+  UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    store_streaming(reinterpret_cast<Pack*>(even) + i, packs[i]);
+    store_streaming(reinterpret_cast<Pack*>(odd) + i, packs[i + 1]);
+  }
+  if (is_paired) __syncwarp();
+}
+
 // A slot stays in L2 from its write until its read, and may then make room. A ring's has no policy.
 #if __CUDA_ARCH__ >= 800 && ALLREDUCE_HAS_L2_POLICY
 #define WITH_L2_POLICY(policy, instruction, operands)                                  \

@@ -2,10 +2,13 @@
 
 import functools
 import hashlib
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import reference, wires
+from support.collective_checks import reduce_on_wire
 from support.groups import PATH, grouped_pipe, job_for, layouts, open_grouped
 from support.paths import every_path_and_transport, run_on_path, skip_without_nccl
 from support.ranks import (
@@ -18,6 +21,7 @@ from support.ranks import (
     open_pipe,
     reduce_now,
     upload,
+    workspace_of,
     world,
 )
 from support.seeds import next_seed
@@ -33,10 +37,13 @@ from support.warm import (
 
 from allreduce import MismatchError
 from allreduce.comm.communicator import Communicator
-from allreduce.wires import LOSSY_WIRES
+from allreduce.wires import LOSSY_WIRES, WIRES
 
 # The most that the feedback's norm may be of the sum's. A ring of 3 needs it.
 SHARES = {"bf16": 0.005, "q8_0": 0.015, "q4": 0.25}
+GPU_KINDS = [
+    pytest.param(kind, marks=pytest.mark.gpu) for kind in ("gpu", "gpu-push", "gpu-mapped")
+]
 
 
 def normal(pipe, shape, dtype="float32", scale=1.0):
@@ -95,6 +102,24 @@ def keep_what_is_dropped(pipe, path, wire):
 @pytest.mark.parametrize("wire", LOSSY_WIRES)
 def test_the_result_and_the_feedback_add_up_to_the_sum(job, device, path, wire):
     run_on_path(job(3), keep_what_is_dropped, device, path, wire)
+
+
+def take_several_rounds(device, wire):
+    with mock.patch.dict(os.environ, ALLREDUCE_MAX_BLOCKS="1"), open_pipe(device) as pipe:
+        geometry, block = workspace_of(pipe).geometry, WIRES[wire].block
+        slices = geometry.channels * pipe.size
+        count = int(2.3 * slices * geometry.twoshot_slice_bytes / block.nbytes * block.elements)
+        inputs, old = normal(pipe, [count]), normal(pipe, [count], scale=0.1)
+        reduce_on_wire(Case(pipe, inputs), wire, "sum", "twoshot")
+        x, feedback = Case(pipe, inputs, **backwards(pipe, 0, count)), Case(pipe, old)
+        reduce_now(pipe, x.array, wire=wire, path="twoshot", feedback=feedback.array)
+        assert_nothing_is_lost(x.result(), inputs, old, world().allgather(feedback.result()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu-mapped", *GPU_KINDS])
+@pytest.mark.parametrize("wire", ["q8_0", "q4"])
+def test_blocks_are_right_where_one_round_overlaps_the_next(job, device, wire):
+    job(3).run(take_several_rounds, device, wire)
 
 
 def overflow_once(pipe, path, wire):

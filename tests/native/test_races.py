@@ -70,6 +70,14 @@ MUTANTS = {
         ("oneshot_ll",),
         symptom="a wait gave up",
     ),
+    "overlapped two-shot that awaits no slices": Mutant(
+        Mutation(
+            "collectives/twoshot.h",
+            "!sends || !mailbox.deliver()",
+            "!sends || (channel.advance(), !channel.agree())",
+        ),
+        ("twoshot_simple",),
+    ),
     "ring without its closing barrier": Mutant(
         Mutation("collectives/ring.h", "close() const { channel.barrier(); }", "close() const {}"),
         ("ring", "twoshot_simple"),

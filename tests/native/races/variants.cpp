@@ -33,6 +33,20 @@ constexpr Variant variant() {
   return variant;
 }
 
+// The protocol of quantised blocks, with units whose sums can be checked exactly.
+constexpr Variant overlapped_variant() {
+  using Chosen = Reduction<DType::float32, Wire::exact>;
+  Variant variant{Kernel::twoshot_simple, Collective::allreduce, DType::float32, false, nullptr};
+  if constexpr (is_wanted(Kernel::twoshot_simple)) {
+    variant.run = [](const Call& call) {
+      Channel channel(call);
+      if (channel.open()) twoshot_overlapped<Chosen, StridedView<Chosen>>(channel);
+      channel.close();
+    };
+  }
+  return variant;
+}
+
 }  // namespace
 
 // A ring's partial sums of 16-bit floats are twice as wide, and take both banks of slots.
@@ -48,6 +62,7 @@ const Variant kVariants[] = {
     variant<Kernel::twoshot_ll, Collective::allreduce>(),
     variant<Kernel::twoshot_simple, Collective::allreduce>(),
     variant<Kernel::twoshot_simple, Collective::allreduce, DType::bfloat16>(),
+    overlapped_variant(),
     variant<Kernel::ring, Collective::allreduce>(),
     variant<Kernel::ring, Collective::allreduce, DType::bfloat16>(),
     variant<Kernel::ring, Collective::broadcast>(),
