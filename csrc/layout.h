@@ -294,11 +294,10 @@ struct Hierarchy {
   GroupHead* head;
   u8* boxes;
   u8* messages;
-  u64 trade_bytes;  // From the messages of one trade to those of the next.
   u32 box_bytes;
-  u32 message_strides[2];  // For terms, and for results.
-  u32 ranks;               // Of the job. Those of the `Call` are the group's.
-  u32 pieces;              // Of a slice, as it is dealt.
+  u32 message_bytes;  // The room for each.
+  u32 ranks;          // Of the job. Those of the `Call` are the group's.
+  u32 pieces;         // Of a slice, as it is dealt.
   u16 groups;
   u16 group;
   u16 rails;

@@ -118,10 +118,7 @@ class _Schedule:
 
     def _describe(self, hierarchy: layout.Struct, is_root: bool) -> None:
         call, groups = self._call, self._workspace.groups
-        route, rail = self._route, self._rail
-        hierarchy.messages, hierarchy.trade_bytes = rail.address, rail.trade_bytes
-        hierarchy.message_strides = [rail.stride(route, trade) for trade in range(route.trades)]
-        hierarchy.pieces = route.pieces
+        hierarchy.messages, hierarchy.pieces = self._rail.address, self._route.pieces
         hierarchy.deals = int(is_root or call.collective != "broadcast")
         hierarchy.collects = int(any(call.row.written[is_root]))
         hierarchy.adding_members = layout.Range(count=groups.sizes[hierarchy.group])

@@ -9,12 +9,13 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
 from allreduce.bootstrap.groups import Groups
+from allreduce.bootstrap.placement import fewest_cores
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, Stopwatch, becomes_true
 from allreduce.devices import layout
 from allreduce.devices.base import Device, Grid, KernelSpec
@@ -43,6 +44,9 @@ _ASKING_SECONDS = 0.05
 _USER_LIMITS_BLOCKS = "NCCL_MAX_CTAS" in os.environ
 _STATE_BYTES: int = layout.ChannelState.SIZE
 _BALLOT_BYTES = 8
+# The program's thread and two proxy threads all spin. With fewer cores the second proxy gains
+# nothing, and a call can take many times as long.
+_MIN_CORES_FOR_A_PAIR = 3
 
 NcclCommunicator: TypeAlias = Any  # CuPy's.
 
@@ -130,7 +134,7 @@ class NcclLink(_native.NcclLink):
         """`control` is the control block's address on the GPU.
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
-        `groups` are those of the hierarchical path.
+        `groups` are those of the hierarchical path. It is collective.
         """
         super().__init__(monitor)
         bootstrap = monitor.bootstrap
@@ -138,6 +142,8 @@ class NcclLink(_native.NcclLink):
         self.rank = bootstrap.rank
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
+        # Whether the two gateways of each rail also get a communicator of their own.
+        self.has_pairs = len(groups) == 2 and fewest_cores(bootstrap) >= _MIN_CORES_FOR_A_PAIR
         self._comms: list[NcclCommunicator] = []  # Of all ranks, and then perhaps of a pair.
         self._bootstrap = bootstrap
         self._monitor = monitor
@@ -245,7 +251,7 @@ class NcclLink(_native.NcclLink):
         try:
             self._bootstrap.all_or_none(self.allocate)
             self._handle = self._open_among(range(self.ranks))
-            if len(self._groups) == 2:
+            if self.has_pairs:
                 pair = sorted([self.rank, *self._rail], key=self._groups.places.__getitem__)
                 self._pair_handle = self._open_among(pair if self._rail else ())
             self._run_on_all(lambda: self.gpu.run(self._warm_up, self.gpu.new_stream()))
@@ -302,18 +308,23 @@ class NcclLink(_native.NcclLink):
         byte, scratch = nccl_dtype("uint8"), self.scratch.address
         start, own = Address(scratch), Address(scratch + self.rank)
         peers = set(range(self.ranks)) - {self.rank} if self.ranks <= MAX_RANKS else self._rail
-        groups = (
-            [NcclCall(NcclMethod.allreduce, start, start, 1, byte, op=nccl_op("sum"))],
-            [NcclCall(NcclMethod.allgather, own, start, 1, byte)],
-            [
+
+        def trades(peers: Iterable[int]) -> list[NcclCall]:
+            return [
                 NcclCall(method, own, Address(scratch + peer), 1, byte, peer=peer)
                 for peer in sorted(peers)
                 for method in (NcclMethod.send, NcclMethod.receive)
-            ],
-        )
-        of_pair = [NcclCall(NcclMethod.pair_allgather, Address(scratch + 2), start, 1, byte)]
-        for calls in (*groups, of_pair) if self._pair_handle else groups:
+            ]
+
+        for calls in (
+            [NcclCall(NcclMethod.allreduce, start, start, 1, byte, op=nccl_op("sum"))],
+            [NcclCall(NcclMethod.allgather, own, start, 1, byte)],
+            trades(peers),
+        ):
             NcclCalls(self, calls).run((), stream)
+        if self._pair_handle:
+            other_group = 1 - self._groups.places[self.rank].group
+            NcclCalls(self, trades([other_group]), of_pair=True).run((), stream)
 
     def _begin_teardown(self, method: str) -> None:
         """Each communicator gets a thread, since one's abort may wait for another's kernel."""

@@ -18,7 +18,7 @@ from allreduce._native import (
     SideStreams,
     Step,
 )
-from allreduce.arrays import Buffer
+from allreduce.arrays import Buffer, round_up
 from allreduce.backends.base import Resources
 from allreduce.backends.nccl_link import nccl_dtype
 from allreduce.backends.plan import Connection
@@ -29,8 +29,8 @@ from allreduce.transport.group import GroupWorkspace
 
 # Two chunks take turns, and each may have two trades.
 _TURNS = _TRADES = 2
-# NCCL's allgather moves larger steps than its send, which from here on repays its latency.
-_MIN_ALLGATHER_BYTES = 256 << 10
+# NCCL has a proxy thread for each communicator. From here on a second repays its launch.
+_MIN_HALVED_BYTES = 64 << 10
 
 # The kernels that run beside a transfer, given the index of their stream.
 Kernels = Callable[[int], list[Step]]
@@ -40,6 +40,12 @@ class Message(NamedTuple):
     address: int
     nbytes: int
 
+    def halves(self) -> tuple["Message", "Message"]:
+        """Return its two parts, of which the second is empty if it is small."""
+        is_small = self.nbytes < _MIN_HALVED_BYTES
+        first = self.nbytes if is_small else round_up(self.nbytes // 2, layout.ENVELOPE_BYTES)
+        return Message(self.address, first), Message(self.address + first, self.nbytes - first)
+
 
 class Transfer(NamedTuple):
     """What a gateway sends one peer in a trade, and what it receives from it."""
@@ -47,7 +53,6 @@ class Transfer(NamedTuple):
     peer: int
     sent: Message
     received: Message
-    stride: int  # As `Rail.stride` gives it.
 
     def without_data(self) -> "Transfer":
         sent, received = (
@@ -67,17 +72,13 @@ class Rail(ABC):
         self._groups, self._group = workspace.groups, workspace.place.group
         self.peers = self._groups.peers_on_rail(resources.bootstrap.rank)
         self._message_bytes = workspace.capacity.message_bytes
-        self.trade_bytes = 2 * len(self._groups) * self._message_bytes
-        self._nbytes = _TURNS * _TRADES * self.trade_bytes
-
-    def stride(self, route: Route, trade: int) -> int:
-        """Return the bytes from one of a trade's messages to the next."""
-        return self._message_bytes
+        self._trade_bytes = 2 * len(self._groups) * self._message_bytes
+        self._nbytes = _TURNS * _TRADES * self._trade_bytes
 
     def transfers(self, route: Route, trade: int, chunk: int) -> list[Transfer]:
         """Return one trade's messages, where `Messages` in `csrc/collectives/groups.h` has them."""
-        first = self.address + (chunk % _TURNS * _TRADES + trade) * self.trade_bytes
-        stride, own, outgoing = self.stride(route, trade), self._group, len(self._groups)
+        first = self.address + (chunk % _TURNS * _TRADES + trade) * self._trade_bytes
+        stride, own, outgoing = self._message_bytes, self._group, len(self._groups)
         is_alike_for_all = trade == 1 or route.pieces == 1
         return [
             Transfer(
@@ -87,7 +88,6 @@ class Rail(ABC):
                     route.message_bytes(trade, own, group),
                 ),
                 Message(first + group * stride, route.message_bytes(trade, group, own)),
-                stride,
             )
             for group, peer in self.peers.items()
         ]
@@ -98,7 +98,11 @@ class Rail(ABC):
 
 
 class NcclRail(Rail):
-    """NCCL's calls on the call's stream, with the kernels on a second."""
+    """NCCL's calls on the call's stream, with the kernels on a second.
+
+    If its two gateways have a communicator of their own, that takes half of each large message,
+    on a third.
+    """
 
     blocks_host = False
 
@@ -107,48 +111,28 @@ class NcclRail(Rail):
         self.connection = self._link = link = resources.nccl_link
         self._memory = link.gpu.allocate(self._nbytes)
         self.address = self._memory.address
-        self._streams = SideStreams(link.gpu.context.handle, 1)
-
-    def stride(self, route: Route, trade: int) -> int:
-        """An allgather leaves no gap between its ranks' messages."""
-        tight = route.common_message_bytes(trade) if len(self._groups) == 2 else None
-        return tight or self._message_bytes
+        self._streams = SideStreams(link.gpu.context.handle, 2 if link.has_pairs else 1)
 
     def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
-        is_tight = all(
-            each.stride == each.sent.nbytes == each.received.nbytes for each in transfers
-        )
-        is_large = max(each.sent.nbytes for each in transfers) >= _MIN_ALLGATHER_BYTES
-        is_allgather = len(self._groups) == 2 and is_tight and is_large
-        calls_for = self._as_allgather if is_allgather else _as_send_and_receive
-        group = NcclCalls(
-            self._link, [call for transfer in transfers for call in calls_for(transfer)]
-        )
-        if kernels := beside(1):
-            return [Fork(self._streams), group, *kernels, Join(self._streams)]
-        return [group]
-
-    def _as_allgather(self, transfer: Transfer) -> list[NcclCall]:
-        sent, received = transfer.sent, transfer.received
-        both = Address(received.address - (1 - self._group) * received.nbytes)
-        return [
-            NcclCall(
-                NcclMethod.pair_allgather,
-                Address(sent.address),
-                both,
-                sent.nbytes,
-                nccl_dtype("uint8"),
-            )
-        ]
+        calls: list[NcclCall] = []
+        pair_calls: list[NcclCall] = []
+        for peer, sent, received in transfers:
+            for method, message in ((NcclMethod.send, sent), (NcclMethod.receive, received)):
+                if self._link.has_pairs:
+                    message, rest = message.halves()
+                    pair_calls += _calls_for(method, rest, peer=1 - self._group)
+                calls += _calls_for(method, message, peer)
+        # The pair's stream has the higher priority, so its kernel would start first in any case.
+        steps: list[Step] = [NcclCalls(self._link, pair_calls, of_pair=True)] if pair_calls else []
+        steps += [NcclCalls(self._link, calls), *beside(1)]
+        return [Fork(self._streams), *steps, Join(self._streams)] if len(steps) > 1 else steps
 
 
-def _as_send_and_receive(transfer: Transfer) -> list[NcclCall]:
-    byte = nccl_dtype("uint8")
-    moves = {NcclMethod.send: transfer.sent, NcclMethod.receive: transfer.received}
-    return [
-        NcclCall(method, Address(address), Address(address), nbytes, byte, peer=transfer.peer)
-        for method, (address, nbytes) in moves.items()
-    ]
+def _calls_for(method: NcclMethod, message: Message, peer: int) -> list[NcclCall]:
+    start, byte = Address(message.address), nccl_dtype("uint8")
+    return (
+        [NcclCall(method, start, start, message.nbytes, byte, peer=peer)] if message.nbytes else []
+    )
 
 
 class HostRail(Rail):
@@ -178,7 +162,8 @@ class HostRail(Rail):
         sends = [(each.peer, self._view(*each.sent)) for each in transfers]
         # A rank that disagrees may send more than we expect, and its envelope must still arrive.
         receives = [
-            (each.peer, self._view(each.received.address, each.stride)) for each in transfers
+            (each.peer, self._view(each.received.address, self._message_bytes))
+            for each in transfers
         ]
         running: list[Callable[[], bool]] = []
 

@@ -3,7 +3,6 @@
 It is a pure function of what all ranks know. `csrc/collectives/hierarchy.h` explains the terms.
 """
 
-import itertools
 import math
 
 from allreduce.arrays import ceil_div, round_up
@@ -72,12 +71,6 @@ class Route:
         elif collective == "reduce" and trade == self.trades - 1:
             pieces *= receiver == self._root_group
         return layout.ENVELOPE_BYTES + pieces * piece_bytes
-
-    def common_message_bytes(self, trade: int) -> int | None:
-        """Return the size of a trade's messages, if all have one: those that groups keep, too."""
-        pairs = itertools.product(range(len(self._groups)), repeat=2)
-        sizes = {self.message_bytes(trade, *pair) for pair in pairs}
-        return sizes.pop() if len(sizes) == 1 else None
 
     def _is_worth_a_second_trade(self, slice_units: int, terms: int) -> bool:
         if self._call.row.has_whole:

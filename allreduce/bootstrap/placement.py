@@ -4,7 +4,9 @@ import logging
 import os
 import socket
 import warnings
+from collections import Counter
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 from allreduce.bootstrap.base import Bootstrap
@@ -98,6 +100,15 @@ def assign_devices(
         for node, uuid, each in zip(nodes, uuids, found, strict=True)
     )
     return gpu, Topology(tuple(members), in_one_process=bootstrap.in_one_process)
+
+
+def fewest_cores(bootstrap: Bootstrap) -> float:
+    """Return the smallest share that a rank has of the cores that it may run on. Collective."""
+    told = bootstrap.gather((boot_id(), sorted(os.sched_getaffinity(0))))
+    users = Counter((machine, core) for machine, cores in told for core in cores)
+    return float(
+        min(sum(Fraction(1, users[machine, core]) for core in cores) for machine, cores in told)
+    )
 
 
 def _member(node: str, uuid: str | None, found: _GpuLinks) -> Member:

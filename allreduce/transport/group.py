@@ -48,6 +48,7 @@ class GroupWorkspace(Workspace):
             head=self._head,
             boxes=self._boxes,
             box_bytes=self.capacity.box_bytes,
+            message_bytes=self.capacity.message_bytes,
             ranks=len(self.groups.places),
             groups=len(self.groups),
             group=self.place.group,

@@ -71,22 +71,23 @@ enum class TradeOf { terms, results };
 
 // The messages of one trade, each in a place of its own: one from every group, and then one to
 // every group. allreduce/backends/rails.py finds them in the same way.
-struct Messages {
-  const Hierarchy& hierarchy;
-  u8* first;
-  u32 stride;
-
+class Messages {
+ public:
   INLINE Messages(const Call& call, TradeOf trade)
-      : hierarchy(call.hierarchy),
-        first(hierarchy.messages + (2 * call.turn + u32(trade)) * hierarchy.trade_bytes),
-        stride(hierarchy.message_strides[u32(trade)]) {}
+      : hierarchy_(call.hierarchy), first_((2 * call.turn + u32(trade)) * 2 * hierarchy_.groups) {}
 
-  INLINE u8* to(u32 group) const { return first + u64{hierarchy.groups + group} * stride; }
+  INLINE u8* to(u32 group) const { return at(hierarchy_.groups + group); }
 
   // What a rank has for its own group stays where it is.
-  INLINE u8* from(u32 group) const {
-    return group == hierarchy.group ? to(group) : first + u64{group} * stride;
+  INLINE u8* from(u32 group) const { return group == hierarchy_.group ? to(group) : at(group); }
+
+ private:
+  INLINE u8* at(u32 place) const {
+    return hierarchy_.messages + u64{first_ + place} * hierarchy_.message_bytes;
   }
+
+  const Hierarchy& hierarchy_;
+  const u32 first_;
 };
 
 // A rank that has failed withholds its vote, since an aborted transfer may have left it anything.

@@ -66,6 +66,7 @@ void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
   frame.streams.assign(1, call.running_stream());
   frame.context = call.prepared->on_gpu ? executor.context() : 0;
   frame.sequence = is_capturing ? 0 : number;
+  frame.is_captured = is_capturing;
   call.cursor = Cursor(is_alike == true && plan.steps_if_alike ? *plan.steps_if_alike : plan.steps);
 }
 

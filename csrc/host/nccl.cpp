@@ -104,7 +104,6 @@ enum class NcclMethod {
   reduce_scatter,
   broadcast,
   allgather,
-  pair_allgather,
   send,
   receive,
   // These two take what there is of an exchange's segment at the frame's offset, as bytes.
@@ -113,10 +112,8 @@ enum class NcclMethod {
 };
 
 struct NcclCall {
-  int run(const NcclLink& link, const Frame& frame) const {
-    const Comm comm = link.comm;
+  int run(Comm comm, Stream stream, const Frame& frame) const {
     const u64 from = source.in(frame), to = target.in(frame);
-    const Stream stream = frame.streams[0];
     switch (method) {
       case NcclMethod::allreduce:
         return nccl().allreduce(from, to, count, dtype, op, comm, stream);
@@ -128,27 +125,25 @@ struct NcclCall {
         return nccl().broadcast(from, to, count, dtype, peer, comm, stream);
       case NcclMethod::allgather:
         return nccl().allgather(from, to, count, dtype, comm, stream);
-      case NcclMethod::pair_allgather:
-        return nccl().allgather(from, to, count, dtype, link.pair_comm, stream);
       case NcclMethod::send:
         return nccl().send(from, count, dtype, peer, comm, stream);
       case NcclMethod::receive:
         return nccl().receive(to, count, dtype, peer, comm, stream);
       case NcclMethod::send_segment:
-        return move(nccl().send, source, frame.exchange.pairs.at(peer).sent, comm, frame);
+        return move(nccl().send, source, frame.exchange.pairs.at(peer).sent, comm, stream, frame);
       case NcclMethod::receive_segment:
-        return move(nccl().receive, target, frame.exchange.pairs.at(peer).received, comm, frame);
+        return move(nccl().receive, target, frame.exchange.pairs.at(peer).received, comm, stream,
+                    frame);
     }
     throw std::logic_error("NCCL has no such method");
   }
 
   int move(decltype(Nccl::send) function, const Address& address, const Segment& segment, Comm comm,
-           const Frame& frame) const {
+           Stream stream, const Frame& frame) const {
     const u64 done = frame.offset * frame.exchange.pack_bytes;
     if (done >= segment.bytes) return 0;
     const u64 start = address.in(frame) + (address.operand < 0 ? 0 : segment.start);
-    return function(start, std::min(count, segment.bytes - done), dtype, peer, comm,
-                    frame.streams[0]);
+    return function(start, std::min(count, segment.bytes - done), dtype, peer, comm, stream);
   }
 
   NcclMethod method;
@@ -158,11 +153,12 @@ struct NcclCall {
   int peer;  // Or the root.
 };
 
-// Makes calls of an NCCL communicator as one group.
+// Makes calls of an NCCL communicator as one group. Those `of_pair` go to the last stream that the
+// plan has forked, and so run beside the others.
 class NcclCalls : public Step {
  public:
-  NcclCalls(NcclLink& link, std::vector<NcclCall> calls)
-      : Step(/*is_collective=*/true), link_(link), calls_(std::move(calls)) {}
+  NcclCalls(NcclLink& link, std::vector<NcclCall> calls, bool of_pair)
+      : Step(/*is_collective=*/true), link_(link), calls_(std::move(calls)), of_pair_(of_pair) {}
 
   void run(Frame& frame) const override {
     const Loan loan(link_);
@@ -197,14 +193,18 @@ class NcclCalls : public Step {
   }
 
   int make_calls(const Frame& frame) const {
+    // A graph may run its branches one after the other, and in another order on each rank.
+    const Stream stream = of_pair_ && !frame.is_captured ? frame.streams.back() : frame.streams[0];
     for (const NcclCall& call : calls_) {
-      if (const int status = call.run(link_, frame)) return status;
+      if (const int status = call.run(of_pair_ ? link_.pair_comm : link_.comm, stream, frame))
+        return status;
     }
     return 0;
   }
 
   NcclLink& link_;
   const std::vector<NcclCall> calls_;
+  const bool of_pair_;
 };
 
 }  // namespace
@@ -225,7 +225,6 @@ void bind_nccl(nb::module_& module) {
       .value("reduce_scatter", NcclMethod::reduce_scatter)
       .value("broadcast", NcclMethod::broadcast)
       .value("allgather", NcclMethod::allgather)
-      .value("pair_allgather", NcclMethod::pair_allgather)
       .value("send", NcclMethod::send)
       .value("receive", NcclMethod::receive)
       .value("send_segment", NcclMethod::send_segment)
@@ -234,7 +233,8 @@ void bind_nccl(nb::module_& module) {
       .def(nb::init<NcclMethod, Address, Address, u64, int, int, int>(), "method"_a, "source"_a,
            "target"_a, "count"_a, "dtype"_a, nb::kw_only(), "op"_a = 0, "peer"_a = 0);
   nb::class_<NcclCalls, Step>(module, "NcclCalls")
-      .def(nb::init<NcclLink&, std::vector<NcclCall>>(), nb::keep_alive<1, 2>());
+      .def(nb::init<NcclLink&, std::vector<NcclCall>, bool>(), "link"_a, "calls"_a, nb::kw_only(),
+           "of_pair"_a = false, nb::keep_alive<1, 2>());
 }
 
 }  // namespace allreduce::host

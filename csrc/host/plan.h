@@ -18,6 +18,7 @@ struct Frame {
   Context context = 0;
   u64 sequence = 0;  // The call's number in the flight recorder, or 0 in a capture.
   u64 offset = 0;    // The units of the arrays that earlier turns of a `Repeat` have dealt with.
+  bool is_captured = false;
   Exchange exchange = {};
 };
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ from support.collective_checks import (
     reduce_views,
 )
 from support.faults import logged_warnings
-from support.groups import PATH, grouped_pipe, job_for, layouts, open_grouped
+from support.groups import PATH, grouped_pipe, job_for, layouts, open_grouped, small_chunks
 from support.job import Job
+from support.paths import skip_without_nccl
 from support.ranks import (
     Case,
     assign,
@@ -30,9 +32,11 @@ from support.ranks import (
     new_stream,
     reduce_now,
     upload,
+    world,
 )
 
 from allreduce import LocalPipeline
+from allreduce.bootstrap.placement import fewest_cores
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import SetupError
 
@@ -203,6 +207,47 @@ def replay(device, layout):
 @layouts("gpu aabb", "gpu aba", "gpu-push ABAB")
 def test_it_is_replayed_from_a_graph(job, device, layout):
     job_for(job, device, layout).run(replay, device, layout)
+
+
+def reduce_with_cores(device, layout, fewest):
+    def cores(_):
+        rank = world().rank
+        return range(10 * rank, 10 * rank + (fewest if rank == 1 else 10))
+
+    with mock.patch("os.sched_getaffinity", cores), small_chunks():
+        pipe = open_grouped(device, layout)
+    with pipe, reference.in_groups(layout):
+        Case.random(pipe, 1_000_001, "bfloat16").reduce(path=PATH)
+        case, stream = Case.random(pipe, 1_000_001), new_stream()
+        graph = capture(stream, lambda: pipe.allreduce(case.array, path=PATH))
+        graph.launch(stream)
+        stream.synchronize()
+        del graph
+        case.check(path=PATH)
+        return bool(Communicator.of(pipe).nccl_link._pair_handle)
+
+
+@layouts("gpu aabb")
+@pytest.mark.parametrize(("fewest", "has_pairs"), [(2, False), (3, True)])
+def test_spare_cores_bring_a_second_communicator_which_needs_no_second_queue(
+    job, device, layout, fewest, has_pairs
+):
+    running = job(4, nodes=list(layout), environment={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    skip_without_nccl(running, "nccl")
+    assert running.run(reduce_with_cores, device, layout, fewest) == [has_pairs] * 4
+
+
+@pytest.mark.parametrize(
+    ("told", "expected"),
+    [
+        ([("a", range(9))] * 3, 3),
+        ([("a", range(8)), ("a", range(8)), ("b", range(8))], 4),
+        ([("a", [0]), ("a", range(1, 64))], 1),
+        ([("a", range(4)), ("a", range(64))], 2),
+    ],
+)
+def test_ranks_of_a_machine_share_the_cores_that_they_have_in_common(told, expected):
+    assert fewest_cores(mock.Mock(gather=lambda _: told)) == expected
 
 
 def go_without_nccl(device, layout):

@@ -86,17 +86,6 @@ def route_of(nodes, members, collective, count, dtype, options, on_gpu):
     return Route(call, groups, coding, chunk_capacity(groups, on_gpu))
 
 
-def test_messages_have_no_common_size_if_a_group_keeps_a_larger_one():
-    """Two unequal groups send each other as much, and NCCL's rail must not pack them for that."""
-    array = ArrayInfo(0, "float32", 32, ((32, 4),), 0)
-    call = CollectiveCall("reduce_scatter", arrays=(array,), part_count=32, reproducible=True)
-    for members, expected in (([[0, 2], [1]], None), ([[0, 2], [1, 3]], 128 + 4 * 512)):
-        groups = Groups(members)
-        route = Route(call, groups, call.coding(16), chunk_capacity(groups, on_gpu=True))
-        assert route.message_bytes(0, 0, 1) == route.message_bytes(0, 1, 0)
-        assert route.common_message_bytes(0) == expected
-
-
 def modelled_row(ranks):
     nodes, cells = ranks // 8, []
     for dtype, options in (("float32", ""), ("bfloat16", ""), ("float32", "q4")):

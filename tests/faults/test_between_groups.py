@@ -260,6 +260,22 @@ def test_a_rank_that_exits_still_helps_later_ones_to_close(tmp_path):
     assert outcome.returncode == 0, outcome.stderr
 
 
+def disagree_on_a_large_count(device, layout, more):
+    pipe = connected_pipe(device, layout)
+    case = Case(pipe, [np.ones(LARGE + more * (pipe.rank > 1), np.float32)] * pipe.size)
+    compile_for(pipe, case.array)
+    sleeping_barrier()
+    catch(MismatchError, lambda: (pipe.allreduce(case.array), finish(pipe, case.array)))
+    pipe.close()
+    case.assert_untouched()
+
+
+@pytest.mark.parametrize("more", [1, 4096])
+@layouts("cpu aabb", "gpu aabb")
+def test_large_messages_that_differ_a_little_change_no_array(job, device, layout, more):
+    job_for(job, device, layout).run(disagree_on_a_large_count, device, layout, more)
+
+
 def replay_another_graph(device, layout):
     pipe = connected_pipe(device, layout)
     cases = [Case.random(pipe, count) for count in (1000, LARGE)]
@@ -345,7 +361,7 @@ def lose_rank_two(device, layout, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleeps", "dies", "raises"])
-@layouts("cpu abbb", "cpu ABBA", "gpu abb")
+@layouts("cpu abbb", "cpu ABBA", "gpu abb", "gpu aab")
 def test_a_rank_that_is_late_dead_or_gone_is_named_in_every_group(device, layout, how):
     with Job(len(layout), nodes=list(layout) if device == "gpu" else 1) as job:
         outcomes = job.run(lose_rank_two, device, layout, how, may_die=[2])

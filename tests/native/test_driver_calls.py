@@ -286,6 +286,28 @@ def test_the_ranks_call_nccl_in_one_group_which_always_ends(in_child, fails):
     in_child(call_nccl, fails)
 
 
+def call_nccl_on_two_communicators(is_captured):
+    ranks = Ranks(1)
+    link, sides = _native.NcclLink(ranks.monitor), _native.SideStreams(1, 2)
+    link._handle, link._pair_handle = 50, 51
+    call = _native.NcclCall(_native.NcclMethod.allreduce, *[_native.Address(0)] * 2, 1, 0)
+    both = [_native.NcclCalls(link, [call], of_pair=of_pair) for of_pair in (True, False)]
+    if is_captured:
+        driver().fake_begin_capture(101)
+    _native.run(ranks.calls([101], [[_native.Fork(sides), *both, _native.Join(sides)]]))
+    streams = [call.stream for call in Timeline().calls if call.name == "allreduce"]
+    assert streams == ([101, 101] if is_captured else [151, 101])
+    driver().fake_fail_kernel(51)
+    both[1].run([], 101)
+    with pytest.raises(StatusError):
+        both[0].run([], 101)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_two_communicators_run_side_by_side_except_in_a_graph(in_child, is_captured):
+    in_child(call_nccl_on_two_communicators, is_captured)
+
+
 def copy_on_forked_streams():
     ranks, steps = Ranks(1, 2), []
     for rank, context in enumerate(ranks.contexts):
