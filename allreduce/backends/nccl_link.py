@@ -131,10 +131,10 @@ class NcclLink(_native.NcclLink):
         blocks: int,
         groups: Groups,
     ) -> None:
-        """`control` is the control block's address on the GPU.
+        """Collective. `control` is the control block's address on the GPU.
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
-        `groups` are those of the hierarchical path. It is collective.
+        `groups` are those of the hierarchical path.
         """
         super().__init__(monitor)
         bootstrap = monitor.bootstrap
@@ -143,7 +143,8 @@ class NcclLink(_native.NcclLink):
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
         # Whether the two gateways of each rail also get a communicator of their own.
-        self.has_pairs = len(groups) == 2 and fewest_cores(bootstrap) >= _MIN_CORES_FOR_A_PAIR
+        are_two_nodes = self.spans_nodes and len(groups) == 2
+        self.has_pairs = are_two_nodes and fewest_cores(bootstrap) >= _MIN_CORES_FOR_A_PAIR
         self._comms: list[NcclCommunicator] = []  # Of all ranks, and then perhaps of a pair.
         self._bootstrap = bootstrap
         self._monitor = monitor
@@ -162,7 +163,8 @@ class NcclLink(_native.NcclLink):
             os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # Multicast needs a GPU for each rank.
             # Ranks that wait must leave room for a late one's matrix products, or it never comes.
-            self._limit_blocks(gpu.multiprocessors // 2, os.environ.setdefault)
+            communicators = 2 if self.has_pairs else 1
+            self._limit_blocks(gpu.multiprocessors // 2 // communicators, os.environ.setdefault)
 
     @property
     def comm(self) -> NcclCommunicator:

@@ -122,7 +122,7 @@ class NcclRail(Rail):
                     message, rest = message.halves()
                     pair_calls += _calls_for(method, rest, peer=1 - self._group)
                 calls += _calls_for(method, message, peer)
-        # The pair's stream has the higher priority, so its kernel would start first in any case.
+        # The pair goes first: no stream outranks its own, so its kernel starts first on every rank.
         steps: list[Step] = [NcclCalls(self._link, pair_calls, of_pair=True)] if pair_calls else []
         steps += [NcclCalls(self._link, calls), *beside(1)]
         return [Fork(self._streams), *steps, Join(self._streams)] if len(steps) > 1 else steps

@@ -13,7 +13,7 @@ from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.descriptors import find_nodes
 from allreduce.bootstrap.processes import Process, birth_of, boot_id, pid_namespace
 from allreduce.bootstrap.topology import Member, Topology
-from allreduce.bootstrap.world import launcher_local_rank
+from allreduce.bootstrap.world import launcher_local_rank, launcher_local_size
 from allreduce.devices import discovery, layout, links
 from allreduce.errors import SetupError, list_by_rank, name_ranks
 
@@ -104,11 +104,19 @@ def assign_devices(
 
 def fewest_cores(bootstrap: Bootstrap) -> float:
     """Return the smallest share that a rank has of the cores that it may run on. Collective."""
-    told = bootstrap.gather((boot_id(), sorted(os.sched_getaffinity(0))))
-    users = Counter((machine, core) for machine, cores in told for core in cores)
-    return float(
-        min(sum(Fraction(1, users[machine, core]) for core in cores) for machine, cores in told)
+
+    def look() -> tuple[str, list[int], float]:
+        # A pipeline of part of a job sees only some of the ranks that use these cores.
+        at_most = (os.cpu_count() or 1) / launcher_local_size()
+        return boot_id(), sorted(os.sched_getaffinity(0)), at_most
+
+    told = bootstrap.gather(bootstrap.all_or_none(look))
+    users = Counter((machine, core) for machine, cores, _ in told for core in cores)
+    shares = (
+        min(at_most, sum(Fraction(1, users[machine, core]) for core in cores))
+        for machine, cores, at_most in told
     )
+    return float(min(shares))
 
 
 def _member(node: str, uuid: str | None, found: _GpuLinks) -> Member:

@@ -41,6 +41,13 @@ _LOCAL_RANKS = (
     "LOCAL_RANK",
     "SLURM_LOCALID",
 )
+_LOCAL_SIZES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+)
 # Together these tell a rank from its launcher, and from the ranks of another job.
 _IDENTITY = re.compile(
     r"PMI_(RANK|ID|PORT)|PMIX_(RANK|NAMESPACE)|(OMPI|MV2)_COMM_WORLD_RANK|PALS_RANKID"
@@ -98,6 +105,11 @@ def is_child_of_torch_rank() -> bool:
 def launcher_local_rank() -> int | None:
     """Return this process's local rank within the whole job, if the launcher tells."""
     return next((rank for _, rank in _numbers_in(_LOCAL_RANKS)), None)
+
+
+def launcher_local_size() -> int:
+    """Return how many ranks of the whole job this node has, or 1 if the launcher does not tell."""
+    return max([1, *(size for _, size in _numbers_in(_LOCAL_SIZES))])
 
 
 def environment_for_new_job() -> dict[str, str]:

@@ -151,7 +151,7 @@ INLINE void staged(Channel& channel) {
     oneshot<kCollective, Reduction, View, SimpleMailbox<Unit>>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_ll) {
     twoshot<kHasRoot, Reduction, View, LLMailbox<Unit>>(channel);
-  } else if constexpr (kKernel == Kernel::twoshot_simple && kIsBlock<Unit>) {
+  } else if constexpr (kKernel == Kernel::twoshot_simple && !kHasRoot && kIsBlock<Unit>) {
     twoshot_overlapped<Reduction, View>(channel);
   } else if constexpr (kKernel == Kernel::twoshot_simple) {
     twoshot<kHasRoot, Reduction, View, SimpleMailbox<Unit>>(channel);

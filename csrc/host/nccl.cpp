@@ -63,7 +63,7 @@ struct NcclLink : Connection {
 
   const Health health;
   Comm comm = 0;
-  Comm pair_comm = 0;  // Of this rank and its one peer, if the hierarchical path has two groups.
+  Comm pair_comm = 0;  // Of this gateway and its one peer, if the link `has_pairs`.
   std::timed_mutex in_use;
   u64 loans = 0;
   std::atomic<u64> loan = 0;  // The number of the host's call that is inside NCCL, if one is.

@@ -32,11 +32,10 @@ from support.ranks import (
     new_stream,
     reduce_now,
     upload,
-    world,
 )
 
 from allreduce import LocalPipeline
-from allreduce.bootstrap.placement import fewest_cores
+from allreduce.backends import nccl_link
 from allreduce.comm.communicator import Communicator
 from allreduce.errors import SetupError
 
@@ -210,11 +209,7 @@ def test_it_is_replayed_from_a_graph(job, device, layout):
 
 
 def reduce_with_cores(device, layout, fewest):
-    def cores(_):
-        rank = world().rank
-        return range(10 * rank, 10 * rank + (fewest if rank == 1 else 10))
-
-    with mock.patch("os.sched_getaffinity", cores), small_chunks():
+    with mock.patch.object(nccl_link, "fewest_cores", return_value=fewest), small_chunks():
         pipe = open_grouped(device, layout)
     with pipe, reference.in_groups(layout):
         Case.random(pipe, 1_000_001, "bfloat16").reduce(path=PATH)
@@ -235,19 +230,6 @@ def test_spare_cores_bring_a_second_communicator_which_needs_no_second_queue(
     running = job(4, nodes=list(layout), environment={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     skip_without_nccl(running, "nccl")
     assert running.run(reduce_with_cores, device, layout, fewest) == [has_pairs] * 4
-
-
-@pytest.mark.parametrize(
-    ("told", "expected"),
-    [
-        ([("a", range(9))] * 3, 3),
-        ([("a", range(8)), ("a", range(8)), ("b", range(8))], 4),
-        ([("a", [0]), ("a", range(1, 64))], 1),
-        ([("a", range(4)), ("a", range(64))], 2),
-    ],
-)
-def test_ranks_of_a_machine_share_the_cores_that_they_have_in_common(told, expected):
-    assert fewest_cores(mock.Mock(gather=lambda _: told)) == expected
 
 
 def go_without_nccl(device, layout):
