@@ -280,7 +280,12 @@ class NcclCall:
 @final
 class NcclCalls(Step):
     def __init__(
-        self, link: NcclLink, calls: Sequence[NcclCall], *, of_pair: bool = False
+        self,
+        link: NcclLink,
+        calls: Sequence[NcclCall],
+        *,
+        of_pair: bool = False,
+        if_captured: Sequence[NcclCall] | None = None,
     ) -> None: ...
 
 # work_queue.h

@@ -284,7 +284,7 @@ struct GroupHead {
 // The start of every message between groups.
 struct Envelope {
   Signature signature;
-  u64 vote;  // The count of the sender's calls, or 0 if it has failed.
+  u64 vote;  // Made from the count of the sender's calls, or 0 if it has failed.
   u32 spent_us[kMaxRanks];
 };
 

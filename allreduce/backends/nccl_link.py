@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
+from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.groups import Groups
 from allreduce.bootstrap.placement import fewest_cores
 from allreduce.bootstrap.waiting import AwakeClock, DaemonTask, Stopwatch, becomes_true
@@ -82,6 +83,12 @@ def nccl_op(op: str) -> int:
     return int(getattr(nccl_module(), f"NCCL_{op.upper()}"))
 
 
+def gains_by_a_second_proxy(bootstrap: Bootstrap) -> bool:
+    """Whether NCCL moves a rank's bytes on one thread, with cores to spare. Collective."""
+    has_socket_threads = any(bootstrap.gather("NCCL_SOCKET_NTHREADS" in os.environ))
+    return not has_socket_threads and fewest_cores(bootstrap) >= _MIN_CORES_FOR_A_PAIR
+
+
 def raise_nccl_error(status: int) -> NoReturn:
     """Raise CuPy's error for a call that the native executor made."""
     raise nccl_module().NcclError(status)
@@ -143,8 +150,9 @@ class NcclLink(_native.NcclLink):
         self.ranks = bootstrap.size
         self.spans_nodes = monitor.spans_nodes
         # Whether the two gateways of each rail also get a communicator of their own.
-        are_two_nodes = self.spans_nodes and len(groups) == 2
-        self.has_pairs = are_two_nodes and fewest_cores(bootstrap) >= _MIN_CORES_FOR_A_PAIR
+        self.has_pairs = (
+            self.spans_nodes and len(groups) == 2 and gains_by_a_second_proxy(bootstrap)
+        )
         self._comms: list[NcclCommunicator] = []  # Of all ranks, and then perhaps of a pair.
         self._bootstrap = bootstrap
         self._monitor = monitor

@@ -1,7 +1,7 @@
 """What moves a hierarchical call's messages between groups: NCCL, or else MPI or Gloo."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -100,8 +100,8 @@ class Rail(ABC):
 class NcclRail(Rail):
     """NCCL's calls on the call's stream, with the kernels on a second.
 
-    If its two gateways have a communicator of their own, that takes half of each large message,
-    on a third.
+    If its two gateways have a communicator of their own, an eager call gives that half of each
+    large message, on a third.
     """
 
     blocks_host = False
@@ -114,25 +114,34 @@ class NcclRail(Rail):
         self._streams = SideStreams(link.gpu.context.handle, 2 if link.has_pairs else 1)
 
     def steps(self, transfers: Sequence[Transfer], beside: Kernels) -> list[Step]:
-        calls: list[NcclCall] = []
-        pair_calls: list[NcclCall] = []
-        for peer, sent, received in transfers:
-            for method, message in ((NcclMethod.send, sent), (NcclMethod.receive, received)):
-                if self._link.has_pairs:
-                    message, rest = message.halves()
-                    pair_calls += _calls_for(method, rest, peer=1 - self._group)
-                calls += _calls_for(method, message, peer)
-        # The pair goes first: no stream outranks its own, so its kernel starts first on every rank.
-        steps: list[Step] = [NcclCalls(self._link, pair_calls, of_pair=True)] if pair_calls else []
-        steps += [NcclCalls(self._link, calls), *beside(1)]
+        link = self._link
+        moves = [
+            move
+            for peer, sent, received in transfers
+            for move in ((NcclMethod.send, sent, peer), (NcclMethod.receive, received, peer))
+        ]
+        whole, other_group = _calls_for(moves), 1 - self._group
+        firsts = _calls_for((method, each.halves()[0], peer) for method, each, peer in moves)
+        seconds = _calls_for((method, each.halves()[1], other_group) for method, each, _ in moves)
+        steps: list[Step] = [NcclCalls(link, whole)]
+        if link.has_pairs and seconds:
+            # The two kernels must start in one order on both ranks. So the pair's goes first, as no
+            # stream outranks its own, and a graph, whose branches have no order, gets only one.
+            steps = [
+                NcclCalls(link, seconds, of_pair=True, if_captured=[]),
+                NcclCalls(link, firsts, if_captured=whole),
+            ]
+        steps += beside(1)
         return [Fork(self._streams), *steps, Join(self._streams)] if len(steps) > 1 else steps
 
 
-def _calls_for(method: NcclMethod, message: Message, peer: int) -> list[NcclCall]:
-    start, byte = Address(message.address), nccl_dtype("uint8")
-    return (
-        [NcclCall(method, start, start, message.nbytes, byte, peer=peer)] if message.nbytes else []
-    )
+def _calls_for(moves: Iterable[tuple[NcclMethod, Message, int]]) -> list[NcclCall]:
+    byte = nccl_dtype("uint8")
+    return [
+        NcclCall(method, Address(address), Address(address), nbytes, byte, peer=peer)
+        for method, (address, nbytes), peer in moves
+        if nbytes
+    ]
 
 
 class HostRail(Rail):

@@ -23,9 +23,9 @@ _GPU_EXCHANGE_SLICE_BYTES = 64 * _KIB
 _GPU_SLOT_UNIT_BYTES = layout.WARP_SIZE * layout.GPU_PACK_BYTES
 _HEAD_BYTES: int = layout.ChannelHead.SIZE
 _STATE_BYTES: int = layout.ChannelState.SIZE
-# Small slices put the channels out of step, so that PCIe is busy both ways. This size holds a block
-# of q8_0, or two of q4, for each thread of a thread group.
-_PINNED_SLICE_BYTES = 9 * _KIB
+# Small slices put the channels out of step, so that PCIe is busy both ways. This size is a block of
+# q8_0 for each thread of a thread group.
+_PINNED_SLICE_BYTES = 256 * layout.Q8_BYTES
 _PINNED_SLICES = 256  # In flight, over all of a rank's channels and peers.
 _PINNED_CHANNELS_BYTES = 48 * _MIB
 # For the hierarchical path: a box, and the messages that a gateway gets in one trade.

@@ -90,11 +90,16 @@ class Messages {
   const u32 first_;
 };
 
+// It tells a replay from an eager call, whose messages may be cut in other places.
+INLINE u64 vote_of(const Call& call) {
+  return 2 * kernel_call(call) + (call.number == 0);
+}
+
 // A rank that has failed withholds its vote, since an aborted transfer may have left it anything.
 INLINE void seal(const Call& call, u8* message) {
   Envelope& envelope = *reinterpret_cast<Envelope*>(message);
   envelope.signature = call.header.signature;
-  envelope.vote = has_failed(call) ? 0 : kernel_call(call);
+  envelope.vote = has_failed(call) ? 0 : vote_of(call);
   UNROLL
   for (int member = 0; member < kMaxRanks; ++member) {
     envelope.spent_us[member] = call.hierarchy.head->spent_us[member];
@@ -106,7 +111,7 @@ INLINE bool is_vouched_for(const Call& call, const u8* message) {
   const auto theirs = bit_cast<Several<u64, 3>>(envelope.signature);
   const auto ours = bit_cast<Several<u64, 3>>(call.header.signature);
   return theirs[0] == ours[0] && theirs[1] == ours[1] && theirs[2] == ours[2] &&
-         envelope.vote == kernel_call(call);
+         envelope.vote == vote_of(call);
 }
 
 // All ranks end a call together, so one that spent less time in it came that much later. That needs

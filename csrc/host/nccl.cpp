@@ -1,4 +1,5 @@
 // Where a collective calls NCCL: in the library that CuPy has loaded, on CuPy's communicator.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <atomic>
@@ -154,15 +155,20 @@ struct NcclCall {
 };
 
 // Makes calls of an NCCL communicator as one group. Those `of_pair` go to the last stream that the
-// plan has forked, and so run beside the others.
+// plan has forked, and so run beside the others. A capture makes those `if_captured` instead.
 class NcclCalls : public Step {
  public:
-  NcclCalls(NcclLink& link, std::vector<NcclCall> calls, bool of_pair)
-      : Step(/*is_collective=*/true), link_(link), calls_(std::move(calls)), of_pair_(of_pair) {}
+  NcclCalls(NcclLink& link, std::vector<NcclCall> calls, bool of_pair,
+            std::optional<std::vector<NcclCall>> if_captured)
+      : Step(/*is_collective=*/true),
+        link_(link),
+        calls_(std::move(calls)),
+        if_captured_(if_captured.value_or(calls_)),
+        of_pair_(of_pair) {}
 
   void run(Frame& frame) const override {
     const Loan loan(link_);
-    if (calls_.size() == 1) return require_nccl_success(make_calls(frame));
+    if (calls_in(frame).size() <= 1) return require_nccl_success(make_calls(frame));
     as_one_group([&] { return make_calls(frame); });
   }
 
@@ -192,18 +198,21 @@ class NcclCalls : public Step {
     require_nccl_success(status ? status : end_status);
   }
 
+  const std::vector<NcclCall>& calls_in(const Frame& frame) const {
+    return frame.is_captured ? if_captured_ : calls_;
+  }
+
   int make_calls(const Frame& frame) const {
-    // A graph may run its branches one after the other, and in another order on each rank.
-    const Stream stream = of_pair_ && !frame.is_captured ? frame.streams.back() : frame.streams[0];
-    for (const NcclCall& call : calls_) {
-      if (const int status = call.run(of_pair_ ? link_.pair_comm : link_.comm, stream, frame))
-        return status;
+    const Comm comm = of_pair_ ? link_.pair_comm : link_.comm;
+    const Stream stream = of_pair_ ? frame.streams.back() : frame.streams[0];
+    for (const NcclCall& call : calls_in(frame)) {
+      if (const int status = call.run(comm, stream, frame)) return status;
     }
     return 0;
   }
 
   NcclLink& link_;
-  const std::vector<NcclCall> calls_;
+  const std::vector<NcclCall> calls_, if_captured_;
   const bool of_pair_;
 };
 
@@ -233,8 +242,9 @@ void bind_nccl(nb::module_& module) {
       .def(nb::init<NcclMethod, Address, Address, u64, int, int, int>(), "method"_a, "source"_a,
            "target"_a, "count"_a, "dtype"_a, nb::kw_only(), "op"_a = 0, "peer"_a = 0);
   nb::class_<NcclCalls, Step>(module, "NcclCalls")
-      .def(nb::init<NcclLink&, std::vector<NcclCall>, bool>(), "link"_a, "calls"_a, nb::kw_only(),
-           "of_pair"_a = false, nb::keep_alive<1, 2>());
+      .def(nb::init<NcclLink&, std::vector<NcclCall>, bool, std::optional<std::vector<NcclCall>>>(),
+           "link"_a, "calls"_a, nb::kw_only(), "of_pair"_a = false, "if_captured"_a = nb::none(),
+           nb::keep_alive<1, 2>());
 }
 
 }  // namespace allreduce::host

@@ -162,11 +162,12 @@ INLINE void transpose_in_pairs(Word& first, Word& second) {
 }
 
 // Stores a thread's consecutive packs. A sector of memory holds two, and half of one is slow to
-// write. So where a whole warp stores, each two threads fill their sectors together.
+// write. So where a whole warp stores, and the runs are long enough to repay it, each two threads
+// fill their sectors together.
 template <int kCount>
 INLINE void store_packs(u8* address, Several<Pack, kCount> packs) {
   static_assert(kCount % 2 == 0);
-  const bool is_paired = !kIsOnePass && __activemask() == ~0u;
+  const bool is_paired = kCount > 2 && !kIsOnePass && __activemask() == ~0u;
   u64 even = reinterpret_cast<u64>(address), odd = even + sizeof(Pack);
   if (is_paired) {
     transpose_in_pairs(even, odd);

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from allreduce.backends import rails
+from allreduce.backends import nccl_link, rails
 from allreduce.backends.rails import Message, NcclRail, Transfer
 from allreduce.bootstrap.groups import Groups
 from allreduce.bootstrap.placement import fewest_cores
@@ -14,8 +14,12 @@ KIB = 1 << 10
 SENT, RECEIVED = 0, 1 << 20
 
 
-def steps_of_rank_3(has_pairs, sent_bytes, received_bytes):
+def steps_of_rank_3(has_pairs, sent_bytes, received_bytes, is_captured=False):
     """A group of NCCL's calls becomes whether it is the pair's, and a tuple for each call."""
+
+    def group_of(_, calls, of_pair=False, if_captured=None):
+        return of_pair, if_captured if is_captured else calls
+
     groups, resources = Groups([[0, 2], [1, 3]]), mock.Mock(**{"bootstrap.rank": 3})
     resources.nccl_link.has_pairs = has_pairs
     workspace = mock.Mock(groups=groups, place=groups.places[3], **{"capacity.message_bytes": 1})
@@ -27,7 +31,7 @@ def steps_of_rank_3(has_pairs, sent_bytes, received_bytes):
         Fork=lambda _: "fork",
         Join=lambda _: "join",
         NcclCall=lambda method, start, _, count, __, peer: (method.name, peer, start, count),
-        NcclCalls=lambda _, calls, of_pair=False: (of_pair, calls),
+        NcclCalls=group_of,
     ):
         transfer = Transfer(2, Message(SENT, sent_bytes), Message(RECEIVED, received_bytes))
         return NcclRail(resources, workspace).steps([transfer], lambda _: [])
@@ -51,6 +55,23 @@ def test_each_direction_is_halved_by_its_own_size():
         (True, [("receive", 0, RECEIVED + half, half)]),
         (False, [("send", 2, SENT, 128), ("receive", 2, RECEIVED, half)]),
     ]
+
+
+def test_a_graph_uses_only_one_communicator():
+    nbytes = 512 * KIB
+    whole = [("send", 2, SENT, nbytes), ("receive", 2, RECEIVED, nbytes)]
+    steps = steps_of_rank_3(True, nbytes, nbytes, is_captured=True)
+    assert steps[1:3] == [(True, []), (False, whole)]
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "expected"), [(3, None, True), (2.9, None, False), (64, "2", False)]
+)
+def test_a_second_proxy_needs_cores_and_no_socket_threads(monkeypatch, cores, threads, expected):
+    monkeypatch.setattr(nccl_link, "fewest_cores", lambda _: cores)
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_NTHREADS": threads} if threads else {})
+    bootstrap = mock.Mock(gather=lambda own: [False, own])
+    assert nccl_link.gains_by_a_second_proxy(bootstrap) == expected
 
 
 @pytest.mark.parametrize(

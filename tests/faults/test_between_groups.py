@@ -298,6 +298,26 @@ def test_groups_that_replay_different_graphs_are_told_so(job, device, layout):
         assert f"ranks 2-3: allreduce sum float32[{LARGE}]" in message
 
 
+def replay_beside_an_eager_call(device, layout, count):
+    pipe = connected_pipe(device, layout)
+    case, stream = Case.random(pipe, count), new_stream()
+    graph = capture(stream, lambda: pipe.allreduce(case.array))
+    set_timeout(pipe, 2)
+    sleeping_barrier()
+    graph.launch(stream) if pipe.rank < 2 else pipe.allreduce(case.array, stream=stream)
+    stream.synchronize()
+    catch(AllreduceError, pipe.synchronize)
+    del graph
+    pipe.close()
+    case.assert_untouched()
+
+
+@layouts("gpu aabb")
+@pytest.mark.parametrize("count", [1000, 40_000])
+def test_a_replay_beside_an_eager_call_changes_no_array(job, device, layout, count):
+    job_for(job, device, layout).run(replay_beside_an_eager_call, device, layout, count)
+
+
 def straggle(device, layout):
     with connected_pipe(device, layout) as pipe, reference.in_groups(layout):
         before = pipe.stats().wait_seconds

@@ -291,12 +291,15 @@ def call_nccl_on_two_communicators(is_captured):
     link, sides = _native.NcclLink(ranks.monitor), _native.SideStreams(1, 2)
     link._handle, link._pair_handle = 50, 51
     call = _native.NcclCall(_native.NcclMethod.allreduce, *[_native.Address(0)] * 2, 1, 0)
-    both = [_native.NcclCalls(link, [call], of_pair=of_pair) for of_pair in (True, False)]
+    both = [
+        _native.NcclCalls(link, [call], of_pair=True, if_captured=[]),
+        _native.NcclCalls(link, [call], if_captured=[call] * 3),
+    ]
     if is_captured:
         driver().fake_begin_capture(101)
     _native.run(ranks.calls([101], [[_native.Fork(sides), *both, _native.Join(sides)]]))
     streams = [call.stream for call in Timeline().calls if call.name == "allreduce"]
-    assert streams == ([101, 101] if is_captured else [151, 101])
+    assert streams == ([101] * 3 if is_captured else [151, 101])
     driver().fake_fail_kernel(51)
     both[1].run([], 101)
     with pytest.raises(StatusError):
@@ -304,7 +307,7 @@ def call_nccl_on_two_communicators(is_captured):
 
 
 @pytest.mark.parametrize("is_captured", [False, True])
-def test_two_communicators_run_side_by_side_except_in_a_graph(in_child, is_captured):
+def test_two_communicators_run_side_by_side_and_a_capture_has_its_own_calls(in_child, is_captured):
     in_child(call_nccl_on_two_communicators, is_captured)
 
 
