@@ -75,7 +75,8 @@ enum class CallKind : u8 {
   rejected,
   left,
   fallback,
-  split
+  split,
+  commit
 };
 
 // The last three are no reductions of their own, but what `min`, `max` and `prod` are to the
@@ -181,6 +182,7 @@ union Hint {
   u64 balance;         // An exchange: see collectives/pairs.h.
   u64 is_contiguous;   // NCCL: whether it could take the arrays as they are.
   u64 capture_number;  // A replay: the sequence number at which its graph was captured.
+  u64 votes_no;        // A commit: whether the rank wants the pipeline to regroup.
 };
 
 // What each rank announces of a call: to the flight recorder, and to its peers' kernels.

@@ -11,7 +11,7 @@ from allreduce.arrays import HostArray
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.liveness import LivenessProbe
 from allreduce.bootstrap.waiting import polls
-from allreduce.errors import AllreduceError, SetupError, list_by_rank, name_ranks
+from allreduce.errors import AllreduceError, PeerLostError, SetupError, list_by_rank, name_ranks
 from allreduce.interrupts import deliver_interrupt, uninterrupted
 
 Result = TypeVar("Result")
@@ -58,6 +58,8 @@ class Bootstrap(ABC):
         self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
+        # In an elastic job, this tells of a loss that has been heard of from outside the pipeline.
+        self.known_loss: Callable[[], PeerLostError | None] = lambda: None
         self.is_in_step = False  # All ranks have come to close, so no message is on its way.
         self.liveness_probe: LivenessProbe | None = None
         self._set_up_probe: LivenessProbe | None = None  # Usable before all ranks have joined.
@@ -130,6 +132,8 @@ class Bootstrap(ABC):
         for elapsed in polls(self.timeout):
             if is_done():
                 return
+            if loss := self.known_loss():
+                raise SetupError(f"set-up failed: {loss}", loss.ranks) from loss
             if probe and probe.has_begun(elapsed):
                 break
             deliver_interrupt(elapsed)

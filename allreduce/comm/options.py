@@ -45,6 +45,7 @@ class Options:
     has_entry_barriers: bool = False  # See `entry_barrier` in kernels.h. Alike on all ranks.
     calibrate: bool | str = True  # As `ALLREDUCE_CALIBRATE` has it: on, off or "force".
     is_scratch: bool = False  # Whether the pipeline is calibration's own. Alike on all ranks.
+    is_elastic: bool = False  # Whether it, or the pipeline that it is split from, is elastic.
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):

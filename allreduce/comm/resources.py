@@ -107,7 +107,7 @@ class RankResources(Lifecycle):
         checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
         processes = introduce(bootstrap, self.options.node_name)
         control = ControlBlock(bootstrap, self.cpu, processes)
-        self.monitor = Monitor(control, bootstrap, is_quiet=self.options.is_scratch)
+        self.monitor = Monitor(control, bootstrap, self.options.is_scratch, self.options.is_elastic)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes

@@ -41,9 +41,17 @@ class Monitor:
 
     Between nodes an error that names no rank is only a *guess*. It aborts the node too, but a
     liveness probe then looks for the true fault.
+
+    An elastic pipeline *defers* a lost or late peer: that ends its calls too, but raises nothing.
     """
 
-    def __init__(self, control: ControlBlock, bootstrap: Bootstrap, is_quiet: bool) -> None:
+    def __init__(
+        self,
+        control: ControlBlock,
+        bootstrap: Bootstrap,
+        is_quiet: bool,
+        is_elastic: bool = False,
+    ) -> None:
         self.control = control
         self.bootstrap = bootstrap
         self.rank = bootstrap.rank
@@ -52,6 +60,7 @@ class Monitor:
         self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
         self._is_quiet = is_quiet  # Whether its fault is no news to the user, as in calibration.
+        self._is_elastic = is_elastic
         self._pid = own_pid()
         self._liveness_probe = bootstrap.liveness_probe
         self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
@@ -128,6 +137,17 @@ class Monitor:
             self.note_raised()
             raise type(fault)(str(fault), fault.ranks)
 
+    def defers(self, error: BaseException) -> bool:
+        """Whether an error is kept from the program, whose next commit then returns False."""
+        return self._is_elastic and isinstance(error, PeerLostError | PeerTimeoutError)
+
+    def check_unless_deferred(self) -> None:
+        try:
+            self.check()
+        except AllreduceError as fault:
+            if not self.defers(fault):
+                raise
+
     def require_own_process(self) -> None:
         if own_pid() != self._pid:
             raise RuntimeError("a forked child is no rank, and cannot use its parent's pipeline")
@@ -179,6 +199,16 @@ class Monitor:
                 self.check()
         self.fail_because(describe_exception(error))
         self.note_raised()
+
+    def fail_and_defer(self, error: BaseException) -> bool:
+        """Do the same, and return whether the error, or the fault that caused it, is deferred."""
+        try:
+            self.fail_with(error)
+        except AllreduceError as fault:
+            if self.defers(fault):
+                return True
+            raise
+        return self.defers(error)
 
     def wait(
         self,
@@ -232,13 +262,13 @@ class Monitor:
         self.declare(self.diagnosis.timeout(late, self._name(activity), hint))
 
     def look_for_deaths(self) -> None:
-        if error := self.diagnosis.deaths():
+        if error := self.diagnosis.deaths() or self.bootstrap.known_loss():
             self.declare(error)
 
     def ends_job(self) -> bool:
         """Whether the job must be aborted at exit: a fault went unseen, or MPI could hang on it."""
         fault = self.fault()
-        if fault is None:
+        if fault is None or self.defers(fault):
             return False
         is_peer_stuck = isinstance(fault, PeerTimeoutError) or bool(self.diagnosis.deaths())
         return is_peer_stuck or not self.was_raised
@@ -315,5 +345,5 @@ class Monitor:
             self._fault = diagnosis.with_evidence(
                 error, self.control, self._heard, self.bootstrap.global_ranks
             )
-        log = logger.debug if self._is_quiet else logger.error
+        log = logger.debug if self._is_quiet or self.defers(error) else logger.error
         log("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)

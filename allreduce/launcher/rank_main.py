@@ -1,7 +1,8 @@
 """A script that runs the user's script or module on a rank, and aborts the job if it fails.
 
-Else the rank would wait in MPI's finalisation for peers that are waiting for it. It imports neither
-NumPy nor PyTorch, which the user's script may want to configure first.
+Else the rank would wait in MPI's finalisation for peers that are waiting for it. The rank of an
+elastic job has no MPI, and just ends. This imports neither NumPy nor PyTorch, which the user's
+script may want to configure first.
 """
 
 import atexit
@@ -17,8 +18,6 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from mpi4py.run import set_abort_status
-
 import _allreduce_torch
 
 _EXIT_SECONDS = 3
@@ -26,7 +25,7 @@ _LINGER_SECONDS = 0.1  # If MPI has only just started, the supervisor has yet to
 _RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 
 
-def main(argv: list[str], is_module: bool, for_torch: bool) -> None:
+def main(argv: list[str], is_module: bool, for_torch: bool, is_elastic: bool = False) -> None:
     sys.argv = argv
     sys.excepthook = _show_from_script
     try:
@@ -41,7 +40,7 @@ def main(argv: list[str], is_module: bool, for_torch: bool) -> None:
             sys.path.insert(0, str(Path(script).resolve().parent))
             runpy.run_path(script, run_name="__main__")
     except BaseException as error:
-        if not isinstance(error, SystemExit) or error.code:
+        if not is_elastic and (not isinstance(error, SystemExit) or error.code):
             status = error if isinstance(error, SystemExit | KeyboardInterrupt) else 1
             atexit.register(_prepare_abort, status)  # By then the error has been shown.
             # A thread of the script's could put the exit off for ever.
@@ -69,10 +68,10 @@ def _prepare_abort(status: SystemExit | KeyboardInterrupt | int) -> None:
     faulthandler.dump_traceback_later(
         _EXIT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True
     )
-    from mpi4py import MPI  # noqa: F401
+    from mpi4py import MPI, run  # noqa: F401
 
     faulthandler.cancel_dump_traceback_later()
-    set_abort_status(status)
+    run.set_abort_status(status)
     time.sleep(_LINGER_SECONDS)
 
 

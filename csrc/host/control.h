@@ -34,6 +34,11 @@ class Health {
     if (!is_well()) in_python([&] { monitor_.attr("check")(); });
   }
 
+  // The same, but an elastic pipeline keeps the loss of a peer for its next commit.
+  void check_unless_deferred() const {
+    if (!is_well()) in_python([&] { monitor_.attr("check_unless_deferred")(); });
+  }
+
   void require_own_process() const {
     if (process_.has_forked()) check();
   }
@@ -41,6 +46,12 @@ class Health {
   // Fails the pipeline, since a call that broke off leaves its ranks out of step.
   void fail_with(const nb::python_error& error) const {
     in_python([&] { monitor_.attr("fail_with")(error.value()); });
+  }
+
+  // The same, and returns whether the error is kept for the next commit.
+  bool fail_and_defer(const nb::python_error& error) const {
+    return in_python(
+        [&] { return nb::cast<bool>(monitor_.attr("fail_and_defer")(error.value())); });
   }
 
  private:

@@ -81,7 +81,7 @@ class Handle {
       is_done &= queue->is_done(number);
     for (const OnGpu& part : on_gpus_)
       is_done = is_done && part.ended->has_passed();
-    health_.check();
+    health_.check_unless_deferred();
     return is_done;
   }
 
@@ -94,7 +94,7 @@ class Handle {
     for (const auto& [streams, ended, waiter] : on_gpus_) {
       ended->hold_up(current_stream(*waiter.type, waiter.gpu), waiter.context);
     }
-    health_.check();
+    health_.check_unless_deferred();
     return result_;
   }
 

@@ -59,7 +59,8 @@ void bind_header(nb::module_& module) {
   StructClass<Hint>(module, "Hint")
       .field("balance", &Hint::balance)
       .field("is_contiguous", &Hint::is_contiguous)
-      .field("capture_number", &Hint::capture_number);
+      .field("capture_number", &Hint::capture_number)
+      .field("votes_no", &Hint::votes_no);
   StructClass<Header>(module, "Header")
       .field("signature", &Header::signature)
       .field("hint", &Header::hint);

@@ -67,20 +67,26 @@ WarmCalls::WarmCalls(nb::handle lock, nb::iterable executors, bool is_local)
 }
 
 template <class Work>
-auto WarmCalls::failing_on_error(Work work) {
+auto WarmCalls::failing_on_error(Work work) -> std::optional<decltype(work())> {
   try {
     return work();
   } catch (const nb::python_error& error) {
-    calls_[0].executor->health.fail_with(error);
-    throw;
+    if (!calls_[0].executor->health.fail_and_defer(error)) throw;
   }
+  return std::nullopt;
+}
+
+bool WarmCalls::run_bound() {
+  const auto work = [&] {
+    host::run(calls_);
+    return true;
+  };
+  return failing_on_error(work).has_value();
 }
 
 bool WarmCalls::run(const Arguments& arguments) {
   const Turn turn(*this);
-  if (!turn || !bind(arguments, /*in_background=*/false)) return false;
-  failing_on_error([&] { host::run(calls_); });
-  return true;
+  return turn && bind(arguments, /*in_background=*/false) && run_bound();
 }
 
 std::optional<Handle> WarmCalls::start(const Arguments& arguments, nb::object result,
@@ -102,8 +108,7 @@ bool WarmCalls::run_prepared(nb::handle prepared, const std::vector<u64>& addres
   call.is_foreign = false;
   if (!call.executor->is_ready(/*goes_to_worker=*/false)) return false;
   if (call.prepared->on_gpu && call.prepared->blocks_host && is_capturing(call)) return false;
-  failing_on_error([&] { host::run(calls_); });
-  return true;
+  return run_bound();
 }
 
 void WarmCalls::remember(const Arguments& arguments, nb::handle made) {

@@ -1,7 +1,8 @@
 // The way into the executor for a call like one that has been made before. It runs no Python.
 //
 // It only ever declines a call, and does so before anything has happened. Python then makes that
-// call, with all its checks, waits and errors, and has it remembered.
+// call, with all its checks, waits and errors, and has it remembered. A call of an elastic pipeline
+// that loses a peer is declined too, and Python then ends it at once.
 #pragma once
 
 #include "host/executor.h"
@@ -85,6 +86,7 @@ class WarmCalls {
   };
 
   bool bind(const Arguments& arguments, bool in_background);
+  bool run_bound();
   bool read(const Arguments& arguments);
   bool read_operand(size_t rank, nb::handle operand);
   bool read_one_a_rank(nb::handle list);
@@ -100,7 +102,7 @@ class WarmCalls {
   void drop_arguments();
 
   template <class Work>
-  auto failing_on_error(Work work);
+  auto failing_on_error(Work work) -> std::optional<decltype(work())>;
 
   const Shared<Lock> lock_;
   const bool is_local_;
