@@ -10,6 +10,7 @@ from allreduce.torch import compat as _compat  # noqa: F401  # Next, since it ch
 
 # isort: split
 from allreduce.torch import rendezvous as _rendezvous
+from allreduce.torch import shrink as _shrink
 from allreduce.torch.backend import register as _register
 from allreduce.torch.feedback import feedback_state_dict, load_feedback_state_dict
 from allreduce.torch.hook import ddp_hook, pipeline, use_symmetric_memory
@@ -24,3 +25,4 @@ __all__ = [
 
 _register()
 _rendezvous.install()
+_shrink.install()

@@ -19,14 +19,14 @@ from allreduce.bootstrap.store import StoreBootstrap, fresh_part_of
 from allreduce.bootstrap.world import find_communicator
 from allreduce.comm import environment
 from allreduce.comm.communicator import Communicator
-from allreduce.comm.options import for_cpu, make_options
+from allreduce.comm.options import Options, for_cpu, make_options
 from allreduce.errors import describe_exception
 from allreduce.pipeline import Pipeline, pipeline_on
 from allreduce.torch import operators
 from allreduce.torch.compat import ddp, dispatcher, groups
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.mixed_group import MixedGroup
-from allreduce.torch.process_group import NAME, PipelineGroup
+from allreduce.torch.process_group import NAME, GroupSettings, PipelineGroup
 from allreduce.torch.rendezvous import came_through_mpi
 from allreduce.torch.runner import Runner
 
@@ -62,47 +62,49 @@ def _create_group(group: groups.BackendOptions, pg_options: object) -> PipelineG
     """Create the process group that PyTorch describes. Collective."""
     dispatcher.override_all_gather_out(_all_gather_out)
     request = _request.get()
-    other_device = _other_device(groups.backends_in(request.backend))
-    nccl_options = pg_options if _is_for_nccl(pg_options) else None
-    given = _inherited_options() | _given_options(None if nccl_options else pg_options)
-    options = {"timeout": seconds_of(group.timeout), **given}
+    options = _inherited_options() | {"timeout": seconds_of(group.timeout)}
     if request.device_id:
         options.setdefault("device", request.device_id)
+    settings = GroupSettings(options, None, _other_device(groups.backends_in(request.backend)))
     ranks = group.global_ranks_in_group or range(group.group_size)
-    pipe, store = open_pipeline(GroupMembers(group.store, group.group_rank, ranks), options)
+    members = GroupMembers(group.store, group.group_rank, ranks)
+    return open_group(members, group.group_id, with_pg_options(settings, pg_options))
+
+
+def open_group(members: GroupMembers, name: str, settings: GroupSettings) -> PipelineGroup:
+    """Set up a process group, which PyTorch's tables do not hold yet. Collective."""
+    pipe, store = open_pipeline(members, settings.options)
     fallback = None
     try:
         runner = Runner(pipe)
-        fallback = FallbackBackend(runner, store, group.group_id, ranks, nccl_options)
+        fallback = FallbackBackend(runner, store, name, members.global_ranks, settings.nccl_options)
         pipe.barrier()  # The rank that serves the store may end as soon as it returns.
     except BaseException as error:
         exit_policy.leave_for(error, Communicator.of(pipe).leave)
         if fallback:
             fallback.leave(describe_exception(error), True)
         raise
-    parts = runner, fallback, group.store, given | {"device": pipe.device}
-    return MixedGroup(other_device, *parts) if other_device else PipelineGroup(*parts)
+    kind = MixedGroup if settings.other_device else PipelineGroup
+    settings = settings._replace(options={**settings.options, "device": pipe.device})
+    return kind(runner, fallback, members.store, store, settings)
 
 
-def _is_for_nccl(pg_options: object) -> bool:
-    return dist.is_nccl_available() and isinstance(pg_options, dist.ProcessGroupNCCL.Options)
-
-
-def _given_options(pg_options: object) -> dict[str, Any]:
+def with_pg_options(settings: GroupSettings, pg_options: object) -> GroupSettings:
+    """Return the settings, overridden by what a program gave as `pg_options`."""
+    if dist.is_nccl_available() and isinstance(pg_options, dist.ProcessGroupNCCL.Options):
+        return settings._replace(nccl_options=pg_options)
     if not isinstance(pg_options, Mapping | None):
         raise TypeError(
             "pg_options must be a dict of Pipeline's arguments, such as {'reproducible': True}, "
             f"not {type(pg_options).__name__}"
         )
-    return dict(pg_options or {})
+    return settings._replace(options={**settings.options, **(pg_options or {})})
 
 
 def _inherited_options() -> dict[str, Any]:
-    """Return the default group's device and options, which a new one takes but for the timeout."""
-    if not isinstance(dist.group.WORLD, PipelineGroup):
-        return {}
-    options = dist.group.WORLD.pipeline_options
-    return {name: value for name, value in options.items() if name != "timeout"}
+    """Return the default group's device and options, from which a new one starts."""
+    world = dist.group.WORLD
+    return dict(world.settings.options) if isinstance(world, PipelineGroup) else {}
 
 
 def _other_device(backends: Mapping[str, str]) -> str | None:
@@ -118,10 +120,7 @@ def open_pipeline(members: GroupMembers, given: Mapping[str, Any]) -> tuple[Pipe
 
     Collective. `given` are arguments of `Pipeline`.
     """
-    if unknown := [name for name in given if name not in _OPTIONS]:
-        raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
-    options = make_options(**{**given, "device": _device_index(given.get("device"))})
-    options = dataclasses.replace(options, has_entry_barriers=True)
+    options = checked_options(given)
     rank, size = members.rank, len(members.global_ranks)
     prefixed = dist.PrefixStore("allreduce", members.store)
     store = fresh_part_of(prefixed, rank, size, options.timeout, lambda: _require_all(members))
@@ -143,6 +142,14 @@ def open_pipeline(members: GroupMembers, given: Mapping[str, Any]) -> tuple[Pipe
     if mpi_comm is not None:
         mpi_comm.Free()
     return pipe, dist.PrefixStore("spare", store)
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    """Return the options of a group's pipeline, given arguments of `Pipeline`."""
+    if unknown := [name for name in given if name not in _OPTIONS]:
+        raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
+    options = make_options(**{**given, "device": _device_index(given.get("device"))})
+    return dataclasses.replace(options, has_entry_barriers=True)
 
 
 def seconds_of(timeout: timedelta) -> float:

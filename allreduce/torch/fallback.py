@@ -6,7 +6,6 @@ Those are sends, receives, the sums of sparse tensors, and all on a mixed group'
 import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -165,12 +164,9 @@ class FallbackBackend:
         works = [self._coalesce(peer, calls[peer]) for peer in peers]
         return JointWork(works) if len(works) > 1 else next(iter(works), COMPLETED)
 
-    def close(self) -> None:
+    def close(self, reason: str, hurry: bool) -> None:
         """Shut both backends down, once this rank has left the pipeline."""
-        error = sys.exception()
-        self.leave(
-            "destroyed its process group", error is not None and not isinstance(error, SystemExit)
-        )
+        self.leave(reason, hurry)
         if self.nccl and not self._monitor.fault():
             self.nccl.shutdown()
 
@@ -178,7 +174,6 @@ class FallbackBackend:
         """Do nothing, since Gloo and NCCL keep their own deadlines."""
 
     def abort(self) -> None:
-        self._monitor.bootstrap.keep_for_ever(self.gloo)  # Its end would wait for a stuck call.
         if self.nccl:
             self.nccl.abort()
 
@@ -193,16 +188,19 @@ class FallbackBackend:
                 becomes_true(lambda: monitor.fault() or not self._is_needed(), waiters.timeout)
         finally:
             waiters.close()
-            self._unfinished, self._unlogged = [], []
             disconnect_gloo(self.gloo)
-            if (
-                not becomes_true(lambda: not waiters.unfinished(), _THREADS_SECONDS)
-                or monitor.fault()
-            ):
-                monitor.bootstrap.keep_for_ever(self.gloo)
+            if not becomes_true(self._is_idle, _THREADS_SECONDS):
+                monitor.bootstrap.keep_for_ever(self.gloo)  # Its end would wait for a stuck call.
+            self._unfinished, self._unlogged = [], []
             if peers := {each.peer for each in waiters.failed if each.kind == "send"}:
                 unsent = name_ranks(rank for rank in peers if rank is not None)
                 logger.warning("rank %d: its sends to %s were not received", monitor.rank, unsent)
+
+    def _is_idle(self) -> bool:
+        """Whether all of Gloo's calls have ended."""
+        return not self._waiters.unfinished() and all(
+            each.is_completed() for each in self._unlogged
+        )
 
     def _is_needed(self) -> bool:
         """Whether a peer may still want this rank's part of a collective, or its send."""

@@ -18,7 +18,7 @@ def _routed(name: str) -> Callable[..., dist.Work]:
 
     def call(self: "MixedGroup", *arguments: Any, **keywords: Any) -> dist.Work:
         tensor = next(tensors_in(arguments), None)
-        if tensor is None or tensor.device.type != self.other_device:
+        if tensor is None or tensor.device.type != self.settings.other_device:
             return getattr(PipelineGroup, name)(self, *arguments, **keywords)
         self.runner.sequence_number += 1
         is_intercepted = dispatcher.is_intercepted([tensor])
@@ -36,12 +36,8 @@ class MixedGroup(PipelineGroup):
     count. Sends and receives are PyTorch's on either device, and `barrier` is ours.
     """
 
-    def __init__(self, other_device: str, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.other_device = other_device
-
     def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return device.type != self.other_device and super().supports_tensor_alloc(device)
+        return device.type != self.settings.other_device and super().supports_tensor_alloc(device)
 
     allreduce = _routed("allreduce")
     allreduce_coalesced = _routed("allreduce_coalesced")

@@ -23,6 +23,7 @@ class NcclBackends:
         self._store, self._rank, self._options = store, rank, options
         self.whole = dist.ProcessGroupNCCL(store, rank, len(options.global_ranks_in_group), options)
         self._pairs: dict[int, dist.ProcessGroupNCCL] = {}
+        self._has_ended = False  # They have been shut down or aborted, and need neither again.
 
     def pair_with(self, peer: int) -> "dist.ProcessGroupNCCL":
         """Return the backend of this rank and a peer, in their order. The peer may be this rank."""
@@ -46,12 +47,16 @@ class NcclBackends:
             backend.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        for backend in self._all():
-            backend.shutdown()
+        if not self._has_ended:
+            for backend in self._all():
+                backend.shutdown()
+            self._has_ended = True
 
     def abort(self) -> None:
-        for backend in self._all():
-            DaemonTask(backend.abort)  # One may wait for the kernels of another.
+        if not self._has_ended:
+            self._has_ended = True
+            for backend in self._all():
+                DaemonTask(backend.abort)  # One may wait for the kernels of another.
 
     def _all(self) -> "list[dist.ProcessGroupNCCL]":
         """Return them in an order that all ranks share."""

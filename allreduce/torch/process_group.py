@@ -1,8 +1,9 @@
 """The process group, which maps each of PyTorch's collectives to a pipeline or to the fallback."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -14,10 +15,11 @@ from allreduce.torch import operators
 from allreduce.torch.buffers import BufferPool, has_heap
 from allreduce.torch.compat import groups
 from allreduce.torch.compat.dispatcher import untraced
+from allreduce.torch.compat.shrinking import ShrinkRequest
 from allreduce.torch.fallback import FallbackBackend
 from allreduce.torch.gloo_work import WorkChannel
 from allreduce.torch.operators import MakeCall, Operator
-from allreduce.torch.runner import Runner
+from allreduce.torch.runner import SHRANK, Runner
 from allreduce.torch.tensors import Tensors
 from allreduce.torch.translation import ALLGATHER, ALLTOALL, PIPELINE_OPS, TensorLists, Translation
 from allreduce.torch.work import Callback
@@ -28,6 +30,14 @@ NAME = "allreduce"
 Opts: TypeAlias = Any
 
 _OPTION_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+class GroupSettings(NamedTuple):
+    """What a group is made with, beyond its ranks. Those made from it start from these."""
+
+    options: Mapping[str, Any]  # Arguments of `Pipeline`.
+    nccl_options: "dist.ProcessGroupNCCL.Options | None"
+    other_device: str | None  # The kind of device whose calls a mixed group leaves to PyTorch.
 
 
 def _without_frame_if_warm(allreduce: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
@@ -47,8 +57,8 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
     """
 
     # It is its own backend, and PyTorch asks these of one.
-    supports_splitting = supports_shrinking = supports_time_estimate = False
-    supports_coalescing = True
+    supports_splitting = supports_time_estimate = False
+    supports_coalescing = supports_shrinking = True
 
     backend_name = NAME  # Or that of the backend for which it stands in.
 
@@ -57,11 +67,14 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
         runner: Runner,
         fallback: FallbackBackend,
         store: dist.Store,
-        options: Mapping[str, Any],
+        own_store: dist.Store,
+        settings: GroupSettings,
     ) -> None:
+        """`store` is PyTorch's for the group. `own_store` holds no key from before a restart."""
         super().__init__(runner.pipe.rank, runner.pipe.size)
         self.runner = runner
-        self.pipeline_options = options
+        self.own_store = own_store
+        self.settings = settings
         self._run_if_warm = runner.run_if_warm
         self._fallback = fallback
         self._store = store
@@ -279,12 +292,29 @@ class PipelineGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise
         finally:
             self._buffers.close()
-            self._fallback.close()
+            error = sys.exception()
+            hurry = error is not None and not isinstance(error, SystemExit)
+            self._fallback.close("destroyed its process group", hurry)
 
     def abort(self) -> None:
         self.runner.abort()
         self._fallback.abort()
         self._fallback.leave("aborted its process group", True)
+
+    def shrink(self, excluded: Sequence[int], flags: int, pg_options: object) -> ShrinkRequest:
+        """PyTorch passes the result on to the last step of `shrink_group`, which is ours."""
+        return ShrinkRequest(self, [int(rank) for rank in excluded], flags, pg_options)
+
+    def break_off(self) -> None:
+        """Begin to end the pending calls, for a shrink that does not wait for them."""
+        self.runner.break_off()
+        self._fallback.abort()
+
+    def retire(self, hurry: bool) -> None:
+        """Close for a shrink. Unlike `shutdown`, it raises no fault, since it is the remedy."""
+        self.runner.retire(hurry)
+        self._buffers.close()
+        self._fallback.close(SHRANK, hurry)
 
     def getBackendName(self) -> str:  # noqa: N802  # C++ looks it up by this name.
         return self.backend_name

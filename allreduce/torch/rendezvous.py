@@ -23,6 +23,7 @@ Rendezvous = tuple[dist.Store, int, int]  # As PyTorch unpacks it: store, rank a
 
 _prefixes = itertools.count()
 _mpi_store: dist.Store | None = None
+_has_mpi_ranks = False  # Whether the global ranks are still those of MPI's world.
 
 
 def install() -> None:
@@ -36,7 +37,13 @@ def install() -> None:
 
 def came_through_mpi(store: dist.Store) -> bool:
     """Whether the global ranks of a group with this store are those of MPI's world."""
-    return groups.root_store(store) is _mpi_store
+    return _has_mpi_ranks and groups.root_store(store) is _mpi_store
+
+
+def forget_mpi_ranks() -> None:
+    """Have later groups meet in their store alone, since the global ranks are renumbered."""
+    global _has_mpi_ranks
+    _has_mpi_ranks = False
 
 
 def _rendezvous(
@@ -59,7 +66,7 @@ def _rendezvous(
 
 
 def _rendezvous_through_mpi(rank: str | None, size: str | None, timeout: timedelta) -> Rendezvous:
-    global _mpi_store
+    global _mpi_store, _has_mpi_ranks
     exit_policy.install()
     world = find_communicator(None)
     for name, given, true in (("rank", rank, world.rank), ("world_size", size, world.size)):
@@ -73,6 +80,7 @@ def _rendezvous_through_mpi(rank: str | None, size: str | None, timeout: timedel
             else _open_tcp_store(bootstrap)
         )
         bootstrap.close()
+    _has_mpi_ranks = True
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size))
     return dist.PrefixStore(str(next(_prefixes)), _mpi_store), world.rank, world.size
 

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import NoReturn, TypeVar
 
@@ -16,6 +16,7 @@ from allreduce.comm.communicator import Communicator
 from allreduce.devices import discovery
 from allreduce.errors import PeerLostError
 from allreduce.fault.monitor import Monitor
+from allreduce.interrupts import guarded
 from allreduce.pipeline import Pipeline
 from allreduce.torch.compat.dispatcher import WATCHERS, untraced
 from allreduce.torch.futures import CpuFutures
@@ -27,6 +28,8 @@ Result = TypeVar("Result")
 # A call and its tensors. A plain pair, since making a named tuple would cost a Python frame.
 BoundCall = tuple[CallKey, Tensors]
 Counts = tuple[Sequence[int] | None, ...]  # An item for each of a call's arguments of counts.
+
+SHRANK = "shrank its process group"  # What a survivor tells the peers of a group that it leaves.
 
 _NO_TIMEOUT = dist.AllreduceOptions().timeout
 
@@ -58,6 +61,8 @@ class Runner(WarmTorchCalls):
         )
         self._side: SideStream | None = None  # Until the first asynchronous call on the GPU.
         self.timeout = self._monitor.bootstrap.timeout  # For the calls that have none of their own.
+        self.processes = self._monitor.control.processes
+        self._comm.dependents.add(self)
         _monitors.add(self._monitor)
 
     def run(
@@ -142,6 +147,7 @@ class Runner(WarmTorchCalls):
         """Finish our calls, and raise a fault that is still unseen. No other rank is awaited."""
         monitor = self._monitor
         try:
+            self.release()
             if isinstance(monitor.fault(), PeerLostError) and _has_raised_a_loss():
                 monitor.note_raised()
             if error := sys.exception():
@@ -156,6 +162,48 @@ class Runner(WarmTorchCalls):
         """Close at once. Calls that have not ended are broken off."""
         self._comm.leave("aborted its process group", True)
         self._monitor.note_raised()
+
+    # Shrinking. The fault that a shrink answers or causes still fails calls, but not the process.
+
+    def is_busy(self) -> bool:
+        """Whether a call may be running that no fault has ended."""
+        comm = self._comm
+        return (
+            comm.is_open and not self._monitor.control.is_aborted() and not guarded(comm.is_unused)
+        )
+
+    def break_off(self) -> None:
+        """Fail the pipeline if it is busy, which ends the calls of all ranks."""
+        if self.is_busy():
+            message = f"rank {self.pipe.rank} {SHRANK}, and broke off the calls that were pending"
+            self._monitor.declare(PeerLostError(message, [self.pipe.rank]))
+
+    def retire(self, hurry: bool) -> None:
+        """Close, once our calls have ended, and raise no fault."""
+        self._excuse()
+        if not hurry:
+            self.let_callbacks_end()
+        self._comm.leave(SHRANK, hurry)
+
+    def excuse_loss_of(self, ranks: Collection[int]) -> None:
+        """Count the fault as seen, if it is the loss of some of these ranks."""
+        if self._comm.is_open:
+            self._monitor.look_for_deaths()
+            fault = self._monitor.fault()
+            if isinstance(fault, PeerLostError) and fault.ranks and set(fault.ranks) <= set(ranks):
+                self._excuse()
+
+    def release(self) -> None:
+        """Count a peer's shrink as seen, before the pipeline closes.
+
+        An excluded rank would else exit with an error, for which its launcher ends the survivors.
+        """
+        if SHRANK in str(self._monitor.fault()):
+            self._excuse()
+
+    def _excuse(self) -> None:
+        self._monitor.was_raised = True
+        _monitors.discard(self._monitor)  # A later death is news again.
 
     def _start_if_warm(
         self, call: CallKey, tensors: Tensors, outputs: Tensors, counts: Counts

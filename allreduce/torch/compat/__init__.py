@@ -5,6 +5,6 @@ with an error that names it, and not later with a wrong result or a hang. Names 
 are bound directly, so that they add no Python frame.
 """
 
-from allreduce.torch.compat import checks, ddp, dispatcher, groups, runtime
+from allreduce.torch.compat import checks, ddp, dispatcher, groups, runtime, shrinking
 
-__all__ = ["checks", "ddp", "dispatcher", "groups", "runtime"]
+__all__ = ["checks", "ddp", "dispatcher", "groups", "runtime", "shrinking"]
