@@ -108,6 +108,14 @@ def test_a_missing_attribute_fails_the_import(monkeypatch, owner, name):
     assert f".{name}" in import_error()
 
 
+@pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="PyTorch has no shrink_group")
+def test_only_a_pytorch_that_shrinks_needs_the_steps_of_that(monkeypatch):
+    monkeypatch.delattr(f"{C10D}._finalize_shrunk_group")
+    assert "._finalize_shrunk_group" in import_error()
+    monkeypatch.delattr(f"{C10D}.shrink_group")
+    import_again()
+
+
 def test_only_a_cuda_build_needs_the_raw_stream(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)

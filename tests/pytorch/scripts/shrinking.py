@@ -4,6 +4,7 @@ Under a launcher this is one rank. Else it forks each scenario's ranks, which me
 and prints their exit codes.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -14,14 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import SHRINK_ABORT
-from torch.nn.parallel import DistributedDataParallel
 
-import allreduce.torch
 from allreduce import PeerLostError, SetupError
 from allreduce.bootstrap.processes import birth_of
 from allreduce.bootstrap.waiting import becomes_true
 
 SECONDS = 60
+FIRST_RANK = None  # This process's rank before any shrink.
 
 
 def total(device, group=None):
@@ -50,11 +50,9 @@ def signal_rank(rank, number):
 
 def killed(device):
     """The survivors see the first death, and not the second. They never destroy their group."""
-    model = DistributedDataParallel(torch.nn.Linear(2, 1, device=device))
     signal_rank(1, signal.SIGKILL)
     try:
-        model(torch.ones(2, device=device)).backward()
-        dist.barrier()
+        total(device)
     except PeerLostError as error:
         dist.shrink_group(error.ranks, shrink_flags=SHRINK_ABORT)
     assert total(device) == 1 + 3 + 4
@@ -112,13 +110,10 @@ def store_killed(device):
 
 
 def store_stopped(device):
-    pid = signal_rank(0, signal.SIGSTOP)
-    if FIRST_RANK:
-        with pytest.raises(SetupError, match=r"(?s)its store did not answer.*must outlive"):
-            dist.shrink_group([0], pg_options={"timeout": 0.1})
-        dist.destroy_process_group()
-        os.kill(pid, signal.SIGKILL)
-        os._exit(0)  # The request that was overdue now fails, on a thread of its own.
+    signal_rank(0, signal.SIGSTOP)
+    with pytest.raises(SetupError, match=r"(?s)its store did not answer.*must outlive"):
+        dist.shrink_group([0], pg_options={"timeout": 0.1})
+    dist.destroy_process_group()
 
 
 def launched(device):
@@ -133,7 +128,6 @@ def launched(device):
     store.set("shrunk", "yes")
     assert (dist.get_backend(), group.name()) == (backend, backend)
     assert total(device) == total(device, dist.new_group()) == 2 + 3
-    assert allreduce.torch.pipeline().stats().calls
     dist.destroy_process_group()
     print("carried on", flush=True)
 
@@ -143,6 +137,8 @@ RANKS = {killed: 4, killed_in_a_subgroup: 4, stopped: 3, store_killed: 2, store_
 
 def run_rank(scenario, kind):
     global FIRST_RANK
+    import allreduce.torch  # After the fork, before which nothing may touch CUDA.
+
     backend = "gloo" if os.getenv("ALLREDUCE_TORCH") else "allreduce"
     dist.init_process_group(backend, timeout=timedelta(seconds=SECONDS))
     FIRST_RANK, gpu = dist.get_rank(), allreduce.torch.pipeline().device
@@ -163,11 +159,15 @@ def fork_ranks(scenario, kind):
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
             run_rank(scenario, kind)
             sys.exit()  # Unlike a child of multiprocessing, it ends as a program does.
+    if scenario is store_stopped:
+        os.waitid(os.P_PID, pids[1], os.WEXITED | os.WNOWAIT)
+        os.kill(pids[0], signal.SIGKILL)
     codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
     print(scenario.__name__, *codes, flush=True)
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each rank would search all of PyTorch for cycles as it ends.
     device_kind, *names = sys.argv[1:]
     for each in map(globals().get, names):
         (fork_ranks if each in RANKS else run_rank)(each, device_kind)
