@@ -1,7 +1,7 @@
 """`Pipeline`: the collectives, as one rank of a job calls them."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from allreduce._native import Handle
@@ -12,16 +12,25 @@ from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.bootstrap.mpi import MpiBootstrap, uninterrupted_with
 from allreduce.bootstrap.torchrun import join_torch_job
 from allreduce.bootstrap.world import find_communicator
-from allreduce.comm import scalars
+from allreduce.comm import operands, scalars
 from allreduce.comm.calibration import calibrate
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.counts import Counts
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.options import DEFAULT, Options, make_options
-from allreduce.comm.split import ColorAndKey, open_part, split_communicator
+from allreduce.comm.split import (
+    ColorAndKey,
+    alone_in,
+    inherited_options,
+    open_part,
+    split_communicator,
+)
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike, OpLike
+from allreduce.elastic.job import find_job
+from allreduce.elastic.rank import ElasticRank
+from allreduce.elastic.state import checked_state, with_device_of
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -50,7 +59,11 @@ class Pipeline(PipelineBase):
         reproducible: Always add in rank order, at any size and node count. By default
             ALLREDUCE_REPRODUCIBLE, or False.
         check: Have the hosts compare the `nccl` and `mpi` calls that no kernel compares.
+        elastic: Go on when ranks are lost, and take in new ones: see `commit`.
+        state: For an elastic pipeline, the arrays that a process which joins takes from a member.
     """
+
+    _elastic: ElasticRank | None = None  # Of an elastic pipeline, and of those split from it.
 
     def __init__(
         self,
@@ -62,9 +75,18 @@ class Pipeline(PipelineBase):
         timeout: float = DEFAULT,
         reproducible: bool = DEFAULT,
         check: bool = True,
+        elastic: bool = False,
+        state: Iterable[Array] | None = None,
     ) -> None:
         exit_policy.install()
         options = make_options(device, path, transport, timeout, reproducible, check)
+        if not isinstance(elastic, bool):
+            raise TypeError(f"elastic must be True or False, not {elastic!r}")
+        if elastic:
+            self._open_elastic(comm, options, checked_state(state))
+            return
+        if state is not None:
+            raise ValueError("only an elastic pipeline has a state; pass `elastic=True` too")
         if comm is None and (bootstrap := join_torch_job(options.timeout)):
             self._open(lambda: Communicator(bootstrap, options), bootstrap.uninterrupted)
             return
@@ -84,6 +106,13 @@ class Pipeline(PipelineBase):
     def device(self) -> int | str:
         """This rank's GPU index, or "cpu"."""
         return self._comm.device
+
+    @property
+    def members(self) -> list[int]:
+        """Each rank's lasting id: its first rank, or for a process that joined a new number."""
+        if self._elastic is None:
+            return list(range(self.size))
+        return self._elastic.members_of(self._comm)
 
     @warm_method("out", "x", "feedback")
     def allreduce(
@@ -118,7 +147,9 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        return self._collective(("allreduce_many", op, path, wire), arrays, stream)
+        given = list(arrays) if isinstance(arrays, Iterator) else arrays
+        made = self._collective(("allreduce_many", op, path, wire), given, stream)
+        return operands.listed(given) if made is None else made
 
     @warm_method("out", "x", "feedback")
     def allreduce_async(
@@ -135,8 +166,9 @@ class Pipeline(PipelineBase):
 
         Leave `x` and `feedback` alone until the handle's `wait()`.
         """
-        call = "allreduce", op, path, wire
-        return self._comm.call(self._comm.start, call, (None, x, feedback), stream)
+        comm, call = self._comm, ("allreduce", op, path, wire)
+        handle = comm.attempt(comm.start, call, (None, x, feedback), stream)
+        return handle or Handle(comm.monitor, x)
 
     @warm_method("x", "residual", "weight")
     def allreduce_rmsnorm(
@@ -263,7 +295,11 @@ class Pipeline(PipelineBase):
         Collective. It is of the library and device of `like`, by default CuPy's on a GPU and
         NumPy's on the CPU. It outlives `close()`.
         """
-        return self._comm.call(self._comm.empty, shape, dtype, like)
+        comm = self._comm
+        # A process that joins would make this call while the members are in their loop.
+        has_regrouped = self._lifecycle is self._elastic and self._elastic.has_regrouped
+        array = None if has_regrouped else comm.attempt(comm.empty, shape, dtype, like)
+        return comm.empty_alone(shape, dtype, like) if array is None else array
 
     def split(self, color: int | None, key: int = 0) -> "Pipeline | None":
         """Return a new pipeline of the ranks that give this `color`, or None for a color of None.
@@ -271,15 +307,41 @@ class Pipeline(PipelineBase):
         Collective. Its ranks are ordered by `key`, and then as they are here. It has this one's
         device and options, and either may be closed first.
         """
-        return self._comm.call(split_communicator, self._comm, color, key, pipeline_on)
+        comm = self._comm
+        part = comm.attempt(split_communicator, comm, color, key, pipeline_on)
+        if self._elastic and color is not None:
+            # If a peer is lost, one of this rank alone stands in until the next commit.
+            part = part or pipeline_on(alone_in(comm), inherited_options(comm))
+            part._elastic = self._elastic
+            self._elastic.add_part(part._comm)
+        return part
 
     def synchronize(self) -> None:
         """Block until this rank's queued calls have ended, and raise their fault."""
-        self._comm.call(self._comm.synchronize)
+        self._comm.attempt(self._comm.synchronize)
 
     def barrier(self) -> None:
         """Synchronize, then block until every rank has."""
-        self._comm.call(self._comm.barrier)
+        self._comm.attempt(self._comm.barrier)
+
+    def commit(self) -> bool:
+        """End a step of an elastic pipeline, and return whether it counts. All get the same answer.
+
+        Collective, and it synchronizes. True means that every call since the last commit has ended
+        whole on every rank. After False, what those calls wrote is unspecified, and the pipeline
+        has regrouped: `rank`, `size` and `members` may have changed.
+        """
+        elastic = self._elastic
+        if elastic is None or elastic is not self._lifecycle:
+            raise ValueError(
+                "a part cannot commit; commit the pipeline that it was split from"
+                if elastic
+                else "only an elastic pipeline can commit; create it with `elastic=True`"
+            )
+        if elastic.commit():
+            return True
+        self._use(elastic.comm)
+        return False
 
     def explain(
         self, x: Array, op: OpLike = "sum", *, wire: str | None = None, path: str | None = None
@@ -302,11 +364,19 @@ class Pipeline(PipelineBase):
     def _open(
         self, create: Callable[[], Communicator], shield: Callable[[Callable[[], None]], None]
     ) -> None:
-        self._lifecycle = self._comm = exit_policy.set_up(self, create, shield)
-        self._communicators = (self._comm,)
-        self._warm_calls = self._comm.warm
+        self._lifecycle = comm = exit_policy.set_up(self, create, shield)
+        self._use(comm)
         if self._comm.uncalibrated:
             calibrate(self, self._comm.uncalibrated, self._open_scratch)
+
+    def _open_elastic(self, comm: object, options: Options, state: list[Array]) -> None:
+        options, job = with_device_of(state, options), find_job(comm, options.timeout)
+        elastic = exit_policy.set_up(self, lambda: ElasticRank(job, options, state, pipeline_on))
+        self._lifecycle = self._elastic = elastic
+        self._use(elastic.comm)
+
+    def _use(self, comm: Communicator) -> None:
+        self._comm, self._communicators, self._warm_calls = comm, (comm,), comm.warm
 
     def _open_scratch(self, options: Options) -> "Pipeline":
         scratch = open_part(self._comm, ColorAndKey(0, self.rank), pipeline_on, options)
@@ -315,11 +385,11 @@ class Pipeline(PipelineBase):
 
     def _collective(
         self, call: CallKey, arrays: Any, stream: StreamLike, *counts: Counts
-    ) -> Sequence[Array]:
+    ) -> Sequence[Array] | None:
         """Make a call. That of a scalar or a list, which have no native method, may be warm."""
         if self._warm_calls.run(call, arrays, stream, counts):
             return arrays  # type: ignore[no-any-return]  # It takes only a list or a tuple.
-        return self._comm.call(self._comm.collective, call, arrays, stream, counts)
+        return self._comm.attempt(self._comm.collective, call, arrays, stream, counts)
 
     def _scalar(
         self,
@@ -334,7 +404,8 @@ class Pipeline(PipelineBase):
         try:
             array = scalars.as_array(x, op, self._comm.size, out, feedback)
         except (TypeError, ValueError) as error:
-            self._comm.call(self._comm.reject, error)
+            self._comm.attempt(self._comm.reject, error)
+            raise
         self._collective(scalars.call_key(op, path, wire), (array,), stream)
         return scalars.as_scalar(array, x)
 

@@ -58,7 +58,8 @@ class Bootstrap(ABC):
         self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
         # Set-up replaces this with the monitor's wait, which also notices a peer's death.
         self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
-        # In an elastic job, this tells of a loss that has been heard of from outside the pipeline.
+        self.job_name = ""  # Of an elastic job, whose pipelines come and go.
+        # In such a job, this tells of a loss that has been heard of from outside the pipeline.
         self.known_loss: Callable[[], PeerLostError | None] = lambda: None
         self.is_in_step = False  # All ranks have come to close, so no message is on its way.
         self.liveness_probe: LivenessProbe | None = None

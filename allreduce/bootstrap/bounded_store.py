@@ -1,14 +1,28 @@
-"""Requests to a PyTorch store that return even if its server has stopped."""
+"""The interface of a store, and requests to one that return even if its server has stopped."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch.distributed as dist
+from typing import Any, Protocol
 
 from allreduce.bootstrap.waiting import DaemonTask, becomes_true
 
 _ANSWER_SECONDS = 0.5
+
+
+class Store(Protocol):
+    """Keys and values that all ranks share. These are the methods of PyTorch's that we use."""
+
+    def check(self, keys: Sequence[str], /) -> bool:
+        """Whether all these keys exist. Only then may they be read."""
+
+    def get(self, key: str, /) -> bytes: ...
+
+    def multi_get(self, keys: Sequence[str], /) -> list[bytes]: ...
+
+    def set(self, key: str, value: bytes | str, /) -> None: ...
+
+    def add(self, key: str, amount: int, /) -> int:
+        """Add to a counter, and return it."""
 
 
 class BoundedStore:
@@ -17,7 +31,7 @@ class BoundedStore:
     PyTorch waits for ever for a server that keeps its connections open, as on a frozen node.
     """
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._overdue: DaemonTask | None = None
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from allreduce.bootstrap.base import Bootstrap
+from allreduce.bootstrap.bounded_store import Store
 from allreduce.bootstrap.descriptors import is_on_one_node
 from allreduce.bootstrap.waiting import DaemonTask
 from allreduce.errors import SetupError
@@ -25,12 +26,17 @@ _UNUSED_TAG = 0x7A11_0000
 _ADVICE = "set GLOO_SOCKET_IFNAME to a network interface by which all nodes reach each other"
 
 
-def connect_gloo(bootstrap: Bootstrap, store: dist.Store) -> dist.ProcessGroupGloo:
-    """Return a Gloo backend of all ranks. Collective. The store must hold no keys yet."""
+def connect_gloo(
+    bootstrap: Bootstrap, store: dist.Store, beside: Store | None = None
+) -> dist.ProcessGroupGloo:
+    """Return a Gloo backend of all ranks. Collective. The store must hold no keys yet.
+
+    While Gloo waits for a peer, it holds up its connection to the store. `beside` is a second one.
+    """
     options = dist.ProcessGroupGloo._Options()
     options._timeout = gloo_timeout(bootstrap.timeout)
     if not is_on_one_node(bootstrap):
-        return _connect_nodes(bootstrap, store, options)
+        return _connect_nodes(bootstrap, store, beside or store, options)
     # On loopback it is closed to other machines.
     options._devices = bootstrap.all_or_none(lambda: _devices(_LOOPBACK))
     connecting = DaemonTask(
@@ -57,7 +63,9 @@ def disconnect_gloo(gloo: dist.ProcessGroupGloo) -> None:
             gloo.recv([nothing], peer, _UNUSED_TAG + device).wait(timedelta(milliseconds=1))
 
 
-def _connect_nodes(bootstrap: Bootstrap, store: dist.Store, options: Any) -> dist.ProcessGroupGloo:
+def _connect_nodes(
+    bootstrap: Bootstrap, store: dist.Store, beside: Store, options: Any
+) -> dist.ProcessGroupGloo:
     interfaces = os.getenv("GLOO_SOCKET_IFNAME")
     own = bootstrap.all_or_none(
         lambda: None if interfaces else _host_address() or _towards_store(store)
@@ -77,7 +85,7 @@ def _connect_nodes(bootstrap: Bootstrap, store: dist.Store, options: Any) -> dis
         try:
             return connecting.result() if connecting.is_done() else None
         except RuntimeError as error:
-            store.set("failed", "yes")  # Or its peers would wait for it until their deadline.
+            beside.set("failed", "yes")  # Or its peers would wait for it until their deadline.
             raise SetupError(f"Gloo cannot connect from {origin}; {_ADVICE}: {error}") from None
 
     options._devices = bootstrap.all_or_none(open_devices)
@@ -85,7 +93,7 @@ def _connect_nodes(bootstrap: Bootstrap, store: dist.Store, options: Any) -> dis
         lambda: dist.ProcessGroupGloo(store, bootstrap.rank, bootstrap.size, options)
     )
     activity = f"Gloo's set-up (on {origin}; GLOO_SOCKET_IFNAME chooses another)"
-    bootstrap.wait(lambda: connecting.is_done() or store.check(["failed"]), activity)
+    bootstrap.wait(lambda: connecting.is_done() or beside.check(["failed"]), activity)
     return bootstrap.all_or_none(outcome)
 
 

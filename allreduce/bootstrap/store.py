@@ -1,12 +1,7 @@
 """The bootstrap over a PyTorch store, as under torchrun."""
 
-import contextlib
 import functools
-import itertools
-import json
-import logging
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,17 +9,15 @@ import torch
 import torch.distributed as dist
 
 from allreduce.arrays import HostArray
-from allreduce.bootstrap.base import AsyncAllgather, Bulletins, NetworkBootstrap, Transfers
-from allreduce.bootstrap.bounded_store import BoundedStore
+from allreduce.bootstrap.base import AsyncAllgather, Transfers
+from allreduce.bootstrap.bounded_store import Store
 from allreduce.bootstrap.gloo import NO_TIMEOUT, connect_gloo, disconnect_gloo, gloo_timeout
-from allreduce.bootstrap.liveness import NOTE_BYTES, LivenessProbe, Note, encode_note
+from allreduce.bootstrap.key_value import KeyValueBootstrap, read_text
 from allreduce.bootstrap.waiting import Worker, becomes_true
 from allreduce.errors import SetupError, name_ranks
 
-logger = logging.getLogger("allreduce")
-
-_LOOK_SECONDS = 0.1  # Between two looks for a liveness probe, since all ranks share one store.
 _NAP_SECONDS = 0.001
+_ENDING_SECONDS = 0.2  # For Gloo's calls, once their connections are closed.
 
 
 def fresh_part_of(
@@ -45,10 +38,10 @@ def fresh_part_of(
 
     def is_welcome() -> bool:
         nonlocal name
-        if (offered := _read(store, "name")) != name:
+        if (offered := read_text(store, "name")) != name:
             name = offered
             store.set(f"{name}/hello/{rank}", token)
-        return token in (_read(store, f"{name}/welcome") or "")
+        return token in (read_text(store, f"{name}/welcome") or "")
 
     def comes_true(condition: Callable[[], bool]) -> bool:
         return becomes_true(lambda: condition() or check(), timeout)
@@ -70,31 +63,17 @@ def fresh_part_of(
     return dist.PrefixStore(name, store)
 
 
-class StoreBootstrap(NetworkBootstrap):
-    """A bootstrap whose small messages go through a store, and the mpi path's data through Gloo.
-
-    The store must hold no keys yet.
-    """
+class StoreBootstrap(KeyValueBootstrap):
+    """A bootstrap over PyTorch's store, with the mpi path's data going through Gloo."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        super().__init__(rank, size, timeout)
-        self._store = store
-        self._numbers = itertools.count()
+        super().__init__(store, rank, size, timeout)
         self._allgathers: list[dist.Work] = []  # The async ones that may not have ended.
+        self._unfinished: list[dist.Work] = []  # The mpi path's, if a fault broke it off.
         self._waiter: Worker | None = None  # For transfers.
-        self._probe = _StoreLivenessProbe(dist.PrefixStore("liveness", store), rank, size)
-        self.liveness_probe = self._set_up_probe = self._probe
-
-    def gather(self, value: Any) -> list[Any]:
-        store = dist.PrefixStore(str(next(self._numbers)), self._store)
-        store.set(str(self.rank), json.dumps(value))
-        if store.add("count", 1) == self.size:
-            store.set("complete", "yes")
-        self.wait(lambda: store.check(["complete"]), "set-up")
-        return self._decode(store.multi_get(list(map(str, range(self.size)))))
 
     def open_async_allgather(self) -> AsyncAllgather:
-        self._async_gloo = gloo = connect_gloo(self, dist.PrefixStore("async", self._store))
+        self._async_gloo = gloo = self._connect_gloo("async")
 
         def start(own: bytes, rows: HostArray) -> Callable[[], bool]:
             work = gloo.allgather([list(torch.from_numpy(rows))], [_tensor(bytearray(own))])
@@ -103,12 +82,6 @@ class StoreBootstrap(NetworkBootstrap):
             return functools.partial(self._has_ended, work, gloo)
 
         return start
-
-    def open_bulletins(self, peers: Sequence[int]) -> Bulletins:
-        store = dist.PrefixStore("bulletins", self._store)
-        if peers:  # Set-up has many gathers yet, so all keys exist before any is read.
-            store.set(str(self.rank), "")
-        return _StoreBulletins(store, self.rank, peers)
 
     def connect_for_transfers(self) -> None:
         self._gloo  # noqa: B018
@@ -132,13 +105,6 @@ class StoreBootstrap(NetworkBootstrap):
 
         future = waiter.submit(transfer)
         return has_ended
-
-    def split(self, members: Sequence[int]) -> "StoreBootstrap | None":
-        number = next(self._numbers)
-        if not members:
-            return None
-        store = dist.PrefixStore(f"{number}/split/{members[0]}", self._store)
-        return StoreBootstrap(store, members.index(self.rank), len(members), self.timeout)
 
     def all_to_all(self, outgoing: memoryview, incoming: memoryview) -> None:
         self._complete(self._gloo.alltoall_base, _tensor(incoming), _tensor(outgoing), [], [])
@@ -178,25 +144,39 @@ class StoreBootstrap(NetworkBootstrap):
                 disconnect_gloo(self._gloo)  # That ends its wait.
             self._waiter.stop()
             self._waiter = None
-        if not all(work.is_completed() for work in self._allgathers):
-            self.keep_for_ever(self._async_gloo)  # Its end would wait for them.
-        # These hold sockets, and the program may hold its closed pipeline for long.
-        self._allgathers, self.liveness_probe, self._set_up_probe = [], None, None
-        for name in ("_store", "_probe", "_gloo", "_async_gloo"):
-            vars(self).pop(name, None)
+        self._let_go_of("_async_gloo", self._allgathers)
+        self._let_go_of("_gloo", self._unfinished)
+
+    def _part(self, name: str) -> Store:
+        part: Store = dist.PrefixStore(name, self._store)
+        return part
+
+    def _connect_gloo(self, name: str) -> dist.ProcessGroupGloo:
+        return connect_gloo(self, self._part(name))
 
     @functools.cached_property
     def _gloo(self) -> dist.ProcessGroupGloo:
         """The connection for the mpi path's data, which is made at its first use."""
-        return self.uninterrupted(lambda: connect_gloo(self, dist.PrefixStore("data", self._store)))
+        return self.uninterrupted(lambda: self._connect_gloo("data"))
+
+    def _let_go_of(self, name: str, works: list[dist.Work]) -> None:
+        """Drop a Gloo, since the program may hold its closed pipeline for long."""
+
+        def has_ended() -> bool:
+            return all(work.is_completed() for work in works)
+
+        gloo = vars(self).pop(name, None)
+        if not has_ended():
+            if self.job_name:  # An elastic job goes on, and must not pile up connections.
+                disconnect_gloo(gloo)
+            if not (self.job_name and becomes_true(has_ended, _ENDING_SECONDS)):
+                self.keep_for_ever(gloo)  # Its end would wait for them.
+        works.clear()
 
     def _complete(self, start: Callable[..., dist.Work], *arguments: Any) -> None:
-        try:
-            work = start(*arguments)
-            self.wait(lambda: self._has_ended(work, self._gloo), None)
-        except BaseException:
-            self.keep_for_ever(self._gloo)
-            raise
+        self._unfinished.append(work := start(*arguments))
+        self.wait(lambda: self._has_ended(work, self._gloo), None)
+        self._unfinished.pop()
 
     def _has_ended(self, work: dist.Work, gloo: dist.ProcessGroupGloo) -> bool:
         """Whether the work has succeeded. It keeps `gloo` alive, whose end would wait for it."""
@@ -208,64 +188,6 @@ class StoreBootstrap(NetworkBootstrap):
             self._probe.broken_link = str(error)
             return False
         return True
-
-
-class _StoreBulletins:
-    """Bulletins as keys of the store. If that is gone, the liveness probe says so."""
-
-    def __init__(self, store: dist.Store, rank: int, peers: Sequence[int]) -> None:
-        self._store = BoundedStore(store) if peers else None
-        self._key, self._peers, self._own = str(rank), peers, b""
-
-    def put_up(self, bulletin: bytes, is_urgent: bool) -> None:
-        if self._store and bulletin != self._own:
-            self._own = bulletin
-            with contextlib.suppress(RuntimeError):
-                self._store.set(self._key, bulletin)
-
-    def read(self) -> dict[int, bytes]:
-        with contextlib.suppress(RuntimeError):
-            found = self._store.multi_get(list(map(str, self._peers))) if self._store else []
-            return {peer: each for peer, each in zip(self._peers, found, strict=False) if each}
-        return {}
-
-    def close(self) -> None:
-        """Do nothing, since a key that nobody reads does no harm."""
-
-    def has_drained(self) -> bool:
-        return True
-
-
-class _StoreLivenessProbe(LivenessProbe):
-    """A liveness probe whose notes are keys of the store."""
-
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__(rank, size, RuntimeError)
-        self._store = BoundedStore(store)
-        self._next_look = 0.0
-
-    def has_any_note(self) -> bool:
-        if time.monotonic() < self._next_look:
-            return False
-        self._next_look = time.monotonic() + _LOOK_SECONDS
-        try:
-            return self._store.check(["begun"])
-        except RuntimeError as error:  # The rank that serves it may just have ended first.
-            logger.warning("the store is gone, so a fault may not name its rank: %s", error)
-            self._next_look = float("inf")
-            return False
-
-    def _send(self, note: Note) -> None:
-        self._store.set(str(self._rank), encode_note(note, NOTE_BYTES))
-        self._store.set("begun", "yes")
-
-    def _receive(self, peer: int) -> bytes | None:
-        text = _read(self._store, str(peer))
-        return None if text is None else text.encode()
-
-
-def _read(store: dist.Store | BoundedStore, key: str) -> str | None:
-    return store.get(key).decode(errors="replace") if store.check([key]) else None
 
 
 def _tensor(buffer: memoryview | bytearray) -> torch.Tensor:

@@ -14,12 +14,12 @@ from allreduce.errors import SetupError, in_one_line
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-_PORTS = range(1, 1 << 16)
+_NUMBERS, _PORTS = range(1 << 31), range(1, 1 << 16)
 # A thread of PyTorch's that gave up just after we did would abort a Python that is exiting.
 _NEVER = timedelta(days=7)
 
 
-class _Job(NamedTuple):
+class TorchJob(NamedTuple):
     """What the launcher's variables tell a rank."""
 
     rank: int
@@ -29,11 +29,35 @@ class _Job(NamedTuple):
     has_agent_store: bool  # Whether torchrun's agent serves the store. Else rank 0 does.
 
     @classmethod
-    def of_environment(cls) -> "_Job":
-        size = _number("WORLD_SIZE", range(1, 1 << 31))
+    def of_environment(cls, may_be_extra: bool = False) -> "TorchJob":
+        """With `may_be_extra`, the rank may lie beyond the size."""
+        size = _number("WORLD_SIZE", _NUMBERS[1:])
+        rank = _number("RANK", _NUMBERS if may_be_extra else range(size))
         host, port = os.environ["MASTER_ADDR"], _number("MASTER_PORT", _PORTS)
         has_agent_store = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        return cls(_number("RANK", range(size)), size, host, port, has_agent_store)
+        return cls(rank, size, host, port, has_agent_store)
+
+    @property
+    def serves_store(self) -> bool:
+        return self.rank == 0 and not self.has_agent_store
+
+    def describe_store(self) -> str:
+        server = "torchrun's" if self.has_agent_store else "rank 0's"
+        return f"{server} store at {self.host}:{self.port}"
+
+    def connect(self, timeout: float) -> "dist.Store":
+        """Open a connection of its own, so that no other's requests can hold up its own."""
+        import torch.distributed as dist
+
+        # PyTorch tries again and again, past its timeout and deaf to Ctrl-C.
+        connecting = DaemonTask(lambda: dist.TCPStore(self.host, self.port, timeout=_NEVER))
+        if not becomes_true(connecting.is_done, timeout):
+            raise SetupError(
+                f"{self.describe_store()} did not answer within {timeout:g} s. Check MASTER_ADDR "
+                "and MASTER_PORT, and that every rank creates the Pipeline.",
+                [] if self.has_agent_store else [0],
+            )
+        return connecting.result()
 
 
 def join_torch_job(timeout: float) -> Bootstrap | None:
@@ -45,7 +69,7 @@ def join_torch_job(timeout: float) -> Bootstrap | None:
         return None
     if os.environ["WORLD_SIZE"] == "1":
         return MpiBootstrap(None, timeout)
-    job = _Job.of_environment()
+    job = TorchJob.of_environment()
     if is_child_of_torch_rank():
         # It may as well be a wrapper that has loaded PyTorch, so a world of one could be wrong.
         raise SetupError(
@@ -62,30 +86,15 @@ def join_torch_job(timeout: float) -> Bootstrap | None:
             f"PyTorch's store, but PyTorch cannot be imported: {error}"
         ) from error
     try:
+        if job.serves_store:
+            _serve(job.host, job.port)
         # Jobs that share a rendezvous endpoint may share its store.
         prefix = f"allreduce/pipelines/{os.getenv('TORCHELASTIC_RUN_ID', '')}"
-        shared = dist.PrefixStore(prefix, _connect(job, timeout))
+        shared = dist.PrefixStore(prefix, job.connect(timeout))
         store = fresh_part_of(shared, job.rank, job.size, timeout)
     except dist.DistError as error:
-        raise SetupError(f"{_describe_store(job)} failed: {in_one_line(error)}") from None
+        raise SetupError(f"{job.describe_store()} failed: {in_one_line(error)}") from None
     return StoreBootstrap(store, job.rank, job.size, timeout)
-
-
-def _connect(job: _Job, timeout: float) -> "dist.Store":
-    """Open a connection for one pipeline, so that no other's requests can hold up its own."""
-    import torch.distributed as dist
-
-    if job.rank == 0 and not job.has_agent_store:
-        _serve(job.host, job.port)
-    # PyTorch tries again and again, past its timeout and deaf to Ctrl-C.
-    connecting = DaemonTask(lambda: dist.TCPStore(job.host, job.port, timeout=_NEVER))
-    if not becomes_true(connecting.is_done, timeout):
-        raise SetupError(
-            f"{_describe_store(job)} did not answer within {timeout:g} s. Check MASTER_ADDR and "
-            "MASTER_PORT, and that every rank creates the Pipeline.",
-            [] if job.has_agent_store else [0],
-        )
-    return connecting.result()
 
 
 @functools.cache
@@ -97,11 +106,6 @@ def _serve(host: str, port: int) -> "dist.Store":
     import torch.distributed as dist
 
     return dist.TCPStore(host, port, is_master=True, multi_tenant=True, wait_for_workers=False)
-
-
-def _describe_store(job: _Job) -> str:
-    server = "torchrun's" if job.has_agent_store else "rank 0's"
-    return f"{server} store at {job.host}:{job.port}"
 
 
 def _number(variable: str, allowed: range) -> int:

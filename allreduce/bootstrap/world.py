@@ -1,6 +1,7 @@
 """Finds the job that this process belongs to: its launcher, and its MPI communicator."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ import stat
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from allreduce.errors import SetupError
 
@@ -23,6 +24,7 @@ NO_MPI = (
 )
 # The TORCHELASTIC_RUN_ID of `allreduce run --torch`, whose ranks only look like torchrun's.
 OWN_RUN_ID = "allreduce-run"
+SEAT_VARIABLE = "_ALLREDUCE_SEAT"  # A `Seat`, as JSON.
 
 # Each launcher's variable for the number of processes it started.
 _LAUNCHERS = {
@@ -67,6 +69,37 @@ _TORCH_JOB = re.compile(
 )
 
 
+class Seat(NamedTuple):
+    """What `allreduce run --elastic` tells a process. A replacement gets the lost one's seat."""
+
+    number: int
+    seats: int
+    folder: str  # The job's store.
+    launcher: int  # Its process.
+
+
+def own_seat() -> Seat | None:
+    """Return this process's seat, if it has one. The programs that a rank starts have none."""
+    seat = Seat(*json.loads(text)) if (text := os.getenv(SEAT_VARIABLE)) else None
+    return seat if seat and seat.launcher == os.getppid() else None
+
+
+def launcher_that_ends_jobs() -> str | None:
+    """Return this process's launcher, if that ends all ranks when one dies."""
+    if has_torchrun_id():
+        return "torchrun"
+    names = [name for name, size in _numbers_in(_LAUNCHERS) if size > 1 and name != "WORLD_SIZE"]
+    # srun does so only if its tasks use MPI, as they must without a store.
+    if not names or _is_child_of_rank() or ("SLURM_STEP_NUM_TASKS" in names and has_store()):
+        return None
+    return _LAUNCHERS[names[0]]
+
+
+def has_store() -> bool:
+    """Whether this process has been told where to find PyTorch's store."""
+    return all(map(os.getenv, _STORE_VARIABLES))
+
+
 def launcher_and_size() -> tuple[str, int] | None:
     """Return the launcher that started this process, if one did, and how many it started.
 
@@ -83,7 +116,7 @@ def started_by_mpi() -> bool:
 
 def started_by_torchrun() -> bool:
     """Whether torchrun or its like started this process, and has told it where to find a store."""
-    if not all(map(os.getenv, _STORE_VARIABLES)):
+    if not has_store():
         return False
     if has_torchrun_id():  # It may run under srun, or a rank of it start mpirun.
         return not (started_by_mpi() and is_child_of_torch_rank())
@@ -127,6 +160,11 @@ def find_communicator(comm: "MPI.Intracomm | None") -> "MPI.Intracomm | Any":
     """
     launcher, started = _launcher_in_environment() or (None, 1)
     if comm is None:
+        if own_seat():
+            raise SetupError(
+                "`allreduce run --elastic` started this process, so its pipeline must be elastic "
+                "too; pass `elastic=True`, or leave out `--elastic`"
+            )
         if _is_child_of_rank() and not has_torchrun_id():
             if started > 1:
                 logger.warning("a rank started this process, so its pipeline is a world of one")

@@ -2,6 +2,8 @@
 
 It finds the launcher that matches mpi4py's MPI, ends the whole job when one rank raises, and runs
 a private MPS daemon while ranks share a GPU.
+
+With --elastic it needs no MPI, and the job goes on when a rank is lost.
 """
 
 import argparse
@@ -9,7 +11,7 @@ import importlib.machinery
 import importlib.util
 from pathlib import Path
 
-from allreduce.cli.flags import UsageError, add_launch_flags, require_ranks_for_nodes
+from allreduce.cli.flags import UsageError, add_launch_flags, at_least, require_ranks_for_nodes
 from allreduce.launcher.job import run_script
 
 
@@ -20,6 +22,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run an unedited PyTorch script as torchrun would, with our backend in place of "
         "nccl and gloo",
+    )
+    parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="let the other ranks go on when one is lost, for a Pipeline(elastic=True)",
+    )
+    parser.add_argument(
+        "--respawn",
+        type=at_least(0),
+        metavar="K",
+        help="with --elastic, replace up to K lost ranks (0)",
     )
     parser.add_argument(
         "-m", "--module", action="store_true", help="SCRIPT names a module, as for `python -m`"
@@ -38,6 +51,10 @@ def execute(flags: argparse.Namespace) -> int:
         kind = "module" if flags.module else "script"
         raise UsageError(f"name the {kind} to run (see `allreduce run --help`)")
     require_ranks_for_nodes(flags)
+    if flags.respawn is not None and not flags.elastic:
+        raise UsageError("--respawn needs --elastic")
+    if flags.elastic and flags.torch:
+        raise UsageError("--elastic cannot go with --torch, since a process group has no commit")
     if flags.module:
         _require_module(command[0])
     else:
@@ -45,10 +62,11 @@ def execute(flags: argparse.Namespace) -> int:
     return run_script(
         flags.ranks,
         command,
-        mps=not flags.no_mps,
+        mps=not (flags.no_mps or flags.elastic),  # Under MPS, one death can end every rank.
         nodes=flags.nodes,
         is_module=flags.module,
         for_torch=flags.torch,
+        respawns=flags.respawn or 0 if flags.elastic else None,
     )
 
 

@@ -81,7 +81,9 @@ def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScrat
         )
     table, problem = None, None
     try:
-        options = dataclasses.replace(inherited_options(comm), check=True, is_scratch=True)
+        options = dataclasses.replace(
+            inherited_options(comm), check=True, is_scratch=True, is_elastic=False
+        )
         with open_scratch(options) as scratch:
             table = _measure_or_fail(scratch, transport)
     except NcclSetupError as error:

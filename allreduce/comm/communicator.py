@@ -17,9 +17,10 @@ from allreduce.comm.executor import CallRejectedError, RankCall
 from allreduce.comm.lifecycle import PipelineBase
 from allreduce.comm.resources import RankResources
 from allreduce.comm.stats import Stats, add_up
+from allreduce.devices import layout
 from allreduce.devices.host_memory import require_memory
 from allreduce.dtypes import ITEMSIZES, DTypeLike, dtype_name
-from allreduce.errors import SetupError
+from allreduce.errors import AllreduceError, SetupError
 from allreduce.fault.signatures import collective_header, empty_header, make_header
 from allreduce.interrupts import guarded
 from allreduce.tracing_state import refuse_while_tracing
@@ -28,6 +29,7 @@ from allreduce.transport.workspace import read_counters
 Result = TypeVar("Result")
 
 _BARRIER = make_header("barrier")
+_YES, _NO = (make_header("commit", hint=layout.Hint(votes_no=no)) for no in (False, True))
 
 
 class ArraySpec(NamedTuple):
@@ -37,6 +39,11 @@ class ArraySpec(NamedTuple):
     dtype: str
     library: Library
     gpu: int | None
+
+    @property
+    def nbytes(self) -> int:
+        """What is allocated for it, which is never nothing."""
+        return max(math.prod(self.shape), 1) * ITEMSIZES[self.dtype]
 
 
 class Communicator(RankResources):
@@ -49,8 +56,8 @@ class Communicator(RankResources):
       `gpu`, `monitor`, `watchdog`, `transports`, `nccl_link`, `planner`, `executor` and
       `uncalibrated`;
     - `warm`, which makes a collective like one before natively, or else declines it;
-    - `call`, through which `synchronize`, `finish_stream`, the calls below it and the executor's
-      methods are made;
+    - `call` or `attempt`, through which `synchronize`, `finish_stream`, the calls below it and the
+      executor's methods are made;
     - `stats`, `close` and `leave`.
     """
 
@@ -93,6 +100,26 @@ class Communicator(RankResources):
             raise reason
         finally:
             del reason  # Else a cycle through its traceback would keep the arguments alive.
+
+    def attempt(self, method: Callable[..., Result], *arguments: Any) -> Result | None:
+        """Do the same, but return None for a fault that an elastic pipeline defers."""
+        try:
+            return self.call(method, *arguments)
+        except AllreduceError as fault:
+            if not self.defers(fault):
+                raise
+        return None
+
+    def defers(self, fault: AllreduceError) -> bool:
+        return self.is_open and self.monitor.defers(fault)
+
+    def close(self) -> None:
+        monitor = self.monitor if self.is_open else None
+        try:
+            super().close()
+        except AllreduceError as fault:
+            if not (monitor and monitor.defers(fault)):
+                raise
 
     # The calls. Each is made through `call`.
 
@@ -166,10 +193,15 @@ class Communicator(RankResources):
             spec = self.check_empty(shape, dtype, like, on_own_gpu)
         except Exception as error:
             raise self.executor.reject(error) from None
-        buffer = self._uninterrupted(lambda: self._allocate(spec))
-        # PyTorch may select the array's GPU, and a context undoes that.
-        with self.gpu.context if self.gpu else contextlib.nullcontext():
-            return spec.library.wrap(buffer, spec.shape, spec.dtype)
+        return self._wrap(spec, self._uninterrupted(lambda: self._allocate(spec)))
+
+    def empty_alone(self, shape: Any, dtype: DTypeLike, like: Array | None) -> Array:
+        """Return ordinary memory in place of `empty`. This is no call, and involves no peer."""
+        self.require_open()
+        spec = self.check_empty(shape, dtype, like, on_own_gpu=False)
+        if spec.gpu is None:
+            require_memory(spec.nbytes, 1)
+        return self._wrap(spec, self._uninterrupted(lambda: self._allocate_unshared(spec)))
 
     def check_empty(
         self, shape: Any, dtype: DTypeLike, like: Array | None, on_own_gpu: bool
@@ -189,6 +221,14 @@ class Communicator(RankResources):
         with self.executor.nvtx_range("barrier"):
             self.synchronize()
             self.executor.barrier(_BARRIER)
+
+    def vote(self, is_yes: bool) -> bool:
+        """Make the barrier of a commit, and return whether every rank has said yes."""
+        with self.executor.nvtx_range("commit"):
+            self.synchronize()
+            is_unanimous = self.executor.barrier(_YES if is_yes else _NO).is_alike
+        self.monitor.check()  # A rank that has been given up finds the others' votes too.
+        return is_yes and is_unanimous
 
     def _call(self, method: Callable[..., Result], arguments: Sequence[Any]) -> Result:
         refuse_while_tracing()
@@ -229,19 +269,26 @@ class Communicator(RankResources):
         if not made.prepared.is_provisional:
             self.warm.remember(key, given, [made], counts)
 
+    def _wrap(self, spec: ArraySpec, buffer: Buffer) -> Array:
+        # PyTorch may select the array's GPU, and a context undoes that.
+        with self.gpu.context if self.gpu else contextlib.nullcontext():
+            return spec.library.wrap(buffer, spec.shape, spec.dtype)
+
     def _allocate(self, spec: ArraySpec) -> Buffer:
-        count, on_gpu = math.prod(spec.shape), spec.gpu is not None
-        nbytes, all_or_none = max(count, 1) * ITEMSIZES[spec.dtype], self.bootstrap.all_or_none
+        on_gpu, all_or_none = spec.gpu is not None, self.bootstrap.all_or_none
         self.synchronize()
-        self.executor.barrier(empty_header(count, spec.dtype, on_gpu))
+        self.executor.barrier(empty_header(math.prod(spec.shape), spec.dtype, on_gpu))
         try:
             if not on_gpu:
-                all_or_none(lambda: require_memory(nbytes, len(self.monitor.control.ranks)))
+                all_or_none(lambda: require_memory(spec.nbytes, len(self.monitor.control.ranks)))
             if heap := self.transports.heap_for(on_gpu):
-                return heap.allocate(nbytes)
+                return heap.allocate(spec.nbytes)
             # Where our kernels cannot run, peers have no use for the memory.
-            memory = all_or_none(lambda: self.device_for(on_gpu).allocate(nbytes))
+            return all_or_none(lambda: self._allocate_unshared(spec))
         except SetupError as error:
             raise CallRejectedError(error) from None  # On every rank, so they are still in step.
+
+    def _allocate_unshared(self, spec: ArraySpec) -> Buffer:
+        memory = self.device_for(spec.gpu is not None).allocate(spec.nbytes)
         memory.stop_exporting()
-        return Buffer(memory.address, nbytes, spec.gpu, memory)
+        return Buffer(memory.address, spec.nbytes, spec.gpu, memory)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from allreduce.bootstrap.base import Bootstrap, NetworkBootstrap
+from allreduce.bootstrap.mpi import MpiBootstrap
 from allreduce.comm.communicator import Communicator
 from allreduce.comm.executor import CallRejectedError
 from allreduce.comm.lifecycle import PipelineBase
@@ -73,6 +74,15 @@ def split_communicator(
         raise CallRejectedError(error) from None  # On every rank, so they are still in step.
 
 
+def alone_in(parent: Communicator) -> Bootstrap:
+    """Return the bootstrap of a part that has only this rank. No other is involved."""
+    whole = parent.bootstrap
+    part = MpiBootstrap(None, whole.timeout)
+    part.global_ranks = [(whole.global_ranks or range(whole.size))[whole.rank]]
+    part.job_name = whole.job_name
+    return part
+
+
 def open_part(
     parent: Communicator,
     own: ColorAndKey,
@@ -106,6 +116,7 @@ def _split_bootstrap(parent: Communicator, own: ColorAndKey) -> Bootstrap | None
     known_as = whole.global_ranks or range(whole.size)
     if (global_ranks := [known_as[rank] for rank in members]) != list(range(part.size)):
         part.global_ranks = global_ranks
+    part.job_name, part.known_loss = whole.job_name, whole.known_loss
     part.wait = whole.wait  # Until it has a monitor of its own, the parent's notices faults.
     return part
 

@@ -51,13 +51,24 @@ def load_collective(node: CollectiveNode, graph: Graph, uses_pdl: bool) -> list[
     return [_action_of(comm, part, arrays) for part in prepared.each_plan()]
 
 
-def runner_of(comm: Communicator, executor: Executor, prepared: PreparedCall) -> Run:
-    """Return a function that makes a pipeline's call, given its addresses and its stream."""
+def runner_of(
+    comm: Communicator, executor: Executor, prepared: PreparedCall, instead: Run | None = None
+) -> Run:
+    """Return a function that makes a pipeline's call, given its addresses and its stream.
+
+    If an elastic pipeline has lost a peer, it runs `instead`.
+    """
     is_provisional = prepared.is_provisional
 
+    def make(call: RankCall) -> bool:
+        executor.run(call)
+        return True
+
     def run(addresses: Sequence[int], stream: Stream) -> None:
-        if is_provisional or not comm.warm.run_prepared(prepared, addresses, stream):
-            comm.call(executor.run, RankCall(executor, prepared, addresses, stream))
+        if not is_provisional and comm.warm.run_prepared(prepared, addresses, stream):
+            return
+        if not comm.attempt(make, RankCall(executor, prepared, addresses, stream)) and instead:
+            instead(addresses, stream)
 
     return run
 

@@ -122,6 +122,7 @@ class _KeptTrace:
         # A tensor's `data` can be replaced, as `Module.to` does. Its old memory is held, so that
         # the new lies elsewhere.
         self._tensors = [(each, each.detach()) for each in trace.given if hasattr(each, "data_ptr")]
+        self._comms = list(map(Communicator.of, trace.pipes))
         self._sharing = functools.lru_cache(_MAX_REMEMBERED_ADDRESSES)(
             lambda addresses: trace.sharing([*addresses, *trace.addresses[trace.arguments :]])
         )
@@ -129,9 +130,12 @@ class _KeptTrace:
     def bind(self, arrays: list[Array], addresses: list[int]) -> _BoundTrace | None:
         """Return the trace with a call's arguments, or None if the function must be traced again.
 
-        That is so if a tensor has moved, or if written memory is shared: only a trace checks that.
+        That is so if a pipeline has regrouped, if a tensor has moved, or if written memory is
+        shared: only a trace checks that.
         """
         trace, sharing = self._trace, self._sharing(tuple(addresses))
+        if self._comms != list(map(Communicator.of, trace.pipes)):
+            return None
         if sharing or any(now.data_ptr() != then.data_ptr() for now, then in self._tensors):
             return None
         others = slice(trace.arguments, None)

@@ -4,6 +4,7 @@ One graph holds them all, unless some cannot be in it: it is then cut where they
 whose arrays have moved gets new arguments, and the graph is kept.
 """
 
+import functools
 import itertools
 import operator
 import zlib
@@ -14,6 +15,7 @@ from allreduce._native import HostStep, Replay, Step
 from allreduce.comm.executor import replay_of
 from allreduce.compiler.actions import Action, Run, Table, runner_of
 from allreduce.devices.graphs import CudaGraph
+from allreduce.errors import AllreduceError
 from allreduce.ops.gpu import OpGpu
 
 
@@ -51,10 +53,16 @@ class Replayer:
         """The GPU's context must be current."""
         if self._runs and self._rigid:
             self._leave_out_what_moved(table)
-        if self._nccl_digest is not None:
-            self._agree(self._nccl_digest)
-        if not self._runs:
-            self._capture(table)
+        try:
+            if self._nccl_digest is not None:
+                self._agree(self._nccl_digest)
+            if not self._runs:
+                self._capture(table)
+        except AllreduceError as fault:
+            if not any(comm.defers(fault) for comm, _ in self._ranks):
+                raise
+            _run_each(self._actions, table, stream)
+            return
         for run in self._runs:
             run(table, stream)
 
@@ -111,6 +119,12 @@ class Replayer:
         self.captures += 1
 
 
+def _run_each(actions: Sequence[Action], table: Table, stream: int) -> None:
+    """After an elastic pipeline's loss, the ops still run, and only its own calls do nothing."""
+    for action in actions:
+        action.run(table, stream)
+
+
 def _capture_segment(
     gpu: OpGpu, actions: Sequence[Action], table: Table, movable: set[int]
 ) -> tuple[Run, Replay | None]:
@@ -128,8 +142,9 @@ def _capture_segment(
     replay = Replay(graph)
     # The launch is a call of each pipeline, so with several, one's call is the step of the next's.
     launch: Step = graph
+    eagerly = functools.partial(_run_each, actions)
     for (comm, executor), own in calls.items():
         prepared = replay_of(own, launch)
-        run, replay = runner_of(comm, executor, prepared), Replay(comm.warm, prepared)
+        run, replay = runner_of(comm, executor, prepared, eagerly), Replay(comm.warm, prepared)
         launch = HostStep(run)
     return run, replay if len(calls) <= 1 else None

@@ -95,4 +95,4 @@ def tell_peers(communicators: Iterable[Communicator], error: Exception) -> None:
     """Report a failed call to the other ranks, or they would sum this step with our next."""
     for comm in communicators:
         if comm.is_open and not comm.monitor.fault():
-            comm.call(comm.note_argument_error, error)
+            comm.attempt(comm.note_argument_error, error)

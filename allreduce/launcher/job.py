@@ -16,7 +16,7 @@ from allreduce.bootstrap import torch_variables
 from allreduce.bootstrap.processes import birth_of
 from allreduce.bootstrap.world import environment_for_new_job
 from allreduce.errors import SetupError
-from allreduce.launcher import supervisor
+from allreduce.launcher import elastic, supervisor
 from allreduce.launcher.mpirun import find_launcher
 from allreduce.launcher.mps import mps_if_sharing
 from allreduce.launcher.nodes import NCCL_ON_LOOPBACK, node_names, variables_of_node
@@ -46,7 +46,7 @@ class WatchedProcess(NamedTuple):
 
 
 class LaunchedJob:
-    """A running MPI job, with its supervisors and its MPS daemon. Closing it ends them all.
+    """A running job, with its supervisors and its MPS daemon. Closing it ends them all.
 
     Args:
         size: How many ranks to start.
@@ -56,6 +56,7 @@ class LaunchedJob:
         environment: Variables for the ranks, on top of this process's own.
         output: A file for all that the job prints. The job then has no terminal, so Ctrl-C reaches
             only this process. By default it shares this process's terminal and standard streams.
+        respawns: If given, the job is elastic and has no MPI, and so many lost ranks are replaced.
     """
 
     def __init__(
@@ -67,17 +68,25 @@ class LaunchedJob:
         nodes: int | Sequence[str] = 1,
         environment: Mapping[str, str] | None = None,
         output: IO[bytes] | None = None,
+        respawns: int | None = None,
     ) -> None:
         self.ranks: dict[int, WatchedProcess] = {}  # Those given to `add_supervised_rank`.
         self._size = size
         self._rank_supervisors: list[WatchedProcess] = []
         self._mpi_files = supervisor.MpiFiles()
-        names, launcher = node_names(nodes, size), find_launcher()
-        variables = environment_for_new_job() | launcher.environment()
+        names, variables = node_names(nodes, size), environment_for_new_job()
         own_variables: list[dict[str, str]] = [{}] * size
         if names:
             variables = NCCL_ON_LOOPBACK | variables
             own_variables = list(map(variables_of_node, names))
+        if respawns is None:
+            launcher = find_launcher()
+            variables |= launcher.environment()
+            supervised = supervisor.job_command(launcher.command_with(own_variables, command))
+        else:
+            supervised = supervisor.elastic_job_command(
+                elastic.launcher_command(own_variables, command, respawns)
+            )
         # Launchers handle these even where `nohup` or a script's `&` has them ignored.
         ignores_terminal = signal.SIG_IGN in map(signal.getsignal, _TERMINAL_SIGNALS)
         with contextlib.ExitStack() as stack:
@@ -85,7 +94,7 @@ class LaunchedJob:
                 variables |= stack.enter_context(mps_if_sharing(size))
             try:
                 self._supervisor = subprocess.Popen(
-                    supervisor.job_command(launcher.command_with(own_variables, command)),
+                    supervised,
                     env={**variables, **(environment or {})},
                     stdin=None if output is None else subprocess.DEVNULL,
                     stdout=output,
@@ -151,23 +160,34 @@ def run_job(
     nodes: int = 1,
     seconds: float | None = None,
     environment: Mapping[str, str] | None = None,
+    respawns: int | None = None,
 ) -> int:
     """Run Python with these arguments on every rank, and return the job's exit code."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_cleanly)
     command = [sys.executable, *python_arguments]
-    with LaunchedJob(ranks, command, mps=mps, nodes=nodes, environment=environment) as job:
+    with LaunchedJob(
+        ranks, command, mps=mps, nodes=nodes, environment=environment, respawns=respawns
+    ) as job:
         if (status := job.wait(seconds)) is None:
             raise SetupError(f"the ranks did not end within {seconds:g} s")
     return supervisor.shell_exit_code(status)
 
 
 def run_script(
-    ranks: int, argv: Sequence[str], *, mps: bool, nodes: int, is_module: bool, for_torch: bool
+    ranks: int,
+    argv: Sequence[str],
+    *,
+    mps: bool,
+    nodes: int,
+    is_module: bool,
+    for_torch: bool,
+    respawns: int | None = None,
 ) -> int:
-    """Run a script on every rank, ending the job if one fails, and return the job's exit code.
+    """Run a script on every rank, and return the job's exit code.
 
+    A rank that fails ends the job, unless that is elastic: it is if `respawns` is given.
     With `for_torch` the ranks get torchrun's variables, and their process groups get our backend.
     """
     flags, environment = ["-P"], {}
@@ -175,11 +195,14 @@ def run_script(
         _require_torch()
         flags.append("-u")  # As torchrun: a log must show at once, and survive an abort.
         environment = torch_variables.for_new_job(ranks) | {"ALLREDUCE_TORCH": "1"}
+    if respawns is not None:
+        flags.append("-u")  # Or a rank that is killed would take its last lines with it.
     rank_main = str(Path(__file__).with_name("rank_main.py"))
     # As one argument, because launchers take a lone ":" for the start of another program.
-    request = json.dumps({"argv": argv, "is_module": is_module, "for_torch": for_torch})
+    request = {"argv": argv, "is_module": is_module, "for_torch": for_torch}
+    arguments = [*flags, rank_main, json.dumps(request | {"is_elastic": respawns is not None})]
     return run_job(
-        ranks, [*flags, rank_main, request], mps=mps, nodes=nodes, environment=environment
+        ranks, arguments, mps=mps, nodes=nodes, environment=environment, respawns=respawns
     )
 
 

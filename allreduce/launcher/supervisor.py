@@ -6,6 +6,8 @@ It supervises a whole job, one rank, or an MPS daemon:
       supervisor of MPS -> nvidia-cuda-mps-control
       supervisor of the job -> mpiexec -> supervisor of a rank (test jobs only) -> rank
 
+In an elastic job, `elastic.py` stands in for mpiexec.
+
 Every supervisor stops what it runs when it gets SIGTERM, or when its parent dies. So that it starts
 at once and stays small, it runs under `python -IS`, and can import only the standard library.
 """
@@ -40,6 +42,11 @@ _SCRIPT = (sys.executable, "-IS", __file__)
 def job_command(mpiexec: Sequence[str]) -> list[str]:
     """Return a command that runs an MPI launcher for no longer than this process lives."""
     return [*_SCRIPT, "job", str(os.getpid()), *mpiexec]
+
+
+def elastic_job_command(launcher: Sequence[str]) -> list[str]:
+    """The same for the launcher of an elastic job, which gets a folder as its last argument."""
+    return [*_SCRIPT, "elastic", str(os.getpid()), *launcher]
 
 
 def rank_command(address: Path, output: Path, program: Sequence[str]) -> list[str]:
@@ -151,6 +158,16 @@ def _supervise_job(parent: str, *mpiexec: str) -> int:
     files.remove()
     status = launcher.poll()
     return 1 if status is None else shell_exit_code(status)
+
+
+def _supervise_elastic_job(parent: str, *launcher: str) -> int:
+    """Do the same, with a temporary folder for the job's store."""
+    import fcntl
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="allreduce-job-", ignore_cleanup_errors=True) as folder:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # Or systemd may clear it out.
+        return _supervise_job(parent, *launcher, folder)
 
 
 def _prepare_launcher() -> None:
@@ -291,6 +308,7 @@ def _open_standard_streams() -> None:
 def main() -> None:
     roles: dict[str, Callable[..., int]] = {
         "job": _supervise_job,
+        "elastic": _supervise_elastic_job,
         "rank": _supervise_rank,
         "mps": _supervise_mps,
     }

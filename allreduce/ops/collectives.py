@@ -34,7 +34,8 @@ def _apply(op: PipelineOp, x: Array, pipe: Pipeline, out: Array | None, *setting
     except Exception as error:
         # The other ranks must learn of it, or they would sum this step with our next.
         comm = Communicator.of(pipe)
-        comm.call(comm.reject, error)
+        comm.attempt(comm.reject, error)
+        raise
     op.run(pipe, out, x, *settings)
     return out
 

@@ -27,6 +27,7 @@ LAYERS = [
     "transport",
     "backends",
     "comm",
+    "elastic",
     "pipeline",
     "local",
     "quant",

@@ -1,0 +1,1 @@
+"""Elastic pipelines, which go on when ranks are lost, and take in new ones."""
