@@ -18,6 +18,7 @@ from allreduce.bootstrap.waiting import Worker, polls
 from allreduce.errors import PeerLostError, SetupError, in_one_line
 
 _NAP_SECONDS = 0.05
+_STARTING_SECONDS = 60.0  # The server must import PyTorch, however short the pipeline's timeout.
 
 _stores: dict[TorchJob, dist.Store] = {}  # Never closed, since a server ends with its last client.
 
@@ -33,7 +34,7 @@ def open_lasting_store(job: TorchJob, timeout: float) -> "TimedStore":
             )
             subprocess.run(command, check=True, start_new_session=True, **streams)
         try:
-            _stores[job] = job.connect(timeout)
+            _stores[job] = job.connect(max(timeout, _STARTING_SECONDS))
         except dist.DistError as error:
             raise SetupError(f"{job.describe_store()} failed: {in_one_line(error)}") from None
     return TimedStore(_stores[job], _Requests(f"the store at {job.host}:{job.port}", timeout))

@@ -72,6 +72,9 @@ class Memory(Protocol):
     def stop_exporting(self) -> None:
         """Make the handle useless to anyone who has not attached yet."""
 
+    def make_private(self) -> None:
+        """Put a copy at its address, which the processes that have attached it cannot reach."""
+
 
 class Allocator(Protocol):
     """Allocates memory that other ranks can map."""

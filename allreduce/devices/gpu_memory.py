@@ -24,6 +24,9 @@ class GpuMemory:
     def stop_exporting(self) -> None:
         """Do nothing, since it is never exported."""
 
+    def make_private(self) -> None:
+        """Do nothing, since no other process has it."""
+
 
 class MappedMemory:
     """Host memory that is page-locked, and lies at `address` for one GPU.
@@ -42,6 +45,9 @@ class MappedMemory:
 
     def stop_exporting(self) -> None:
         self.host.stop_exporting()
+
+    def make_private(self) -> NoReturn:
+        raise TypeError("page-locked memory cannot be moved")
 
 
 class PinnedMemory(MappedMemory):

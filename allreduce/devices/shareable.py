@@ -26,14 +26,14 @@ class SharedGpuMemory:
 
     def __init__(self, gpu: Gpu, allocation: Any, nbytes: int) -> None:
         """Take an allocation over. This needs the context to be current."""
-        self._context = gpu.context
-        self._allocation = allocation
+        self._gpu, self._nbytes = gpu, nbytes
+        self._allocation = held = [allocation]  # `make_private` replaces it.
         self._closers: list[weakref.finalize[..., SharedGpuMemory]] = []
-        access = cu.CUmemAccessDesc()
+        self._access = access = cu.CUmemAccessDesc()
         _locate(access.location, gpu)
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         with contextlib.ExitStack() as undo:
-            undo.callback(cu.cuMemRelease, allocation)
+            undo.callback(lambda: cu.cuMemRelease(held[0]))
             self.address = int(checked(cu.cuMemAddressReserve(nbytes, 0, 0, 0)))
             undo.callback(cu.cuMemAddressFree, self.address, nbytes)
             checked(cu.cuMemMap(self.address, nbytes, 0, allocation, 0))
@@ -45,9 +45,9 @@ class SharedGpuMemory:
             gpu.context.release_with(self, contextlib.ExitStack.close, undo.pop_all())
 
     def export(self) -> int:
-        with self._context.aside():
+        with self._gpu.context.aside():
             descriptor = int(
-                checked(cu.cuMemExportToShareableHandle(self._allocation, _DESCRIPTOR, 0))
+                checked(cu.cuMemExportToShareableHandle(self._allocation[0], _DESCRIPTOR, 0))
             )
         self._closers.append(weakref.finalize(self, os.close, descriptor))
         return descriptor
@@ -55,6 +55,19 @@ class SharedGpuMemory:
     def stop_exporting(self) -> None:
         while self._closers:
             self._closers.pop()()
+
+    def make_private(self) -> None:
+        address, nbytes = self.address, self._nbytes
+        fresh = ShareableGpu(self._gpu).allocate(nbytes)
+        with self._gpu.context.aside():
+            checked(cu.cuCtxSynchronize())
+            checked(cu.cuMemcpyDtoD(fresh.address, address, nbytes))
+            checked(cu.cuCtxSynchronize())
+            checked(cu.cuMemUnmap(address, nbytes))
+            # The old allocation is then released with `fresh`.
+            self._allocation[0], fresh._allocation[0] = fresh._allocation[0], self._allocation[0]
+            checked(cu.cuMemMap(address, nbytes, 0, self._allocation[0], 0))
+            checked(cu.cuMemSetAccess(address, nbytes, [self._access], 1))
 
 
 class ShareableGpu:

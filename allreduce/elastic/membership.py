@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import os
 import threading
 import time
@@ -100,7 +101,7 @@ class Membership:
     def _found(self, seats: int) -> Roster:
         """Return the first roster. It is made once all seats are taken, or at the deadline."""
         registry, taken = self._registry, 0
-        for _ in self._polls(seats):
+        for _ in self._polls(seats, self._timeout):
             if roster := registry.roster(0):
                 return roster
             taken += len(list(itertools.islice(registry.members_from(taken), seats - taken)))
@@ -120,12 +121,15 @@ class Membership:
         return registry.propose(first_roster(founders, seats))
 
     def _join(self, roster: Roster) -> Roster:
-        """Take a new id, and return the roster that admits it."""
-        registry = self._registry
+        """Take a new id, and return the roster that admits it.
+
+        A step may take any time, so the deadline is for a sign of life, and not for the commit.
+        """
+        registry, stopwatch = self._registry, Stopwatch()
         for number in itertools.count(roster.next_id):
             if self._enrol(number):
                 break
-        for _ in self._polls(len(roster.members)):
+        for _ in self._polls(len(roster.members), math.inf):
             while self.id >= roster.next_id and (later := registry.roster(roster.generation + 1)):
                 roster = later
             if self.id in roster.ids:
@@ -133,8 +137,10 @@ class Membership:
             gone = registry.departures().keys() | self.dead_among(roster.members)
             # Members leave after their last roster, so that is looked for once more.
             if gone.issuperset(roster.ids) and not registry.roster(roster.generation + 1):
-                raise SetupError(_ENDED)
-        raise SetupError(f"the job made no commit within {self._timeout:g} s, at which to join it")
+                break
+            if stopwatch.seconds_at(1 + sum(map(registry.beats, roster.ids))) > self._timeout:
+                raise SetupError(f"no member of the job has answered for {self._timeout:g} s")
+        raise SetupError(_ENDED)
 
     def _await_reports(self, own: Report) -> Roster:
         registry, old = self._registry, self.roster
@@ -148,7 +154,7 @@ class Membership:
                 return stopwatches[number, False].seconds_at(beats) > SILENCE_SECONDS
             return False
 
-        for _ in self._polls(len(old.members)):
+        for _ in self._polls(len(old.members), self._timeout):
             if roster := registry.roster(old.generation + 1):
                 return roster
             if found := self.dead_among(old.members).difference(own.dead):
@@ -163,8 +169,8 @@ class Membership:
         joiners = list(registry.members_from(old.next_id))
         return registry.propose(next_roster(old, passed, gone | self.dead_among(joiners), joiners))
 
-    def _polls(self, members: int) -> Iterator[None]:
-        for elapsed in polls(self._timeout):
+    def _polls(self, members: int, seconds: float) -> Iterator[None]:
+        for elapsed in polls(seconds):
             yield
             deliver_interrupt(elapsed)
             if self._reason_to_stop:
@@ -190,7 +196,7 @@ class Membership:
 class Heartbeat:
     """A member's thread that follows the registry during one generation, so that calls need not.
 
-    Once that generation is known to be over, it shows the others that this member still lives.
+    While others may be waiting for this member, it shows them that it still lives.
     """
 
     def __init__(self) -> None:
@@ -198,24 +204,26 @@ class Heartbeat:
         self.is_opening = True  # Until then there may be no control block to tell of a death.
         self._loss: PeerLostError | None = None
         self._stopping = threading.Event()
+        self._thread: OwnThread | None = None
 
     def start(self, membership: Membership, registry: Registry) -> None:
-        OwnThread(
-            "heartbeat", functools.partial(self._run, membership, registry, membership.roster)
-        )
+        run = functools.partial(self._run, membership, registry, membership.roster)
+        self._thread = OwnThread("heartbeat", run)
 
     def known_loss(self) -> PeerLostError | None:
         return self._loss
 
     def stop(self) -> None:
-        """It is not waited for, since the store may not answer."""
         self._stopping.set()
+        if self._thread:
+            self._thread.join()
 
     def _run(self, membership: Membership, registry: Registry, roster: Roster) -> None:
         try:
             while not self._stopping.wait(_HEARTBEAT_SECONDS * _slowdown(len(roster.members))):
-                if self._loss:
+                if self._loss or self.has_joiner:
                     registry.beat(membership.id)
+                if self._loss:
                     continue
                 ended = registry.reports(roster.generation).keys() | registry.departures().keys()
                 if self.is_opening:

@@ -94,7 +94,7 @@ class ElasticRank(Lifecycle):
         refuse_while_tracing()
         comm, membership = self.comm, self._membership
         try:
-            is_whole = len(self._groups) == 1 or self._finish_parts()
+            is_whole = len(self._groups) < 2 or self._finish_parts()
             if is_whole and comm.attempt(comm.vote, not membership.heartbeat.has_joiner):
                 membership.passed += 1
                 return True
@@ -204,10 +204,14 @@ class ElasticRank(Lifecycle):
     def _retire_groups(self) -> None:
         """Close the communicators, so that no call and no peer of theirs can write any more."""
         while self._groups:
-            comm, _, monitor, heaps = self._groups[-1]
+            comm, ids, monitor, heaps = self._groups[-1]
             if comm.is_open:
+                monitor.fail_because("regrouped")  # Then closing waits for no peer.
                 becomes_true(comm.executor.idleness(), self._options.timeout)
                 comm.leave("regrouped", True)
+            if not set(ids) <= set(self._membership.roster.ids):
+                for heap in heaps:
+                    heap.fence()
             self._groups.pop()
 
     # The end.

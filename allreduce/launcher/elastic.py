@@ -98,7 +98,8 @@ class _Launcher:
     def _follow_registry(self, ranks: Sequence[_Rank]) -> None:
         registry, rosters = self._registry, list[Roster]()
         while roster := registry.roster(self._generation):
-            self._store.part(keys_of(self._generation - 1)).remove()
+            # The members may still be closing the one before, but none earlier.
+            self._store.part(keys_of(self._generation - 2)).remove()
             self._generation += 1
             rosters.append(roster)
         self._identify(ranks)

@@ -41,6 +41,12 @@ class SymmetricHeap:
         for allocation in self._allocations:
             allocation.region.detach()
 
+    def fence(self) -> None:
+        """Move the arrays that are in use out of the peers' reach. They keep their addresses."""
+        for allocation in self._allocations:
+            if allocation.buffer():
+                allocation.region.own.make_private()
+
     def _reclaim(self) -> None:
         """Free what every rank has dropped. Until then a call may still need the mappings."""
         dropped = [i for i, each in enumerate(self._allocations) if each.buffer() is None]
