@@ -26,9 +26,22 @@ class TracingState:
 layout: Any
 op_layout: Any
 
+# source_lines.h
+
+def register_library_test(test: Callable[[str], bool], /) -> None:
+    """Say which modules, by name, are not the user's program."""
+
+def caller_line() -> int: ...
+def call_on_behalf_of(
+    line: int, function: Callable[..., _Result], /, *arguments: Any
+) -> _Result: ...
+
 # control.cpp. Ranks are local ranks.
 
 LOG_BYTES: int
+LOG_ENTRIES: int
+IS_LOCAL_RANK: int
+REPLAYED: int
 
 class ControlBlock:
     gpu_compares_nccl: bool
@@ -40,6 +53,19 @@ class ControlBlock:
     def has_departed(self, rank: int, /) -> bool: ...
     def log(self, header: bytes, /) -> int:
         """Log a call of this rank's, and return its sequence number."""
+    def end_calls(self) -> None:
+        """Note that the host is done with the calls that it has logged."""
+    def log_wait(self, number: int, rank: int, seconds: float, /) -> None:
+        """Note how long a call of this rank's has waited, and for which rank of the job."""
+    def entry(self, rank: int, number: int, /) -> tuple[Any, ...] | None: ...
+    def last_line(self, max_bytes: int, /) -> bytes:
+        """Return the end of a text such as b"train.py:88", for this rank's last call."""
+    def waits(self, rank: int, /) -> list[tuple[int, int, int]]: ...
+    def last_traced(self, rank: int, /) -> int: ...
+    def set_last_traced(self, rank: int, number: int, /) -> None: ...
+    def set_after_call(self, function: Callable[[int], object] | None, /) -> None: ...
+    def claim_report(self) -> bool:
+        """Return True on the first of the node's ranks to ask."""
     def last_call(self, rank: int, /) -> int:
         """Return the sequence number of the last call that a rank has logged."""
     def header(self, rank: int, number: int, /) -> bytes | None:
@@ -54,7 +80,7 @@ class ControlBlock:
     def _load_note(self, rank: int, topic: int, /) -> bytes: ...
     def _hold_lifeline(self) -> bool: ...
     def _drop_lifeline(self) -> None: ...
-    def _is_marked_dead(self, rank: int, /) -> bool: ...
+    def is_marked_dead(self, rank: int, /) -> bool: ...
 
 @final
 class Clock:
@@ -199,6 +225,7 @@ class PreparedCall:
         exchange_layout: object,
         /,
     ) -> None: ...
+    def _add_line(self, line: object, /) -> None: ...
 
 # exchange.h
 
@@ -324,6 +351,7 @@ class Executor:
     side_streams: SideStreams
     def __init__(self, monitor: _Monitor, argument_errors: list[int], /) -> None: ...
     def _use_gpu(self, gpu: int, context: int, /) -> None: ...
+    def _use_spans(self, begins: Step, ends: Step, /) -> None: ...
     def _use_worker(self, queue: WorkQueue, /) -> None: ...
     def _use_nvtx(self, push: Callable[[str], object], pop: Callable[[], object], /) -> None: ...
 

@@ -21,6 +21,7 @@ from allreduce.comm.split import checked_color_and_key, groups_of, inherited_opt
 from allreduce.comm.stats import Stats
 from allreduce.comm.warm_method import warm_method
 from allreduce.dtypes import DTypeLike, OpLike
+from allreduce.fault.history import CallRecord
 
 
 class LocalPipeline(PipelineBase):
@@ -300,6 +301,10 @@ class LocalPipeline(PipelineBase):
     def stats(self) -> list[Stats]:
         """Return each rank's, as `Pipeline.stats` does."""
         return [comm.stats() for comm in self._ranks.communicators]
+
+    def history(self) -> list[list[CallRecord]]:  # type: ignore[override]
+        """Return each rank's, as `Pipeline.history` does."""
+        return [comm.history() for comm in self._ranks.communicators]
 
     def __repr__(self) -> str:
         return f"<LocalPipeline on {list(self.devices)}{'' if self._ranks.is_open else ', closed'}>"

@@ -14,7 +14,7 @@ from allreduce._native import TracingState
 
 Result = TypeVar("Result")
 
-_LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "torch")
+_LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "threading", "torch")
 _OWN_USERS = "allreduce.bench."
 
 
@@ -38,7 +38,7 @@ class Line(NamedTuple):
     def of_caller(cls, depth: int = 1) -> "Line":
         """Return the innermost line that is not a library's, from `depth` frames up."""
         frame: FrameType = sys._getframe(depth)
-        while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
+        while is_library(frame.f_globals.get("__name__")) and frame.f_back:
             frame = frame.f_back
         return tuple.__new__(cls, (frame.f_code.co_filename, frame.f_lineno))  # Twice as quick.
 
@@ -46,7 +46,7 @@ class Line(NamedTuple):
     def of_error(cls, error: Exception) -> "Line":
         """Return the innermost line of an error's traceback that is not a library's."""
         for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if not _is_library(frame.f_globals.get("__name__")):
+            if not is_library(frame.f_globals.get("__name__")):
                 return cls(frame.f_code.co_filename, number)
         return cls.of_caller()
 
@@ -98,7 +98,8 @@ def untraced_call(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 @functools.cache
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
+    """Whether a module is no part of the user's program."""
     return module is not None and (
         module.partition(".")[0] in _LIBRARIES and not module.startswith(_OWN_USERS)
     )

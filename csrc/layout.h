@@ -22,6 +22,9 @@ constexpr int kHeaderWords = 8;
 constexpr int kEnvelopeBytes = 128;
 constexpr int kEpochBits = 30;
 constexpr int kLogEntries = 4096;
+constexpr int kFileNameBytes = 65535;
+constexpr int kTickNs = 8192;        // The unit of a `Wait`.
+constexpr int kIsLocalRank = 32768;  // Marks the rank in a `Wait` as counted within its node.
 constexpr int kNoteBytes = 3072;
 constexpr int kOwnerDied = 1073741824;  // What Linux writes into a lifeline: FUTEX_OWNER_DIED.
 
@@ -102,8 +105,9 @@ enum class Path : u8 { oneshot, twoshot, ring, nccl, mpi, hierarchical };
 enum class Target : u8 { cpu, gpu };
 enum class Fault : u32 { none, mismatch, timeout, departed, overlap, interrupted, spoilt, aborted };
 
-// What a rank's notes tell: the pipeline's fault, why the rank left, and an argument error.
-enum class Topic : u8 { verdict, departure, argument_error };
+// What a rank's notes tell: the pipeline's fault, why the rank left, an argument error, and who the
+// rank is.
+enum class Topic : u8 { verdict, departure, argument_error, identity };
 
 // How the nccl and hierarchical paths add: as NCCL does, in F32, or in rank order.
 enum class Arithmetic : u8 { native, widened, ordered };
@@ -116,7 +120,8 @@ enum class Motion : u8 { pushed, pulled, copy_engines };
 enum class Phase : u8 { opening, transfer, closing, entry, nccl };
 
 // Where `mark` stands in an NCCL call. Between nodes, `vote` and `count_votes` come before `leave`.
-enum class Mark : u8 { enter, vote, count_votes, leave };
+// The last two enclose any call that is traced.
+enum class Mark : u8 { enter, vote, count_votes, leave, span_begins, span_ends };
 
 // LL and Simple are the two protocols of collectives/mailbox.h. The ring is always Simple.
 enum class Kernel : u8 {
@@ -281,6 +286,8 @@ struct Range {
 struct GroupHead {
   u64 entered_ns;
   u32 spent_us[kMaxRanks];  // By each member, in the last call.
+  u32 last_key;             // Of that call, and of this one: see collectives/wait_log.h.
+  u32 key;
 };
 
 // The start of every message between groups.
@@ -336,6 +343,19 @@ struct Note {
   u8 text[kNoteBytes];
 };
 
+// One of the words that collectives/wait_log.h writes.
+struct Wait {
+  u32 ticks;
+  u16 rank;
+  u16 tag;
+};
+
+// When a GPU ran a traced call, by its own clock. Each is 0 until then.
+struct GpuSpan {
+  u64 began_ns;
+  u64 ended_ns;
+};
+
 // One rank's part of the node's control block, which lies in shared host memory.
 struct Status {
   u32 departed;
@@ -344,20 +364,40 @@ struct Status {
   u64 timeout_ns;          // It lies here so that it can change, for the calls in a graph too.
   RunningCall running[2];  // By Target.
   Report reports[2];       // By Target.
-  Note notes[3];           // By Topic.
+  Note notes[4];           // By Topic.
+  u64 waits[2][kLogEntries];
+  GpuSpan spans[kLogEntries];
 };
 
-// A call in the flight recorder: its sequence number and its `Header`.
+// A line of the user's program. It is all zeros if that is not known.
+struct SourceLine {
+  u32 number;
+  u16 name_start;  // Of its file, in a log's `file_names`.
+  u16 name_bytes;
+};
+
+// What the flight recorder knows of a call as it begins.
+struct LoggedCall {
+  Header header;
+  SourceLine line;
+  u64 began_ns;    // Since 1970, so that it means the same in every process.
+  u64 replay_key;  // If it is in a graph: see collectives/wait_log.h.
+  u64 span;        // If a GPU times it: the sequence number under which it does.
+};
+
 struct LogEntry {
   u64 number;
-  u64 header[4];
+  u64 call[sizeof(LoggedCall) / sizeof(u64)];
+  u64 ended_ns;  // When the host was done with it, or 0.
 };
 
 // One rank's log in the flight recorder, which keeps its latest eager calls.
 struct Log {
   u64 posted;
-  u64 padding[7];
+  u64 traced;  // The last call that is in the trace. If the rank dies, a peer goes on from there.
+  u64 padding[6];
   LogEntry entries[kLogEntries];
+  char file_names[kFileNameBytes + 1];
 };
 
 // The one parameter of every collective kernel. Its arrays follow it, then an exchange's pairs,

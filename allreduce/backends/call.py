@@ -32,6 +32,9 @@ class Choice:
     pulls: bool = False  # Whether a large call may read its peers' memory, in place of writing it.
     uses_host: bool = False  # Whether MPI or Gloo moves bytes, which no CUDA graph can capture.
 
+    def in_words(self) -> str:
+        return f"{self.path}{f' over {self.transport}' if self.transport else ''}: {self.reason}"
+
 
 # The first fields of a `CollectiveCall`, as given. Warm calls take only a plain tuple.
 CallKey = tuple[Any, ...]

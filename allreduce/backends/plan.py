@@ -54,6 +54,7 @@ class Plan:
     connection: Connection | None = None
     blocks_host: bool = False  # Whether the host waits for peers, so that it cannot be captured.
     host_counted_bytes: int | None = None  # Its size for `stats`, if no kernel counts it.
+    is_replay: bool = False  # Whether it launches a graph, whose kernels know no sequence number.
     has_epilogue: bool = False  # Whether the call's epilogue is fused into it.
 
     @property

@@ -25,6 +25,7 @@ _COMMANDS = (
     "bench torch",
     "compare",
     "doctor",
+    "status",
     "soak",
     "tune",
     "generate",

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn
 
+from allreduce.fault.reporting import add_log_handler
+
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 _LEVELS = {
@@ -57,14 +59,16 @@ def count(name: str, most: int) -> int | None:
     return int(text)
 
 
+def file(name: str) -> str:
+    """Read a path, and make it absolute, since the program may change its folder."""
+    return os.path.realpath(text) if (text := read(name)) else ""
+
+
 def set_up_log() -> None:
     """Log at the level of ALLREDUCE_LOG; to standard error, unless the program has a handler."""
     if level := choice("ALLREDUCE_LOG", tuple(_LEVELS)):
         logger.setLevel(_LEVELS[level])
-        if not logger.hasHandlers():
-            handler = logging.StreamHandler()
-            handler.setFormatter(logging.Formatter("allreduce %(levelname)s: %(message)s"))
-            logger.addHandler(handler)
+    add_log_handler()
 
 
 def read(name: str) -> str:

@@ -5,26 +5,30 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from allreduce import _native
-from allreduce._native import Exchange, Handle, SideStreams, Step
+from allreduce._native import Exchange, Handle, LaunchKernel, SideStreams, Step
 from allreduce.arrays import Array, ArrayInfo, Stream
 from allreduce.backends.nccl_link import NcclSetupError
 from allreduce.backends.plan import Connection, Plan
 from allreduce.bootstrap.waiting import DaemonTask, Worker
 from allreduce.comm.counts import ExchangeLayout
 from allreduce.devices import layout
+from allreduce.devices.base import Device, Grid, KernelSpec
 from allreduce.devices.nvtx import Nvtx, find_nvtx
+from allreduce.devices.parameter import Parameter
 from allreduce.errors import SetupError
+from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.fault.flight_recorder import FlightRecorder, LoggedCall
+from allreduce.fault.history import for_this_line
 from allreduce.fault.monitor import Monitor
 from allreduce.fault.signatures import make_header
 from allreduce.interrupts import uninterrupted
+from allreduce.tracing_state import Line
 
 if TYPE_CHECKING:
     from allreduce.devices.cuda import Gpu
@@ -34,6 +38,8 @@ Result = TypeVar("Result")
 MPI_IS_NOT_CAPTURED = (
     "the mpi path cannot be captured in a CUDA graph, nor can any call that MPI carries"
 )
+_CALLERS_LINE = Line("", 0)
+_NO_RANGE = contextlib.nullcontext()
 
 
 class CallRejectedError(Exception):
@@ -54,6 +60,7 @@ class PreparedCall(_native.PreparedCall):
     exchange_layout: ExchangeLayout | None = None
     # Set if `auto` chose NCCL, which has yet to connect. If that fails, this plans the call again.
     replan_without_nccl: "Callable[[SetupError], PreparedCall] | None" = None
+    lines: Sequence[Line] = ()  # In a compiled function: where each call that it logs was made.
 
     def __post_init__(self) -> None:
         plans = self.plans
@@ -68,17 +75,18 @@ class PreparedCall(_native.PreparedCall):
         super().__init__(
             plans, self.label, on_gpu, self.is_written, self.host_counted, self.exchange_layout
         )
+        for line in self.lines:
+            self._add_line(line)
 
     @property
     def is_provisional(self) -> bool:
         """Whether it may have to be planned again, and so must not be kept."""
         return self.replan_without_nccl is not None
 
-    def each_plan(self) -> "list[PreparedCall]":
-        """Return it as a call for each plan, unless it is provisional."""
-        if self.is_provisional:
-            return [self]
-        return [dataclasses.replace(self, plans=[plan]) for plan in self.plans]
+    def each_plan(self, line: Line = _CALLERS_LINE) -> "list[PreparedCall]":
+        """Return it as a call for each plan, unless it is provisional. All are a line's."""
+        parts = [self.plans] if self.is_provisional else [[plan] for plan in self.plans]
+        return [dataclasses.replace(self, plans=plans, lines=[line]) for plans in parts]
 
 
 class RankCall(NamedTuple):
@@ -123,13 +131,15 @@ class Executor(_native.Executor):
         if self._nvtx:
             self._use_nvtx(*self._nvtx)
 
-    @contextlib.contextmanager
-    def nvtx_range(self, label: str) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._nvtx:
-                self._nvtx.push(label)
-                stack.callback(self._nvtx.pop)
-            yield
+    def time_gpu_calls(self, gpu: Device, control: int) -> None:
+        """Have the GPU note when each call begins and ends. `control` is that block's address."""
+        own = layout.Call(rank=self._monitor.control.local_rank, statuses=control + STATUSES_OFFSET)
+        launch = gpu.prepare(KernelSpec("mark"), Grid(1, 1), Parameter(own).call)
+        begins, ends = layout.Mark.span_begins, layout.Mark.span_ends
+        self._use_spans(LaunchKernel(launch, mark=begins), LaunchKernel(launch, mark=ends))
+
+    def nvtx_range(self, label: str) -> contextlib.AbstractContextManager[None]:
+        return _in_range(self._nvtx, label) if self._nvtx else _NO_RANGE
 
     # Eager calls.
 
@@ -140,7 +150,7 @@ class Executor(_native.Executor):
     def barrier(self, header: bytes) -> LoggedCall:
         """Log a call that has no plan, and wait until every rank has logged the same."""
         self.catch_up()
-        return self._recorder.barrier(header)
+        return self._recorder.meet(header)
 
     def reject(self, reason: Exception) -> CallRejectedError:
         """Let peers know that a call had bad arguments, and return what to raise."""
@@ -171,7 +181,7 @@ class Executor(_native.Executor):
 
     def start_barrier(self, header: bytes) -> Handle:
         """Have the worker wait for this rank's queued calls, and then for every rank."""
-        return self.start_after_calls(lambda: self._recorder.barrier(header))
+        return self.start_after_calls(lambda: self._recorder.meet(header))
 
     def start_after_calls(self, then: Callable[[], object]) -> Handle:
         """Have the worker call `then` once the queued calls have ended, and before later ones."""
@@ -185,7 +195,11 @@ class Executor(_native.Executor):
 
     def log_fallback(self) -> None:
         """Log a call that another library makes, so that ranks that differ on it are found."""
-        log = functools.partial(self._recorder.pass_unchecked, make_header("fallback"))
+
+        def log() -> None:
+            self._recorder.pass_unchecked(make_header("fallback"))
+            self._monitor.control.end_calls()
+
         if self._is_working():
             self._start(log, None, needs_bootstrap=self._monitor.spans_nodes)
         else:
@@ -300,7 +314,7 @@ class Executor(_native.Executor):
             self._wait_for_turn()
             work()
         else:
-            self.worker().submit(run)
+            self.worker().submit(for_this_line(run))
             _native.add_worker(handle, self.worker().queue)
         return handle
 
@@ -310,12 +324,25 @@ class Executor(_native.Executor):
         return self._worker
 
 
+@contextlib.contextmanager
+def _in_range(nvtx: Nvtx, label: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        nvtx.push(label)
+        stack.callback(nvtx.pop)
+        yield
+
+
 def replay_of(calls: Sequence[PreparedCall], launch: Step) -> PreparedCall:
     """Return a call that logs and counts the calls in a graph, and takes a step to launch that."""
     # `compare_graphs` stands for the calls of NCCL.
-    logged = (plan for call in calls for plan in call.plans if not plan.connection)
-    headers = b"".join(plan.header or b"" for plan in logged)
+    logged = [
+        (plan.header, call.lines[0] if call.lines else _CALLERS_LINE)
+        for call in calls
+        for plan in call.plans
+        if plan.header and not plan.connection
+    ]
+    headers, lines = b"".join(header for header, _ in logged), [line for _, line in logged]
     sizes = (nbytes for call in calls for nbytes in call.host_counted)
     counts = [Plan((), operands=(), host_counted_bytes=nbytes) for nbytes in sizes]
-    plans = [Plan([launch], header=headers, compares_headers=True), *counts]
-    return PreparedCall(plans, calls[0].arrays, (), "replay")
+    plans = [Plan([launch], header=headers, compares_headers=True, is_replay=True), *counts]
+    return PreparedCall(plans, calls[0].arrays, (), "replay", lines=lines)

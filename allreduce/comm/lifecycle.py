@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 from allreduce._native import Lock
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.errors import describe_exception
+from allreduce.fault.history import CallRecord, for_this_line
 from allreduce.interrupts import guarded
 from allreduce.tracing_state import refuse_while_tracing, untraced_call
 
@@ -33,7 +34,7 @@ class Lifecycle(ABC):
         self.is_open = True
         self._pid = os.getpid()  # A forked child is no rank, and must not close for one.
         self._lock = Lock()
-        self._uninterrupted = shield
+        self._shield = shield
 
     def require_open(self) -> None:
         if not self.is_open:
@@ -62,6 +63,9 @@ class Lifecycle(ABC):
     @abstractmethod
     def _leave(self, reason: str, hurry: bool) -> None:
         """Leave, while open and holding the lock."""
+
+    def _uninterrupted(self, function: Callable[[], Result]) -> Result:
+        return self._shield(for_this_line(function))
 
     def _mark_closed(self) -> None:
         self.is_open = False
@@ -105,6 +109,14 @@ class PipelineBase:
         Raises a fault that has not been raised yet. Closing again does nothing.
         """
         self._lifecycle.close()
+
+    def history(self) -> list[CallRecord]:
+        """Return this rank's last calls, oldest first: what, where, when, and whom they waited for.
+
+        It waits for no call, so another thread may ask while one is stuck.
+        """
+        records: list[CallRecord] = self._communicators[0].history()
+        return records
 
     def __enter__(self) -> Self:
         self._lifecycle.require_open()

@@ -28,6 +28,7 @@ from allreduce.comm.planner import Binding
 from allreduce.devices.base import Device, Memory
 from allreduce.dtypes import DTYPES
 from allreduce.errors import AllreduceError, describe_exception, list_by_rank, name_ranks
+from allreduce.fault.history import for_this_line
 from allreduce.fault.signatures import list_pairs, unequal_pairs
 from allreduce.interrupts import uninterrupted
 from allreduce.tracing_state import refuse_while_tracing
@@ -266,7 +267,7 @@ class LocalRanks(Lifecycle):
 
     def _start(self, function: Callable[[int], object]) -> list[Future]:
         return [
-            worker.submit(functools.partial(function, rank))
+            worker.submit(functools.partial(for_this_line(function), rank))
             for rank, worker in enumerate(self._workers)
         ]
 

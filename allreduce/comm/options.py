@@ -44,6 +44,7 @@ class Options:
     node_name: str = ""  # Ranks whose names differ count as different nodes.
     has_entry_barriers: bool = False  # See `entry_barrier` in kernels.h. Alike on all ranks.
     calibrate: bool | str = True  # As `ALLREDUCE_CALIBRATE` has it: on, off or "force".
+    trace: str = ""  # The file for the job's timeline, if one is wanted.
     is_scratch: bool = False  # Whether the pipeline is calibration's own. Alike on all ranks.
     is_elastic: bool = False  # Whether it, or the pipeline that it is split from, is elastic.
 
@@ -126,6 +127,7 @@ def make_options(
         cpu_path,
         cpu_transport,
         node_name=environment.read("ALLREDUCE_NODE_NAME"),
+        trace=environment.file("ALLREDUCE_TRACE"),
         calibrate=True if calibrate is None else calibrate,
     )
 

@@ -227,7 +227,8 @@ class Planner:
     def _plan(self, call: CollectiveCall, batch: list[int], total: int) -> Iterator[Plan]:
         """Yield the plans of one launch, whose arrays are this batch of the call's `total`."""
         if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("rank %d: %s: %s", self._rank, in_words(call.header()), call.choice)
+            what, way = in_words(call.header()), call.choice.in_words()
+            logger.debug("rank %d: %s; it takes %s", self._rank, what, way)
         plan = self.backends[backend_for(call, self._resources.topology)].plan(call)
         takes_all = plan.has_epilogue or call.has_feedback
         taken = plan.operands or range(len(batch if takes_all else call.sent))

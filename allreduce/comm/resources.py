@@ -24,8 +24,11 @@ from allreduce.devices.cpu import Cpu
 from allreduce.errors import AllreduceError, SetupError, describe_exception
 from allreduce.fault.control_block import ControlBlock, HostClock
 from allreduce.fault.flight_recorder import FlightRecorder, NodeFlightRecorder
+from allreduce.fault.history import CallRecord
+from allreduce.fault.identity import Identity, PipelineId
 from allreduce.fault.monitor import Monitor
 from allreduce.fault.network_recorder import NetworkFlightRecorder
+from allreduce.fault.trace_writer import TraceWriter
 from allreduce.fault.watchdog import Watchdog
 from allreduce.transport.base import Setting
 from allreduce.transport.geometry import (
@@ -42,7 +45,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("allreduce")
 
 # All else is let go of on closing, although the program may hold its pipeline for long.
-_KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "warm", "_pid", "_lock", "_uninterrupted"}
+_KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "warm", "_pid", "_lock", "_shield"}
+_CALLS_IN_HISTORY = 1024
 
 
 class Dependent(Protocol):
@@ -69,6 +73,7 @@ class RankResources(Lifecycle):
         self.warm = WarmCalls(self._lock, (), is_local=False)  # It declines all, until set-up ends.
         self._nccl: NcclLink | None = None
         self._host_clock: HostClock | None = None
+        self._trace: TraceWriter | None = None
         try:
             self._set_up_fault_detection()
             self._set_up_or_release()
@@ -85,6 +90,14 @@ class RankResources(Lifecycle):
 
     def device_for(self, on_gpu: bool) -> Device:
         return self.gpu if on_gpu and self.gpu else self.cpu
+
+    def history(self) -> list[CallRecord]:
+        """Return the last calls in this rank's log. This waits for no call."""
+        monitor = getattr(self, "monitor", None)  # Another thread may close it meanwhile.
+        self.require_open()
+        assert monitor is not None
+        entries = monitor.control.last_entries(monitor.control.local_rank, _CALLS_IN_HISTORY)
+        return [entry.record() for entry in entries]
 
     def synchronize(self) -> None:
         self.executor.catch_up()
@@ -104,9 +117,14 @@ class RankResources(Lifecycle):
         """The watch for deaths comes before anything slow."""
         bootstrap = self.bootstrap
         self.cpu = bootstrap.all_or_none(Cpu)
-        checks = any(bootstrap.gather(self.options.check))  # If one rank compares, all take part.
+        own = self.options.check, bool(self.options.trace), PipelineId.new()
+        wish_checks, wish_traces, ids = zip(*bootstrap.gather(own), strict=True)
+        checks = any(wish_checks)  # If one rank compares, all take part.
+        self._is_traced = any(wish_traces) and not self.options.is_scratch
         processes = introduce(bootstrap, self.options.node_name)
         control = ControlBlock(bootstrap, self.cpu, processes)
+        self._identity = Identity.of(bootstrap, processes, PipelineId(*ids[0]))
+        control.write_note("identity", self._identity._asdict())
         self.monitor = Monitor(control, bootstrap, self.options.is_scratch, self.options.is_elastic)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
@@ -133,6 +151,8 @@ class RankResources(Lifecycle):
         bootstrap, options, control = self.bootstrap, self.options, self.monitor.control
         bootstrap.all_or_none(self.watchdog.start)
         bootstrap.wait = self.monitor.wait
+        if self._is_traced:
+            bootstrap.all_or_none(self._start_trace)
         nodes = [process.node for process in control.processes]
         self.gpu, self.topology = assign_devices(bootstrap, options.device, nodes)
         bootstrap.all_or_none(lambda: self.executor.load_nvtx(has_gpu=self.gpu is not None))
@@ -158,6 +178,8 @@ class RankResources(Lifecycle):
         self._pinned_control = all_or_none(
             lambda: gpu.pin(control.memory, control.gpu_visible_bytes)
         )
+        if self._is_traced:
+            all_or_none(lambda: self._trace_gpu(gpu))
         problems = bootstrap.gather(
             all_or_none(lambda: nccl_problem(self.topology.neighbours_per_gpu))
         )
@@ -181,6 +203,14 @@ class RankResources(Lifecycle):
         return Setting(
             self.bootstrap, self.topology, self.cpu, self.gpu, control, blocks, processes, pull
         )
+
+    def _start_trace(self) -> None:
+        if path := self.options.trace:
+            self._trace = TraceWriter(path, self.monitor.control, self._identity)
+
+    def _trace_gpu(self, gpu: "Gpu") -> None:
+        if self._trace:
+            self.executor.time_gpu_calls(gpu, self._pinned_control.address)
 
     def _start_host_clock(self) -> None:
         self._host_clock = HostClock(self.monitor.control)
@@ -247,6 +277,9 @@ class RankResources(Lifecycle):
             self.bootstrap.keep_for_ever(dict(vars(self)))
         if self._host_clock:
             self._host_clock.stop()
+        monitor.control.end_calls()
+        if self._trace:
+            self._trace.close(monitor.fault())
         monitor.control.depart()
         # After a fault in calibration, the program's own pipeline finds out if a peer is stuck.
         if monitor.ends_job() and not (self.bootstrap.in_one_process or self.options.is_scratch):

@@ -1,6 +1,6 @@
 """Host memory that the ranks of a node share, and the check that there is enough of it.
 
-It has no name: it is a `memfd`, which leaves no file behind however a process ends. One rank
+It has no path: it is a `memfd`, which leaves no file behind however a process ends. One rank
 allocates it, and its peers attach it by its descriptor.
 """
 
@@ -67,10 +67,10 @@ class _OwnMemory(HostMemory):
         self._close()
 
 
-def allocate(nbytes: int) -> HostMemory:
+def allocate(nbytes: int, name: str = "allreduce") -> HostMemory:
     """Return new, zeroed memory that can be exported to peers."""
     try:
-        memory = _OwnMemory(create_memfd("allreduce"), nbytes)
+        memory = _OwnMemory(create_memfd(name), nbytes)
         # Reserved and sealed, so that a shortage is an error here and never a SIGBUS later.
         os.posix_fallocate(memory.export(), 0, nbytes)
         add_seals(memory.export(), _SIZE_SEALS)

@@ -53,6 +53,7 @@ class Diagnosis:
     def __init__(self, control: ControlBlock, bootstrap: Bootstrap) -> None:
         self._control = control
         self._bootstrap = bootstrap
+        self.lines_told: dict[int, Mapping[int, str]] = {}  # By other nodes, for a call's number.
 
     def of_abort(self) -> AllreduceError:
         """Return the error that explains why the node's abort word is set.
@@ -124,19 +125,20 @@ class Diagnosis:
                 problems[rank] = str(note.get("text"))
         if problems:
             return SetupError(f"call {number} could not begin\n{list_by_rank(problems)}", problems)
-        return signatures.mismatch(f"call {number}", headers, in_time=in_time)
+        lines = {**self.lines_told.get(number, {}), **control.lines(number)}
+        return signatures.mismatch(f"call {number}", headers, lines, in_time=in_time)
 
     def dispute(self, call: CallId, told: Iterable[Note] = ()) -> AllreduceError | None:
         """Return the error for ranks that differ on a call, on this node or in a probe's notes."""
+        told = list(told)
         found = disputes.signatures_told(told, call, self._bootstrap.size)
         found = dict(sorted((found | disputes.signatures_on_node(self._control, call)).items()))
         if len(set(found.values())) < 2:
             return None
-        return (
-            self.mismatch(call.number, found)
-            if call.number
-            else signatures.mismatch(str(call), found)
-        )
+        if not call.number:
+            return signatures.mismatch(str(call), found, {})
+        self.lines_told = {call.number: disputes.lines_told(told, call, self._bootstrap.size)}
+        return self.mismatch(call.number, found)
 
     def timeout(self, ranks: Collection[int], activity: str, hint: str = "") -> PeerTimeoutError:
         """Return the error for ranks that missed the deadline. They may be unknown."""
@@ -210,7 +212,9 @@ class Diagnosis:
                 if len(set(headers.values())) == 1:
                     counts = self._reported_counts(headers[rank])
                     return signatures.counts_mismatch(call, headers[rank], counts)
-                return self._logged_mismatch() or signatures.mismatch(call, headers)
+                return self._logged_mismatch() or signatures.mismatch(
+                    call, headers, control.lines(report.number)
+                )
             case "timeout":
                 # A rank whose kernel was waiting too only passed the delay on.
                 silent = missing.difference(dict(reports))
@@ -335,16 +339,13 @@ def _calls_on_node(control: ControlBlock) -> dict[int, str]:
 
 
 def _last_calls(control: ControlBlock, local_rank: int) -> str:
-    last, note, lines = (
-        control.last_call(local_rank),
-        control.note(local_rank, "argument_error"),
-        [],
-    )
-    for number in range(max(1, last - _CALLS_SHOWN + 1), last + 1):
-        if header := control.header(local_rank, number):
-            reason = f" ({note.get('text')})" if note.get("number") == number else ""
-            lines.append(f"{number}. {signatures.in_words(header)}{reason}")
-    return "\n".join(lines) or "none"
+    note = control.note(local_rank, "argument_error")
+    calls = []
+    for entry in control.last_entries(local_rank, _CALLS_SHOWN):
+        reason = f" ({note.get('text')})" if note.get("number") == entry.number else ""
+        words = signatures.in_words(entry.signature)
+        calls.append((f"{entry.number}. {words}{reason}", entry.where))
+    return "\n".join(signatures.beside_their_lines(calls)) or "none"
 
 
 def _calls_told(told: Iterable[Note], size: int) -> dict[int, str]:

@@ -6,7 +6,7 @@ from the control block, and between nodes from the notes of a liveness probe.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from allreduce.bootstrap.liveness import Note, valid_ranks
@@ -81,19 +81,35 @@ def note_of_signatures(control: ControlBlock, call: CallId, told: Mapping[int, b
     texts = {
         rank: each.hex() for rank, each in {**told, **signatures_on_node(control, call)}.items()
     }
-    return {"call": list(call), "signatures": list(ranks_by_text(texts).items())}
+    return {
+        "call": list(call),
+        "signatures": list(ranks_by_text(texts).items()),
+        "lines": list(ranks_by_text(control.lines(call.number)).items()),
+    }
 
 
 def signatures_told(notes: Iterable[Note], call: CallId, size: int) -> dict[int, bytes]:
     signatures: dict[int, bytes] = {}
+    for text, ranks in _texts_told(notes, "signatures", call, size):
+        if len(text) == 2 * SIGNATURE_BYTES:
+            with contextlib.suppress(ValueError):  # A damaged note tells nothing.
+                signatures |= dict.fromkeys(ranks, bytes.fromhex(text))
+    return signatures
+
+
+def lines_told(notes: Iterable[Note], call: CallId, size: int) -> dict[int, str]:
+    return {rank: text for text, ranks in _texts_told(notes, "lines", call, size) for rank in ranks}
+
+
+def _texts_told(
+    notes: Iterable[Note], key: str, call: CallId, size: int
+) -> Iterator[tuple[str, list[int]]]:
     for note in notes:
-        told, entries = _call_in(note), note.get("signatures")
+        told, entries = _call_in(note), note.get(key)
         for entry in entries if told and told.is_same(call) and isinstance(entries, list) else ():
             match entry:
-                case [str(text), list(ranks)] if len(text) == 2 * SIGNATURE_BYTES:
-                    with contextlib.suppress(ValueError):  # A damaged note tells nothing.
-                        signatures |= dict.fromkeys(valid_ranks(ranks, size), bytes.fromhex(text))
-    return signatures
+                case [str(text), list(ranks)]:
+                    yield text, valid_ranks(ranks, size)
 
 
 def _call_in(note: Note) -> CallId | None:

@@ -36,8 +36,15 @@ class FlightRecorder(ABC):
         self.notices_stalls = True  # Whether watchdogs can find out why a hierarchical call stalls.
         self._doubted: CallId | None = None
 
+    def meet(self, header: bytes) -> LoggedCall:
+        """Make a call that is nothing but its `barrier`."""
+        try:
+            return self.barrier(header)
+        finally:
+            self._control.end_calls()
+
     def barrier(self, header: bytes) -> LoggedCall:
-        """Log a call, and wait until every rank has logged the same."""
+        """Log a call, and wait until every rank has logged the same. The caller ends the call."""
         self.reconcile()
         number = self._post(header)
         return LoggedCall(number, self._require_agreement(number, self._collect(number)))
@@ -74,6 +81,7 @@ class FlightRecorder(ABC):
             }
             self._control.write_note("argument_error", note)
         self.argument_errors.append(self._post(REFUSED))
+        self._control.end_calls()
 
     def reconcile(self) -> None:
         """Check that all ranks had argument errors where we did: else we are a call apart."""

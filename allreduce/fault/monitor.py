@@ -21,7 +21,7 @@ from allreduce.errors import (
     PeerTimeoutError,
     describe_exception,
 )
-from allreduce.fault import diagnosis, disputes
+from allreduce.fault import diagnosis, disputes, reporting
 from allreduce.fault.control_block import ControlBlock
 from allreduce.fault.diagnosis import Diagnosis
 from allreduce.fault.disputes import CallId, RunningCall
@@ -31,6 +31,7 @@ logger = logging.getLogger("allreduce")
 
 # A hierarchical call that has run for so long has *stalled*, and the hosts look into it.
 STALL_SECONDS = 0.25
+_UNLOGGED_SECONDS = 16e-6  # As in the kernels: a shorter wait is nobody's delay.
 
 
 class Monitor:
@@ -163,7 +164,8 @@ class Monitor:
         # They see a mismatch by themselves.
         is_news = self._fault and not isinstance(self._fault, MismatchError)
         if self._liveness_probe and self.spans_nodes and is_news:
-            self._liveness_probe.answer(self._verdict | diagnosis.for_other_nodes(self.control))
+            note = self._verdict | diagnosis.for_other_nodes(self.control)
+            self._liveness_probe.answer(note | {"is_reported": True})
 
     def declare(self, error: AllreduceError) -> None:
         """Fail the pipeline on every rank of the node, unless it has failed already."""
@@ -235,6 +237,9 @@ class Monitor:
             for local_rank in late:
                 self.waited_seconds[control.ranks[local_rank]] += elapsed - timed
             timed = elapsed
+            if late and elapsed > _UNLOGGED_SECONDS:
+                number = control.last_call(control.local_rank)
+                control.log_wait(number, control.ranks[max(late)], elapsed)
             # Asked again, since a peer may deliver and then leave.
             departed = [each for each in late if control.has_departed(each) and each in awaited()]
             if departed:
@@ -341,9 +346,20 @@ class Monitor:
             if error is None or (self.control.is_aborted() and not self._guess()):
                 error = self.diagnosis.of_abort()
             self._verdict = note_of_error(error)
+            is_first = self.control.claim_report()
             self.control.abort(self._verdict)
             self._fault = diagnosis.with_evidence(
                 error, self.control, self._heard, self.bootstrap.global_ranks
             )
-        log = logger.debug if self._is_quiet or self.defers(error) else logger.error
-        log("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)
+        if self._is_quiet or self.defers(error):
+            logger.debug("rank %d: %s: %s", self.rank, type(error).__name__, self._fault)
+        else:
+            reporting.report(self._fault, self.rank, is_first and self._node_reports(error))
+
+    def _node_reports(self, error: AllreduceError) -> bool:
+        """Whether this node reports a fault for the job: the first that is known to have it."""
+        if any(note.get("is_reported") for note in self._heard.values()):
+            return False
+        # Without a probe, all nodes have seen a mismatch, and no other has yet seen another fault.
+        first = 0 if isinstance(error, MismatchError) and error.ranks else self.rank
+        return min(self._heard, default=first) in self.control.ranks

@@ -15,11 +15,14 @@ from allreduce.errors import MismatchError, PeerLostError, name_ranks
 from allreduce.fault import disputes, signatures
 from allreduce.fault.disputes import CallId
 from allreduce.fault.flight_recorder import FlightRecorder
+from allreduce.fault.history import printable
 from allreduce.fault.monitor import STALL_SECONDS, Monitor
 from allreduce.fault.signatures import CLOSE, HEADER_BYTES, LEFT, REFUSED, SIGNATURE_BYTES
 
-_POST = struct.Struct(f"{HEADER_BYTES}sQQd")  # A header, its number, the digest, and the last wait.
-_COMPARED_BYTES = _POST.size - 8
+_LINE_BYTES = 40
+# A header, its number and the digest, which are compared; then its line, and the last wait.
+_POST = struct.Struct(f"{HEADER_BYTES}sQQ{_LINE_BYTES}sd")
+_COMPARED_BYTES = _POST.size - _LINE_BYTES - 8
 _BULLETIN = struct.Struct(f"{SIGNATURE_BYTES}sQQQ?")
 _UNTIMED_SECONDS = 50e-6
 _RELAY_SECONDS = 1.0
@@ -58,7 +61,7 @@ class NetworkFlightRecorder(FlightRecorder):
         super().__init__(monitor)
         self._bootstrap = bootstrap
         self._start_allgather = bootstrap.open_async_allgather()
-        self._waited_seconds = 0.0
+        self._waited_seconds, self._waited_in = 0.0, 0  # At the last barrier, and its number.
         self._digest = 0
         self._pending: dict[int, _PendingPost] = {}
         self._is_closed = False
@@ -117,7 +120,8 @@ class NetworkFlightRecorder(FlightRecorder):
 
     def _post(self, header: bytes) -> int:
         number = self.log(header)
-        post = _POST.pack(header, number, self._digest, self._waited_seconds)
+        line = self._control.last_line(_LINE_BYTES)
+        post = _POST.pack(header, number, self._digest, line, self._waited_seconds)
         posts = np.empty((self._bootstrap.size, len(post)), np.uint8)
         self._pending[number] = _PendingPost(self._start_allgather(post, posts), post, posts)
         return number
@@ -129,13 +133,19 @@ class NetworkFlightRecorder(FlightRecorder):
         del self._pending[number]
         if self._waited_seconds > _UNTIMED_SECONDS:
             waits = rows.view(np.float64)[:, -1]
-            self._monitor.waited_seconds += np.fmax(waits[self._bootstrap.rank] - waits, 0)
-        self._waited_seconds = time.monotonic() - start
+            delays = np.fmax(waits[self._bootstrap.rank] - waits, 0)
+            self._monitor.waited_seconds += delays
+            latest = int(delays.argmax())
+            self._control.log_wait(self._waited_in, latest, float(delays[latest]))
+        self._waited_seconds, self._waited_in = time.monotonic() - start, number
         if rows[:, :_COMPARED_BYTES].tobytes() == post[:_COMPARED_BYTES] * self._bootstrap.size:
             return {
                 self._bootstrap.rank: post[:HEADER_BYTES]
             }  # Much quicker, with a thousand ranks.
-        headers, numbers, digests, _ = zip(*_POST.iter_unpack(rows.tobytes()), strict=True)
+        headers, numbers, digests, lines, _ = zip(*_POST.iter_unpack(rows.tobytes()), strict=True)
+        if len({header[:SIGNATURE_BYTES] for header in headers}) > 1:
+            told = (printable(line.rstrip(b"\0").decode(errors="replace")) for line in lines)
+            self._monitor.diagnosis.lines_told = {number: dict(enumerate(told))}
         stayed = [rank for rank, header in enumerate(headers) if header != LEFT]
         if len(stayed) < len(headers) and not post.startswith(CLOSE):
             self._declare_left(set(range(len(headers))).difference(stayed), number)

@@ -1,8 +1,9 @@
 """A call's header as bytes, and a disagreement between headers in words."""
 
+import functools
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from allreduce.collectives import COLLECTIVES
 from allreduce.devices import layout
@@ -73,16 +74,26 @@ def collective_header(
     return bytes(layout.Header(signature=signature, hint=hint))
 
 
-def mismatch(call: str, headers: Mapping[int, bytes], *, in_time: bool = True) -> MismatchError:
+def mismatch(
+    call: str, headers: Mapping[int, bytes], lines: Mapping[int, str], *, in_time: bool = True
+) -> MismatchError:
     """Return the error for ranks whose headers differ. It blames those outside the majority."""
     signatures = {rank: header[:SIGNATURE_BYTES] for rank, header in headers.items()}
-    table = list_by_rank({rank: in_words(signature) for rank, signature in signatures.items()})
+    calls = ((in_words(each), lines.get(rank, "")) for rank, each in signatures.items())
+    table = list_by_rank(dict(zip(signatures, beside_their_lines(calls), strict=True)))
     outcome = "No array was changed." if in_time else "With check=False, arrays may have changed."
     return MismatchError(
         f"ranks disagree on {call}\n{table}\n"
         f"Every rank must make the same calls in the same order. {outcome}",
         _outside_the_majority(signatures),
     )
+
+
+def beside_their_lines(calls: Iterable[tuple[str, str]]) -> list[str]:
+    """Return each call's words and then its line of the program, in two columns."""
+    calls = list(calls)
+    width = max((len(words) for words, line in calls if line), default=0)
+    return [f"{words:{width}}   {line}" if line else words for words, line in calls]
 
 
 def counts_mismatch(call: str, signature: bytes, counts: PairBytes) -> MismatchError:
@@ -129,6 +140,7 @@ def unchecked_mismatch(number: int, digests: Mapping[int, bytes]) -> MismatchErr
     )
 
 
+@functools.lru_cache(1024)
 def in_words(raw: bytes) -> str:
     """Describe the call that a header or a signature announces."""
     try:

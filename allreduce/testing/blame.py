@@ -114,10 +114,11 @@ def _absentees(failures: Mapping[int, Failure], pids: Mapping[int, int]) -> dict
 
 
 def _without_logged_faults(output: str, failures: Collection[Failure]) -> str:
-    """Drop the faults that the report shows already. Every rank of a pipeline logs its fault."""
+    """Drop the faults that the report shows already. One rank of a pipeline logs its fault."""
     for name, text in {(e.name, e.text) for failure in failures if (e := failure.exception)}:
         if f"{name}: {text}" in output:
-            output = re.sub(rf"rank \d+: {re.escape(f'{name}: {text}')}\n", "", output)
+            line = rf"(\S+ allreduce \w+: )?rank \d+: {re.escape(f'{name}: {text}')}\n"
+            output = re.sub(line, "", output)
     return output
 
 

@@ -22,11 +22,6 @@ INLINE RunningCall& running_call(const Call& call) {
   return status_of(call, call.rank).running[int(call.header.signature.target)];
 }
 
-// Counted from 1, with the replays of graphs.
-INLINE u64 kernel_call(const Call& call) {
-  return load_word(&call.states->counters.calls) + 1;
-}
-
 // Tells the hosts which call this is. If it stalls or fails, they ask the other groups about it.
 INLINE void enter_groups(const Call& call) {
   const auto signature = bit_cast<Several<u64, 3>>(call.header.signature);
@@ -39,11 +34,13 @@ INLINE void enter_groups(const Call& call) {
   const u64 now_ns = clock_ns();
   store_word(&running.since_ns, now_ns);
   call.hierarchy.head->entered_ns = now_ns;
+  call.hierarchy.head->key = key_of(call);
 }
 
 INLINE void leave_groups(const Call& call) {
   GroupHead* const head = call.hierarchy.head;
   const u32 spent_us = (clock_ns() - head->entered_ns) / 1000;
+  head->last_key = head->key;
   NO_UNROLL
   for (int member = 0; member < rank_count(call); ++member) {
     at_member(call, member, head)->spent_us[call.rank] = spent_us;
@@ -114,6 +111,20 @@ INLINE bool is_vouched_for(const Call& call, const u8* message) {
          envelope.vote == vote_of(call);
 }
 
+// Whether no rank of the job spent less than this in the last call.
+INLINE bool came_last(const Call& call, const Messages& messages, u32 spent_us) {
+  const Hierarchy& hierarchy = call.hierarchy;
+  NO_UNROLL
+  for (u32 rank = 0; rank < hierarchy.ranks; ++rank) {
+    const Place place = hierarchy.places[rank];
+    const auto* envelope = reinterpret_cast<const Envelope*>(messages.from(place.group));
+    const u32* spent =
+        place.group == hierarchy.group ? hierarchy.head->spent_us : envelope->spent_us;
+    if (spent[place.member] < spent_us) return false;
+  }
+  return true;
+}
+
 // All ranks end a call together, so one that spent less time in it came that much later. That needs
 // no common clock. A gateway also keeps the accounts of the members that carry nothing.
 INLINE void count_waits(const Call& call, const Messages& messages) {
@@ -127,8 +138,11 @@ INLINE void count_waits(const Call& call, const Messages& messages) {
     NO_UNROLL
     for (u32 member = call.rank; member < call.ranks; member += hierarchy.rails) {
       const i32 waited_us = hierarchy.head->spent_us[member] - envelope->spent_us[place.member];
-      u64* const waits = reinterpret_cast<u64*>(at_member(call, member, hierarchy.head) + 1);
-      if (waited_us > kUntimedUs) waits[rank] += waited_us;
+      if (waited_us <= kUntimedUs) continue;
+      reinterpret_cast<u64*>(at_member(call, member, hierarchy.head) + 1)[rank] += waited_us;
+      if (!came_last(call, messages, envelope->spent_us[place.member])) continue;
+      const u32 ticks = u64(waited_us) * 1000 / kTickNs;
+      log_wait(status_of(call, member), hierarchy.head->last_key, rank, ticks);
     }
   }
 }

@@ -1,5 +1,5 @@
 // The kernel that runs before and after an NCCL call, on its stream, to time it and to count it.
-// Here `call.rank` is the local rank.
+// For a trace it encloses every call. Here `call.rank` is the local rank.
 //
 // An aborted NCCL kernel passes on whatever its buffers hold. Its own node has the abort word to
 // tell it so, but another would take that for a result. So between nodes the ranks then sum a vote.
@@ -41,6 +41,10 @@ INLINE void leave_nccl(const Call& call) {
   store_word(&call.statuses[call.rank].running[int(Target::gpu)].since_ns, 0);
 }
 
+INLINE GpuSpan& span_of(const Call& call) {
+  return call.statuses[call.rank].spans[call.number % kLogEntries];
+}
+
 INLINE void mark(const Call& call) {
   if (lane() != 0) return;
   switch (call.mark) {
@@ -52,6 +56,10 @@ INLINE void mark(const Call& call) {
       return count_votes(call);
     case Mark::leave:
       return leave_nccl(call);
+    case Mark::span_begins:
+      return store_word(&span_of(call).began_ns, clock_ns());
+    case Mark::span_ends:
+      return store_word(&span_of(call).ended_ns, clock_ns());
   }
 }
 

@@ -82,15 +82,78 @@ void drop_lifeline(const ControlBlock&) {
 
 // The flight recorder.
 
-const Log& log_of(const ControlBlock& control, u32 local_rank) {
+Log& log_of(const ControlBlock& control, u32 local_rank) {
   if (local_rank >= control.ranks) throw nb::index_error("the node has no such rank");
   return control.logs[local_rank];
 }
 
 std::optional<nb::bytes> header(const ControlBlock& control, u32 local_rank, u64 number) {
-  Header found;
+  FoundCall found;
   if (!look_up(log_of(control, local_rank), number, found)) return std::nullopt;
-  return to_bytes(found);
+  return to_bytes(found.header);
+}
+
+u64 log_from_python(ControlBlock& control, const nb::bytes& header) {
+  return control.log({from_bytes<Header>(header), caller_line(), wall_clock_ns(), 0, 0});
+}
+
+Wait wait_of(Status& status, u32 key) {
+  const auto wait = bit_cast<Wait>(load_word(wait_word(status, key % (2 * kReplayed))));
+  return wait.tag == tag_of(key) ? wait : Wait{};
+}
+
+// Returns the fields of an `Entry` of allreduce/fault/history.py, or None.
+nb::object entry(const ControlBlock& control, u32 local_rank, u64 number) {
+  const Log& log = log_of(control, local_rank);
+  FoundCall call;
+  if (!number || !look_up(log, number, call)) return nb::none();
+  Status& status = control.statuses[local_rank];
+  const Wait wait = wait_of(status, call.replay_key ? call.replay_key : eager_key(number));
+  const auto awaited = wait.ticks ? std::optional(wait.rank) : std::nullopt;
+  const u32 start = call.line.name_start;
+  const nb::bytes file(log.file_names + start,
+                       std::min<u32>(call.line.name_bytes, kFileNameBytes - start));
+  const GpuSpan& span = status.spans[call.span % kLogEntries];
+  const u64 gpu_ended_ns = call.span ? load_word(&span.ended_ns) : 0;
+  return nb::make_tuple(number, to_bytes(call.header.signature), file, call.line.number,
+                        call.began_ns, call.ended_ns, u64{wait.ticks} * kTickNs, awaited,
+                        call.replay_key, call.span, call.span ? load_word(&span.began_ns) : 0,
+                        gpu_ended_ns);
+}
+
+nb::bytes last_line(const ControlBlock& control, size_t max_bytes) {
+  FoundCall call;
+  const Log& log = control.own_log();
+  if (!look_up(log, log.posted, call) || !call.line.number) return nb::bytes("");
+  const std::string_view path(file_names + call.line.name_start, call.line.name_bytes);
+  std::string text(path.substr(path.rfind('/') + 1));
+  text += ':' + std::to_string(call.line.number);
+  const size_t bytes = std::min(text.size(), max_bytes);
+  return nb::bytes(text.data() + text.size() - bytes, bytes);
+}
+
+// Returns the key, the nanoseconds and the rank of every wait that a rank's words tell of.
+nb::list waits(const ControlBlock& control, u32 local_rank) {
+  nb::list found;
+  for (const u32 ring : {u32{0}, kReplayed}) {
+    for (u32 index = 0; index < kLogEntries; ++index) {
+      const u64* const word = wait_word(status_of(control, local_rank), ring + index);
+      const auto wait = bit_cast<Wait>(load_word(word));
+      const u32 key = ring + wait.tag * kLogEntries + index;
+      if (wait.ticks) found.append(nb::make_tuple(key, u64{wait.ticks} * kTickNs, wait.rank));
+    }
+  }
+  return found;
+}
+
+void log_host_wait(const ControlBlock& control, u64 number, u16 rank, double seconds) {
+  const u32 ticks = std::clamp(seconds * 1e9 / kTickNs, 0.0, double{~u32{0}});
+  if (ticks) log_wait(control.own_status(), eager_key(number), rank, ticks);
+}
+
+// True for the first of the node's ranks to ask. The word follows the abort word.
+bool claim_report(const ControlBlock& control) {
+  return !__atomic_exchange_n(control.abort_word + 1, 1, __ATOMIC_RELAXED);
 }
 
 u64 common_calls(const ControlBlock& control) {
@@ -110,13 +173,13 @@ bool is_gpu_kernel(const ControlBlock& control, const Signature& signature) {
 u64 find_mismatch(const ControlBlock& control, u64 first, u64 last, bool with_gpu_kernels) {
   if (last >= first + kLogEntries) first = last - kLogEntries + 1;
   for (u64 number = first; number <= last; ++number) {
-    Header lowest, other;
+    FoundCall lowest, other;
     if (!look_up(control.logs[0], number, lowest)) continue;
     for (u32 rank = 1; rank < control.ranks; ++rank) {
       if (!look_up(control.logs[rank], number, other)) continue;
-      if (memcmp(&lowest.signature, &other.signature, sizeof(Signature)) == 0) continue;
-      if (with_gpu_kernels || !is_gpu_kernel(control, lowest.signature) ||
-          !is_gpu_kernel(control, other.signature)) {
+      const Signature &one = lowest.header.signature, &another = other.header.signature;
+      if (memcmp(&one, &another, sizeof(Signature)) == 0) continue;
+      if (with_gpu_kernels || !is_gpu_kernel(control, one) || !is_gpu_kernel(control, another)) {
         return number;
       }
     }
@@ -151,11 +214,15 @@ class Clock {
 void bind_control(nb::module_& module) {
   using Control = const ControlBlock&;
   module.attr("LOG_BYTES") = sizeof(Log);
+  module.attr("LOG_ENTRIES") = kLogEntries;
+  module.attr("IS_LOCAL_RANK") = kIsLocalRank;
+  module.attr("REPLAYED") = kReplayed;
   nb::class_<ControlBlock>(module, "ControlBlock")
       .def("__init__",
            [](ControlBlock* self, u64 abort_word, u64 statuses, u64 logs, u32 ranks, u32 own) {
-             *self = {reinterpret_cast<u32*>(abort_word), reinterpret_cast<Status*>(statuses),
-                      reinterpret_cast<Log*>(logs), ranks, own};
+             new (self) ControlBlock{reinterpret_cast<u32*>(abort_word),
+                                     reinterpret_cast<Status*>(statuses),
+                                     reinterpret_cast<Log*>(logs), ranks, own};
            })
       .def_rw("gpu_compares_nccl", &ControlBlock::gpu_compares_nccl)
       .def("is_aborted", &ControlBlock::is_aborted)
@@ -163,10 +230,23 @@ void bind_control(nb::module_& module) {
       .def("reports", reports)
       .def("has_departed",
            [](Control self, u32 rank) { return load_acquire(&status_of(self, rank).departed) > 0; })
-      .def("log",
-           [](Control self, const nb::bytes& header) {
-             return append(self.own_log(), from_bytes<Header>(header));
-           })
+      .def("log", log_from_python)
+      .def("end_calls", &ControlBlock::end_calls)
+      .def("log_wait", log_host_wait)
+      .def("entry", entry)
+      .def("last_line", last_line)
+      .def("waits", waits)
+      .def("last_traced",
+           [](Control self, u32 rank) { return load_word(&log_of(self, rank).traced); })
+      .def("set_last_traced", [](Control self, u32 rank,
+                                 u64 number) { store_word(&log_of(self, rank).traced, number); })
+      .def(
+          "set_after_call",
+          [](ControlBlock& self, nb::object function) {
+            self.after_call = function.is_none() ? nb::object() : function;
+          },
+          nb::arg().none())
+      .def("claim_report", claim_report)
       .def("last_call",
            [](Control self, u32 rank) { return load_word(&log_of(self, rank).posted); })
       .def("header", header)
@@ -179,7 +259,7 @@ void bind_control(nb::module_& module) {
       .def("_load_note", load_note)
       .def("_hold_lifeline", hold_lifeline)
       .def("_drop_lifeline", drop_lifeline)
-      .def("_is_marked_dead", [](Control self, u32 rank) {
+      .def("is_marked_dead", [](Control self, u32 rank) {
         return load_acquire(&status_of(self, rank).lifeline) == kOwnerDied;
       });
   nb::class_<Clock>(module, "Clock")

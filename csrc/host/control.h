@@ -2,8 +2,9 @@
 // the abort word, then each rank's `Status`, then each rank's `Log`.
 #pragma once
 
+#include "collectives/wait_log.h"
 #include "host/flight_recorder.h"
-#include "host/python.h"
+#include "host/source_lines.h"
 
 namespace allreduce::host {
 
@@ -15,9 +16,28 @@ struct ControlBlock {
   u32 ranks;  // Of this node.
   u32 local_rank;
   bool gpu_compares_nccl = false;  // Whether a kernel of ours goes ahead of NCCL's.
+  u32 copied_name_bytes = 0;       // Of `file_names`, to our log.
+  nb::object after_call = {};      // If there is a trace. It is told how many calls that lacks.
 
   bool is_aborted() const { return load_acquire(abort_word); }
   Log& own_log() const { return logs[local_rank]; }
+  Status& own_status() const { return statuses[local_rank]; }
+
+  // Logs a call of this rank's, and returns its sequence number.
+  u64 log(const LoggedCall& call) {
+    const u32 from = copied_name_bytes, to = call.line.name_start + call.line.name_bytes;
+    if (from < to) {
+      memcpy(own_log().file_names + from, file_names + from, to - from);
+      copied_name_bytes = to;
+    }
+    return append(own_log(), call);
+  }
+
+  void end_calls() const {
+    Log& log = own_log();
+    allreduce::end_calls(log);
+    if (after_call) in_python([&] { after_call(log.posted - load_word(&log.traced)); });
+  }
 };
 
 // The quick test of whether a rank may go on. Only if it may not is its `Monitor` asked why.
@@ -26,7 +46,7 @@ class Health {
   explicit Health(nb::handle monitor)
       : monitor_(nb::borrow(monitor)), control_(nb::cast<ControlBlock*>(monitor.attr("control"))) {}
 
-  const ControlBlock& control() const { return *control_; }
+  ControlBlock& control() const { return *control_; }
   bool is_well() const { return !control_->is_aborted() && !process_.has_forked(); }
 
   // Raises the fault, if there is one.
@@ -56,7 +76,7 @@ class Health {
 
  private:
   nb::object monitor_;
-  const ControlBlock* control_;
+  ControlBlock* control_;
   OwnProcess process_;
 };
 

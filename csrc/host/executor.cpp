@@ -25,6 +25,36 @@ Header without_hint(const Header& header) {
   return {header.signature, {}};
 }
 
+SourceLine line_of(const RankCall& call, size_t header) {
+  const std::vector<SourceLine>& lines = call.prepared->lines;
+  return header < lines.size() && lines[header].number ? lines[header] : call.line;
+}
+
+// Returns the count that a GPU's kernel will have of this call, or 0 if ours do not make it.
+u64 count_kernel_call(Executor& executor, const Signature& signature) {
+  if (signature.path == Path::nccl || signature.path == Path::mpi) return 0;
+  return ++executor.kernel_calls[signature.path == Path::hierarchical];
+}
+
+// Logs the headers of a plan, and returns the sequence number of the last.
+u64 log_headers(const RankCall& call, const Plan& plan) {
+  Executor& executor = *call.executor;
+  ControlBlock& control = executor.health.control();
+  const bool on_gpu = call.prepared->on_gpu;
+  const u64 now_ns = wall_clock_ns(), last = control.own_log().posted + plan.headers.size();
+  const u64 span = on_gpu && executor.span_begins ? last : 0;
+  if (span) control.own_status().spans[span % kLogEntries] = {};
+  for (size_t index = 0; index < plan.headers.size(); ++index) {
+    const Header& header = plan.headers[index];
+    const u64 kernel_call = on_gpu ? count_kernel_call(executor, header.signature) : 0;
+    // The replays of the program's own graphs count on the GPU, and not here.
+    const bool has_key = kernel_call && plan.is_replay && !executor.order->has_captured;
+    const u64 key = has_key ? replay_key(header.signature.path, kernel_call) : 0;
+    control.log({without_hint(header), line_of(call, index), now_ns, key, span});
+  }
+  return last;
+}
+
 // Returns the call's sequence number, and whether all ranks take the plan's shortcut. An eager call
 // that only meets its peers to connect does not, or its bits could differ from the next call's.
 std::pair<u64, bool> compare_on_host(const RankCall& call, const Plan& plan, bool is_capturing) {
@@ -32,12 +62,30 @@ std::pair<u64, bool> compare_on_host(const RankCall& call, const Plan& plan, boo
   Header header = wants_shortcut ? plan.headers[0] : without_hint(plan.headers[0]);
   const Exchange* const exchange = call.prepared->exchange_layout ? &call.frame.exchange : nullptr;
   if (exchange) header.hint.balance = exchange->balance;
+  const OnBehalfOf scope(line_of(call, 0));
   const auto [number, is_alike] = in_python([&] {
     const nb::object compare = call.executor.object().attr("_compare_on_host");
     return nb::cast<std::pair<u64, bool>>(
         compare(to_bytes(header), plan.source, nb::cast(exchange, nb::rv_policy::copy)));
   });
   return {number, is_alike && wants_shortcut};
+}
+
+// Does for a GPU's call that Python has logged what `log_headers` does for the others.
+void adopt_logged_call(const RankCall& call, const Plan& plan, u64 number) {
+  Executor& executor = *call.executor;
+  count_kernel_call(executor, plan.headers[0].signature);
+  if (!executor.span_begins) return;
+  const ControlBlock& control = executor.health.control();
+  control.own_status().spans[number % kLogEntries] = {};
+  set_span(control.own_log(), number);
+}
+
+// Has the GPU note the time, if the plan is traced.
+void mark_span(RankCall& call, const Shared<Step>& mark) {
+  if (!mark || !call.prepared->on_gpu || !call.frame.sequence) return;
+  const InContext scope(call.frame.context);
+  mark->run(call.frame);
 }
 
 // Logs a plan, and readies its frame and its cursor. `is_alike` is given if all the ranks' headers
@@ -48,10 +96,9 @@ void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
   u64 number = 0;
   if (!is_alike && !plan.headers.empty() && !compares_on_device(plan, is_capturing)) {
     std::tie(number, is_alike) = compare_on_host(call, plan, is_capturing);
-  } else if (!is_capturing) {
-    for (const Header& header : plan.headers) {
-      number = append(executor.health.control().own_log(), without_hint(header));
-    }
+    if (call.prepared->on_gpu && !is_capturing) adopt_logged_call(call, plan, number);
+  } else if (!is_capturing && !plan.headers.empty()) {
+    number = log_headers(call, plan);
   }
 
   Frame& frame = call.frame;
@@ -68,6 +115,13 @@ void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
   frame.sequence = is_capturing ? 0 : number;
   frame.is_captured = is_capturing;
   call.cursor = Cursor(is_alike == true && plan.steps_if_alike ? *plan.steps_if_alike : plan.steps);
+  mark_span(call, executor.span_begins);
+}
+
+// A plan that breaks off stays open in the log, until the pipeline is closed.
+void end(RankCall& call) {
+  mark_span(call, call.executor->span_ends);
+  call.executor->health.control().end_calls();
 }
 
 void run_plans(RankCall& call) {
@@ -75,6 +129,7 @@ void run_plans(RankCall& call) {
     begin(call, plan, std::nullopt);
     while (const Step* const step = call.cursor.next(call.frame))
       step->run(call.frame);
+    end(call);
     // A CPU kernel has ended by now, and no later plan may follow one that has failed.
     if (!call.prepared->on_gpu) call.executor->health.check();
   }
@@ -125,6 +180,9 @@ void run_plans_in_lockstep(RankCalls& calls) {
       }
       if (!together.empty()) together[0].step->run_together(together);
     } while (!together.empty());
+    for (RankCall& call : calls) {
+      if (plan_of(call, index)) end(call);
+    }
   }
 }
 
@@ -274,6 +332,13 @@ void run_on_cpu(RankCalls& calls) {
   health.check();
 }
 
+void find_line(RankCalls& calls) {
+  if (calls[0].prepared->is_empty) return;
+  const SourceLine line = caller_line();
+  for (RankCall& call : calls)
+    call.line = line;
+}
+
 // Names some work on a profiler's timeline.
 template <class Work>
 void in_nvtx_range(const RankCall& call, Work work) {
@@ -319,6 +384,7 @@ void capture(nb::handle given) {
 }  // namespace
 
 void run(RankCalls& calls) {
+  find_line(calls);
   in_nvtx_range(calls[0], [&] {
     if (!calls[0].prepared->on_gpu) return run_on_cpu(calls);
     run_on_gpus(calls);
@@ -327,6 +393,7 @@ void run(RankCalls& calls) {
 }
 
 Handle start(RankCalls& calls, nb::object result, const Shared<SideStreams>& own_streams) {
+  find_line(calls);
   Handle handle(calls[0].executor->health, std::move(result));
   const auto streams_of = [&](const RankCall& call) -> const Shared<SideStreams>& {
     return own_streams ? own_streams : call.executor->side_streams;
@@ -381,6 +448,11 @@ void bind_executor(nb::module_& module) {
       .def_prop_ro("order", [](const Executor& self) { return self.order.get(); })
       .def_prop_ro("side_streams", [](const Executor& self) { return self.side_streams.object(); })
       .def("_use_gpu", use_gpu)
+      .def("_use_spans",
+           [](Executor& self, nb::object begins, nb::object ends) {
+             self.span_begins = Shared<Step>(begins);
+             self.span_ends = Shared<Step>(ends);
+           })
       .def("_use_worker",
            [](Executor& self, nb::object queue) { self.worker = Shared<WorkQueue>(queue); })
       .def("_use_nvtx", [](Executor& self, nb::callable push, nb::callable pop) {

@@ -5,7 +5,7 @@
 //    background end, and on a GPU it waits for the last call's stream.
 // 2. After an argument error, nothing is sent until all ranks are known to have had one.
 // 3. A plan with a header is logged in the flight recorder before its first step. Unless its
-//    kernels compare the ranks' headers, the hosts do so then.
+//    kernels compare the ranks' headers, the hosts do so then. Its entry ends with its last step.
 // 4. A captured call has no sequence number. It is logged at each replay, if the graph is our own.
 #pragma once
 
@@ -36,6 +36,8 @@ struct Executor {
   Shared<WorkQueue> worker;          // Once it has been needed.
 
   // In a job in which every rank has a GPU.
+  u64 kernel_calls[2] = {};             // Queued so far: on its workspace, and on its group's.
+  Shared<Step> span_begins, span_ends;  // If its calls are traced.
   int gpu = kOnCpu;
   std::unique_ptr<StreamOrder> order;
   Shared<SideStreams> side_streams;
@@ -52,6 +54,7 @@ struct RankCall {
   bool is_foreign = false;         // Whether the stream is not the arrays' current one.
 
   // The state of its run. It is kept here, so that a warm call allocates nothing.
+  SourceLine line = {};
   Frame frame;
   Cursor cursor;
   Stream side = 0;  // What it runs on, if it was forked from the caller's stream.

@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {
 
   nb::module_ layout = module.def_submodule("layout");
   bind_layout(layout);
+  bind_source_lines(module);
   bind_control(module);
   bind_arrays(module);
   bind_streams(module);

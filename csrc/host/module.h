@@ -7,6 +7,7 @@
 namespace allreduce::host {
 
 void bind_layout(nb::module_& module);
+void bind_source_lines(nb::module_& module);
 void bind_control(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_streams(nb::module_& module);

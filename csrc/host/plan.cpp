@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "host/module.h"
+#include "host/source_lines.h"
 #include "host/streams.h"
 #include "host/structs.h"
 
@@ -208,6 +209,7 @@ Plan::Plan(nb::handle plan)
       parameter(pointer_to<Parameter>(plan.attr("parameter"))),
       operands(nb::cast<decltype(operands)>(plan.attr("operands"))),
       compares_headers(nb::cast<bool>(plan.attr("compares_headers"))),
+      is_replay(nb::cast<bool>(plan.attr("is_replay"))),
       connection(pointer_to<Connection>(plan.attr("connection"))) {
   if (const nb::object shortcut = plan.attr("steps_if_alike"); !shortcut.is_none()) {
     steps_if_alike = read_steps(shortcut);
@@ -273,7 +275,9 @@ void bind_plans(nb::module_& module) {
   nb::class_<PreparedCall>(module, "PreparedCall", nb::is_weak_referenceable())
       .def(nb::init<nb::iterable, nb::str, bool, std::vector<bool>, const std::vector<u64>&,
                     nb::handle>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("_add_line",
+           [](PreparedCall& self, nb::handle line) { self.lines.push_back(read_line(line)); });
 }
 
 }  // namespace allreduce::host

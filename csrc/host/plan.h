@@ -91,6 +91,7 @@ struct Plan {
   std::optional<std::vector<u32>> operands;
   std::vector<Header> headers;  // A graph's replay has one for each call in it.
   bool compares_headers;
+  bool is_replay;
   const Connection* connection;
 };
 
@@ -109,6 +110,7 @@ struct PreparedCall {
   u64 host_counted_calls;
   u64 host_counted_bytes;
   std::optional<ExchangeLayout> exchange_layout;
+  std::vector<SourceLine> lines;  // In a compiled function: one for each header of its plan.
 };
 
 }  // namespace allreduce::host

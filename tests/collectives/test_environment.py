@@ -1,6 +1,7 @@
 """Defaults from the environment."""
 
 import logging
+import re
 import sys
 
 import numpy as np
@@ -69,7 +70,8 @@ def test_a_gpu_setting_needs_a_gpu_and_leaves_cpu_arrays_alone(monkeypatch):
 def test_the_log_shows_set_up_and_choices(tmp_path):
     code = "import allreduce, numpy; allreduce.LocalPipeline(['cpu']).allreduce([numpy.ones(1)])"
     log = run([sys.executable, "-c", code], tmp_path, ALLREDUCE_LOG="Debug").stderr
-    assert "allreduce INFO: rank 0 of 1 is on the CPU" in log
+    assert re.match(r"\d\d:\d\d:\d\d\.\d{3} allreduce INFO: rank 0 of 1 is on the CPU", log)
+    assert "Choice(" not in log
     assert "a small message" in log
 
 

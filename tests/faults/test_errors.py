@@ -65,8 +65,8 @@ def fail_in_the_fourth_call(device, kind):
             return None
         error, _ = catch(AllreduceError, reduce_now, pipe, array)
         pipe.close()
-    assert [call.args[-1].args for call in log.call_args_list] == [error.args]
-    return type(error), str(error), error.ranks
+    assert [call.args[-1].args for call in log.call_args_list] in ([], [error.args])
+    return type(error), str(error), error.ranks, log.call_count
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,16 @@ def fail_in_the_fourth_call(device, kind):
 )
 def test_what_an_error_tells(device, kind, expected, headline, advice):
     with Job(3) as job:
-        first, _, last = job.run(fail_in_the_fourth_call, device, kind, may_die=[1])
+        first, odd, last = job.run(fail_in_the_fourth_call, device, kind, may_die=[1])
         pid = job.pids[1]
-    for found, message, ranks in (first, last):
+    if kind in ("mismatch", "death"):  # Else rank 1 may be the one that logs it.
+        assert sum(each[-1] for each in (first, odd, last) if each != DIED) == 1
+    for found, message, ranks, _ in (first, last):
         assert (found, message.splitlines()[0], ranks) == (expected, headline, [1])
         assert advice in message
         assert f"At fault:\n  rank 1: process {pid} on {HOST}\nLast calls:\n" in message
         own_calls = last_calls(message, 1)
-        assert "2. barrier" in own_calls
+        assert re.search(r"2\. barrier +test_errors\.py:\d+\n", own_calls)
         assert f"3. allreduce sum float32[7] on the {device.upper()}, by oneshot" in own_calls
 
 

@@ -139,7 +139,10 @@ def test_gpu_memory_has_no_handle_of_the_kind_that_any_user_can_open(job):
 
 
 def ways_in():
-    """This process's descriptors of our memory, and its sockets that listen on TCP or for us."""
+    """This process's descriptors of memory for data, and its sockets that listen on TCP or for us.
+
+    That of the control block, which has another name, is for `allreduce status`.
+    """
     tables = [Path("/proc/self/net", name) for name in ("tcp", "tcp6")]
     rows = [
         row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
@@ -160,7 +163,7 @@ def list_new_ways_in(device):
         return ways_in() - before
 
 
-def test_an_open_pipeline_offers_no_descriptor_and_listens_on_no_port(job, device):
+def test_an_open_pipeline_offers_no_descriptor_of_data_and_listens_on_no_port(job, device):
     assert job(2).run(list_new_ways_in, device) == [set(), set()]
 
 

@@ -6,8 +6,14 @@ Those from 140 to 149 are blocking. Kernels from 90 on are the caller's.
 
 import contextlib
 import ctypes
+import dataclasses
+import os
+import threading
+import time
 import weakref
+from unittest import mock
 
+import numpy as np
 import pytest
 from support import fake_cuda
 from support.fake_cuda import (
@@ -20,13 +26,18 @@ from support.fake_cuda import (
     queue_own_work,
 )
 from support.job import DEADLINE, Job
+from support.traces import read_trace
 
-from allreduce import _native
+from allreduce import LocalPipeline, _native
 from allreduce.arrays import ArrayInfo
+from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Repeat
+from allreduce.comm.communicator import Communicator
+from allreduce.comm.executor import RankCall, replay_of
 from allreduce.devices import layout
 from allreduce.devices.parameter import Parameter
 from allreduce.testing.pool import JobPool
+from allreduce.tracing_state import Line
 
 KEY = ("allreduce", "sum")
 SIDE = "side"
@@ -378,3 +389,46 @@ def replay_round_a_removal():
 
 def test_a_graph_renews_its_offers_once_the_heap_has_freed_memory(in_child):
     assert in_child(replay_round_a_removal) == [["replay", "patch", "replay", "replay"]]
+
+
+def replay_with_a_late_rank(trace):
+    """The CPU's kernels stand in for a GPU's. As in a graph, they know no sequence number."""
+    driver().fake_reset()
+    with mock.patch.dict(os.environ, ALLREDUCE_TRACE=str(trace)):
+        pipe = LocalPipeline(["cpu"] * 2, timeout=DEADLINE)
+
+    def run_rank(comm):
+        executor, x = comm.executor, np.ones(8)
+        executor._use_gpu(0, 1)
+        executor.time_gpu_calls(comm.cpu, comm.monitor.control.address)
+        prepared, addresses, *_ = comm.planner.bind(CollectiveCall("allreduce", "sum"), [x])
+        eager = dataclasses.replace(prepared, arrays=[prepared.arrays[0]._replace(gpu=0)])
+
+        def graph(*_):
+            for is_late in (False, comm.rank == 1, False):
+                time.sleep(0.2 * is_late)
+                eager.plans[0].steps[0].run([], 0)
+
+        parts = [eager.each_plan(Line("model.py", line))[0] for line in (10, 20, 30)]
+        for call in (eager, replay_of(parts, _native.HostStep(graph))):
+            _native.run([RankCall(executor, call, addresses, 101)])
+
+    with pipe:
+        threads = [threading.Thread(target=run_rank, args=[c]) for c in Communicator.all_of(pipe)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+        return pipe.history()[0]
+
+
+def test_the_calls_of_a_replay_have_their_own_lines_and_waits(in_child, tmp_path):
+    ((_, *replayed),) = in_child(replay_with_a_late_rank, tmp_path / "trace.json")
+    assert [(each.file, each.line) for each in replayed] == [("model.py", n) for n in (10, 20, 30)]
+    longest = max(replayed, key=lambda each: each.wait_seconds)
+    assert (longest.line, longest.waited_for) == (20, 1)
+    slices = read_trace(tmp_path / "trace.json")
+    _, queued = slices.of("rank 0 (", "call")
+    _, ran = slices.of("rank 0 GPU", "call")
+    assert ran.name == queued.name == "replay of 3 calls"
+    assert queued.start <= ran.start < queued.end
+    assert ran.holds(max(slices.of("rank 0 GPU", "wait"), key=lambda each: each.seconds))
+    assert slices.of("rank 0 GPU", "transfer")[-1].name == "transfer and compute"

@@ -1,0 +1,1 @@
+"""`allreduce status`: looks into this user's running jobs, from outside."""
