@@ -12,7 +12,7 @@ from support.marks import slow_except
 from support.ranks import catch, new_stream, open_pipe, reduce_now, upload, world
 
 from allreduce import LocalPipeline, MismatchError, ops
-from allreduce.launcher.which_mpi import find_mpiexec
+from allreduce.launcher.mpirun import find_launcher
 
 LATE_SECONDS = 0.2
 
@@ -199,7 +199,10 @@ DISAGREE = """
 def test_a_job_prints_one_report(tmp_path, how):
     if how == "mpirun":
         script = write_script(tmp_path, DISAGREE)
-        outcome = run([find_mpiexec(), "-n", 3, sys.executable, script], tmp_path)
+        launcher = find_launcher()
+        outcome = run(
+            [*launcher.command(3), sys.executable, script], tmp_path, **launcher.environment()
+        )
     else:
         outcome = run_script(tmp_path, 3, DISAGREE, how)
     assert outcome.returncode

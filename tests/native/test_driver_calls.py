@@ -402,7 +402,8 @@ def replay_with_a_late_rank(trace):
         executor._use_gpu(0, 1)
         executor.time_gpu_calls(comm.cpu, comm.monitor.control.address)
         prepared, addresses, *_ = comm.planner.bind(CollectiveCall("allreduce", "sum"), [x])
-        eager = dataclasses.replace(prepared, arrays=[prepared.arrays[0]._replace(gpu=0)])
+        as_on_gpu = ArrayInfo(0, "float64", 8, ((8, 8),), 0)
+        eager = dataclasses.replace(prepared, arrays=[as_on_gpu])
 
         def graph(*_):
             for is_late in (False, comm.rank == 1, False):

@@ -110,6 +110,10 @@ class Monitor:
     def fail_with(self, error):
         self.failures.append(type(error))
 
+    def fail_and_defer(self, error):
+        self.fail_with(error)
+        return False
+
 
 class Ranks:
     """The executors of one process, each in one of these contexts."""

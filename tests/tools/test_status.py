@@ -71,13 +71,11 @@ def keep_others_waiting(device, nodes):
                 seen = look_until(lambda found: found["stragglers"] and "stopped" in states(found))
             finally:
                 os.kill(pids[1], signal.SIGCONT)
-        line = (
-            pipe.allreduce(x),
-            pipe.allreduce(x) if device == "gpu" else 0,
-            sys._getframe().f_lineno,
-        )[2]
+        line = sys._getframe().f_lineno + 2
+        for _ in range(2):  # A GPU's host goes on to the second.
+            pipe.allreduce(x)
         pipe.synchronize()
-        assert download(x)[0] == (9 if device == "gpu" else 3)
+        assert download(x)[0] == 9
     return seen, line, pids
 
 
