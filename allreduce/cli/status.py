@@ -48,7 +48,7 @@ def execute(flags: argparse.Namespace) -> int:
     if flags.watch and console.is_terminal and not flags.json:
         with Live(console=console, auto_refresh=False) as live:
             for text in texts:
-                live.update(Text(text), refresh=True)
+                live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
     else:
         with contextlib.suppress(BrokenPipeError):  # The reader has seen enough.
             for text in texts:

@@ -111,7 +111,8 @@ class ControlBlock(ControlBlockReader):
     def _keep_descriptor(self, descriptor: int) -> None:
         kept = os.dup(descriptor)
         self._close_descriptor = weakref.finalize(self, os.close, kept)
-        os.fchmod(kept, 0o400)  # Whoever opens it through /proc can only look.
+        if self.local_rank == 0:
+            os.fchmod(kept, 0o400)  # Whoever opens it through /proc can only look.
 
     def abort(self, verdict: Note) -> None:
         """End every wait on this node, and say why."""

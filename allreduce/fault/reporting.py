@@ -70,17 +70,23 @@ def report(fault: AllreduceError, rank: int, is_own: bool) -> None:
 def _show_briefly(
     show: _ExceptHook, kind: type[BaseException], error: BaseException, frames: TracebackType | None
 ) -> None:
-    reported = _reported.get(str(error)) if isinstance(error, AllreduceError) else None
-    if (
-        not reported
-        or hasattr(sys, "ps1")
-        or (reported.is_own and not reported.is_logged_to_stderr)
-    ):
+    if not (reported := _reported_elsewhere(error)) or hasattr(sys, "ps1"):
         show(kind, error, frames)
         return
-    where = printable(str(Line.of_error(error)).rpartition("/")[2])  # type: ignore[arg-type]
+    assert isinstance(error, Exception)
+    where = printable(str(Line.of_error(error)).rpartition("/")[2])
     brief = kind(f"rank {reported.rank} stops at {where}; see the job's report")
+    while error.__context__ and _reported_elsewhere(error.__context__):
+        error = error.__context__
+    # The program's own exception may be what the fault is all about.
+    brief.__context__ = None if error.__suppress_context__ else error.__context__
     show(kind, brief, None)
+
+
+def _reported_elsewhere(error: BaseException) -> _Reported | None:
+    """Return a fault that another rank, or the log, shows."""
+    reported = _reported.get(str(error)) if isinstance(error, AllreduceError) else None
+    return reported if reported and (reported.is_logged_to_stderr or not reported.is_own) else None
 
 
 def _is_logged_to_stderr() -> bool:

@@ -152,7 +152,7 @@ class Timeline:
                 yield self._slice(track, start_ns, end_ns, fields)
                 start_ns = end_ns
         if moves_data and _kind_of(calls[-1].signature).moves_data:
-            name = "transfer and compute" if calls[-1].replay_key else "transfer"
+            name = "transfer and compute" if calls[1:] or calls[0].replay_key else "transfer"
             yield self._slice(track, start_ns, ended_ns, f'"cat":"transfer","name":"{name}"')
 
     def _slice(self, track: int, began_ns: int, ended_ns: int, fields: str) -> str:

@@ -33,7 +33,7 @@ class TraceWriter:
         self._file, self._control, self._identity = open_trace_file(path), control, identity
         self._timeline = self._timeline_of(control.local_rank)
         opened = time.strftime("%H:%M:%S", time.localtime(identity.opened))
-        title = f"{opened}.{int(identity.opened % 1 * 1000):03} pipeline of {identity.size}"
+        title = f"{opened}.{int(identity.opened % 1 * 1000):03} pipeline of {identity.size}, id"
         self._events = list(self._timeline.names(title))
         self._lost = 0
         self._is_broken = False

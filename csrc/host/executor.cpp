@@ -30,10 +30,13 @@ SourceLine line_of(const RankCall& call, size_t header) {
   return header < lines.size() && lines[header].number ? lines[header] : call.line;
 }
 
-// Returns the count that a GPU's kernel will have of this call, or 0 if ours do not make it.
-u64 count_kernel_call(Executor& executor, const Signature& signature) {
-  if (signature.path == Path::nccl || signature.path == Path::mpi) return 0;
-  return ++executor.kernel_calls[signature.path == Path::hierarchical];
+// Keeps step with the count of calls on a GPU's workspace. Returns the key under which this call's
+// kernel logs its wait if it is in a graph, or 0 if that cannot be known.
+u64 count_kernel_call(Executor& executor, Path path) {
+  if (path == Path::mpi || path == Path::hierarchical || !executor.kernel_calls) return 0;
+  const u64 count = ++*executor.kernel_calls;
+  // The replays of the program's own graphs count on the GPU, and not here.
+  return executor.order->has_captured ? 0 : replay_key(path, count);
 }
 
 // Logs the headers of a plan, and returns the sequence number of the last.
@@ -46,11 +49,9 @@ u64 log_headers(const RankCall& call, const Plan& plan) {
   if (span) control.own_status().spans[span % kLogEntries] = {};
   for (size_t index = 0; index < plan.headers.size(); ++index) {
     const Header& header = plan.headers[index];
-    const u64 kernel_call = on_gpu ? count_kernel_call(executor, header.signature) : 0;
-    // The replays of the program's own graphs count on the GPU, and not here.
-    const bool has_key = kernel_call && plan.is_replay && !executor.order->has_captured;
-    const u64 key = has_key ? replay_key(header.signature.path, kernel_call) : 0;
-    control.log({without_hint(header), line_of(call, index), now_ns, key, span});
+    const u64 key = on_gpu ? count_kernel_call(executor, header.signature.path) : 0;
+    control.log(
+        {without_hint(header), line_of(call, index), now_ns, plan.is_replay ? key : 0, span});
   }
   return last;
 }
@@ -71,10 +72,8 @@ std::pair<u64, bool> compare_on_host(const RankCall& call, const Plan& plan, boo
   return {number, is_alike && wants_shortcut};
 }
 
-// Does for a GPU's call that Python has logged what `log_headers` does for the others.
-void adopt_logged_call(const RankCall& call, const Plan& plan, u64 number) {
-  Executor& executor = *call.executor;
-  count_kernel_call(executor, plan.headers[0].signature);
+// Has the GPU time a call that Python has logged, if it is traced.
+void add_span(const Executor& executor, u64 number) {
   if (!executor.span_begins) return;
   const ControlBlock& control = executor.health.control();
   control.own_status().spans[number % kLogEntries] = {};
@@ -91,12 +90,13 @@ void mark_span(RankCall& call, const Shared<Step>& mark) {
 // Logs a plan, and readies its frame and its cursor. `is_alike` is given if all the ranks' headers
 // are at hand.
 void begin(RankCall& call, const Plan& plan, std::optional<bool> is_alike) {
-  const Executor& executor = *call.executor;
+  Executor& executor = *call.executor;
+  if (plan.connection) executor.kernel_calls.reset();
   const bool is_capturing = call.prepared->on_gpu && executor.order->is_capturing();
   u64 number = 0;
   if (!is_alike && !plan.headers.empty() && !compares_on_device(plan, is_capturing)) {
     std::tie(number, is_alike) = compare_on_host(call, plan, is_capturing);
-    if (call.prepared->on_gpu && !is_capturing) adopt_logged_call(call, plan, number);
+    if (call.prepared->on_gpu && !is_capturing) add_span(executor, number);
   } else if (!is_capturing && !plan.headers.empty()) {
     number = log_headers(call, plan);
   }

@@ -36,7 +36,8 @@ struct Executor {
   Shared<WorkQueue> worker;          // Once it has been needed.
 
   // In a job in which every rank has a GPU.
-  u64 kernel_calls[2] = {};             // Queued so far: on its workspace, and on its group's.
+  // Those queued on its workspace. Unknown once NCCL is used, some of whose calls count there too.
+  std::optional<u64> kernel_calls = 0;
   Shared<Step> span_begins, span_ends;  // If its calls are traced.
   int gpu = kOnCpu;
   std::unique_ptr<StreamOrder> order;

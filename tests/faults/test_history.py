@@ -191,7 +191,10 @@ DISAGREE = """
     if "nodes" in sys.argv:
         os.environ["ALLREDUCE_NODE_NAME"] = "aab"[MPI.COMM_WORLD.rank]
     with allreduce.Pipeline(device="cpu") as pipe:
-        pipe.allreduce(numpy.ones(8 + pipe.rank // 2))
+        try:
+            assert pipe.rank, "its own trouble"
+        finally:
+            pipe.allreduce(numpy.ones(8 + pipe.rank // 2))
 """
 
 
@@ -207,5 +210,6 @@ def test_a_job_prints_one_report(tmp_path, how):
         outcome = run_script(tmp_path, 3, DISAGREE, how)
     assert outcome.returncode
     assert outcome.stderr.count("ranks disagree on call 1") == 1, outcome.stderr
-    assert re.search(r"rank 2: +allreduce sum float64\[9\] .*   script\.py:12\n", outcome.stderr)
-    assert outcome.stderr.count("Traceback") == (how == "silent")
+    assert re.search(r"rank 2: +allreduce sum float64\[9\] .*   script\.py:15\n", outcome.stderr)
+    assert outcome.stderr.count("AssertionError: its own trouble") == 1
+    assert outcome.stderr.count("; see the job's report") == 3 - (how == "silent")

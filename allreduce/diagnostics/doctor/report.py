@@ -26,7 +26,13 @@ FORMAT, VERSION = "allreduce-doctor", 1
 
 _MAX_LINKED_RANKS = 64  # The matrix of links grows with their square.
 _NAMING_VARIABLES = ("ALLREDUCE_NODE_NAME", "NCCL_HOSTID", "MASTER_ADDR", "USER", "LOGNAME")
-_PATH_VARIABLES = ("HOME", "XDG_CACHE_HOME", "ALLREDUCE_CACHE_DIR", "ALLREDUCE_TUNING_FILE")
+_PATH_VARIABLES = (
+    "HOME",
+    "XDG_CACHE_HOME",
+    "ALLREDUCE_CACHE_DIR",
+    "ALLREDUCE_TUNING_FILE",
+    "ALLREDUCE_TRACE",
+)
 _HARMLESS_WORDS = (*PATHS, *TRANSPORT_CHOICES, "true", "false", "yes", "no", "on", "off", "force")
 _PATTERNS = {
     "<uuid>": r"\b(?:GPU|MIG)-[0-9a-f-]+\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",

@@ -54,7 +54,7 @@ def _pipeline_lines(pipeline: PipelineStatus) -> list[str]:
     title = f"Pipeline of {pipeline.size}, opened at {opened}"
     if len(pipeline.ranks) < pipeline.size:
         title += f"; {len(pipeline.ranks)} of its ranks are on this machine"
-    heads = "RANK", "PID", "STATE", "FOR", "CALL", "LINE"
+    heads = "RANK", "PID", "STATE", "FOR", "LINE", "CALL"
     lines = [title, *_columns([heads, *map(_rank_row, pipeline.ranks)])]
     if pipeline.fault:
         lines.append(f"It has failed with {pipeline.fault}")
@@ -74,7 +74,7 @@ def _rank_row(rank: RankStatus) -> Sequence[str]:
         what = f"{'' if rank.is_in_call else 'after '}{call.number}. {call.call}"
         where = f"{(call.file or '?').rpartition('/')[2]}:{call.line}" if call.line else ""
     seconds = "" if rank.seconds is None else _duration(rank.seconds)
-    return str(rank.rank), str(rank.pid), state, seconds, what, where
+    return str(rank.rank), str(rank.pid), state, seconds, where, what
 
 
 def _duration(seconds: float) -> str:

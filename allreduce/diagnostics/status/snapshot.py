@@ -92,9 +92,8 @@ def _pipeline_status(ranks: Sequence[Rank], earlier: Sequence[dict[int, _Wait]])
 def _rank_status(
     peers: Sequence[Rank], rank: Rank, log: Sequence[Entry], earlier: dict[int, _Wait]
 ) -> RankStatus:
-    waits = _waits(rank).items()
-    wait = next((now for key, now in waits if earlier.get(key, now).seconds < now.seconds), None)
-    current = _call_that_waits(log, wait) if wait else _running_call(rank, log)
+    wait, current = _growing_wait(rank, earlier)
+    current = current if wait else _running_call(rank, log)
     is_in_call = bool(wait or current)
     entry = current if is_in_call else next(reversed(log), None)
     awaited = {wait.rank} if wait else set()
@@ -131,10 +130,20 @@ def _waits(rank: Rank) -> dict[int, _Wait]:
     }
 
 
-def _call_that_waits(log: Sequence[Entry], wait: _Wait) -> Entry | None:
-    """A GPU may be far behind its host. A replay of the program's own graph is in no log."""
+def _growing_wait(rank: Rank, earlier: dict[int, _Wait]) -> tuple[_Wait | None, Entry | None]:
+    """Return a rank's latest wait if it is still going on, and its call.
+
+    A GPU may be far behind its host. A replay of the program's own graph is in no log.
+    """
+    changed = [now for key, now in _waits(rank).items() if now != earlier.get(key)]
+    if not (wait := max(changed, default=None)):
+        return None, None
+    log = rank.control.last_entries(rank.local_rank, _native.LOG_ENTRIES)
     keys = ((each.replay_key or each.number % _native.REPLAYED, each) for each in log)
-    return next((entry for key, entry in keys if key == wait.key), None)
+    entry = next((each for key, each in keys if key == wait.key), None)
+    if entry and layout.Signature.from_bytes(entry.signature).target == layout.Target.cpu:
+        return (None, None) if entry.ended_ns else (wait, entry)
+    return (wait, entry) if wait.key in earlier else (None, None)
 
 
 def _running_call(rank: Rank, log: Sequence[Entry]) -> Entry | None:
