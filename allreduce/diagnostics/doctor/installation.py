@@ -37,6 +37,7 @@ _NAMES = (
     "REPRODUCIBLE",
     "MAX_BLOCKS",
     "LOG",
+    "TRACE",
     "CACHE_DIR",
     "NODE_NAME",
     "CALIBRATE",
