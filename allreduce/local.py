@@ -302,7 +302,7 @@ class LocalPipeline(PipelineBase):
         """Return each rank's, as `Pipeline.stats` does."""
         return [comm.stats() for comm in self._ranks.communicators]
 
-    def history(self) -> list[list[CallRecord]]:  # type: ignore[override]
+    def history(self) -> list[list[CallRecord]]:
         """Return each rank's, as `Pipeline.history` does."""
         return [comm.history() for comm in self._ranks.communicators]
 

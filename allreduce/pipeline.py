@@ -31,6 +31,7 @@ from allreduce.dtypes import DTypeLike, OpLike
 from allreduce.elastic.job import find_job
 from allreduce.elastic.rank import ElasticRank
 from allreduce.elastic.state import checked_state, with_device_of
+from allreduce.fault.history import CallRecord
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -63,6 +64,7 @@ class Pipeline(PipelineBase):
         state: For an elastic pipeline, the arrays that a process which joins takes from a member.
     """
 
+    _lifecycle: Communicator | ElasticRank
     _elastic: ElasticRank | None = None  # Of an elastic pipeline, and of those split from it.
 
     def __init__(
@@ -356,6 +358,13 @@ class Pipeline(PipelineBase):
         Not collective. It waits for no call, so another thread may ask while one is stuck.
         """
         return self._comm.stats()
+
+    def history(self) -> list[CallRecord]:
+        """Return this rank's last calls, oldest first: what, where, when, and whom they waited for.
+
+        It waits for no call, so another thread may ask while one is stuck.
+        """
+        return self._lifecycle.history()
 
     def __repr__(self) -> str:
         state = "" if self._comm.is_open else ", closed"

@@ -45,7 +45,7 @@ class Plan:
     parameter: Parameter | None = None  # Where the addresses go, before the first step.
     # Which of the call's arrays it takes, by index. None stands for all, in their order.
     operands: Sequence[int] | None = None
-    # What peers must agree with. None if they take no part. A graph joins those of its calls.
+    # What is logged, and peers must agree with, if anything. A graph joins those of its calls.
     header: bytes | None = None
     # Whether its kernels compare the ranks' headers. If not, the hosts must do so first.
     compares_headers: bool = False

@@ -1,5 +1,7 @@
 """The backend for a world of one, where every collective's result is its input."""
 
+from dataclasses import replace
+
 from allreduce.backends.base import Backend
 from allreduce.backends.call import CollectiveCall
 from allreduce.backends.plan import Plan, Repeat, Steps
@@ -18,8 +20,12 @@ class SoloBackend(Backend):
         return topology.size == 1
 
     def plan(self, call: CollectiveCall) -> Plan:
+        # There is nobody to compare the header with, but the flight recorder keeps it.
+        logged = Plan(
+            (), header=call.header(), compares_headers=True, host_counted_bytes=call.nbytes
+        )
         if call.row.is_list or len(call.sent) == 1:
-            return Plan((), host_counted_bytes=call.nbytes)
+            return logged
         order, device = call.source_and_target, self._resources.device_for(call.on_gpu)
         if call.row.is_exchange:
             kernels = StagingKernels(call, device, layout.Call(ranks=1))
@@ -31,4 +37,4 @@ class SoloBackend(Backend):
             )
             kernels = StagingKernels(in_order, device, layout.Call(ranks=1))
             steps = kernels.over_all_units("copy")
-        return Plan(steps, kernels.parameter, order, host_counted_bytes=call.nbytes)
+        return replace(logged, steps=steps, parameter=kernels.parameter, operands=order)

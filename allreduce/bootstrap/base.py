@@ -56,8 +56,8 @@ class Bootstrap(ABC):
         self.size = size
         self.timeout = timeout
         self.global_ranks: Sequence[int] = ()  # Where the program knows the ranks by other numbers.
-        # Set-up replaces this with the monitor's wait, which also notices a peer's death.
-        self.wait: Callable[[Callable[[], bool], str | None], None] = self._wait_for_deadline
+        # Set-up gives it the monitor's wait, which also notices a peer's death.
+        self.monitored_wait: Callable[[Callable[[], bool], str | None], None] | None = None
         self.job_name = ""  # Of an elastic job, whose pipelines come and go.
         # In such a job, this tells of a loss that has been heard of from outside the pipeline.
         self.known_loss: Callable[[], PeerLostError | None] = lambda: None
@@ -126,7 +126,11 @@ class Bootstrap(ABC):
         self.timeout = seconds
 
     def close(self) -> None:
-        self.wait = self._wait_for_deadline
+        self.monitored_wait = None
+
+    def wait(self, is_done: Callable[[], bool], activity: str | None) -> None:
+        """Wait for the peers until `is_done`, or raise, at the latest at the deadline."""
+        (self.monitored_wait or self._wait_for_deadline)(is_done, activity)
 
     def _wait_for_deadline(self, is_done: Callable[[], bool], activity: str | None) -> None:
         probe, absent = self._set_up_probe, set[int]()

@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 from allreduce._native import Lock
 from allreduce.bootstrap.exit_policy import exit_policy
 from allreduce.errors import describe_exception
-from allreduce.fault.history import CallRecord, for_this_line
+from allreduce.fault.history import for_this_line
 from allreduce.interrupts import guarded
 from allreduce.tracing_state import refuse_while_tracing, untraced_call
 
@@ -109,14 +109,6 @@ class PipelineBase:
         Raises a fault that has not been raised yet. Closing again does nothing.
         """
         self._lifecycle.close()
-
-    def history(self) -> list[CallRecord]:
-        """Return this rank's last calls, oldest first: what, where, when, and whom they waited for.
-
-        It waits for no call, so another thread may ask while one is stuck.
-        """
-        records: list[CallRecord] = self._communicators[0].history()
-        return records
 
     def __enter__(self) -> Self:
         self._lifecycle.require_open()

@@ -46,7 +46,6 @@ logger = logging.getLogger("allreduce")
 
 # All else is let go of on closing, although the program may hold its pipeline for long.
 _KEPT_WHEN_CLOSED = {"rank", "size", "device", "is_open", "warm", "_pid", "_lock", "_shield"}
-_CALLS_IN_HISTORY = 1024
 
 
 class Dependent(Protocol):
@@ -93,11 +92,10 @@ class RankResources(Lifecycle):
 
     def history(self) -> list[CallRecord]:
         """Return the last calls in this rank's log. This waits for no call."""
-        monitor = getattr(self, "monitor", None)  # Another thread may close it meanwhile.
+        monitor: Monitor | None = getattr(self, "monitor", None)  # Another thread may close it.
         self.require_open()
         assert monitor is not None
-        entries = monitor.control.last_entries(monitor.control.local_rank, _CALLS_IN_HISTORY)
-        return [entry.record() for entry in entries]
+        return monitor.control.history()
 
     def synchronize(self) -> None:
         self.executor.catch_up()
@@ -150,7 +148,7 @@ class RankResources(Lifecycle):
     def _set_up_devices(self) -> None:
         bootstrap, options, control = self.bootstrap, self.options, self.monitor.control
         bootstrap.all_or_none(self.watchdog.start)
-        bootstrap.wait = self.monitor.wait
+        bootstrap.monitored_wait = self.monitor.wait
         if self._is_traced:
             bootstrap.all_or_none(self._start_trace)
         nodes = [process.node for process in control.processes]

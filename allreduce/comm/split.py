@@ -117,7 +117,8 @@ def _split_bootstrap(parent: Communicator, own: ColorAndKey) -> Bootstrap | None
     if (global_ranks := [known_as[rank] for rank in members]) != list(range(part.size)):
         part.global_ranks = global_ranks
     part.job_name, part.known_loss = whole.job_name, whole.known_loss
-    part.wait = whole.wait  # Until it has a monitor of its own, the parent's notices faults.
+    # Until it has a monitor of its own, the parent's notices faults.
+    part.monitored_wait = whole.monitored_wait
     return part
 
 

@@ -41,15 +41,24 @@ class HostMemory:
         # descriptor open for each mapping, so it only reserves the addresses.
         self._addresses = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.address: int = np.frombuffer(self._addresses, np.uint8).ctypes.data
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-        if _libc.mmap(self.address, nbytes, access, flags, descriptor, 0) != self.address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._map(descriptor)
 
     def export(self) -> int:
         raise TypeError("only the rank that allocated shared memory can export it")
 
     def stop_exporting(self) -> None:
         """Do nothing, since it is never exported."""
+
+    def make_private(self) -> None:
+        copy = allocate(len(self._addresses))
+        ctypes.memmove(copy.address, self.address, len(self._addresses))
+        self._map(copy.export())
+
+    def _map(self, descriptor: int) -> None:
+        nbytes = len(self._addresses)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(self.address, nbytes, access, flags, descriptor, 0) != self.address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _OwnMemory(HostMemory):

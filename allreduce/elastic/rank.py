@@ -24,6 +24,7 @@ from allreduce.errors import (
     SetupError,
     describe_exception,
 )
+from allreduce.fault.history import CALLS_IN_HISTORY, CallRecord
 from allreduce.fault.monitor import Monitor
 from allreduce.interrupts import uninterrupted
 from allreduce.tracing_state import refuse_while_tracing
@@ -67,6 +68,8 @@ class ElasticRank(Lifecycle):
         self._generation = -1  # That of `comm`. The membership's is later if this rank was behind.
         self._groups: list[_Group] = []  # The whole comes first.
         self._members = weakref.WeakKeyDictionary[Communicator, Sequence[int]]()
+        # The calls of earlier generations, and those of the latest. Any thread reads the pair.
+        self._history: tuple[list[CallRecord], Callable[[], list[CallRecord]]] = [], list
         if not _in_job.acquire(blocking=False):
             raise SetupError("this process has an elastic pipeline already; `split` that one")
         try:
@@ -82,6 +85,11 @@ class ElasticRank(Lifecycle):
 
     def members_of(self, comm: Communicator) -> list[int]:
         return list(self._members[comm])
+
+    def history(self) -> list[CallRecord]:
+        earlier, latest = self._history
+        self.require_open()
+        return [*earlier, *latest()][-CALLS_IN_HISTORY:]
 
     def add_part(self, part: Communicator) -> None:
         """Have the commits answer for a part's calls too. The next regrouping closes it."""
@@ -171,6 +179,7 @@ class ElasticRank(Lifecycle):
         self._options = dataclasses.replace(self._options, device=comm.device)
         self._generation, heartbeat.is_opening = roster.generation, False
         self._add_group(comm, ids)
+        self._history = self.history(), comm.monitor.control.history
         hand_over(comm, self._state, [ids.index(each) for each in roster.newcomers])
         comm.call(comm.vote, True)
         membership.passed += 1
@@ -234,7 +243,7 @@ class ElasticRank(Lifecycle):
             for group in reversed(self._groups):
                 group.comm.leave(reason, hurry)
         finally:
-            self._groups, self._state = [], ()
+            self._groups, self._state, self._history = [], (), ([], list)
             _in_job.release()
             self._membership.leave(has_finished)
 

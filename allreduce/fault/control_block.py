@@ -24,7 +24,7 @@ from allreduce.bootstrap.processes import Process
 from allreduce.bootstrap.waiting import OwnThread
 from allreduce.devices import host_memory, layout
 from allreduce.devices.cpu import Cpu
-from allreduce.fault.history import Entry
+from allreduce.fault.history import CALLS_IN_HISTORY, CallRecord, Entry
 
 STATUSES_OFFSET = 128
 MEMORY_NAME = "allreduce-control"  # Then come the build, and the number of ranks.
@@ -145,6 +145,9 @@ class ControlBlock(ControlBlockReader):
     def write_note(self, topic: str, note: Note) -> None:
         """Replace this rank's note on a `layout.Topic`. Meanwhile its peers read an empty one."""
         self._store_note(layout.Topic[topic], encode_note(note, layout.NOTE_BYTES))
+
+    def history(self) -> list[CallRecord]:
+        return [entry.record() for entry in self.last_entries(self.local_rank, CALLS_IN_HISTORY)]
 
     def lines(self, number: int) -> dict[int, str]:
         """Return where in the program the node's ranks made a call, by rank."""

@@ -11,6 +11,8 @@ from allreduce.tracing_state import is_library
 
 Result = TypeVar("Result")
 
+CALLS_IN_HISTORY = 1024
+
 _native.register_library_test(is_library)
 
 

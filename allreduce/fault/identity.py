@@ -48,7 +48,7 @@ class Identity(NamedTuple):
         own, namespace = processes[bootstrap.rank], pid_namespace()
         return cls(
             *pipeline,
-            getattr(bootstrap, "job_name", ""),
+            bootstrap.job_name,
             bootstrap.rank,
             bootstrap.size,
             own.host,

@@ -106,7 +106,7 @@ class _Launcher:
         for roster, rank in itertools.product(rosters, ranks):
             if rank.id in roster.ids:
                 rank.is_member = True
-            elif rank in self._running and self._was_dropped(rank):
+            elif rank in self._running and self._was_dropped(rank, roster):
                 rank.is_member = False
                 self._replace(rank, "was dropped")
 
@@ -119,10 +119,10 @@ class _Launcher:
             if member.pid == rank.process.pid:
                 rank.id = member.id
 
-    def _was_dropped(self, rank: _Rank) -> bool:
-        """Whether a member that a roster lacks has neither left nor begun to die."""
+    def _was_dropped(self, rank: _Rank, roster: Roster) -> bool:
+        """Whether a member that a roster lacks has not left, come back, or begun to die."""
         has_left = rank.id in self._registry.departures() or not birth_of(rank.process.pid)
-        return rank.is_member and not has_left
+        return rank.is_member and not has_left and (rank.id or 0) < roster.next_id
 
     def _note_exit(self, rank: _Rank) -> None:
         registry, status = self._registry, rank.process.returncode

@@ -45,7 +45,7 @@ u64 log_headers(const RankCall& call, const Plan& plan) {
   ControlBlock& control = executor.health.control();
   const bool on_gpu = call.prepared->on_gpu;
   const u64 now_ns = wall_clock_ns(), last = control.own_log().posted + plan.headers.size();
-  const u64 span = on_gpu && executor.span_begins ? last : 0;
+  const u64 span = on_gpu && !call.prepared->is_empty && executor.span_begins ? last : 0;
   if (span) control.own_status().spans[span % kLogEntries] = {};
   for (size_t index = 0; index < plan.headers.size(); ++index) {
     const Header& header = plan.headers[index];
@@ -250,8 +250,14 @@ void keep_arrays(const RankCall& call) {
   call.executor->order->keep_until_done(call.arrays, call.running_stream());
 }
 
+void log_empty(const RankCall& call) {
+  for (const Plan& plan : call.prepared->plans)
+    log_headers(call, plan);
+  call.executor->health.control().end_calls();
+}
+
 void run_on_gpus(RankCalls& calls) {
-  if (calls[0].prepared->is_empty) return;
+  if (calls[0].prepared->is_empty) return log_empty(calls[0]);
   {
     const WithoutGil released;
     const InContext scope(calls[0].executor->context());
@@ -333,7 +339,6 @@ void run_on_cpu(RankCalls& calls) {
 }
 
 void find_line(RankCalls& calls) {
-  if (calls[0].prepared->is_empty) return;
   const SourceLine line = caller_line();
   for (RankCall& call : calls)
     call.line = line;

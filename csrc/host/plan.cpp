@@ -233,7 +233,7 @@ PreparedCall::PreparedCall(nb::iterable given, nb::str label, bool on_gpu,
   for (const nb::handle each : given) {
     const Plan& plan = plans.emplace_back(each);
     blocks_host |= nb::cast<bool>(each.attr("blocks_host"));
-    is_empty &= plan.steps.empty() && plan.headers.empty();
+    is_empty &= plan.steps.empty() && !plan.connection;
   }
 }
 

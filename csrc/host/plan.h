@@ -106,7 +106,7 @@ struct PreparedCall {
   bool on_gpu;
   std::vector<bool> is_written;  // For each array.
   bool blocks_host = false;
-  bool is_empty = true;  // As most calls are in a world of one.
+  bool is_empty = true;  // It is only logged, as most calls are in a world of one.
   u64 host_counted_calls;
   u64 host_counted_bytes;
   std::optional<ExchangeLayout> exchange_layout;

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.elastic import run_elastic, said
+from support.traces import read_trace
 
 import allreduce
 from allreduce.devices import layout
@@ -235,6 +236,33 @@ def test_a_joiner_with_which_set_up_fails_gives_way(tmp_path):
     assert said(run_elastic(tmp_path, 2, script)) == ["goes on True"]
 
 
+def test_the_history_the_status_and_the_trace_follow_a_regrouping(tmp_path, device):
+    script = """
+        import json, subprocess
+
+        def status():
+            command = sys.executable, "-m", "allreduce", "status", "--json", str(os.getpid())
+            (job,) = json.loads(subprocess.check_output(command))["jobs"]
+            return job["is_elastic"], [each["size"] for each in job["pipelines"]]
+
+        with elastic() as pipe:
+            pipe.allreduce(xp.ones(5))
+            assert pipe.commit()
+            pipe._comm.monitor.set_timeout(0.5)
+            if pipe.rank == 1:  # It is dropped, and still holds the old control block.
+                time.sleep(600)
+            assert not pipe.commit()
+            pipe.allreduce(xp.ones(6))
+            say(*(each.call.split()[2] for each in pipe.history() if "sum" in each.call))
+            say(*status())
+    """
+    trace = tmp_path / "trace.json"
+    outcome = run_elastic(tmp_path, 2, script, device=device, ALLREDUCE_TRACE=str(trace))
+    assert said(outcome) == ["True [1]", "float64[5] float64[6]"]
+    sums = [each for each in read_trace(trace).of("rank 0 (", "call") if "sum" in each.name]
+    assert len(sums) == len({each.pipeline for each in sums}) == 2
+
+
 @pytest.mark.slow
 def test_nothing_piles_up_over_100_regroupings(tmp_path, device):
     script = """
@@ -272,7 +300,9 @@ def test_nothing_piles_up_over_100_regroupings(tmp_path, device):
             assert later_counts == counts and later_host < host + 4 and later_free > free - 32, seen
             say("flat")
     """
-    assert said(run_elastic(tmp_path, 2, script, device=device)) == ["flat"]
+    outcome = run_elastic(tmp_path, 2, script, device=device)
+    assert said(outcome) == ["flat"]
+    assert "was dropped" not in outcome.stderr
 
 
 def test_with_no_launcher_it_is_a_world_of_one():

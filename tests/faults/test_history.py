@@ -39,8 +39,9 @@ def make_every_kind_of_call(device):
     return [each.call for each in history]
 
 
-def test_each_call_has_its_line_and_its_times(job, device):
-    for calls in job(2).run(make_every_kind_of_call, device):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_each_call_has_its_line_and_its_times(job, device, ranks):
+    for calls in job(ranks).run(make_every_kind_of_call, device):
         assert calls[0] == f"allreduce sum float32[8] on the {device.upper()}, by oneshot"
         assert calls[6] == "barrier"
 

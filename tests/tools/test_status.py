@@ -24,11 +24,9 @@ from support.ranks import (
     world,
 )
 
-from allreduce import LocalPipeline, PeerLostError
-from allreduce.bootstrap.threads import ThreadBootstrap
+from allreduce import LocalPipeline
 from allreduce.bootstrap.waiting import becomes_true
 from allreduce.cli import status
-from allreduce.comm.communicator import Communicator
 from allreduce.devices import layout
 from allreduce.diagnostics.status import snapshot
 
@@ -140,18 +138,6 @@ def test_it_names_the_straggler_of_a_job_that_goes_on(job, device):
     pipeline = job(3).run(be_slow, device)[0]
     assert pipeline["stragglers"] == [1]
     assert 0.1 < pipeline["straggler_share"] <= 1
-
-
-def test_an_elastic_job_is_shown_as_it_has_regrouped():
-    with mock.patch.object(ThreadBootstrap, "job_name", "elastic", create=True):
-        old = LocalPipeline(["cpu"] * 3)
-        Communicator.of(old).monitor.declare(PeerLostError("rank 2 died\nand more", [2]))
-        assert newest_pipeline()["fault"] == "PeerLostError: rank 2 died"
-        with pytest.raises(PeerLostError):
-            old.synchronize()
-        with old, LocalPipeline(["cpu"] * 2):
-            (job,) = look(os.getpid())["jobs"]
-    assert [each["size"] for each in job["pipelines"]] == [2]
 
 
 HOLD = "import allreduce, sys; pipe = allreduce.LocalPipeline(['cpu']); print(flush=True); input()"
