@@ -54,7 +54,7 @@ def time_calls(pipe: allreduce.Pipeline, calls: dict[str, Callable[[], object]])
 def time_recoveries(pipe: allreduce.Pipeline, x: Any, seconds: Any, died_at: Any) -> None:
     """Whenever all ranks are there, the last one kills itself. `seconds` gets each recovery."""
     size, victim = int(os.environ["LOCAL_WORLD_SIZE"]), None
-    while not seconds.all():
+    while not seconds.all() or pipe.size < size:
         pipe.allreduce(x)
         pipe.synchronize()
         now = pipe.allreduce(time.monotonic(), "max")
@@ -62,7 +62,7 @@ def time_recoveries(pipe: allreduce.Pipeline, x: Any, seconds: Any, died_at: Any
             continue
         if died_at and victim not in pipe.members:
             seconds[seconds.argmin()], died_at[...] = now - died_at, 0
-        elif not died_at and pipe.size == size:
+        elif not died_at and pipe.size == size and not seconds.all():
             victim, died_at[...] = pipe.members[-1], now
             if pipe.rank == size - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -77,7 +77,7 @@ def main() -> None:
         if pipe.device != "cpu":
             xp.cuda.Device(pipe.device).use()
         x = xp.zeros(COUNT, np.float32)
-        if max(pipe.members) < pipe.size:  # No rank has joined.
+        if flags.plain or max(pipe.members) < pipe.size:  # No rank has joined.
             calls = {"allreduce": lambda: pipe.allreduce(x), "barrier": pipe.barrier}
             time_calls(pipe, calls if flags.plain else calls | {"commit": pipe.commit})
         if flags.kills:
