@@ -307,13 +307,14 @@ class Pipeline(PipelineBase):
         """Return a new pipeline of the ranks that give this `color`, or None for a color of None.
 
         Collective. Its ranks are ordered by `key`, and then as they are here. It has this one's
-        device and options, and either may be closed first.
+        device and options, and either may be closed first. But an elastic one closes its parts.
         """
         comm = self._comm
         part = comm.attempt(split_communicator, comm, color, key, pipeline_on)
         if self._elastic and color is not None:
-            # If a peer is lost, one of this rank alone stands in until the next commit.
-            part = part or pipeline_on(alone_in(comm), inherited_options(comm))
+            if part is None:  # Until the next commit, one stands in whose calls do nothing.
+                part = pipeline_on(alone_in(comm), inherited_options(comm))
+                part._comm.break_off("lost a peer")
             part._elastic = self._elastic
             self._elastic.add_part(part._comm)
         return part

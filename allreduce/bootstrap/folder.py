@@ -9,7 +9,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from allreduce.arrays import HostArray
 from allreduce.bootstrap.base import AsyncAllgather, Transfers
@@ -105,6 +105,7 @@ class FolderBootstrap(KeyValueBootstrap):
     def __init__(self, store: FolderStore, rank: int, size: int, timeout: float) -> None:
         super().__init__(store, rank, size, timeout)
         self._messages = _Messages(store.part("data"), rank)
+        self._last_gather: FolderStore | None = None
 
     def open_async_allgather(self) -> AsyncAllgather:
         messages, ranks = _Messages(self._store.part("async"), self.rank), range(self.size)
@@ -144,6 +145,13 @@ class FolderBootstrap(KeyValueBootstrap):
 
     def _part(self, name: str) -> FolderStore:
         return self._store.part(name)
+
+    def _gather_in(self, store: FolderStore, value: Any) -> list[Any]:
+        gathered = super()._gather_in(store, value)
+        if self._last_gather and self.rank == 0:  # All have read it, since they came to this one.
+            self._last_gather.remove()
+        self._last_gather = store
+        return gathered
 
     def _slices(self, buffer: memoryview) -> list[memoryview]:
         length = len(buffer) // self.size

@@ -29,7 +29,9 @@ class KeyValueBootstrap(NetworkBootstrap):
         self.liveness_probe = self._set_up_probe = self._probe
 
     def gather(self, value: Any) -> list[Any]:
-        store = self._part(str(next(self._numbers)))
+        return self._gather_in(self._part(str(next(self._numbers))), value)
+
+    def _gather_in(self, store: Any, value: Any) -> list[Any]:
         store.set(str(self.rank), json.dumps(value))
         if store.add("count", 1) == self.size:
             store.set("complete", "yes")

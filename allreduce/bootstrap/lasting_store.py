@@ -1,6 +1,7 @@
 """PyTorch's store as an elastic job needs it: it outlives rank 0, and cannot hang a rank."""
 
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from allreduce.bootstrap.torchrun import TorchJob
 from allreduce.bootstrap.waiting import Worker, polls
 from allreduce.errors import PeerLostError, SetupError, in_one_line
 
+logger = logging.getLogger("allreduce")
+
 _NAP_SECONDS = 0.05
 _STARTING_SECONDS = 60.0  # The server must import PyTorch, however short the pipeline's timeout.
 
@@ -26,6 +29,12 @@ _stores: dict[TorchJob, dist.Store] = {}  # Never closed, since a server ends wi
 def open_lasting_store(job: TorchJob, timeout: float) -> "TimedStore":
     """Connect to a job's store. Rank 0 first starts a process to serve it, unless one does."""
     if job not in _stores:
+        if job.serves_store and dist.is_initialized():
+            logger.warning(
+                "if init_process_group has used port %d, rank 0 serves the store, and this elastic "
+                "job cannot outlive that rank. Give the group another port.",
+                job.port,
+            )
         if job.serves_store:
             server = Path(__file__).with_name("store_server.py")
             command = [sys.executable, "-P", str(server), job.host, str(job.port), str(os.getpid())]

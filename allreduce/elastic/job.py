@@ -1,5 +1,6 @@
 """Finds the elastic job that this process belongs to: its store, and this process's seat."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -55,6 +56,11 @@ def find_job(comm: object, timeout: float) -> ElasticJob:
         return ElasticJob(seat.folder, store, FolderBootstrap, seat.number, seat.seats)
     if world.has_store():
         return _in_torch_store(timeout)
+    if world.SEAT_VARIABLE in os.environ:
+        raise SetupError(
+            "a rank of `allreduce run --elastic` started this process, which cannot take its "
+            "place; create the pipeline in the rank's own process, or start this one with `exec`"
+        )
     return ElasticJob("", _LoneStore(), lambda *_: MpiBootstrap(None, timeout), 0, 1)
 
 

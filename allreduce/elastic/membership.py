@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
 from pathlib import Path
 
@@ -57,7 +57,11 @@ class Membership:
             self._enrol(seat)
         roster = self._found(seats)
         if self.id not in roster.ids:
-            _require_form(form, self._registry.form(roster.form))
+            if digest != roster.form:
+                ours, theirs = _difference(form, self._registry.form(roster.form))
+                raise SetupError(
+                    f"this process cannot join the job: it has {ours}, and the job {theirs}"
+                )
             roster = self._join(self._registry.latest_roster(roster))
         self._adopt(roster)
 
@@ -108,12 +112,17 @@ class Membership:
             if taken == seats:
                 break
         came, gone = list(filter(None, map(registry.member, range(seats)))), registry.departures()
-        founders = [each for each in came if each.id not in gone]
+        forms = Counter(each.form for each in came if each.form)  # The launcher gives none.
+        founders = [each for each in came if each.form and each.id not in gone]
         absent = set(range(seats)).difference(each.id for each in came)
         problem = f"{name_ranks(absent)} of {seats} did not come within {self._timeout:g} s"
         # A minority may be what is left of a job that has ended, and must not begin it again.
         if 2 * len(came) <= seats:
             raise SetupError(f"{problem}. An elastic job begins only if most ranks do.", absent)
+        if forms and 2 * max(forms.values()) <= forms.total():
+            own, other = self._own.form, next(each for each in forms if each != self._own.form)
+            ours, theirs = _difference(registry.form(own), registry.form(other))
+            raise SetupError(f"the ranks cannot begin a job: this has {ours}, and another {theirs}")
         if not founders:
             raise SetupError(_ENDED)
         if absent:
@@ -247,9 +256,6 @@ def _place(node_name: str) -> str:
     return f"{boot_id()}/{numbers}/{clocks}/{node_name}" if numbers else ""
 
 
-def _require_form(own: Sequence[str], jobs: Sequence[str]) -> None:
-    for ours, theirs in zip(own, jobs, strict=False):
-        if ours != theirs:
-            raise SetupError(
-                f"this process cannot join the job: it has {ours}, and the job {theirs}"
-            )
+def _difference(form: Sequence[str], other: Sequence[str]) -> tuple[str, str]:
+    """Return the first lines in which two forms differ."""
+    return next(pair for pair in zip(form, other, strict=False) if pair[0] != pair[1])

@@ -231,7 +231,11 @@ class ElasticRank(Lifecycle):
         whole, has_finished = self._groups[0], False
         try:
             whole.comm.close()
-            if whole.monitor.fault():
+            fault = whole.monitor.fault()
+            is_latest = self._membership.roster.generation == self._generation
+            if isinstance(fault, PeerTimeoutError) and is_latest:
+                self._call_roll()  # It drops the late ranks, for which a launcher would wait.
+            elif fault:
                 self._membership.require_not_dropped()
             has_finished = True
         finally:

@@ -61,10 +61,10 @@ class _Launcher:
         self._generation = 0  # The first whose roster has not been seen.
         self._running: list[_Rank] = []
         self._survivors_codes: list[int] = []
-        self._last_failure = 1
+        self._last_code = 1
 
     def run(self) -> int:
-        """Return the first failure among the survivors, or with no survivor, the last of all."""
+        """Return the first failure among the survivors, or with none, the last member's code."""
         try:
             for seat in range(self._seats):
                 self._start(seat, is_founder=True)
@@ -79,7 +79,7 @@ class _Launcher:
         finally:
             self._end_the_rest()
         codes = self._survivors_codes
-        return next(filter(None, codes), 0) if codes else self._last_failure
+        return next(filter(None, codes), 0) if codes else self._last_code
 
     def _has_members(self) -> bool:
         return any(rank.is_member for rank in self._running)
@@ -108,7 +108,8 @@ class _Launcher:
                 rank.is_member = True
             elif rank in self._running and self._was_dropped(rank, roster):
                 rank.is_member = False
-                self._replace(rank, "was dropped")
+                if roster.generation:  # A founder that is only slow to come will still join.
+                    self._replace(rank, "was dropped")
 
     def _identify(self, ranks: Sequence[_Rank]) -> None:
         founders = list(filter(None, map(self._registry.member, self._unseen_ids)))
@@ -131,10 +132,11 @@ class _Launcher:
         if rank.id is not None:
             registry.depart(Departure(rank.id))
         has_finished = rank.id is not None and registry.departures()[rank.id].has_finished
-        if rank.is_member and (has_finished or status == 0):
-            self._survivors_codes.append(shell_exit_code(status))
+        if rank.is_member:
+            self._last_code = shell_exit_code(status)
+        if rank.is_member and has_finished:
+            self._survivors_codes.append(self._last_code)
         elif status:
-            self._last_failure = shell_exit_code(status) if rank.is_member else self._last_failure
             how = f"exited with code {status}" if status > 0 else f"was killed by signal {-status}"
             self._replace(rank, how)
 

@@ -60,7 +60,7 @@ def test_after_a_loss_every_call_returns_and_the_commit_says_so(tmp_path, device
             pipe.allreduce_rmsnorm(x, x.copy(), x.copy())
             assert pipe.empty(3, np.int8).shape == (3,)
             with pipe.split(0) as part:
-                part.allreduce(x)
+                part.broadcast(x, root=1)
             pipe.synchronize()
             pipe.barrier()
             return compiled(xp.ones(4, np.float32), pipe, calls)

@@ -61,6 +61,78 @@ def test_the_exit_code_is_that_of_the_survivors(tmp_path, inside, afterwards, co
         assert not WatchedProcess.of(int(pid)).is_alive()
 
 
+def test_a_rank_that_hangs_after_its_last_commit_is_dropped(tmp_path):
+    script = """
+        with elastic() as pipe:
+            pipe.commit()
+            pipe._comm.monitor.set_timeout(0.5)
+            if pipe.rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+        say("ends")
+    """
+    outcome = run_elastic(tmp_path, 2, script)
+    assert said(outcome) == ["ends"]
+    assert "(member 1) was dropped" in outcome.stderr
+
+
+def test_a_rank_that_leaves_early_does_not_hide_the_failure_of_the_rest(tmp_path):
+    script = """
+        with elastic() as pipe:
+            if pipe.rank == 0:
+                sys.exit()
+            pipe.commit()
+            while Path(f"/proc/{pipe._elastic._membership._registry.member(0).pid}").exists():
+                time.sleep(0.01)
+            sys.exit(3)
+    """
+    assert run_elastic(tmp_path, 2, script).returncode == 3
+
+
+def test_a_founder_that_comes_late_joins_and_is_not_replaced(tmp_path):
+    script = """
+        if os.environ["LOCAL_RANK"] == "2":
+            wait_for_file("begun")
+        with elastic(timeout=3) as pipe:
+            Path("begun").touch()
+            while pipe.size < 3:
+                pipe.commit()
+            say(pipe.members)
+    """
+    outcome = run_elastic(tmp_path, 3, script, "--respawn", 1)
+    assert said(outcome) == ["[0, 1, 3]"] * 3
+    assert "starting another" not in outcome.stderr
+
+
+def test_founders_of_which_no_majority_is_alike_are_all_refused(tmp_path):
+    outcome = run_elastic(tmp_path, 2, "elastic(state=[np.zeros(int(os.environ['LOCAL_RANK']))])")
+    assert outcome.returncode == 1
+    assert outcome.stderr.count("SetupError: the ranks cannot begin a job: this has float64") == 2
+
+
+def test_the_child_of_a_rank_is_refused(tmp_path):
+    script = """
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        elastic()
+    """
+    outcome = run_elastic(tmp_path, 2, script)
+    assert (outcome.returncode, outcome.stderr.count("cannot take its place")) == (1, 2)
+
+
+def test_arrays_from_empty_leave_no_keys(tmp_path):
+    script = """
+        with elastic() as pipe:
+            counts = []
+            for _ in range(5):
+                pipe.empty(4, np.int8)
+                pipe.barrier()
+                counts.append(len(os.listdir(pipe._elastic._job.name)))
+                pipe.barrier()
+            say(len(set(counts)))
+    """
+    assert said(run_elastic(tmp_path, 2, script)) == ["1"] * 2
+
+
 def test_it_replaces_no_more_ranks_than_it_is_told_to(tmp_path):
     script = """
         with elastic() as pipe:
@@ -186,6 +258,19 @@ def test_without_its_store_a_job_goes_on_until_it_must_regroup(tmp_path, number,
             assert rank.wait(DEADLINE) == 0
         finally:
             server.send_signal(signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_store_in_the_process_of_rank_0_is_warned_of(tmp_path):
+    script = """
+        import logging, torch.distributed as dist
+
+        logging.basicConfig(stream=sys.stdout)
+        dist.init_process_group("gloo")
+        elastic().close()
+    """
+    with ranks_in_a_store(tmp_path, 1, script) as ((rank,), _):
+        assert "cannot outlive that rank" in rank.communicate(timeout=DEADLINE)[0]
 
 
 @pytest.mark.slow
