@@ -14,7 +14,16 @@ from allreduce._native import TracingState
 
 Result = TypeVar("Result")
 
-_LIBRARIES = ("allreduce", "contextlib", "copy", "cupy", "numpy", "threading", "torch")
+_LIBRARIES = (
+    "allreduce",
+    "concurrent",
+    "contextlib",
+    "copy",
+    "cupy",
+    "numpy",
+    "threading",
+    "torch",
+)
 _OWN_USERS = "allreduce.bench."
 
 

@@ -63,8 +63,8 @@ def _job_of(pid: int) -> Found:
     if pid in found.of_other_builds:
         raise UsageError(f"job {pid} runs another build of allreduce; use that one's `status`")
     raise UsageError(
-        f"you have no job {pid} on this machine: it has ended, or has no open pipeline. "
-        "`allreduce status` lists those that run"
+        f"you have no job {pid} on this machine: it has ended, or has no open pipeline, "
+        "as while one is being set up. `allreduce status` lists those that run"
     )
 
 

@@ -38,7 +38,6 @@ Result = TypeVar("Result")
 MPI_IS_NOT_CAPTURED = (
     "the mpi path cannot be captured in a CUDA graph, nor can any call that MPI carries"
 )
-_CALLERS_LINE = Line("", 0)
 _NO_RANGE = contextlib.nullcontext()
 
 
@@ -83,7 +82,7 @@ class PreparedCall(_native.PreparedCall):
         """Whether it may have to be planned again, and so must not be kept."""
         return self.replan_without_nccl is not None
 
-    def each_plan(self, line: Line = _CALLERS_LINE) -> "list[PreparedCall]":
+    def each_plan(self, line: Line) -> "list[PreparedCall]":
         """Return it as a call for each plan, unless it is provisional. All are a line's."""
         parts = [self.plans] if self.is_provisional else [[plan] for plan in self.plans]
         return [dataclasses.replace(self, plans=plans, lines=[line]) for plans in parts]
@@ -336,7 +335,7 @@ def replay_of(calls: Sequence[PreparedCall], launch: Step) -> PreparedCall:
     """Return a call that logs and counts the calls in a graph, and takes a step to launch that."""
     # `compare_graphs` stands for the calls of NCCL.
     logged = [
-        (plan.header, call.lines[0] if call.lines else _CALLERS_LINE)
+        (plan.header, call.lines[0])
         for call in calls
         for plan in call.plans
         if plan.header and not plan.connection

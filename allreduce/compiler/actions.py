@@ -43,12 +43,13 @@ def load_collective(node: CollectiveNode, graph: Graph, uses_pdl: bool) -> list[
     """Return an action for each plan of a pipeline's call."""
     comm, arrays = Communicator.of(node.pipe), node.arrays
     metas = tuple(meta_of(view, graph.library, graph.device).tensor for view in arrays)
+    line = node.group.nodes[0].line
     try:
         comm.require_open()
         prepared = comm.planner.prepare(node.call._replace(uses_pdl=uses_pdl), metas)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{error}\nat {node.group.nodes[0].line.quoted()}") from None
-    return [_action_of(comm, part, arrays) for part in prepared.each_plan()]
+        raise type(error)(f"{error}\nat {line.quoted()}") from None
+    return [_action_of(comm, part, arrays) for part in prepared.each_plan(line)]
 
 
 def runner_of(

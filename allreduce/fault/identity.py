@@ -12,6 +12,7 @@ from allreduce.bootstrap.base import Bootstrap
 from allreduce.bootstrap.processes import Process, birth_of, pid_namespace
 
 _MAX_COMMAND_CHARACTERS = 120
+_STARTED = time.time()
 
 
 class PipelineId(NamedTuple):
@@ -32,12 +33,14 @@ class Identity(NamedTuple):
     opened: float
     job_name: str  # An elastic job's, which outlasts its pipelines and its processes.
     rank: int
+    global_rank: int  # It differs in a part of a pipeline, or of PyTorch's world.
     size: int
     host: str
     pid: int
     pid_namespace: str | None
     birth: str | None
     command: str
+    started: float  # When the process imported this package.
 
     @classmethod
     def of(
@@ -50,10 +53,12 @@ class Identity(NamedTuple):
             *pipeline,
             bootstrap.job_name,
             bootstrap.rank,
+            (bootstrap.global_ranks or range(bootstrap.size))[bootstrap.rank],
             bootstrap.size,
             own.host,
             own.pid,
             namespace,
             birth_of(own.pid) if namespace else None,
             command[:_MAX_COMMAND_CHARACTERS],
+            _STARTED,
         )

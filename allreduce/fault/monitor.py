@@ -346,7 +346,7 @@ class Monitor:
             if error is None or (self.control.is_aborted() and not self._guess()):
                 error = self.diagnosis.of_abort()
             self._verdict = note_of_error(error)
-            is_first = self.control.claim_report()
+            is_first = reporting.is_log_seen() and self.control.claim_report()
             self.control.abort(self._verdict)
             self._fault = diagnosis.with_evidence(
                 error, self.control, self._heard, self.bootstrap.global_ranks

@@ -115,8 +115,17 @@ class NetworkFlightRecorder(FlightRecorder):
         if not has_failed:
             self._bulletins.close()
             tests.append(self._bulletins.has_drained)
+
+        def is_heard() -> bool:
+            """Peers that have failed may soon end the job, before this rank has shown its error."""
+            probe = self._bootstrap.liveness_probe
+            return self._control.is_aborted() or bool(probe and probe.has_any_note())
+
         if not self._monitor.has_probed:
-            becomes_true(lambda: all(has_ended() for has_ended in tests), seconds)
+            becomes_true(
+                lambda: all(has_ended() for has_ended in tests) or (not has_failed and is_heard()),
+                seconds,
+            )
 
     def _post(self, header: bytes) -> int:
         number = self.log(header)

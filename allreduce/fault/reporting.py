@@ -1,6 +1,7 @@
 """Shows a fault once for the job, although every rank raises it.
 
-One rank logs it. A rank that then ends with it, uncaught, says only where it was.
+One rank logs it. A rank that then ends with it, uncaught, says only where it was. But a rank whose
+log is not seen in the job's output cannot count on that, and tells all.
 """
 
 import functools
@@ -9,7 +10,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import NamedTuple
 
 from allreduce.errors import AllreduceError
 from allreduce.fault.history import printable
@@ -19,14 +19,6 @@ logger = logging.getLogger("allreduce")
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 _MAX_FAULTS_KEPT = 16
-
-
-class _Reported(NamedTuple):
-    """A fault of one of this process's ranks."""
-
-    rank: int
-    is_own: bool  # Whether that rank made the job's report.
-    is_logged_to_stderr: bool  # Whether the program lets the log be seen there.
 
 
 class _StderrHandler(logging.Handler):
@@ -46,7 +38,7 @@ _handler = _StderrHandler()
 _handler.setFormatter(
     logging.Formatter("%(asctime)s.%(msecs)03d allreduce %(levelname)s: %(message)s", "%H:%M:%S")
 )
-_reported: dict[str, _Reported] = {}  # By message.
+_reported: dict[str, int] = {}  # The rank of this process that has each fault, by its message.
 _lock = threading.Lock()
 
 
@@ -55,45 +47,54 @@ def add_log_handler() -> None:
 
 
 def report(fault: AllreduceError, rank: int, is_own: bool) -> None:
-    """Log a rank's fault. It is an error only if the job's report `is_own`."""
-    message = str(fault)
+    """Log a rank's fault, as an error unless the job's report is seen and is not its own."""
+    if is_seen := is_log_seen():
+        _shorten_traceback(str(fault), rank)
+    log = logger.debug if is_seen and not is_own else logger.error
+    log("rank %d: %s: %s", rank, type(fault).__name__, fault)
+
+
+def is_log_seen() -> bool:
+    """Whether an error that is logged is sure to reach the job's output."""
+    handlers = _handlers_of_program()
+    is_printed = not handlers or any(map(_prints_errors, handlers))
+    return is_printed and logger.isEnabledFor(logging.ERROR)
+
+
+def _shorten_traceback(message: str, rank: int) -> None:
     with _lock:
-        if is_own or message not in _reported:  # A process may have several ranks.
-            _reported[message] = _Reported(rank, is_own, _is_logged_to_stderr())
+        _reported.setdefault(message, rank)
         if len(_reported) > _MAX_FAULTS_KEPT:
             del _reported[next(iter(_reported))]
         if getattr(sys.excepthook, "func", None) is not _show_briefly:
             sys.excepthook = functools.partial(_show_briefly, sys.excepthook)
-    (logger.error if is_own else logger.debug)("rank %d: %s: %s", rank, type(fault).__name__, fault)
 
 
 def _show_briefly(
     show: _ExceptHook, kind: type[BaseException], error: BaseException, frames: TracebackType | None
 ) -> None:
-    if not (reported := _reported_elsewhere(error)) or hasattr(sys, "ps1"):
+    if not _is_reported(error) or hasattr(sys, "ps1"):
         show(kind, error, frames)
         return
     assert isinstance(error, Exception)
     where = printable(str(Line.of_error(error)).rpartition("/")[2])
-    brief = kind(f"rank {reported.rank} stops at {where}; see the job's report")
-    while error.__context__ and _reported_elsewhere(error.__context__):
+    brief = kind(f"rank {_reported[str(error)]} stops at {where}; see the job's report")
+    for note in getattr(error, "__notes__", ()):
+        brief.add_note(note)
+    while error.__context__ and _is_reported(error.__context__):
         error = error.__context__
     # The program's own exception may be what the fault is all about.
     brief.__context__ = None if error.__suppress_context__ else error.__context__
     show(kind, brief, None)
 
 
-def _reported_elsewhere(error: BaseException) -> _Reported | None:
-    """Return a fault that another rank, or the log, shows."""
-    reported = _reported.get(str(error)) if isinstance(error, AllreduceError) else None
-    return reported if reported and (reported.is_logged_to_stderr or not reported.is_own) else None
+def _is_reported(error: BaseException) -> bool:
+    return isinstance(error, AllreduceError) and str(error) in _reported
 
 
-def _is_logged_to_stderr() -> bool:
-    handlers = _handlers_of_program()
-    return logger.isEnabledFor(logging.ERROR) and (
-        not handlers or any(getattr(each, "stream", None) is sys.stderr for each in handlers)
-    )
+def _prints_errors(handler: logging.Handler) -> bool:
+    is_output = getattr(handler, "stream", False) in (sys.stderr, sys.stdout)
+    return is_output and handler.level <= logging.ERROR and not handler.filters
 
 
 def _handlers_of_program() -> list[logging.Handler]:

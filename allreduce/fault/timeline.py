@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from allreduce import _native
@@ -37,6 +37,7 @@ class _Slice(NamedTuple):
     track: int
     began_ns: int
     ended_ns: int
+    waits_drawn_ns: int = 0  # Until this time, they were drawn while the call ran.
 
 
 class Timeline:
@@ -51,6 +52,7 @@ class Timeline:
         self._spans_nodes = len(control.ranks) < len(control.processes)
         self._begun = 0  # The call that has been drawn without its end.
         self._begun_on = self._host
+        self._begun_wait: _Slice | None = None  # Its wait, likewise, as it was then.
         self._gpu_offset_ns: int | None = None  # From the GPU's clock to the host's.
         self._gpu_free_ns = 0
         # A wait for another node or group is known only after the next call of its kind.
@@ -97,23 +99,28 @@ class Timeline:
     def _begin(self, calls: Sequence[Entry]) -> Iterator[str]:
         call = calls[-1]
         if not call.ended_ns:
-            self._begun, self._begun_on = call.number, self._host
-            yield self._event("B", self._host, call.began_ns, _fields([call]))
+            track, began_ns = self._host, call.began_ns
         elif call.gpu_began_ns:
-            self._begun, self._begun_on = call.number, self._gpu
-            yield self._event("B", self._gpu, self._on_gpu(calls).began_ns, _fields(calls))
+            track, began_ns = self._gpu, self._on_gpu(calls).began_ns
+        else:
+            return
+        self._begun, self._begun_on = call.number, track
+        yield self._event("B", track, began_ns, _fields(calls))
+        if wait_ns := sum(each.wait_ns for each in calls):
+            self._begun_wait = _Slice(calls, track, began_ns, began_ns + wait_ns)
+            yield self._event("B", track, began_ns, _wait_fields(calls))
 
     def _draw(self, calls: Sequence[Entry]) -> Iterator[str]:
         call, kind = calls[-1], _kind_of(calls[-1].signature)
         drawn = _Slice(calls, self._host, call.began_ns, call.ended_ns or time.time_ns())
-        yield self._call(drawn)
+        drawn = yield from self._call(drawn)
         if call.gpu_began_ns:
             if kind.waits_on_host and 0 < call.wait_ns <= drawn.ended_ns - drawn.began_ns:
                 yield from self._wait_and_transfer(drawn, moves_data=False)
                 calls = [each._replace(wait_ns=0) for each in calls]
             drawn = self._on_gpu(calls)
             self._gpu_free_ns = drawn.ended_ns
-            yield self._call(drawn)
+            drawn = yield from self._call(drawn)
         elif call.span:  # The GPU never came to it.
             return
         if kind.is_hierarchical or (self._spans_nodes and drawn.track == self._host):
@@ -134,26 +141,44 @@ class Timeline:
         ended_ns = call.gpu_ended_ns + offset if call.gpu_ended_ns else now_ns
         return _Slice(calls, self._gpu, began_ns, max(began_ns, ended_ns))
 
-    def _call(self, drawn: _Slice) -> str:
-        if (self._begun, self._begun_on) == (drawn.calls[-1].number, drawn.track):
-            return self._event("E", drawn.track, drawn.ended_ns, _fields(drawn.calls))
-        return self._slice(drawn.track, drawn.began_ns, drawn.ended_ns, _fields(drawn.calls))
+    def _call(self, drawn: _Slice) -> Generator[str, None, _Slice]:
+        """Draw a call, or end what has been begun of it."""
+        calls, track, began_ns, ended_ns, _ = drawn
+        if (self._begun, self._begun_on) != (calls[-1].number, track):
+            yield self._slice(track, began_ns, ended_ns, _fields(calls))
+            return drawn
+        if wait := self._begun_wait:
+            fields, until_ns = _wait_fields(wait.calls), wait.ended_ns
+            if fields == _wait_fields(calls):  # Else another rank came later still.
+                until_ns = began_ns + sum(each.wait_ns for each in calls)
+            drawn, self._begun_wait = drawn._replace(waits_drawn_ns=min(until_ns, ended_ns)), None
+            yield self._event("E", track, drawn.waits_drawn_ns, fields)
+        yield self._event("E", track, ended_ns, _fields(calls))
+        return drawn
 
     def _wait_and_transfer(
         self, drawn: _Slice, *, is_stale: bool = False, moves_data: bool = True
     ) -> Iterator[str]:
-        calls, track, start_ns, ended_ns = drawn
+        calls, track, start_ns, ended_ns, drawn_ns = drawn
         for call in calls:
             if is_stale:
                 call = self._control.read_entry(self._local_rank, call.number) or call
-            if call.wait_ns:
-                end_ns = min(start_ns + call.wait_ns, ended_ns)
-                fields = f'"cat":"wait","name":"wait for rank {call.waited_for}"'
-                yield self._slice(track, start_ns, end_ns, fields)
-                start_ns = end_ns
+            end_ns = min(start_ns + call.wait_ns, ended_ns)
+            if end_ns > drawn_ns and call.wait_ns:
+                yield self._slice(track, max(start_ns, drawn_ns), end_ns, _wait_fields([call]))
+            start_ns = end_ns
         if moves_data and _kind_of(calls[-1].signature).moves_data:
             name = "transfer and compute" if calls[1:] or calls[0].replay_key else "transfer"
-            yield self._slice(track, start_ns, ended_ns, f'"cat":"transfer","name":"{name}"')
+            if self._is_broken_off(calls[-1]):
+                name = "transfer or wait"
+            fields = f'"cat":"transfer","name":"{name}"'
+            yield self._slice(track, max(start_ns, drawn_ns), ended_ns, fields)
+
+    def _is_broken_off(self, call: Entry) -> bool:
+        """Whether a fault may have ended a call. Its wait for another node is then never known."""
+        control = self._control
+        is_last = call.number == control.last_call(self._local_rank)
+        return self._spans_nodes and is_last and control.is_aborted()
 
     def _slice(self, track: int, began_ns: int, ended_ns: int, fields: str) -> str:
         microseconds = max(ended_ns - began_ns, 0) / 1000
@@ -170,6 +195,11 @@ def _fields(calls: Sequence[Entry]) -> str:
     name = f'"replay of {len(calls)} calls"' if calls[1:] else _kind_of(first.signature).name
     arguments = f'"call":{first.number},"line":{_as_json(first.where)}'
     return f'"cat":"call","name":{name},"args":{{{arguments}}}'
+
+
+def _wait_fields(calls: Sequence[Entry]) -> str:
+    longest = max(calls, key=lambda each: each.wait_ns)
+    return f'"cat":"wait","name":"wait for rank {longest.waited_for}"'
 
 
 _as_json = functools.lru_cache(1024)(json.dumps)

@@ -48,17 +48,26 @@ class TraceFile:
         return os.fstat(self._file).st_nlink > 0 and os.access(self.path, os.F_OK)
 
     def add(self, events: Sequence[str], seconds: float) -> bool:
-        """Add events, unless another process keeps the file locked for so long."""
-        with self._lock:
-            try:
-                if not becomes_true(lambda: self._try_lock(_WRITER, fcntl.LOCK_EX), seconds):
-                    return False
-                end, is_first = self._end_of_events()
-                text = ("\n" if is_first else ",\n") + ",\n".join(events)
-                self._write(text.encode() + _END, end)
-            finally:
-                fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _WRITER)
-        return True
+        """Add events, unless another writer keeps the file locked for so long."""
+        if not self._lock.acquire(timeout=seconds):  # A signal's handler may have broken in on it.
+            return False
+        try:
+            if is_ours := becomes_true(lambda: self._try_lock(_WRITER, fcntl.LOCK_EX), seconds):
+                self._append(events)
+            return is_ours
+        finally:
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _WRITER)
+            self._lock.release()
+
+    def _append(self, events: Sequence[str]) -> None:
+        end, is_first = self._end_of_events()
+        text = ("\n" if is_first else ",\n") + ",\n".join(events)
+        try:
+            self._write(text.encode() + _END, end)
+        except OSError:  # A full disk has room for the end where it was.
+            os.ftruncate(self._file, end + len(_END))
+            self._write(_END, end)
+            raise
 
     def _end_of_events(self) -> tuple[int, bool]:
         """Return where the next event goes, and whether it is the first."""

@@ -98,14 +98,21 @@ def test_a_call_knows_whom_it_waited_for_on_another_node(job):
 def wait_in_a_compiled_function(device):
     with open_pipe(device) as pipe:
         x, first = upload(pipe, np.ones(8, np.float32)), here()
-        step = ops.compile(lambda x: ops.allreduce(ops.tanh(x), pipe), retrace=False)
-        record = come_late(pipe, lambda: step(x))
-        assert_waited_for_the_last_rank(pipe, record)
-        return record.file == __file__, record.line - first
+
+        def step(x):
+            y = ops.allreduce(ops.tanh(x), pipe)
+            return ops.allreduce(ops.tanh(y), pipe)
+
+        compiled = ops.compile(step, retrace=False)
+        come_late(pipe, lambda: compiled(x))
+        history = pipe.history()
+        assert_waited_for_the_last_rank(pipe, history[-4])
+        return [(each.file, each.line - first) for each in history[-6:]]
 
 
-def test_a_compiled_function_has_its_line_and_its_wait(job, device):
-    assert job(2).run(wait_in_a_compiled_function, device) == [(True, 2)] * 2
+def test_each_call_of_a_compiled_function_has_its_line_and_its_wait(job, device):
+    for lines in job(2).run(wait_in_a_compiled_function, device):
+        assert lines == [(__file__, 3), (__file__, 4)] * 3
 
 
 def replay_own_graph():
@@ -187,8 +194,9 @@ DISAGREE = """
     from mpi4py import MPI
     import allreduce
 
-    if "silent" in sys.argv:
-        logging.disable()
+    if "silent" in sys.argv and MPI.COMM_WORLD.rank < 2:
+        logging.basicConfig()
+        logging.root.handlers[0].setLevel(logging.CRITICAL)
     if "nodes" in sys.argv:
         os.environ["ALLREDUCE_NODE_NAME"] = "aab"[MPI.COMM_WORLD.rank]
     with allreduce.Pipeline(device="cpu") as pipe:
@@ -197,6 +205,21 @@ DISAGREE = """
         finally:
             pipe.allreduce(numpy.ones(8 + pipe.rank // 2))
 """
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", ["aabb", "aaab"])
+def test_a_rank_that_fails_on_another_node_shows_its_own_error(tmp_path, nodes):
+    script = f"""
+        import os, numpy, allreduce
+        from mpi4py import MPI
+
+        os.environ["ALLREDUCE_NODE_NAME"] = {nodes!r}[MPI.COMM_WORLD.rank]
+        with allreduce.Pipeline(device="cpu") as pipe:
+            for step in range(2):
+                pipe.allreduce(numpy.ones(3) * (1 / (pipe.rank + step - 4)))
+    """
+    assert "ZeroDivisionError: division" in run_script(tmp_path, 4, script).stderr
 
 
 @pytest.mark.parametrize("how", slow_except(["run", "mpirun", "silent", "nodes"], "run"))
@@ -210,7 +233,8 @@ def test_a_job_prints_one_report(tmp_path, how):
     else:
         outcome = run_script(tmp_path, 3, DISAGREE, how)
     assert outcome.returncode
-    assert outcome.stderr.count("ranks disagree on call 1") == 1, outcome.stderr
-    assert re.search(r"rank 2: +allreduce sum float64\[9\] .*   script\.py:15\n", outcome.stderr)
+    silent = 2 * (how == "silent")  # They cannot know that any rank shows the report.
+    assert outcome.stderr.count("ranks disagree on call 1") == 1 + silent, outcome.stderr
+    assert re.search(r"rank 2: +allreduce sum float64\[9\] .*   script\.py:16\n", outcome.stderr)
     assert outcome.stderr.count("AssertionError: its own trouble") == 1
-    assert outcome.stderr.count("; see the job's report") == 3 - (how == "silent")
+    assert outcome.stderr.count("; see the job's report") == 3 - silent

@@ -1,6 +1,7 @@
 """Reads the file of ALLREDUCE_TRACE as a viewer does."""
 
 import json
+from collections import defaultdict
 from typing import NamedTuple
 
 
@@ -30,16 +31,17 @@ class Slices(list):
 def read_trace(file):
     events = json.loads(file.read_text())["traceEvents"]
     tracks = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    slices, begun = Slices(), {}
+    slices, begun = Slices(), defaultdict(list)
     for event in events:
         key = event["pid"], event["tid"]
         if event["ph"] == "E":
-            index = begun.pop(key)
+            index = begun[key].pop()
             slices[index] = slices[index]._replace(end=event["ts"])
         elif event["ph"] != "M":
             start, end = event["ts"], event["ts"] + event.get("dur", 0)
             if event["ph"] == "B":
-                begun[key], end = len(slices), None
+                begun[key].append(len(slices))
+                end = None
             fields = event["cat"], event["name"], start, end, event.get("args", {})
             slices.append(Slice(event["pid"], tracks[key], *fields))
     return Slices(sorted(slices, key=lambda each: each.start))

@@ -98,6 +98,28 @@ def test_the_simulated_nodes_of_a_pipeline_are_shown_together(job):
     assert_shows_who_is_stuck(job(3).run(keep_others_waiting, "cpu", "aab")[2])
 
 
+def hold_up_a_chain():
+    """Rank 0 waits for rank 1, which waits in another part for rank 2, which does the looking."""
+    with open_pipe("cpu") as pipe:
+        low, high = (pipe.split(None if pipe.rank == absent else 0) for absent in (2, 0))
+        text = None
+        if pipe.rank == 2:
+            look_until(lambda found: found["stragglers"] == [1])
+            time.sleep(0.3)
+            _, text = look_until(lambda found: found["stragglers"] == [1])
+        for part in filter(None, (high, low)):
+            part.barrier()
+        for part in filter(None, (high, low)):
+            part.close()
+    return text
+
+
+def test_it_follows_a_delay_through_the_parts_of_a_job(job):
+    text = job(3).run(hold_up_a_chain)[2]
+    assert "stuck on rank 2 " in text
+    assert "1 (global 2)" in text
+
+
 def replay_without_the_last_rank():
     with open_pipe("gpu") as pipe, new_stream() as stream:
         x = upload(pipe, np.ones(8, np.float32))

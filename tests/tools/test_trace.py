@@ -1,8 +1,10 @@
 """ALLREDUCE_TRACE writes one timeline of all ranks, however the job ends."""
 
 import contextlib
+import errno
 import json
 import os
+import resource
 import sys
 import time
 from unittest import mock
@@ -113,11 +115,13 @@ def look_while_stuck(file):
             with contextlib.suppress(json.JSONDecodeError):  # It is being written.
                 unended = [each for each in read_trace(file) if each.end is None]
         pipe.allreduce(np.ones(1))
-    return [(each.track[:6], each.arguments["call"]) for each in unended]
+    return [(each.track[:6], each.name.partition(" sum")[0]) for each in unended]
 
 
 def test_a_stuck_call_is_there_before_it_ends(job, file):
-    assert job(2).run(look_while_stuck, file) == [[], [("rank 0", 2)]]
+    unended = [("rank 0", "allreduce"), ("rank 0", "wait for rank 1")]
+    assert job(2).run(look_while_stuck, file) == [[], unended]
+    assert all(each.end for each in read_trace(file))
     assert [each.arguments["call"] for each in read_trace(file).of("rank 0", "call")] == [1, 2, 3]
 
 
@@ -145,6 +149,28 @@ def test_a_later_process_adds_to_the_file_and_mends_a_torn_write(tmp_path, file)
     code = f"from allreduce.fault.trace_file import *; open_trace_file({str(file)!r}).add(['3'], 1)"
     assert run([sys.executable, "-c", code], tmp_path).stderr == ""
     assert json.loads(file.read_text())["traceEvents"] == [{"first": 1}, 3]
+
+
+def test_a_write_that_fails_leaves_the_file_whole(file):
+    trace, limits = open_trace_file(str(file)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trace.add(["1"], 1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        error, _ = catch(OSError, trace.add, ["2"] * 100, 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (error.errno, json.loads(file.read_text())["traceEvents"]) == (errno.EFBIG, [1])
+
+
+def test_a_write_that_breaks_in_on_another_gives_up(file):
+    trace, outcomes = open_trace_file(str(file)), []
+
+    def events():
+        outcomes.append(trace.add(["2"], 0.01))  # As the handler of a signal would.
+        yield "1"
+
+    assert trace.add(events(), 1)
+    assert (outcomes, json.loads(file.read_text())["traceEvents"]) == ([False], [1])
 
 
 @pytest.mark.parametrize(

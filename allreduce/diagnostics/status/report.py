@@ -33,20 +33,32 @@ def as_text(jobs: Sequence[JobStatus], of_other_builds: Sequence[int]) -> str:
 
 
 def _job_row(job: JobStatus) -> Sequence[str]:
-    pipelines = job.pipelines
-    state = next(filter(None, map(_trouble, pipelines)), "running")
-    age = time.time() - min(each.opened for each in pipelines)
-    ranks = f"{max(each.size for each in pipelines)}{', elastic' * job.is_elastic}"
-    return str(job.id), ranks, _duration(age), state, job.command
+    ranks = f"{max(each.size for each in job.pipelines)}{', elastic' * job.is_elastic}"
+    return str(job.id), ranks, _duration(time.time() - job.started), _state(job), job.command
 
 
-def _trouble(pipeline: PipelineStatus) -> str | None:
-    if pipeline.fault:
-        return "failed"
-    if not pipeline.stragglers:
-        return "stopped" if any(rank.state == "stopped" for rank in pipeline.ranks) else None
-    verb = "stuck on" if pipeline.straggler_share is None else "slowed by"
-    return f"{verb} {name_ranks(pipeline.stragglers)}"
+def _state(job: JobStatus) -> str:
+    if any(each.fault for each in job.pipelines):
+        return "regrouping" if job.is_elastic else "failed"
+    slowed = [each for each in job.pipelines if each.stragglers]
+    stuck = [each for each in slowed if each.straggler_share is None]
+    if not slowed:
+        states = {rank.state for each in job.pipelines for rank in each.ranks}
+        return "stopped" if "stopped" in states else "running"
+    causes = _first_causes(stuck or slowed)
+    who = name_ranks(causes) if causes else "another machine"
+    return f"{'stuck on' if stuck else 'slowed by'} {who}"
+
+
+def _first_causes(pipelines: Sequence[PipelineStatus]) -> set[int]:
+    """Return the stragglers' global ranks, without those that are held up in another pipeline."""
+    blamed, held_up = set[int](), set[int]()
+    for pipeline in pipelines:
+        for rank in pipeline.ranks:
+            (blamed if rank.rank in pipeline.stragglers else held_up).add(rank.global_rank)
+        if all(rank.rank == rank.global_rank for rank in pipeline.ranks):
+            blamed.update(pipeline.stragglers)  # Those of other machines too.
+    return blamed - held_up or blamed
 
 
 def _pipeline_lines(pipeline: PipelineStatus) -> list[str]:
@@ -57,7 +69,7 @@ def _pipeline_lines(pipeline: PipelineStatus) -> list[str]:
     heads = "RANK", "PID", "STATE", "FOR", "LINE", "CALL"
     lines = [title, *_columns([heads, *map(_rank_row, pipeline.ranks)])]
     if pipeline.fault:
-        lines.append(f"It has failed with {pipeline.fault}")
+        lines.append(f"Its calls have ended with {pipeline.fault}")
     elif stragglers := pipeline.stragglers:
         share = pipeline.straggler_share
         cost = "are stuck on it" if share is None else f"lately waited {share:.0%} of the time"
@@ -74,7 +86,8 @@ def _rank_row(rank: RankStatus) -> Sequence[str]:
         what = f"{'' if rank.is_in_call else 'after '}{call.number}. {call.call}"
         where = f"{(call.file or '?').rpartition('/')[2]}:{call.line}" if call.line else ""
     seconds = "" if rank.seconds is None else _duration(rank.seconds)
-    return str(rank.rank), str(rank.pid), state, seconds, where, what
+    name = str(rank.rank) + f" (global {rank.global_rank})" * (rank.global_rank != rank.rank)
+    return name, str(rank.pid), state, seconds, where, what
 
 
 def _duration(seconds: float) -> str:

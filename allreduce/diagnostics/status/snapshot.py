@@ -24,6 +24,7 @@ class RankStatus:
     """What a rank is doing. The fields of these records are those of the JSON."""
 
     rank: int
+    global_rank: int
     pid: int
     host: str
     state: str  # "waiting", "in call", "between calls", "stopped", "left" or "dead".
@@ -51,6 +52,7 @@ class JobStatus:
 
     id: int
     command: str
+    started: float
     is_elastic: bool
     pipelines: list[PipelineStatus]
 
@@ -70,6 +72,7 @@ def take_snapshot(jobs: Sequence[Job]) -> list[JobStatus]:
         JobStatus(
             job.id,
             job.ranks[0].identity.command,
+            min(rank.identity.started for rank in job.ranks),
             bool(job.ranks[0].identity.job_name),
             list(map(_pipeline_status, job.pipelines, waits)),
         )
@@ -81,7 +84,7 @@ def _pipeline_status(ranks: Sequence[Rank], earlier: Sequence[dict[int, _Wait]])
     logs = [rank.control.last_entries(rank.local_rank, _CALLS_READ) for rank in ranks]
     statuses = [_rank_status(ranks, *each) for each in zip(ranks, logs, earlier, strict=True)]
     stuck_on = _holding_up(statuses)
-    stragglers, share = (stuck_on, None) if stuck_on else _most_waited_for(logs)
+    stragglers, share = (stuck_on, None) if stuck_on else _most_waited_for(statuses, logs)
     identity = ranks[0].identity
     notes = (rank.control.note(rank.local_rank, "verdict") for rank in ranks)
     error = next(filter(None, (error_in_note(note, identity.size) for note in notes)), None)
@@ -106,6 +109,7 @@ def _rank_status(
     identity, call = rank.identity, entry.record() if entry else None
     return RankStatus(
         identity.rank,
+        identity.global_rank,
         identity.pid,
         identity.host,
         state,
@@ -163,22 +167,29 @@ def _holding_up(statuses: Sequence[RankStatus]) -> list[int]:
     return sorted(awaited - waiting) or halted
 
 
-def _most_waited_for(logs: Sequence[Sequence[Entry]]) -> tuple[list[int], float | None]:
+def _most_waited_for(
+    statuses: Sequence[RankStatus], logs: Sequence[Sequence[Entry]]
+) -> tuple[list[int], float | None]:
     """Return the rank that has lately cost another the most of its time, if that is much."""
-    now_ns = time.time_ns()
-    shares: dict[int, float] = {}
-    for log in logs:
-        recent = [
-            each for each in log if now_ns - (each.ended_ns or now_ns) < _RECENT_SECONDS * 1e9
-        ]
-        waits = Counter[int]()
-        for entry in recent:
-            if entry.waited_for is not None:
-                waits[entry.waited_for] += entry.wait_ns
-        for rank, wait_ns in waits.items():
-            share = min(wait_ns / max(now_ns - recent[0].began_ns, 1), 1)
-            shares[rank] = max(share, shares.get(rank, 0))
-    worst = max(shares, key=shares.__getitem__, default=None)
-    return (
-        ([worst], shares[worst]) if worst is not None and shares[worst] > _MIN_SHARE else ([], None)
-    )
+    shares = {each.rank: _shares_waited(log) for each, log in zip(statuses, logs, strict=True)}
+    # Ranks that wait for each other alike are only unsteady.
+    one_sided = [
+        (share, late)
+        for rank, own in shares.items()
+        for late, share in own.items()
+        if share - shares.get(late, {}).get(rank, 0) > _MIN_SHARE
+    ]
+    if not one_sided:
+        return [], None
+    share, worst = max(one_sided)
+    return [worst], share
+
+
+def _shares_waited(log: Sequence[Entry]) -> dict[int, float]:
+    """Return the share of the recent time for which a rank has waited for each other."""
+    now_ns, waits = time.time_ns(), Counter[int]()
+    recent = [each for each in log if now_ns - (each.ended_ns or now_ns) < _RECENT_SECONDS * 1e9]
+    for entry in recent:
+        if entry.waited_for is not None:
+            waits[entry.waited_for] += entry.wait_ns
+    return {rank: min(ns / max(now_ns - recent[0].began_ns, 1), 1) for rank, ns in waits.items()}
