@@ -3,12 +3,14 @@
 They need no library, and no server or lock that a rank could take with it when it dies or stops.
 """
 
+# `pathlib` interns every name, and Python 3.12 never frees an interned string.
+# ruff: noqa: PTH
+
 import contextlib
 import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from allreduce.arrays import HostArray
@@ -22,7 +24,7 @@ _NOTHING = memoryview(bytearray())
 class FolderStore:
     """A `Store` with a file for each key. A reader sees a value whole, unless it is appended."""
 
-    def __init__(self, folder: Path, prefix: str = "") -> None:
+    def __init__(self, folder: str, prefix: str = "") -> None:
         self._folder = folder
         self._prefix = prefix
 
@@ -43,17 +45,17 @@ class FolderStore:
         """Read a value into a buffer, and delete its key."""
         with self._opened(key, "rb") as stream:
             stream.readinto(buffer)  # type: ignore[attr-defined]
-            self._file(key).unlink()
+            os.unlink(self._file(key))
 
     def set(self, key: str, value: bytes | str | memoryview) -> None:
         with self._drafted(value) as draft:
-            draft.replace(self._file(key))
+            os.replace(draft, self._file(key))
 
     def compare_set(self, key: str, expected: Literal[""], value: str) -> bytes:
         with self._drafted(value) as draft:
             with contextlib.suppress(FileExistsError):
-                self._file(key).hardlink_to(draft)
-            draft.unlink()
+                os.link(draft, self._file(key))
+            os.unlink(draft)
         return self.get(key)
 
     def append(self, key: str, value: str) -> None:
@@ -69,19 +71,21 @@ class FolderStore:
 
     def remove(self) -> None:
         """Delete all keys of this part."""
-        for file in self._folder.glob(f"{self._file('').name}*"):
-            file.unlink(missing_ok=True)
+        for entry in os.scandir(self._folder):
+            if entry.path.startswith(self._file("")):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(entry)
 
-    def _file(self, key: str) -> Path:
-        return self._folder / f"{self._prefix}{key}".replace("/", ",")
+    def _file(self, key: str) -> str:
+        return os.path.join(self._folder, f"{self._prefix}{key}".replace("/", ","))
 
     @contextlib.contextmanager
     def _opened(self, key: str, mode: Literal["rb", "wb", "ab"]) -> Iterator[BinaryIO]:
-        with self._noticing_removal(), self._file(key).open(mode) as stream:
+        with self._noticing_removal(), open(self._file(key), mode) as stream:
             yield stream
 
     @contextlib.contextmanager
-    def _drafted(self, value: bytes | str | memoryview) -> Iterator[Path]:
+    def _drafted(self, value: bytes | str | memoryview) -> Iterator[str]:
         """Yield a file that holds a value, under a key that nobody reads."""
         with self._opened(key := f"draft-{secrets.token_hex(8)}", "wb") as stream:
             stream.write(value.encode() if isinstance(value, str) else value)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from allreduce.bootstrap import world
@@ -52,7 +51,7 @@ def find_job(comm: object, timeout: float) -> ElasticJob:
             f"an elastic pipeline takes no `comm`, since MPI cannot regroup. {_ADVICE}"
         )
     if seat:
-        store = FolderStore(Path(seat.folder))
+        store = FolderStore(seat.folder)
         return ElasticJob(seat.folder, store, FolderBootstrap, seat.number, seat.seats)
     if world.has_store():
         return _in_torch_store(timeout)

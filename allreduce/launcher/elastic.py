@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from allreduce.bootstrap.folder import FolderStore
 from allreduce.bootstrap.processes import birth_of
@@ -55,7 +54,7 @@ class _Launcher:
     ) -> None:
         self._folder, self._own_variables, self._command = folder, own_variables, command
         self._seats, self._respawns = len(own_variables), respawns
-        self._store = FolderStore(Path(folder))
+        self._store = FolderStore(folder)
         self._registry = Registry(self._store)
         self._unseen_ids, self._next_id = set(range(self._seats)), self._seats
         self._generation = 0  # The first whose roster has not been seen.

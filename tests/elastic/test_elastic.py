@@ -274,8 +274,9 @@ def test_nothing_piles_up_over_100_regroupings(tmp_path, device):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             mappings = Path("/proc/self/maps").read_text().count("memfd:")
             counts = mappings, len(os.listdir("/proc/self/fd")), threading.active_count()
+            blocks = sys.getallocatedblocks()
             free = 0 if device else xp.cuda.Device().mem_info[0]
-            return counts, pages * os.sysconf("SC_PAGESIZE") / 2**20, free / 2**20
+            return counts, pages * os.sysconf("SC_PAGESIZE") / 2**20, free / 2**20, blocks
 
         def is_whole(pipe):
             pipe.allreduce(x)
@@ -296,8 +297,9 @@ def test_nothing_piles_up_over_100_regroupings(tmp_path, device):
                     if number in (4, 54):
                         seen.append(held())
                     Path(f"alone {number}").touch()
-            (counts, host, free), (later_counts, later_host, later_free) = seen
+            (counts, host, free, blocks), (later_counts, later_host, later_free, more) = seen
             assert later_counts == counts and later_host < host + 4 and later_free > free - 32, seen
+            assert more < blocks + 10_000, seen  # The history is still filling.
             say("flat")
     """
     outcome = run_elastic(tmp_path, 2, script, device=device)
