@@ -1,7 +1,7 @@
 """`Pipeline`: the collectives, as one rank of a job calls them."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from allreduce._native import Handle
@@ -149,7 +149,8 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        given = list(arrays) if isinstance(arrays, Iterator) else arrays
+        # A call that meets a loss would use up an iterator. Testing for its class runs Python.
+        given = list(arrays) if hasattr(arrays, "__next__") else arrays
         made = self._collective(("allreduce_many", op, path, wire), given, stream)
         return operands.listed(given) if made is None else made
 
