@@ -4,7 +4,7 @@ They need no library, and no server or lock that a rank could take with it when 
 """
 
 # `pathlib` interns every name, and Python 3.12 never frees an interned string.
-# ruff: noqa: PTH
+# ruff: noqa: PTH105, PTH108, PTH118, PTH123
 
 import contextlib
 import os
