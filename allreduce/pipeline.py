@@ -1,6 +1,7 @@
 """`Pipeline`: the collectives, as one rank of a job calls them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -149,10 +150,13 @@ class Pipeline(PipelineBase):
         stream: StreamLike = None,
     ) -> Sequence[Given]:
         """Allreduce several arrays, in one launch for each dtype, and return them."""
-        # A call that meets a loss would use up an iterator. Testing for its class runs Python.
-        given = list(arrays) if hasattr(arrays, "__next__") else arrays
+        given = arrays
+        if hasattr(arrays, "__next__"):  # Testing for its class would run Python.
+            # A call that meets a loss uses it up. Only the call may read it, so that peers hear
+            # if that fails.
+            given, arrays = itertools.tee(arrays)
         made = self._collective(("allreduce_many", op, path, wire), given, stream)
-        return operands.listed(given) if made is None else made
+        return operands.listed(arrays) if made is None else made
 
     @warm_method("out", "x", "feedback")
     def allreduce_async(

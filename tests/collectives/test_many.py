@@ -76,6 +76,28 @@ def test_a_bad_list_is_rejected_whole(job, device):
     job(2).run(pass_bad_lists, device)
 
 
+def fail_to_list(device):
+    def failing():
+        raise KeyError("no gradient")
+        yield
+
+    with open_pipe(device) as pipe:
+        case = Case(pipe, [np.ones(8, "f4")] * 2)
+
+        def call():
+            pipe.allreduce_many([case.array])
+            pipe.synchronize()
+
+        if pipe.rank == 1:
+            catch(KeyError, pipe.allreduce_many, failing())
+        catch(MismatchError, call)
+    case.assert_untouched()
+
+
+def test_a_generator_that_fails_on_one_rank_is_a_call_that_it_rejects(job, device):
+    job(2).run(fail_to_list, device)
+
+
 def disagree(device, lists, keywords=({}, {})):
     with open_pipe(device) as pipe:
         cases = [Case(pipe, [np.ones(count, dtype)] * 2) for count, dtype in lists[pipe.rank]]
