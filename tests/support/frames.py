@@ -3,6 +3,8 @@
 import gc
 import sys
 
+from allreduce import _native
+
 
 def frames_of(function, *args, **kwargs):
     """Return the qualified names of the functions that are entered, `function` first."""
@@ -12,6 +14,7 @@ def frames_of(function, *args, **kwargs):
         if event == "call":
             names.append(frame.f_code.co_qualname)
 
+    _native.caller_line()  # The flight recorder asks Python once whether a module is a library.
     gc.disable()  # A finalizer would be counted.
     sys.setprofile(note)
     try:
