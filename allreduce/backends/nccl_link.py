@@ -10,7 +10,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
@@ -24,7 +24,7 @@ from allreduce.devices.discovery import advise_install
 from allreduce.devices.layout import MAX_RANKS
 from allreduce.devices.parameter import Parameter
 from allreduce.dtypes import DTYPES
-from allreduce.errors import PeerLostError, SetupError
+from allreduce.errors import PeerLostError, SetupError, in_one_line
 from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.fault.disputes import name_call
 from allreduce.fault.monitor import Monitor
@@ -128,6 +128,8 @@ class Marks:
 
 class NcclLink(_native.NcclLink):
     """One rank's connection to NCCL: made at its first use, watched, and aborted on a fault."""
+
+    _has_retried: ClassVar[bool] = False  # In this process, since the last set-up that succeeded.
 
     def __init__(
         self,
@@ -270,8 +272,17 @@ class NcclLink(_native.NcclLink):
             causes = str(error).removeprefix("set-up failed")
             self._failure = f"NCCL's set-up failed; NCCL_DEBUG=WARN shows why{causes}", error.ranks
             self.close()
+            if self._monitor.is_elastic:
+                self._retry_after_regrouping(NcclSetupError(*self._failure))
         else:
-            self.is_connected = True
+            self.is_connected, NcclLink._has_retried = True, False
+
+    def _retry_after_regrouping(self, failure: NcclSetupError) -> None:
+        """Collective. Fail the step and not the job, unless the set-up before this failed too."""
+        has_retried, NcclLink._has_retried = NcclLink._has_retried, True
+        if not any(self._bootstrap.gather(has_retried)):
+            self._monitor.declare(PeerLostError(in_one_line(failure), failure.ranks))
+            self._monitor.check()
 
     def _run_on_all(self, step: Callable[[], None]) -> None:
         """Run a step on every rank. If it fails on one it may never end on others, so they ask."""
