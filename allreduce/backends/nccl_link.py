@@ -6,6 +6,7 @@ Its init, first call, abort and destroy can each block for ever, so they run as 
 import ctypes
 import functools
 import logging
+import math
 import os
 import threading
 import warnings
@@ -27,7 +28,7 @@ from allreduce.dtypes import DTYPES
 from allreduce.errors import PeerLostError, SetupError, in_one_line
 from allreduce.fault.control_block import STATUSES_OFFSET
 from allreduce.fault.disputes import name_call
-from allreduce.fault.monitor import Monitor
+from allreduce.fault.monitor import BrokenLinkError, Monitor
 from allreduce.interrupts import deliver_interrupt, made_once
 from allreduce.transport.geometry import resident_blocks
 
@@ -39,6 +40,7 @@ logger = logging.getLogger("allreduce")
 NCCL_OPS = ("sum", "avg", "min", "max", "prod")
 SCRATCH_BYTES = 16 << 20
 _FIRST_VERSION_TO_SHARE_A_GPU = 23_000
+_REMOTE_ERROR = 6  # An ncclResult_t.
 _CALL_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 _ASKING_SECONDS = 0.05
@@ -50,6 +52,8 @@ _BALLOT_BYTES = 8
 _MIN_CORES_FOR_A_PAIR = 3
 
 NcclCommunicator: TypeAlias = Any  # CuPy's.
+
+_variables_set: dict[str, str] = {}  # Those of NCCL's that this module has set, and not the user.
 
 
 @functools.cache
@@ -90,8 +94,25 @@ def gains_by_a_second_proxy(bootstrap: Bootstrap) -> bool:
 
 
 def raise_nccl_error(status: int) -> NoReturn:
-    """Raise CuPy's error for a call that the native executor made."""
-    raise nccl_module().NcclError(status)
+    """Raise the error of a call that the native executor made."""
+    error = nccl_module().NcclError(status)
+    raise _broken_link(error) if status == _REMOTE_ERROR else error
+
+
+def _broken_link(error: Exception) -> BrokenLinkError:
+    advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
+    return BrokenLinkError(f"NCCL lost a peer: {error}\n{advice}")
+
+
+def _set_variables(bootstrap: Bootstrap, wanted: dict[str, str]) -> None:
+    """Collective. Set variables of NCCL's, unless the user has.
+
+    NCCL reads them once, when any library of the process first connects, and fails if the ranks
+    differ. So what an older rank has set for an earlier group goes before what is wanted now.
+    """
+    for variables in [*bootstrap.gather(dict(_variables_set)), wanted]:
+        for name in variables.keys() - os.environ.keys():
+            os.environ[name] = _variables_set[name] = variables[name]
 
 
 class NcclSetupError(SetupError):
@@ -168,13 +189,7 @@ class NcclLink(_native.NcclLink):
         self._opening: DaemonTask | None = None
         self._teardowns: list[DaemonTask] = []  # For each of them, once that has begun.
         self._teardown_lock = threading.Lock()
-        if sharers > 1:
-            # NCCL reads these once, when any library of the process first connects.
-            os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
-            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # Multicast needs a GPU for each rank.
-            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
-            communicators = 2 if self.has_pairs else 1
-            self._limit_blocks(gpu.multiprocessors // 2 // communicators, os.environ.setdefault)
+        _set_variables(bootstrap, self._variables_for_sharing() if sharers > 1 else {})
 
     @property
     def comm(self) -> NcclCommunicator:
@@ -189,7 +204,7 @@ class NcclLink(_native.NcclLink):
     def fill_shared_gpus(self) -> None:
         """Let NCCL fill a shared GPU, for a benchmark. Call it before any rank connects."""
         if self._sharers > 1 and not _USER_LIMITS_BLOCKS:
-            self._limit_blocks(self.gpu.multiprocessors, os.environ.__setitem__)
+            os.environ["NCCL_MAX_CTAS"] = self._share_of(self.gpu.multiprocessors)
 
     def allocate(self) -> None:
         """Get `scratch` and `marks`, unless that is done. If it fails, so will `connect`."""
@@ -214,9 +229,7 @@ class NcclLink(_native.NcclLink):
             for comm in self._comms:
                 comm.check_async_error()
         except nccl_module().NcclError as error:
-            monitor.look_for_deaths()
-            advice = "See the other ranks' errors, and NCCL_DEBUG=WARN; then restart the job."
-            monitor.suspect(PeerLostError(f"NCCL lost a peer: {error}\n{advice}"))
+            monitor.lose_link(_broken_link(error))
         running = control.status(control.local_rank).running[layout.Target.gpu]
         on_gpu = self._gpu_time.seconds_at(entered := running.since_ns)
         on_host = self._host_time.seconds_at(loan := self._loan)
@@ -243,8 +256,17 @@ class NcclLink(_native.NcclLink):
         ):
             logger.warning("NCCL is still closing; delete graphs that use it before the pipeline")
 
-    def _limit_blocks(self, multiprocessors: int, assign: Callable[[str, str], object]) -> None:
-        assign("NCCL_MAX_CTAS", str(resident_blocks(multiprocessors, self._sharers, self._blocks)))
+    def _variables_for_sharing(self) -> dict[str, str]:
+        communicators = 2 if self.has_pairs else 1
+        return {
+            "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+            "NCCL_NVLS_ENABLE": "0",  # Multicast needs a GPU for each rank.
+            # Ranks that wait must leave room for a late one's matrix products, or it never comes.
+            "NCCL_MAX_CTAS": self._share_of(self.gpu.multiprocessors // 2 // communicators),
+        }
+
+    def _share_of(self, multiprocessors: int) -> str:
+        return str(resident_blocks(multiprocessors, self._sharers, self._blocks))
 
     @made_once
     def _outcome_of_allocating(self) -> str | None:
@@ -352,9 +374,13 @@ class NcclLink(_native.NcclLink):
 
         def tear_down(comm: NcclCommunicator) -> None:
             # A call that does not return in time is stuck inside NCCL, and needs the abort.
-            self._wait_until_unused(_CALL_SECONDS)
+            self._withdraw(_CALL_SECONDS)
             with self.gpu.context.aside():
+                # In a group, an abort tells that call to end at once, but frees only at the end.
+                nccl_module().groupStart()
                 getattr(comm, method)()
+                becomes_true(lambda: self._withdraw(_CALL_SECONDS), math.inf)
+                nccl_module().groupEnd()
 
         with self._teardown_lock:
             for comm in self._comms[len(self._teardowns) :]:

@@ -34,6 +34,10 @@ STALL_SECONDS = 0.25
 _UNLOGGED_SECONDS = 16e-6  # As in the kernels: a shorter wait is nobody's delay.
 
 
+class BrokenLinkError(RuntimeError):
+    """A library has lost its connection to a peer, and cannot say to which."""
+
+
 class Monitor:
     """Keeps the one fault that a pipeline can have, for one rank. A fault is final.
 
@@ -189,10 +193,18 @@ class Monitor:
         """Fail the pipeline for a reason of this rank's own, such as "raised KeyError"."""
         self.declare(self.diagnosis.breakdown(self.rank, reason, activity))
 
+    def lose_link(self, error: BrokenLinkError) -> None:
+        """Fail the pipeline for a broken link, or for the death that explains it."""
+        self.look_for_deaths()
+        self.suspect(PeerLostError(str(error)))
+
     def fail_with(self, error: BaseException) -> None:
         """Fail the pipeline because `error` broke off a call. Raises a fault that caused it."""
         if isinstance(error, AllreduceError):
             self.declare(error)
+        elif isinstance(error, BrokenLinkError):
+            self.lose_link(error)
+            self.check()
         elif isinstance(error, RuntimeError):
             # A peer's death, or a mismatch, may first show as an error of MPI or NCCL.
             self.look_for_deaths()

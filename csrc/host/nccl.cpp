@@ -56,10 +56,12 @@ void require_nccl_success(int status) {
 struct NcclLink : Connection {
   explicit NcclLink(nb::handle monitor) : health(monitor) {}
 
-  // A call that does not return in time is stuck inside NCCL.
-  void wait_until_unused(double seconds) {
+  // Takes the communicators from later calls, unless one stays inside NCCL for so long.
+  bool withdraw(double seconds) {
     const WithoutGil released;
-    if (in_use.try_lock_for(std::chrono::duration<double>(seconds))) in_use.unlock();
+    const std::unique_lock lock(in_use, std::chrono::duration<double>(seconds));
+    if (lock) comm = pair_comm = 0;
+    return lock.owns_lock();
   }
 
   const Health health;
@@ -224,7 +226,7 @@ void bind_nccl(nb::module_& module) {
       .def_rw("_handle", &NcclLink::comm)
       .def_rw("_pair_handle", &NcclLink::pair_comm)
       .def_prop_ro("_loan", [](const NcclLink& self) { return self.loan.load(); })
-      .def("_wait_until_unused", &NcclLink::wait_until_unused);
+      .def("_withdraw", &NcclLink::withdraw);
   nb::class_<Address>(module, "Address")
       .def(nb::init<u64, int, u64>(), "offset"_a = 0, nb::kw_only(), "operand"_a = -1,
            "unit_bytes"_a = 0);

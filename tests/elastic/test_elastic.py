@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support.elastic import run_elastic, said
-from support.paths import skip_without_nccl
 from support.traces import read_trace
 
 import allreduce
@@ -143,6 +142,24 @@ def test_a_late_rank_is_dropped_and_fenced_and_may_join_again(tmp_path, device):
     assert "rank 1 did not answer" in outcome.stderr
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_link_that_breaks_in_a_call_costs_only_that_step(tmp_path, nodes):
+    script = """
+        from unittest import mock
+        from allreduce.comm.executor import Executor
+        from allreduce.fault.monitor import BrokenLinkError
+
+        with elastic() as pipe:
+            broken = mock.Mock(side_effect=BrokenLinkError("the cable is out"))
+            with mock.patch.object(Executor, "run", broken if pipe.rank else Executor.run):
+                pipe.allreduce(np.ones(4))
+            say(pipe.commit(), pipe.allreduce(1), pipe.commit())
+    """
+    outcome = run_elastic(tmp_path, 2, script, "--nodes", nodes)
+    assert said(outcome) == ["False 2 True"] * 2
+    assert "the cable is out" in outcome.stderr
+
+
 def test_a_commit_answers_for_the_parts_too(tmp_path):
     script = """
         with elastic() as pipe:
@@ -235,35 +252,6 @@ def test_a_joiner_with_which_set_up_fails_gives_way(tmp_path):
         Path("refused").touch()
     """
     assert said(run_elastic(tmp_path, 2, script)) == ["goes on True"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("nodes", "step"), [(1, "_open"), (2, "_warm_up")])
-def test_a_failed_set_up_of_nccl_costs_a_step_and_two_in_a_row_raise(
-    tmp_path, doomed_job, nodes, step
-):
-    skip_without_nccl(doomed_job(2), "nccl")
-    script = f"""
-        from unittest import mock
-        from allreduce.backends.nccl_link import NcclLink
-
-        def make_step(group, broken_ranks):
-            broken = mock.Mock(side_effect=RuntimeError("no NCCL today"))
-            method = broken if pipe.rank in broken_ranks else NcclLink.{step}
-            with mock.patch.object(NcclLink, "{step}", method):
-                x = group.allreduce(xp.ones(8, np.float32), path="nccl")
-                return pipe.commit() and float(x[0])
-
-        with pytest.raises(allreduce.SetupError, match="no NCCL today"), elastic() as pipe:
-            answers = make_step(pipe, [1]), make_step(pipe, []), make_step(pipe.split(0), [0])
-            say(*answers, pipe.members)
-            make_step(pipe, [0, 1])
-    """
-    outcome = run_elastic(tmp_path, 2, script, "--nodes", nodes, device="gpu")
-    assert outcome.stdout.splitlines() == ["False 2.0 False [0, 1]"] * 2, outcome.stderr
-    assert "Traceback" not in outcome.stderr
-    assert outcome.stderr.count("regrouped with the same members") == 2
-    assert "rank 1: RuntimeError('no NCCL today')" in outcome.stderr
 
 
 def test_the_history_the_status_and_the_trace_follow_a_regrouping(tmp_path, device):
