@@ -11,7 +11,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from allreduce import _native
 from allreduce._native import Address, LaunchKernel, NcclCall, NcclCalls, NcclMethod
@@ -54,6 +54,7 @@ _MIN_CORES_FOR_A_PAIR = 3
 NcclCommunicator: TypeAlias = Any  # CuPy's.
 
 _variables_set: dict[str, str] = {}  # Those of NCCL's that this module has set, and not the user.
+_failed_generations: set[int] = set()  # Those of an elastic job in which a set-up has failed.
 
 
 @functools.cache
@@ -150,8 +151,6 @@ class Marks:
 class NcclLink(_native.NcclLink):
     """One rank's connection to NCCL: made at its first use, watched, and aborted on a fault."""
 
-    _has_retried: ClassVar[bool] = False  # In this process, since the last set-up that succeeded.
-
     def __init__(
         self,
         monitor: Monitor,
@@ -160,11 +159,12 @@ class NcclLink(_native.NcclLink):
         sharers: int,
         blocks: int,
         groups: Groups,
+        generation: int | None,
     ) -> None:
         """Collective. `control` is the control block's address on the GPU.
 
         `sharers` is the most ranks that share a GPU, and `blocks` how many each may then use.
-        `groups` are those of the hierarchical path.
+        `groups` are those of the hierarchical path, and `generation` is an elastic pipeline's.
         """
         super().__init__(monitor)
         bootstrap = monitor.bootstrap
@@ -183,6 +183,7 @@ class NcclLink(_native.NcclLink):
         self._sharers = sharers
         self._blocks = blocks
         self._groups = groups
+        self._generation = generation
         self._rail = list(groups.peers_on_rail(self.rank).values())
         self._failure: tuple[str, list[int]] | None = None  # Of set-up, with the ranks at fault.
         self._host_time, self._gpu_time = Stopwatch(), Stopwatch()
@@ -294,15 +295,15 @@ class NcclLink(_native.NcclLink):
             causes = str(error).removeprefix("set-up failed")
             self._failure = f"NCCL's set-up failed; NCCL_DEBUG=WARN shows why{causes}", error.ranks
             self.close()
-            if self._monitor.is_elastic:
-                self._retry_after_regrouping(NcclSetupError(*self._failure))
+            if self._generation is not None:
+                self._retry_after(self._generation, NcclSetupError(*self._failure))
         else:
-            self.is_connected, NcclLink._has_retried = True, False
+            self.is_connected = True
 
-    def _retry_after_regrouping(self, failure: NcclSetupError) -> None:
-        """Collective. Fail the step and not the job, unless the set-up before this failed too."""
-        has_retried, NcclLink._has_retried = NcclLink._has_retried, True
-        if not any(self._bootstrap.gather(has_retried)):
+    def _retry_after(self, generation: int, failure: NcclSetupError) -> None:
+        """Collective. Have the members regroup, unless the generation before failed so too."""
+        _failed_generations.add(generation)
+        if not any(self._bootstrap.gather(generation - 1 in _failed_generations)):
             self._monitor.declare(PeerLostError(in_one_line(failure), failure.ranks))
             self._monitor.check()
 

@@ -82,7 +82,7 @@ def _measure_or_warn(pipe: PipelineBase, transport: str, open_scratch: OpenScrat
     table, problem = None, None
     try:
         options = dataclasses.replace(
-            inherited_options(comm), check=True, is_scratch=True, is_elastic=False
+            inherited_options(comm), check=True, is_scratch=True, generation=None
         )
         with open_scratch(options) as scratch:
             table = _measure_or_fail(scratch, transport)

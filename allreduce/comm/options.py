@@ -46,7 +46,7 @@ class Options:
     calibrate: bool | str = True  # As `ALLREDUCE_CALIBRATE` has it: on, off or "force".
     trace: str = ""  # The file for the job's timeline, if one is wanted.
     is_scratch: bool = False  # Whether the pipeline is calibration's own. Alike on all ranks.
-    is_elastic: bool = False  # Whether it, or the pipeline that it is split from, is elastic.
+    generation: int | None = None  # Of an elastic pipeline, and of those that are split from it.
 
     def __post_init__(self) -> None:
         if isinstance(self.device, numbers.Integral) and not isinstance(self.device, bool):

@@ -123,7 +123,8 @@ class RankResources(Lifecycle):
         control = ControlBlock(bootstrap, self.cpu, processes)
         self._identity = Identity.of(bootstrap, processes, PipelineId(*ids[0]))
         control.write_note("identity", self._identity._asdict())
-        self.monitor = Monitor(control, bootstrap, self.options.is_scratch, self.options.is_elastic)
+        is_elastic = self.options.generation is not None
+        self.monitor = Monitor(control, bootstrap, self.options.is_scratch, is_elastic)
         self._flight_recorder: FlightRecorder = (
             NetworkFlightRecorder(self.monitor, bootstrap)
             if isinstance(bootstrap, NetworkBootstrap) and self.monitor.spans_nodes
@@ -187,9 +188,9 @@ class RankResources(Lifecycle):
         usual = MAX_BLOCKS if self.has_entry_barriers and sharers > 1 else DEFAULT_MAX_BLOCKS
         blocks = resident_blocks(gpu.multiprocessors, sharers, self.options.max_blocks or usual)
         setting = self._setting(self._pinned_control.address, blocks)
-        groups = self.topology.groups(on_gpu=True)
+        groups, generation = self.topology.groups(on_gpu=True), self.options.generation
         self._nccl = NcclLink(
-            self.monitor, gpu, setting.control, sharers, setting.max_blocks, groups
+            self.monitor, gpu, setting.control, sharers, setting.max_blocks, groups, generation
         )
         self.watchdog.health_checks.append(self._nccl)
         self.topology = self.transports.open_for_gpu(setting, self.options.transport)

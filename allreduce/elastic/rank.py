@@ -63,7 +63,7 @@ class ElasticRank(Lifecycle):
         """Found the job with the other ranks, or join it at their next commit."""
         super().__init__(uninterrupted)
         self._job, self._state, self._open_pipeline = job, state, open_pipeline
-        self._options = dataclasses.replace(options, is_elastic=True)
+        self._options = options
         self._membership = Membership(Registry(job.store), options.timeout, options.node_name)
         self._generation = -1  # That of `comm`. The membership's is later if this rank was behind.
         self._groups: list[_Group] = []  # The whole comes first.
@@ -166,8 +166,9 @@ class ElasticRank(Lifecycle):
                     raise
 
     def _try_to_open(self) -> None:
-        membership, options = self._membership, self._options
+        membership = self._membership
         roster, heartbeat = membership.roster, membership.heartbeat
+        options = dataclasses.replace(self._options, generation=roster.generation)
         ids = roster.ids
         place = roster.generation, ids.index(membership.id), len(ids)
         bootstrap = self._job.bootstrap_for(*place, options.timeout)

@@ -62,10 +62,10 @@ class Monitor:
         self.rank = bootstrap.rank
         self.diagnosis = Diagnosis(control, bootstrap)
         self.spans_nodes = len(control.ranks) < bootstrap.size
-        self.is_elastic = is_elastic
         self.was_raised = False  # The program has been given the fault.
         self.waited_seconds = np.zeros(bootstrap.size)  # By this host, for each rank.
         self._is_quiet = is_quiet  # Whether its fault is no news to the user, as in calibration.
+        self._is_elastic = is_elastic
         self._pid = own_pid()
         self._liveness_probe = bootstrap.liveness_probe
         self._heard: dict[int, Note] = {}  # In the liveness probe, by rank.
@@ -144,7 +144,7 @@ class Monitor:
 
     def defers(self, error: BaseException) -> bool:
         """Whether an error is kept from the program, whose next commit then returns False."""
-        return self.is_elastic and isinstance(error, PeerLostError | PeerTimeoutError)
+        return self._is_elastic and isinstance(error, PeerLostError | PeerTimeoutError)
 
     def check_unless_deferred(self) -> None:
         try:

@@ -9,6 +9,7 @@ from support.paths import skip_without_nccl
 pytestmark = pytest.mark.gpu
 
 PRELUDE = """
+import threading
 from unittest import mock
 from allreduce.backends import nccl_link
 from allreduce.backends.nccl_link import NcclLink
@@ -20,7 +21,8 @@ def make_step(group, path="nccl"):
 
 
 @pytest.fixture
-def run_with_nccl(tmp_path, doomed_job):
+def run_with_nccl(tmp_path, doomed_job, monkeypatch):
+    monkeypatch.delenv("NCCL_MAX_CTAS", raising=False)  # A pipeline of this process may set it.
     skip_without_nccl(doomed_job(2), "nccl")
     return lambda ranks, script, *flags, **variables: run_elastic(
         tmp_path, ranks, PRELUDE + textwrap.dedent(script), *flags, device="gpu", **variables
@@ -28,22 +30,23 @@ def run_with_nccl(tmp_path, doomed_job):
 
 
 @pytest.mark.parametrize(("nodes", "method"), [(1, "_open"), (2, "_warm_up")])
-def test_a_failed_set_up_costs_a_step_and_two_in_a_row_raise(run_with_nccl, nodes, method):
+def test_failed_set_ups_cost_a_step_and_raise_after_that(run_with_nccl, nodes, method):
     script = f"""
         def break_on(ranks, group):
             broken = mock.Mock(side_effect=RuntimeError("no NCCL today"))
             method = broken if pipe.rank in ranks else NcclLink.{method}
             with mock.patch.object(NcclLink, "{method}", method):
-                return make_step(group)
+                group.allreduce(xp.ones(8, np.float32), path="nccl")
 
         with pytest.raises(allreduce.SetupError, match="no NCCL today"), elastic() as pipe:
-            say(break_on([1], pipe), make_step(pipe), break_on([0], pipe.split(0)), pipe.members)
-            break_on([0, 1], pipe)
+            break_on([0], pipe.split(0))
+            break_on([1], pipe)
+            say(pipe.commit(), make_step(pipe), pipe.members)
+            break_on([0, 1], pipe.split(0))
     """
     outcome = run_with_nccl(2, script, "--nodes", nodes)
-    assert outcome.stdout.splitlines() == ["False 2.0 False [0, 1]"] * 2, outcome.stderr
-    assert "Traceback" not in outcome.stderr
-    assert outcome.stderr.count("regrouped with the same members") == 2
+    assert said(outcome) == ["False 2.0 [0, 1]"] * 2
+    assert outcome.stderr.count("regrouped with the same members") == 1
     assert "rank 1: RuntimeError('no NCCL today')" in outcome.stderr
 
 
@@ -67,12 +70,18 @@ def test_a_joiner_takes_the_limits_of_the_larger_job_that_its_peer_began_in(run_
 def test_nothing_is_freed_under_a_call_that_is_connecting_to_a_dead_rank(run_with_nccl, nodes):
     """NCCL sleeps between its tries, and so sees an abort late."""
     script = """
-        real, calls = nccl_link.NcclCalls, []
+        from allreduce.fault.monitor import Monitor
+
+        real, look, calls = nccl_link.NcclCalls, Monitor.look_for_deaths, []
+        Monitor.look_for_deaths = lambda monitor: len(calls) > 3 and look(monitor)
 
         def die_before_the_sends(*arguments, **keywords):
-            calls.append(arguments)
-            if len(calls) == 3 and pipe.members[pipe.rank] == 0:
-                die()
+            calls.append(None)
+            if len(calls) == 3:
+                if pipe.rank == 0:
+                    die()
+                time.sleep(1.5)  # Until its sockets have closed.
+                threading.Timer(0.2, calls.append, [None]).start()
             return real(*arguments, **keywords)
 
         with elastic() as pipe:
@@ -81,7 +90,8 @@ def test_nothing_is_freed_under_a_call_that_is_connecting_to_a_dead_rank(run_wit
             time.sleep(2)
             say(first, make_step(pipe))
     """
-    outcome = run_with_nccl(3, script, "--nodes", nodes, MALLOC_PERTURB_="165")
+    variables = {"MALLOC_PERTURB_": "165", "NCCL_SOCKET_RETRY_SLEEP_MSEC": "1500"}
+    outcome = run_with_nccl(3, script, "--nodes", nodes, **variables)
     assert said(outcome) == ["False 2.0"] * 2
 
 
@@ -91,6 +101,7 @@ def test_a_call_that_nccl_refuses_for_a_lost_peer_raises_nothing(run_with_nccl):
         from allreduce.fault.watchdog import Watchdog
 
         Watchdog._inspect = Monitor.look_for_deaths = lambda _: None  # The call is first to know.
+        nccl_link.raise_nccl_error = refusal = mock.Mock(wraps=nccl_link.raise_nccl_error)
         with elastic() as pipe:
             x, first = xp.ones(8, np.float32), make_step(pipe, "hierarchical")
             if pipe.rank == 1:
@@ -98,6 +109,6 @@ def test_a_call_that_nccl_refuses_for_a_lost_peer_raises_nothing(run_with_nccl):
             for _ in range(20):
                 pipe.allreduce(x, path="hierarchical")
                 time.sleep(0.1)
-            say(first, pipe.commit(), pipe.members)
+            say(first, pipe.commit(), pipe.members, refusal.call_count)
     """
-    assert said(run_with_nccl(2, script, "--nodes", 2)) == ["2.0 False [0]"]
+    assert said(run_with_nccl(2, script, "--nodes", 2)) == ["2.0 False [0] 1"]
