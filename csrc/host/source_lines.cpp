@@ -59,6 +59,27 @@ std::optional<SourceLine> line_of(PyFrameObject* frame) {
   return line;
 }
 
+// The innermost frame's line, if that is known and no library's. This spares Python making an
+// object of the frame, which is the dearest part of recording a call. The interface is unstable, so
+// it is used only in the versions that it has been tried with.
+std::optional<SourceLine> known_innermost_line() {
+#if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030F0000
+#if PY_VERSION_HEX >= 0x030D0000
+  _PyInterpreterFrame* const frame = PyThreadState_Get()->current_frame;
+#else
+  _PyInterpreterFrame* const frame = PyThreadState_Get()->cframe->current_frame;
+#endif
+  if (!frame) return std::nullopt;
+  const nb::object code = nb::steal(PyUnstable_InterpreterFrame_GetCode(frame));
+  if (const auto known = known_codes.find(code.ptr()); known != known_codes.end()) {
+    const auto& lines = known->second.lines;
+    const auto line = lines.find(PyUnstable_InterpreterFrame_GetLasti(frame));
+    if (line != lines.end()) return line->second;
+  }
+#endif
+  return std::nullopt;
+}
+
 nb::object call_on_behalf_of(u64 line, nb::handle function, const nb::args& arguments) {
   const OnBehalfOf scope(bit_cast<SourceLine>(line));
   return unless_python_has_ended([&] { return function(*arguments); });
@@ -68,6 +89,7 @@ nb::object call_on_behalf_of(u64 line, nb::handle function, const nb::args& argu
 
 SourceLine caller_line() {
   if (OnBehalfOf::current.number) return OnBehalfOf::current;
+  if (const std::optional<SourceLine> line = known_innermost_line()) return *line;
   nb::object held;
   for (PyFrameObject* frame = PyEval_GetFrame(); frame;) {
     if (const std::optional<SourceLine> line = line_of(frame)) return *line;
