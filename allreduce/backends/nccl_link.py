@@ -106,7 +106,7 @@ def _broken_link(error: Exception) -> BrokenLinkError:
 
 
 def _set_variables(bootstrap: Bootstrap, wanted: dict[str, str]) -> None:
-    """Collective. Set variables of NCCL's, unless the user has.
+    """Collective. Set NCCL's environment variables alike on all ranks, unless the user has.
 
     NCCL reads them once, when any library of the process first connects, and fails if the ranks
     differ. So what an older rank has set for an earlier group goes before what is wanted now.
@@ -205,7 +205,7 @@ class NcclLink(_native.NcclLink):
     def fill_shared_gpus(self) -> None:
         """Let NCCL fill a shared GPU, for a benchmark. Call it before any rank connects."""
         if self._sharers > 1 and not _USER_LIMITS_BLOCKS:
-            os.environ["NCCL_MAX_CTAS"] = self._share_of(self.gpu.multiprocessors)
+            os.environ["NCCL_MAX_CTAS"] = self._max_ctas_on(self.gpu.multiprocessors)
 
     def allocate(self) -> None:
         """Get `scratch` and `marks`, unless that is done. If it fails, so will `connect`."""
@@ -263,10 +263,10 @@ class NcclLink(_native.NcclLink):
             "NCCL_MULTI_RANK_GPU_ENABLE": "1",
             "NCCL_NVLS_ENABLE": "0",  # Multicast needs a GPU for each rank.
             # Ranks that wait must leave room for a late one's matrix products, or it never comes.
-            "NCCL_MAX_CTAS": self._share_of(self.gpu.multiprocessors // 2 // communicators),
+            "NCCL_MAX_CTAS": self._max_ctas_on(self.gpu.multiprocessors // 2 // communicators),
         }
 
-    def _share_of(self, multiprocessors: int) -> str:
+    def _max_ctas_on(self, multiprocessors: int) -> str:
         return str(resident_blocks(multiprocessors, self._sharers, self._blocks))
 
     @made_once
@@ -296,12 +296,12 @@ class NcclLink(_native.NcclLink):
             self._failure = f"NCCL's set-up failed; NCCL_DEBUG=WARN shows why{causes}", error.ranks
             self.close()
             if self._generation is not None:
-                self._retry_after(self._generation, NcclSetupError(*self._failure))
+                self._regroup_to_retry(self._generation, NcclSetupError(*self._failure))
         else:
             self.is_connected = True
 
-    def _retry_after(self, generation: int, failure: NcclSetupError) -> None:
-        """Collective. Have the members regroup, unless the generation before failed so too."""
+    def _regroup_to_retry(self, generation: int, failure: NcclSetupError) -> None:
+        """Collective. Make a failed set-up a deferred fault, unless the last generation had one."""
         _failed_generations.add(generation)
         if not any(self._bootstrap.gather(generation - 1 in _failed_generations)):
             self._monitor.declare(PeerLostError(in_one_line(failure), failure.ranks))

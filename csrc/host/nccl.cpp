@@ -56,7 +56,8 @@ void require_nccl_success(int status) {
 struct NcclLink : Connection {
   explicit NcclLink(nb::handle monitor) : health(monitor) {}
 
-  // Takes the communicators from later calls, unless one stays inside NCCL for so long.
+  // Waits until no call is inside NCCL, and then clears the handles, so that none can use them once
+  // they are freed. Returns false if a call is still inside after `seconds`.
   bool withdraw(double seconds) {
     const WithoutGil released;
     const std::unique_lock lock(in_use, std::chrono::duration<double>(seconds));
