@@ -36,13 +36,15 @@ class Stopwatch {
     last_ns_ = now_ns;
     if (elapsed_ns <= 0) return;
     count_ += ticks;
-    NO_UNROLL
-    for (u32 peer = 0; late; late >>= 1, ++peer) {
-      if (!(late & 1)) continue;
-      add_to(&call.states->counters.waited_ns[peer], elapsed_ns);
-      if (!ticks || count_ < kUntimedPolls + kMinTicks) continue;
+    // The log names one rank. Writing it in the loop takes registers from a kernel's transfers.
+    const u32 peer = highest_bit(late);
+    if (ticks && count_ >= kUntimedPolls + kMinTicks) {
       const u32 rank = kIsLocalRank | (peer ^ call.local_ranks[peer]);
       log_wait(status_of(call, call.rank), key_of(call), rank, count_ - kUntimedPolls);
+    }
+    NO_UNROLL
+    for (u64* waited = call.states->counters.waited_ns; late; late >>= 1, ++waited) {
+      if (late & 1) add_to(waited, elapsed_ns);
     }
   }
 

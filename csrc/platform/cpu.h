@@ -233,6 +233,11 @@ INLINE void set_if_zero(u64* address, u64 value) {
 constexpr u32 kQuickPolls = 0;
 constexpr u32 kSpinsPerCheck = 256;
 
+// Of a set of ranks that is not empty.
+INLINE u32 highest_bit(u32 ranks) {
+  return 31 - __builtin_clz(ranks);
+}
+
 OUTLINE u64 clock_ns() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);

@@ -298,6 +298,11 @@ INLINE void set_if_zero(u64* address, u64 value) {
 constexpr u32 kQuickPolls = 16;
 constexpr u32 kSpinsPerCheck = 1024;
 
+// Of a set of ranks that is not empty.
+INLINE u32 highest_bit(u32 ranks) {
+  return 31 - __clz(ranks);
+}
+
 INLINE u64 clock_ns() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
