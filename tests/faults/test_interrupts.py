@@ -12,8 +12,10 @@ import io
 import logging
 import random
 import signal
+import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 from unittest import mock
 
@@ -269,10 +271,9 @@ def take_signals(kind, device, signals):
         raise KeyboardInterrupt("ours")
 
     signal.signal(signal.SIGALRM, interrupt)
-    live()
-    start = time.monotonic()
-    live()
-    seconds, in_a_life = time.monotonic() - start, 0
+    # One slow life, taken for the usual, would send most signals after the end of theirs.
+    seconds = statistics.median(timeit.repeat(live, gc.enable, repeat=7, number=1))
+    in_a_life = 0
     with leaving_nothing(ranks) as lost:
         for _ in range(signals):
             world().Barrier()
