@@ -357,8 +357,6 @@ def test_all_leaves_out_what_the_wire_cannot_take(capsys):
         ("--collective alltoall --vs nccl-symmetric", "it has no alltoall"),
         ("-d int -o sum,xor --vs nccl", "--vs nccl cannot take -o xor"),
         ("-d int,int16 -o all --vs best", "--vs best cannot reduce int16"),
-        ("-d all -o sum,land --torch", "torch.distributed has no -o land"),
-        ("torch -d c64 -o prod --vs gloo", "--vs gloo cannot take -o prod of complex64"),
         ("--collective allgather --many 2", "--many is for allreduce_many"),
         ("--collective allreduce,broadcast --wire bf16", "--wire cannot be used with broadcast"),
         ("--collective allreduce_rmsnorm -d int", "allreduce_rmsnorm takes only -o sum -d float32"),
@@ -376,6 +374,18 @@ def test_all_leaves_out_what_the_wire_cannot_take(capsys):
     ],
 )
 def test_bad_flags(capsys, arguments, cause):
+    assert_refused(capsys, ["bench", *arguments.split()], cause)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-d all -o sum,land --torch", "torch.distributed has no -o land"),
+        ("torch -d c64 -o prod --vs gloo", "--vs gloo cannot take -o prod of complex64"),
+    ],
+)
+def test_ops_that_pytorch_cannot_take(capsys, arguments, cause):
+    pytest.importorskip("torch")  # Without it, that is what the command complains of.
     assert_refused(capsys, ["bench", *arguments.split()], cause)
 
 
