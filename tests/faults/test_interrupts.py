@@ -37,10 +37,11 @@ PACKAGE = str(Path(allreduce.__file__).parent)
 RANKS = 2
 COUNT = 3000
 TIMEOUT = 20
+LATE_SECONDS = 0.06
 # What the other ranks may get. An `Exception` while arguments are read is an argument error.
 PEERS_ERRORS = (PeerLostError, SetupError, MismatchError)
 
-_tried = collections.defaultdict(set)
+_raised = collections.defaultdict(set)  # The lines that have, by kind of pipeline and device.
 
 
 class AlarmError(Exception):
@@ -86,6 +87,13 @@ def with_an_argument_error(pipe, ranks):
     pipe.barrier()
 
 
+def with_a_late_peer(pipe, ranks):
+    """A wait that grows long runs lines of its own."""
+    x = pipe.broadcast(ranks.ones(8), path="mpi")
+    time.sleep(LATE_SECONDS * world().rank)
+    pipe.broadcast(x, root=1, path="mpi")
+
+
 def splitting(pipe, ranks):
     child = pipe.split([0] * RANKS)[0] if ranks.is_local else pipe.split(0)
     with child:
@@ -103,6 +111,7 @@ CALLS = {
     "rmsnorm": lambda pipe, ranks: pipe.allreduce_rmsnorm(ranks.ones(), ranks.ones(), ranks.ones()),
     "broadcast": lambda pipe, ranks: pipe.broadcast(ranks.ones()),
     "broadcast by mpi": lambda pipe, ranks: pipe.broadcast(ranks.ones(8), path="mpi"),
+    "late peer": with_a_late_peer,
     "allgather": lambda pipe, ranks: pipe.allgather(ranks.ones(), ranks.ones(RANKS * COUNT)),
     "reduce_scatter": lambda pipe, ranks: pipe.reduce_scatter(ranks.ones(8), ranks.ones(4)),
     "empty": lambda pipe, ranks: pipe.empty(COUNT, "float32"),
@@ -171,9 +180,10 @@ def leaving_nothing(ranks):
 
 
 def raise_at_every_line(kind, device, call, every=1, repeats=False):
-    """Return how many lines raised. Set-up is interrupted on all ranks, and a call on the first.
+    """Return how many of a call's lines have raised, and how many it has.
 
-    Without `repeats`, a line that has raised in another call of this kind of pipeline is spared.
+    Set-up is interrupted on all ranks, and a call on the first. Without `repeats`, a line that has
+    raised in another call of this kind of pipeline is spared.
     """
     ranks, is_set_up = Ranks(kind, device), call == "set-up"
 
@@ -202,31 +212,32 @@ def raise_at_every_line(kind, device, call, every=1, repeats=False):
             assert not hits, f"the interrupt at {line} was lost"
         error.__traceback__ = None  # A traced generator hides this cycle from the collector.
         assert time.monotonic() - start < TIMEOUT, f"a rank hung after an interrupt at {line}"
-        return len(hits)
+        return bool(hits)
 
     lines = []
     live(id)
     live(lines.append)
-    tried = set() if repeats else _tried[kind, device]
-    lines = world().bcast([line for line in dict.fromkeys(lines) if line not in tried])[::every]
-    tried.update(lines)
+    lines = list(dict.fromkeys(lines))[::every]
+    raised = set() if repeats else _raised[kind, device]
+    new_lines = world().bcast([line for line in lines if line not in raised])
     # Between nodes each fault would take two seconds, in case a third rank needs our messages.
     hurry = mock.patch.multiple(
         network_recorder, becomes_true=lambda condition, seconds: condition()
     )
     with leaving_nothing(ranks), hurry:
         kinds = [KeyboardInterrupt, AlarmError]
-        return sum(try_at(line, kinds[n % 2]()) for n, line in enumerate(lines)), len(lines)
+        raised.update(line for n, line in enumerate(new_lines) if try_at(line, kinds[n % 2]()))
+    return len(raised.intersection(lines)), len(lines)
 
 
 def check_every_line(job, kind, device, call, **options):
     (raised, lines), *_ = job.run(raise_at_every_line, kind, device, call, **options)
-    assert raised >= 0.5 * lines, "only the lines of a wait may differ from run to run"
+    assert raised > 0.5 * lines, "only the lines of a wait may differ from run to run"
 
 
 ON_CPU = [
     *(("processes", call) for call in ("set-up", *CALLS) if call != "nccl"),
-    *(("local", call) for call in ("set-up", *CALLS) if call != "nccl"),
+    *(("local", call) for call in ("set-up", *CALLS) if call not in {"nccl", "late peer"}),
     *(("two nodes", call) for call in ("set-up", "allreduce", "close")),
 ]
 
@@ -260,7 +271,7 @@ def test_an_exception_at_some_lines_of_an_nccl_call():
 def take_signals(kind, device, signals):
     """Each rank gets one in each life of a pipeline, at a moment of its own."""
     ranks, moments, calls = Ranks(kind, device), random.Random(world().rank), dict(CALLS)
-    del calls["nccl"], calls["close"], calls["split"]
+    del calls["nccl"], calls["close"], calls["split"], calls["late peer"]
 
     def live():
         with ranks.open() as pipe:
