@@ -12,6 +12,8 @@ if len(os.sched_getaffinity(0)) <= 4:  # There, the pools of NumPy and PyTorch s
 # A file that cannot exist, so that the developer's own tuning changes no choice.
 os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 os.environ["ALLREDUCE_CALIBRATE"] = "0"  # Nor does a measurement, which would take seconds too.
+# With this, Python writes a line in pieces, and those of the ranks mix.
+os.environ.pop("PYTHONUNBUFFERED", None)
 
 import pytest
 from hypothesis import HealthCheck, settings

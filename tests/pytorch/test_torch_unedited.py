@@ -117,7 +117,7 @@ def test_a_module_sees_a_job_of_torchruns_that_serves_no_store(tmp_path):
     """
     script_of(tmp_path, body)
     command = ["env", "-u", "OMP_NUM_THREADS", *RUN, 2, "-m", "script", "--lr", "two words"]
-    outcome = run(command, tmp_path, WORLD_SIZE="8", PYTHONUNBUFFERED="")
+    outcome = run(command, tmp_path, WORLD_SIZE="8")
     for rank, report in enumerate(reports_of_our_job(tmp_path, outcome)):
         more = {"ROLE_RANK": str(rank), "ROLE_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         assert report["at_start"].items() >= (usual_variables(rank) | more).items()
