@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.faults import on_nodes
+from support.faults import LATE_SECONDS, on_nodes
 from support.paths import every_path_and_transport, run_on_path, skip_without_nccl
 from support.ranks import (
     Case,
@@ -25,8 +25,6 @@ from support.ranks import (
 )
 
 from allreduce import LocalPipeline, MismatchError, testing
-
-DELAY = 0.2
 
 
 def since(before, after):
@@ -60,7 +58,7 @@ def straggle(pipe, call):
     call()
     world().Barrier()
     before = pipe.stats()
-    time.sleep(DELAY * (pipe.rank == 1))
+    time.sleep(LATE_SECONDS * (pipe.rank == 1))
     call()
     call()  # Between nodes, a wait is known one call later.
     return since(before, pipe.stats())[2]
@@ -69,7 +67,7 @@ def straggle(pipe, call):
 def assert_rank_one_stands_out(waits):
     for rank, row in enumerate(waits):
         assert row[rank] == 0
-        assert rank == 1 or 0.5 * DELAY < row[1] < 10 * DELAY
+        assert rank == 1 or 0.5 * LATE_SECONDS < row[1] < 4 * LATE_SECONDS
     totals = np.sum(waits, axis=0)
     assert totals[1] > 2 * max(totals[0], totals[2])
 
@@ -101,14 +99,16 @@ def ask_while_stuck_and_after_a_fault(device):
     cases = [Case.random(pipe, 8), Case.random(pipe, 8 + 4 * pipe.rank)]
     cases[0].reduce()
     if pipe.rank == 0:
-        asker = threading.Timer(DELAY, lambda: (seen.append(pipe.stats()), world().Barrier()))
+        asker = threading.Timer(
+            LATE_SECONDS, lambda: (seen.append(pipe.stats()), world().Barrier())
+        )
         asker.start()
     else:
         world().Barrier()  # It would never end if `stats` waited for rank 0's call.
     catch(MismatchError, cases[1].reduce)
     if pipe.rank == 0:
         asker.join()
-        assert seen[0].wait_seconds[1] > DELAY / 4
+        assert seen[0].wait_seconds[1] > LATE_SECONDS / 4
     calls = pipe.stats().calls
     pipe.close()
     catch(ValueError, pipe.stats)

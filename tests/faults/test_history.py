@@ -7,14 +7,12 @@ import time
 import numpy as np
 import pytest
 from support.commands import run, run_script, write_script
-from support.faults import on_nodes
+from support.faults import LATE_SECONDS, on_nodes
 from support.marks import slow_except
 from support.ranks import catch, new_stream, open_pipe, reduce_now, upload, world
 
 from allreduce import LocalPipeline, MismatchError, ops
 from allreduce.launcher.mpirun import find_launcher
-
-LATE_SECONDS = 0.2
 
 
 def here():

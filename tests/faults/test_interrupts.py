@@ -37,7 +37,7 @@ PACKAGE = str(Path(allreduce.__file__).parent)
 RANKS = 2
 COUNT = 3000
 TIMEOUT = 20
-LATE_SECONDS = 0.06
+LONG_WAIT_SECONDS = 0.06
 # What the other ranks may get. An `Exception` while arguments are read is an argument error.
 PEERS_ERRORS = (PeerLostError, SetupError, MismatchError)
 
@@ -90,7 +90,7 @@ def with_an_argument_error(pipe, ranks):
 def with_a_late_peer(pipe, ranks):
     """A wait that grows long runs lines of its own."""
     x = pipe.broadcast(ranks.ones(8), path="mpi")
-    time.sleep(LATE_SECONDS * world().rank)
+    time.sleep(LONG_WAIT_SECONDS * world().rank)
     pipe.broadcast(x, root=1, path="mpi")
 
 

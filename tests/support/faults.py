@@ -16,6 +16,8 @@ from support.ranks import open_pipe, reduce_now, upload, world
 
 NOTICE_SECONDS = 2  # The promise for a mismatch, and for a death on the same node.
 SHORT_TIMEOUT = 0.5
+# Half of a straggler's delay must be longer than a busy machine stalls a rank.
+LATE_SECONDS = 0.5
 
 
 def set_timeout(pipe, seconds=SHORT_TIMEOUT):

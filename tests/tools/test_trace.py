@@ -12,14 +12,12 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.commands import run, run_script
-from support.faults import on_nodes, set_timeout
+from support.faults import LATE_SECONDS, on_nodes, set_timeout
 from support.ranks import catch, open_pipe, reduce_now, upload, world
 from support.traces import read_trace
 
 from allreduce import LocalPipeline, MismatchError, SetupError
 from allreduce.fault.trace_file import open_trace_file
-
-LATE_SECONDS = 0.3
 
 
 @pytest.fixture
