@@ -384,8 +384,7 @@ def test_bad_flags(capsys, arguments, cause):
         ("torch -d c64 -o prod --vs gloo", "--vs gloo cannot take -o prod of complex64"),
     ],
 )
-def test_ops_that_pytorch_cannot_take(capsys, arguments, cause):
-    pytest.importorskip("torch")  # Without it, that is what the command complains of.
+def test_ops_that_pytorch_cannot_take(capsys, with_torch, arguments, cause):
     assert_refused(capsys, ["bench", *arguments.split()], cause)
 
 
