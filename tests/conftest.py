@@ -12,7 +12,7 @@ if len(os.sched_getaffinity(0)) <= 4:  # There, the pools of NumPy and PyTorch s
 # A file that cannot exist, so that the developer's own tuning changes no choice.
 os.environ["ALLREDUCE_TUNING_FILE"] = f"{os.devnull}/none"
 os.environ["ALLREDUCE_CALIBRATE"] = "0"  # Nor does a measurement, which would take seconds too.
-# With this, Python writes a line in pieces, and those of the ranks mix.
+# Unbuffered, Python writes each line in pieces, so the ranks' lines would mix.
 os.environ.pop("PYTHONUNBUFFERED", None)
 
 import pytest

@@ -41,7 +41,8 @@ LONG_WAIT_SECONDS = 0.06
 # What the other ranks may get. An `Exception` while arguments are read is an argument error.
 PEERS_ERRORS = (PeerLostError, SetupError, MismatchError)
 
-_raised = collections.defaultdict(set)  # The lines that have, by kind of pipeline and device.
+# The lines at which an exception has been raised, for each kind of pipeline and device.
+_raised = collections.defaultdict(set)
 
 
 class AlarmError(Exception):
@@ -88,7 +89,7 @@ def with_an_argument_error(pipe, ranks):
 
 
 def with_a_late_peer(pipe, ranks):
-    """A wait that grows long runs lines of its own."""
+    """Keep rank 0 waiting until it sleeps between polls, which a short wait never does."""
     x = pipe.broadcast(ranks.ones(8), path="mpi")
     time.sleep(LONG_WAIT_SECONDS * world().rank)
     pipe.broadcast(x, root=1, path="mpi")
